@@ -1,0 +1,39 @@
+"""Cast a language model to sparse feed-forward layers, and decode it without reading the dead units."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+__all__ = ["CastrefError", "CastrefWarning", "Model", "Recipe", "cast", "convert", "evaluate", "load"]
+
+if TYPE_CHECKING:
+    from castref.analysis.nll import evaluate
+    from castref.conversion import convert
+    from castref.model import Model, load
+    from castref.train.casting import cast
+    from castref.train.recipes import Recipe
+    from castref_engine.errors import CastrefError, CastrefWarning
+
+# Imported on first use, so that the oracle needs NumPy alone and decoding does not wait for the trainer.
+_HOMES = {
+    "CastrefError": "castref_engine.errors",
+    "CastrefWarning": "castref_engine.errors",
+    "Model": "castref.model",
+    "Recipe": "castref.train.recipes",
+    "cast": "castref.train.casting",
+    "convert": "castref.conversion",
+    "evaluate": "castref.analysis.nll",
+    "load": "castref.model",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("ffn", "flops"):
+        return import_module(f"castref.{name}")
+    if name in _HOMES:
+        return getattr(import_module(_HOMES[name]), name)
+    raise AttributeError(f"module 'castref' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "ffn", "flops"]

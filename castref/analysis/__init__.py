@@ -1,0 +1,1 @@
+"""Measurements of a model: its likelihood, its sparsity and its speed."""

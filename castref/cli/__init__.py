@@ -1,0 +1,66 @@
+"""The command line. A command's module parses its flags, calls the library and prints."""
+
+import argparse
+import io
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib import import_module
+from typing import NoReturn
+
+from castref import __version__
+from castref_engine.errors import CastrefError, CastrefWarning
+
+COMMANDS = ("generate", "cast", "convert", "evaluate", "bench")
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"castref: error: {message}; see `{self.prog} --help`\n")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="castref",
+        description="Cast a language model to sparse feed-forward layers, and decode it faster.",
+        epilog="example: castref generate --model cast.safetensors --prompt 'The history of astronomy'",
+    )
+    parser.add_argument("--version", action="version", version=f"castref {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name in COMMANDS:
+        import_module(f"castref.cli.{name}").register(commands)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # a pipe's encoding may lack characters that a model writes
+            stream.reconfigure(errors="backslashreplace")
+    arguments = _parser().parse_args(argv)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("always", CastrefWarning)
+            warnings.showwarning = lambda message, *_, **__: _report("warning", message)
+            arguments.run(arguments)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit would complain
+        return 141
+    except KeyboardInterrupt:
+        print(file=sys.stderr)
+        return 130
+    except MemoryError as error:
+        _report("error", f"out of memory ({error}); use a smaller model, format or context")
+        return 1
+    except (CastrefError, OSError) as error:
+        _report("error", error)
+        return 1
+    return 0
+
+
+def _report(kind: str, message: object) -> None:
+    text = "".join(
+        c if c.isprintable() else repr(c)[1:-1] for c in str(message)
+    )  # one line, no control codes
+    print(f"castref: {kind}: {text}", file=sys.stderr)

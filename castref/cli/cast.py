@@ -1,0 +1,47 @@
+"""`castref cast`."""
+
+import argparse
+from typing import Any
+
+from castref.cli.common import DTYPES, add_command, add_context, add_device, add_model, options, show
+
+
+def register(commands: Any) -> None:
+    example = "castref cast --model HuggingFaceTB/SmolLM2-135M --sparsity 0.9 --out cast.safetensors"
+    parser = add_command(commands, "cast", run, "retrain a model so that most of its gates are zero", example)
+    add_model(parser)
+    parser.add_argument("--out", required=True, help="the cast file to write")
+    parser.add_argument(
+        "--data",
+        nargs="+",
+        action="extend",
+        help="text or JSONL files, or folders (default: the model samples its own text)",
+    )
+    parser.add_argument("--sparsity", type=float, help="the share of zeros to reach (default: 0.9)")
+    parser.add_argument(
+        "--tokens", type=int, help="how many to train on; 0 only sets the thresholds (default: 131072)"
+    )
+    parser.add_argument(
+        "--recipe", choices=("distill", "paper", "swap", "relu", "dense"), help="default: distill"
+    )
+    parser.add_argument(
+        "--lr", type=float, help="the peak learning rate (default: follows the weights' size)"
+    )
+    parser.add_argument(
+        "--l1", type=float, help="the first weight of the paper recipe's penalty (default: 0.001)"
+    )
+    parser.add_argument("--dtype", choices=DTYPES, help="the weight format to write (default: the source's)")
+    parser.add_argument(
+        "--eval-text", help="text for the NLL before and after (default: held-out training text)"
+    )
+    parser.add_argument("--seed", type=int, help="default: 0")
+    parser.add_argument("--resume", action="store_true", help="go on with the unfinished run for this --out")
+    add_device(parser)
+    add_context(parser, "256")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from castref.train.casting import cast
+
+    text = "wrote {out}: sparsity {sparsity:.3f}, NLL {nll_before:.3f} before and {nll_after:.3f} after, on {eval_text}"
+    show(arguments, cast(**options(arguments), progress=True), text)

@@ -1,0 +1,38 @@
+"""`convert`: write a model as a cast file, in any weight format."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from castref_engine.checkpoint.base import Checkpoint
+from castref_engine.checkpoint.castfile import stored_bytes, write_cast_file
+from castref_engine.checkpoint.formats import weight_format
+from castref_engine.checkpoint.sources import Source, locate, open_checkpoint, output_path
+
+
+def convert(
+    model: Source, out: Source, dtype: str | None = None, *, progress: bool = False
+) -> dict[str, Any]:
+    """Write ``model`` to ``out`` a tensor at a time, as "f32", "bf16", "int8", "int4" or its own format.
+
+    Returns ``out``, ``dtype`` and the file's ``bytes``.
+    """
+    source = locate(model)
+    checkpoint = open_checkpoint(source)
+    checkpoint = replace(checkpoint, format=weight_format(dtype or checkpoint.format.name))
+    path = output_path(out, source, stored_bytes(checkpoint))
+    return {"out": str(path), "dtype": checkpoint.format.name, "bytes": save(path, checkpoint, progress)}
+
+
+def save(path: Path, checkpoint: Checkpoint, progress: bool) -> int:
+    with tqdm(
+        desc="writing",
+        total=stored_bytes(checkpoint),
+        unit="B",
+        unit_scale=True,
+        delay=2,
+        disable=not progress,
+    ) as bar:
+        return write_cast_file(path, checkpoint, bar.update)

@@ -1,0 +1,194 @@
+"""The NumPy oracle for the gated feed-forward layer, ``y = down @ (A(gate @ x) * B(up @ x))``.
+
+Every sparse kernel is judged against this module, so it uses NumPy alone and shares no code with them.
+It computes in float64 and rounds once, to the float type of ``x``.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+__all__ = ["ACTIVATIONS", "LoPAGate", "activate", "dense_forward", "gate_activations", "sparse_forward"]
+
+
+def _silu(g: np.ndarray) -> np.ndarray:
+    decay = np.exp(-np.abs(g))  # never overflows, unlike exp(-g)
+    return g * np.where(g >= 0, 1.0, decay) / (1 + decay)
+
+
+def _gelu(g: np.ndarray) -> np.ndarray:
+    return 0.5 * g * np.vectorize(math.erfc, otypes=[np.float64])(-g / math.sqrt(2))
+
+
+def _gelu_tanh(g: np.ndarray) -> np.ndarray:
+    return 0.5 * g * (1 + np.tanh(math.sqrt(2 / math.pi) * (g + 0.044715 * g**3)))
+
+
+_SMOOTH: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "silu": _silu,
+    "gelu": _gelu,
+    "gelu_tanh": _gelu_tanh,
+}
+# These are exactly zero up to the threshold, and follow the named curve above it.
+_THRESHOLDED: dict[str, Callable[[np.ndarray], np.ndarray]] = {"relu": np.positive, "rs+": _silu}
+
+ACTIVATIONS = (*_SMOOTH, *_THRESHOLDED)
+
+
+@dataclass(frozen=True, eq=False)
+class LoPAGate:
+    """A low-parameter gate: ``G x + u @ RMSNorm(v @ x)``, where ``(G x)[i] = x[i mod D]``."""
+
+    u: np.ndarray  # (H, r)
+    v: np.ndarray  # (r, D)
+    gain: np.ndarray  # (r,)
+    eps: float = 1e-6
+
+    def __post_init__(self) -> None:
+        for name in ("u", "v", "gain"):
+            object.__setattr__(self, name, _real(name, getattr(self, name)))
+        u, v, gain = self.u.shape, self.v.shape, self.gain.shape
+        if len(u) != 2 or len(v) != 2 or u[1] != v[0] or gain != v[:1] or 0 in v:
+            raise ValueError(
+                f"a LoPA gate needs u (H, r), v (r, D) and gain (r,) with r, D >= 1; "
+                f"got u {u}, v {v} and gain {gain}"
+            )
+        if not 0 <= self.eps < math.inf:
+            raise ValueError(f"eps must be finite and 0 or more; got {self.eps}")
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """(H, D), as for the standard gate that this one stands in for."""
+        return self.u.shape[0], self.v.shape[1]
+
+    def __call__(self, x: ArrayLike) -> np.ndarray:
+        """The float64 pre-activations, (..., H), for ``x`` of shape (..., D)."""
+        d_ff, d_model = self.shape
+        x = _wide(_real("x", x))
+        if x.shape[-1:] != (d_model,):
+            raise ValueError(f"x has shape {x.shape}, but a LoPA gate {self.shape} needs (..., {d_model})")
+        latent = x @ _wide(self.v).T
+        latent = latent / np.sqrt(np.mean(latent**2, axis=-1, keepdims=True) + self.eps) * _wide(self.gain)
+        return x[..., np.arange(d_ff) % d_model] + latent @ _wide(self.u).T
+
+
+def activate(g: ArrayLike, activation: str = "rs+", threshold: ArrayLike = 0.0) -> np.ndarray:
+    """Apply an activation in float64. Only ``rs+`` and ``relu`` take a threshold. NaN stays NaN."""
+    g, threshold = _wide(_real("g", g)), _wide(_real("threshold", threshold))
+    _check_activation("activation", activation)
+    if not np.all(threshold >= 0):
+        raise ValueError(f"threshold must be 0 or more; got {np.min(threshold)}")
+    if activation in _THRESHOLDED:
+        dead = g <= threshold
+        return np.where(dead, 0.0, _THRESHOLDED[activation](np.where(dead, 0.0, g)))
+    if np.any(threshold):
+        raise ValueError(f"{activation!r} takes no threshold; use 'rs+' or 'relu'")
+    return _SMOOTH[activation](g)
+
+
+def gate_activations(
+    x: ArrayLike, gate: ArrayLike | LoPAGate, *, activation: str = "rs+", threshold: ArrayLike = 0.0
+) -> np.ndarray:
+    """``A(gate @ x)`` in float64, (..., H). Its share of exact zeros is the layer's sparsity."""
+    x = _wide(_real("x", x))
+    gate = gate if isinstance(gate, LoPAGate) else _real("gate", gate)
+    if len(gate.shape) != 2 or x.shape[-1:] != gate.shape[1:]:
+        raise ValueError(f"expected x (..., D) and gate (H, D); got x {x.shape} and gate {gate.shape}")
+    if np.shape(threshold) not in ((), gate.shape[:1]):
+        raise ValueError(
+            f"threshold must be a number or have shape ({gate.shape[0]},); got {np.shape(threshold)}"
+        )
+    return activate(gate(x) if isinstance(gate, LoPAGate) else x @ _wide(gate).T, activation, threshold)
+
+
+def dense_forward(
+    x: ArrayLike,
+    gate: ArrayLike | LoPAGate,
+    up: ArrayLike,
+    down: ArrayLike,
+    *,
+    activation: str = "rs+",
+    up_activation: str | None = None,
+    threshold: ArrayLike = 0.0,
+) -> np.ndarray:
+    """The layer computed with every weight. The arguments are those of `sparse_forward`."""
+    x, up, down = _checked(x, gate, up, down, up_activation)
+    gated = gate_activations(x, gate, activation=activation, threshold=threshold)
+    hidden = gated * _second(_wide(x) @ _wide(up).T, up_activation)
+    return _like(hidden @ _wide(down).T, x)
+
+
+def sparse_forward(
+    x: ArrayLike,
+    gate: ArrayLike | LoPAGate,
+    up: ArrayLike,
+    down: ArrayLike,
+    *,
+    activation: str = "rs+",
+    up_activation: str | None = None,
+    threshold: ArrayLike = 0.0,
+) -> np.ndarray:
+    """The layer computed gate first, without touching the weights of a token's dead units.
+
+    Args:
+        x: (..., D). The result has its shape and float type (float64 for integers).
+        gate: (H, D), or a `LoPAGate`.
+        up: (H, D). Row j is not read where the gate gives unit j an exact zero.
+        down: (D, H). Column j is not read where the gate or ``up_activation`` gives an exact zero.
+        activation: one of `ACTIVATIONS`.
+        up_activation: the second activation, applied to ``up @ x`` at threshold 0; None is the identity.
+        threshold: a number or (H,). A unit is dead where its gate is at or below it; NaN is never dead.
+    """
+    x, up, down = _checked(x, gate, up, down, up_activation)
+    gated = gate_activations(x, gate, activation=activation, threshold=threshold)
+    y = np.empty(x.shape)
+    for token in np.ndindex(x.shape[:-1]):
+        live_rows = np.flatnonzero(gated[token])
+        lifted = _second(_wide(up[live_rows]) @ _wide(x[token]), up_activation)
+        if up_activation is not None:
+            kept = (lifted != 0) | np.isnan(gated[token][live_rows])
+            live_rows, lifted = live_rows[kept], lifted[kept]
+        y[token] = _wide(down[:, live_rows]) @ (gated[token][live_rows] * lifted)
+    return _like(y, x)
+
+
+def _second(lifted: np.ndarray, up_activation: str | None) -> np.ndarray:
+    return lifted if up_activation is None else activate(lifted, up_activation)
+
+
+def _checked(
+    x: ArrayLike, gate: ArrayLike | LoPAGate, up: ArrayLike, down: ArrayLike, up_activation: str | None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    x, up, down = _real("x", x), _real("up", up), _real("down", down)
+    shape = gate.shape if isinstance(gate, LoPAGate) else np.shape(gate)
+    if len(shape) != 2 or x.shape[-1:] != shape[1:] or up.shape != shape or down.shape != shape[::-1]:
+        raise ValueError(
+            f"expected x (..., D), gate (H, D), up (H, D) and down (D, H); "
+            f"got x {x.shape}, gate {shape}, up {up.shape} and down {down.shape}"
+        )
+    if up_activation is not None:
+        _check_activation("up_activation", up_activation)
+    return x, up, down
+
+
+def _check_activation(argument: str, name: str) -> None:
+    if name not in ACTIVATIONS:
+        raise ValueError(f"unknown {argument} {name!r}; choose from {', '.join(ACTIVATIONS)}")
+
+
+def _real(name: str, values: ArrayLike) -> np.ndarray:
+    array = np.asarray(values)
+    if not np.can_cast(array.dtype, np.float64, "same_kind"):
+        raise TypeError(f"{name} must hold real numbers; got {array.dtype}")
+    return array
+
+
+def _wide(array: np.ndarray) -> np.ndarray:
+    return array.astype(np.float64, copy=False)
+
+
+def _like(y: np.ndarray, x: np.ndarray) -> np.ndarray:
+    return y if x.dtype.kind in "biu" else y.astype(x.dtype, copy=False)

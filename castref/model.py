@@ -1,0 +1,113 @@
+"""`load` and `Model`: a decoder on one device, with the model's tokenizer."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from castref.devices import open_decoder
+from castref.text.generation import Generation
+from castref.text.tokenizer import Tokenizer
+from castref_engine.checkpoint.base import Checkpoint
+from castref_engine.checkpoint.sources import Source, open_checkpoint
+from castref_engine.errors import CastrefError, CastrefWarning
+from castref_engine.sampling import Sampling
+
+Prompt = str | Sequence[Mapping[str, str]]
+
+
+def load(
+    source: Source, device: str = "auto", threads: int | None = None, *, context: int | None = None
+) -> "Model":
+    """Load a cast file, a Hugging Face folder or a hub id.
+
+    Args:
+        device: "cpu", "cuda", or "auto" for CUDA where it works. `Model.device` says which was taken.
+        threads: CPU threads; by default the usable physical cores, or fewer for a small model.
+        context: the most tokens that a text may have; by default the model's own limit.
+    """
+    checkpoint = open_checkpoint(source)
+    if (checkpoint.casting or {}).get("timing_only"):
+        warnings.warn(
+            f"{source} was cast with no training, so it is for timing only: its text will be poor",
+            CastrefWarning,
+            stacklevel=2,
+        )
+    return Model(checkpoint, device, threads, context)
+
+
+class Model:
+    """A loaded model. Python threads may share it."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        device: str = "auto",
+        threads: int | None = None,
+        context: int | None = None,
+    ) -> None:
+        self.config, self.dtype, self.casting = checkpoint.config, checkpoint.format.name, checkpoint.casting
+        self._text = checkpoint.text
+        self.decoder = open_decoder(checkpoint, device, threads, context)
+        self.device = self.decoder.device
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self._text, self.config.vocab_size)
+
+    def logits(self, token_ids: ArrayLike, *, dense: bool = False) -> np.ndarray:
+        """(T, vocab) float32: after each token, the scores of the next."""
+        chunks = self.decoder.score(self.decoder.new_sequence(dense=dense), token_ids)
+        return np.concatenate([np.empty((0, self.config.vocab_size), np.float32), *chunks])
+
+    def generate(self, prompt: Prompt = "", **options: Any) -> str:
+        """The text that follows the prompt. The options are those of `stream`."""
+        return "".join(self.stream(prompt, **options))
+
+    def stream(
+        self,
+        prompt: Prompt = "",
+        *,
+        chat: bool = False,
+        max_tokens: int = 128,
+        temperature: float = 0.7,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        seed: int | None = None,
+        stop: str | Sequence[str] = (),
+        ignore_eos: bool = False,
+        dense: bool = False,
+    ) -> Generation:
+        """An iterator over pieces of the text that follows the prompt, which also keeps statistics.
+
+        Args:
+            prompt: text, or a conversation as dicts with "role" and "content".
+            chat: put a text prompt into the model's chat template, as the user's turn.
+            temperature: 0 is greedy.
+            top_k: sample from this many tokens; 0 is all.
+            top_p: sample from the likeliest tokens that hold this share of the probability.
+            stop: end before the first of these strings.
+            ignore_eos: go on past the model's end tokens.
+            dense: read the dead units' weights too, for comparison.
+        """
+        if isinstance(prompt, str) and not chat:
+            ids = self.tokenizer.encode_prompt(prompt)
+        elif isinstance(prompt, Sequence):
+            ids = self.tokenizer.encode_chat(
+                [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+            )
+        else:
+            raise CastrefError(f"the prompt must be text or a list of messages; got {type(prompt).__name__}")
+        return Generation(
+            self.decoder.new_sequence(dense=dense),
+            self.tokenizer,
+            ids,
+            Sampling(temperature, top_k, top_p, self.tokenizer.size),
+            max_tokens=max_tokens,
+            seed=seed,
+            stop=[stop] if isinstance(stop, str) else list(stop),
+            end_ids=frozenset() if ignore_eos else self.tokenizer.end_ids,
+        )

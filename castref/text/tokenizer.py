@@ -1,0 +1,98 @@
+"""The model's tokenizer, with its start and end tokens."""
+
+import re
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+
+import tokenizers
+
+from castref_engine.checkpoint.base import TextAssets
+from castref_engine.errors import CastrefError
+
+_SHIELD = "\U0010fffd"  # a private-use character, put inside a special token's name to keep it plain text
+
+
+class Tokenizer:
+    def __init__(self, assets: TextAssets, vocab_size: int) -> None:
+        self._assets = assets
+        self._inner = self._parse()
+        self.size = min(self._inner.get_vocab_size(), vocab_size)  # embeddings may have padding rows
+        self._vocab_size = vocab_size
+        named = {name: self._inner.token_to_id(token) for name, token in assets.special_tokens.items()}
+        ends = [token for token in (*assets.end_ids, named.get("eos_token")) if token is not None]
+        self.end_ids = frozenset(ends)
+        starts = [token for token in (assets.bos_id, named.get("bos_token"), *ends) if token is not None]
+        self.start_id = starts[0] if starts else None  # what precedes a document
+
+    def _parse(self) -> tokenizers.Tokenizer:
+        if self._assets.tokenizer is None:
+            raise CastrefError("the model has no tokenizer.json, so it can take token ids but not text")
+        try:
+            inner = tokenizers.Tokenizer.from_str(self._assets.tokenizer)
+        except Exception as error:  # the library has no type of its own
+            raise CastrefError(f"the model's tokenizer.json cannot be read ({error})") from None
+        inner.no_padding()
+        inner.no_truncation()
+        return inner
+
+    @cached_property
+    def _plain(self) -> tokenizers.Tokenizer:
+        """A twin that reads a special token's name as ordinary text."""
+        plain = self._parse()
+        plain.encode_special_tokens = True
+        return plain
+
+    def encode_text(self, texts: Sequence[str]) -> list[list[int]]:
+        """Each text's tokens, with no special token added or recognised."""
+        encodings = self._plain.encode_batch_fast([_valid(text) for text in texts], add_special_tokens=False)
+        return [self._known(encoding.ids) for encoding in encodings]
+
+    def encode_prompt(self, prompt: str) -> list[int]:
+        """As transformers would: with the start token if the model uses one, and special tokens by name."""
+        ids = self._inner.encode(_valid(prompt)).ids
+        if not ids and self.start_id is None:
+            raise CastrefError("the prompt is empty, and the model has no start token; give a prompt")
+        return self._known(ids or [self.start_id])
+
+    def encode_chat(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
+        """The conversation in the model's template. A message cannot forge the template's special tokens."""
+        from castref.text.template import checked_messages, render  # Jinja is slow to import
+
+        added = self._inner.get_added_tokens_decoder()
+        special = {
+            token.content: id_ for id_, token in added.items() if token.special and len(token.content) > 1
+        }
+        names = re.compile(f"({'|'.join(map(re.escape, sorted(special, key=len, reverse=True))) or '(?!)'})")
+
+        def shielded(text: str) -> str:
+            return re.sub(f"(?={names.pattern})(.)", lambda match: match[2] + _SHIELD, text)
+
+        messages = checked_messages(messages)
+        safe = [{key: shielded(value) for key, value in message.items()} for message in messages]
+        text = render(self._assets, safe)
+        if safe == messages:
+            return self._known(self._inner.encode(_valid(text), add_special_tokens=False).ids)
+        ids: list[int] = []
+        for part in names.split(text):
+            ids += [special[part]] if part in special else self.encode_text([part.replace(_SHIELD, "")])[0]
+        return self._known(ids)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._inner.decode(ids, skip_special_tokens=True)
+
+    def _known(self, ids: list[int]) -> list[int]:
+        if ids and max(ids) >= self._vocab_size:
+            raise CastrefError(
+                f"the tokenizer gave id {max(ids)}, but the model has {self._vocab_size} tokens"
+            )
+        return ids
+
+
+def _valid(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise CastrefError(
+            f"the text is not valid Unicode at character {error.start}; give it as UTF-8"
+        ) from None
+    return text

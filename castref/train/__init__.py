@@ -1,0 +1,1 @@
+"""The trainer: hand-written gradients, losses, optimisers, recipes and the loop."""

@@ -1,0 +1,109 @@
+"""One transformer layer, forward and backward. ``w`` holds its weights and ``d_w`` their gradients."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from castref.train.activations import Array
+from castref.train.ops import Ops
+from castref_engine.config import LOPA_EPS, ModelConfig
+
+Weights = Mapping[str, Array]
+
+
+class AttentionPass(NamedTuple):
+    x: Array  # (N, D)
+    normed: Array  # (N, D)
+    inner: Any
+    mixed: Array  # (N, heads * head_dim)
+
+
+def attention_forward(
+    ops: Ops, config: ModelConfig, w: Weights, x: Array, rotations: Array
+) -> tuple[Array, AttentionPass]:
+    normed = ops.rms_norm(x, w["attention_norm"], config.norm_eps)
+    mixed, inner = ops.attention(config, ops.matmul(normed, w["qkv"].T), rotations)
+    return ops.matmul(mixed, w["attention_out"].T, x.copy()), AttentionPass(x, normed, inner, mixed)
+
+
+def attention_backward(
+    ops: Ops,
+    config: ModelConfig,
+    w: Weights,
+    d_w: Weights,
+    saved: AttentionPass,
+    d_x: Array,
+    rotations: Array,
+) -> None:
+    """Turns ``d_x`` from the gradient for the block's output into that for its input, in place."""
+    d_y = ops.operand(d_x)
+    ops.matmul(d_y.T, saved.mixed, d_w["attention_out"])
+    d_qkv = ops.attention_backward(config, ops.matmul(d_y, w["attention_out"]), saved.inner, rotations)
+    ops.matmul(d_qkv.T, saved.normed, d_w["qkv"])
+    d_normed = ops.matmul(d_qkv, w["qkv"])
+    ops.rms_norm_backward(d_normed, saved.x, w["attention_norm"], config.norm_eps, d_w["attention_norm"], d_x)
+
+
+class FeedForwardPass(NamedTuple):
+    x: Array  # (N, D)
+    normed: Array  # (N, D)
+    latent: tuple[Array, Array] | None  # LoPA's V x, before and after its norm: (N, r)
+    g: Array  # (N, H) the gate's pre-activations
+    u: Array  # (N, H)
+    threshold: Array  # (H,)
+    hidden: Array  # (N, H)
+    dead: Array  # the number of zeros that the gate gave
+
+
+def feed_forward(
+    ops: Ops, config: ModelConfig, w: Weights, x: Array, threshold_for: Callable[[Array], Array]
+) -> tuple[Array, FeedForwardPass]:
+    normed = ops.rms_norm(x, w["ffn_norm"], config.norm_eps)
+    latent = None
+    if config.gate_rank is None:
+        g = ops.matmul(normed, w["gate"].T)
+    else:
+        raw = ops.matmul(normed, w["gate_v"].T)
+        latent = raw, ops.rms_norm(raw, w["gate_gain"], LOPA_EPS)
+        g = ops.matmul(latent[1], w["gate_u"].T)
+        for start in range(0, config.d_ff, config.d_model):
+            g[:, start : start + config.d_model] += normed[:, : config.d_ff - start]
+    u, threshold = ops.matmul(normed, w["up"].T), threshold_for(g)
+    hidden, dead = ops.gate(config, g, u, threshold)
+    return ops.matmul(hidden, w["down"], x.copy()), FeedForwardPass(
+        x, normed, latent, g, u, threshold, hidden, dead
+    )
+
+
+def feed_forward_backward(
+    ops: Ops,
+    config: ModelConfig,
+    w: Weights,
+    d_w: Weights,
+    saved: FeedForwardPass,
+    d_x: Array,
+    d_gated: Array | None,
+) -> None:
+    """Turns ``d_x`` from the gradient for the block's output into that for its input, in place."""
+    d_y = ops.operand(d_x)
+    ops.matmul(saved.hidden.T, d_y, d_w["down"])
+    d_g, d_u = ops.gate_backward(
+        config, ops.matmul(d_y, w["down"].T), saved.g, saved.u, saved.threshold, d_gated
+    )
+    ops.matmul(d_u.T, saved.normed, d_w["up"])
+    d_normed = ops.matmul(d_u, w["up"])
+    if saved.latent is None:
+        ops.matmul(d_g.T, saved.normed, d_w["gate"])
+        ops.matmul(d_g, w["gate"], d_normed)
+    else:
+        raw, latent = saved.latent
+        for start in range(0, config.d_ff, config.d_model):
+            d_normed[:, : config.d_ff - start] += d_g[:, start : start + config.d_model]
+        ops.matmul(d_g.T, latent, d_w["gate_u"])
+        d_raw = ops.xp.zeros_like(raw)
+        ops.rms_norm_backward(
+            ops.matmul(d_g, w["gate_u"]), raw, w["gate_gain"], LOPA_EPS, d_w["gate_gain"], d_raw
+        )
+        d_raw = ops.operand(d_raw)
+        ops.matmul(d_raw.T, saved.normed, d_w["gate_v"])
+        ops.matmul(d_raw, w["gate_v"], d_normed)
+    ops.rms_norm_backward(d_normed, saved.x, w["ffn_norm"], config.norm_eps, d_w["ffn_norm"], d_x)

@@ -1,0 +1,42 @@
+"""Runs a trainer to the end of its plan, showing progress and saving as it goes."""
+
+import sys
+import time
+
+from tqdm import tqdm
+
+from castref.train.data import Text
+from castref.train.resume import ResumeFile
+from castref.train.trainer import Trainer
+
+SAVE_SECONDS = 120.0
+
+
+def train(trainer: Trainer, text: Text, file: ResumeFile, progress: bool) -> None:
+    plan, saved_at = trainer.plan, time.monotonic()
+    file.restore(trainer)
+    bar = tqdm(
+        desc="training",
+        total=plan.steps * plan.step_tokens,
+        initial=trainer.done * plan.step_tokens,
+        unit="tok",
+        unit_scale=True,
+        smoothing=0.05,
+        mininterval=0.5 if sys.stderr.isatty() else 10,
+        disable=not progress,
+    )
+    try:
+        with bar:
+            while trainer.done < plan.steps:
+                report = trainer.step(text.windows(trainer.done * plan.windows, plan.windows))
+                bar.set_postfix_str(f"loss {report.loss:.3f}, sparsity {report.sparsity:.3f}", refresh=False)
+                bar.update(plan.step_tokens)
+                if time.monotonic() - saved_at > SAVE_SECONDS:
+                    file.save(trainer)
+                    saved_at = time.monotonic()
+    except KeyboardInterrupt:
+        if trainer.whole:
+            file.save(trainer)
+        if progress:
+            print(f"stopped; the same command with --resume goes on from {file.path}", file=sys.stderr)
+        raise

@@ -1,0 +1,87 @@
+"""A model's weights as views of one buffer, so that the optimiser is one loop."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from castref.train.activations import Array
+from castref.train.ops import Ops
+from castref_engine.checkpoint.base import Checkpoint, Tensor
+from castref_engine.checkpoint.formats import F32, Matrix
+from castref_engine.config import ModelConfig
+from castref_engine.memory import round_up
+
+_ALIGNMENT = 64  # elements
+
+
+class Views(dict[str, Array]):
+    def layer(self, index: int) -> dict[str, Array]:
+        prefix = f"layers.{index}."
+        return {name.removeprefix(prefix): view for name, view in self.items() if name.startswith(prefix)}
+
+
+class Parameters:
+    """The buffer holds the layers' matrices, then the gains, then the embedding and the head.
+
+    So whatever is trained is one run from its start. Thresholds have no gradient, and are kept apart.
+    """
+
+    def __init__(self, ops: Ops, config: ModelConfig, read: Callable[[str], np.ndarray]) -> None:
+        self.ops, self.config = ops, config
+        shapes = {
+            name: shape for name, shape in config.tensor_shapes().items() if not name.endswith("threshold")
+        }
+        self._places: dict[str, tuple[int, tuple[int, ...]]] = {}
+        size, ends = 0, [0, 0, 0]
+        for name in sorted(shapes, key=lambda name: _section(name, shapes[name])):
+            self._places[name] = size, shapes[name]
+            size = ends[_section(name, shapes[name])] = size + round_up(math.prod(shapes[name]), _ALIGNMENT)
+        self.matrices_end, self.gains_end, _ = ends
+        self.values = ops.xp.zeros(size, ops.dtype)
+        self.master = self.views(self.values)
+        for name, view in self.master.items():
+            view[...] = ops.xp.asarray(read(name))
+        thresholds = [read(f"layers.{layer}.threshold") for layer in range(config.n_layers)]
+        self.thresholds = ops.xp.asarray(np.stack(thresholds), ops.dtype)  # (layers, H)
+
+        # What the forward pass reads: matrices in the products' type, and gains as they are.
+        self._operands = ops.operand(self.values)
+        self.working = Views(
+            {n: v if v.ndim == 2 else self.master[n] for n, v in self.views(self._operands).items()}
+        )
+        self.layers = [self.working.layer(index) for index in range(config.n_layers)]
+
+    def views(self, buffer: Array) -> Views:
+        """Named views of a buffer that is laid out like `values`, as far as it reaches."""
+        places = [
+            (name, start, shape) for name, (start, shape) in self._places.items() if start < len(buffer)
+        ]
+        return Views(
+            {name: buffer[start : start + math.prod(shape)].reshape(shape) for name, start, shape in places}
+        )
+
+    def refresh(self) -> None:
+        """Bring `working` up to date after a change to `values`."""
+        if self._operands is not self.values:
+            self.ops.operand(self.values, self._operands)
+
+    def matrix_rms(self) -> float:
+        return math.sqrt(self.ops.square_sum(self.values[: self.matrices_end]) / self.matrices_end)
+
+    def as_checkpoint(self, like: Checkpoint) -> Checkpoint:
+        """These weights, with the format and the tokenizer of ``like``."""
+
+        def source(name: str) -> Tensor:
+            values = (
+                self.thresholds[int(name.split(".")[1])] if name.endswith("threshold") else self.master[name]
+            )
+            values = self.ops.to_host(values).astype(np.float32, copy=False)
+            return Matrix.encode(values, F32) if values.ndim == 2 else values
+
+        return replace(like, config=self.config, source=source)
+
+
+def _section(name: str, shape: tuple[int, ...]) -> int:
+    return 1 if len(shape) == 1 else 0 if name.startswith("layers.") else 2

@@ -1,0 +1,106 @@
+"""A recipe is data for the one training loop: what is minimised, how sparsity is steered, and when."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+
+from castref.train.losses import CrossEntropy, Divergence, Loss, ResidualMatch
+from castref_engine.config import ACTIVATIONS, SPARSE_ACTIVATIONS
+from castref_engine.errors import CastrefError, check_choice, check_number
+
+_WARM_UP = 20  # steps
+
+
+def _warm_up(step: int, steps: int) -> float:
+    return min(1.0, (step + 1) / min(_WARM_UP, max(steps / 3, 1)))
+
+
+def linear_decay(step: int, steps: int) -> float:
+    """Warm up, hold, and fall in a line over the last half."""
+    return _warm_up(step, steps) * min(1.0, 2 * (1 - step / steps))
+
+
+def cosine_decay(step: int, steps: int) -> float:
+    """The paper's: warm up, hold, and fall along a cosine to a hundredth. The fall takes the last fifth."""
+    fallen = max(0.0, 5 * (step + 1) / steps - 4)
+    return _warm_up(step, steps) * (0.01 + 0.99 * (1 + math.cos(math.pi * fallen)) / 2)
+
+
+def at_once(progress: float, goal: float) -> float:
+    return goal
+
+
+def rising(progress: float, goal: float) -> float:
+    """From a half to the goal, over the first 60% of the run."""
+    return goal - max(goal - 0.5, 0) * max(0.0, 1 - progress / 0.6)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to cast. ``dataclasses.replace(Recipe.named("distill"), ...)`` varies one of the built-in ones."""
+
+    name: str
+    losses: tuple[Loss, ...]
+    activation: str | None = "rs+"  # None keeps the model's own
+    # "threshold" puts each layer's threshold at the target quantile of its gate, "l1" adapts the weight of
+    # a penalty on the gate, and None leaves sparsity to itself.
+    control: str | None = None
+    target: Callable[[float, float], float] = (
+        at_once  # (share of the run done, goal) to the sparsity to aim at
+    )
+    schedule: Callable[[int, int], float] = cosine_decay  # (step, steps) to a share of the peak rate
+    relative_rate: float = 2e-3  # the peak rate, as a share of the weights' root mean square
+    weight_decay: float = 0.0
+    train_embeddings: bool = False
+
+    def __post_init__(self) -> None:
+        check_choice("activation", self.activation, (None, *ACTIVATIONS))
+        check_choice("control", self.control, (None, "threshold", "l1"))
+        check_number("relative_rate", self.relative_rate, 0)
+        check_number("weight_decay", self.weight_decay, 0)
+        if not self.losses or not all(isinstance(loss, Loss) for loss in self.losses):
+            raise CastrefError(f"a recipe needs one or more castref.train.losses.Loss; got {self.losses!r}")
+        if self.control and self.activation not in SPARSE_ACTIVATIONS:
+            raise CastrefError(f"steering sparsity needs the activation rs+ or relu; got {self.activation!r}")
+
+    @staticmethod
+    def named(name: str) -> "Recipe":
+        check_choice("recipe", name, RECIPES)
+        return RECIPES[name]
+
+    @property
+    def needs_teacher(self) -> bool:
+        return any(loss.needs_teacher for loss in self.losses)
+
+    def describe(self) -> dict[str, object]:
+        """The fields as JSON values that are the same in every process."""
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        named = {
+            key: getattr(value, "__qualname__", type(value).__name__)
+            for key, value in values.items()
+            if callable(value)
+        }
+        losses = [
+            type(loss).__name__ if type(loss).__repr__ is object.__repr__ else repr(loss)
+            for loss in self.losses
+        ]
+        return values | named | {"losses": losses}
+
+
+RECIPES = {
+    recipe.name: recipe
+    for recipe in (
+        Recipe(
+            "distill",
+            (Divergence(), ResidualMatch()),
+            control="threshold",
+            target=rising,
+            schedule=linear_decay,
+            relative_rate=5e-3,
+        ),
+        Recipe("paper", (CrossEntropy(),), control="l1"),
+        Recipe("swap", (CrossEntropy(),)),
+        Recipe("relu", (CrossEntropy(),), activation="relu"),
+        Recipe("dense", (CrossEntropy(),), activation=None),
+    )
+}

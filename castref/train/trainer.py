@@ -1,0 +1,104 @@
+"""One optimiser step of a recipe, and the state that steps carry."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from castref.train.activations import Array
+from castref.train.losses import GateL1
+from castref.train.network import Network, ThresholdRule
+from castref.train.ops import AdamStep
+from castref.train.optimisers import AdamW
+from castref.train.recipes import Recipe
+from castref_engine.errors import CastrefError
+
+_MAX_GRADIENT_NORM = 1.0
+_L1_FACTOR = 1.03
+
+
+@dataclass(frozen=True)
+class Plan:
+    steps: int
+    windows: int  # in a step
+    length: int  # tokens predicted in a window
+    micro_windows: int  # run at once; their gradients add up
+    rate: float  # at its peak
+    sparsity: float
+    l1: float = 1e-3  # the penalty's first weight
+    recompute: bool = False
+
+    @property
+    def step_tokens(self) -> int:
+        return self.windows * self.length
+
+
+class Report(NamedTuple):
+    step: int
+    loss: float
+    sparsity: float
+    rate: float
+    gradient_norm: float
+
+
+class Trainer:
+    def __init__(self, student: Network, teacher: Network | None, recipe: Recipe, plan: Plan) -> None:
+        self.student, self._teacher, self._recipe, self.plan = student, teacher, recipe, plan
+        parameters = student.parameters
+        self._size = len(parameters.values) if recipe.train_embeddings else parameters.gains_end
+        self._gradient = student.ops.xp.zeros(self._size, student.ops.dtype)
+        self._gradients = parameters.views(self._gradient)
+        self._optimiser = AdamW(parameters, self._size)
+        self.done, self.l1 = 0, plan.l1
+        self.whole = True  # false while the state is partly of one step and partly of the next
+
+    @property
+    def arrays(self) -> dict[str, Array]:
+        """With `done` and `l1`, all that a run needs to go on."""
+        return {"values": self.student.parameters.values[: self._size], **self._optimiser.state}
+
+    def step(self, windows: np.ndarray) -> Report:
+        """Train on (B, T + 1) tokens."""
+        recipe, plan, student, ops = self._recipe, self.plan, self.student, self.student.ops
+        target = recipe.target(self.done / plan.steps, plan.sparsity)
+        losses = (*recipe.losses, GateL1(self.l1)) if recipe.control == "l1" else recipe.losses
+        rule = quantile_rule(student, target) if recipe.control == "threshold" else None
+        self._gradient[:] = 0
+        total = dead = 0
+        with np.errstate(all="ignore"):  # a run that diverges is reported once, below
+            for start in range(0, len(windows), plan.micro_windows):
+                part = ops.xp.asarray(windows[start : start + plan.micro_windows])
+                value, run = student.add_gradient(
+                    part, losses, self._gradients, self._teacher, rule, recompute=plan.recompute
+                )
+                total, dead = total + value, sum(run.dead, dead)
+            tokens = windows[:, 1:].size
+            loss, norm = float(total) / tokens, math.sqrt(ops.square_sum(self._gradient)) / tokens
+        if not math.isfinite(loss + norm):
+            raise CastrefError(
+                f"the loss or its gradient became NaN or infinite at step {self.done + 1}; lower the rate"
+            )
+        sparsity = int(dead) / (tokens * student.config.n_layers * student.config.d_ff)
+        rate = plan.rate * recipe.schedule(self.done, plan.steps)
+        scale = _MAX_GRADIENT_NORM / max(norm, _MAX_GRADIENT_NORM) / tokens
+
+        self.whole = False
+        self.done += 1
+        self._optimiser.update(self._gradient, AdamStep(rate, scale, self.done, recipe.weight_decay))
+        if recipe.control == "l1":
+            self.l1 *= _L1_FACTOR ** float(np.sign(target - sparsity))
+        self.whole = True
+        return Report(self.done, loss, sparsity, rate, norm)
+
+
+def quantile_rule(network: Network, sparsity: float) -> ThresholdRule:
+    return lambda layer, g: network.ops.quantile(g, sparsity)
+
+
+def calibrate(network: Network, batches: Iterable[np.ndarray], sparsity: float) -> None:
+    """Set each layer's threshold to give that sparsity, on average over batches of (B, T + 1) tokens."""
+    xp, rule = network.ops.xp, quantile_rule(network, sparsity)
+    found = [xp.stack(network.forward(xp.asarray(batch[:, :-1]), rule).thresholds) for batch in batches]
+    network.parameters.thresholds[:] = xp.stack(found).mean(axis=0).reshape(network.config.n_layers, -1)

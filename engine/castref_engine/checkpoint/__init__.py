@@ -1,0 +1,1 @@
+"""Model files: the cast file, Hugging Face folders and the weight formats."""

@@ -1,0 +1,114 @@
+"""The cast file: one safetensors file with everything needed to run. docs/format.md specifies it."""
+
+import json
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from castref_engine.checkpoint.base import Checkpoint, Tensor, TextAssets
+from castref_engine.checkpoint.formats import Matrix, weight_format
+from castref_engine.checkpoint.tensorfile import Layout, TensorFile, write_tensors
+from castref_engine.config import ModelConfig
+from castref_engine.errors import CastrefError, check_integer
+
+FORMAT_VERSION = 1
+_METADATA_KEY = "castref"
+_TOKENIZER = "tokenizer"  # a tensor of bytes: megabytes of JSON would slow every reader of the header
+
+
+def layouts_of(checkpoint: Checkpoint) -> dict[str, Layout]:
+    """How each of the model's tensors is stored."""
+    layouts = {}
+    for name, shape in checkpoint.config.tensor_shapes().items():
+        if len(shape) == 2:
+            format = checkpoint.format_of(name)
+            layouts[name] = Layout(format.dtype, (shape[0], format.width(shape[1])))
+        else:
+            layouts[name] = Layout(np.dtype(np.float32), shape)
+    return layouts
+
+
+def stored_bytes(checkpoint: Checkpoint) -> int:
+    """The size of the model's tensors, on disk and in memory."""
+    return sum(layout.nbytes for layout in layouts_of(checkpoint).values())
+
+
+def write_cast_file(
+    path: Path, checkpoint: Checkpoint, on_written: Callable[[int], object] = lambda size: None
+) -> int:
+    """Write the checkpoint in its format, a tensor at a time. Returns the file's size."""
+    text = checkpoint.text
+    layouts = layouts_of(checkpoint)
+    tokenizer = np.frombuffer((text.tokenizer or "").encode(), np.uint8)
+    if text.tokenizer is not None:
+        layouts[_TOKENIZER] = Layout(tokenizer.dtype, tokenizer.shape)
+
+    def produce(name: str) -> np.ndarray:
+        if name == _TOKENIZER:
+            return tokenizer
+        tensor = checkpoint.read(name)
+        on_written(tensor.nbytes)
+        return tensor.data if isinstance(tensor, Matrix) else tensor
+
+    description = {
+        "version": FORMAT_VERSION,
+        "config": checkpoint.config.to_dict(),
+        "dtype": checkpoint.format.name,
+        "chat_template": text.chat_template,
+        "special_tokens": dict(text.special_tokens),
+        "bos_id": text.bos_id,
+        "end_ids": text.end_ids,
+        "casting": checkpoint.casting,
+    }
+    return write_tensors(path, layouts, produce, {_METADATA_KEY: json.dumps(description)})
+
+
+def open_cast_file(path: Path) -> Checkpoint:
+    file = TensorFile(path)
+    if _METADATA_KEY not in file.metadata:
+        raise CastrefError(f"{path} is not a cast file; for a Hugging Face checkpoint, give its folder")
+
+    def source(name: str) -> Tensor:
+        array = file.read(name)
+        return Matrix(checkpoint.format_of(name), array, shapes[name][1]) if array.ndim == 2 else array
+
+    try:
+        checkpoint = _described(json.loads(file.metadata[_METADATA_KEY]), source)
+        if _TOKENIZER in file.names:
+            tokenizer = file.read(_TOKENIZER).tobytes().decode()
+            checkpoint = replace(checkpoint, text=replace(checkpoint.text, tokenizer=tokenizer))
+    except CastrefError as error:
+        raise CastrefError(f"{path}: {error}") from None
+    except (KeyError, TypeError, ValueError, AttributeError, RecursionError) as error:
+        raise CastrefError(f"{path} has a damaged description ({error!r})") from None
+
+    shapes, expected = checkpoint.config.tensor_shapes(), layouts_of(checkpoint)
+    if unknown := sorted(set(file.names) - {*expected, _TOKENIZER}):
+        raise CastrefError(f"{path} holds the unknown tensor {unknown[0]}")
+    for name, layout in expected.items():
+        if (found := file.layout(name)) != layout:
+            raise CastrefError(
+                f"{path}: {name} is {found.dtype} {found.shape}, "
+                f"but the config needs {layout.dtype} {layout.shape}"
+            )
+    return checkpoint
+
+
+def _described(description: dict, source: Callable[[str], Tensor]) -> Checkpoint:
+    version = description["version"]
+    check_integer("the format version", version, 1)
+    if version > FORMAT_VERSION:
+        raise CastrefError(
+            f"this is format version {version}, and this castref reads up to {FORMAT_VERSION}; upgrade it"
+        )
+    text = TextAssets(
+        chat_template=description["chat_template"],
+        special_tokens=dict(description["special_tokens"]),
+        bos_id=description["bos_id"],
+        end_ids=tuple(description["end_ids"]),
+    )
+    config, format = ModelConfig.from_dict(description["config"]), weight_format(description["dtype"])
+    casting = description["casting"]
+    return Checkpoint(config, format, source, text, None if casting is None else dict(casting))

@@ -1,0 +1,183 @@
+"""How a matrix is stored. These NumPy versions define each format; the kernels are tested against them."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import numpy as np
+from ml_dtypes import bfloat16
+
+from castref_engine.errors import CastrefError, check_choice
+from castref_engine.memory import round_up
+
+GROUP = 32  # consecutive weights of a row that share a scale
+_BLOCK_VALUES = 1 << 16  # the quantiser makes many passes, so it works on pieces that stay in the cache
+
+
+class WeightFormat(ABC):
+    """Stores each row of a matrix on its own, so that a kernel can read or skip it whole."""
+
+    name: str
+    dtype: np.dtype  # of the stored array
+
+    @abstractmethod
+    def width(self, columns: int) -> int:
+        """The stored elements of one row."""
+
+    @abstractmethod
+    def encode(self, values: np.ndarray) -> np.ndarray:
+        """(rows, columns) floats to (rows, width) stored elements."""
+
+    @abstractmethod
+    def decode(self, stored: np.ndarray, columns: int) -> np.ndarray:
+        """The float32 weights that the stored rows stand for."""
+
+    def round_activations(self, x: np.ndarray) -> np.ndarray:
+        """The float32 values that the CPU kernels use for ``x`` in a dot product with a stored row."""
+        return x.astype(np.float32)
+
+
+class FloatFormat(WeightFormat):
+    def __init__(self, name: str, dtype: type) -> None:
+        self.name, self.dtype = name, np.dtype(dtype)
+
+    def width(self, columns: int) -> int:
+        return columns
+
+    def encode(self, values: np.ndarray) -> np.ndarray:
+        return np.ascontiguousarray(values, self.dtype)
+
+    def decode(self, stored: np.ndarray, columns: int) -> np.ndarray:
+        return stored[:, :columns].astype(np.float32)
+
+
+class GroupedFormat(WeightFormat):
+    """A row is one bf16 scale per group, then unsigned codes: ``weight = (code - zero) * scale``.
+
+    Codes are packed from the low bits up, and the last group is filled with zero weights.
+    """
+
+    dtype = np.dtype(np.uint8)
+
+    def __init__(self, bits: int, activation_levels: int, extremes: tuple[float, ...]) -> None:
+        self.name, self.bits, self.zero = f"int{bits}", bits, 1 << (bits - 1)
+        # Activations share a scale as far as one 32-bit word of codes reaches.
+        self.activation_group, self.activation_levels = 32 // bits, activation_levels
+        self._extremes = extremes  # the levels that the quantiser tries for a group's largest weight
+
+    def width(self, columns: int) -> int:
+        return round_up(columns, GROUP) // GROUP * (2 + GROUP * self.bits // 8)
+
+    def encode(self, values: np.ndarray) -> np.ndarray:
+        rows, columns = values.shape
+        stored = np.empty((rows, self.width(columns)), np.uint8)
+        step = max(1, _BLOCK_VALUES // columns)
+        for start in range(0, rows, step):
+            stored[start : start + step] = self.pack(*self._quantise(values[start : start + step]))
+        return stored
+
+    def decode(self, stored: np.ndarray, columns: int) -> np.ndarray:
+        scales, codes = self.unpack(stored, columns)
+        if self.bits == 4:
+            codes = np.stack([codes & 15, codes >> 4], axis=-1)
+        levels = codes.reshape(*scales.shape, GROUP).astype(np.float32) - self.zero
+        return (levels * scales.astype(np.float32)[..., None]).reshape(len(stored), -1)[:, :columns]
+
+    def pack(self, scales: np.ndarray, codes: np.ndarray) -> np.ndarray:
+        """Stored rows from (rows, groups) bf16 scales and (rows, groups * GROUP) codes, one to a byte."""
+        if self.bits == 4:
+            codes = codes[:, 0::2] | codes[:, 1::2] << 4
+        return np.concatenate([scales.view(np.uint8), codes], axis=1)
+
+    def unpack(self, stored: np.ndarray, columns: int) -> tuple[np.ndarray, np.ndarray]:
+        """Views of the stored rows: their bf16 scales, and the bytes that hold their codes."""
+        scale_bytes = 2 * round_up(columns, GROUP) // GROUP
+        return stored[:, :scale_bytes].view(bfloat16), stored[:, scale_bytes:]
+
+    def round_activations(self, x: np.ndarray) -> np.ndarray:
+        groups = _grouped(x, self.activation_group)
+        largest = np.maximum(np.abs(groups).max(axis=-1, keepdims=True), np.float32(1e-30))
+        scale = largest / np.float32(self.activation_levels)
+        return (np.rint(groups / scale) * scale).reshape(*x.shape[:-1], -1)[..., : x.shape[-1]]
+
+    def _quantise(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Per group, the candidate scale with the least squared error, and the codes under it."""
+        # One group to a column, so that every reduction below is a sum of whole rows.
+        groups = np.ascontiguousarray(_grouped(values, GROUP).reshape(-1, GROUP).T)
+        high, low = groups.max(axis=0), groups.min(axis=0)
+        extreme = np.where(high > -low, high, low)
+        if not np.isfinite(extreme).all():
+            raise CastrefError(f"weights that hold NaN or infinity cannot be stored as {self.name}")
+        # The levels reach further below zero than above, so the largest weight goes to that side.
+        candidates = (extreme / -np.array(self._extremes, np.float32)[:, None]).astype(bfloat16)
+        errors = []
+        for scale in candidates.astype(np.float32):
+            miss = self._levels(groups, scale) * scale - groups
+            errors.append(np.einsum("ij,ij->j", miss, miss))
+        scales = np.take_along_axis(candidates, np.argmin(errors, axis=0)[None], axis=0)[0]
+        codes = (self._levels(groups, scales.astype(np.float32)) + self.zero).astype(np.uint8)
+        return scales.reshape(len(values), -1), codes.T.reshape(len(values), -1)
+
+    def _levels(self, groups: np.ndarray, scale: np.ndarray) -> np.ndarray:
+        levels = groups / np.where(scale == 0, np.float32(1), scale)
+        return np.clip(np.rint(levels, out=levels), -self.zero, self.zero - 1, out=levels)
+
+
+def _grouped(values: np.ndarray, size: int) -> np.ndarray:
+    """(..., columns) as float32 (..., groups, size), filled up with zeros."""
+    padded = np.zeros((*values.shape[:-1], round_up(values.shape[-1], size)), np.float32)
+    padded[..., : values.shape[-1]] = values
+    return padded.reshape(*values.shape[:-1], -1, size)
+
+
+F32 = FloatFormat("f32", np.float32)
+BF16 = FloatFormat("bf16", bfloat16)
+# x86 without VNNI adds pairs of byte products in 16 bits, which 255 * 63 * 2 just fits.
+INT8 = GroupedFormat(8, activation_levels=63, extremes=(127.0,))
+INT4 = GroupedFormat(4, activation_levels=127, extremes=(8.0, 7.0, 7.3, 7.65, 8.3, 8.6, 9.0))
+
+FORMATS: dict[str, WeightFormat] = {format.name: format for format in (F32, BF16, INT8, INT4)}
+
+
+def weight_format(name: str) -> WeightFormat:
+    check_choice("dtype", name, FORMATS)
+    return FORMATS[name]
+
+
+@dataclass(frozen=True, eq=False)
+class Matrix:
+    """A matrix in its stored format."""
+
+    format: WeightFormat
+    data: np.ndarray  # (rows, format.width(columns))
+    columns: int
+
+    def __post_init__(self) -> None:
+        if self.data.dtype != self.format.dtype or self.data.shape[1:] != (self.format.width(self.columns),):
+            raise CastrefError(
+                f"{self.data.dtype} {self.data.shape} is not {self.format.name} with {self.columns} columns"
+            )
+
+    @classmethod
+    def encode(cls, values: np.ndarray, format: WeightFormat) -> "Matrix":
+        return cls(format, format.encode(values), values.shape[1])
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.data), self.columns
+
+    @property
+    def nbytes(self) -> int:
+        return self.data.nbytes
+
+    def decode(self, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
+        """Some or all of the rows, as float32."""
+        return self.format.decode(self.data[rows], self.columns)
+
+    def to(self, format: WeightFormat) -> "Matrix":
+        if format is self.format:
+            return self
+        data = np.empty((len(self.data), format.width(self.columns)), format.dtype)
+        step = max(1, 64 * _BLOCK_VALUES // self.columns)  # never the whole matrix in float32
+        for start in range(0, len(data), step):
+            data[start : start + step] = format.encode(self.decode(slice(start, start + step)))
+        return Matrix(format, data, self.columns)

@@ -1,0 +1,130 @@
+"""The safetensors container: a reader that fills aligned memory, and a writer that streams."""
+
+import json
+import math
+import os
+import uuid
+import weakref
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from ml_dtypes import bfloat16
+from safetensors import SafetensorError, safe_open
+
+from castref_engine.errors import CastrefError
+from castref_engine.memory import CACHE_LINE, aligned_zeros
+
+DTYPES = {
+    "F32": np.dtype(np.float32),
+    "F16": np.dtype(np.float16),
+    "BF16": np.dtype(bfloat16),
+    "U8": np.dtype(np.uint8),
+    "I32": np.dtype(np.int32),
+}
+_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_DATA_ALIGNMENT = 4096
+
+_OTHER_FILES = {
+    b"version https://git-lfs": "a Git LFS pointer, not the weights; fetch them with `git lfs pull`",
+    b"GGUF": "a GGUF file; give the model's safetensors folder or hub id instead",
+    b"PK\x03\x04": "a pickled checkpoint, which could run code; save the model as safetensors",
+}
+
+
+class Layout(NamedTuple):
+    dtype: np.dtype
+    shape: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class TensorFile:
+    """An open safetensors file. It stays readable if a newer file takes its name."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._file = path.open("rb")
+        weakref.finalize(self, self._file.close)
+        start = self._file.read(32)
+        try:
+            with safe_open(path, "np"):  # checks the header, and every offset against the file's size
+                pass
+        except SafetensorError as error:
+            for magic, what in _OTHER_FILES.items():
+                if start.startswith(magic):
+                    raise CastrefError(f"{path} is {what}") from None
+            raise CastrefError(f"{path} is cut off, damaged or not a safetensors file ({error})") from None
+        self._data_start = 8 + int.from_bytes(start[:8], "little")
+        self._file.seek(8)
+        self._entries = json.loads(self._file.read(self._data_start - 8))
+        self.metadata: dict[str, str] = self._entries.pop("__metadata__", None) or {}
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._entries)
+
+    def layout(self, name: str) -> Layout:
+        if name not in self._entries:
+            raise CastrefError(f"{self.path} lacks the tensor {name}")
+        entry = self._entries[name]
+        if entry["dtype"] not in DTYPES:
+            raise CastrefError(f"{self.path}: {name} has the unsupported type {entry['dtype']}")
+        return Layout(DTYPES[entry["dtype"]], tuple(entry["shape"]))
+
+    def read(self, name: str) -> np.ndarray:
+        """A private copy, which unlike a mapping cannot fault if the file is overwritten later."""
+        dtype, shape = self.layout(name)
+        array = aligned_zeros(shape, dtype)
+        self._file.seek(self._data_start + self._entries[name]["data_offsets"][0])
+        if self._file.readinto(_bytes_of(array)) != array.nbytes:
+            raise CastrefError(f"{self.path} was cut short while it was being read")
+        return array
+
+
+def write_tensors(
+    path: Path,
+    layouts: Mapping[str, Layout],
+    produce: Callable[[str], np.ndarray],
+    metadata: Mapping[str, str],
+) -> int:
+    """Write one tensor at a time beside ``path``, and rename the file when it is whole. Returns its size.
+
+    The library's writer needs every tensor in memory at once and aligns to 8 bytes only.
+    """
+    # The container allows no gaps, so tensors whose size would misalign the next ones go last.
+    order = sorted(layouts, key=lambda name: -math.gcd(layouts[name].nbytes, CACHE_LINE))
+    entries: dict[str, object] = {"__metadata__": dict(metadata)}
+    offset = 0
+    for name in order:
+        layout = layouts[name]
+        span = [offset, offset + layout.nbytes]
+        entries[name] = {"dtype": _DTYPE_NAMES[layout.dtype], "shape": layout.shape, "data_offsets": span}
+        offset = span[1]
+    header = json.dumps(entries, separators=(",", ":")).encode()
+    header += b" " * (-(8 + len(header)) % _DATA_ALIGNMENT)
+
+    partial = path.with_name(f".{path.name[:100]}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        with partial.open("xb") as file:
+            file.write(len(header).to_bytes(8, "little") + header)
+            for name in order:
+                array = produce(name)
+                if (array.dtype, array.shape) != layouts[name]:
+                    raise CastrefError(f"{name} is {array.dtype} {array.shape}; expected {layouts[name]}")
+                file.write(_bytes_of(np.ascontiguousarray(array)))
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise CastrefError(f"cannot write {path}: {error.strerror or error}") from error
+    finally:
+        partial.unlink(missing_ok=True)
+    return 8 + len(header) + offset
+
+
+def _bytes_of(array: np.ndarray) -> memoryview:
+    return array.reshape(-1).view(np.uint8).data

@@ -1,0 +1,112 @@
+"""One frozen, validated description of a model, and the tensors that it implies."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from castref_engine.errors import CastrefError, check_choice, check_integer, check_number
+
+ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "rs+")
+SPARSE_ACTIVATIONS = ("relu", "rs+")  # exactly zero at and below a threshold
+LOPA_EPS = 1e-6
+
+# Far above any real model. They bound what a damaged config can make castref allocate.
+LIMITS = {
+    "vocab_size": 1 << 22,
+    "d_model": 1 << 17,
+    "d_ff": 1 << 20,
+    "n_layers": 1 << 10,
+    "n_heads": 1 << 10,
+    "n_kv_heads": 1 << 10,
+    "head_dim": 1 << 10,
+    "max_context": 1 << 24,
+}
+
+
+@dataclass(frozen=True)
+class RopeScaling:
+    """How rotary frequencies are stretched beyond the context that the model was first trained on."""
+
+    kind: str  # "linear" or "llama3"
+    factor: float
+    original_context: int = 8192  # this and the two below are llama3's
+    low_freq_factor: float = 1.0
+    high_freq_factor: float = 4.0
+
+    def __post_init__(self) -> None:
+        check_choice("RoPE type", self.kind, ("linear", "llama3"))
+        check_number("the RoPE factor", self.factor, 1e-3)
+        check_integer("RoPE's original context", self.original_context, 1, LIMITS["max_context"])
+        check_number("low_freq_factor", self.low_freq_factor, 1e-3)
+        check_number("high_freq_factor", self.high_freq_factor, self.low_freq_factor + 1e-3)
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """A decoder-only transformer with RMSNorm, rotary grouped-query attention and gated FFNs."""
+
+    vocab_size: int
+    d_model: int
+    d_ff: int
+    n_layers: int
+    n_heads: int
+    n_kv_heads: int
+    head_dim: int
+    max_context: int
+    norm_eps: float = 1e-5
+    rope_theta: float = 10_000.0
+    rope_scaling: RopeScaling | None = None
+    tied_embeddings: bool = True
+    activation: str = "silu"
+    up_activation: str | None = None
+    gate_rank: int | None = None  # r of a LoPA gate; None is the standard gate
+
+    def __post_init__(self) -> None:
+        for name, limit in LIMITS.items():
+            check_integer(name, getattr(self, name), 1, limit)
+        check_number("norm_eps", self.norm_eps, 0, 1)
+        check_number("rope_theta", self.rope_theta, 1, 1e30)
+        check_choice("tied_embeddings", self.tied_embeddings, (True, False))
+        check_choice("activation", self.activation, ACTIVATIONS)
+        check_choice("up_activation", self.up_activation, (None, *ACTIVATIONS))
+        if self.gate_rank is not None:
+            check_integer("gate_rank", self.gate_rank, 1, LIMITS["d_model"])
+        if self.n_heads % self.n_kv_heads:
+            raise CastrefError(f"{self.n_heads} query heads cannot share {self.n_kv_heads} KV heads evenly")
+        if self.head_dim % 2:
+            raise CastrefError(f"rotary embeddings need an even head_dim; got {self.head_dim}")
+
+    @property
+    def head_name(self) -> str:
+        """The tensor that maps the last hidden state to logits."""
+        return "embedding" if self.tied_embeddings else "head"
+
+    def layer_shapes(self) -> dict[str, tuple[int, ...]]:
+        """One layer's tensors. A unit's weights are one row of ``gate``, of ``up`` and of ``down``."""
+        d_model, d_ff, rank = self.d_model, self.d_ff, self.gate_rank
+        shapes: dict[str, tuple[int, ...]] = {
+            "attention_norm": (d_model,),
+            "qkv": ((self.n_heads + 2 * self.n_kv_heads) * self.head_dim, d_model),
+            "attention_out": (d_model, self.n_heads * self.head_dim),
+            "ffn_norm": (d_model,),
+        }
+        if rank is None:
+            shapes["gate"] = (d_ff, d_model)
+        else:
+            shapes |= {"gate_v": (rank, d_model), "gate_gain": (rank,), "gate_u": (d_ff, rank)}
+        return shapes | {"threshold": (d_ff,), "up": (d_ff, d_model), "down": (d_ff, d_model)}
+
+    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Every tensor of the model, in the order of use."""
+        shapes: dict[str, tuple[int, ...]] = {"embedding": (self.vocab_size, self.d_model)}
+        for layer in range(self.n_layers):
+            shapes |= {f"layers.{layer}.{name}": shape for name, shape in self.layer_shapes().items()}
+        return shapes | {"final_norm": (self.d_model,), self.head_name: (self.vocab_size, self.d_model)}
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_dict(cls, values: dict[str, Any]) -> "ModelConfig":
+        """The inverse of `to_dict`. A missing or unknown key raises TypeError."""
+        scaling = values.get("rope_scaling")
+        return cls(**values | {"rope_scaling": None if scaling is None else RopeScaling(**scaling)})

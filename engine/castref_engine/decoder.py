@@ -1,0 +1,144 @@
+"""The CPU decoder. Prefill, decode and batches are one program, run on one or more tokens."""
+
+from typing import Any
+
+import numpy as np
+
+from castref_engine import rope
+from castref_engine.checkpoint.base import Checkpoint
+from castref_engine.checkpoint.castfile import stored_bytes
+from castref_engine.checkpoint.formats import BF16, F32
+from castref_engine.errors import check_integer
+from castref_engine.feedforward import FeedForwardWeights
+from castref_engine.host import MAX_THREADS, default_threads
+from castref_engine.interface import Decoder
+from castref_engine.kernels.attention import PAGE, Attention, Heads, attend, rotate_and_store
+from castref_engine.kernels.matrix import MIX_WIDTH, mix_kernel
+from castref_engine.kernels.project import Input
+from castref_engine.kernels.records import Packed, Rows
+from castref_engine.kernels.target import HOST
+from castref_engine.kernels.team import Step, Team
+from castref_engine.kernels.workspace import OUTPUTS, TOKENS, Workspace
+from castref_engine.kvcache import PagedSequence
+from castref_engine.memory import aligned_zeros, round_up
+from castref_engine.steps import feed_forward_steps, programs, projection
+
+_CHUNK = 64  # enough arithmetic for each weight to hide its reading; more would push activations out of L2
+_SCRATCH_BYTES = 128 << 20  # over all threads, beyond which chunks get shorter
+
+
+class CpuDecoder(Decoder[PagedSequence]):
+    device = "cpu"
+
+    def __init__(
+        self, checkpoint: Checkpoint, threads: int | None = None, context: int | None = None
+    ) -> None:
+        super().__init__(checkpoint.config, context)
+        config = self.config
+        if threads is None:
+            threads = default_threads(stored_bytes(checkpoint))
+        check_integer("threads", threads, 1, MAX_THREADS)
+        self.threads = threads
+        self.description = f"cpu ({HOST.name}, {threads} thread{'s' * (threads > 1)})"
+
+        rank = config.gate_rank or 1
+        widest = max(config.d_model, config.n_heads * config.head_dim, rank)
+        self.chunk = max(4, min(_CHUNK, _SCRATCH_BYTES // (threads * 12 * widest)))
+        tallest = max(shape[0] for shape in config.tensor_shapes().values())
+        self._space = Workspace.allocate(
+            threads, self.chunk, d_model=config.d_model, widest=widest, rank=rank, tallest=tallest
+        )
+        self._residual = Rows.zeros(self.chunk, config.d_model)
+        self._logits = Rows.zeros(self.chunk, config.vocab_size)
+        self._rates = rope.frequencies(config)
+        self._attention = self._attention_arguments(checkpoint)
+        self._programs = programs(self._steps(checkpoint))
+        self._team = Team(threads)
+
+    def _attention_arguments(self, checkpoint: Checkpoint) -> Attention:
+        config, format = self.config, F32 if checkpoint.format is F32 else BF16
+        group, width = config.n_heads // config.n_kv_heads, round_up(config.head_dim, MIX_WIDTH)
+        self.cache_bytes = (
+            config.n_layers * config.n_kv_heads * (config.head_dim + width) * format.dtype.itemsize
+        )
+        heads = [
+            Heads(Rows.zeros(group, PAGE), Rows.zeros(group, width), aligned_zeros((group, 2)))
+            for _ in range(self.threads)
+        ]
+        return Attention(
+            self._space,
+            Packed(*heads),
+            qkv=Rows.zeros(self.chunk, config.layer_shapes()["qkv"][0]),
+            out=Rows.zeros(self.chunk, config.n_heads * config.head_dim),
+            rotations=Rows.zeros(self.chunk, config.head_dim),
+            positions=np.zeros(self.chunk, np.int64),
+            page_tables=np.zeros(self.chunk, np.int64),
+            layer_offset=0,
+            n_heads=config.n_heads,
+            n_kv_heads=config.n_kv_heads,
+            head_dim=config.head_dim,
+            width=width,
+            element_bytes=format.dtype.itemsize,
+            mix=mix_kernel(format.name),
+        )
+
+    def _steps(self, checkpoint: Checkpoint) -> list[Step]:
+        config, space, residual = self.config, self._space, self._residual
+        delta, latent = Rows.zeros(self.chunk, config.d_model), Rows.zeros(self.chunk, config.gate_rank or 1)
+        read: Any = checkpoint.read
+
+        def normed(gain: np.ndarray) -> Input:
+            return Input.of(residual, gain, config.norm_eps)
+
+        self._embedding = read("embedding")
+        head = self._embedding if config.tied_embeddings else read("head")
+        self.fixed_bytes, steps = head.nbytes, []
+        for layer in range(config.n_layers):
+            parts = {name: read(f"layers.{layer}.{name}") for name in config.layer_shapes()}
+            ffn = FeedForwardWeights.read(config, parts.__getitem__)
+            attention = self._attention._replace(
+                layer_offset=PAGE * self.cache_bytes // config.n_layers * layer
+            )
+            steps += [
+                projection("qkv", space, normed(parts["attention_norm"]), parts["qkv"], attention.qkv),
+                Step("attention", rotate_and_store, attention),
+                Step("attention", attend, attention),
+                projection(
+                    "attention_out", space, Input.of(attention.out), parts["attention_out"], delta, residual
+                ),
+                *feed_forward_steps(space, ffn, normed(parts["ffn_norm"]), latent, residual),
+            ]
+            self.fixed_bytes += parts["qkv"].nbytes + parts["attention_out"].nbytes + ffn.gate_bytes
+            self._row_bytes = ffn.up.nbytes // config.d_ff
+        return [
+            *steps,
+            projection("head", space, normed(read("final_norm")), head, self._logits, count=OUTPUTS),
+        ]
+
+    def new_sequence(self, *, dense: bool = False) -> PagedSequence:
+        return PagedSequence(self, dense)
+
+    def _run(self, sequences: list[PagedSequence], tokens: np.ndarray, outputs: int) -> np.ndarray:
+        config, attention, count = self.config, self._attention, len(tokens)
+        lengths = {sequence: sequence.length for sequence in sequences}
+        for index, sequence in enumerate(sequences):
+            attention.positions[index] = lengths[sequence]
+            lengths[sequence] += 1
+        tables = {sequence: sequence.page_table(length) for sequence, length in lengths.items()}
+        attention.page_tables[:count] = [tables[sequence] for sequence in sequences]
+        attention.rotations.data[:count, : config.head_dim] = rope.rotations(
+            self._rates, attention.positions[:count]
+        )
+        self._residual.data[:count, : config.d_model] = self._embedding.decode(tokens)
+        self._space.counts[[TOKENS, OUTPUTS]] = count, outputs
+
+        self._team.run(self._programs[sequences[0].dense], self.stage_seconds)
+
+        dead, rows_read = self._space.take_counts(count)
+        ffn_bytes = int(rows_read.sum()) * self._row_bytes // count
+        for sequence, dead_gates in zip(sequences, dead.tolist(), strict=True):
+            sequence.length += 1
+            sequence.gates += config.n_layers * config.d_ff
+            sequence.dead_gates += dead_gates
+            sequence.ffn_bytes += ffn_bytes
+        return self._logits.data[:outputs, : config.vocab_size].copy()

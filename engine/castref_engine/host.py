@@ -1,0 +1,58 @@
+"""What this machine offers the process: cores, within any container quota."""
+
+import math
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+MAX_THREADS = 1024
+# With less than this to read for each token, a thread spends more at barriers than it saves.
+_BYTES_PER_THREAD = 8 << 20
+_CGROUP = Path("/sys/fs/cgroup")
+_CPUS = Path("/sys/devices/system/cpu")
+
+
+def default_threads(weight_bytes: int) -> int:
+    """One thread a usable core, or fewer for a model too small to keep them busy."""
+    return max(1, min(usable_cores(), weight_bytes // _BYTES_PER_THREAD))
+
+
+def usable_cores() -> int:
+    """Physical cores that the process may use: a core's second thread adds no memory bandwidth."""
+    return min(_physical_cores(), _quota() or MAX_THREADS, MAX_THREADS)
+
+
+def _physical_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        cpus = os.sched_getaffinity(0)
+        return len({_read(_CPUS / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in cpus})
+    if sys.platform == "darwin":  # efficiency cores would hold the others up at every barrier
+        for key in ("hw.perflevel0.physicalcpu", "hw.physicalcpu"):
+            answer = subprocess.run(["/usr/sbin/sysctl", "-n", key], capture_output=True, check=False).stdout
+            if answer.strip().isdigit():
+                return int(answer)
+    return max(1, (os.cpu_count() or 1) // 2)  # no topology to read, so assume two threads a core
+
+
+def _quota() -> int | None:
+    """Whole cores' worth of CPU time that the process's control groups allow, if they set a limit."""
+    limits = [f"{_read(_CGROUP / 'cpu/cpu.cfs_quota_us')} {_read(_CGROUP / 'cpu/cpu.cfs_period_us')}"]
+    limits += [_read(folder / "cpu.max") for folder in _control_groups()]
+    pairs = [limit.split() for limit in limits]
+    shares = [int(pair[0]) / int(pair[1]) for pair in pairs if len(pair) == 2 and pair[0].isdigit()]
+    return max(1, math.floor(min(shares))) if shares else None
+
+
+def _control_groups() -> list[Path]:
+    """The folders of this process's version 2 control group and of those above it."""
+    lines = _read(Path("/proc/self/cgroup")).splitlines()
+    own = Path(next((line[4:] for line in lines if line.startswith("0::/")), ""))
+    return [_CGROUP / group for group in (own, *own.parents)]
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""

@@ -1,0 +1,117 @@
+"""What a decoder offers, on any device. It checks everything that kernels will take on trust."""
+
+import os
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Generic, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from castref_engine.config import ModelConfig
+from castref_engine.errors import CastrefError, check_integer
+from castref_engine.sampling import Sampling
+
+
+class Sequence:
+    """The KV cache of one text, and a tally of the gates that its tokens have passed."""
+
+    def __init__(self, decoder: "Decoder", dense: bool) -> None:
+        self.decoder, self.dense = decoder, dense
+        self.length = 0
+        self.gates = self.dead_gates = 0
+        self.ffn_bytes = 0  # of up and down weights read, shared evenly among the tokens computed together
+
+    @property
+    def sparsity(self) -> float:
+        return self.dead_gates / max(self.gates, 1)
+
+    def truncate(self, length: int) -> None:
+        """Forget the tokens from ``length`` on, and start the tally again."""
+        check_integer("the length to keep", length, 0, self.length)
+        self.length = length
+        self.gates = self.dead_gates = self.ffn_bytes = 0
+
+
+S = TypeVar("S", bound=Sequence)
+
+
+class Decoder(ABC, Generic[S]):
+    """Runs a model. Python threads may share it, each with sequences of its own; they take turns."""
+
+    device: str  # "cpu" or "cuda"
+    description: str  # the device in words
+    chunk: int  # the most tokens that `_run` takes
+    fixed_bytes: int  # weights that every token reads whole: all but up and down
+    cache_bytes: int  # for each position
+
+    def __init__(self, config: ModelConfig, context: int | None) -> None:
+        self.config, self.context = config, config.max_context if context is None else context
+        check_integer("context", self.context, 1)
+        if self.context > config.max_context:
+            raise CastrefError(
+                f"a context of {self.context:,} is more than the model's {config.max_context:,}"
+            )
+        self.stage_seconds: dict[str, float] | None = None  # set it to a dict to have stages timed into it
+        self._locks: dict[int, threading.Lock] = {}
+
+    @abstractmethod
+    def new_sequence(self, *, dense: bool = False) -> S:
+        """An empty sequence. A dense one reads dead units' weights too, and computes the same."""
+
+    @abstractmethod
+    def _run(self, sequences: list[S], tokens: np.ndarray, outputs: int) -> np.ndarray:
+        """Append ``tokens[i]`` to ``sequences[i]``, and return the logits of the last ``outputs`` tokens."""
+
+    def prefill(self, sequence: S, tokens: ArrayLike) -> np.ndarray:
+        """Append one or more tokens. Returns the last one's logits, (vocab,)."""
+        ids = self._checked([sequence], tokens, each=False)
+        if not len(ids):
+            raise CastrefError("there are no tokens to read")
+        for start in range(0, len(ids), self.chunk):
+            part = ids[start : start + self.chunk]
+            with self._turn():
+                logits = self._run([sequence] * len(part), part, int(start + len(part) == len(ids)))
+        return logits[0]
+
+    def score(self, sequence: S, tokens: ArrayLike) -> Iterator[np.ndarray]:
+        """Append tokens, and yield every one's logits in chunks of (T, vocab)."""
+        ids = self._checked([sequence], tokens, each=False)
+        for start in range(0, len(ids), self.chunk):
+            part = self._checked([sequence], ids[start : start + self.chunk], each=False)
+            with self._turn():
+                logits = self._run([sequence] * len(part), part, len(part))
+            yield logits
+
+    def decode(self, sequences: list[S], tokens: ArrayLike) -> np.ndarray:
+        """Append one token to each sequence. Returns (B, vocab) logits, each as it would be alone."""
+        ids = self._checked(sequences, tokens, each=True)
+        parts = [slice(start, start + self.chunk) for start in range(0, len(ids), self.chunk)]
+        with self._turn():
+            logits = [self._run(sequences[part], ids[part], len(ids[part])) for part in parts]
+        return logits[0] if len(logits) == 1 else np.concatenate(logits)
+
+    def sample(self, sequence: S, token: int, sampling: Sampling, draw: float) -> int:
+        """Append a token, and choose the next."""
+        return sampling.choose(self.decode([sequence], [token])[0], draw)
+
+    def _turn(self) -> threading.Lock:
+        # A forked child needs a lock of its own: the parent's may have been held by a thread that it lacks.
+        return self._locks.setdefault(os.getpid(), threading.Lock())
+
+    def _checked(self, sequences: list[S], tokens: ArrayLike, *, each: bool) -> np.ndarray:
+        ids = np.asarray(tokens)
+        if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+            raise CastrefError(f"token ids must be a flat list of integers; got {ids.dtype} {ids.shape}")
+        if ids.size and not 0 <= ids.min() <= ids.max() < self.config.vocab_size:
+            wrong = ids.min() if ids.min() < 0 else ids.max()
+            raise CastrefError(f"token id {wrong} is outside the vocabulary of {self.config.vocab_size:,}")
+        if each and not 0 < len(ids) == len(sequences) == len(set(sequences)):
+            raise CastrefError("a batch needs one or more distinct sequences, and one token for each")
+        for sequence in sequences:
+            if sequence.decoder is not self or sequence.dense != sequences[0].dense:
+                raise CastrefError("sequences must come from this model, and all be dense or all sparse")
+            if (total := sequence.length + (1 if each else len(ids))) > self.context:
+                raise CastrefError(f"{total:,} tokens do not fit the context of {self.context:,}")
+        return ids.astype(np.int64)

@@ -1,0 +1,1 @@
+"""The CPU kernels, from SIMD vocabulary up to whole steps. docs/architecture.md describes the layers."""

@@ -1,0 +1,41 @@
+"""The few facts about a processor that shape the kernels."""
+
+from dataclasses import dataclass
+
+from numba import config
+from numba.core.codegen import get_host_cpu_features
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    lanes: int  # 32-bit lanes of a vector
+    registers: int
+    byte_dot: str  # how four byte products are added into a lane: "vnni", "maddubs", "sdot" or "shifts"
+
+    @property
+    def vector_bytes(self) -> int:
+        return 4 * self.lanes
+
+    @property
+    def signed_codes(self) -> bool:
+        """x86 multiplies unsigned bytes by signed ones; the others want both signed."""
+        return self.byte_dot in ("sdot", "shifts")
+
+
+def target_for(features: str) -> Target:
+    """The best target for LLVM's feature list, such as ``+avx2,-avx512f``."""
+    has = {feature[1:] for feature in features.split(",") if feature.startswith("+")}
+    if {"avx512f", "avx512bw"} <= has:
+        if "avx512vnni" in has:
+            return Target("avx512-vnni", 16, 32, "vnni")
+        return Target("avx512", 16, 32, "maddubs")
+    if "avx2" in has:
+        return Target("avx2-vnni", 8, 16, "vnni") if "avxvnni" in has else Target("avx2", 8, 16, "maddubs")
+    if "dotprod" in has:
+        return Target("neon-dot", 4, 32, "sdot")
+    return Target("generic", 4, 16, "shifts")
+
+
+# Numba compiles for NUMBA_CPU_FEATURES when that is set, and the kernels must ask for no more.
+HOST = target_for(get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES)

@@ -1,0 +1,158 @@
+"""The inner loops over weights, each written once for every format and processor.
+
+Whatever a tile's shape, an output is summed in the same order. That is what makes a token's result independent
+of the tokens computed beside it. Strides are in bytes.
+"""
+
+from __future__ import annotations
+
+from castref_engine.kernels.codecs import CODECS, FLOAT_CODECS
+from castref_engine.kernels.primitive import Address, primitive
+from castref_engine.kernels.simd import F32, I32, I64, Emitter, Value, Variable
+from castref_engine.kernels.target import Target
+from castref_engine.memory import CACHE_LINE
+
+# Four rows share each load of activations, and their four streams keep more reads in flight than one.
+TILE_ROWS = 4
+PANEL_COLUMNS = 128  # a whole number of steps in every format
+
+
+def mix_width(target: Target) -> int:
+    """The columns of a mix tile. Six rows of them take three quarters of the registers."""
+    return target.registers // 8 * target.lanes
+
+
+def _listed(e: Emitter, data: Value, stride: Value, rows: Value, first: Value, count: Value) -> list[Value]:
+    """The addresses of a tile's rows. Past the list's end its last row stands in, never an unlisted one."""
+    places = [(first + i).minimum(count - 1) for i in range(TILE_ROWS)]
+    return [data + e.load_scalar(rows + place * 4, I32).to(I64) * stride for place in places]
+
+
+@primitive
+def prepare_row(e: Emitter, format: str, x: Address, columns: Value, prepared: Address) -> None:
+    """Put one token's activations in the form that `dot_tile` reads. They are filled up with zeros."""
+    codec = CODECS[format]
+    size = codec.planes * e.lanes
+    with e.loop(columns + PANEL_COLUMNS // 4, size, columns // size * size) as column:
+        for i in range(codec.prepared_vectors):
+            e.store(prepared + (column // size * codec.prepared_vectors + i) * (4 * e.lanes), e.constant(0.0))
+    for step in codec.steps(e, columns, multiple=1):
+        mask = None if step.remaining is None else e.below(step.remaining, size)
+        for i, vector in enumerate(codec.prepare(e, e.load(x + step.column * 4, F32, size, mask))):
+            e.store(prepared + (step.column // size * codec.prepared_vectors + i) * (4 * e.lanes), vector)
+
+
+@primitive
+def dot_tile(
+    e: Emitter,
+    format: str,
+    tokens: int,
+    data: Address,
+    stride: Value,
+    columns: Value,
+    rows: Address,
+    first: Value,
+    ahead: Value,
+    count: Value,
+    x: Address,
+    x_stride: Value,
+    out: Address,
+    out_stride: Value,
+) -> None:
+    """``out[t, first + i] = row rows[first + i] . x[t]``, while the rows from ``rows[ahead]`` are fetched."""
+    codec, size = CODECS[format], e.target.vector_bytes
+    current, coming = (_listed(e, data, stride, rows, start, count) for start in (first, ahead))
+    totals = [[Variable(e.constant(0.0)) for _ in current] for _ in range(tokens)]
+    for row in coming:
+        codec.prefetch_rest(e, row, columns)
+    for step in codec.steps(e, columns):
+        for row in coming:
+            e.prefetch(codec.words_at(row, columns, step))
+        weights = [codec.operands(e, row, columns, step) for row in current]
+        start = x + step.column // (codec.planes * e.lanes) * (codec.prepared_vectors * size)
+        for token, token_totals in enumerate(totals):
+            values = [e.load(start + x_stride * token + i * size) for i in range(codec.prepared_vectors)]
+            for total, row_weights in zip(token_totals, weights, strict=True):
+                total.value = codec.multiply_add(e, total.value, row_weights, values)
+    for token, token_totals in enumerate(totals):
+        e.store(out + out_stride * token + first * 4, e.sums([total.value for total in token_totals]))
+
+
+@primitive
+def spread_tile(
+    e: Emitter,
+    format: str,
+    data: Address,
+    stride: Value,
+    columns: Value,
+    rows: Address,
+    first: Value,
+    ahead: Value,
+    count: Value,
+    factors: Address,
+    out: Address,
+) -> None:
+    """``out += factors[first + i] * row rows[first + i]`` for one token, in plane order."""
+    codec = CODECS[format]
+    current, coming = (_listed(e, data, stride, rows, start, count) for start in (first, ahead))
+    loaded = e.load(factors + first * 4, F32, TILE_ROWS, e.below(count - first, TILE_ROWS))
+    scales = [loaded.pick([i] * e.lanes) for i in range(TILE_ROWS)]
+    for row in coming:
+        codec.prefetch_rest(e, row, columns)
+    for step in codec.steps(e, columns):
+        places = [out + (step.column + plane * e.lanes) * 4 for plane in range(codec.planes)]
+        totals = [e.load(place) for place in places]
+        for row, later, scale in zip(current, coming, scales, strict=True):
+            e.prefetch(codec.words_at(later, columns, step))
+            weights = codec.widen(e, row, columns, step)
+            totals = [e.fma(scale, weight, total) for weight, total in zip(weights, totals, strict=True)]
+        for place, total in zip(places, totals, strict=True):
+            e.store(place, total)
+
+
+@primitive
+def widen_row(
+    e: Emitter, format: str, row: Address, columns: Value, start: Value, stop: Value, out: Address
+) -> None:
+    """Columns ``start`` to ``stop`` of a row as floats, in plane order."""
+    codec = CODECS[format]
+    for step in codec.steps(e, stop, start):
+        for plane, weights in enumerate(codec.widen(e, row, columns, step)):
+            e.store(out + (step.column - start + plane * e.lanes) * 4, weights)
+
+
+@primitive
+def mix_tile(
+    e: Emitter,
+    format: str,
+    height: int,
+    a: Address,
+    a_stride: Value,
+    b: Address,
+    b_stride: Value,
+    depth: Value,
+    out: Address,
+    out_stride: Value,
+    ahead: Address,
+    ahead_step: Value,
+) -> None:
+    """``out[m] += a[m, k] * b[k]`` over k, for `mix_width` columns of a float format, in plane order.
+
+    Each k also prefetches the next ``ahead_step`` bytes, up to two lines, from ``ahead``.
+    """
+    codec, size = FLOAT_CODECS[format], e.target.vector_bytes
+    vectors = mix_width(e.target) // e.lanes
+    places = [[out + out_stride * m + i * size for i in range(vectors)] for m in range(height)]
+    totals = [[Variable(e.load(place)) for place in row] for row in places]
+    with e.loop(depth) as k:
+        for line in range(2 if height < 4 else 1):
+            e.prefetch(ahead + k * ahead_step + line * CACHE_LINE)
+        words = [e.load(b + k * b_stride + i * size, I32) for i in range(vectors // codec.planes)]
+        values = [plane for word in words for plane in codec.widen_words(word)]
+        for m, row_totals in enumerate(totals):
+            factor = e.splat(e.load_scalar(a + a_stride * m + k * 4))
+            for total, value in zip(row_totals, values, strict=True):
+                total.value = e.fma(factor, value, total.value)
+    for row, row_totals in zip(places, totals, strict=True):
+        for place, total in zip(row, row_totals, strict=True):
+            e.store(place, total.value)

@@ -1,0 +1,61 @@
+"""Chooses the next token from its logits."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from castref_engine.errors import CastrefError, check_integer, check_number
+
+_FIRST_CANDIDATES = 256  # top-p sorts this many tokens, and more only if they hold too little of the mass
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Top-k is applied first, then top-p to what is left. Tokens that tie with the last one kept stay too."""
+
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int = 0  # 0 keeps every token
+    top_p: float = 1.0
+    vocabulary: int | None = None  # ids from here on are padding, and never chosen
+
+    def __post_init__(self) -> None:
+        check_number("temperature", self.temperature, 0)
+        check_integer("top_k", self.top_k, 0)
+        check_number("top_p", self.top_p, 0, 1)
+
+    def choose(self, logits: np.ndarray, draw: float) -> int:
+        """The token at which the probabilities, added up in the order of ids, pass ``draw`` in [0, 1)."""
+        logits = logits[: self.vocabulary]
+        best = int(np.argmax(logits))  # finds a NaN, if there is one
+        if not np.isfinite(logits[best]):
+            raise broken_logits()
+        if self.temperature == 0:
+            return best
+        with np.errstate(over="ignore"):
+            weights = np.exp((logits - logits[best]) / np.float32(max(self.temperature, 1e-30)))
+        ids = None
+        if 0 < self.top_k < len(weights):
+            ids = np.flatnonzero(logits >= np.partition(logits, -self.top_k)[-self.top_k])
+            weights = weights[ids]
+        if self.top_p < 1:
+            kept = np.flatnonzero(weights >= _nucleus_floor(weights, self.top_p))
+            ids, weights = kept if ids is None else ids[kept], weights[kept]
+        totals = np.cumsum(weights, dtype=np.float64)
+        place = int(np.searchsorted(totals, draw * totals[-1], side="right"))
+        return place if ids is None else int(ids[place])
+
+
+def broken_logits() -> CastrefError:
+    return CastrefError("the model's logits hold NaN or infinity, so its weights are damaged")
+
+
+def _nucleus_floor(weights: np.ndarray, top_p: float) -> float:
+    """The smallest of the fewest weights that hold ``top_p`` of the total."""
+    wanted, count = top_p * weights.sum(dtype=np.float64), _FIRST_CANDIDATES
+    while True:
+        count = min(count, len(weights))
+        largest = np.sort(np.partition(weights, -count)[-count:])[::-1]
+        place = int(np.searchsorted(np.cumsum(largest, dtype=np.float64), wanted))
+        if place < count or count == len(weights):
+            return largest[min(place, count - 1)]
+        count *= 16
