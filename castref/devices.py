@@ -1,19 +1,65 @@
-"""Chooses the device, once."""
+"""Chooses the device, once, and makes its decoder and its benchmark runners. Each is imported only if used."""
+
+import importlib.util
+import warnings
+from collections.abc import Callable
+from typing import Any
 
 from castref_engine.checkpoint.base import Checkpoint
-from castref_engine.errors import check_choice
+from castref_engine.errors import CastrefError, CastrefWarning, check_choice, check_integer
+from castref_engine.feedforward import FeedForwardWeights
+from castref_engine.host import MAX_THREADS, usable_cores
 from castref_engine.interface import Decoder
 
-DEVICES = ("auto", "cpu")
+DEVICES = ("auto", "cpu", "cuda")
 
 
-def choose_device(device: str) -> str:
+def choose_device(device: str, threads: int | None = None) -> str:
+    """Returns "cpu" or "cuda". With CuPy installed but not working, "auto" warns that it takes the CPU."""
     check_choice("device", device, DEVICES)
-    return "cpu"
+    if threads is not None:
+        check_integer("threads", threads, 1, MAX_THREADS)
+    if device == "cpu" or (device == "auto" and importlib.util.find_spec("cupy") is None):
+        return "cpu"
+    from castref_gpu.runtime import cuda_runtime
+
+    try:
+        cuda_runtime()
+    except CastrefError as error:
+        if device == "cuda":
+            raise
+        warnings.warn(f"running on the CPU, because {error}", CastrefWarning, stacklevel=2)
+        return "cpu"
+    return "cuda"
 
 
 def open_decoder(checkpoint: Checkpoint, device: str, threads: int | None, context: int | None) -> Decoder:
-    choose_device(device)
+    if choose_device(device, threads) == "cuda":
+        from castref_gpu.decoder import CudaDecoder
+
+        return CudaDecoder(checkpoint, context)
     from castref_engine.decoder import CpuDecoder
 
     return CpuDecoder(checkpoint, threads, context)
+
+
+def open_feed_forward(layers: list[FeedForwardWeights], device: str, threads: int | None) -> Any:
+    """A `CpuFeedForward`, or its twin on CUDA."""
+    if device == "cuda":
+        from castref_gpu.feedforward import CudaFeedForward
+
+        return CudaFeedForward(layers)
+    from castref_engine.steps import CpuFeedForward
+
+    return CpuFeedForward(layers, threads or usable_cores())
+
+
+def open_bandwidth(device: str, threads: int | None) -> Callable[[], float]:
+    """A function that reads a large buffer once, and returns bytes a second."""
+    if device == "cuda":
+        from castref_gpu.bandwidth import CudaBandwidth
+
+        return CudaBandwidth()
+    from castref_engine.kernels.bandwidth import CpuBandwidth
+
+    return CpuBandwidth(threads or usable_cores())

@@ -50,7 +50,7 @@ class Model:
         context: int | None = None,
     ) -> None:
         self.config, self.dtype, self.casting = checkpoint.config, checkpoint.format.name, checkpoint.casting
-        self._text = checkpoint.text
+        self._text, self.has_tokenizer = checkpoint.text, checkpoint.text.tokenizer is not None
         self.decoder = open_decoder(checkpoint, device, threads, context)
         self.device = self.decoder.device
 

@@ -10,18 +10,17 @@ from castref_engine.checkpoint.castfile import stored_bytes
 from castref_engine.checkpoint.formats import BF16, F32
 from castref_engine.errors import check_integer
 from castref_engine.feedforward import FeedForwardWeights
-from castref_engine.host import MAX_THREADS, default_threads
+from castref_engine.host import MAX_THREADS, default_threads, require_memory
 from castref_engine.interface import Decoder
 from castref_engine.kernels.attention import PAGE, Attention, Heads, attend, rotate_and_store
 from castref_engine.kernels.matrix import MIX_WIDTH, mix_kernel
 from castref_engine.kernels.project import Input
 from castref_engine.kernels.records import Packed, Rows
-from castref_engine.kernels.target import HOST
 from castref_engine.kernels.team import Step, Team
 from castref_engine.kernels.workspace import OUTPUTS, TOKENS, Workspace
 from castref_engine.kvcache import PagedSequence
 from castref_engine.memory import aligned_zeros, round_up
-from castref_engine.steps import feed_forward_steps, programs, projection
+from castref_engine.steps import describe, feed_forward_steps, programs, projection
 
 _CHUNK = 64  # enough arithmetic for each weight to hide its reading; more would push activations out of L2
 _SCRATCH_BYTES = 128 << 20  # over all threads, beyond which chunks get shorter
@@ -35,11 +34,12 @@ class CpuDecoder(Decoder[PagedSequence]):
     ) -> None:
         super().__init__(checkpoint.config, context)
         config = self.config
+        require_memory("the model", stored_bytes(checkpoint))
         if threads is None:
             threads = default_threads(stored_bytes(checkpoint))
         check_integer("threads", threads, 1, MAX_THREADS)
         self.threads = threads
-        self.description = f"cpu ({HOST.name}, {threads} thread{'s' * (threads > 1)})"
+        self.description = describe(threads)
 
         rank = config.gate_rank or 1
         widest = max(config.d_model, config.n_heads * config.head_dim, rank)

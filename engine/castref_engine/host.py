@@ -1,10 +1,13 @@
-"""What this machine offers the process: cores, within any container quota."""
+"""What this machine offers the process: cores and memory, within any container's limits."""
 
 import math
 import os
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
+
+from castref_engine.errors import CastrefError
 
 MAX_THREADS = 1024
 # With less than this to read for each token, a thread spends more at barriers than it saves.
@@ -21,6 +24,24 @@ def default_threads(weight_bytes: int) -> int:
 def usable_cores() -> int:
     """Physical cores that the process may use: a core's second thread adds no memory bandwidth."""
     return min(_physical_cores(), _quota() or MAX_THREADS, MAX_THREADS)
+
+
+def require_memory(task: str, size: int) -> None:
+    """Refuse at the start what the system would kill halfway."""
+    if (limit := _memory_limit()) and size > limit:
+        raise CastrefError(
+            f"{task} needs about {size / 1e9:.1f} GB of memory, but this system allows {limit / 1e9:.1f} GB"
+        )
+
+
+def _memory_limit() -> int | None:
+    limits = [
+        _read(_CGROUP / "memory/memory.limit_in_bytes"),
+        *(_read(g / "memory.max") for g in _control_groups()),
+    ]
+    with suppress(AttributeError, ValueError, OSError):  # Windows has no sysconf
+        limits.append(str(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")))
+    return min((int(limit) for limit in limits if limit.isdigit()), default=None)
 
 
 def _physical_cores() -> int:

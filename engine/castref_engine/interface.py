@@ -96,6 +96,10 @@ class Decoder(ABC, Generic[S]):
         """Append a token, and choose the next."""
         return sampling.choose(self.decode([sequence], [token])[0], draw)
 
+    def shared_by(self, batch: int) -> float:
+        """How many tokens of a batch share one reading of the weights."""
+        return batch / -(-batch // self.chunk)
+
     def _turn(self) -> threading.Lock:
         # A forked child needs a lock of its own: the parent's may have been held by a thread that it lacks.
         return self._locks.setdefault(os.getpid(), threading.Lock())

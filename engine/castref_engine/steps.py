@@ -1,5 +1,7 @@
 """Turns weights into the CPU steps that use them."""
 
+import time
+
 import numpy as np
 
 from castref_engine.checkpoint.formats import Matrix
@@ -9,8 +11,13 @@ from castref_engine.kernels.ffn import IDENTITY, FeedForward, PartialSums, add_p
 from castref_engine.kernels.matrix import Weights
 from castref_engine.kernels.project import Input, Projection, project
 from castref_engine.kernels.records import Rows, padded
+from castref_engine.kernels.target import HOST
 from castref_engine.kernels.team import Program, Step, Team
 from castref_engine.kernels.workspace import TOKENS, Workspace
+
+
+def describe(threads: int) -> str:
+    return f"cpu ({HOST.name}, {threads} thread{'s' * (threads > 1)})"
 
 
 def projection(
@@ -84,13 +91,16 @@ class CpuFeedForward:
             [s for layer in layers for s in feed_forward_steps(self._space, layer, x, latent, self._y)]
         )
         self._team = Team(threads)
+        self.description, self.seconds = describe(threads), 0.0  # the time of the last call's kernels
 
     def __call__(self, x: np.ndarray, *, dense: bool = False) -> np.ndarray:
         """The sum of the layers' outputs for ``x``, (T, D)."""
         self._x.data[: len(x), : self._d_model] = x
         self._y.data[:] = 0
         self._space.counts[TOKENS] = len(x)
+        started = time.perf_counter()
         self._team.run(self._programs[dense])
+        self.seconds = time.perf_counter() - started
         return self._y.data[: len(x), : self._d_model].copy()
 
     def take_counts(self) -> tuple[int, int, int]:

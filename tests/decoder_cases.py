@@ -1,0 +1,64 @@
+"""The properties of a whole decoder, whichever device it runs on."""
+
+from dataclasses import replace
+
+import numpy as np
+import tiny
+
+from castref_engine.config import RopeScaling
+
+CONFIGS = {
+    "grouped": tiny.config(),
+    "silu-untied": tiny.config(
+        activation="silu", tied_embeddings=False, n_heads=3, n_kv_heads=3, head_dim=72
+    ),
+    "lopa": tiny.config(gate_rank=7, up_activation="rs+", d_model=33, d_ff=150),
+    "one-kv-head": tiny.config(
+        n_heads=11, n_kv_heads=1, head_dim=2, rope_scaling=RopeScaling("llama3", 8.0, 32)
+    ),
+}
+# Relative to the logits' root mean square. Other formats round their activations and their cache.
+TOLERANCE = {"f32": 1e-5, "bf16": 2e-2, "int8": 4e-2, "int4": 4e-2}
+
+
+def tokens(count, seed=0):
+    return np.random.default_rng(seed).integers(67, size=count)
+
+
+def scored(decoder, ids, dense=False):
+    return np.concatenate(list(decoder.score(decoder.new_sequence(dense=dense), ids)))
+
+
+def assert_close(logits, expected, dtype):
+    assert logits.shape == expected.shape
+    error = np.sqrt(np.mean((logits - expected) ** 2, axis=-1) / np.mean(expected**2))
+    assert np.all(error < 3 * TOLERANCE[dtype]), error.max()
+    assert error.mean() < TOLERANCE[dtype]
+
+
+def check_matches_reference(open_decoder, config, dtype, length, steps):
+    """Prefill and then decode, sparse and dense, against the trainer's float64 forward pass."""
+    checkpoint, ids = tiny.checkpoint(config, dtype, threshold=0.5 * (dtype == "f32")), tokens(length)
+    decoder, expected = open_decoder(checkpoint), tiny.reference_logits(checkpoint, ids)
+    assert_close(scored(decoder, ids), expected, dtype)
+    dead = sum(tiny.network(checkpoint).forward(ids[None]).dead) / (length * config.n_layers * config.d_ff)
+    for dense in (False, True):
+        sequence = decoder.new_sequence(dense=dense)
+        rows = [decoder.prefill(sequence, ids[:-steps])]
+        rows += [decoder.decode([sequence], [token])[0] for token in ids[-steps:]]
+        assert_close(np.stack(rows), expected[-steps - 1 :], dtype)
+        assert sequence.length == length
+        assert abs(sequence.sparsity - dead) < 0.005
+
+
+def check_batch_equals_alone(open_decoder, config, dtype, lengths):
+    decoder = open_decoder(tiny.checkpoint(replace(config, n_layers=1), dtype, threshold=2.0))
+    sequences = [decoder.new_sequence() for _ in lengths]
+    for seed, (sequence, length) in enumerate(zip(sequences, lengths, strict=True)):
+        decoder.prefill(sequence, tokens(length, seed))
+    last = tokens(len(lengths))
+    together = decoder.decode(sequences, last)
+    assert np.isfinite(together).all()
+    for sequence, token, logits in zip(sequences, last, together, strict=True):
+        sequence.truncate(sequence.length - 1)
+        assert np.array_equal(decoder.decode([sequence], [token])[0], logits)

@@ -1,0 +1,99 @@
+"""Tiny random models, and text for them."""
+
+import json
+
+import numpy as np
+from safetensors.numpy import save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from castref.train.network import Network
+from castref.train.ops import Ops
+from castref.train.parameters import Parameters
+from castref_engine.checkpoint.base import Checkpoint, from_arrays
+from castref_engine.checkpoint.formats import FORMATS
+from castref_engine.config import SPARSE_ACTIVATIONS, ModelConfig
+
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}assistant:"
+)
+HF_CONFIG = {
+    "model_type": "llama",
+    "vocab_size": 264,  # the tokenizer has 258
+    "hidden_size": 24,
+    "intermediate_size": 50,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 320,
+    "tie_word_embeddings": True,
+    "bos_token_id": 256,
+    "eos_token_id": 257,
+}
+
+
+def config(**changes):
+    sizes = {"vocab_size": 67, "d_model": 26, "d_ff": 45, "n_layers": 2, "n_heads": 6, "n_kv_heads": 2}
+    return ModelConfig(**sizes | {"head_dim": 10, "max_context": 600, "activation": "rs+"} | changes)
+
+
+def arrays(config, seed=0, threshold=0.0):
+    random, result = np.random.default_rng(seed), {}
+    for name, shape in config.tensor_shapes().items():
+        values = random.standard_normal(shape)
+        if name.endswith("threshold"):
+            result[name] = random.random(shape) * threshold * (config.activation in SPARSE_ACTIVATIONS)
+        else:
+            result[name] = values / np.sqrt(shape[1]) if len(shape) == 2 else 1 + 0.2 * values
+    return result
+
+
+def checkpoint(config, dtype="f32", **options):
+    return Checkpoint(config, FORMATS[dtype], from_arrays(arrays(config, **options)))
+
+
+def network(checkpoint, ops=None):
+    return Network(Parameters(ops or Ops(np.float64), checkpoint.config, checkpoint.read_float))
+
+
+def reference_logits(checkpoint, tokens):
+    """By the trainer's forward pass in float64, which shares no code with any decoder."""
+    net = network(checkpoint)
+    return net.head(net.forward(np.asarray(tokens)[None]).residuals[-1])[0]
+
+
+def byte_tokenizer():
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({character: i for i, character in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<s>", "</s>"])
+    return tokenizer
+
+
+def hf_tensors(seed=0):
+    random, d, h = np.random.default_rng(seed), HF_CONFIG["hidden_size"], HF_CONFIG["intermediate_size"]
+    shapes = {"model.embed_tokens.weight": (HF_CONFIG["vocab_size"], d), "model.norm.weight": (d,)}
+    for layer in range(HF_CONFIG["num_hidden_layers"]):
+        parts = {"input_layernorm": (d,), "post_attention_layernorm": (d,), "mlp.down_proj": (d, h)}
+        parts |= {f"mlp.{name}_proj": (h, d) for name in ("gate", "up")}
+        parts |= {f"self_attn.{name}_proj": (d // 2 if name in "kv" else d, d) for name in "qkvo"}
+        shapes |= {f"model.layers.{layer}.{name}.weight": shape for name, shape in parts.items()}
+    return {
+        name: (random.standard_normal(shape) * 0.2 + (len(shape) == 1)).astype(np.float32)
+        for name, shape in shapes.items()
+    }
+
+
+def write_model_folder(path, tensors=None, **changes):
+    path.mkdir(exist_ok=True)
+    (path / "config.json").write_text(json.dumps(HF_CONFIG | changes))
+    settings = {"chat_template": TEMPLATE, "bos_token": "<s>", "eos_token": "</s>"}
+    (path / "tokenizer_config.json").write_text(json.dumps(settings))
+    byte_tokenizer().save(str(path / "tokenizer.json"))
+    save_file(tensors or hf_tensors(), path / "model.safetensors")
+    return path
+
+
+def prose(words, seed=0):
+    vocabulary = ["the", "a", "river", "star", "runs", "shines", "over", "under", "café", "and", "slowly.\n"]
+    return " ".join(np.random.default_rng(seed).choice(vocabulary, words))
