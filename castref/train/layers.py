@@ -66,7 +66,7 @@ def feed_forward(
         latent = raw, ops.rms_norm(raw, w["gate_gain"], LOPA_EPS)
         g = ops.matmul(latent[1], w["gate_u"].T)
         for start in range(0, config.d_ff, config.d_model):
-            g[:, start : start + config.d_model] += normed[:, : config.d_ff - start]
+            g[:, start : start + config.d_model] += ops.wide(normed[:, : config.d_ff - start])
     u, threshold = ops.matmul(normed, w["up"].T), threshold_for(g)
     hidden, dead = ops.gate(config, g, u, threshold)
     return ops.matmul(hidden, w["down"], x.copy()), FeedForwardPass(
@@ -97,7 +97,7 @@ def feed_forward_backward(
     else:
         raw, latent = saved.latent
         for start in range(0, config.d_ff, config.d_model):
-            d_normed[:, : config.d_ff - start] += d_g[:, start : start + config.d_model]
+            d_normed[:, : config.d_ff - start] += ops.wide(d_g[:, start : start + config.d_model])
         ops.matmul(d_g.T, latent, d_w["gate_u"])
         d_raw = ops.xp.zeros_like(raw)
         ops.rms_norm_backward(

@@ -65,7 +65,7 @@ class ResidualMatch(Loss):
 class GateL1(Loss):
     """The paper's penalty: ``weight / H`` times the gate activations' L1 norm, summed over layers."""
 
-    weight: float
+    weight: Array  # a number, or a scalar array that the trainer changes between steps
 
     def on_gate(self, ops: Ops, layer: int, layers: int, gated: Array) -> Term:
         scale = self.weight / gated.shape[1]

@@ -36,7 +36,7 @@ class Network:
     def forward(self, tokens: Array, rule: ThresholdRule | None = None, *, save: bool = False) -> Pass:
         """Run (B, T) tokens, with the stored thresholds unless a rule sets others."""
         rule = rule or (lambda layer, g: self.parameters.thresholds[layer])
-        result = Pass([self.parameters.master["embedding"][tokens.ravel()]], [], [], [])
+        result = Pass([self.parameters.embed(tokens.ravel())], [], [], [])
         for layer in range(self.config.n_layers):
             x, attention, ffn = self._layer(
                 layer, result.residuals[-1], tokens.shape[1], partial(rule, layer)

@@ -5,11 +5,13 @@ twins, which are tested against these. N is the number of tokens in a batch; ``d
 """
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from castref.train.activations import Array, activate, slope
+from castref_engine.checkpoint.formats import GroupedFormat, Matrix
 from castref_engine.config import ModelConfig
 
 
@@ -29,13 +31,28 @@ class Ops:
 
     def __init__(self, dtype: Any = np.float32, xp: Any = np) -> None:
         self.xp, self.dtype = xp, np.dtype(dtype)
+        self.operand_dtype = self.dtype  # of the inputs of matrix products
 
     def to_host(self, array: Array) -> np.ndarray:
         return array if isinstance(array, np.ndarray) else array.get()
 
     def operand(self, x: Array, out: Array | None = None) -> Array:
         """``x`` in the type that `matmul` takes. If that needs a copy, it may go to ``out``."""
+        if out is not None:
+            out[...] = x
         return x
+
+    def wide(self, x: Array) -> Array:
+        """The inverse of `operand`."""
+        return x
+
+    def repeatable(self, function: Callable[[Array], Any]) -> Callable[[Array], Any]:
+        """``function``, for many calls in which nothing changes but the contents of arrays."""
+        return function
+
+    def matmul_operand(self, a: Array, b: Array) -> Array:
+        """``a @ b``, ready for the next product."""
+        return a @ b
 
     def matmul(self, a: Array, b: Array, add_to: Array | None = None) -> Array:
         """``a @ b``, added in place to ``add_to`` if that is given. Either input may be a transposed view."""
@@ -103,9 +120,9 @@ class Ops:
         d_g = d_hidden * u if d_gated is None else d_hidden * u + d_gated
         return d_g * slope(config.activation, g, threshold), d_u
 
-    def quantile(self, values: Array, share: float) -> Array:
+    def quantile(self, values: Array, share: Array) -> Array:
         """The least of the values that ``share`` of them do not exceed, or 0 if that is more."""
-        place = max(math.ceil(share * values.size) - 1, 0)
+        place = max(math.ceil(float(share) * values.size) - 1, 0)
         return np.maximum(self.xp.partition(values.ravel(), place)[place], 0) * (share > 0)
 
     def cross_entropy(self, logits: Array, targets: Array) -> tuple[Array, Array]:
@@ -127,8 +144,21 @@ class Ops:
         error, scale = x - target, weight / ((target * target).sum(axis=1, keepdims=True) + 1e-12)
         return (error * error * scale).sum(), error * (2 * scale)
 
-    def square_sum(self, values: Array) -> float:
-        return sum(float(part @ part) for part in _blocks(values))
+    def square_sums(self, rows: Array) -> Array:
+        """For each of a few long rows, in float64."""
+        return self.xp.asarray([sum(float(part @ part) for part in _blocks(row)) for row in rows])
+
+    def quantise(self, matrix: Array, format: GroupedFormat, out: Array) -> None:
+        """Write the weights that the format would store for these."""
+        out[...] = self.xp.asarray(Matrix.encode(self.to_host(matrix), format).decode())
+
+    def nesterov(self, gradient: Array, momentum: Array, step: AdamStep) -> Array:
+        """Update the momentum in place, and return the direction to move against."""
+        scaled = gradient * step.gradient_scale
+        momentum *= step.beta1
+        momentum += scaled
+        scaled += step.beta1 * momentum
+        return scaled
 
     def adamw(self, values: Array, gradient: Array, mean: Array, square: Array, step: AdamStep) -> None:
         """Update flat ``values`` and both moments in place."""

@@ -1,26 +1,88 @@
-"""Optimisers over the flat buffer of `Parameters`."""
+"""Optimisers over the flat buffer of `Parameters`. Each trains its first ``size`` values."""
+
+import math
+
+import numpy as np
 
 from castref.train.activations import Array
-from castref.train.ops import AdamStep
+from castref.train.ops import AdamStep, Ops
 from castref.train.parameters import Parameters
+
+# Keller Jordan's quintic: five rounds take every singular value that matters to between 0.7 and 1.2.
+_QUINTIC, _ROUNDS = (3.4445, -4.7750, 2.0315), 5
+_UPDATE_RMS = 0.2  # about AdamW's, so that both take the same rate
+_STACK_VALUES = 1 << 27  # orthogonalised at once
 
 
 class AdamW:
-    """Trains the first ``size`` values. Weight decay spares the gains."""
+    """Weight decay spares the gains."""
 
     def __init__(self, parameters: Parameters, size: int) -> None:
         self._parameters, self._size = parameters, size
         xp, dtype = parameters.ops.xp, parameters.ops.dtype
-        self.state: dict[str, Array] = {"mean": xp.zeros(size, dtype), "square": xp.zeros(size, dtype)}
+        self.state: dict[str, Array] = {
+            "mean": xp.zeros(size, dtype),
+            "square": xp.zeros(size - self._first, dtype),
+        }
+
+    @property
+    def _first(self) -> int:
+        """Where the values with a second moment start."""
+        return 0
 
     def update(self, gradient: Array, step: AdamStep) -> None:
+        """``gradient`` may be overwritten."""
         p = self._parameters
-        self._adam(gradient, slice(0, p.matrices_end), step)
-        self._adam(gradient, slice(p.matrices_end, p.gains_end), step._replace(decay=0.0))
-        self._adam(gradient, slice(p.gains_end, self._size), step)
-        p.refresh()
+        self._update_matrices(gradient, step)
+        self._adam(gradient, p.matrices_end, p.gains_end, step._replace(decay=0.0))
+        self._adam(gradient, p.gains_end, self._size, step)
+        p.refresh(self._size)
 
-    def _adam(self, gradient: Array, part: slice, step: AdamStep) -> None:
-        if part.start < part.stop:
-            arrays = (self._parameters.values, gradient, self.state["mean"], self.state["square"])
-            self._parameters.ops.adamw(*(array[part] for array in arrays), step)  # type: ignore[call-arg]
+    def _update_matrices(self, gradient: Array, step: AdamStep) -> None:
+        self._adam(gradient, 0, self._parameters.matrices_end, step)
+
+    def _adam(self, gradient: Array, start: int, stop: int, step: AdamStep) -> None:
+        if start < stop:
+            p, square = self._parameters, self.state["square"][start - self._first : stop - self._first]
+            p.ops.adamw(
+                p.values[start:stop], gradient[start:stop], self.state["mean"][start:stop], square, step
+            )
+
+
+class Muon(AdamW):
+    """The layers' matrices move along their momentum made orthogonal. The rest is AdamW's."""
+
+    @property
+    def _first(self) -> int:
+        return self._parameters.matrices_end
+
+    def _update_matrices(self, gradient: Array, step: AdamStep) -> None:
+        p = self._parameters
+        for stacks in zip(*map(p.stacks, (p.values, gradient, self.state["mean"])), strict=True):
+            count = max(1, _STACK_VALUES // stacks[0][0].size) if p.ops.device == "cuda" else 1
+            for start in range(0, len(stacks[0]), count):
+                values, change, momentum = (stack[start : start + count] for stack in stacks)
+                change = p.ops.nesterov(change, momentum, step)
+                size = step.rate * _UPDATE_RMS * math.sqrt(max(values.shape[1:]))
+                if step.decay:
+                    values *= 1 - step.rate * step.decay
+                orthogonalise(p.ops, change, -size, values)
+
+
+def orthogonalise(ops: Ops, stack: Array, scale: float, add_to: Array) -> None:
+    """Add ``scale`` times about U V' to ``add_to``, for each U S V' of a stack, by Newton-Schulz rounds."""
+    (a, b, c), tall = _QUINTIC, stack.shape[1] >= stack.shape[2]
+    norms = np.sqrt(ops.square_sums(stack.reshape(len(stack), -1))).astype(ops.dtype)
+    x, identity = (
+        ops.operand(stack / (norms[:, None, None] + 1e-30)),
+        ops.xp.eye(min(stack.shape[1:]), dtype=ops.dtype),
+    )
+    for round_ in range(1, _ROUNDS + 1):
+        gram = ops.matmul(x.swapaxes(1, 2), x) if tall else ops.matmul(x, x.swapaxes(1, 2))
+        factor = ops.matmul(ops.operand(gram), ops.operand(c * gram + b * identity))
+        factor = ops.operand((factor + a * identity) * (scale if round_ == _ROUNDS else 1))
+        pair = (x, factor) if tall else (factor, x)
+        x = ops.matmul(*pair, add_to) if round_ == _ROUNDS else ops.matmul_operand(*pair)
+
+
+OPTIMISERS = {"adamw": AdamW, "muon": Muon}

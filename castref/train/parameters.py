@@ -1,7 +1,7 @@
 """A model's weights as views of one buffer, so that the optimiser is one loop."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from castref.train.activations import Array
 from castref.train.ops import Ops
 from castref_engine.checkpoint.base import Checkpoint, Tensor
-from castref_engine.checkpoint.formats import F32, Matrix
+from castref_engine.checkpoint.formats import F32, GroupedFormat, Matrix
 from castref_engine.config import ModelConfig
 from castref_engine.memory import round_up
 
@@ -28,8 +28,15 @@ class Parameters:
     So whatever is trained is one run from its start. Thresholds have no gradient, and are kept apart.
     """
 
-    def __init__(self, ops: Ops, config: ModelConfig, read: Callable[[str], np.ndarray]) -> None:
-        self.ops, self.config = ops, config
+    def __init__(
+        self,
+        ops: Ops,
+        config: ModelConfig,
+        read: Callable[[str], np.ndarray],
+        formats: Mapping[str, GroupedFormat] | None = None,
+    ) -> None:
+        """With a format for each matrix, the forward pass sees them quantised, and gradients pass straight through."""
+        self.ops, self.config, self._formats = ops, config, formats
         shapes = {
             name: shape for name, shape in config.tensor_shapes().items() if not name.endswith("threshold")
         }
@@ -46,12 +53,15 @@ class Parameters:
         thresholds = [read(f"layers.{layer}.threshold") for layer in range(config.n_layers)]
         self.thresholds = ops.xp.asarray(np.stack(thresholds), ops.dtype)  # (layers, H)
 
-        # What the forward pass reads: matrices in the products' type, and gains as they are.
-        self._operands = ops.operand(self.values)
+        # What the forward pass reads: gains as they are, and matrices in the products' type.
+        same = ops.operand_dtype == ops.dtype and not self._formats
+        self._operands = self.values if same else ops.xp.zeros(size, ops.operand_dtype)
+        operands = self.views(self._operands)
         self.working = Views(
-            {n: v if v.ndim == 2 else self.master[n] for n, v in self.views(self._operands).items()}
+            {name: view if view.ndim == 2 else self.master[name] for name, view in operands.items()}
         )
         self.layers = [self.working.layer(index) for index in range(config.n_layers)]
+        self.refresh(size)
 
     def views(self, buffer: Array) -> Views:
         """Named views of a buffer that is laid out like `values`, as far as it reaches."""
@@ -62,13 +72,32 @@ class Parameters:
             {name: buffer[start : start + math.prod(shape)].reshape(shape) for name, start, shape in places}
         )
 
-    def refresh(self) -> None:
-        """Bring `working` up to date after a change to `values`."""
-        if self._operands is not self.values:
-            self.ops.operand(self.values, self._operands)
+    def stacks(self, buffer: Array) -> list[Array]:
+        """For each matrix of a layer, a (layers, rows, columns) view of every layer's in such a buffer."""
+        by_layer = buffer[: self.matrices_end].reshape(self.config.n_layers, -1)
+        places = [
+            place
+            for name, place in self._places.items()
+            if name.startswith("layers.0.") and len(place[1]) == 2
+        ]
+        return [by_layer[:, start : start + math.prod(shape)].reshape(-1, *shape) for start, shape in places]
+
+    def refresh(self, size: int) -> None:
+        """Bring `working` up to date after a change to the first ``size`` of `values`."""
+        if self._formats:
+            for name, format in self._formats.items():
+                if self._places[name][0] < size:
+                    self.ops.quantise(self.master[name], format, self.working[name])
+        elif self._operands is not self.values:
+            self.ops.operand(self.values[:size], self._operands[:size])
+
+    def embed(self, tokens: Array) -> Array:
+        return self.ops.wide(self.working["embedding"][tokens])
 
     def matrix_rms(self) -> float:
-        return math.sqrt(self.ops.square_sum(self.values[: self.matrices_end]) / self.matrices_end)
+        return math.sqrt(
+            float(self.ops.square_sums(self.values[None, : self.matrices_end])[0]) / self.matrices_end
+        )
 
     def as_checkpoint(self, like: Checkpoint) -> Checkpoint:
         """These weights, with the format and the tokenizer of ``like``."""

@@ -50,12 +50,14 @@ class Recipe:
     )
     schedule: Callable[[int, int], float] = cosine_decay  # (step, steps) to a share of the peak rate
     relative_rate: float = 2e-3  # the peak rate, as a share of the weights' root mean square
+    optimiser: str = "adamw"  # or "muon"
     weight_decay: float = 0.0
     train_embeddings: bool = False
 
     def __post_init__(self) -> None:
         check_choice("activation", self.activation, (None, *ACTIVATIONS))
         check_choice("control", self.control, (None, "threshold", "l1"))
+        check_choice("optimiser", self.optimiser, ("adamw", "muon"))
         check_number("relative_rate", self.relative_rate, 0)
         check_number("weight_decay", self.weight_decay, 0)
         if not self.losses or not all(isinstance(loss, Loss) for loss in self.losses):

@@ -64,7 +64,7 @@ class ResumeFile:
                     )
                 array[:] = trainer.student.ops.xp.asarray(file.read(name))
             trainer.done, trainer.l1 = self._state["done"], self._state["l1"]
-            trainer.student.parameters.refresh()
+            trainer.student.parameters.refresh(len(trainer.arrays["values"]))
 
     def save(self, trainer: Trainer) -> None:
         arrays = trainer.arrays if trainer.done else {}  # before the first step, the source has it all

@@ -11,7 +11,7 @@ from castref.train.activations import Array
 from castref.train.losses import GateL1
 from castref.train.network import Network, ThresholdRule
 from castref.train.ops import AdamStep
-from castref.train.optimisers import AdamW
+from castref.train.optimisers import OPTIMISERS
 from castref.train.recipes import Recipe
 from castref_engine.errors import CastrefError
 
@@ -50,9 +50,22 @@ class Trainer:
         self._size = len(parameters.values) if recipe.train_embeddings else parameters.gains_end
         self._gradient = student.ops.xp.zeros(self._size, student.ops.dtype)
         self._gradients = parameters.views(self._gradient)
-        self._optimiser = AdamW(parameters, self._size)
+        self._optimiser = OPTIMISERS[recipe.optimiser](parameters, self._size)
         self.done, self.l1 = 0, plan.l1
         self.whole = True  # false while the state is partly of one step and partly of the next
+
+        # What changes from step to step is kept in arrays, so that a device can replay the pass.
+        self._target, self._l1 = (student.ops.xp.zeros((), student.ops.dtype) for _ in range(2))
+        self._losses = (*recipe.losses, GateL1(self._l1)) if recipe.control == "l1" else recipe.losses
+        self._rule = quantile_rule(student, self._target) if recipe.control == "threshold" else None
+        built_in = all(type(loss).__module__ == GateL1.__module__ for loss in recipe.losses)
+        self._pass = student.ops.repeatable(self._add_gradient) if built_in else self._add_gradient
+
+    def _add_gradient(self, windows: Array) -> tuple[Array, Array]:
+        """Returns the summed loss, and the number of zeros."""
+        arguments = (self._losses, self._gradients, self._teacher, self._rule)
+        value, run = self.student.add_gradient(windows, *arguments, recompute=self.plan.recompute)
+        return value, sum(run.dead)
 
     @property
     def arrays(self) -> dict[str, Array]:
@@ -63,19 +76,17 @@ class Trainer:
         """Train on (B, T + 1) tokens."""
         recipe, plan, student, ops = self._recipe, self.plan, self.student, self.student.ops
         target = recipe.target(self.done / plan.steps, plan.sparsity)
-        losses = (*recipe.losses, GateL1(self.l1)) if recipe.control == "l1" else recipe.losses
-        rule = quantile_rule(student, target) if recipe.control == "threshold" else None
-        self._gradient[:] = 0
+        self._target[...], self._l1[...], self._gradient[:] = target, self.l1, 0
         total = dead = 0
         with np.errstate(all="ignore"):  # a run that diverges is reported once, below
             for start in range(0, len(windows), plan.micro_windows):
-                part = ops.xp.asarray(windows[start : start + plan.micro_windows])
-                value, run = student.add_gradient(
-                    part, losses, self._gradients, self._teacher, rule, recompute=plan.recompute
-                )
-                total, dead = total + value, sum(run.dead, dead)
+                value, zeros = self._pass(ops.xp.asarray(windows[start : start + plan.micro_windows]))
+                total, dead = total + value, dead + zeros
             tokens = windows[:, 1:].size
-            loss, norm = float(total) / tokens, math.sqrt(ops.square_sum(self._gradient)) / tokens
+            loss, norm = (
+                float(total) / tokens,
+                math.sqrt(float(ops.square_sums(self._gradient[None])[0])) / tokens,
+            )
         if not math.isfinite(loss + norm):
             raise CastrefError(
                 f"the loss or its gradient became NaN or infinite at step {self.done + 1}; lower the rate"
@@ -93,7 +104,7 @@ class Trainer:
         return Report(self.done, loss, sparsity, rate, norm)
 
 
-def quantile_rule(network: Network, sparsity: float) -> ThresholdRule:
+def quantile_rule(network: Network, sparsity: Array) -> ThresholdRule:
     return lambda layer, g: network.ops.quantile(g, sparsity)
 
 

@@ -22,6 +22,11 @@ LIMITS = {
 }
 
 
+def activation_codes(activation: str, up_activation: str | None) -> tuple[int, int]:
+    """As kernels take them: places in `ACTIVATIONS`, and -1 for the identity."""
+    return ACTIVATIONS.index(activation), -1 if up_activation is None else ACTIVATIONS.index(up_activation)
+
+
 @dataclass(frozen=True)
 class RopeScaling:
     """How rotary frequencies are stretched beyond the context that the model was first trained on."""

@@ -12,13 +12,13 @@ from castref_engine.errors import check_integer
 from castref_engine.feedforward import FeedForwardWeights
 from castref_engine.host import MAX_THREADS, default_threads, require_memory
 from castref_engine.interface import Decoder
-from castref_engine.kernels.attention import PAGE, Attention, Heads, attend, rotate_and_store
+from castref_engine.kernels.attention import Attention, Heads, attend, rotate_and_store
 from castref_engine.kernels.matrix import MIX_WIDTH, mix_kernel
 from castref_engine.kernels.project import Input
 from castref_engine.kernels.records import Packed, Rows
 from castref_engine.kernels.team import Step, Team
 from castref_engine.kernels.workspace import OUTPUTS, TOKENS, Workspace
-from castref_engine.kvcache import PagedSequence
+from castref_engine.kvcache import PAGE, PagedSequence
 from castref_engine.memory import aligned_zeros, round_up
 from castref_engine.steps import describe, feed_forward_steps, programs, projection
 
@@ -137,8 +137,5 @@ class CpuDecoder(Decoder[PagedSequence]):
         dead, rows_read = self._space.take_counts(count)
         ffn_bytes = int(rows_read.sum()) * self._row_bytes // count
         for sequence, dead_gates in zip(sequences, dead.tolist(), strict=True):
-            sequence.length += 1
-            sequence.gates += config.n_layers * config.d_ff
-            sequence.dead_gates += dead_gates
-            sequence.ffn_bytes += ffn_bytes
+            sequence.advance(1, dead_gates, ffn_bytes)
         return self._logits.data[:outputs, : config.vocab_size].copy()

@@ -27,6 +27,13 @@ class Sequence:
     def sparsity(self) -> float:
         return self.dead_gates / max(self.gates, 1)
 
+    def advance(self, tokens: int, dead_gates: int, ffn_bytes: int) -> None:
+        """For the decoder, once it has added tokens to the cache."""
+        self.length += tokens
+        self.gates += tokens * self.decoder.config.n_layers * self.decoder.config.d_ff
+        self.dead_gates += dead_gates
+        self.ffn_bytes += ffn_bytes
+
     def truncate(self, length: int) -> None:
         """Forget the tokens from ``length`` on, and start the tally again."""
         check_integer("the length to keep", length, 0, self.length)

@@ -1,21 +1,35 @@
-"""The CPU's KV cache. It grows a page at a time, so nothing is reserved ahead and nothing is copied."""
+"""A KV cache that grows a page at a time, so that nothing is reserved ahead and nothing is copied."""
+
+from typing import Any
 
 import numpy as np
 
 from castref_engine.interface import Decoder, Sequence
-from castref_engine.kernels.attention import PAGE
 from castref_engine.memory import aligned_zeros
+
+PAGE = 64  # positions in one of the CPU's pages
 
 
 class PagedSequence(Sequence):
+    """In the host's memory. Another device overrides the page's size and the two allocations."""
+
+    page = PAGE
+
     def __init__(self, decoder: Decoder, dense: bool) -> None:
         super().__init__(decoder, dense)
-        self._pages: list[np.ndarray] = []
-        self._table = np.zeros(0, np.int64)
+        self._pages: list[Any] = []
+        self._table: tuple[Any, int] = (np.zeros(0), 0)
 
     def page_table(self, length: int) -> int:
         """Make room for ``length`` positions. Returns the address of the list of the pages' addresses."""
-        while len(self._table) * PAGE < length:
-            self._pages.append(aligned_zeros((PAGE * self.decoder.cache_bytes,), np.uint8))
-            self._table = np.array([page.ctypes.data for page in self._pages], np.int64)
-        return self._table.ctypes.data
+        while len(self._table[0]) * self.page < length:
+            self._pages.append(self._new_page(self.page * self.decoder.cache_bytes))
+            self._table = self._new_table(self._pages)
+        return self._table[1]
+
+    def _new_page(self, size: int) -> Any:
+        return aligned_zeros((size,), np.uint8)
+
+    def _new_table(self, pages: list[Any]) -> tuple[Any, int]:
+        table = np.array([page.ctypes.data for page in pages], np.int64)
+        return table, table.ctypes.data

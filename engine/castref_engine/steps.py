@@ -5,9 +5,9 @@ import time
 import numpy as np
 
 from castref_engine.checkpoint.formats import Matrix
-from castref_engine.config import ACTIVATIONS, LOPA_EPS
+from castref_engine.config import LOPA_EPS, activation_codes
 from castref_engine.feedforward import FeedForwardWeights
-from castref_engine.kernels.ffn import IDENTITY, FeedForward, PartialSums, add_partials, feed_forward
+from castref_engine.kernels.ffn import FeedForward, PartialSums, add_partials, feed_forward
 from castref_engine.kernels.matrix import Weights
 from castref_engine.kernels.project import Input, Projection, project
 from castref_engine.kernels.records import Rows, padded
@@ -41,6 +41,7 @@ def feed_forward_steps(
 ) -> list[Step]:
     """Steps that add the layer's output to ``add_to``. ``latent`` is (T, r) scratch for a LoPA gate."""
     gate, up, down = map(Weights.of, (layer.gate, layer.up, layer.down))
+    activation, up_activation = activation_codes(layer.activation, layer.up_activation)
     arguments = FeedForward(
         space,
         x,
@@ -50,8 +51,8 @@ def feed_forward_steps(
         up=up,
         down=down,
         threshold=padded(layer.threshold),
-        activation=ACTIVATIONS.index(layer.activation),
-        up_activation=IDENTITY if layer.up_activation is None else ACTIVATIONS.index(layer.up_activation),
+        activation=activation,
+        up_activation=up_activation,
         skip=layer.can_skip,
     )
     return [

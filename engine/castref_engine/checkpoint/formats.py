@@ -62,7 +62,7 @@ class GroupedFormat(WeightFormat):
         self.name, self.bits, self.zero = f"int{bits}", bits, 1 << (bits - 1)
         # Activations share a scale as far as one 32-bit word of codes reaches.
         self.activation_group, self.activation_levels = 32 // bits, activation_levels
-        self._extremes = extremes  # the levels that the quantiser tries for a group's largest weight
+        self.extremes = extremes  # the levels that the quantiser tries for a group's largest weight
 
     def width(self, columns: int) -> int:
         return round_up(columns, GROUP) // GROUP * (2 + GROUP * self.bits // 8)
@@ -108,7 +108,7 @@ class GroupedFormat(WeightFormat):
         if not np.isfinite(extreme).all():
             raise CastrefError(f"weights that hold NaN or infinity cannot be stored as {self.name}")
         # The levels reach further below zero than above, so the largest weight goes to that side.
-        candidates = (extreme / -np.array(self._extremes, np.float32)[:, None]).astype(bfloat16)
+        candidates = (extreme / -np.array(self.extremes, np.float32)[:, None]).astype(bfloat16)
         errors = []
         for scale in candidates.astype(np.float32):
             miss = self._levels(groups, scale) * scale - groups

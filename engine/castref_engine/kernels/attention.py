@@ -13,8 +13,8 @@ from castref_engine.kernels.pointers import at, call, pointer_to
 from castref_engine.kernels.records import Packed, Rows, helper, row, share
 from castref_engine.kernels.target import HOST
 from castref_engine.kernels.workspace import TOKENS, Workspace
+from castref_engine.kvcache import PAGE
 
-PAGE = 64  # positions
 _LANES = HOST.lanes
 
 

@@ -14,6 +14,7 @@ from numba.core.ccallback import CFunc
 
 from castref_engine.kernels.target import HOST
 
+_CONSTANTS = ("checkpoint/formats.py", "config.py", "kvcache.py", "memory.py")  # that kernels compile in
 _compiled: dict[tuple[Any, ...], CFunc] = {}
 _lock = threading.Lock()
 
@@ -65,5 +66,5 @@ def _announce(detail: str) -> None:
 @functools.cache
 def _sources_digest() -> str:
     engine = Path(__file__).parent.parent
-    files = [*sorted(engine.glob("kernels/*.py")), engine / "checkpoint/formats.py", engine / "config.py"]
+    files = [*sorted(engine.glob("kernels/*.py")), *(engine / name for name in _CONSTANTS)]
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:12]

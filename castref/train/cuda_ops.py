@@ -1,0 +1,245 @@
+"""The trainer's operations on CUDA: bf16 products with float32 sums, and a fused kernel for each hot one.
+
+CuPy has no arithmetic on bf16, so such arrays hold their bits as uint16.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from castref.train.activations import Array
+from castref.train.ops import AdamStep, Ops
+from castref_engine.checkpoint.formats import GroupedFormat
+from castref_engine.config import ModelConfig, activation_codes
+from castref_engine.memory import round_up
+from castref_gpu.launch import Launch
+from castref_gpu.runtime import Runtime
+
+_BF16 = np.uint16
+_HISTOGRAM_BINS = 4096  # as in train_layers.cu
+
+
+class CudaOps(Ops):
+    device, head_tokens = "cuda", 2048
+
+    def __init__(self, runtime: Runtime) -> None:
+        super().__init__(np.float32, runtime.xp)
+        self.operand_dtype = np.dtype(_BF16)
+        self._runtime, self._threads = runtime, min(256, runtime.max_threads)
+        self._wave = 4 * runtime.multiprocessors
+        self._extremes: dict[str, Array] = {}
+
+    def _run(self, kernel: str, blocks: int, *arguments: Any, shared: int = 0, threads: int = 0) -> None:
+        self._runtime.launch(Launch(kernel, 16, blocks, threads or self._threads, arguments, shared))
+
+    def _blocks_for(self, threads: int) -> int:
+        return max(1, min(4 * self._wave, -(-threads // self._threads)))
+
+    def repeatable(self, function: Callable[[Array], Any]) -> Callable[[Array], Any]:
+        """A pass is some 2,000 small launches, so from its second call on it is one graph."""
+        graphs: dict[tuple[int, ...], Any] = {}
+
+        def replay(tokens: Array) -> Any:
+            if tokens.shape not in graphs:  # the first call compiles, which a capture does not allow
+                graphs[tokens.shape] = None
+                return function(tokens)
+            if graphs[tokens.shape] is None:
+                self._runtime.free_bytes()  # the graph has memory of its own
+                given, result = tokens.copy(), [None]
+                graph = self._runtime.capture(lambda: result.__setitem__(0, function(given)))
+                graphs[tokens.shape] = graph, given, result
+            graph, given, result = graphs[tokens.shape]
+            given[...] = tokens
+            graph()
+            return result[0]
+
+        return replay
+
+    def operand(self, x: Array, out: Array | None = None) -> Array:
+        out = self.xp.empty(x.shape, _BF16) if out is None else out
+        self._run("train_layers.narrow", self._blocks_for(x.size), self.xp.ascontiguousarray(x), out, x.size)
+        return out
+
+    def wide(self, x: Array) -> Array:
+        return (x.astype(np.uint32) << 16).view(np.float32)
+
+    def matmul(self, a: Array, b: Array, add_to: Array | None = None) -> Array:
+        out = self.xp.empty((*a.shape[:-1], b.shape[-1]), np.float32) if add_to is None else add_to
+        self._runtime.matmul(a, b, out, add_to is not None)
+        return out
+
+    def matmul_operand(self, a: Array, b: Array) -> Array:
+        out = self.xp.empty((*a.shape[:-1], b.shape[-1]), _BF16)
+        self._runtime.matmul(a, b, out)
+        return out
+
+    def rms_norm(self, x: Array, gain: Array, eps: float) -> Array:
+        out, size = self.xp.empty(x.shape, _BF16), x.shape[1]
+        self._run("prefill.prepare", len(x), x, gain, size, float(eps), size, out, None)
+        return out
+
+    def rms_norm_backward(
+        self, d_y: Array, x: Array, gain: Array, eps: float, d_gain: Array, d_x: Array
+    ) -> None:
+        (rows, size), blocks = x.shape, min(len(x), self._wave)
+        parts = self.xp.empty((blocks, stride := round_up(size, 32)), np.float32)
+        arguments = (d_y, x, gain, rows, size, float(eps), d_x, parts, stride)
+        self._run("train_layers.rms_norm_backward", blocks, *arguments, shared=4 * size)
+        threads = min(512, self._runtime.max_threads)
+        self._run("ffn.add_partials", stride // 32, parts, blocks, stride, d_gain, size, threads=threads)
+
+    def _move_heads(
+        self,
+        config: ModelConfig,
+        by_token: Array,
+        by_head: Array,
+        rotations: Array,
+        rotate: bool,
+        scale: float,
+        split: bool,
+    ) -> None:
+        shape = (len(by_token), len(rotations), by_token.shape[1] // config.head_dim, config.head_dim)
+        ends = (by_token, by_head) if split else (by_head, by_token)
+        arguments = (
+            ends,
+            by_token.strides[0] // by_token.itemsize,
+            shape,
+            rotations if rotate else None,
+            scale,
+            split,
+        )
+        self._run("train_layers.move_heads", self._blocks_for(by_token.size // 2), *arguments)
+
+    def _split(
+        self, config: ModelConfig, x: Array, rotations: Array, rotate: bool = False, scale: float = 1.0
+    ) -> Array:
+        """(N, heads * head_dim) as (B * KV heads, heads to each * T, head_dim)."""
+        stacks = len(x) // len(rotations) * config.n_kv_heads
+        out = self.xp.empty((stacks, x.size // (stacks * config.head_dim), config.head_dim), _BF16)
+        self._move_heads(config, x, out, rotations, rotate, scale, True)
+        return out
+
+    @staticmethod
+    def _parts(config: ModelConfig, qkv: Array) -> list[tuple[Array, bool, float]]:
+        """Queries, keys and values: their columns, whether they are rotated, and their scale."""
+        q, k = config.n_heads * config.head_dim, (config.n_heads + config.n_kv_heads) * config.head_dim
+        return [
+            (qkv[:, :q], True, 1 / math.sqrt(config.head_dim)),
+            (qkv[:, q:k], True, 1.0),
+            (qkv[:, k:], False, 1.0),
+        ]
+
+    def _softmax(self, kernel: str, scores: Array, weights: Array, d_scores: Array | None) -> None:
+        rows, length = scores.size // scores.shape[-1], scores.shape[-1]
+        self._run(
+            f"train_layers.{kernel}", self._blocks_for(32 * rows), scores, weights, d_scores, rows, length
+        )
+
+    def attention(self, config: ModelConfig, qkv: Array, rotations: Array) -> tuple[Array, Any]:
+        q, k, v = (self._split(config, part, rotations, *how) for part, *how in self._parts(config, qkv))
+        scores = self.matmul(q, k.swapaxes(1, 2))
+        weights, out = (
+            self.xp.empty(scores.shape, _BF16),
+            self.xp.empty((len(qkv), config.n_heads * config.head_dim), _BF16),
+        )
+        self._softmax("causal_softmax", scores, weights, None)
+        self._move_heads(config, out, self.matmul(weights, v), rotations, False, 1.0, False)
+        return out, (q, k, v, weights)
+
+    def attention_backward(self, config: ModelConfig, d_out: Array, saved: Any, rotations: Array) -> Array:
+        q, k, v, weights = saved
+        d_mixed, d_scores = self._split(config, d_out, rotations), self.xp.empty_like(weights)
+        self._softmax("causal_softmax_backward", self.matmul(d_mixed, v.swapaxes(1, 2)), weights, d_scores)
+        d_qkv = self.xp.empty((len(d_out), config.layer_shapes()["qkv"][0]), _BF16)
+        factors = ((d_scores, k), (d_scores.swapaxes(1, 2), q), (weights.swapaxes(1, 2), d_mixed))
+        for (part, rotate, scale), (a, b) in zip(self._parts(config, d_qkv), factors, strict=True):
+            self._move_heads(config, part, self.matmul(a, b), rotations, rotate, scale, False)
+        return d_qkv
+
+    def _per_unit(self, threshold: Array, d_ff: int) -> Array:
+        return threshold if threshold.shape == (d_ff,) else self.xp.zeros(d_ff, np.float32) + threshold
+
+    def gate(self, config: ModelConfig, g: Array, u: Array, threshold: Array) -> tuple[Array, Array]:
+        hidden, dead, d_ff = self.xp.empty(g.shape, _BF16), self.xp.zeros((), np.int64), config.d_ff
+        arguments = (g, u, hidden, d_ff, d_ff, (None, 0, 0), self._per_unit(threshold, d_ff), dead)
+        self._run(
+            "prefill.gate_product",
+            len(g),
+            *arguments,
+            activation_codes(config.activation, config.up_activation),
+        )
+        return hidden, dead
+
+    def gate_backward(
+        self,
+        config: ModelConfig,
+        d_hidden: Array,
+        g: Array,
+        u: Array,
+        threshold: Array,
+        d_gated: Array | None,
+    ) -> tuple[Array, Array]:
+        d_g, d_u = self.xp.empty((2, *g.shape), _BF16)
+        arguments = (d_hidden, g, u, d_gated, self._per_unit(threshold, config.d_ff), config.d_ff)
+        self._run(
+            "train_layers.gate_backward",
+            len(g),
+            *arguments,
+            activation_codes(config.activation, config.up_activation),
+            d_g,
+            d_u,
+        )
+        return d_g, d_u
+
+    def quantile(self, values: Array, share: Array) -> Array:
+        out, histogram = self.xp.empty((), np.float32), self.xp.zeros(_HISTOGRAM_BINS, np.uint32)
+        arguments = (values, values.size, histogram, self.xp.asarray(share, np.float32), out)
+        self._run("train_layers.fill_histogram", self._wave, *arguments, shared=histogram.nbytes)
+        self._run("train_layers.pick_quantile", 1, *arguments, shared=4 * self._threads)
+        return out
+
+    def _row_loss(self, kernel: str, x: Array, *arguments: Any, threads: int = 0) -> tuple[Array, Array]:
+        values, gradient = self.xp.empty(len(x), np.float32), self.xp.empty_like(x)
+        self._run(f"train_updates.{kernel}", len(x), x, *arguments, values, gradient, threads=threads)
+        return values.sum(), gradient
+
+    def cross_entropy(self, logits: Array, targets: Array) -> tuple[Array, Array]:
+        arguments = (None, targets.astype(np.int64), logits.shape[1])
+        return self._row_loss("logit_loss", logits, *arguments, threads=self._runtime.max_threads)
+
+    def divergence(self, logits: Array, teacher_logits: Array) -> tuple[Array, Array]:
+        return self._row_loss(
+            "logit_loss", logits, teacher_logits, None, logits.shape[1], threads=self._runtime.max_threads
+        )
+
+    def relative_error(self, x: Array, target: Array, weight: float) -> tuple[Array, Array]:
+        return self._row_loss("relative_error", x, target, x.shape[1], float(weight))
+
+    def square_sums(self, rows: Array) -> Array:
+        blocks = max(1, self._blocks_for(rows.size) // len(rows))
+        out = self.xp.empty((len(rows), blocks), np.float64)
+        self._run(
+            "train_updates.square_sums", out.size, rows, rows.strides[0] // 4, rows.shape[1], blocks, out
+        )
+        return out.sum(axis=1)
+
+    def adamw(self, values: Array, gradient: Array, mean: Array, square: Array, step: AdamStep) -> None:
+        numbers = (step.gradient_scale, step.beta1, step.beta2, step.eps, 1 - step.rate * step.decay)
+        corrected = (step.rate / (1 - step.beta1**step.step), 1 / (1 - step.beta2**step.step))
+        arguments = (values, gradient, mean, square, len(values), *map(float, numbers + corrected))
+        self._run("train_updates.adamw", self._blocks_for(len(values)), *arguments)
+
+    def quantise(self, matrix: Array, format: GroupedFormat, out: Array) -> None:
+        if format.name not in self._extremes:
+            self._extremes[format.name] = self.xp.asarray(format.extremes, np.float32)
+        arguments = (
+            matrix,
+            out,
+            matrix.shape,
+            format.zero,
+            self._extremes[format.name],
+            len(format.extremes),
+        )
+        self._run("train_updates.quantise", self._blocks_for(matrix.size), *arguments)

@@ -1,0 +1,1 @@
+"""Decodes on CUDA. Internal to castref: only the `castref` package is public."""

@@ -1,0 +1,264 @@
+"""The CUDA decoder. A decode step is one replay of a graph, sampling included."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from castref_engine import rope
+from castref_engine.checkpoint.base import Checkpoint
+from castref_engine.checkpoint.castfile import stored_bytes
+from castref_engine.errors import CastrefError
+from castref_engine.feedforward import FeedForwardWeights
+from castref_engine.interface import Decoder
+from castref_engine.kvcache import PagedSequence
+from castref_engine.memory import round_up
+from castref_engine.sampling import Sampling, broken_logits
+from castref_gpu.feedforward import THREADS, FeedForwardLauncher, projection
+from castref_gpu.launch import BITS, Launch, address
+from castref_gpu.prefill import Prefill
+from castref_gpu.runtime import Runtime, cuda_runtime
+from castref_gpu.weights import DeviceFeedForward, DeviceLayer, DeviceMatrix, Input, buffer, upload_vector
+
+_PAGE = 128  # positions, as in attention.cu
+_REQUEST_WORDS = 7  # as in common.cuh
+_SCRATCH_BYTES = 512 << 20  # beside the weights, for prefill and a first page
+_GREEDY = Sampling(temperature=0)
+
+
+class CudaSequence(PagedSequence):
+    page = _PAGE
+    decoder: "CudaDecoder"
+
+    def _new_page(self, size: int) -> Any:
+        return self.decoder.runtime.xp.zeros(size, np.uint8)
+
+    def _new_table(self, pages: list[Any]) -> tuple[Any, int]:
+        table = self.decoder.runtime.xp.array(np.array([address(page) for page in pages], np.int64))
+        return table, address(table)
+
+
+class CudaDecoder(Decoder[CudaSequence]):
+    device, chunk = "cuda", 512
+
+    def __init__(
+        self, checkpoint: Checkpoint, context: int | None = None, runtime: Runtime | None = None
+    ) -> None:
+        super().__init__(checkpoint.config, context)
+        self.runtime = runtime = runtime or cuda_runtime()
+        self.description = f"cuda ({runtime.name})"
+        with runtime.in_use():
+            if (needed := stored_bytes(checkpoint) + _SCRATCH_BYTES) > (free := runtime.free_bytes()):
+                raise CastrefError(
+                    f"the model needs {needed / 1e9:.1f} GB, but the {runtime.name} has {free / 1e9:.1f} GB free; "
+                    f"convert it to int8 or int4, or use --device cpu"
+                )
+            self._upload(checkpoint)
+            self._allocate(BITS[checkpoint.format.name])
+            self._graphs: dict[tuple[bool, bool], Callable[[], None]] = {}
+            self._graph(dense=False, timed=False)
+
+    def _upload(self, checkpoint: Checkpoint) -> None:
+        runtime, config = self.runtime, self.config
+        read: Any = checkpoint.read
+        self._embedding = DeviceMatrix.upload(runtime, read("embedding"))
+        self._head = self._embedding if config.tied_embeddings else DeviceMatrix.upload(runtime, read("head"))
+        self._final_norm = upload_vector(runtime, read("final_norm"))
+        self._layers = []
+        for index in range(config.n_layers):
+            parts = {name: read(f"layers.{index}.{name}") for name in config.layer_shapes()}
+            self._layers.append(
+                DeviceLayer(
+                    upload_vector(runtime, parts["attention_norm"]),
+                    DeviceMatrix.upload(runtime, parts["qkv"]),
+                    DeviceMatrix.upload(runtime, parts["attention_out"]),
+                    upload_vector(runtime, parts["ffn_norm"]),
+                    DeviceFeedForward.upload(runtime, FeedForwardWeights.read(config, parts.__getitem__)),
+                )
+            )
+        self.fixed_bytes = self._head.nbytes
+        self.fixed_bytes += sum(
+            each.qkv.nbytes + each.attention_out.nbytes + each.ffn.gate_bytes for each in self._layers
+        )
+
+    def _allocate(self, bits: int) -> None:
+        runtime, config, xp = self.runtime, self.config, self.runtime.xp
+        self._cache_bits, self._width = max(bits, 16), round_up(config.head_dim, 8)
+        self.cache_bytes = config.n_layers * config.n_kv_heads * 2 * self._width * self._cache_bits // 8
+        self._splits = max(1, min(32, 4 * runtime.multiprocessors // config.n_heads))
+        self._host_request, self._reply = runtime.pinned(_REQUEST_WORDS + self.chunk), runtime.pinned(4)
+        self._request = xp.zeros(_REQUEST_WORDS, np.int64)
+        self._rates = xp.array(rope.frequencies(config))
+        self._rotations = xp.zeros((self.chunk, config.head_dim), np.float32)
+        self._residual = buffer(runtime, self.chunk, config.d_model)
+        self._qkv = buffer(runtime, self.chunk, config.layer_shapes()["qkv"][0])
+        self._mixed = buffer(runtime, self.chunk, config.n_heads * config.head_dim)
+        self._split_parts = xp.zeros((config.n_heads, self._splits, self._width + 2), np.float32)
+        self._arrived = xp.zeros(config.n_heads, np.uint32)
+        self._logits, self._weights = buffer(runtime, 2, config.vocab_size)
+        self._ffn = FeedForwardLauncher(runtime, self._layers[0].ffn)
+        self._prefill = Prefill(runtime, config, bits, self.chunk)
+
+    def new_sequence(self, *, dense: bool = False) -> CudaSequence:
+        return CudaSequence(self, dense)
+
+    def shared_by(self, batch: int) -> float:
+        return 1
+
+    def sample(self, sequence: CudaSequence, token: int, sampling: Sampling, draw: float) -> int:
+        ids = self._checked([sequence], [token], each=True)
+        with self._turn(), self.runtime.in_use():
+            chosen = self._step(sequence, ids, sampling, draw)
+        if chosen < 0:
+            raise broken_logits()
+        return chosen
+
+    def _run(self, sequences: list[CudaSequence], tokens: np.ndarray, outputs: int) -> np.ndarray:
+        with self.runtime.in_use():
+            if len(set(sequences)) < len(tokens):
+                return self._run_together(sequences[0], tokens, outputs)
+            logits = np.empty((len(tokens), self.config.vocab_size), np.float32)
+            for index, sequence in enumerate(sequences):  # one by one, so that each is as it would be alone
+                self._step(sequence, tokens[index : index + 1], _GREEDY, 0.0)
+                logits[index] = self.runtime.download(self._logits[: self.config.vocab_size])
+            return logits[len(tokens) - outputs :]
+
+    def _ask(self, sequence: CudaSequence, tokens: np.ndarray, sampling: Sampling, draw: float) -> None:
+        request, size = self._host_request, self.config.vocab_size
+        table = sequence.page_table(sequence.length + len(tokens))
+        request[:4] = (
+            sequence.length,
+            table,
+            min(sampling.top_k, size),
+            min(sampling.vocabulary or size, size),
+        )
+        request[4:_REQUEST_WORDS].view(np.float64)[:] = sampling.temperature, sampling.top_p, draw
+        request[_REQUEST_WORDS:][: len(tokens)] = tokens
+
+    def _advance(self, sequence: CudaSequence, tokens: int, dead: int, rows_read: int) -> None:
+        sequence.advance(tokens, dead, rows_read * (self._layers[0].ffn.up.nbytes // self.config.d_ff))
+
+    def _step(self, sequence: CudaSequence, token: np.ndarray, sampling: Sampling, draw: float) -> int:
+        self._ask(sequence, token, sampling, draw)
+        try:
+            self._graph(sequence.dense, self.stage_seconds is not None)()
+        finally:  # even after Ctrl-C, the request must not change under a running graph
+            self.runtime.synchronise()
+        chosen, dead, up_rows, down_rows = self._reply.tolist()
+        self._advance(sequence, 1, dead, up_rows + down_rows)
+        if self.stage_seconds is not None:
+            for stage, spent in zip(self._stages, np.diff(self.runtime.download(self._stamps)), strict=True):
+                self.stage_seconds[stage] = self.stage_seconds.get(stage, 0.0) + float(spent) / 1e9
+        return chosen
+
+    def _graph(self, dense: bool, timed: bool) -> Callable[[], None]:
+        if (dense, timed) not in self._graphs:
+            launches = self._step_launches(dense)
+            self._graphs[dense, timed] = self.runtime.record(self._stamped(launches) if timed else launches)
+        return self._graphs[dense, timed]
+
+    def _stamped(self, launches: list[Launch]) -> list[Launch]:
+        """With a reading of the clock before the first stage and after each."""
+        runs = [list(run) for _, run in itertools.groupby(launches, lambda launch: launch.stage)]
+        if not hasattr(self, "_stamps"):
+            self._stages, self._stamps = (
+                [run[0].stage for run in runs],
+                self.runtime.xp.zeros(len(runs) + 1, np.int64),
+            )
+        stamps = [Launch("measure.stamp", 32, 1, 32, (self._stamps[i:],)) for i in range(len(runs) + 1)]
+        return [launch for run, stamp in zip([[], *runs], stamps, strict=True) for launch in (*run, stamp)]
+
+    def _step_launches(self, dense: bool) -> list[Launch]:
+        runtime, residual = self.runtime, self._residual
+        launches = [self._begin(1)]
+        for index, layer in enumerate(self._layers):
+            mixed = Input(self._mixed, None, layer.attention_out.size)
+            launches += [
+                projection(
+                    runtime, "qkv", self._normed(residual, layer.attention_norm), layer.qkv, self._qkv
+                ),
+                self._attention(index, 1, write=True, attend=True),
+                projection(runtime, "attention_out", mixed, layer.attention_out, residual, add=True),
+                *self._ffn.launches(layer.ffn, self._normed(residual, layer.ffn_norm), residual, dense),
+            ]
+        threads = runtime.max_threads
+        sampled = (self._request, self._logits, self._weights, self._ffn.counts, self._reply)
+        return [
+            *launches,
+            projection(runtime, "head", self._normed(residual, self._final_norm), self._head, self._logits),
+            Launch("sample.sample", 32, 1, threads, sampled, 8 * threads, "sampling"),
+        ]
+
+    def _run_together(self, sequence: CudaSequence, tokens: np.ndarray, outputs: int) -> np.ndarray:
+        runtime, config, prefill, count = self.runtime, self.config, self._prefill, len(tokens)
+        residual = self._residual[:count]
+        self._ask(sequence, tokens, _GREEDY, 0.0)
+        runtime.launch(self._begin(count))
+        for index, layer in enumerate(self._layers):
+            prefill.project(
+                prefill.prepare(self._normed(residual, layer.attention_norm)), layer.qkv, self._qkv[:count]
+            )
+            runtime.launch(self._attention(index, count, write=True, attend=False))
+            runtime.launch(self._attention(index, count, write=False, attend=True))
+            mixed = prefill.prepare(Input(self._mixed[:count], None, layer.attention_out.size))
+            prefill.project(mixed, layer.attention_out, residual, add=True)
+            prefill.feed_forward(
+                layer.ffn, self._normed(residual, layer.ffn_norm), residual, self._ffn.counts
+            )
+        logits = runtime.xp.empty((outputs, config.vocab_size), np.float32)
+        if outputs:
+            prefill.project(
+                prefill.prepare(self._normed(residual[-outputs:], self._final_norm)), self._head, logits
+            )
+        dead = int(runtime.download(self._ffn.counts)[0])
+        self._advance(sequence, count, dead, 2 * config.n_layers * config.d_ff)
+        return runtime.download(logits)
+
+    def _normed(self, values: Any, gain: Any) -> Input:
+        return Input(values, gain, self.config.d_model, float(self.config.norm_eps))
+
+    def _begin(self, tokens: int) -> Launch:
+        arguments = (
+            self._host_request,
+            self._request,
+            self._ffn.counts,
+            self._embedding.fields,
+            self._residual,
+        )
+        rotary = (self._rates, self._rotations, self.config.head_dim)
+        threads = min(THREADS, self.runtime.max_threads)
+        return Launch(
+            "begin.begin", self._embedding.bits, tokens, threads, (arguments, rotary), stage="embedding"
+        )
+
+    def _attention(self, layer: int, tokens: int, *, write: bool, attend: bool) -> Launch:
+        config, splits, threads = (
+            self.config,
+            self._splits if tokens == 1 else 1,
+            min(256, self.runtime.max_threads),
+        )
+        buffers = (self._qkv, self._qkv.shape[1], self._rotations, self._mixed, self._mixed.shape[1])
+        heads = (config.n_heads, config.n_kv_heads, config.head_dim, self._width)
+        offset = _PAGE * self.cache_bytes // config.n_layers * layer
+        arguments = (
+            self._request,
+            buffers,
+            self._split_parts,
+            self._arrived,
+            heads,
+            offset,
+            splits,
+            write,
+            attend,
+        )
+        shared = 4 * (self._width + 8 * threads)
+        return Launch(
+            "attention.attention",
+            self._cache_bits,
+            config.n_heads * splits * tokens,
+            threads,
+            arguments,
+            shared,
+            "attention",
+        )

@@ -1,0 +1,148 @@
+// Rotary embeddings, the write to the KV cache, and attention. BITS is the cache's: 32 or 16.
+// A block takes one query head of one token over a run of pages. For each layer and KV head, a page holds the keys
+// and then the values, both (PAGE, width).
+#include "formats.cuh"
+
+constexpr int PAGE = 128;
+typedef Packet<4> Vector;
+#if BITS == 32
+typedef float Element;
+#else
+typedef bf16 Element;
+#endif
+
+struct Attention {
+    const Request* request;
+    const float* qkv;
+    i64 qkv_stride;
+    const float* rotations;  // (T, head_dim): cosines, then sines
+    float* out;
+    i64 out_stride;
+    float* partials;  // (heads, splits, width + 2): mixed values, their largest score, their weights' sum
+    u32* arrived;     // (heads,) splits that are done
+    i64 n_heads, n_kv_heads, head_dim, width, layer_offset;
+    i64 splits;  // more than one only for a single token
+    i64 write, attend;  // several tokens need a launch for each, since they read each other's keys
+};
+
+INLINE float rotated(const float* head, const float* rotation, int half, int i) {
+    int pair = i < half ? i : i - half;
+    return head[i] * rotation[pair] + (i < half ? -head[i + half] : head[pair]) * rotation[half + pair];
+}
+
+// The scores of a page's first `filled` keys. Eight lanes share a key, and so read 128 bytes together.
+INLINE void score_page(const char* keys, int vectors, int filled, const float* query, float* scores) {
+    constexpr int IN_FLIGHT = 4;
+    int groups = blockDim.x / 8;
+    for (int first = 0; first < filled; first += IN_FLIGHT * groups) {
+        int slot = first + threadIdx.x / 8;
+        float sums[IN_FLIGHT] = {};
+        for (int vector = threadIdx.x % 8; vector < vectors; vector += 8) {
+            Vector key[IN_FLIGHT];
+#pragma unroll
+            for (int k = 0; k < IN_FLIGHT; k++) key[k].load(keys + min(slot + k * groups, filled - 1) * vectors * 16, 0, vector);
+#pragma unroll
+            for (int k = 0; k < IN_FLIGHT; k++)
+#pragma unroll
+                for (int j = 0; j < Vector::VALUES; j++) sums[k] += key[k].level(j) * query[vector * Vector::VALUES + j];
+        }
+#pragma unroll
+        for (int k = 0; k < IN_FLIGHT; k++) {
+            for (int distance = 4; distance; distance >>= 1) sums[k] += __shfl_xor_sync(ALL_LANES, sums[k], distance);
+            if (threadIdx.x % 8 == 0 && slot + k * groups < filled) scores[slot + k * groups] = sums[k];
+        }
+    }
+}
+
+// Whichever block of a head ends last joins the splits, in their own order.
+INLINE void join_splits(const Attention& p, int head, int active, float* out) {
+    __shared__ bool last;
+    __threadfence();
+    __syncthreads();
+    if (threadIdx.x == 0) last = atomicInc(p.arrived + head, active - 1) == active - 1;
+    __syncthreads();
+    if (!last) return;
+    __threadfence();
+    int stride = p.width + 2;
+    const float* parts = p.partials + head * p.splits * stride;
+    FOR_THREADS(i, p.head_dim) {
+        float largest = MINUS_INFINITY, total = 0, mixed = 0;
+        for (int s = 0; s < active; s++) largest = fmaxf(largest, __ldcg(parts + s * stride + p.width));
+        for (int s = 0; s < active; s++) {
+            float weight = expf(__ldcg(parts + s * stride + p.width) - largest);
+            total += weight * __ldcg(parts + s * stride + p.width + 1);
+            mixed += weight * __ldcg(parts + s * stride + i);
+        }
+        out[i] = mixed / total;
+    }
+}
+
+KERNEL(256, 4) attention(Attention p) {
+    __shared__ float scores[PAGE];
+    int size = p.head_dim, width = p.width, vectors = width / Vector::VALUES, half_bytes = PAGE * vectors * 16;
+    float *query = (float*)shared_memory, *mixed_by_group = query + width;
+    int heads = p.n_heads, head = blockIdx.x % heads, kv_head = head / (heads / int(p.n_kv_heads));
+    int split = blockIdx.x / heads % int(p.splits), token = blockIdx.x / heads / int(p.splits);
+    i64 offset = p.layer_offset + i64(kv_head) * 2 * half_bytes;
+    release_next();
+    await_previous();
+
+    int position = p.request->position + token, pages = position / PAGE + 1;
+    int run = (pages - 1) / int(p.splits) + 1, active = (pages - 1) / run + 1;
+    if (split >= active) return;
+    char* const* table = p.request->pages;
+    if (p.attend && WARP < 2)
+        prefetch(table[split * run] + offset + WARP * half_bytes, min(PAGE, position + 1 - split * run * PAGE) * vectors * 16);
+    const float *qkv = p.qkv + token * p.qkv_stride, *rotation = p.rotations + token * size;
+    FOR_THREADS(i, width) query[i] = i < size ? rotated(qkv + head * size, rotation, size / 2, i) / sqrtf(size) : 0;
+    if (p.write && split == active - 1) {
+        // The heads of a group all write the same bits, so that none has to wait for another.
+        Element* key = (Element*)(table[pages - 1] + offset) + position % PAGE * width;
+        FOR_THREADS(i, size) {
+            store(key + i, rotated(qkv + (heads + kv_head) * size, rotation, size / 2, i));
+            store(key + PAGE * width + i, qkv[(heads + p.n_kv_heads + kv_head) * size + i]);
+        }
+    }
+    if (!p.attend) return;
+
+    int groups = blockDim.x / vectors, group = threadIdx.x / vectors, vector = threadIdx.x % vectors;
+    float largest = MINUS_INFINITY, total = 0, mixed[Vector::VALUES] = {};
+    for (int page = split * run, stop = min(pages, page + run); page < stop; page++) {
+        const char* keys = table[page] + offset;
+        int filled = min(PAGE, position + 1 - page * PAGE);
+        if (WARP == 0 && page + 1 < stop) prefetch(table[page + 1] + offset, 2 * half_bytes);
+        __syncthreads();
+        score_page(keys, vectors, filled, query, scores);
+        __syncthreads();
+        float before = largest, sum = 0;  // every warp does the softmax's sums, which saves barriers
+        for (int slot = LANE; slot < filled; slot += 32) largest = fmaxf(largest, scores[slot]);
+        largest = warp_reduce(largest, Max());
+        for (int slot = LANE; slot < filled; slot += 32) sum += expf(scores[slot] - largest);
+        float shrink = expf(before - largest);
+        total = total * shrink + warp_reduce(sum, Sum());
+#pragma unroll
+        for (int j = 0; j < Vector::VALUES; j++) mixed[j] *= shrink;
+#pragma unroll 4
+        for (int slot = group < groups ? group : PAGE; slot < filled; slot += groups) {
+            Vector value;
+            value.load(keys + half_bytes + slot * vectors * 16, 0, vector);
+            float weight = expf(scores[slot] - largest);
+#pragma unroll
+            for (int j = 0; j < Vector::VALUES; j++) mixed[j] += weight * value.level(j);
+        }
+    }
+#pragma unroll
+    for (int j = 0; j < Vector::VALUES; j++) mixed_by_group[threadIdx.x * Vector::VALUES + j] = mixed[j];
+    __syncthreads();
+
+    float *out = p.out + token * p.out_stride + head * size, *part = p.partials + (head * p.splits + split) * (width + 2);
+    FOR_THREADS(i, size) {
+        float sum = 0;
+        for (int g = 0; g < groups; g++) sum += mixed_by_group[g * width + i];
+        if (active == 1) out[i] = sum / total;
+        else part[i] = sum;
+    }
+    if (active == 1) return;
+    if (threadIdx.x == 0) part[width] = largest, part[width + 1] = total;
+    join_splits(p, head, active, out);
+}

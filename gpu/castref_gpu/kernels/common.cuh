@@ -1,0 +1,95 @@
+// What every kernel uses. Each takes one struct of 8-byte fields, in the order that its Python caller lists them.
+// Grids and blocks have one dimension, and blocks are whole warps. No float is ever added atomically.
+#pragma once
+
+typedef long long i64;
+typedef unsigned long long u64;
+typedef unsigned int u32;
+typedef unsigned short bf16;
+
+#define INLINE __device__ __forceinline__
+#define KERNEL(threads, blocks) extern "C" __global__ void __launch_bounds__(threads, blocks)
+#define LANE (int(threadIdx.x) & 31)
+#define WARP (int(threadIdx.x) >> 5)
+#define WARPS (int(blockDim.x) >> 5)
+#define FOR_THREADS(i, count) for (int i = threadIdx.x; i < (count); i += blockDim.x)
+#define FOR_GRID(i, count) \
+    for (i64 i = i64(blockIdx.x) * blockDim.x + threadIdx.x; i < (count); i += i64(gridDim.x) * blockDim.x)
+#define MINUS_INFINITY __uint_as_float(0xFF800000u)
+#define ALL_LANES 0xFFFFFFFFu
+
+extern __shared__ float4 shared_memory[];  // as much as the launch asks for
+
+// On Hopper a kernel may start while the one before it still runs, which hides the launch and lets it prefetch.
+// It must then call `await_previous` before it touches anything but weights.
+INLINE void release_next() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+INLINE void await_previous() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// A whole warp calls this to have a range fetched into L2. Both ends are multiples of 16 bytes.
+INLINE void prefetch(const char* start, int bytes) {
+#if __CUDA_ARCH__ >= 900
+    for (int at = LANE * 4096; at < bytes; at += 32 * 4096)
+        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start + at), "r"(min(bytes - at, 4096)));
+#elif defined(__CUDA_ARCH__)
+    for (int at = LANE * 128; at < bytes; at += 32 * 128) asm volatile("prefetch.global.L2 [%0];" ::"l"(start + at));
+#endif
+}
+
+INLINE float to_float(float value) { return value; }
+INLINE float to_float(bf16 value) { return __uint_as_float(u32(value) << 16); }
+INLINE void store(float* place, float value) { *place = value; }
+INLINE void store(bf16* place, float value) {  // to nearest, ties to even
+    u32 bits = __float_as_uint(value);
+    *place = value == value ? (bits + 0x7FFF + (bits >> 16 & 1)) >> 16 : 0x7FC0;
+}
+
+struct Sum {
+    template <class T> INLINE T operator()(T a, T b) const { return a + b; }
+};
+struct Max {
+    template <class T> INLINE T operator()(T a, T b) const { return a < b ? b : a; }
+};
+
+template <class T, class Op> INLINE T warp_reduce(T value, Op op) {
+    for (int distance = 16; distance; distance >>= 1) value = op(value, __shfl_xor_sync(ALL_LANES, value, distance));
+    return value;
+}
+
+// Every thread gets the result. It is also a barrier, and may be called again at once.
+template <class T, class Op> INLINE T block_reduce(T value, Op op) {
+    __shared__ T of_warp[32];
+    value = warp_reduce(value, op);
+    if (LANE == 0) of_warp[WARP] = value;
+    __syncthreads();
+    value = of_warp[0];
+    for (int warp = 1; warp < WARPS; warp++) value = op(value, of_warp[warp]);
+    __syncthreads();
+    return value;
+}
+
+enum Activation { IDENTITY = -1, SILU, GELU, GELU_TANH, RELU, RS_PLUS };  // as in castref_engine.config
+
+// A comparison with NaN is false, so NaN is never made zero.
+INLINE float activate(int kind, float g, float threshold) {
+    if (kind >= RELU && g <= threshold) return 0;
+    if (kind == IDENTITY || kind == RELU) return g;
+    if (kind == GELU) return 0.5f * g * erfcf(g * -0.70710678f);
+    return g / (1 + expf(kind == GELU_TANH ? -1.59576912f * g * (1 + 0.044715f * g * g) : -g));
+}
+
+// What the host asks of one run. `begin` copies it to the device, so that a graph can be replayed for any sequence.
+struct Request {
+    i64 position;  // of the first token
+    char* const* pages;
+    i64 top_k, vocabulary;
+    double temperature, top_p, draw;
+};

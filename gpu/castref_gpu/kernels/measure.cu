@@ -1,0 +1,33 @@
+// For benchmarks: a plain read of memory, and the device's clock.
+#include "common.cuh"
+
+struct Read {
+    const uint4* data;
+    i64 count;
+    u32* out;
+};
+
+KERNEL(512, 4) read_memory(Read p) {
+    await_previous();
+    u32 seen = 0;
+#pragma unroll 4
+    FOR_GRID(i, p.count) {
+        uint4 v = __ldcs(p.data + i);
+        seen |= v.x | v.y | v.z | v.w;
+    }
+    if (seen == ~0u) *p.out = seen;  // so that the compiler cannot drop the loads
+}
+
+struct Stamp {
+    u64* nanoseconds;
+};
+
+KERNEL(32, 1) stamp(Stamp p) {
+    release_next();
+    await_previous();
+    u64 now = 0;
+#ifdef __CUDA_ARCH__
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+#endif
+    if (threadIdx.x == 0) *p.nanoseconds = now;
+}

@@ -1,0 +1,69 @@
+// What prefill needs around cuBLAS's products. These take f32 for an f32 model, and bf16 for any other.
+#include "formats.cuh"
+
+#if BITS == 32
+typedef float Operand;
+#else
+typedef bf16 Operand;
+#endif
+
+struct Widen {
+    Matrix weights;
+    Operand* out;  // (rows, columns)
+};
+
+KERNEL(512, 2) widen(Widen p) {
+    i64 words = p.weights.columns / PER_WORD;
+    FOR_GRID(i, p.weights.rows * words) {
+        Packet<1> packet;
+        packet.load(p.weights.row(i / words), p.weights.columns, i % words);
+#pragma unroll
+        for (int j = 0; j < PER_WORD; j++) store(p.out + i * PER_WORD + j, packet.level(j) * packet.scale());
+    }
+}
+
+struct Prepare {
+    const float* x;     // (T, stride), and so are the results
+    const float* gain;  // null for no RMSNorm
+    i64 size;
+    double eps;
+    i64 stride;
+    Operand* out;
+    float* exact;  // or null
+};
+
+KERNEL(512, 2) prepare(Prepare p) {
+    i64 row = blockIdx.x * p.stride;
+    float squares = 0;
+    FOR_THREADS(i, p.size) squares += p.x[row + i] * p.x[row + i];
+    float scale = 1 / sqrtf(block_reduce(squares, Sum()) / p.size + float(p.eps));
+    FOR_THREADS(i, p.size) {
+        float value = p.gain ? p.x[row + i] * scale * p.gain[i] : p.x[row + i];
+        store(p.out + row + i, value);
+        if (p.exact) p.exact[row + i] = value;
+    }
+}
+
+struct GateProduct {
+    const float *g, *u;  // (T, stride), and so is hidden
+    Operand* hidden;
+    i64 d_ff, stride;
+    const float* x;  // (T, x_stride) for LoPA's G x, or null
+    i64 d_model, x_stride;
+    const float* threshold;
+    u64* counts;
+    i64 activation, up_activation;
+};
+
+KERNEL(512, 2) gate_product(GateProduct p) {
+    i64 row = blockIdx.x * p.stride;
+    int dead = 0;
+    FOR_THREADS(i, p.d_ff) {
+        float g = p.g[row + i] + (p.x ? p.x[blockIdx.x * p.x_stride + i % int(p.d_model)] : 0);
+        float gated = activate(p.activation, g, p.threshold[i]);
+        store(p.hidden + row + i, gated != 0 ? gated * activate(p.up_activation, p.u[row + i], 0) : 0);
+        dead += gated == 0;
+    }
+    dead = block_reduce(dead, Sum());
+    if (threadIdx.x == 0) atomicAdd(p.counts, u64(dead));
+}

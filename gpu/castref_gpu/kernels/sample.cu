@@ -1,0 +1,72 @@
+// Chooses the next token in one block, as castref_engine.sampling does, and reports it to the host.
+#include "common.cuh"
+
+struct Sample {
+    const Request* request;
+    const float* logits;
+    float* weights;  // scratch, as long as the logits
+    const u64* counts;
+    i64* reply;  // pinned: the token, or -1 if the logits are not finite; then the three counts
+};
+
+// An integer that sorts as the float does, with NaN above all.
+INLINE u32 ordered(float value) {
+    u32 bits = __float_as_uint(value + 0.0f);
+    return value != value ? ~0u : bits >> 31 ? ~bits : bits | 1u << 31;
+}
+
+// The highest floor for which the entries with keys at or above it still amount to `wanted`. Bisection needs no sort.
+template <class Amount> INLINE u32 highest_floor(const float* keys, int count, double wanted, Amount amount) {
+    u32 floor = 0;
+    for (u32 bit = 1u << 31; bit; bit >>= 1) {
+        double sum = 0;
+#pragma unroll 8
+        FOR_THREADS(i, count) sum += ordered(keys[i]) >= (floor | bit) ? amount(keys[i]) : 0;
+        sum = block_reduce(sum, Sum());
+        if (sum >= wanted && sum > 0) floor |= bit;
+    }
+    return floor;
+}
+
+struct One {
+    INLINE float operator()(float) const { return 1; }
+};
+struct Itself {
+    INLINE float operator()(float weight) const { return weight; }
+};
+
+INLINE int draw_token(const Sample& p, const Request& r, int count, float largest) {
+    u32 floor = 0 < r.top_k && r.top_k < count ? highest_floor(p.logits, count, r.top_k, One()) : 0;
+    float temperature = r.temperature < 1e-30 ? 1e-30 : r.temperature;
+    double total = 0;
+    FOR_THREADS(i, count) total += p.weights[i] = ordered(p.logits[i]) >= floor ? expf((p.logits[i] - largest) / temperature) : 0;
+    total = block_reduce(total, Sum());
+    floor = r.top_p < 1 ? highest_floor(p.weights, count, r.top_p * total, Itself()) : 0;
+
+    // Each thread adds up a run of ids, and then looks for the draw in it.
+    double* of_thread = (double*)shared_memory;
+    int run = (count - 1) / blockDim.x + 1, start = threadIdx.x * run, stop = min(start + run, count);
+    double own = 0, before = 0;
+    for (int i = start; i < stop; i++) own += ordered(p.weights[i]) >= floor ? p.weights[i] : 0;
+    of_thread[threadIdx.x] = own;
+    double target = r.draw * block_reduce(own, Sum());
+    for (int thread = 0; thread < threadIdx.x; thread++) before += of_thread[thread];
+    int chosen = -1;
+    for (int i = start; i < stop && before <= target; i++)
+        if (p.weights[i] > 0 && ordered(p.weights[i]) >= floor) chosen = i, before += p.weights[i];
+    return block_reduce(chosen, Max());
+}
+
+KERNEL(1024, 1) sample(Sample p) {
+    await_previous();
+    Request r = *p.request;
+    int count = r.vocabulary;
+    u64 best = 0;
+#pragma unroll 8
+    FOR_THREADS(i, count) best = Max()(best, u64(ordered(p.logits[i])) << 32 | ~u32(i));
+    int token = ~u32(block_reduce(best, Max()));
+    float largest = p.logits[token];
+    if (largest - largest != 0) token = -1;
+    else if (r.temperature > 0) token = draw_token(p, r, count, largest);
+    if (threadIdx.x < 4) p.reply[threadIdx.x] = threadIdx.x ? p.counts[threadIdx.x - 1] : token;
+}

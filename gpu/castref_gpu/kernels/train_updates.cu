@@ -1,0 +1,118 @@
+// Fused twins of the losses and the updates in castref.train.ops.
+#include "common.cuh"
+
+// A block takes a token. With a teacher this is the KL divergence from it, and otherwise the cross-entropy.
+struct LogitLoss {
+    const float *logits, *teacher;
+    const i64* targets;
+    i64 size;
+    float *values, *gradient;
+};
+
+// The log of the sum of exponentials, in one pass over memory.
+INLINE float log_total(const float* logits, int size) {
+    float largest = -3e38f, total = 0;
+#pragma unroll 4
+    FOR_THREADS(i, size) {
+        float logit = logits[i], decay = expf(-fabsf(logit - largest));
+        total = logit > largest ? total * decay + 1 : total + decay;
+        largest = fmaxf(largest, logit);
+    }
+    float overall = block_reduce(largest, Max());
+    return overall + logf(block_reduce(total * expf(largest - overall), Sum()));
+}
+
+KERNEL(1024, 1) logit_loss(LogitLoss p) {
+    const float *logits = p.logits + blockIdx.x * p.size, *teacher = p.teacher + blockIdx.x * p.size;
+    float ours = log_total(logits, p.size), theirs = p.teacher ? log_total(teacher, p.size) : 0, value = 0;
+    int target = p.teacher ? -1 : p.targets[blockIdx.x];
+#pragma unroll 4
+    FOR_THREADS(i, p.size) {
+        float log_ours = logits[i] - ours, log_theirs = p.teacher ? teacher[i] - theirs : 0;
+        float wanted = p.teacher ? expf(log_theirs) : i == target;
+        value += wanted * (log_theirs - log_ours);
+        p.gradient[blockIdx.x * p.size + i] = expf(log_ours) - wanted;
+    }
+    value = block_reduce(value, Sum());
+    if (threadIdx.x == 0) p.values[blockIdx.x] = value;
+}
+
+struct RelativeError {
+    const float *x, *target;
+    i64 size;
+    double weight;
+    float *values, *gradient;
+};
+
+KERNEL(256, 4) relative_error(RelativeError p) {
+    const float *x = p.x + blockIdx.x * p.size, *target = p.target + blockIdx.x * p.size;
+    float squares = 0, errors = 0;
+    FOR_THREADS(i, p.size) squares += target[i] * target[i], errors += (x[i] - target[i]) * (x[i] - target[i]);
+    float scale = float(p.weight) / (block_reduce(squares, Sum()) + 1e-12f);
+    FOR_THREADS(i, p.size) p.gradient[blockIdx.x * p.size + i] = 2 * scale * (x[i] - target[i]);
+    errors = block_reduce(errors, Sum());
+    if (threadIdx.x == 0) p.values[blockIdx.x] = errors * scale;
+}
+
+// Row by row, so that a stack of matrices gets a sum for each. `out` is (rows, blocks to a row).
+struct SquareSums {
+    const float* values;
+    i64 stride, size, blocks;
+    double* out;
+};
+
+KERNEL(256, 4) square_sums(SquareSums p) {
+    const float* row = p.values + blockIdx.x / p.blocks * p.stride;
+    float sum = 0;
+#pragma unroll 4
+    for (i64 i = blockIdx.x % p.blocks * blockDim.x + threadIdx.x; i < p.size; i += p.blocks * blockDim.x) sum += row[i] * row[i];
+    double total = block_reduce(double(sum), Sum());
+    if (threadIdx.x == 0) p.out[blockIdx.x] = total;
+}
+
+struct Adam {
+    float* values;
+    const float* gradient;
+    float *mean, *square;
+    i64 count;
+    double gradient_scale, beta1, beta2, eps, kept, step_size, square_scale;
+};
+
+KERNEL(256, 4) adamw(Adam p) {
+#pragma unroll 2
+    FOR_GRID(i, p.count) {
+        float g = p.gradient[i] * float(p.gradient_scale);
+        float mean = p.mean[i] += float(1 - p.beta1) * (g - p.mean[i]);
+        float square = p.square[i] += float(1 - p.beta2) * (g * g - p.square[i]);
+        float spread = sqrtf(square * float(p.square_scale)) + float(p.eps);
+        p.values[i] = p.values[i] * float(p.kept) - float(p.step_size) * mean / spread;
+    }
+}
+
+// What castref_engine.checkpoint.formats.GroupedFormat makes of each weight. A warp takes a group of 32.
+struct Quantise {
+    const float* values;
+    bf16* out;
+    i64 rows, columns, zero;
+    const float* extremes;  // the levels to try for a group's largest weight
+    i64 tries;
+};
+
+KERNEL(256, 4) quantise(Quantise p) {
+    u32 groups = (p.columns + 31) / 32;
+    for (u32 group = blockIdx.x * WARPS + WARP; group < p.rows * groups; group += gridDim.x * WARPS) {
+        int column = group % groups * 32 + LANE;
+        i64 place = group / groups * p.columns + column;
+        float value = column < p.columns ? p.values[place] : 0, best = 0, least = -MINUS_INFINITY;
+        float high = warp_reduce(value, Max()), low = -warp_reduce(-value, Max());
+        for (int i = 0; i < p.tries; i++) {
+            bf16 stored;
+            store(&stored, (high > -low ? high : low) / -p.extremes[i]);
+            float scale = to_float(stored);
+            float rounded = fminf(fmaxf(rintf(value / (scale == 0 ? 1 : scale)), -p.zero), p.zero - 1) * scale;
+            float error = warp_reduce((rounded - value) * (rounded - value), Sum());
+            if (error < least) least = error, best = rounded;
+        }
+        if (column < p.columns) store(p.out + place, best);
+    }
+}

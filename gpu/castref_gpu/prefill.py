@@ -1,0 +1,72 @@
+"""Several tokens of one sequence at once, with cuBLAS for the products. It reads dead units' weights too."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from castref_engine.config import LOPA_EPS, ModelConfig
+from castref_gpu.feedforward import THREADS
+from castref_gpu.launch import Array, Launch
+from castref_gpu.runtime import Runtime
+from castref_gpu.weights import DeviceFeedForward, DeviceMatrix, Input, buffer
+
+_WIDENED_VALUES = 1 << 25  # of a quantised matrix at a time
+
+
+class Prefill:
+    def __init__(self, runtime: Runtime, config: ModelConfig, bits: int, chunk: int) -> None:
+        self._runtime, self._config, self._chunk, self._bits = runtime, config, chunk, bits
+        self._threads = min(THREADS, runtime.max_threads)
+        self._operand = np.float32 if bits == 32 else np.uint16
+        self._buffers: dict[tuple[str, int], Array] = {}
+
+    def scratch(self, name: str, tokens: int, columns: int, dtype: type = np.float32) -> Array:
+        if (name, columns) not in self._buffers:
+            self._buffers[name, columns] = buffer(self._runtime, self._chunk, columns, dtype)
+        return self._buffers[name, columns][:tokens]
+
+    def prepare(self, x: Input, exact: Array | None = None) -> Array:
+        """The input after its norm, in the products' type."""
+        assert x.values is not None
+        out = self.scratch("prepared", len(x.values), x.size, self._operand)
+        self._launch("prepare", len(out), (x, out.shape[1], out, exact))
+        return out
+
+    def project(self, x: Array, matrix: DeviceMatrix, out: Array, add: bool = False) -> Array:
+        for rows, weights in self._widened(matrix):
+            self._runtime.matmul(x[:, : matrix.size], weights.T, out[:, rows], add)
+        return out
+
+    def feed_forward(self, layer: DeviceFeedForward, x: Input, add_to: Array, counts: Array) -> None:
+        tokens, d_model, d_ff = len(add_to), self._config.d_model, self._config.d_ff
+        exact = None if layer.gate_v is None else self.scratch("exact", tokens, d_model)
+        normed = self.prepare(x, exact)
+        u = self.project(normed, layer.up, self.scratch("u", tokens, d_ff))
+        if layer.gate_v is not None:
+            latent = self.project(normed, layer.gate_v, self.scratch("latent", tokens, layer.gate.size))
+            normed = self.prepare(Input(latent, layer.gate_gain, layer.gate.size, LOPA_EPS))
+        g = self.project(normed, layer.gate, self.scratch("g", tokens, d_ff))
+        hidden = self.scratch("hidden", tokens, d_ff, self._operand)
+        tiled = (exact, d_model, add_to.shape[1])
+        self._launch(
+            "gate_product",
+            tokens,
+            (g, u, hidden, d_ff, g.shape[1], tiled, layer.threshold, counts, layer.activations),
+        )
+        for rows, weights in self._widened(layer.down):
+            self._runtime.matmul(hidden[:, rows], weights, add_to[:, :d_model], True)
+
+    def _widened(self, matrix: DeviceMatrix) -> Iterator[tuple[slice, Array]]:
+        """Runs of rows in the products' type. Each is valid until the next is asked for."""
+        if matrix.bits >= 16:
+            yield slice(0, matrix.rows), matrix.data.view(self._operand)[:, : matrix.size]
+            return
+        step = max(8, _WIDENED_VALUES // matrix.columns // 8 * 8)
+        for start in range(0, matrix.rows, step):
+            part = matrix._replace(data=matrix.data[start : start + step])
+            out = self._runtime.xp.empty((part.rows, part.columns), self._operand)
+            self._launch("widen", 4 * self._runtime.multiprocessors, (part.fields, out), matrix.bits)
+            yield slice(start, start + part.rows), out[:, : matrix.size]
+
+    def _launch(self, name: str, blocks: int, arguments: tuple[object, ...], bits: int = 0) -> None:
+        self._runtime.launch(Launch(f"prefill.{name}", bits or self._bits, blocks, self._threads, arguments))

@@ -1,0 +1,186 @@
+"""All that castref asks of CuPy and the driver: memory, launches and graphs."""
+
+import ctypes
+import functools
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from castref_engine.errors import CastrefError
+from castref_gpu.cublas import Cublas
+from castref_gpu.launch import Array, Launch, source
+
+_INSTALL = "`pip install 'castref[cuda12]'`, or `castref[cuda13]` for a CUDA 13 driver"
+_MAX_SHARED_OPT_IN = 97  # CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
+_PROGRAMMATIC_STREAM_SERIALIZATION = 6  # of CUlaunchAttributeID
+
+
+class _Attribute(ctypes.Structure):
+    _fields_ = (("id", ctypes.c_int64), ("value", ctypes.c_int * 16))
+
+
+class _LaunchConfig(ctypes.Structure):
+    _fields_ = (
+        ("sizes", ctypes.c_uint * 7),  # grid, block, shared memory
+        ("stream", ctypes.c_void_p),
+        ("attributes", ctypes.POINTER(_Attribute)),
+        ("count", ctypes.c_uint),
+    )
+
+
+class Runtime:
+    """The current CUDA device. Work goes to CuPy's current stream."""
+
+    max_threads = 1024
+
+    def __init__(self, cupy: Any) -> None:
+        self.xp, self.process = cupy, os.getpid()
+        device = cupy.cuda.Device()
+        self.name = cupy.cuda.runtime.getDeviceProperties(device.id)["name"].decode()
+        capability = int(device.compute_capability)
+        if capability < 80:
+            raise CastrefError(
+                f"the {self.name} has compute capability {capability / 10}, under 8.0; use --device cpu"
+            )
+        self.multiprocessors = device.attributes["MultiProcessorCount"]
+        self.l2_bytes = device.attributes["L2CacheSize"]
+        self.max_shared = cupy.cuda.runtime.deviceGetAttribute(_MAX_SHARED_OPT_IN, device.id) - 4096  # static
+        # Graphs can hold overlapping launches from CUDA 12.3 on.
+        self.overlap = capability >= 90 and cupy.cuda.runtime.driverGetVersion() >= 12030
+        self._driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        self._kernels: dict[tuple[str, int], Any] = {}
+
+    @functools.cached_property
+    def _cublas(self) -> Cublas:
+        return Cublas(self.xp)
+
+    def free_bytes(self) -> int:
+        self.xp.get_default_memory_pool().free_all_blocks()
+        return self.xp.cuda.runtime.memGetInfo()[0]
+
+    def pinned(self, words: int) -> np.ndarray:
+        """Host memory that kernels read and write in place."""
+        array = np.frombuffer(self.xp.cuda.alloc_pinned_memory(8 * words), np.int64, words)
+        array[:] = 0
+        return array
+
+    def download(self, array: Array) -> np.ndarray:
+        return array.get()
+
+    def synchronise(self) -> None:
+        self.xp.cuda.get_current_stream().synchronize()
+
+    def matmul(self, a: Array, b: Array, out: Array, add: bool = False) -> None:
+        """``out = a @ b``, or ``+=``; see `Cublas.matmul`."""
+        self._cublas.matmul(a, b, out, add)
+
+    def kernel(self, launch: Launch) -> Any:
+        key = launch.kernel, launch.bits
+        if key not in self._kernels:
+            file, name = launch.kernel.split(".")
+            kernel = self.xp.RawKernel(source(file, launch.bits), name, options=("--std=c++17",))
+            kernel.max_dynamic_shared_size_bytes = self.max_shared - max(0, kernel.shared_size_bytes - 4096)
+            self._kernels[key] = kernel
+        if launch.shared > self.max_shared:
+            raise CastrefError(
+                f"the model is too wide for the shared memory of the {self.name}; use --device cpu"
+            )
+        return self._kernels[key]
+
+    def launch(self, launch: Launch) -> None:
+        packed = launch.packed()
+        struct = np.frombuffer(packed, [("words", np.int64, (len(packed) // 8,))])
+        self.kernel(launch)((launch.blocks,), (launch.threads,), (struct,), shared_mem=launch.shared)
+
+    def _launch_overlapping(self, launch: Launch) -> None:
+        """CuPy passes no launch attributes, so this goes to the driver."""
+        attribute = _Attribute(_PROGRAMMATIC_STREAM_SERIALIZATION, (1,))
+        sizes = (launch.blocks, 1, 1, launch.threads, 1, 1, launch.shared)
+        config = _LaunchConfig(sizes, self.xp.cuda.get_current_stream().ptr, ctypes.pointer(attribute), 1)
+        function, arguments = (
+            ctypes.c_void_p(self.kernel(launch).kernel.ptr),
+            (ctypes.c_char_p * 1)(launch.packed()),
+        )
+        if status := self._driver.cuLaunchKernelEx(ctypes.byref(config), function, arguments, None):
+            raise RuntimeError(f"launching {launch.kernel} failed with CUDA error {status}")
+
+    def record(self, launches: Sequence[Launch]) -> Callable[[], None]:
+        """A function that replays the launches as one graph. Their kernels must call ``await_previous``."""
+        for launch in launches:
+            self.kernel(launch)
+
+        def run() -> None:
+            for launch in launches:
+                (self._launch_overlapping if self.overlap else self.launch)(launch)
+
+        return self.capture(run)
+
+    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
+        """A function that replays what ``work`` asks of the device. Arrays that it allocates stay reserved."""
+        cuda = self.xp.cuda
+        stream, pool = cuda.Stream(non_blocking=True), cuda.MemoryPool()
+        with stream, cuda.using_allocator(pool.malloc):
+            stream.begin_capture()
+            try:
+                work()
+            finally:
+                graph = stream.end_capture()
+        return functools.partial(_replay, graph, (work, pool))
+
+    def seconds(self, work: Callable[[], None]) -> float:
+        """How long the device takes over ``work``."""
+        start, stop = self.xp.cuda.Event(), self.xp.cuda.Event()
+        start.record()
+        work()
+        stop.record()
+        stop.synchronize()
+        return self.xp.cuda.get_elapsed_time(start, stop) / 1e3
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Turns what can go wrong with a working device into errors that say what to do."""
+        if os.getpid() != self.process:
+            raise CastrefError("CUDA does not survive a fork; load the model in a spawned process instead")
+        try:
+            yield
+        except self.xp.cuda.memory.OutOfMemoryError as error:
+            raise CastrefError(
+                f"the {self.name} is out of memory; use a shorter context or a smaller format"
+            ) from error
+
+
+def _replay(graph: Any, kept: object) -> None:
+    graph.launch()
+
+
+@functools.cache
+def cuda_runtime() -> Runtime:
+    """The runtime, once a kernel has been seen to compile; otherwise an error that says what is missing."""
+    try:
+        import cupy
+    except ImportError as error:
+        raise CastrefError(
+            f"CUDA needs CuPy, which cannot be imported ({_brief(error)}); run {_INSTALL}"
+        ) from None
+    try:
+        cupy.cuda.runtime.getDeviceCount()
+        runtime = Runtime(cupy)
+    except (RuntimeError, OSError) as error:
+        raise CastrefError(
+            f"CuPy finds no usable GPU ({_brief(error)}); install NVIDIA's driver, or use --device cpu"
+        ) from None
+    try:
+        runtime.kernel(Launch("measure.stamp", 32, 1, 32, ()))
+    except Exception as error:  # CuPy raises several types for a library or header that it cannot find
+        raise CastrefError(
+            f"CuPy cannot compile kernels ({_brief(error)}); NVRTC comes with {_INSTALL}"
+        ) from None
+    return runtime
+
+
+def _brief(error: Exception) -> str:
+    return next((line for line in str(error).splitlines() if line.strip("= ")), type(error).__name__)[:200]

@@ -1,0 +1,81 @@
+"""A stand-in for `castref_gpu.runtime.Runtime` that runs the same kernel source on the CPU."""
+
+import contextlib
+import ctypes
+import re
+import subprocess
+from pathlib import Path
+
+import numpy as np
+from ml_dtypes import bfloat16
+
+from castref_gpu.launch import source
+
+
+class ShimRuntime:
+    # Small, so that small tests still have several blocks, several warps and more than one wave.
+    name, multiprocessors, max_threads, l2_bytes = "CPU shim", 3, 64, 1 << 20
+    xp = np
+
+    def __init__(self, folder):
+        self._folder, self._libraries = folder, {}
+
+    def _library(self, file, bits):
+        if (file, bits) not in self._libraries:
+            code = re.sub(r"extern __shared__ .*", "", source(file, bits))
+            code += "".join(
+                f"EXPORT({name})\n" for name in re.findall(r"^KERNEL\(.*?\) (\w+)", code, re.MULTILINE)
+            )
+            out, header = self._folder / f"{file}{bits}.so", Path(__file__).parent / "gpu/shim.h"
+            flags = [
+                "-std=c++17",
+                "-O1",
+                "-fno-strict-aliasing",
+                "-D_XOPEN_SOURCE=700",
+                "-shared",
+                "-fPIC",
+                "-w",
+            ]
+            subprocess.run(
+                ["c++", *flags, "-include", header, "-x", "c++", "-", "-o", out],
+                input=code.encode(),
+                check=True,
+            )
+            self._libraries[file, bits] = ctypes.CDLL(str(out))
+        return self._libraries[file, bits]
+
+    def launch(self, launch):
+        file, name = launch.kernel.split(".")
+        packed, shape = launch.packed(), (ctypes.c_uint * 3)(launch.blocks, launch.threads, launch.shared)
+        size = getattr(self._library(file, launch.bits), f"launch_{name}")(packed, len(packed), shape)
+        assert size == len(packed), f"{launch.kernel} takes {size} bytes of arguments, not {len(packed)}"
+
+    def record(self, launches):
+        return lambda: [self.launch(launch) for launch in launches]
+
+    def capture(self, work):
+        return work
+
+    def matmul(self, a, b, out, add=False):
+        a, b = (x.view(bfloat16).astype(np.float32) if x.dtype == np.uint16 else x for x in (a, b))
+        out = out.view(bfloat16) if out.dtype == np.uint16 else out
+        out[...] = a @ b + (out if add else 0)
+
+    def seconds(self, work):
+        work()
+        return 0.0
+
+    def free_bytes(self):
+        return 1 << 30
+
+    def pinned(self, words):
+        return np.zeros(words, np.int64)
+
+    def download(self, array):
+        return array.copy()
+
+    def synchronise(self):
+        pass
+
+    def in_use(self):
+        return contextlib.nullcontext()

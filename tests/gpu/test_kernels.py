@@ -1,0 +1,125 @@
+"""The CUDA kernels against the oracle, through the CPU shim and, where there is one, on a GPU."""
+
+from functools import partial
+
+import decoder_cases
+import ffn_cases
+import numpy as np
+import pytest
+import tiny
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from castref.analysis import synthetic
+from castref.analysis.bench_ffn import synthetic_layers
+from castref_engine.checkpoint.formats import FORMATS
+from castref_engine.errors import CastrefError
+from castref_engine.sampling import Sampling
+from castref_gpu.decoder import CudaDecoder
+from castref_gpu.feedforward import CudaFeedForward
+
+every_format = pytest.mark.parametrize("dtype", FORMATS)
+fewer = settings(max_examples=settings().max_examples // 2)
+
+
+@every_format
+@fewer
+@given(data=st.data())
+def test_ffn_equals_the_oracle(runtime, dtype, data):
+    case = data.draw(ffn_cases.cases(dtype, rounds=False, max_tokens=2))
+    ffn_cases.check_equals_oracle(partial(CudaFeedForward, runtime=runtime), case)
+
+
+@every_format
+@fewer
+@given(data=st.data())
+def test_dead_weights_are_not_read(runtime, dtype, data):
+    case = data.draw(ffn_cases.cases(dtype, rounds=False, max_tokens=1, activations=ffn_cases.SPARSE))
+    ffn_cases.check_dead_weights_are_not_read(partial(CudaFeedForward, runtime=runtime), case)
+
+
+@every_format
+def test_ties_nan_and_all_live_or_dead(runtime, dtype):
+    ffn_cases.check_ties_and_extremes(partial(CudaFeedForward, runtime=runtime), dtype)
+
+
+@every_format
+@pytest.mark.parametrize("gate", ["standard", "lopa"])
+def test_rows_of_several_segments(runtime, dtype, gate):
+    """On a GPU also with enough units to fill every block."""
+    d_ff = 13 if runtime.xp is np else 3001
+    config = synthetic.with_gate(
+        tiny.config(d_model=4131, d_ff=d_ff, n_layers=1), gate, 9 if gate == "lopa" else None, None
+    )
+    case = ffn_cases.Case(
+        synthetic_layers(config, FORMATS[dtype], 0.5)[0], next(synthetic.inputs(config, 0.5)), False
+    )
+    layer = CudaFeedForward([case.weights], runtime)
+    ffn_cases.assert_matches(y := layer(case.x), case)
+    assert all(np.array_equal(y, layer(case.x)) for _ in range(3))
+
+
+@every_format
+@pytest.mark.parametrize("name", decoder_cases.CONFIGS)
+def test_decoder_matches_the_reference(runtime, name, dtype):
+    length = 9 if runtime.xp is np and (name, dtype) != ("silu-untied", "f32") else 260  # the shim is slow
+    decoder_cases.check_matches_reference(
+        partial(CudaDecoder, runtime=runtime), decoder_cases.CONFIGS[name], dtype, length, 5
+    )
+
+
+def test_prefill_goes_on_over_chunks(runtime, monkeypatch):
+    monkeypatch.setattr(CudaDecoder, "chunk", 4)
+    monkeypatch.setattr("castref_gpu.prefill._WIDENED_VALUES", 512)
+    decoder_cases.check_matches_reference(partial(CudaDecoder, runtime=runtime), tiny.config(), "int8", 11, 2)
+
+
+def test_each_sequence_of_a_batch_has_the_bits_of_its_run_alone(runtime):
+    decoder_cases.check_batch_equals_alone(
+        partial(CudaDecoder, runtime=runtime), tiny.config(), "bf16", [1, 7, 3]
+    )
+
+
+@pytest.mark.parametrize(
+    "sampling",
+    [
+        Sampling(0),
+        Sampling(1e-40),
+        Sampling(1.0),
+        Sampling(0.6, top_k=5),
+        Sampling(2.0, top_p=0.4),
+        Sampling(1.0, top_p=0.0),
+        Sampling(1.5, top_k=40, top_p=0.8, vocabulary=90),
+    ],
+)
+def test_the_device_samples_what_the_host_would(runtime, sampling):
+    decoder = CudaDecoder(
+        tiny.checkpoint(tiny.config(vocab_size=1333, n_layers=1, tied_embeddings=False)), runtime=runtime
+    )
+    sequence = decoder.new_sequence()
+    logits = decoder.decode([sequence], [3])[0]
+    for draw in (0.0, 0.13, 0.5, 0.77, 1 - 2**-53):
+        sequence.truncate(0)
+        assert decoder.sample(sequence, 3, sampling, draw) == sampling.choose(logits, draw)
+
+
+def test_nan_logits_are_an_error(runtime):
+    config = tiny.config(n_layers=1)
+    arrays = tiny.arrays(config)
+    arrays["embedding"][5, 0] = np.nan
+    decoder = CudaDecoder(tiny.Checkpoint(config, FORMATS["f32"], tiny.from_arrays(arrays)), runtime=runtime)
+    with pytest.raises(CastrefError, match="NaN"):
+        decoder.sample(decoder.new_sequence(), 1, Sampling(), 0.5)
+
+
+def test_stages_are_timed_without_changing_the_result(runtime):
+    decoder = CudaDecoder(tiny.checkpoint(tiny.config()), runtime=runtime)
+    plain, decoder.stage_seconds = decoder.decode([decoder.new_sequence()], [1]), {}
+    assert np.array_equal(plain, decoder.decode([decoder.new_sequence()], [1]))
+    assert {"qkv", "attention", "ffn", "head", "sampling"} < set(decoder.stage_seconds)
+
+
+def test_a_model_too_large_for_the_card_is_refused(runtime, monkeypatch):
+    monkeypatch.setattr(runtime, "free_bytes", lambda: 10**8)
+    with pytest.raises(CastrefError, match=r"0\.1 GB free; convert it to int8"):
+        CudaDecoder(tiny.checkpoint(tiny.config()), runtime=runtime)

@@ -1,0 +1,90 @@
+"""The trainer's CUDA operations against its NumPy ones."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import tiny
+
+from castref.train.cuda_ops import CudaOps
+from castref.train.losses import CrossEntropy, Divergence, GateL1, ResidualMatch
+from castref.train.ops import AdamStep, Ops
+from castref.train.optimisers import OPTIMISERS
+from castref.train.recipes import Recipe
+from castref.train.trainer import Plan, Trainer
+from castref_engine.checkpoint.formats import INT4, INT8, Matrix
+
+WINDOWS = np.random.default_rng(0).integers(67, size=(2, 10))
+
+
+def relative(found, expected):
+    return np.linalg.norm(found - expected) / np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"activation": "silu", "tied_embeddings": False},
+        {"activation": "gelu", "up_activation": "gelu_tanh"},
+        {"activation": "rs+", "gate_rank": 7, "up_activation": "silu"},
+    ],
+)
+def test_every_gradient_matches_numpy(runtime, changes):
+    config, results = tiny.config(**changes), []
+    for ops in (CudaOps(runtime), Ops(np.float64)):
+        student, teacher = (tiny.network(tiny.checkpoint(config, seed=seed), ops) for seed in (0, 1))
+        gradient = student.parameters.views(ops.xp.zeros_like(student.parameters.values))
+        losses = [CrossEntropy(), Divergence(), ResidualMatch(), GateL1(0.5 * (config.activation == "rs+"))]
+        value, _ = student.add_gradient(ops.xp.asarray(WINDOWS), losses, gradient, teacher)
+        results.append({"loss": float(value)} | {name: ops.to_host(view) for name, view in gradient.items()})
+    for name, expected in results[1].items():  # bf16 keeps 8 bits, and may flip a gate near zero
+        assert relative(results[0][name], expected) < (0.1 if config.activation == "rs+" else 0.04), name
+
+
+@pytest.mark.parametrize("name", OPTIMISERS)
+def test_updates_match_numpy(runtime, name):
+    changes = []
+    for ops in (CudaOps(runtime), Ops(np.float64)):
+        parameters, random = (
+            tiny.network(tiny.checkpoint(tiny.config()), ops).parameters,
+            np.random.default_rng(0),
+        )
+        start, optimiser = parameters.values.copy(), OPTIMISERS[name](parameters, len(parameters.values))
+        for step in (1, 2, 3):
+            optimiser.update(
+                ops.xp.asarray(random.standard_normal(len(start)), ops.dtype), AdamStep(0.01, 0.3, step, 0.1)
+            )
+        changes.append(ops.to_host(parameters.values - start))
+    assert relative(*changes) < (1e-4 if name == "adamw" else 0.03)
+
+
+@pytest.mark.parametrize("share", [0.0, 0.3, 0.6, 0.9, 0.999])
+def test_quantile_leaves_that_share_dead(runtime, share):
+    values = np.random.default_rng(0).standard_normal(50_001).astype(np.float32)
+    threshold = float(CudaOps(runtime).quantile(runtime.xp.asarray(values), share))
+    assert threshold >= 0
+    assert np.mean(values <= threshold) == pytest.approx(max(share, np.mean(values <= 0)), abs=3e-4)
+
+
+@pytest.mark.parametrize("format", [INT8, INT4])
+def test_quantised_weights_are_those_of_the_file(runtime, format):
+    ops, values = CudaOps(runtime), np.random.default_rng(0).standard_normal((9, 77)).astype(np.float32)
+    out = ops.xp.empty(values.shape, ops.operand_dtype)
+    ops.quantise(ops.xp.asarray(values), format, out)
+    np.testing.assert_allclose(
+        ops.to_host(ops.wide(out)), Matrix.encode(values, format).decode(), 2**-8, equal_nan=False
+    )
+
+
+@pytest.mark.parametrize("recipe", ["distill", "paper"])
+def test_replayed_steps_follow_numpy_and_repeat_exactly(runtime, recipe):
+    def losses(ops):
+        source = tiny.checkpoint(tiny.config(activation="silu", n_layers=1))
+        student = tiny.network(replace(source, config=replace(source.config, activation="rs+")), ops)
+        plan = Plan(steps=4, windows=2, length=39, micro_windows=1, rate=1e-3, sparsity=0.8, l1=0.5)
+        trainer = Trainer(student, tiny.network(source, ops), Recipe.named(recipe), plan)
+        return [trainer.step(np.tile(WINDOWS + step, 4).cumsum(axis=1) % 67).loss for step in range(4)]
+
+    found = losses(CudaOps(runtime))
+    assert found == pytest.approx(losses(Ops()), rel=0.05)
+    assert found == losses(CudaOps(runtime))
