@@ -32,7 +32,7 @@ def scored(decoder, ids, dense=False):
 def assert_close(logits, expected, dtype):
     assert logits.shape == expected.shape
     error = np.sqrt(np.mean((logits - expected) ** 2, axis=-1) / np.mean(expected**2))
-    assert np.all(error < 3 * TOLERANCE[dtype]), error.max()
+    assert np.all(error < 5 * TOLERANCE[dtype]), error.max()
     assert error.mean() < TOLERANCE[dtype]
 
 

@@ -10,40 +10,34 @@ from castref_gpu.weights import DeviceFeedForward, DeviceMatrix, Input, buffer
 
 THREADS = 512
 _SEGMENT_BYTES = 1024  # of a row, as in matvec.cuh
-_L2_SHARE = 0.4  # that all blocks' prefetches of one matrix may fill
-TUNE = {"per_sm": 1, "pad": 0, "l2": 0.4, "project_per_sm": 1, "project_l2": 0.4}
+TUNE = dict(per_sm=1, threads=512, pad=0, gate=0.1, up=0.3, down=0.3, rolling=0, old=0, project=0.15, dthreads=512)
 
 
-def _blocks(runtime: Runtime, rows: int, per_sm: int) -> tuple[int, int, int]:
+def _blocks(runtime: Runtime, rows: int, per_sm: int, threads: int) -> tuple[int, int, int]:
     """Blocks, their threads, and the most rows in one. Blocks come in whole waves, so all end together."""
-    threads = min(THREADS, runtime.max_threads)
+    threads = min(threads, runtime.max_threads)
     wave = runtime.multiprocessors * per_sm
-    blocks = min(wave * -(-rows // (wave * threads)), -(-rows // 4))
+    blocks = wave * -(-rows // (wave * threads))
     return blocks, threads, -(-rows // blocks)
 
 
-def _partial_floats(matrix: DeviceMatrix, rows: int) -> int:
-    return rows * -(-matrix.columns * matrix.bits // (8 * _SEGMENT_BYTES))
+def _segments(matrix: DeviceMatrix) -> int:
+    return -(-matrix.columns * matrix.bits // (8 * _SEGMENT_BYTES))
+
+
+def _staged_floats(matrix: DeviceMatrix) -> int:
+    return _segments(matrix) * 8 * _SEGMENT_BYTES // matrix.bits + 32
 
 
 def _ahead(runtime: Runtime, blocks: int, share: float) -> int:
     return int(runtime.l2_bytes * share / blocks) // 16 * 16
 
 
-def projection(
-    runtime: Runtime, stage: str, x: Input, matrix: DeviceMatrix, out: Array, add: bool = False
-) -> Launch:
-    blocks, threads, rows = _blocks(runtime, matrix.rows, TUNE["project_per_sm"])
-    arguments = (x, matrix.fields, out, add, _ahead(runtime, blocks, TUNE["project_l2"]))
-    return Launch(
-        "project.project",
-        matrix.bits,
-        blocks,
-        threads,
-        arguments,
-        4 * (matrix.columns + _partial_floats(matrix, rows)),
-        stage,
-    )
+def projection(runtime: Runtime, stage: str, x: Input, matrix: DeviceMatrix, out: Array, add: bool = False) -> Launch:
+    blocks, threads, rows = _blocks(runtime, matrix.rows, 1, THREADS)
+    arguments = (x, matrix.fields, out, add, rows, _ahead(runtime, blocks, TUNE["project"]), TUNE["rolling"])
+    shared = 4 * (_staged_floats(matrix) + rows * _segments(matrix))
+    return Launch("project.project", matrix.bits, blocks, threads, arguments, shared, stage)
 
 
 class FeedForwardLauncher:
@@ -51,37 +45,32 @@ class FeedForwardLauncher:
 
     def __init__(self, runtime: Runtime, like: DeviceFeedForward) -> None:
         self._runtime = runtime
-        self._blocks, self._threads, self._rows = _blocks(runtime, like.up.rows, TUNE["per_sm"])
-        self._partials, self._latent = (
-            buffer(runtime, self._blocks, like.up.size),
-            buffer(runtime, 1, like.gate.size),
-        )
+        self._blocks, self._threads, self._rows = _blocks(runtime, like.up.rows, TUNE["per_sm"], TUNE["threads"])
+        self._hidden, self._live = (buffer(runtime, 1, like.up.rows, dtype) for dtype in (np.float32, np.uint8))
+        self._partials, self._latent = buffer(runtime, self._blocks, like.up.size), buffer(runtime, 1, like.gate.size)
         self.counts = runtime.xp.zeros(3, np.uint64)  # zeros of the gates, rows of up read, rows of down read
 
     def launches(self, layer: DeviceFeedForward, x: Input, add_to: Array, dense: bool) -> list[Launch]:
-        runtime, gate, up = self._runtime, layer.gate, layer.up
+        runtime, gate, up, skip = self._runtime, layer.gate, layer.up, layer.can_skip and not dense
         first, latent = [], Input(None, None, 0)
         if layer.gate_v is not None:
             first = [projection(runtime, "ffn", x, layer.gate_v, self._latent)]
             latent = Input(self._latent, layer.gate_gain, gate.size, LOPA_EPS)
-        floats = up.columns + len(first) * gate.columns + 2 * self._threads
-        floats += max(_partial_floats(gate, self._rows), _partial_floats(up, self._rows))
+        floats = _staged_floats(up) + len(first) * _staged_floats(gate) + 2 * self._threads
+        floats += self._rows * max(_segments(gate), _segments(up))
         weights = (gate.fields, up.fields, layer.down.fields, layer.threshold)
-        options = (layer.activations, _ahead(runtime, self._blocks, TUNE["l2"]), layer.can_skip and not dense)
-        arguments = (x, latent, weights, self._partials, self.counts, options)
-        sums = (self._partials, self._blocks, up.columns, add_to, up.size)
+        ahead = tuple(_ahead(runtime, self._blocks, TUNE[key] * (skip or key == "gate")) for key in ("gate", "up", "down"))
+        options = (layer.activations, skip, self._rows, ahead, TUNE["rolling"], self._partials if TUNE["old"] else None)
+        arguments = (x, latent, weights, self._hidden, self._live, self.counts, options)
+        blocks, threads = max(up.columns // 32, runtime.multiprocessors), min(TUNE["dthreads"], runtime.max_threads)
+        down = (layer.down.fields, self._hidden, self._live, add_to, up.size, skip)
+        last = Launch("ffn.down", up.bits, blocks, threads, down, 2 * min(up.rows, 32 * threads), "ffn")
+        if TUNE["old"]:
+            last = Launch("ffn.add_partials", up.bits, blocks, threads, (self._partials, self._blocks, up.columns, add_to, up.size))
         return [
             *first,
-            Launch(
-                "ffn.feed_forward",
-                up.bits,
-                self._blocks,
-                self._threads,
-                arguments,
-                max(4 * floats, TUNE["pad"]),
-                "ffn",
-            ),
-            Launch("ffn.add_partials", up.bits, up.columns // 32, self._threads, sums, 0, "ffn"),
+            Launch("ffn.gate_and_up", up.bits, self._blocks, self._threads, arguments, max(4 * floats, TUNE["pad"]), "ffn"),
+            last,
         ]
 
 

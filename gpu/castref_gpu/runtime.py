@@ -48,7 +48,7 @@ class Runtime:
             )
         self.multiprocessors = device.attributes["MultiProcessorCount"]
         self.l2_bytes = device.attributes["L2CacheSize"]
-        self.max_shared = cupy.cuda.runtime.deviceGetAttribute(_MAX_SHARED_OPT_IN, device.id) - 4096  # static
+        self.max_shared = cupy.cuda.runtime.deviceGetAttribute(_MAX_SHARED_OPT_IN, device.id) - 8192  # static
         # Graphs can hold overlapping launches from CUDA 12.3 on.
         self.overlap = capability >= 90 and cupy.cuda.runtime.driverGetVersion() >= 12030
         self._driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
@@ -83,7 +83,7 @@ class Runtime:
         if key not in self._kernels:
             file, name = launch.kernel.split(".")
             kernel = self.xp.RawKernel(source(file, launch.bits), name, options=("--std=c++17",))
-            kernel.max_dynamic_shared_size_bytes = self.max_shared - max(0, kernel.shared_size_bytes - 4096)
+            kernel.max_dynamic_shared_size_bytes = self.max_shared
             self._kernels[key] = kernel
         if launch.shared > self.max_shared:
             raise CastrefError(

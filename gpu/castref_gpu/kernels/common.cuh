@@ -7,6 +7,7 @@ typedef unsigned long long u64;
 typedef unsigned int u32;
 typedef unsigned short bf16;
 
+#define INT alignas(8) int  // a field that fits 32 bits, whose arithmetic is much cheaper
 #define INLINE __device__ __forceinline__
 #define KERNEL(threads, blocks) extern "C" __global__ void __launch_bounds__(threads, blocks)
 #define LANE (int(threadIdx.x) & 31)
@@ -37,9 +38,11 @@ INLINE void await_previous() {
 // A whole warp calls this to have a range fetched into L2. Both ends are multiples of 16 bytes.
 INLINE void prefetch(const char* start, int bytes) {
 #if __CUDA_ARCH__ >= 900
+#pragma unroll 1
     for (int at = LANE * 4096; at < bytes; at += 32 * 4096)
         asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start + at), "r"(min(bytes - at, 4096)));
 #elif defined(__CUDA_ARCH__)
+#pragma unroll 1
     for (int at = LANE * 128; at < bytes; at += 32 * 128) asm volatile("prefetch.global.L2 [%0];" ::"l"(start + at));
 #endif
 }
@@ -54,9 +57,11 @@ INLINE void store(bf16* place, float value) {  // to nearest, ties to even
 
 struct Sum {
     template <class T> INLINE T operator()(T a, T b) const { return a + b; }
+    template <class T> INLINE T neutral(T) const { return 0; }
 };
 struct Max {
     template <class T> INLINE T operator()(T a, T b) const { return a < b ? b : a; }
+    template <class T> INLINE T neutral(T member) const { return member; }
 };
 
 template <class T, class Op> INLINE T warp_reduce(T value, Op op) {
@@ -70,8 +75,7 @@ template <class T, class Op> INLINE T block_reduce(T value, Op op) {
     value = warp_reduce(value, op);
     if (LANE == 0) of_warp[WARP] = value;
     __syncthreads();
-    value = of_warp[0];
-    for (int warp = 1; warp < WARPS; warp++) value = op(value, of_warp[warp]);
+    value = warp_reduce(LANE < WARPS ? of_warp[LANE] : op.neutral(value), op);
     __syncthreads();
     return value;
 }
@@ -83,7 +87,7 @@ INLINE float activate(int kind, float g, float threshold) {
     if (kind >= RELU && g <= threshold) return 0;
     if (kind == IDENTITY || kind == RELU) return g;
     if (kind == GELU) return 0.5f * g * erfcf(g * -0.70710678f);
-    return g / (1 + expf(kind == GELU_TANH ? -1.59576912f * g * (1 + 0.044715f * g * g) : -g));
+    return __fdividef(g, 1 + __expf(kind == GELU_TANH ? -1.59576912f * g * (1 + 0.044715f * g * g) : -g));
 }
 
 // What the host asks of one run. `begin` copies it to the device, so that a graph can be replayed for any sequence.

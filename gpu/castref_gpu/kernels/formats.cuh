@@ -8,10 +8,20 @@ constexpr bool SCALED = BITS <= 8;
 
 struct Matrix {
     const char* data;
-    i64 stride, rows, columns;  // stride in bytes; columns filled up with zeros to a multiple of 32
+    INT stride, rows, columns;  // stride in bytes; columns filled up with zeros to a multiple of 32
 
-    INLINE const char* row(int index) const { return data + index * stride; }
+    INLINE const char* row(int index) const { return data + u64(u32(index)) * u32(stride); }
 };
+
+// (word & mask) | bits as one instruction. Given two constants, the compiler would use two.
+INLINE u32 mask_and_set(u32 word, u32 mask, u32 bits) {
+#ifdef __CUDA_ARCH__
+    asm("lop3.b32 %0, %0, %1, %2, 0xEA;" : "+r"(word) : "r"(mask), "r"(bits));
+    return word;
+#else
+    return (word & mask) | bits;
+#endif
+}
 
 // Consecutive weights of a row, as one load. Loading and using are apart so that many loads can be in flight.
 template <int WORDS> struct Packet {
@@ -20,7 +30,7 @@ template <int WORDS> struct Packet {
     bf16 scale_bits;
 
     // Weights are read once a token, so they are marked as the first to leave the cache.
-    INLINE void load(const char* row, int columns, int index) {
+    INLINE void load(const char* row, u32 columns, u32 index) {
         if constexpr (WORDS == 4) {
             uint4 v = __ldcs((const uint4*)row + index);
             words[0] = v.x, words[1] = v.y, words[2] = v.z, words[3] = v.w;
@@ -33,6 +43,21 @@ template <int WORDS> struct Packet {
         if (SCALED) scale_bits = __ldcs((const bf16*)(row + columns / PER_WORD * 4) + index / (32 / VALUES));
     }
 
+    // For a piece of a line that other blocks read the rest of: the whole line is fetched, and stays.
+    INLINE void load_shared_line(const char* row, u32 columns, u32 index) {
+#ifdef __CUDA_ARCH__
+        const u32* at = (const u32*)row + index * WORDS;
+        if constexpr (WORDS == 4)
+            asm("ld.global.nc.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "l"(at));
+        else if constexpr (WORDS == 2) asm("ld.global.nc.L2::256B.v2.u32 {%0, %1}, [%2];" : "=r"(words[0]), "=r"(words[1]) : "l"(at));
+        else asm("ld.global.nc.L2::256B.u32 %0, [%1];" : "=r"(words[0]) : "l"(at));
+        if (SCALED) scale_bits = __ldg((const bf16*)(row + columns / PER_WORD * 4) + index / (32 / VALUES));
+#else
+        load(row, columns, index);
+#endif
+    }
+
     INLINE float scale() const { return SCALED ? to_float(scale_bits) : 1; }
 
     // Weight i before its scale.
@@ -42,7 +67,7 @@ template <int WORDS> struct Packet {
         if constexpr (SCALED) {
             // Integer-to-float conversion is slow. Under this exponent the code's lowest bit is worth one.
             if (shift >= 16) word >>= 16, shift -= 16;
-            u32 raised = (word & (~0u >> (32 - BITS)) << shift) | (150 - shift) << 23;
+            u32 raised = mask_and_set(word, ~0u >> (32 - BITS) << shift, (150 - shift) << 23);
             return __uint_as_float(raised) - float((1 << (23 - shift)) + (1 << (BITS - 1)));
         }
         return __uint_as_float(BITS == 32 ? word : shift ? word & 0xFFFF0000u : word << 16);
