@@ -14,7 +14,7 @@ from castref_gpu.launch import source
 
 class ShimRuntime:
     # Small, so that small tests still have several blocks, several warps and more than one wave.
-    name, multiprocessors, max_threads, l2_bytes = "CPU shim", 3, 64, 1 << 20
+    name, multiprocessors, max_threads, max_shared, overlap = "CPU shim", 3, 64, 40_000, True
     xp = np
 
     def __init__(self, folder):

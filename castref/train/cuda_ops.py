@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 
 from castref.train.activations import Array
-from castref.train.ops import AdamStep, Ops
+from castref.train.ops import BINS, FIRST_BIN, AdamStep, Ops
 from castref_engine.checkpoint.formats import GroupedFormat
 from castref_engine.config import ModelConfig, activation_codes
 from castref_engine.memory import round_up
+from castref_gpu.feedforward import add_partials
 from castref_gpu.launch import Launch
 from castref_gpu.runtime import Runtime
 
 _BF16 = np.uint16
-_HISTOGRAM_BINS = 4096  # as in train_layers.cu
 
 
 class CudaOps(Ops):
@@ -87,8 +87,7 @@ class CudaOps(Ops):
         parts = self.xp.empty((blocks, stride := round_up(size, 32)), np.float32)
         arguments = (d_y, x, gain, rows, size, float(eps), d_x, parts, stride)
         self._run("train_layers.rms_norm_backward", blocks, *arguments, shared=4 * size)
-        threads = min(512, self._runtime.max_threads)
-        self._run("ffn.add_partials", stride // 32, parts, blocks, stride, d_gain, size, threads=threads)
+        self._runtime.launch(add_partials(self._runtime, parts, d_gain, size))
 
     def _move_heads(
         self,
@@ -193,12 +192,23 @@ class CudaOps(Ops):
         )
         return d_g, d_u
 
-    def quantile(self, values: Array, share: Array) -> Array:
-        out, histogram = self.xp.empty((), np.float32), self.xp.zeros(_HISTOGRAM_BINS, np.uint32)
-        arguments = (values, values.size, histogram, self.xp.asarray(share, np.float32), out)
-        self._run("train_layers.fill_histogram", self._wave, *arguments, shared=histogram.nbytes)
-        self._run("train_layers.pick_quantile", 1, *arguments, shared=4 * self._threads)
-        return out
+    def add_unit_costs(self, config: ModelConfig, d_hidden: Array, u: Array, costs: Array) -> None:
+        parts = self.xp.empty((min(len(u), self._wave), round_up(config.d_ff, 32)), np.float32)
+        second = activation_codes(config.activation, config.up_activation)[1]
+        self._run("train_layers.unit_costs", len(parts), d_hidden, u, u.shape, second, parts, parts.shape[1])
+        self._runtime.launch(add_partials(self._runtime, parts, costs, config.d_ff))
+
+    def count_scores(self, config: ModelConfig, g: Array, weights: Array, histogram: Array) -> None:
+        arguments = (
+            g,
+            weights,
+            g.shape,
+            activation_codes(config.activation, None)[0],
+            FIRST_BIN,
+            BINS,
+            histogram,
+        )
+        self._run("train_layers.count_scores", min(len(g), self._wave), *arguments, shared=4 * BINS)
 
     def _row_loss(self, kernel: str, x: Array, *arguments: Any, threads: int = 0) -> tuple[Array, Array]:
         values, gradient = self.xp.empty(len(x), np.float32), self.xp.empty_like(x)
@@ -230,6 +240,19 @@ class CudaOps(Ops):
         corrected = (step.rate / (1 - step.beta1**step.step), 1 / (1 - step.beta2**step.step))
         arguments = (values, gradient, mean, square, len(values), *map(float, numbers + corrected))
         self._run("train_updates.adamw", self._blocks_for(len(values)), *arguments)
+
+    def nesterov(self, gradient: Array, momentum: Array, step: AdamStep) -> None:
+        arguments = (gradient, momentum, len(gradient), float(step.gradient_scale), float(step.beta1))
+        self._run("train_updates.nesterov", self._blocks_for(len(gradient)), *arguments)
+
+    def blend(self, stack: Array, scale: Array, diagonal: float = 0.0) -> Array:
+        out, scales = (
+            self.xp.empty(stack.shape, _BF16),
+            (None, float(scale)) if np.isscalar(scale) else (scale, 0.0),
+        )
+        arguments = (stack, stack.strides[0] // 4, stack.shape, scales, float(diagonal), out)
+        self._run("train_updates.blend", self._blocks_for(32 * stack.shape[0] * stack.shape[1]), *arguments)
+        return out
 
     def quantise(self, matrix: Array, format: GroupedFormat, out: Array) -> None:
         if format.name not in self._extremes:

@@ -82,13 +82,12 @@ def feed_forward_backward(
     saved: FeedForwardPass,
     d_x: Array,
     d_gated: Array | None,
-) -> None:
-    """Turns ``d_x`` from the gradient for the block's output into that for its input, in place."""
+) -> Array:
+    """Changes ``d_x`` in place as `attention_backward` does, and returns the gradient for ``hidden``."""
     d_y = ops.operand(d_x)
     ops.matmul(saved.hidden.T, d_y, d_w["down"])
-    d_g, d_u = ops.gate_backward(
-        config, ops.matmul(d_y, w["down"].T), saved.g, saved.u, saved.threshold, d_gated
-    )
+    d_hidden = ops.matmul(d_y, w["down"].T)
+    d_g, d_u = ops.gate_backward(config, d_hidden, saved.g, saved.u, saved.threshold, d_gated)
     ops.matmul(d_u.T, saved.normed, d_w["up"])
     d_normed = ops.matmul(d_u, w["up"])
     if saved.latent is None:
@@ -107,3 +106,4 @@ def feed_forward_backward(
         ops.matmul(d_raw.T, saved.normed, d_w["gate_v"])
         ops.matmul(d_raw, w["gate_v"], d_normed)
     ops.rms_norm_backward(d_normed, saved.x, w["ffn_norm"], config.norm_eps, d_w["ffn_norm"], d_x)
+    return d_hidden

@@ -69,12 +69,14 @@ class Network:
         gradient: Views,
         teacher: "Network | None" = None,
         rule: ThresholdRule | None = None,
+        costs: Array | None = None,
         *,
         recompute: bool = False,
     ) -> tuple[Array, Pass]:
         """Add to ``gradient`` that of the loss summed over (B, T + 1) windows, and return that sum.
 
         With ``recompute``, each layer runs forward again instead of being kept, which saves memory.
+        ``costs``, (layers, H), is added to as in `Ops.add_unit_costs`.
         """
         ops, config, count = self.ops, self.config, self.config.n_layers
         tokens, length = windows[:, :-1], windows.shape[1] - 1
@@ -99,7 +101,9 @@ class Network:
             if penalised:
                 gated = activate(config.activation, ffn.g, ffn.threshold)
                 d_gated = _add_terms((loss.on_gate(ops, layer, count, gated) for loss in losses), values)
-            layers.feed_forward_backward(ops, config, w, d_w, ffn, d_x, d_gated)
+            d_hidden = layers.feed_forward_backward(ops, config, w, d_w, ffn, d_x, d_gated)
+            if costs is not None:
+                ops.add_unit_costs(config, d_hidden, ffn.u, costs[layer])
             layers.attention_backward(ops, config, w, d_w, attention, d_x, self.rotations(length))
         if "embedding" in gradient:
             ops.xp.add.at(gradient["embedding"], tokens.ravel(), d_x)

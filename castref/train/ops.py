@@ -15,6 +15,10 @@ from castref_engine.checkpoint.formats import GroupedFormat, Matrix
 from castref_engine.config import ModelConfig
 
 
+# The leading 16 bits of a positive float32 are its bin: 128 to an octave, from 2^-20 to 2^12.
+BINS, FIRST_BIN = 4096, (127 - 20) << 7
+
+
 class AdamStep(NamedTuple):
     rate: float
     gradient_scale: float  # turns the summed gradient into the clipped mean
@@ -120,10 +124,16 @@ class Ops:
         d_g = d_hidden * u if d_gated is None else d_hidden * u + d_gated
         return d_g * slope(config.activation, g, threshold), d_u
 
-    def quantile(self, values: Array, share: Array) -> Array:
-        """The least of the values that ``share`` of them do not exceed, or 0 if that is more."""
-        place = max(math.ceil(float(share) * values.size) - 1, 0)
-        return np.maximum(self.xp.partition(values.ravel(), place)[place], 0) * (share > 0)
+    def add_unit_costs(self, config: ModelConfig, d_hidden: Array, u: Array, costs: Array) -> None:
+        """Add, for each unit, the squares of the gradient for its ``A(g)``, whether it was live or dead."""
+        d_gated = d_hidden * (u if config.up_activation is None else activate(config.up_activation, u))
+        costs += np.einsum("ij,ij->j", d_gated, d_gated)
+
+    def count_scores(self, config: ModelConfig, g: Array, weights: Array, histogram: Array) -> None:
+        """Count the positive values of ``A(g) * weights``, with no threshold, into logarithmic bins."""
+        scores = (activate(config.activation, g) * weights).astype(np.float32, copy=False)
+        bins = np.clip((scores[scores > 0].view(np.int32) >> 16) - FIRST_BIN, 0, BINS - 1)
+        histogram += np.bincount(bins, minlength=BINS)
 
     def cross_entropy(self, logits: Array, targets: Array) -> tuple[Array, Array]:
         """The summed loss, and its gradient for the logits."""
@@ -152,13 +162,18 @@ class Ops:
         """Write the weights that the format would store for these."""
         out[...] = self.xp.asarray(Matrix.encode(self.to_host(matrix), format).decode())
 
-    def nesterov(self, gradient: Array, momentum: Array, step: AdamStep) -> Array:
-        """Update the momentum in place, and return the direction to move against."""
-        scaled = gradient * step.gradient_scale
-        momentum *= step.beta1
-        momentum += scaled
-        scaled += step.beta1 * momentum
-        return scaled
+    def nesterov(self, gradient: Array, momentum: Array, step: AdamStep) -> None:
+        """Update a flat momentum, and replace the gradient with the direction to move against."""
+        for g, m in zip(_blocks(gradient), _blocks(momentum), strict=True):
+            g *= step.gradient_scale
+            m *= step.beta1
+            m += g
+            g += step.beta1 * m
+
+    def blend(self, stack: Array, scale: Array, diagonal: float = 0.0) -> Array:
+        """``scale * matrix + diagonal * I`` for a stack, ready for a product. Each may have its own scale."""
+        out = stack * (scale if np.isscalar(scale) else scale[:, None, None])
+        return out + diagonal * self.xp.eye(stack.shape[1], dtype=self.dtype) if diagonal else out
 
     def adamw(self, values: Array, gradient: Array, mean: Array, square: Array, step: AdamStep) -> None:
         """Update flat ``values`` and both moments in place."""

@@ -58,29 +58,26 @@ class Muon(AdamW):
 
     def _update_matrices(self, gradient: Array, step: AdamStep) -> None:
         p = self._parameters
-        for stacks in zip(*map(p.stacks, (p.values, gradient, self.state["mean"])), strict=True):
-            count = max(1, _STACK_VALUES // stacks[0][0].size) if p.ops.device == "cuda" else 1
-            for start in range(0, len(stacks[0]), count):
-                values, change, momentum = (stack[start : start + count] for stack in stacks)
-                change = p.ops.nesterov(change, momentum, step)
-                size = step.rate * _UPDATE_RMS * math.sqrt(max(values.shape[1:]))
-                if step.decay:
-                    values *= 1 - step.rate * step.decay
-                orthogonalise(p.ops, change, -size, values)
+        p.ops.nesterov(gradient[: p.matrices_end], self.state["mean"][: p.matrices_end], step)
+        if step.decay:
+            p.values[: p.matrices_end] *= 1 - step.rate * step.decay
+        for values, change in zip(p.stacks(p.values), p.stacks(gradient), strict=True):
+            count = max(1, _STACK_VALUES // values[0].size) if p.ops.device == "cuda" else 1
+            size = step.rate * _UPDATE_RMS * math.sqrt(max(values.shape[1:]))
+            for start in range(0, len(values), count):
+                orthogonalise(p.ops, change[start : start + count], -size, values[start : start + count])
 
 
 def orthogonalise(ops: Ops, stack: Array, scale: float, add_to: Array) -> None:
     """Add ``scale`` times about U V' to ``add_to``, for each U S V' of a stack, by Newton-Schulz rounds."""
     (a, b, c), tall = _QUINTIC, stack.shape[1] >= stack.shape[2]
-    norms = np.sqrt(ops.square_sums(stack.reshape(len(stack), -1))).astype(ops.dtype)
-    x, identity = (
-        ops.operand(stack / (norms[:, None, None] + 1e-30)),
-        ops.xp.eye(min(stack.shape[1:]), dtype=ops.dtype),
+    x = ops.blend(
+        stack, (1 / np.sqrt(ops.square_sums(stack.reshape(len(stack), -1)) + 1e-40)).astype(ops.dtype)
     )
     for round_ in range(1, _ROUNDS + 1):
         gram = ops.matmul(x.swapaxes(1, 2), x) if tall else ops.matmul(x, x.swapaxes(1, 2))
-        factor = ops.matmul(ops.operand(gram), ops.operand(c * gram + b * identity))
-        factor = ops.operand((factor + a * identity) * (scale if round_ == _ROUNDS else 1))
+        last = scale if round_ == _ROUNDS else 1.0
+        factor = ops.blend(ops.matmul(ops.operand(gram), ops.blend(gram, c, b)), last, a * last)
         pair = (x, factor) if tall else (factor, x)
         x = ops.matmul(*pair, add_to) if round_ == _ROUNDS else ops.matmul_operand(*pair)
 

@@ -1,7 +1,6 @@
 """One optimiser step of a recipe, and the state that steps carry."""
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,10 +8,11 @@ import numpy as np
 
 from castref.train.activations import Array
 from castref.train.losses import GateL1
-from castref.train.network import Network, ThresholdRule
+from castref.train.network import Network
 from castref.train.ops import AdamStep
 from castref.train.optimisers import OPTIMISERS
 from castref.train.recipes import Recipe
+from castref.train.thresholds import SharedBudget
 from castref_engine.errors import CastrefError
 
 _MAX_GRADIENT_NORM = 1.0
@@ -55,28 +55,31 @@ class Trainer:
         self.whole = True  # false while the state is partly of one step and partly of the next
 
         # What changes from step to step is kept in arrays, so that a device can replay the pass.
-        self._target, self._l1 = (student.ops.xp.zeros((), student.ops.dtype) for _ in range(2))
+        self._l1 = student.ops.xp.zeros((), student.ops.dtype)
         self._losses = (*recipe.losses, GateL1(self._l1)) if recipe.control == "l1" else recipe.losses
-        self._rule = quantile_rule(student, self._target) if recipe.control == "threshold" else None
+        self.budget = SharedBudget(student) if recipe.control == "threshold" else None
         built_in = all(type(loss).__module__ == GateL1.__module__ for loss in recipe.losses)
         self._pass = student.ops.repeatable(self._add_gradient) if built_in else self._add_gradient
 
     def _add_gradient(self, windows: Array) -> tuple[Array, Array]:
         """Returns the summed loss, and the number of zeros."""
-        arguments = (self._losses, self._gradients, self._teacher, self._rule)
+        rule, costs = (self.budget.rule, self.budget.costs) if self.budget else (None, None)
+        arguments = (self._losses, self._gradients, self._teacher, rule, costs)
         value, run = self.student.add_gradient(windows, *arguments, recompute=self.plan.recompute)
         return value, sum(run.dead)
 
     @property
     def arrays(self) -> dict[str, Array]:
         """With `done` and `l1`, all that a run needs to go on."""
-        return {"values": self.student.parameters.values[: self._size], **self._optimiser.state}
+        values = self.student.parameters.values[: self._size]
+        return {"values": values} | self._optimiser.state | (self.budget.state if self.budget else {})
 
     def step(self, windows: np.ndarray) -> Report:
         """Train on (B, T + 1) tokens."""
         recipe, plan, student, ops = self._recipe, self.plan, self.student, self.student.ops
-        target = recipe.target(self.done / plan.steps, plan.sparsity)
-        self._target[...], self._l1[...], self._gradient[:] = target, self.l1, 0
+        self._l1[...], self._gradient[:] = self.l1, 0
+        if self.budget:
+            self.budget.clear()
         total = dead = 0
         with np.errstate(all="ignore"):  # a run that diverges is reported once, below
             for start in range(0, len(windows), plan.micro_windows):
@@ -97,19 +100,11 @@ class Trainer:
 
         self.whole = False
         self.done += 1
+        target = recipe.target(self.done / plan.steps, plan.sparsity)
+        if self.budget:
+            self.budget.update(target)
         self._optimiser.update(self._gradient, AdamStep(rate, scale, self.done, recipe.weight_decay))
         if recipe.control == "l1":
             self.l1 *= _L1_FACTOR ** float(np.sign(target - sparsity))
         self.whole = True
         return Report(self.done, loss, sparsity, rate, norm)
-
-
-def quantile_rule(network: Network, sparsity: Array) -> ThresholdRule:
-    return lambda layer, g: network.ops.quantile(g, sparsity)
-
-
-def calibrate(network: Network, batches: Iterable[np.ndarray], sparsity: float) -> None:
-    """Set each layer's threshold to give that sparsity, on average over batches of (B, T + 1) tokens."""
-    xp, rule = network.ops.xp, quantile_rule(network, sparsity)
-    found = [xp.stack(network.forward(xp.asarray(batch[:, :-1]), rule).thresholds) for batch in batches]
-    network.parameters.thresholds[:] = xp.stack(found).mean(axis=0).reshape(network.config.n_layers, -1)

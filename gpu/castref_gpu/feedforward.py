@@ -10,15 +10,14 @@ from castref_gpu.weights import DeviceFeedForward, DeviceMatrix, Input, buffer
 
 THREADS = 512
 _SEGMENT_BYTES = 1024  # of a row, as in matvec.cuh
-TUNE = dict(per_sm=1, threads=512, pad=0, gate=0.1, up=0.3, down=0.3, rolling=0, old=0, project=0.15, dthreads=512)
+TUNE = dict(gate=120_000, project=33_000, pad=0)
 
 
-def _blocks(runtime: Runtime, rows: int, per_sm: int, threads: int) -> tuple[int, int, int]:
-    """Blocks, their threads, and the most rows in one. Blocks come in whole waves, so all end together."""
-    threads = min(threads, runtime.max_threads)
-    wave = runtime.multiprocessors * per_sm
-    blocks = wave * -(-rows // (wave * threads))
-    return blocks, threads, -(-rows // blocks)
+def _blocks(runtime: Runtime, rows: int) -> tuple[int, int]:
+    """Blocks, and the most rows in one. Blocks come in whole waves, so that all end together."""
+    wave = runtime.multiprocessors
+    blocks = wave * -(-rows // (wave * min(THREADS, runtime.max_threads)))
+    return blocks, -(-rows // blocks)
 
 
 def _segments(matrix: DeviceMatrix) -> int:
@@ -29,15 +28,44 @@ def _staged_floats(matrix: DeviceMatrix) -> int:
     return _segments(matrix) * 8 * _SEGMENT_BYTES // matrix.bits + 32
 
 
-def _ahead(runtime: Runtime, blocks: int, share: float) -> int:
-    return int(runtime.l2_bytes * share / blocks) // 16 * 16
+def _early_rows(
+    runtime: Runtime, matrix: DeviceMatrix, rows: int, wanted: int, floats: int
+) -> tuple[int, int]:
+    """The rows that a block copies ahead, and its shared memory with them. Only overlapping launches gain."""
+    stride = matrix.data.shape[1]
+    early = min(rows, max(0, min(wanted, runtime.max_shared - 4 * floats)) // stride) * runtime.overlap
+    return early, 4 * floats + early * stride
 
 
-def projection(runtime: Runtime, stage: str, x: Input, matrix: DeviceMatrix, out: Array, add: bool = False) -> Launch:
-    blocks, threads, rows = _blocks(runtime, matrix.rows, 1, THREADS)
-    arguments = (x, matrix.fields, out, add, rows, _ahead(runtime, blocks, TUNE["project"]), TUNE["rolling"])
-    shared = 4 * (_staged_floats(matrix) + rows * _segments(matrix))
-    return Launch("project.project", matrix.bits, blocks, threads, arguments, shared, stage)
+def projection(
+    runtime: Runtime, stage: str, x: Input, matrix: DeviceMatrix, out: Array, add: bool = False
+) -> Launch:
+    blocks, rows = _blocks(runtime, matrix.rows)
+    early, shared = _early_rows(
+        runtime, matrix, rows, TUNE["project"], _staged_floats(matrix) + rows * _segments(matrix)
+    )
+    warps = max(
+        8, -(-rows // 4) * _segments(matrix)
+    )  # one for each tile; fewer leave room for the next launch
+    threads = min(32 * warps, THREADS, runtime.max_threads)
+    return Launch(
+        "project.project",
+        matrix.bits,
+        blocks,
+        threads,
+        (x, matrix.fields, out, add, rows, early),
+        shared,
+        stage,
+    )
+
+
+def add_partials(runtime: Runtime, partials: Array, out: Array, size: int) -> Launch:
+    """Adds the sum of the rows of ``partials`` to the first ``size`` of ``out``."""
+    blocks, arguments = (
+        max(partials.shape[1] // 32, runtime.multiprocessors),
+        (partials, partials.shape, out, size),
+    )
+    return Launch("ffn.add_partials", 16, blocks, min(256, runtime.max_threads), arguments, 0, "ffn")
 
 
 class FeedForwardLauncher:
@@ -45,32 +73,36 @@ class FeedForwardLauncher:
 
     def __init__(self, runtime: Runtime, like: DeviceFeedForward) -> None:
         self._runtime = runtime
-        self._blocks, self._threads, self._rows = _blocks(runtime, like.up.rows, TUNE["per_sm"], TUNE["threads"])
-        self._hidden, self._live = (buffer(runtime, 1, like.up.rows, dtype) for dtype in (np.float32, np.uint8))
-        self._partials, self._latent = buffer(runtime, self._blocks, like.up.size), buffer(runtime, 1, like.gate.size)
+        self._blocks, self._rows = _blocks(runtime, like.up.rows)
+        self._partials, self._latent = (
+            buffer(runtime, self._blocks, like.up.size),
+            buffer(runtime, 1, like.gate.size),
+        )
         self.counts = runtime.xp.zeros(3, np.uint64)  # zeros of the gates, rows of up read, rows of down read
 
     def launches(self, layer: DeviceFeedForward, x: Input, add_to: Array, dense: bool) -> list[Launch]:
-        runtime, gate, up, skip = self._runtime, layer.gate, layer.up, layer.can_skip and not dense
+        runtime, gate, up, threads = (
+            self._runtime,
+            layer.gate,
+            layer.up,
+            min(THREADS, self._runtime.max_threads),
+        )
         first, latent = [], Input(None, None, 0)
         if layer.gate_v is not None:
             first = [projection(runtime, "ffn", x, layer.gate_v, self._latent)]
             latent = Input(self._latent, layer.gate_gain, gate.size, LOPA_EPS)
-        floats = _staged_floats(up) + len(first) * _staged_floats(gate) + 2 * self._threads
+        floats = _staged_floats(up) + len(first) * _staged_floats(gate) + 2 * threads
         floats += self._rows * max(_segments(gate), _segments(up))
+        early, shared = _early_rows(runtime, gate, self._rows, TUNE["gate"], floats)
         weights = (gate.fields, up.fields, layer.down.fields, layer.threshold)
-        ahead = tuple(_ahead(runtime, self._blocks, TUNE[key] * (skip or key == "gate")) for key in ("gate", "up", "down"))
-        options = (layer.activations, skip, self._rows, ahead, TUNE["rolling"], self._partials if TUNE["old"] else None)
-        arguments = (x, latent, weights, self._hidden, self._live, self.counts, options)
-        blocks, threads = max(up.columns // 32, runtime.multiprocessors), min(TUNE["dthreads"], runtime.max_threads)
-        down = (layer.down.fields, self._hidden, self._live, add_to, up.size, skip)
-        last = Launch("ffn.down", up.bits, blocks, threads, down, 2 * min(up.rows, 32 * threads), "ffn")
-        if TUNE["old"]:
-            last = Launch("ffn.add_partials", up.bits, blocks, threads, (self._partials, self._blocks, up.columns, add_to, up.size))
+        options = (layer.activations, layer.can_skip and not dense, self._rows, early)
+        arguments = (x, latent, weights, self._partials, self.counts, options)
         return [
             *first,
-            Launch("ffn.gate_and_up", up.bits, self._blocks, self._threads, arguments, max(4 * floats, TUNE["pad"]), "ffn"),
-            last,
+            Launch(
+                "ffn.feed_forward", up.bits, self._blocks, threads, arguments, max(shared, TUNE["pad"]), "ffn"
+            ),
+            add_partials(runtime, self._partials, add_to, up.size),
         ]
 
 

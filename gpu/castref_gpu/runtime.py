@@ -47,8 +47,9 @@ class Runtime:
                 f"the {self.name} has compute capability {capability / 10}, under 8.0; use --device cpu"
             )
         self.multiprocessors = device.attributes["MultiProcessorCount"]
-        self.l2_bytes = device.attributes["L2CacheSize"]
-        self.max_shared = cupy.cuda.runtime.deviceGetAttribute(_MAX_SHARED_OPT_IN, device.id) - 8192  # static
+        self.max_shared = (
+            cupy.cuda.runtime.deviceGetAttribute(_MAX_SHARED_OPT_IN, device.id) - 2048
+        )  # less what is static
         # Graphs can hold overlapping launches from CUDA 12.3 on.
         self.overlap = capability >= 90 and cupy.cuda.runtime.driverGetVersion() >= 12030
         self._driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
@@ -134,6 +135,7 @@ class Runtime:
     def seconds(self, work: Callable[[], None]) -> float:
         """How long the device takes over ``work``."""
         start, stop = self.xp.cuda.Event(), self.xp.cuda.Event()
+        self.launch(Launch("measure.idle", 32, 1, 32, (100_000,)))  # meanwhile the host submits the work
         start.record()
         work()
         stop.record()

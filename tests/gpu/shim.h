@@ -99,12 +99,6 @@ template <class T> static T __shfl_xor_sync(unsigned, T value, int distance) {
     return value;
 }
 
-template <class T> static T __shfl_up_sync(unsigned, T value, unsigned distance) {
-    const unsigned long long* values = shim::exchange(value);
-    if (threadIdx.x % 32 >= distance) memcpy(&value, values + threadIdx.x % 32 - distance, sizeof value);
-    return value;
-}
-
 static unsigned __reduce_add_sync(unsigned, unsigned value) {
     const unsigned long long* values = shim::exchange(value);
     unsigned sum = 0;
@@ -119,10 +113,11 @@ static unsigned __ballot_sync(unsigned, bool vote) {
     return bits;
 }
 
-template <class T> static T __ldcs(const T* place) {
-    if (size_t(place) % sizeof(T)) shim::fail("a misaligned load");
-    return *place;
+static void load_aligned(void* target, const void* source, size_t size) {
+    if (size_t(source) % size) shim::fail("a misaligned load");
+    memcpy(target, source, size);
 }
+template <class T> static T __ldcs(const T* place) { return *place; }
 template <class T> static T __ldcg(const T* place) { return *place; }
 template <class T> static T min(T a, T b) { return b < a ? b : a; }
 template <class T> static T max(T a, T b) { return a < b ? b : a; }
@@ -131,12 +126,9 @@ static unsigned atomicInc(unsigned* place, unsigned last) {
     unsigned before = *place;
     return *place = before >= last ? 0 : before + 1, before;
 }
-static void __syncwarp(unsigned = 0) {}  // the kernels use it only to keep loads together
-static unsigned __activemask() { return 0; }
 static float __fdividef(float a, float b) { return a / b; }
 static float rsqrtf(float value) { return 1 / sqrtf(value); }
 #define __expf expf
-static int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 static int __popc(unsigned bits) { return __builtin_popcount(bits); }
 static float __uint_as_float(unsigned bits) { float value; return memcpy(&value, &bits, 4), value; }
 static unsigned __float_as_uint(float value) { unsigned bits; return memcpy(&bits, &value, 4), bits; }

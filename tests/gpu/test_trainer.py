@@ -8,7 +8,7 @@ import tiny
 
 from castref.train.cuda_ops import CudaOps
 from castref.train.losses import CrossEntropy, Divergence, GateL1, ResidualMatch
-from castref.train.ops import AdamStep, Ops
+from castref.train.ops import BINS, AdamStep, Ops
 from castref.train.optimisers import OPTIMISERS
 from castref.train.recipes import Recipe
 from castref.train.trainer import Plan, Trainer
@@ -58,12 +58,18 @@ def test_updates_match_numpy(runtime, name):
     assert relative(*changes) < (1e-4 if name == "adamw" else 0.03)
 
 
-@pytest.mark.parametrize("share", [0.0, 0.3, 0.6, 0.9, 0.999])
-def test_quantile_leaves_that_share_dead(runtime, share):
-    values = np.random.default_rng(0).standard_normal(50_001).astype(np.float32)
-    threshold = float(CudaOps(runtime).quantile(runtime.xp.asarray(values), share))
-    assert threshold >= 0
-    assert np.mean(values <= threshold) == pytest.approx(max(share, np.mean(values <= 0)), abs=3e-4)
+@pytest.mark.parametrize("changes", [{}, {"activation": "relu", "up_activation": "rs+"}])
+def test_costs_and_scores_match_numpy(runtime, changes):
+    config, results = tiny.config(**changes), []
+    inputs = np.random.default_rng(0).standard_normal((3, 101, config.d_ff)).astype(np.float32)
+    for ops in (CudaOps(runtime), Ops()):
+        g, u, d_hidden = ops.xp.asarray(inputs)
+        costs, histogram = ops.xp.ones(config.d_ff, np.float32), ops.xp.ones(BINS, np.int64)
+        ops.add_unit_costs(config, d_hidden, u, costs)
+        ops.count_scores(config, g, abs(u[0]), histogram)
+        results.append((ops.to_host(costs), ops.to_host(histogram).cumsum()))
+    assert relative(results[0][0], results[1][0]) < 1e-5
+    assert np.abs(results[0][1] - results[1][1]).max() <= 1  # a score at the edge of a bin
 
 
 @pytest.mark.parametrize("format", [INT8, INT4])

@@ -47,6 +47,28 @@ INLINE void prefetch(const char* start, int bytes) {
 #endif
 }
 
+// Copies 16 bytes from global to shared memory, at some time before `await_copies` returns.
+INLINE void copy_async(char* target, const char* source) {
+#ifdef __CUDA_ARCH__
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(u32(__cvta_generic_to_shared(target))), "l"(source));
+#else
+    load_aligned(target, source, 16);
+#endif
+}
+
+INLINE void await_copies() {
+#ifdef __CUDA_ARCH__
+    asm volatile("cp.async.wait_all;" ::: "memory");
+#endif
+}
+
+// Stops the compiler from moving each load down to its first use, where they would wait one after another.
+INLINE void keep_loads_together() {
+#ifdef __CUDA_ARCH__
+    __syncwarp(__activemask());
+#endif
+}
+
 INLINE float to_float(float value) { return value; }
 INLINE float to_float(bf16 value) { return __uint_as_float(u32(value) << 16); }
 INLINE void store(float* place, float value) { *place = value; }

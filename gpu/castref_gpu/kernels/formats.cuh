@@ -29,32 +29,20 @@ template <int WORDS> struct Packet {
     u32 words[WORDS];
     bf16 scale_bits;
 
-    // Weights are read once a token, so they are marked as the first to leave the cache.
+    // The row is in global or in shared memory. Weights are read once a token, so they are first to leave the cache.
     INLINE void load(const char* row, u32 columns, u32 index) {
-        if constexpr (WORDS == 4) {
-            uint4 v = __ldcs((const uint4*)row + index);
-            words[0] = v.x, words[1] = v.y, words[2] = v.z, words[3] = v.w;
-        } else if constexpr (WORDS == 2) {
-            uint2 v = __ldcs((const uint2*)row + index);
-            words[0] = v.x, words[1] = v.y;
-        } else {
-            words[0] = __ldcs((const u32*)row + index);
-        }
-        if (SCALED) scale_bits = __ldcs((const bf16*)(row + columns / PER_WORD * 4) + index / (32 / VALUES));
-    }
-
-    // For a piece of a line that other blocks read the rest of: the whole line is fetched, and stays.
-    INLINE void load_shared_line(const char* row, u32 columns, u32 index) {
-#ifdef __CUDA_ARCH__
         const u32* at = (const u32*)row + index * WORDS;
+        [[maybe_unused]] const bf16* scale_at = (const bf16*)(row + columns / PER_WORD * 4) + index / (32 / VALUES);
+#ifdef __CUDA_ARCH__
         if constexpr (WORDS == 4)
-            asm("ld.global.nc.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
-                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "l"(at));
-        else if constexpr (WORDS == 2) asm("ld.global.nc.L2::256B.v2.u32 {%0, %1}, [%2];" : "=r"(words[0]), "=r"(words[1]) : "l"(at));
-        else asm("ld.global.nc.L2::256B.u32 %0, [%1];" : "=r"(words[0]) : "l"(at));
-        if (SCALED) scale_bits = __ldg((const bf16*)(row + columns / PER_WORD * 4) + index / (32 / VALUES));
+            asm volatile("ld.cs.v4.u32 {%0, %1, %2, %3}, [%4];"
+                         : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "l"(at));
+        else if constexpr (WORDS == 2) asm volatile("ld.cs.v2.u32 {%0, %1}, [%2];" : "=r"(words[0]), "=r"(words[1]) : "l"(at));
+        else asm volatile("ld.cs.u32 %0, [%1];" : "=r"(words[0]) : "l"(at));
+        if constexpr (SCALED) asm volatile("ld.cs.u16 %0, [%1];" : "=h"(scale_bits) : "l"(scale_at));
 #else
-        load(row, columns, index);
+        load_aligned(words, at, sizeof words);
+        if (SCALED) scale_bits = *scale_at;
 #endif
     }
 

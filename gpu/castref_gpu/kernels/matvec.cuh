@@ -15,18 +15,34 @@ struct Input {
     double eps;
 };
 
-// This block's share of the rows.
+// This block's share of a matrix's rows. The first few are copied to shared memory while the launch before this
+// one ends. A prefetch into L2 gains little, because L2 is hardly faster than memory.
 struct Slice {
-    int start, count;
-    INLINE Slice(int rows, int most) : start(min(int(blockIdx.x) * most, rows)), count(min(most, rows - start)) {}
-    INLINE int operator[](int i) const { return start + i; }
+    const Matrix& m;
+    int start, count, early;
+    char* copy;
+
+    INLINE Slice(const Matrix& m, int most, int early, float4* memory)
+        : m(m), start(min(int(blockIdx.x) * most, m.rows)), count(min(most, m.rows - start)), early(early), copy((char*)memory) {}
+    INLINE float4* end() const { return (float4*)(copy + early * m.stride); }
+    INLINE const char* row(int i) const { return i < early ? copy + i * m.stride : m.row(start + i); }
+
+    INLINE void fetch_early(const Input& x) const {
+        if (WARP == 0 && x.gain && blockIdx.x == 0) prefetch((const char*)x.gain, 4 * m.columns);
+#pragma unroll 1
+        FOR_THREADS(i, min(early, count) * m.stride / 16) copy_async(copy + 16 * i, m.row(start) + 16 * i);
+    }
+
+    INLINE void await_early() const { await_copies(), __syncthreads(); }
 };
 
-// What a block can fetch before its input exists: the gain, and the start of its slice.
-INLINE void prefetch_slice(const Matrix& m, Slice slice, const Input& x, int bytes) {
-    if (WARP == 0 && x.gain && blockIdx.x == 0) prefetch((const char*)x.gain, 4 * m.columns);
-    if (WARP == 1) prefetch(m.row(slice.start), min(bytes, slice.count * m.stride));
-}
+struct Listed {
+    const Matrix& m;
+    const int* rows;
+    int count;
+
+    INLINE const char* row(int i) const { return m.row(rows[i]); }
+};
 
 // An input in shared memory, filled up with zeros to whole segments and followed by each warp's sum of squares.
 // Its quads are transposed, so that lanes with neighbouring vectors use different banks.
@@ -70,34 +86,27 @@ struct Staged {
     }
 };
 
-// Returns to thread i < count the product with row rows[i]. `partials` has room for count * segments floats.
+// Returns to thread i < count the product with row i. `partials` has room for count * segments floats.
 // Warps take tiles of four rows by one segment in turn, so even a few live rows keep all of them loading.
-template <class Rows>
-INLINE float block_dot(const Matrix& m, Rows rows, int count, const Staged& x, float* partials, int rolling) {
+template <int LOADS, class Rows> INLINE float block_dot(const Rows& rows, int columns, const Staged& x, float* partials) {
+    int count = rows.count;
     u32 segments = x.segments, tiles = (count + TILE_ROWS - 1) / TILE_ROWS * segments;
-    int last_vector = m.columns / Vector::VALUES - 1;
+    int last_vector = columns / Vector::VALUES - 1;
 #pragma unroll 1
     for (u32 tile = WARP; tile < tiles; tile += WARPS) {
         int first = tile / segments * TILE_ROWS, segment = tile % segments, vector = segment * SEGMENT_VECTORS + LANE;
         // Past an end the last row or vector stands in, never an unlisted row. A branch would split the loads.
-        Vector weights[TILE_ROWS][SEGMENT_LOADS];
+        Vector weights[TILE_ROWS][LOADS];
 #pragma unroll
         for (int r = 0; r < TILE_ROWS; r++) {
-            const char* row = m.row(rows[min(first + r, count - 1)]);
+            const char* row = rows.row(min(first + r, count - 1));
 #pragma unroll
-            for (int l = 0; l < SEGMENT_LOADS; l++) weights[r][l].load(row, m.columns, min(vector + 32 * l, last_vector));
+            for (int l = 0; l < LOADS; l++) weights[r][l].load(row, columns, min(vector + 32 * l, last_vector));
         }
-#ifdef __CUDA_ARCH__
-        if (rolling && tile + WARPS < tiles) {
-            u32 next = tile + WARPS;
-            const char* row = m.row(rows[min(int(next / segments) * TILE_ROWS + LANE / 8, count - 1)]);
-            asm volatile("prefetch.global.L2 [%0];" ::"l"(row + 16 * min(int(next % segments) * SEGMENT_VECTORS + LANE % 8 * 8, last_vector)));
-        }
-#endif
-        __syncwarp();
+        keep_loads_together();
         float sums[TILE_ROWS] = {};
 #pragma unroll
-        for (int l = 0; l < SEGMENT_LOADS; l++) {
+        for (int l = 0; l < LOADS; l++) {
             float dots[TILE_ROWS] = {};
 #pragma unroll
             for (int part = 0; part < PER_WORD; part++) {
@@ -122,7 +131,7 @@ INLINE float block_dot(const Matrix& m, Rows rows, int count, const Staged& x, f
     }
     __syncthreads();
     float total = 0;
-#pragma unroll 2
+#pragma unroll 4
     for (int i = threadIdx.x < count ? threadIdx.x : segments * count; i < segments * count; i += count) total += partials[i];
     return total;
 }

@@ -18,6 +18,14 @@ KERNEL(512, 4) read_memory(Read p) {
     if (seen == ~0u) *p.out = seen;  // so that the compiler cannot drop the loads
 }
 
+INLINE u64 clock_now() {
+    u64 nanoseconds = 0;
+#ifdef __CUDA_ARCH__
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(nanoseconds));
+#endif
+    return nanoseconds;
+}
+
 struct Stamp {
     u64* nanoseconds;
 };
@@ -25,9 +33,13 @@ struct Stamp {
 KERNEL(32, 1) stamp(Stamp p) {
     release_next();
     await_previous();
-    u64 now = 0;
-#ifdef __CUDA_ARCH__
-    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
-#endif
-    if (threadIdx.x == 0) *p.nanoseconds = now;
+    if (threadIdx.x == 0) *p.nanoseconds = clock_now();
+}
+
+struct Idle {
+    i64 nanoseconds;
+};
+
+KERNEL(32, 1) idle(Idle p) {
+    for (u64 start = clock_now(); clock_now() - start < p.nanoseconds;) {}
 }

@@ -5,21 +5,21 @@ struct Projection {
     Input x;
     Matrix weights;
     float* out;
-    INT add, block_rows;
-    INT ahead;  // bytes that a block prefetches
-    INT rolling;
+    INT add;
+    INT block_rows, early_rows;  // see `Slice`
 };
 
-KERNEL(1024, 1) project(Projection p) {
-    Slice slice(p.weights.rows, p.block_rows);
-    Staged x(p.weights.columns, shared_memory);
-    prefetch_slice(p.weights, slice, p.x, p.ahead);
+KERNEL(512, 2) project(Projection p) {
+    Slice slice(p.weights, p.block_rows, p.early_rows, shared_memory);
+    Staged x(p.weights.columns, slice.end());
     release_next();
+    slice.fetch_early(p.x);
     await_previous();
     bool mine = threadIdx.x < slice.count;
-    float before = mine && p.add ? p.out[slice[threadIdx.x]] : 0;
+    float* out = p.out + slice.start + threadIdx.x;
+    float before = mine && p.add ? *out : 0;
     x.fill(p.x, p.weights.columns);
-    __syncthreads();
-    float product = block_dot(p.weights, slice, slice.count, x, (float*)x.end(), p.rolling) * x.scale(p.x);
-    if (mine) p.out[slice[threadIdx.x]] = before + product;
+    slice.await_early();
+    float scale = x.scale(p.x), product = block_dot<2>(slice, p.weights.columns, x, (float*)x.end());
+    if (mine) *out = before + product * scale;
 }

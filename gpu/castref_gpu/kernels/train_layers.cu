@@ -126,44 +126,42 @@ KERNEL(256, 4) gate_backward(GateBackward p) {
     }
 }
 
-// The leading bits of a positive float are a logarithmic bin: 128 to an octave, from 2^-20 to 2^12.
-constexpr int BINS = 4096, FIRST_BIN = (127 - 20) << 7;
-
-struct Quantile {
-    const float* values;
-    i64 count;
-    u32* histogram;  // of the positive values
-    const float* share;
-    float* out;
+struct UnitCosts {
+    const float *d_hidden, *u;
+    INT rows, d_ff, up_activation;
+    float* parts;  // (blocks, stride)
+    INT stride;
 };
 
-KERNEL(256, 4) fill_histogram(Quantile p) {
-    u32* own = (u32*)shared_memory;
-    FOR_THREADS(bin, BINS) own[bin] = 0;
-    __syncthreads();
+KERNEL(256, 4) unit_costs(UnitCosts p) {
+    FOR_THREADS(unit, p.d_ff) {
+        float sum = 0;
 #pragma unroll 4
-    FOR_GRID(i, p.count) {
-        float value = p.values[i];
-        if (value > 0) atomicAdd(own + max(0, min(int(__float_as_uint(value) >> 16) - FIRST_BIN, BINS - 1)), 1u);
+        for (i64 i = i64(blockIdx.x) * p.d_ff + unit; i < i64(p.rows) * p.d_ff; i += gridDim.x * p.d_ff) {
+            float d_gated = p.d_hidden[i] * activate(p.up_activation, p.u[i], 0);
+            sum += d_gated * d_gated;
+        }
+        p.parts[blockIdx.x * p.stride + unit] = sum;
     }
-    __syncthreads();
-    FOR_THREADS(bin, BINS) if (own[bin]) atomicAdd(p.histogram + bin, own[bin]);
 }
 
-// One block. Each thread takes a run of bins, from the top down, and the quantile is interpolated within its bin.
-KERNEL(256, 1) pick_quantile(Quantile p) {
-    u32* of_thread = (u32*)shared_memory;
-    int run = BINS / blockDim.x, top = BINS - 1 - threadIdx.x * run;
-    u32 own = 0;
-    for (int bin = top; bin > top - run; bin--) own += p.histogram[bin];
-    of_thread[threadIdx.x] = own;
+struct CountScores {
+    const float *g, *weights;
+    INT rows, d_ff, activation, first_bin, bins;
+    u64* histogram;
+};
+
+KERNEL(256, 4) count_scores(CountScores p) {
+    u32* own = (u32*)shared_memory;
+    FOR_THREADS(bin, p.bins) own[bin] = 0;
     __syncthreads();
-    i64 above = 0, wanted = (1 - double(*p.share)) * p.count;
-    for (int thread = 0; thread < threadIdx.x; thread++) above += of_thread[thread];
-    float found = 0;
-    for (int bin = top; bin > top - run; above += p.histogram[bin--])
-        if (above <= wanted && wanted < above + p.histogram[bin])
-            found = __uint_as_float(((bin + FIRST_BIN + 1) << 16) - u32(65536.0 * (wanted - above) / p.histogram[bin]));
-    found = block_reduce(found, Max());
-    if (threadIdx.x == 0) *p.out = found;
+    for (i64 row = blockIdx.x; row < p.rows; row += gridDim.x) {
+#pragma unroll 2
+        FOR_THREADS(unit, p.d_ff) {
+            float score = activate(p.activation, p.g[row * p.d_ff + unit], 0) * p.weights[unit];
+            if (score > 0) atomicAdd(own + max(0, min(int(__float_as_uint(score) >> 16) - p.first_bin, p.bins - 1)), 1u);
+        }
+    }
+    __syncthreads();
+    FOR_THREADS(bin, p.bins) if (own[bin]) atomicAdd(p.histogram + bin, u64(own[bin]));
 }

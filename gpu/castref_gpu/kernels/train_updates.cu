@@ -89,6 +89,41 @@ KERNEL(256, 4) adamw(Adam p) {
     }
 }
 
+struct Nesterov {
+    float *gradient, *momentum;
+    i64 count;
+    double gradient_scale, beta;
+};
+
+KERNEL(256, 4) nesterov(Nesterov p) {
+#pragma unroll 2
+    FOR_GRID(i, p.count) {
+        float g = p.gradient[i] * float(p.gradient_scale);
+        float momentum = p.momentum[i] = p.momentum[i] * float(p.beta) + g;
+        p.gradient[i] = g + float(p.beta) * momentum;
+    }
+}
+
+// A warp takes a row of a stack of matrices.
+struct Blend {
+    const float* stack;
+    i64 stride;  // between matrices
+    INT count, rows, columns;
+    const float* scales;  // one for each matrix, or null
+    double scale, diagonal;
+    bf16* out;
+};
+
+KERNEL(256, 4) blend(Blend p) {
+    for (u32 index = blockIdx.x * WARPS + WARP; index < p.count * p.rows; index += gridDim.x * WARPS) {
+        u32 matrix = index / p.rows, row = index % p.rows;
+        const float* values = p.stack + matrix * p.stride + i64(row) * p.columns;
+        float scale = p.scales ? p.scales[matrix] : p.scale, diagonal = p.diagonal;
+#pragma unroll 6
+        for (int i = LANE; i < p.columns; i += 32) store(p.out + i64(index) * p.columns + i, values[i] * scale + (i == row ? diagonal : 0));
+    }
+}
+
 // What castref_engine.checkpoint.formats.GroupedFormat makes of each weight. A warp takes a group of 32.
 struct Quantise {
     const float* values;
