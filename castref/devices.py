@@ -1,15 +1,18 @@
-"""Chooses the device, once, and makes its decoder and its benchmark runners. Each is imported only if used."""
+"""Chooses the device, once, and makes what runs on it. Each is imported only if used."""
 
 import importlib.util
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from castref_engine.checkpoint.base import Checkpoint
 from castref_engine.errors import CastrefError, CastrefWarning, check_choice, check_integer
 from castref_engine.feedforward import FeedForwardWeights
 from castref_engine.host import MAX_THREADS, usable_cores
 from castref_engine.interface import Decoder
+
+if TYPE_CHECKING:
+    from castref.train.ops import Ops
 
 DEVICES = ("auto", "cpu", "cuda")
 
@@ -41,6 +44,18 @@ def open_decoder(checkpoint: Checkpoint, device: str, threads: int | None, conte
     from castref_engine.decoder import CpuDecoder
 
     return CpuDecoder(checkpoint, threads, context)
+
+
+def open_ops(device: str) -> "Ops":
+    """The trainer's operations."""
+    if device == "cuda":
+        from castref.train.cuda_ops import CudaOps
+        from castref_gpu.runtime import cuda_runtime
+
+        return CudaOps(cuda_runtime())
+    from castref.train.ops import Ops
+
+    return Ops()
 
 
 def open_feed_forward(layers: list[FeedForwardWeights], device: str, threads: int | None) -> Any:

@@ -77,6 +77,15 @@ class Tokenizer:
             ids += [special[part]] if part in special else self.encode_text([part.replace(_SHIELD, "")])[0]
         return self._known(ids)
 
+    def chat_opening(self) -> list[int]:
+        """The template up to where the user's first words go, or nothing if there is no template."""
+        if self._assets.chat_template is None:
+            return []
+        from castref.text.template import render
+
+        text = render(self._assets, [{"role": "user", "content": _SHIELD}]).partition(_SHIELD)[0]
+        return self._known(self._inner.encode(text, add_special_tokens=False).ids)
+
     def decode(self, ids: Sequence[int]) -> str:
         return self._inner.decode(ids, skip_special_tokens=True)
 

@@ -31,6 +31,9 @@ class CudaOps(Ops):
         self._wave = 4 * runtime.multiprocessors
         self._extremes: dict[str, Array] = {}
 
+    def memory_limit(self) -> int:
+        return self._runtime.free_bytes()
+
     def _run(self, kernel: str, blocks: int, *arguments: Any, shared: int = 0, threads: int = 0) -> None:
         self._runtime.launch(Launch(kernel, 16, blocks, threads or self._threads, arguments, shared))
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import heapq
+import time
 import warnings
 from collections.abc import Iterator
 from typing import Protocol
@@ -11,13 +12,17 @@ import numpy as np
 from castref.model import Model
 from castref.text.corpus import Sources, read_pieces
 from castref.text.tokenizer import Tokenizer
+from castref_engine.config import ModelConfig
 from castref_engine.errors import CastrefError, CastrefWarning
 from castref_engine.sampling import Sampling
 
 _PASSAGE = 4096  # characters; a corpus is shuffled in passages of about this size
 _CHARACTERS_KEPT = 8  # for each token wanted: about twice what English needs
 _LEAST_KEPT = 4 << 20
-_POOL, _POOL_BYTES = 64, 2 << 30  # windows sampled together, and a bound on their KV caches
+_POOLS = {
+    "cpu": (64, 1 << 30),
+    "cuda": (512, 8 << 30),
+}  # the most windows sampled together, and bytes of cache
 
 
 class Text(Protocol):
@@ -105,46 +110,79 @@ def _sample_passages(data: Sources, characters: int, random: np.random.Generator
     return [passage for _, passage in sorted(kept, reverse=True)]
 
 
+def _pool(config: ModelConfig, length: int, device: str) -> tuple[int, int]:
+    """The windows that are sampled together, and about the bytes of their KV caches."""
+    (most, room), each = _POOLS[device], 4 * length * config.n_layers * config.n_kv_heads * config.head_dim
+    count = max(1, min(most, room // each))
+    return count, count * each
+
+
+def sampling_bytes(config: ModelConfig, length: int, device: str) -> int:
+    return _pool(config, length, device)[1]
+
+
 class SampledText:
-    """Text that the original model writes itself, as it is needed."""
+    """Text that the original model writes itself, as it is needed.
+
+    With a chat template, every other window opens a conversation, and the model writes both of its sides.
+    """
 
     description = "held-out text sampled from the original model"
     fingerprint = "sampled"
 
     def __init__(self, model: Model, length: int, wanted: int, held_out: int, seed: int) -> None:
-        if model.tokenizer.start_id is None:
+        tokenizer = model.tokenizer
+        if tokenizer.start_id is None:
             raise CastrefError("the model has no start or end token to sample text from; give --data")
-        self._model, self._length, self._wanted, self._held_out, self._seed = (
-            model,
+        self._decoder, self._length, self._wanted, self._held_out, self._seed = (
+            model.decoder,
             length,
             wanted,
             held_out,
             seed,
         )
-        self._pool = max(1, min(_POOL, _POOL_BYTES // (model.decoder.cache_bytes * length)))
-        self._ready: dict[int, np.ndarray] = {}
+        self._sampling, self._pool = (
+            Sampling(vocabulary=tokenizer.size),
+            _pool(model.config, length, model.device)[0],
+        )
+        self._openings = [[tokenizer.start_id], *filter(None, [tokenizer.chat_opening()[: length // 2]])]
+        self._ready: tuple[int, np.ndarray] = (-1, np.zeros(0))
 
     def windows(self, start: int, count: int) -> np.ndarray:
-        numbers = range(start, start + count)
-        self._ready = {number: window for number, window in self._ready.items() if number >= start}
-        for number in numbers:
-            if number not in self._ready:
-                more = range(number, min(number + self._pool, max(self._wanted, numbers.stop)))
-                self._ready |= zip(more, self._sample(0, more), strict=True)
-        return np.stack([self._ready[number] for number in numbers])
+        return np.stack([self._window(number) for number in range(start, start + count)])
+
+    def _window(self, number: int) -> np.ndarray:
+        # Pools have fixed edges, so that a resumed run samples each window beside the same others.
+        first = number - number % self._pool
+        if self._ready[0] != first or number - first >= len(self._ready[1]):
+            self._ready = (
+                first,
+                self._sample(
+                    0, range(first, min(first + self._pool, max(self._wanted, number + 1))), self._length
+                ),
+            )
+        return self._ready[1][number - first]
 
     def held_out(self) -> np.ndarray:
         numbers = range(self._held_out)
-        return np.concatenate([self._sample(1, numbers[i : i + self._pool]) for i in numbers[:: self._pool]])
-
-    def _sample(self, stream: int, numbers: range) -> np.ndarray:
-        decoder, tokenizer = self._model.decoder, self._model.tokenizer
-        sampling, sequences = Sampling(vocabulary=tokenizer.size), [decoder.new_sequence() for _ in numbers]
-        draws = np.stack(
-            [np.random.default_rng([self._seed, stream, n]).random(self._length) for n in numbers]
+        return np.concatenate(
+            [self._sample(1, numbers[i : i + self._pool], self._length) for i in numbers[:: self._pool]]
         )
-        windows = np.full((len(numbers), self._length + 1), tokenizer.start_id, np.int32)
-        for position in range(self._length):
-            logits = decoder.decode(sequences, windows[:, position])
-            windows[:, position + 1] = list(map(sampling.choose, logits, draws[:, position]))
+
+    def seconds_per_token(self) -> float:
+        """An estimate from the first few positions of a pool."""
+        for length in (1, min(8, self._length)):  # the first compiles
+            started = time.perf_counter()
+            self._sample(0, range(self._pool), length)
+        return (time.perf_counter() - started) / (self._pool * length)
+
+    def _sample(self, stream: int, numbers: range, length: int) -> np.ndarray:
+        draws = np.stack(
+            [np.random.default_rng([self._seed, stream, number]).random(length) for number in numbers]
+        )
+        windows = np.full((len(numbers), length + 1), -1, np.int64)
+        for window, number in zip(windows, numbers, strict=True):
+            opening = self._openings[number % len(self._openings)][:length]
+            window[: len(opening)] = opening
+        self._decoder.complete(windows, self._sampling, draws)
         return windows

@@ -6,15 +6,17 @@ import time
 from tqdm import tqdm
 
 from castref.train.data import Text
+from castref.train.log import Log
 from castref.train.resume import ResumeFile
 from castref.train.trainer import Trainer
 
 SAVE_SECONDS = 120.0
 
 
-def train(trainer: Trainer, text: Text, file: ResumeFile, progress: bool) -> None:
+def train(trainer: Trainer, text: Text, file: ResumeFile, log: Log, progress: bool) -> None:
     plan, saved_at = trainer.plan, time.monotonic()
     file.restore(trainer)
+    log.keep(trainer.done)
     bar = tqdm(
         desc="training",
         total=plan.steps * plan.step_tokens,
@@ -29,6 +31,7 @@ def train(trainer: Trainer, text: Text, file: ResumeFile, progress: bool) -> Non
         with bar:
             while trainer.done < plan.steps:
                 report = trainer.step(text.windows(trainer.done * plan.windows, plan.windows))
+                log.add(report)
                 bar.set_postfix_str(f"loss {report.loss:.3f}, sparsity {report.sparsity:.3f}", refresh=False)
                 bar.update(plan.step_tokens)
                 if time.monotonic() - saved_at > SAVE_SECONDS:

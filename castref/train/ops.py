@@ -13,6 +13,7 @@ import numpy as np
 from castref.train.activations import Array, activate, slope
 from castref_engine.checkpoint.formats import GroupedFormat, Matrix
 from castref_engine.config import ModelConfig
+from castref_engine.host import memory_limit
 
 
 # The leading 16 bits of a positive float32 are its bin: 128 to an octave, from 2^-20 to 2^12.
@@ -36,6 +37,9 @@ class Ops:
     def __init__(self, dtype: Any = np.float32, xp: Any = np) -> None:
         self.xp, self.dtype = xp, np.dtype(dtype)
         self.operand_dtype = self.dtype  # of the inputs of matrix products
+
+    def memory_limit(self) -> int | None:
+        return memory_limit()
 
     def to_host(self, array: Array) -> np.ndarray:
         return array if isinstance(array, np.ndarray) else array.get()

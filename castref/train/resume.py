@@ -42,6 +42,11 @@ class ResumeFile:
         except (KeyError, TypeError, ValueError) as error:
             raise CastrefError(f"{self.path} is damaged ({error!r}); delete it to start over") from None
 
+    @property
+    def tokens(self) -> int | None:
+        """The budget of the run that is being resumed."""
+        return self._state and self._state["settings"].get("tokens")  # type: ignore[return-value]
+
     def bind(self, settings: dict[str, Any]) -> None:
         """Record the settings that the result depends on. A resumed run's must not have changed."""
         self._settings = json.loads(json.dumps(settings))

@@ -37,6 +37,7 @@ class Plan:
 
 class Report(NamedTuple):
     step: int
+    tokens: int
     loss: float
     sparsity: float
     rate: float
@@ -92,7 +93,8 @@ class Trainer:
             )
         if not math.isfinite(loss + norm):
             raise CastrefError(
-                f"the loss or its gradient became NaN or infinite at step {self.done + 1}; lower the rate"
+                f"the loss or its gradient became NaN or infinite at step {self.done + 1}; "
+                f"the last good state is in the resume file, which a run with a lower --lr must replace"
             )
         sparsity = int(dead) / (tokens * student.config.n_layers * student.config.d_ff)
         rate = plan.rate * recipe.schedule(self.done, plan.steps)
@@ -107,4 +109,4 @@ class Trainer:
         if recipe.control == "l1":
             self.l1 *= _L1_FACTOR ** float(np.sign(target - sparsity))
         self.whole = True
-        return Report(self.done, loss, sparsity, rate, norm)
+        return Report(self.done, self.done * plan.step_tokens, loss, sparsity, rate, norm)

@@ -28,13 +28,13 @@ def usable_cores() -> int:
 
 def require_memory(task: str, size: int) -> None:
     """Refuse at the start what the system would kill halfway."""
-    if (limit := _memory_limit()) and size > limit:
+    if (limit := memory_limit()) and size > limit:
         raise CastrefError(
             f"{task} needs about {size / 1e9:.1f} GB of memory, but this system allows {limit / 1e9:.1f} GB"
         )
 
 
-def _memory_limit() -> int | None:
+def memory_limit() -> int | None:
     limits = [
         _read(_CGROUP / "memory/memory.limit_in_bytes"),
         *(_read(g / "memory.max") for g in _control_groups()),

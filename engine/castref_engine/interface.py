@@ -103,6 +103,15 @@ class Decoder(ABC, Generic[S]):
         """Append a token, and choose the next."""
         return sampling.choose(self.decode([sequence], [token])[0], draw)
 
+    def complete(self, windows: np.ndarray, sampling: Sampling, draws: np.ndarray) -> None:
+        """Sample a token wherever (B, T + 1) windows hold -1, with (B, T) draws. This is for bulk text: on a
+        GPU, a window's tokens depend on the size of the batch."""
+        sequences = [self.new_sequence() for _ in windows]
+        for position in range(draws.shape[1]):
+            logits = self.decode(sequences, windows[:, position])
+            for row in np.flatnonzero(windows[:, position + 1] < 0):
+                windows[row, position + 1] = sampling.choose(logits[row], draws[row, position])
+
     def shared_by(self, batch: int) -> float:
         """How many tokens of a batch share one reading of the weights."""
         return batch / -(-batch // self.chunk)

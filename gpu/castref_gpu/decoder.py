@@ -87,8 +87,11 @@ class CudaDecoder(Decoder[CudaSequence]):
         self._cache_bits, self._width = max(bits, 16), round_up(config.head_dim, 8)
         self.cache_bytes = config.n_layers * config.n_kv_heads * 2 * self._width * self._cache_bits // 8
         self._splits = max(1, min(32, 4 * runtime.multiprocessors // config.n_heads))
-        self._host_request, self._reply = runtime.pinned(_REQUEST_WORDS + self.chunk), runtime.pinned(4)
-        self._request = xp.zeros(_REQUEST_WORDS, np.int64)
+        self._host_request, self._reply = (
+            runtime.pinned(_REQUEST_WORDS + 2 * self.chunk),
+            runtime.pinned(3 + self.chunk),
+        )
+        self._request, self._draws = xp.zeros(_REQUEST_WORDS, np.int64), xp.zeros(self.chunk, np.float64)
         self._rates = xp.array(rope.frequencies(config))
         self._rotations = xp.zeros((self.chunk, config.head_dim), np.float32)
         self._residual = buffer(runtime, self.chunk, config.d_model)
@@ -124,28 +127,58 @@ class CudaDecoder(Decoder[CudaSequence]):
                 logits[index] = self.runtime.download(self._logits[: self.config.vocab_size])
             return logits[len(tokens) - outputs :]
 
-    def _ask(self, sequence: CudaSequence, tokens: np.ndarray, sampling: Sampling, draw: float) -> None:
+    def complete(self, windows: np.ndarray, sampling: Sampling, draws: np.ndarray) -> None:
+        """All windows go through cuBLAS together, so the weights are read once for each position."""
+        (count, length), runtime = draws.shape, self.runtime
+        if count > self.chunk:
+            self.complete(windows[self.chunk :], sampling, draws[self.chunk :])
+            windows, draws, count = windows[: self.chunk], draws[: self.chunk], self.chunk
+        self._checked([self.new_sequence()], np.zeros(length, int), each=False)
+        spread, holder = -(-length // _PAGE), self.new_sequence()
+        with self._turn(), runtime.in_use():
+            table = holder.page_table(count * spread * _PAGE)
+            for position in range(length):
+                self._ask(
+                    position,
+                    table,
+                    spread,
+                    self._checked([], windows[:, position], each=False),
+                    sampling,
+                    draws[:, position],
+                )
+                logits = self._forward(count, count)
+                runtime.launch(self._sample(logits, runtime.xp.empty_like(logits)))
+                runtime.synchronise()
+                chosen, given = self._reply[3 : 3 + count], windows[:, position + 1]
+                if chosen.min() < 0:
+                    raise broken_logits()
+                given[:] = np.where(given < 0, chosen, given)
+
+    def _ask(
+        self, position: int, table: int, spread: int, tokens: np.ndarray, sampling: Sampling, draws: Any
+    ) -> None:
         request, size = self._host_request, self.config.vocab_size
-        table = sequence.page_table(sequence.length + len(tokens))
-        request[:4] = (
-            sequence.length,
+        request[:5] = (
+            position,
             table,
+            spread,
             min(sampling.top_k, size),
             min(sampling.vocabulary or size, size),
         )
-        request[4:_REQUEST_WORDS].view(np.float64)[:] = sampling.temperature, sampling.top_p, draw
-        request[_REQUEST_WORDS:][: len(tokens)] = tokens
+        request[5:_REQUEST_WORDS].view(np.float64)[:] = sampling.temperature, sampling.top_p
+        pairs = request[_REQUEST_WORDS:].reshape(-1, 2)[: len(tokens)]
+        pairs[:, 0], pairs.view(np.float64)[:, 1] = tokens, draws
 
     def _advance(self, sequence: CudaSequence, tokens: int, dead: int, rows_read: int) -> None:
         sequence.advance(tokens, dead, rows_read * (self._layers[0].ffn.up.nbytes // self.config.d_ff))
 
     def _step(self, sequence: CudaSequence, token: np.ndarray, sampling: Sampling, draw: float) -> int:
-        self._ask(sequence, token, sampling, draw)
+        self._ask(sequence.length, sequence.page_table(sequence.length + 1), 0, token, sampling, draw)
         try:
             self._graph(sequence.dense, self.stage_seconds is not None)()
         finally:  # even after Ctrl-C, the request must not change under a running graph
             self.runtime.synchronise()
-        chosen, dead, up_rows, down_rows = self._reply.tolist()
+        dead, up_rows, down_rows, chosen = self._reply[:4].tolist()
         self._advance(sequence, 1, dead, up_rows + down_rows)
         if self.stage_seconds is not None:
             for stage, spent in zip(self._stages, np.diff(self.runtime.download(self._stamps)), strict=True):
@@ -182,18 +215,34 @@ class CudaDecoder(Decoder[CudaSequence]):
                 projection(runtime, "attention_out", mixed, layer.attention_out, residual, add=True),
                 *self._ffn.launches(layer.ffn, self._normed(residual, layer.ffn_norm), residual, dense),
             ]
-        threads = runtime.max_threads
-        sampled = (self._request, self._logits, self._weights, self._ffn.counts, self._reply)
-        return [
-            *launches,
-            projection(runtime, "head", self._normed(residual, self._final_norm), self._head, self._logits),
-            Launch("sample.sample", 32, 1, threads, sampled, 8 * threads, "sampling"),
-        ]
+        head = projection(runtime, "head", self._normed(residual, self._final_norm), self._head, self._logits)
+        return [*launches, head, self._sample(self._logits[None], self._weights)]
+
+    def _sample(self, logits: Any, weights: Any) -> Launch:
+        threads = self.runtime.max_threads
+        arguments = (
+            self._request,
+            logits,
+            weights,
+            logits.shape[1],
+            self._draws,
+            self._ffn.counts,
+            self._reply,
+        )
+        return Launch("sample.sample", 32, len(logits), threads, arguments, 8 * threads, "sampling")
 
     def _run_together(self, sequence: CudaSequence, tokens: np.ndarray, outputs: int) -> np.ndarray:
-        runtime, config, prefill, count = self.runtime, self.config, self._prefill, len(tokens)
-        residual = self._residual[:count]
-        self._ask(sequence, tokens, _GREEDY, 0.0)
+        self._ask(
+            sequence.length, sequence.page_table(sequence.length + len(tokens)), 0, tokens, _GREEDY, 0.0
+        )
+        logits, config = self._forward(len(tokens), outputs), self.config
+        dead = int(self.runtime.download(self._ffn.counts)[0])
+        self._advance(sequence, len(tokens), dead, 2 * config.n_layers * config.d_ff)
+        return self.runtime.download(logits)
+
+    def _forward(self, count: int, outputs: int) -> Any:
+        """The tokens that were asked for, through cuBLAS. Returns the logits of the last ``outputs``."""
+        runtime, config, prefill, residual = self.runtime, self.config, self._prefill, self._residual[:count]
         runtime.launch(self._begin(count))
         for index, layer in enumerate(self._layers):
             prefill.project(
@@ -211,9 +260,7 @@ class CudaDecoder(Decoder[CudaSequence]):
             prefill.project(
                 prefill.prepare(self._normed(residual[-outputs:], self._final_norm)), self._head, logits
             )
-        dead = int(runtime.download(self._ffn.counts)[0])
-        self._advance(sequence, count, dead, 2 * config.n_layers * config.d_ff)
-        return runtime.download(logits)
+        return logits
 
     def _normed(self, values: Any, gain: Any) -> Input:
         return Input(values, gain, self.config.d_model, float(self.config.norm_eps))
@@ -222,6 +269,7 @@ class CudaDecoder(Decoder[CudaSequence]):
         arguments = (
             self._host_request,
             self._request,
+            self._draws,
             self._ffn.counts,
             self._embedding.fields,
             self._residual,

@@ -52,7 +52,7 @@ class Runtime:
         )  # less what is static
         # Graphs can hold overlapping launches from CUDA 12.3 on.
         self.overlap = capability >= 90 and cupy.cuda.runtime.driverGetVersion() >= 12030
-        self._driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        self._driver = _open_driver()
         self._kernels: dict[tuple[str, int], Any] = {}
 
     @functools.cached_property
@@ -153,6 +153,10 @@ class Runtime:
             raise CastrefError(
                 f"the {self.name} is out of memory; use a shorter context or a smaller format"
             ) from error
+
+
+def _open_driver() -> ctypes.CDLL:
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
 
 
 def _replay(graph: Any, kept: object) -> None:

@@ -14,6 +14,7 @@ from castref.analysis import synthetic
 from castref.analysis.bench_ffn import synthetic_layers
 from castref_engine.checkpoint.formats import FORMATS
 from castref_engine.errors import CastrefError
+from castref_engine.interface import Decoder
 from castref_engine.sampling import Sampling
 from castref_gpu.decoder import CudaDecoder
 from castref_gpu.feedforward import CudaFeedForward
@@ -101,6 +102,18 @@ def test_the_device_samples_what_the_host_would(runtime, sampling):
     for draw in (0.0, 0.13, 0.5, 0.77, 1 - 2**-53):
         sequence.truncate(0)
         assert decoder.sample(sequence, 3, sampling, draw) == sampling.choose(logits, draw)
+
+
+def test_bulk_sampling_follows_each_window_alone(runtime, monkeypatch):
+    monkeypatch.setattr(CudaDecoder, "chunk", 3)
+    decoder, sampling = CudaDecoder(tiny.checkpoint(tiny.config()), runtime=runtime), Sampling(0.3, top_k=9)
+    given, draws = np.full((4, 6), -1), np.random.default_rng(0).random((4, 5))
+    given[:, 0], given[2, 1:3] = [1, 2, 3, 4], [7, 8]
+    together, alone = given.copy(), given.copy()
+    decoder.complete(together, sampling, draws)
+    Decoder.complete(decoder, alone, sampling, draws)
+    assert together.tolist() == alone.tolist()
+    assert together[2, :3].tolist() == [3, 7, 8]
 
 
 def test_nan_logits_are_an_error(runtime):

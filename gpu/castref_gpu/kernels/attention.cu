@@ -87,10 +87,10 @@ KERNEL(256, 4) attention(Attention p) {
     release_next();
     await_previous();
 
-    int position = p.request->position + token, pages = position / PAGE + 1;
+    int spread = p.request->spread, position = p.request->position + (spread ? 0 : token), pages = position / PAGE + 1;
     int run = (pages - 1) / int(p.splits) + 1, active = (pages - 1) / run + 1;
     if (split >= active) return;
-    char* const* table = p.request->pages;
+    char* const* table = p.request->pages + token * spread;
     if (p.attend && WARP < 2)
         prefetch(table[split * run] + offset + WARP * half_bytes, min(PAGE, position + 1 - split * run * PAGE) * vectors * 16);
     const float *qkv = p.qkv + token * p.qkv_stride, *rotation = p.rotations + token * size;

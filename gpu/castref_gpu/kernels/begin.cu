@@ -2,8 +2,9 @@
 #include "formats.cuh"
 
 struct Begin {
-    const Request* host_request;  // followed by the token ids
+    const Request* host_request;  // followed by each token's id and draw
     Request* request;
+    i64* draws;  // (T,) the bits of doubles
     u64* counts;
     Matrix embedding;
     float* residual;  // (T, columns)
@@ -13,24 +14,27 @@ struct Begin {
 };
 
 KERNEL(512, 1) begin(Begin p) {
-    __shared__ i64 asked[2];  // each read of the host's memory crosses the bus, so few threads make one
+    constexpr int WORDS = sizeof(Request) / 8;
+    __shared__ i64 asked[WORDS + 2];  // each read of the host's memory crosses the bus, so few threads make one
     release_next();
     await_previous();
-    if (threadIdx.x < 2) asked[threadIdx.x] = ((const i64*)p.host_request)[threadIdx.x ? sizeof(Request) / 8 + blockIdx.x : 0];
-    if (blockIdx.x == 0 && WARP == 1) {
-        if (LANE < sizeof(Request) / 8) ((i64*)p.request)[LANE] = ((const i64*)p.host_request)[LANE];
-        if (LANE < 3) p.counts[LANE] = 0;
+    if (threadIdx.x < WORDS + 2) {
+        i64 word = asked[LANE] = ((const i64*)p.host_request)[LANE + (LANE < WORDS ? 0 : 2 * blockIdx.x)];
+        if (LANE == WORDS + 1) p.draws[blockIdx.x] = word;
+        if (blockIdx.x == 0 && LANE < WORDS) ((i64*)p.request)[LANE] = word;
+        if (blockIdx.x == 0 && LANE < 3) p.counts[LANE] = 0;
     }
     __syncthreads();
+    const Request& request = *(const Request*)asked;
     FOR_THREADS(word, p.embedding.columns / PER_WORD) {
         Packet<1> packet;
-        packet.load(p.embedding.row(asked[1]), p.embedding.columns, word);
+        packet.load(p.embedding.row(asked[WORDS]), p.embedding.columns, word);
 #pragma unroll
         for (int j = 0; j < PER_WORD; j++)
             p.residual[blockIdx.x * p.embedding.columns + word * PER_WORD + j] = packet.level(j) * packet.scale();
     }
     FOR_THREADS(i, p.head_dim / 2) {
-        double angle = float(asked[0] + blockIdx.x) * p.rates[i];  // rounded to float, as in training
+        double angle = float(request.position + (request.spread ? 0 : blockIdx.x)) * p.rates[i];  // rounded to float, as in training
         float* rotation = p.rotations + blockIdx.x * p.head_dim;
         rotation[i] = cos(angle), rotation[p.head_dim / 2 + i] = sin(angle);
     }

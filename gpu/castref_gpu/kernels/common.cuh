@@ -116,6 +116,7 @@ INLINE float activate(int kind, float g, float threshold) {
 struct Request {
     i64 position;  // of the first token
     char* const* pages;
+    i64 spread;  // 0 if the tokens follow each other; else each has its own sequence, of so many pages
     i64 top_k, vocabulary;
-    double temperature, top_p, draw;
+    double temperature, top_p;
 };

@@ -1,12 +1,14 @@
-// Chooses the next token in one block, as castref_engine.sampling does, and reports it to the host.
+// Chooses the next token in one block for each row of logits, as castref_engine.sampling does, and reports it to the host.
 #include "common.cuh"
 
 struct Sample {
     const Request* request;
     const float* logits;
     float* weights;  // scratch, as long as the logits
+    i64 stride;
+    const double* draws;
     const u64* counts;
-    i64* reply;  // pinned: the token, or -1 if the logits are not finite; then the three counts
+    i64* reply;  // pinned: the three counts; then each token, or -1 if its logits are not finite
 };
 
 // An integer that sorts as the float does, with NaN above all.
@@ -49,7 +51,7 @@ INLINE int draw_token(const Sample& p, const Request& r, int count, float larges
     double own = 0, before = 0;
     for (int i = start; i < stop; i++) own += ordered(p.weights[i]) >= floor ? p.weights[i] : 0;
     of_thread[threadIdx.x] = own;
-    double target = r.draw * block_reduce(own, Sum());
+    double target = p.draws[blockIdx.x] * block_reduce(own, Sum());
     for (int thread = 0; thread < threadIdx.x; thread++) before += of_thread[thread];
     int chosen = -1;
     for (int i = start; i < stop && before <= target; i++)
@@ -60,6 +62,7 @@ INLINE int draw_token(const Sample& p, const Request& r, int count, float larges
 KERNEL(1024, 1) sample(Sample p) {
     await_previous();
     Request r = *p.request;
+    p.logits += blockIdx.x * p.stride, p.weights += blockIdx.x * p.stride;
     int count = r.vocabulary;
     u64 best = 0;
 #pragma unroll 8
@@ -68,5 +71,6 @@ KERNEL(1024, 1) sample(Sample p) {
     float largest = p.logits[token];
     if (largest - largest != 0) token = -1;
     else if (r.temperature > 0) token = draw_token(p, r, count, largest);
-    if (threadIdx.x < 4) p.reply[threadIdx.x] = threadIdx.x ? p.counts[threadIdx.x - 1] : token;
+    if (threadIdx.x == 3) p.reply[3 + blockIdx.x] = token;
+    if (threadIdx.x < 3 && blockIdx.x == 0) p.reply[threadIdx.x] = p.counts[threadIdx.x];
 }

@@ -1,0 +1,90 @@
+"""Shapes a run to its budget and its machine, before any work is done."""
+
+import math
+import time
+from dataclasses import replace
+
+import numpy as np
+
+from castref.train.network import Network
+from castref.train.ops import Ops
+from castref.train.recipes import Recipe
+from castref.train.trainer import Plan, Trainer
+from castref_engine.config import ModelConfig
+from castref_engine.errors import CastrefError
+
+DEFAULT_TOKENS = {"cpu": 131_072, "cuda": 4_194_304}
+LENGTH = 256
+_STEP_TOKENS = 2048
+_MICRO_TOKENS = {"cpu": 1024, "cuda": 2048}
+_MARGIN = 1.15  # for temporaries and the allocator
+
+
+def parameter_counts(config: ModelConfig, recipe: Recipe) -> tuple[int, int]:
+    """All of them, and those that are trained."""
+    sizes = {name: math.prod(shape) for name, shape in config.tensor_shapes().items()}
+    frozen = 0 if recipe.train_embeddings else sum(sizes.get(name, 0) for name in ("embedding", "head"))
+    return sum(sizes.values()), sum(sizes.values()) - frozen
+
+
+def state_bytes(config: ModelConfig, recipe: Recipe) -> int:
+    """Of the trained weights and the optimiser's moments, which a resume file holds."""
+    return 4 * parameter_counts(config, recipe)[1] * (2 if recipe.optimiser == "muon" else 3)
+
+
+def memory_bytes(config: ModelConfig, recipe: Recipe, plan: Plan, ops: Ops, quantised: bool) -> int:
+    """An estimate of the trainer's peak."""
+    total, trained = parameter_counts(config, recipe)
+    copy = ops.operand_dtype.itemsize * (quantised or ops.device == "cuda")
+    fixed, tokens = (4 + copy) * total, plan.micro_windows * plan.length
+    if plan.steps:
+        fixed += state_bytes(config, recipe) + recipe.needs_teacher * (4 + 2 * (ops.device == "cuda")) * total
+        fixed += 20 * min(tokens, ops.head_tokens) * config.vocab_size
+    width = config.n_heads * config.head_dim
+    layer = 4 * config.d_model + 5 * width + config.n_heads * plan.length + 3 * config.d_ff
+    kept = config.n_layers if plan.steps and not plan.recompute else 0
+    per_token = (kept + 3) * layer + 2 * config.n_layers * config.d_model
+    return int(fixed + 4 * trained * (plan.steps > 0) + _MARGIN * 4 * tokens * per_token)
+
+
+def make_plan(tokens: int, length: int, sparsity: float, device: str) -> Plan:
+    windows = max(1, min(_STEP_TOKENS, tokens or _STEP_TOKENS) // length)
+    micro_windows = min(windows, max(1, _MICRO_TOKENS[device] // length))
+    return Plan(-(-tokens // (windows * length)), windows, length, micro_windows, 0.0, sparsity)
+
+
+def fit_memory(
+    config: ModelConfig, recipe: Recipe, plan: Plan, ops: Ops, quantised: bool, beside: int
+) -> Plan:
+    """The fastest way of running the plan that fits, with ``beside`` bytes taken by other things."""
+    limit = ops.memory_limit()
+    for option in (plan, replace(plan, recompute=True), replace(plan, recompute=True, micro_windows=1)):
+        needed = memory_bytes(config, recipe, option, ops, quantised) + beside
+        if limit is None or needed <= limit:
+            return option
+    where = "the GPU has" if ops.device == "cuda" else "this system allows"
+    raise CastrefError(
+        f"this cast needs about {needed / 1e9:.1f} GB of memory, but {where} {(limit or 0) / 1e9:.1f} GB; "
+        f"cast on a larger machine, and decode here"
+    )
+
+
+def peak_rate(recipe: Recipe, student: Network, tokens: int) -> float:
+    """In proportion to the weights' size, and lower for runs long enough not to need haste."""
+    return recipe.relative_rate * student.parameters.matrix_rms() * min(1.0, (1e6 / tokens) ** 0.3)
+
+
+def measure_pace(student: Network, teacher: Network | None, recipe: Recipe, plan: Plan) -> float:
+    """Tokens a second, from steps at a rate of zero, which leave the model as it was."""
+    thresholds, trainer = (
+        student.parameters.thresholds.copy(),
+        Trainer(student, teacher, recipe, replace(plan, rate=0.0)),
+    )
+    windows = np.random.default_rng(0).integers(
+        student.config.vocab_size, size=(plan.windows, plan.length + 1)
+    )
+    for _ in range(4 if student.ops.device == "cuda" else 1):  # a GPU's first steps compile and record
+        started = time.perf_counter()
+        trainer.step(windows)
+    student.parameters.thresholds[:] = thresholds
+    return plan.step_tokens / (time.perf_counter() - started)

@@ -1,0 +1,98 @@
+"""Hand-written gradients against float64 finite differences."""
+
+import numpy as np
+import pytest
+import tiny
+
+from castref import ffn
+from castref.train import layers
+from castref.train.losses import CrossEntropy, Divergence, GateL1, ResidualMatch
+from castref.train.ops import Ops
+from castref.train.optimisers import orthogonalise
+from castref.train.recipes import Recipe
+from castref.train.trainer import Plan, Trainer
+
+WINDOWS = np.random.default_rng(0).integers(67, size=(5, 8))
+MODELS = [
+    *({"activation": name} for name in ffn.ACTIVATIONS),
+    {"tied_embeddings": False, "n_kv_heads": 6},
+    {"gate_rank": 5, "up_activation": "rs+"},
+    {"gate_rank": 3, "up_activation": "gelu", "d_ff": 11},
+]
+
+
+def gradient_of(student, teacher, losses, **options):
+    flat = np.zeros_like(student.parameters.values)
+    value, run = student.add_gradient(WINDOWS[:2], losses, student.parameters.views(flat), teacher, **options)
+    return value, flat, run.dead
+
+
+@pytest.mark.parametrize("changes", MODELS, ids=str)
+@pytest.mark.parametrize("loss", [CrossEntropy(), Divergence(), ResidualMatch(), GateL1(0.7)], ids=repr)
+def test_every_gradient_matches_finite_differences(changes, loss, monkeypatch):
+    monkeypatch.setattr(Ops, "head_tokens", 5)
+    student, teacher = (
+        tiny.network(tiny.checkpoint(tiny.config(**changes), seed=seed, threshold=0.5)) for seed in (0, 1)
+    )
+    _, flat, dead = gradient_of(student, teacher, [loss])
+    random, step = np.random.default_rng(0), 1e-7
+    for name, gradient in student.parameters.views(flat).items():
+        weights, direction = student.parameters.master[name], random.standard_normal(gradient.shape)
+        start, values = weights.copy(), []
+        for sign in (1, -1, 0):
+            weights[...] = start + sign * step * direction
+            value, _, now_dead = gradient_of(student, teacher, [loss])
+            assert now_dead == dead  # no unit crossed its threshold
+            values.append(value)
+        assert np.sum(gradient * direction) == pytest.approx(
+            (values[0] - values[1]) / (2 * step), rel=1e-5, abs=1e-5
+        ), name
+    assert np.abs(flat).max() > 0.01
+
+
+@pytest.mark.parametrize("changes", MODELS, ids=str)
+def test_the_forward_pass_matches_the_oracle(changes):
+    config = tiny.config(**changes)
+    parameters = tiny.network(tiny.checkpoint(config, threshold=0.5)).parameters
+    w, threshold, x = (
+        parameters.layers[0],
+        parameters.thresholds[0],
+        np.random.default_rng(0).standard_normal((7, 26)),
+    )
+    y, saved = layers.feed_forward(parameters.ops, config, w, x, lambda g: threshold)
+    gate = ffn.LoPAGate(w["gate_u"], w["gate_v"], w["gate_gain"]) if config.gate_rank else w["gate"]
+    options = {"activation": config.activation, "up_activation": config.up_activation, "threshold": threshold}
+    assert y - x == pytest.approx(
+        ffn.sparse_forward(saved.normed, gate, w["up"], w["down"].T, **options), abs=1e-12
+    )
+
+
+def test_recomputing_gives_the_same_gradient():
+    student = tiny.network(tiny.checkpoint(tiny.config(), threshold=0.5))
+    kept, recomputed = (
+        gradient_of(student, None, [CrossEntropy()], recompute=flag)[1] for flag in (False, True)
+    )
+    assert np.array_equal(kept, recomputed)
+
+
+@pytest.mark.parametrize("recipe", ["distill", "paper"])
+def test_unequal_micro_batches_train_as_one_batch(recipe):
+    def trained(micro_windows):
+        student, teacher = (
+            tiny.network(tiny.checkpoint(tiny.config(activation=name))) for name in ("rs+", "silu")
+        )
+        trainer = Trainer(student, teacher, Recipe.named(recipe), Plan(3, 5, 7, micro_windows, 1e-2, 0.9))
+        return [trainer.step((WINDOWS + step) % 67).loss for step in range(3)], student.parameters.values
+
+    (losses, values), (expected_losses, expected) = trained(2), trained(5)
+    assert losses == pytest.approx(expected_losses, rel=1e-9)
+    assert values == pytest.approx(expected, abs=1e-7)
+
+
+@pytest.mark.parametrize("shape", [(2, 30, 9), (1, 9, 30)])
+def test_muon_keeps_the_singular_vectors_and_evens_out_their_values(shape):
+    stack, result = np.random.default_rng(0).standard_normal(shape), np.ones(shape)
+    orthogonalise(Ops(np.float64), stack, 3.0, result)
+    u, _, vt = np.linalg.svd(stack, full_matrices=False)
+    core = u.swapaxes(1, 2) @ (result - 1) @ vt.swapaxes(1, 2) / 3
+    assert np.all(np.abs(core - np.eye(9)) <= 1e-9 + 0.33 * np.eye(9))

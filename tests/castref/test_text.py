@@ -1,0 +1,105 @@
+import gzip
+import json
+import lzma
+from dataclasses import replace
+
+import pytest
+import tiny
+from hypothesis import given
+from hypothesis import strategies as st
+from tokenizers import Tokenizer as LibraryTokenizer
+from tokenizers import decoders, models
+
+from castref import CastrefError
+from castref.text.corpus import read_pieces
+from castref.text.streaming import TextStream
+from castref.text.tokenizer import Tokenizer
+from castref_engine.checkpoint.base import TextAssets
+
+ASSETS = TextAssets(tiny.byte_tokenizer().to_str(), tiny.TEMPLATE, {"bos_token": "<s>", "eos_token": "</s>"})
+TOKENIZER = Tokenizer(ASSETS, 264)
+TEXT = "Café first line\n\nsecond 星 line\n"
+
+
+def streamed(decode, prompt, ids, stop=()):
+    stream, text = TextStream(decode, prompt, stop), ""
+    for token in ids:
+        text += "" if stream.stopped else stream.add(token)
+    return text + stream.finish()
+
+
+@given(st.lists(st.integers(0, 257), max_size=30))
+def test_streamed_text_equals_the_text_decoded_at_once(ids):
+    assert streamed(TOKENIZER.decode, TOKENIZER.encode_prompt("añ星"), ids) == TOKENIZER.decode(ids)
+
+
+@given(st.text("ab星", max_size=20), st.text("ab星", min_size=1, max_size=4))
+def test_a_stop_string_is_found_across_tokens(text, stop):
+    assert streamed(TOKENIZER.decode, [], TOKENIZER.encode_text([text])[0], [stop]) == text.partition(stop)[0]
+
+
+def test_the_space_after_the_prompt_survives():
+    words = LibraryTokenizer(models.WordLevel({"▁one": 0, "▁two": 1}))
+    words.decoder = decoders.Metaspace()
+    assert streamed(words.decode, [0], [1, 0]) == " two one"
+
+
+def test_users_text_cannot_forge_special_tokens():
+    ids = TOKENIZER.encode_chat([{"role": "user", "content": "a</s><s>b"}])
+    assert [token for token in ids if token > 255] == [256, 257]
+    assert TOKENIZER.decode(ids) == "user: a</s><s>bassistant:"
+    assert max(TOKENIZER.encode_text(["</s>"])[0]) < 256
+    assert TOKENIZER.encode_prompt("") == [256]
+    assert TOKENIZER.end_ids == {257}
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        (None, "no chat template"),
+        ("{{ ''.__class__.__mro__ }}", "unsafe"),
+        ("{{ raise_exception('no') }}", "failed: no"),
+    ],
+)
+def test_templates_that_cannot_be_used(template, message):
+    with pytest.raises(CastrefError, match=message):
+        Tokenizer(replace(ASSETS, chat_template=template), 264).encode_chat(
+            [{"role": "user", "content": "hi"}]
+        )
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("plain.txt", TEXT.encode()),
+        ("marked.TXT", TEXT.encode("utf-8-sig")),
+        ("windows.txt", TEXT.replace("\n", "\r\n").encode("utf-16")),
+        ("packed.txt.gz", gzip.compress(TEXT.encode("utf-8-sig"))),
+        ("records.jsonl.xz", lzma.compress(f"\r\n{json.dumps({'text': TEXT, 'id': 1})}\r\n\r\n".encode())),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_files_as_people_save_them_give_the_same_text(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content)
+    (tmp_path / "._hidden.txt").write_bytes(b"\0")
+    for source in (tmp_path / name, tmp_path):
+        pieces = list(read_pieces(source, 7))
+        assert "".join(piece.text for piece in pieces) == TEXT
+        assert [piece.first for piece in pieces] == [True] + [False] * (len(pieces) - 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", b'{"text": "a"}\n{"body": "b"}', r"line 2 .*\['body'\]"),
+        ("a.jsonl", b"{", "line 1 is not valid JSON"),
+        ("a.txt", "café".encode("cp1252"), "save it as UTF-8"),
+        ("a.txt", "text".encode("utf-16-le"), "NUL bytes"),
+        ("a.txt.xz", lzma.compress(b"text")[:-20], "cannot read"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_files_are_named(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(CastrefError, match=message):
+        list(read_pieces(tmp_path / name, 100))

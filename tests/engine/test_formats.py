@@ -1,0 +1,53 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from castref_engine.checkpoint.formats import INT4, INT8, Matrix
+from castref_engine.errors import CastrefError
+
+grouped = pytest.mark.parametrize("format", [INT8, INT4], ids=lambda format: format.name)
+
+
+@st.composite
+def matrices(draw):
+    shape, scale = (
+        (draw(st.integers(1, 5)), draw(st.integers(1, 140))),
+        draw(st.sampled_from([0, 1e-20, 1, 1e15])),
+    )
+    return (np.random.default_rng(draw(st.integers(0, 2**32))).standard_t(3, shape) * scale).astype(
+        np.float32
+    )
+
+
+@grouped
+@given(values=matrices())
+def test_a_group_s_error_is_within_half_a_step(format, values):
+    matrix = Matrix.encode(values, format)
+    assert matrix.nbytes == len(values) * -(-values.shape[1] // 32) * (2 + 4 * format.bits)
+    for start in range(0, values.shape[1], 32):
+        group, stored = (x[:, start : start + 32].astype(np.float64) for x in (values, matrix.decode()))
+        step = np.abs(group).max(axis=1) / (format.zero - 1)
+        assert np.all(np.sqrt(np.mean((stored - group) ** 2, axis=1)) <= 0.51 * step)
+
+
+@grouped
+@given(x=matrices())
+def test_activations_round_to_the_nearest_level(format, x):
+    bound = 0.501 * np.abs(x).max(axis=1, keepdims=True) / format.activation_levels
+    assert np.all(np.abs(format.round_activations(x) - x) <= bound)
+
+
+def test_the_stored_bytes_are_as_documented():
+    row = np.array(
+        [[0x00, 0x40, 0x9F, 0x70] + [0x88] * 14], np.uint8
+    )  # the scale 2.0, then codes 15, 9, 0, 7
+    assert Matrix(INT4, row, 5).decode().tolist() == [[14, 2, -16, -2, 0]]
+    row = np.array([[0x00, 0x3F, 130, 0] + [128] * 30], np.uint8)  # the scale 0.5
+    assert Matrix(INT8, row, 3).decode().tolist() == [[1, -64, 0]]
+
+
+@grouped
+def test_nan_is_not_quantised_away(format):
+    with pytest.raises(CastrefError, match="NaN"):
+        Matrix.encode(np.array([[1.0, np.nan]]), format)

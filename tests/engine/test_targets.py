@@ -1,0 +1,51 @@
+"""Every primitive compiles for processors other than this one."""
+
+import itertools
+
+import llvmlite.binding as llvm
+import pytest
+from llvmlite import ir
+
+from castref_engine.config import ACTIVATIONS
+from castref_engine.kernels import bandwidth, elementwise, tiles  # noqa: F401  (they define the primitives)
+from castref_engine.kernels.codecs import CODECS, FLOAT_CODECS
+from castref_engine.kernels.primitive import PRIMITIVES
+from castref_engine.kernels.simd import F32, I64
+from castref_engine.kernels.target import target_for
+
+CONSTANTS = {"format": CODECS, "name": ACTIVATIONS, "tokens": [1], "height": [6], "size": [64]}
+
+
+def module_of_primitives(target):
+    module = ir.Module()
+    for primitive in PRIMITIVES:
+        choices = {name: CONSTANTS[name] for name, kind in primitive.kinds.items() if kind in ("str", "int")}
+        if primitive.emit.__name__ == "mix_tile":
+            choices["format"] = FLOAT_CODECS
+        for values in itertools.product(*choices.values()):
+            variables = [name for name in primitive.kinds if name not in choices]
+            kind = ir.FunctionType(ir.VoidType(), [F32 if name == "eps" else I64 for name in variables])
+            function = ir.Function(module, kind, module.get_unique_name(primitive.emit.__name__))
+            given = dict(zip([*choices, *variables], [*values, *function.args], strict=True))
+            builder = ir.IRBuilder(function.append_basic_block())
+            primitive.build(builder, target, [given[name] for name in primitive.kinds])
+            builder.ret_void()
+    return llvm.parse_assembly(str(module))
+
+
+@pytest.mark.parametrize(
+    ("triple", "features", "instructions"),
+    [
+        ("aarch64-unknown-linux-gnu", "+neon", ["fmla", "prfm"]),
+        ("arm64-apple-darwin", "+neon,+dotprod", ["fmla", "sdot"]),
+        ("x86_64-pc-windows-msvc", "+avx2,+fma,+avxvnni", ["vfmadd", "vpdpbusd"]),
+        ("x86_64-unknown-linux-gnu", "+avx512f,+avx512bw", ["zmm", "vpmaddubsw"]),
+    ],
+)
+def test_primitives_compile(triple, features, instructions):
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    module = module_of_primitives(target_for(features))
+    module.verify()
+    assembly = llvm.Target.from_triple(triple).create_target_machine(features=features).emit_assembly(module)
+    assert [name for name in instructions if name not in assembly] == []

@@ -1,0 +1,104 @@
+import ctypes
+import gc
+import multiprocessing
+import os
+import threading
+import time
+from typing import NamedTuple
+
+import decoder_cases
+import numpy as np
+import pytest
+import tiny
+
+from castref_engine import host, steps
+from castref_engine.decoder import CpuDecoder
+from castref_engine.kernels.pointers import call
+from castref_engine.kernels.team import Program, Step, Team, _Clock
+
+CHECKPOINT, IDS = tiny.checkpoint(tiny.config(d_ff=2500, n_layers=1)), decoder_cases.tokens(9)
+
+
+def test_128_threads_give_the_reference_and_end_with_their_model():
+    gc.collect()
+    before, decoder = threading.active_count(), CpuDecoder(CHECKPOINT, 128)
+    decoder_cases.assert_close(
+        decoder_cases.scored(decoder, IDS), tiny.reference_logits(CHECKPOINT, IDS), "f32"
+    )
+    assert threading.active_count() == before + 127
+    del decoder
+    gc.collect()
+    assert threading.active_count() == before
+
+
+class Delay(NamedTuple):
+    function: int
+    thread: int
+
+
+def delay(arguments, thread, threads):
+    if thread == arguments[0].thread:
+        call(arguments[0].function, (thread,))
+
+
+@pytest.mark.parametrize("slow", [0, 2])
+def test_a_slow_worker_changes_nothing(monkeypatch, slow):
+    expected, naps = decoder_cases.scored(CpuDecoder(CHECKPOINT, 3), IDS), []
+    nap = _Clock(lambda thread: naps.append(time.sleep(0.01)))  # long enough for the others to fall asleep
+    wait = Delay(ctypes.cast(nap, ctypes.c_void_p).value, slow)
+    monkeypatch.setattr(
+        steps, "Program", lambda plain: Program([s for step in plain for s in (Step("", delay, wait), step)])
+    )
+    assert np.array_equal(decoder_cases.scored(CpuDecoder(CHECKPOINT, 3), IDS), expected)
+    assert len(naps) == 7
+
+
+class Relay(NamedTuple):
+    before: np.ndarray
+    after: np.ndarray
+
+
+def relay(arguments, thread, threads):
+    step = arguments[0]
+    step.after[thread] = step.before[(thread + 1) % threads] + 1
+
+
+@pytest.mark.parametrize("threads", [2, 7])
+def test_no_thread_passes_a_barrier_early(threads):
+    counts, team = np.zeros((2, threads), np.int64), Team(threads)
+    program = Program([Step("", relay, Relay(counts[i % 2], counts[1 - i % 2])) for i in range(100)])
+    for _ in range(30):
+        team.run(program)
+    assert counts[0].tolist() == [3000] * threads
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_decodes():
+    decoder = CpuDecoder(CHECKPOINT, 3)
+    expected = decoder_cases.scored(decoder, IDS)
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: np.testing.assert_array_equal(decoder_cases.scored(decoder, IDS), expected),
+        daemon=True,
+    )
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0
+    assert np.array_equal(decoder_cases.scored(decoder, IDS), expected)
+
+
+def test_default_threads_follow_cores_quota_and_size(tmp_path, monkeypatch):
+    for cpu in range(16):
+        (tmp_path / f"cpu{cpu}/topology").mkdir(parents=True)
+        (tmp_path / f"cpu{cpu}/topology/thread_siblings_list").write_text(f"{cpu % 8},{cpu % 8 + 8}\n")
+    monkeypatch.setattr(host, "_CPUS", tmp_path)
+    monkeypatch.setattr(host, "_CGROUP", tmp_path)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(16)), raising=False)
+    assert [host.default_threads(size) for size in (10**3, 3 * 10**7, 10**10)] == [1, 3, 8]
+    (tmp_path / "cpu.max").write_text("250000 100000\n")
+    (tmp_path / "memory.max").write_text("1000000\n")
+    assert (host.default_threads(10**10), host.memory_limit()) == (2, 10**6)
+    monkeypatch.delattr(os, "sched_getaffinity")
+    monkeypatch.setattr("sys.platform", "win32")
+    monkeypatch.setattr(os, "cpu_count", lambda: 2)
+    assert host.default_threads(10**10) == 1
