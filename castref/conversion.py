@@ -4,17 +4,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
-
+from castref.progress import progress_bar
 from castref_engine.checkpoint.base import Checkpoint
 from castref_engine.checkpoint.castfile import stored_bytes, write_cast_file
 from castref_engine.checkpoint.formats import weight_format
 from castref_engine.checkpoint.sources import Source, locate, open_checkpoint, output_path
 
 
-def convert(
-    model: Source, out: Source, dtype: str | None = None, *, progress: bool = False
-) -> dict[str, Any]:
+def convert(model: Source, out: Source, dtype: str | None = None, *, progress: bool = False) -> dict[str, Any]:
     """Write ``model`` to ``out`` a tensor at a time, as "f32", "bf16", "int8", "int4" or its own format.
 
     Returns ``out``, ``dtype`` and the file's ``bytes``.
@@ -27,12 +24,5 @@ def convert(
 
 
 def save(path: Path, checkpoint: Checkpoint, progress: bool) -> int:
-    with tqdm(
-        desc="writing",
-        total=stored_bytes(checkpoint),
-        unit="B",
-        unit_scale=True,
-        delay=2,
-        disable=not progress,
-    ) as bar:
+    with progress_bar(progress, "writing", total=stored_bytes(checkpoint), unit="B", unit_scale=True, delay=2) as bar:
         return write_cast_file(path, checkpoint, bar.update)

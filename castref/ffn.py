@@ -27,11 +27,7 @@ def _gelu_tanh(g: np.ndarray) -> np.ndarray:
     return 0.5 * g * (1 + np.tanh(math.sqrt(2 / math.pi) * (g + 0.044715 * g**3)))
 
 
-_SMOOTH: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "silu": _silu,
-    "gelu": _gelu,
-    "gelu_tanh": _gelu_tanh,
-}
+_SMOOTH: dict[str, Callable[[np.ndarray], np.ndarray]] = {"silu": _silu, "gelu": _gelu, "gelu_tanh": _gelu_tanh}
 # These are exactly zero up to the threshold, and follow the named curve above it.
 _THRESHOLDED: dict[str, Callable[[np.ndarray], np.ndarray]] = {"relu": np.positive, "rs+": _silu}
 
@@ -53,8 +49,7 @@ class LoPAGate:
         u, v, gain = self.u.shape, self.v.shape, self.gain.shape
         if len(u) != 2 or len(v) != 2 or u[1] != v[0] or gain != v[:1] or 0 in v:
             raise ValueError(
-                f"a LoPA gate needs u (H, r), v (r, D) and gain (r,) with r, D >= 1; "
-                f"got u {u}, v {v} and gain {gain}"
+                f"a LoPA gate needs u (H, r), v (r, D) and gain (r,) with r, D >= 1; got u {u}, v {v} and gain {gain}"
             )
         if not 0 <= self.eps < math.inf:
             raise ValueError(f"eps must be finite and 0 or more; got {self.eps}")
@@ -98,9 +93,7 @@ def gate_activations(
     if len(gate.shape) != 2 or x.shape[-1:] != gate.shape[1:]:
         raise ValueError(f"expected x (..., D) and gate (H, D); got x {x.shape} and gate {gate.shape}")
     if np.shape(threshold) not in ((), gate.shape[:1]):
-        raise ValueError(
-            f"threshold must be a number or have shape ({gate.shape[0]},); got {np.shape(threshold)}"
-        )
+        raise ValueError(f"threshold must be a number or have shape ({gate.shape[0]},); got {np.shape(threshold)}")
     return activate(gate(x) if isinstance(gate, LoPAGate) else x @ _wide(gate).T, activation, threshold)
 
 

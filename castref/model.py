@@ -19,9 +19,7 @@ from castref_engine.sampling import Sampling
 Prompt = str | Sequence[Mapping[str, str]]
 
 
-def load(
-    source: Source, device: str = "auto", threads: int | None = None, *, context: int | None = None
-) -> "Model":
+def load(source: Source, device: str = "auto", threads: int | None = None, *, context: int | None = None) -> "Model":
     """Load a cast file, a Hugging Face folder or a hub id.
 
     Args:
@@ -43,11 +41,7 @@ class Model:
     """A loaded model. Python threads may share it."""
 
     def __init__(
-        self,
-        checkpoint: Checkpoint,
-        device: str = "auto",
-        threads: int | None = None,
-        context: int | None = None,
+        self, checkpoint: Checkpoint, device: str = "auto", threads: int | None = None, context: int | None = None
     ) -> None:
         self.config, self.dtype, self.casting = checkpoint.config, checkpoint.format.name, checkpoint.casting
         self._text, self.has_tokenizer = checkpoint.text, checkpoint.text.tokenizer is not None

@@ -1,14 +1,10 @@
 import pytest
 from hypothesis import HealthCheck, settings
+
 from tiny import write_model_folder
 
 settings.register_profile(
-    "quick",
-    derandomize=True,
-    deadline=None,
-    max_examples=60,
-    database=None,
-    suppress_health_check=list(HealthCheck),
+    "quick", derandomize=True, deadline=None, max_examples=60, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.register_profile("long", settings.get_profile("quick"), derandomize=False, max_examples=3000)
 settings.load_profile("quick")

@@ -23,23 +23,11 @@ class ShimRuntime:
     def _library(self, file, bits):
         if (file, bits) not in self._libraries:
             code = re.sub(r"extern __shared__ .*", "", source(file, bits))
-            code += "".join(
-                f"EXPORT({name})\n" for name in re.findall(r"^KERNEL\(.*?\) (\w+)", code, re.MULTILINE)
-            )
+            code += "".join(f"EXPORT({name})\n" for name in re.findall(r"^KERNEL\(.*?\) (\w+)", code, re.MULTILINE))
             out, header = self._folder / f"{file}{bits}.so", Path(__file__).parent / "gpu/shim.h"
-            flags = [
-                "-std=c++17",
-                "-O1",
-                "-fno-strict-aliasing",
-                "-D_XOPEN_SOURCE=700",
-                "-shared",
-                "-fPIC",
-                "-w",
-            ]
+            flags = ["-std=c++17", "-O1", "-fno-strict-aliasing", "-D_XOPEN_SOURCE=700", "-shared", "-fPIC", "-w"]
             subprocess.run(
-                ["c++", *flags, "-include", header, "-x", "c++", "-", "-o", out],
-                input=code.encode(),
-                check=True,
+                ["c++", *flags, "-include", header, "-x", "c++", "-", "-o", out], input=code.encode(), check=True
             )
             self._libraries[file, bits] = ctypes.CDLL(str(out))
         return self._libraries[file, bits]

@@ -3,19 +3,15 @@
 from dataclasses import replace
 
 import numpy as np
-import tiny
 
+import tiny
 from castref_engine.config import RopeScaling
 
 CONFIGS = {
     "grouped": tiny.config(),
-    "silu-untied": tiny.config(
-        activation="silu", tied_embeddings=False, n_heads=3, n_kv_heads=3, head_dim=72
-    ),
+    "silu-untied": tiny.config(activation="silu", tied_embeddings=False, n_heads=3, n_kv_heads=3, head_dim=72),
     "lopa": tiny.config(gate_rank=7, up_activation="rs+", d_model=33, d_ff=150),
-    "one-kv-head": tiny.config(
-        n_heads=11, n_kv_heads=1, head_dim=2, rope_scaling=RopeScaling("llama3", 8.0, 32)
-    ),
+    "one-kv-head": tiny.config(n_heads=11, n_kv_heads=1, head_dim=2, rope_scaling=RopeScaling("llama3", 8.0, 32)),
 }
 # Relative to the logits' root mean square. Other formats round their activations and their cache.
 TOLERANCE = {"f32": 1e-5, "bf16": 2e-2, "int8": 4e-2, "int4": 4e-2}

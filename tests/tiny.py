@@ -13,9 +13,7 @@ from castref_engine.checkpoint.base import Checkpoint, from_arrays
 from castref_engine.checkpoint.formats import FORMATS
 from castref_engine.config import SPARSE_ACTIVATIONS, ModelConfig
 
-TEMPLATE = (
-    "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}assistant:"
-)
+TEMPLATE = "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}assistant:"
 HF_CONFIG = {
     "model_type": "llama",
     "vocab_size": 264,  # the tokenizer has 258

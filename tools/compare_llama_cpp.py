@@ -59,9 +59,7 @@ def speeds(model: castref.Model, path: Path, arguments: argparse.Namespace) -> d
             peer_rate(peer, 0, [tokens[:kept]])
         steps = [[token] for token in tokens[kept:]]
         theirs = [lambda peer=peer, kept=kept, steps=steps: peer_rate(peer, kept, steps) for peer in peers]
-        result[f"decode_{context}"] = in_turn(
-            lambda timer=timer: timer.decode(dense=True), theirs, arguments.rounds
-        )
+        result[f"decode_{context}"] = in_turn(lambda timer=timer: timer.decode(dense=True), theirs, arguments.rounds)
     theirs = [lambda peer=peer: peer_rate(peer, 0, [timer.text(PREFILL).tolist()]) for peer in peers]
     return result | {"prefill": in_turn(lambda: timer.prefill(PREFILL, dense=True), theirs, 3)}
 
@@ -78,9 +76,7 @@ def likelihoods(model: castref.Model, path: Path, arguments: argparse.Namespace)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", required=True)
     parser.add_argument("--folder", type=Path, required=True, help="where converted files are kept")
     parser.add_argument("--dtypes", nargs="+", default=list(TYPES), choices=TYPES)

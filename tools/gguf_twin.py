@@ -55,9 +55,7 @@ def _write_bf16(checkpoint: Checkpoint, path: Path) -> None:
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
     writer.add_token_list(sorted(tokenizer["vocab"], key=tokenizer["vocab"].get))
-    writer.add_token_merges(
-        [pair if isinstance(pair, str) else " ".join(pair) for pair in tokenizer["merges"]]
-    )
+    writer.add_token_merges([pair if isinstance(pair, str) else " ".join(pair) for pair in tokenizer["merges"]])
 
     def add(name: str, values: np.ndarray) -> None:
         if values.ndim == 1:
@@ -76,12 +74,7 @@ def _write_bf16(checkpoint: Checkpoint, path: Path) -> None:
     for layer in range(config.n_layers):
         ours = {name: checkpoint.read_float(f"layers.{layer}.{name}") for name in config.layer_shapes()}
         q, k, v = np.split(ours["qkv"], np.cumsum([config.n_heads, config.n_kv_heads]) * config.head_dim)
-        theirs = {
-            "attn_q": interleaved(q),
-            "attn_k": interleaved(k),
-            "attn_v": v,
-            "attn_output": ours["attention_out"],
-        }
+        theirs = {"attn_q": interleaved(q), "attn_k": interleaved(k), "attn_v": v, "attn_output": ours["attention_out"]}
         theirs |= {"attn_norm": ours["attention_norm"], "ffn_norm": ours["ffn_norm"]}
         theirs |= {"ffn_gate": ours["gate"], "ffn_up": ours["up"], "ffn_down": ours["down"].T}
         for name, values in theirs.items():

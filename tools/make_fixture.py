@@ -8,7 +8,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import tiny
-
 from castref.text.tokenizer import Tokenizer
 from castref_engine.checkpoint.base import TextAssets
 from castref_engine.checkpoint.castfile import FORMAT_VERSION, write_cast_file
@@ -20,12 +19,8 @@ if path.exists():
 config = tiny.config(
     vocab_size=260, n_layers=1, gate_rank=5, up_activation="rs+", rope_scaling=RopeScaling("linear", 2.0)
 )
-text = TextAssets(
-    tiny.byte_tokenizer().to_str(), tiny.TEMPLATE, {"bos_token": "<s>", "eos_token": "</s>"}, 256, (257,)
-)
-checkpoint = replace(
-    tiny.checkpoint(config, "int4", threshold=0.1), text=text, casting={"tokens": 0, "data": "random"}
-)
+text = TextAssets(tiny.byte_tokenizer().to_str(), tiny.TEMPLATE, {"bos_token": "<s>", "eos_token": "</s>"}, 256, (257,))
+checkpoint = replace(tiny.checkpoint(config, "int4", threshold=0.1), text=text, casting={"tokens": 0, "data": "random"})
 write_cast_file(path, checkpoint)
 messages = [{"role": "user", "content": "héllo"}]
 tokens = Tokenizer(text, config.vocab_size).encode_chat(messages)

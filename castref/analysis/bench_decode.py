@@ -48,11 +48,7 @@ class DecodeTimer:
 
     def prefill(self, length: int, dense: bool) -> float:
         """Tokens a second."""
-        sequence, tokens, started = (
-            self._decoder.new_sequence(dense=dense),
-            self.text(length),
-            time.perf_counter(),
-        )
+        sequence, tokens, started = (self._decoder.new_sequence(dense=dense), self.text(length), time.perf_counter())
         self._decoder.prefill(sequence, tokens)
         return length / (time.perf_counter() - started)
 
@@ -103,20 +99,11 @@ def bench_decode(
         check_integer(name, value, least)
     check_integer("batch", batch, 1, 1024)
     if (model is None) == (synthetic is None) or (model is not None and shape):
-        raise CastrefError(
-            "give either a model, or a synthetic shape with its gate, rank, dtype and sparsity"
-        )
-    loaded = (
-        load(model, device, threads)
-        if model is not None
-        else _synthetic(str(synthetic), device, threads, **shape)
-    )
+        raise CastrefError("give either a model, or a synthetic shape with its gate, rank, dtype and sparsity")
+    loaded = load(model, device, threads) if model is not None else _synthetic(str(synthetic), device, threads, **shape)
     decoder = loaded.decoder
     check_integer("context", context, 2, decoder.context)
-    timer, prefill = (
-        DecodeTimer(loaded, context, min(steps, context - 1), batch),
-        min(prefill, decoder.context),
-    )
+    timer, prefill = (DecodeTimer(loaded, context, min(steps, context - 1), batch), min(prefill, decoder.context))
     read_memory = open_bandwidth(decoder.device, getattr(decoder, "threads", None))
     modes = {"dense_": True, "": False} if loaded.config.activation in SPARSE_ACTIVATIONS else {"": False}
 

@@ -68,9 +68,7 @@ def bench_ffn(
         sparse.take_counts()
         sparse(next(inputs))
         rounds.append((dense_seconds / count, sparse.seconds / count, read_memory(), *sparse.take_counts()))
-    dense_times, sparse_times, peaks, dead, up_rows, down_rows = zip(
-        *rounds[1:], strict=True
-    )  # the first warms up
+    dense_times, sparse_times, peaks, dead, up_rows, down_rows = zip(*rounds[1:], strict=True)  # the first warms up
 
     passes = count * len(dead)
     sparse_bytes = layers[0].gate_bytes + row_bytes * (sum(up_rows) + sum(down_rows)) / passes

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
 from castref.model import Model, load
+from castref.progress import progress_bar
 from castref.text.corpus import Sources, corpus_files, read_pieces
 from castref.text.tokenizer import Tokenizer
 from castref_engine.checkpoint.sources import Source
@@ -45,13 +45,11 @@ def evaluate(
     context = context or min(DEFAULT_CONTEXT, model.decoder.context)
     windows = text_windows(model.tokenizer, text, context, max_tokens)
     total = None if max_tokens is None else -(-max_tokens // context)
-    with tqdm(windows, "scoring", total, unit="window", delay=2, leave=False, disable=not progress) as shown:
+    with progress_bar(progress, "scoring", iterable=windows, total=total, unit="window", delay=2, leave=False) as shown:
         return score_windows(model.decoder, shown, dense=dense) | {"context": context, "device": model.device}
 
 
-def text_windows(
-    tokenizer: Tokenizer, text: Sources, context: int, max_tokens: int | None
-) -> Iterator[np.ndarray]:
+def text_windows(tokenizer: Tokenizer, text: Sources, context: int, max_tokens: int | None) -> Iterator[np.ndarray]:
     left, pending = max_tokens or math.inf, np.zeros(0, np.int64)
     for piece in read_pieces(text, _PIECE):
         ids = tokenizer.encode_text([piece.text])[0]
@@ -84,9 +82,4 @@ def score_windows(decoder: Decoder, windows: Iterable[np.ndarray], *, dense: boo
     if not scored:
         raise CastrefError("the text has fewer than 2 tokens, so there is nothing to score")
     nll = float(total / scored)
-    return {
-        "nll": nll,
-        "perplexity": math.exp(min(nll, 700)),
-        "sparsity": dead_gates / gates,
-        "tokens": scored,
-    }
+    return {"nll": nll, "perplexity": math.exp(min(nll, 700)), "sparsity": dead_gates / gates, "tokens": scored}

@@ -57,25 +57,17 @@ def checkpoint(config: ModelConfig, format: WeightFormat, sparsity: float) -> Ch
 
     def pool(name: str, part: str) -> np.ndarray:
         rows, columns = shapes[name]
-        values = random.standard_normal(
-            (rows if "gate" in part else min(rows, _DISTINCT_ROWS), columns), np.float32
-        )
+        values = random.standard_normal((rows if "gate" in part else min(rows, _DISTINCT_ROWS), columns), np.float32)
         if part in ("gate", "gate_v"):  # so that an input's mean reaches each gate with a weight of one
             values -= values.mean(axis=1, keepdims=True) - (part == "gate") / math.sqrt(columns)
         # Small outputs leave the residual stream near the embedding, and so different for each token.
-        scale = (
-            1
-            if part == "embedding"
-            else (0.1 if part in ("down", "attention_out") else 1) / math.sqrt(columns)
-        )
+        scale = 1 if part == "embedding" else (0.1 if part in ("down", "attention_out") else 1) / math.sqrt(columns)
         return result.format_of(name).encode(values * np.float32(scale))
 
     def source(name: str) -> Tensor:
         part, shape = name.rpartition(".")[2], shapes[name]
         if len(shape) == 1:
-            return np.full(
-                shape, max(0.0, _gate_quantile(config, sparsity)) if part == "threshold" else 1, np.float32
-            )
+            return np.full(shape, max(0.0, _gate_quantile(config, sparsity)) if part == "threshold" else 1, np.float32)
         if part not in pools:
             pools[part] = pool(name, part)
         data = aligned_zeros((shape[0], pools[part].shape[1]), pools[part].dtype)

@@ -37,6 +37,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # a pipe's encoding may lack characters that a model writes
             stream.reconfigure(errors="backslashreplace")
+    if not sys.stderr.isatty():  # in a log, the hub client's bars are noise
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     arguments = _parser().parse_args(argv)
     try:
         with warnings.catch_warnings():
@@ -60,7 +62,5 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _report(kind: str, message: object) -> None:
-    text = "".join(
-        c if c.isprintable() else repr(c)[1:-1] for c in str(message)
-    )  # one line, no control codes
+    text = "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(message))  # one line, no control codes
     print(f"castref: {kind}: {text}", file=sys.stderr)

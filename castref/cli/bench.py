@@ -7,29 +7,21 @@ from castref.cli.common import DTYPES, add_command, add_context, add_device, opt
 
 
 def register(commands: Any) -> None:
-    bench = commands.add_parser(
-        "bench", help="measure speed", epilog="example: castref bench ffn --gate lopa"
-    )
+    bench = commands.add_parser("bench", help="measure speed", epilog="example: castref bench ffn --gate lopa")
     kinds = bench.add_subparsers(title="benchmarks", metavar="BENCHMARK", required=True)
 
     example = "castref bench ffn --d-model 4096 --d-ff 11008 --gate lopa --sparsity 0.9"
-    ffn = add_command(
-        kinds, "ffn", run_ffn, "time one synthetic feed-forward layer, sparse against dense", example
-    )
+    ffn = add_command(kinds, "ffn", run_ffn, "time one synthetic feed-forward layer, sparse against dense", example)
     ffn.add_argument("--d-model", type=int, help="default: 4096")
     ffn.add_argument("--d-ff", type=int, help="the standard layer's width (default: 11008)")
     ffn.add_argument("--up-activation", help="a second activation, such as rs+ (default: none)")
     ffn.add_argument("--seconds", type=float, help="how long to measure for (default: 3)")
-    ffn.add_argument(
-        "--working-set", type=int, help="bytes of distinct layers (default: 2e9 on the CPU, 4e9 on CUDA)"
-    )
+    ffn.add_argument("--working-set", type=int, help="bytes of distinct layers (default: 2e9 on the CPU, 4e9 on CUDA)")
 
     example = "castref bench decode --model cast.safetensors --context 2048"
     decode = add_command(kinds, "decode", run_decode, "time a whole model's prefill and decode", example)
     decode.add_argument("--model", help="a cast file, a Hugging Face folder or a hub id")
-    decode.add_argument(
-        "--synthetic", metavar="SHAPE", help="instead, random weights: 135M, 360M, 1.7B or 7B"
-    )
+    decode.add_argument("--synthetic", metavar="SHAPE", help="instead, random weights: 135M, 360M, 1.7B or 7B")
     add_context(decode, "64")
     decode.add_argument("--prefill", type=int, help="the tokens of the prompt that is timed (default: 256)")
     decode.add_argument("--batch", type=int, help="sequences decoded together (default: 1)")
@@ -38,12 +30,8 @@ def register(commands: Any) -> None:
 
     for parser in (ffn, decode):
         weights = parser.add_argument_group("synthetic weights")
-        weights.add_argument(
-            "--gate", choices=("standard", "lopa"), help="lopa widens the layer to equal parameters"
-        )
-        weights.add_argument(
-            "--rank", type=int, help="of the LoPA gate (default: an eighth of the model's width)"
-        )
+        weights.add_argument("--gate", choices=("standard", "lopa"), help="lopa widens the layer to equal parameters")
+        weights.add_argument("--rank", type=int, help="of the LoPA gate (default: an eighth of the model's width)")
         weights.add_argument("--dtype", choices=DTYPES, help="default: bf16")
         weights.add_argument("--sparsity", type=float, help="default: 0.9")
         add_device(parser)
@@ -55,7 +43,8 @@ def run_ffn(arguments: argparse.Namespace) -> None:
     text = (
         "{weights} {dtype} weights, D {d_model}, {layers} layers in {working_set_mb:.0f} MB, on {hardware}\n"
         "dense  {dense_us:10.1f} us {dense_gb_per_s:7.1f} GB/s  standard gate, H {d_ff}\n"
-        "sparse {sparse_us:10.1f} us {sparse_gb_per_s:7.1f} GB/s  {gate} gate, H {sparse_d_ff}, sparsity {sparsity:.3f}\n"
+        "sparse {sparse_us:10.1f} us {sparse_gb_per_s:7.1f} GB/s  {gate} gate, H {sparse_d_ff}, "
+        "sparsity {sparsity:.3f}\n"
         "speed-up {speedup:.2f}x of a byte limit of {byte_limit:.2f}x; a plain read gives {peak_gb_per_s:.1f} GB/s"
     )
     show(arguments, bench_ffn(**options(arguments)), text)
@@ -69,13 +58,7 @@ def run_decode(arguments: argparse.Namespace) -> None:
     for label, prefix in (("sparse", ""), ("dense", "dense_")) if "speedup" in result else (("dense", ""),):
         prefill, decode, size, rate, share = (
             result[prefix + key]
-            for key in (
-                "prefill_tokens_per_s",
-                "decode_tokens_per_s",
-                "bytes_per_token",
-                "gb_per_s",
-                "bandwidth_share",
-            )
+            for key in ("prefill_tokens_per_s", "decode_tokens_per_s", "bytes_per_token", "gb_per_s", "bandwidth_share")
         )
         lines.append(
             f"{label:6} prefill {prefill:.1f} tok/s, decode {decode:.1f} tok/s, {size / 1e6:.1f} MB a token, "

@@ -24,26 +24,16 @@ def register(commands: Any) -> None:
         help="how many to train on; 0 only sets the thresholds (default: 131072 on the CPU, 4194304 on CUDA)",
     )
     parser.add_argument("--minutes", type=float, help="instead, as many tokens as fit in about this time")
-    parser.add_argument(
-        "--recipe", choices=("distill", "paper", "swap", "relu", "dense"), help="default: distill"
-    )
-    parser.add_argument(
-        "--lr", type=float, help="the peak learning rate (default: follows the weights' size)"
-    )
-    parser.add_argument(
-        "--l1", type=float, help="the first weight of the paper recipe's penalty (default: 0.001)"
-    )
+    parser.add_argument("--recipe", choices=("distill", "paper", "swap", "relu", "dense"), help="default: distill")
+    parser.add_argument("--lr", type=float, help="the peak learning rate (default: follows the weights' size)")
+    parser.add_argument("--l1", type=float, help="the first weight of the paper recipe's penalty (default: 0.001)")
     parser.add_argument(
         "--dtype",
         choices=DTYPES,
         help="the weight format to write; int8 and int4 are trained for (default: the source's)",
     )
-    parser.add_argument(
-        "--eval-text", help="text for the NLL before and after (default: held-out training text)"
-    )
-    parser.add_argument(
-        "--teacher", help="the original model (default: --model, or the one that it was cast from)"
-    )
+    parser.add_argument("--eval-text", help="text for the NLL before and after (default: held-out training text)")
+    parser.add_argument("--teacher", help="the original model (default: --model, or the one that it was cast from)")
     parser.add_argument("--log", help="a file for one JSON line a step")
     parser.add_argument("--seed", type=int, help="default: 0")
     parser.add_argument("--resume", action="store_true", help="go on with the unfinished run for this --out")

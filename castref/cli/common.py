@@ -13,15 +13,9 @@ def add_command(
 ) -> argparse.ArgumentParser:
     """Flags that are not given stay out of the namespace, so that the library's defaults are the only ones."""
     parser = commands.add_parser(
-        name,
-        help=summary,
-        description=summary,
-        epilog=f"example: {example}",
-        argument_default=argparse.SUPPRESS,
+        name, help=summary, description=summary, epilog=f"example: {example}", argument_default=argparse.SUPPRESS
     )
-    parser.add_argument(
-        "--json", action="store_true", default=False, help="print the result as one JSON object"
-    )
+    parser.add_argument("--json", action="store_true", default=False, help="print the result as one JSON object")
     parser.set_defaults(run=run)
     return parser
 
@@ -31,16 +25,12 @@ def add_model(parser: argparse.ArgumentParser) -> None:
 
 
 def add_device(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--device", choices=("auto", "cpu", "cuda"), help="default: auto, which is CUDA where it works"
-    )
+    parser.add_argument("--device", choices=("auto", "cpu", "cuda"), help="default: auto, which is CUDA where it works")
     parser.add_argument("--threads", type=int, help="CPU threads (default: the usable physical cores)")
 
 
 def add_context(parser: argparse.ArgumentParser, default: str) -> None:
-    parser.add_argument(
-        "--context", type=int, help=f"the most tokens that the model sees at once (default: {default})"
-    )
+    parser.add_argument("--context", type=int, help=f"the most tokens that the model sees at once (default: {default})")
 
 
 def options(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -16,9 +16,7 @@ def register(commands: Any) -> None:
     parser = add_command(commands, "generate", run, "continue a prompt", example)
     add_model(parser)
     parser.add_argument("--prompt", help="default: none, so the model starts a text of its own")
-    parser.add_argument(
-        "--chat", action="store_true", help="send the prompt through the model's chat template"
-    )
+    parser.add_argument("--chat", action="store_true", help="send the prompt through the model's chat template")
     parser.add_argument("--max-tokens", type=int, help="default: 128")
     parser.add_argument("--temperature", type=float, help="0 is greedy (default: 0.7)")
     parser.add_argument("--top-k", type=int, help="sample from this many tokens (default: all)")
@@ -36,8 +34,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     given = options(arguments)
     model = load(
-        given.pop("model"),
-        **{key: given.pop(key) for key in ("device", "threads", "context") if key in given},
+        given.pop("model"), **{key: given.pop(key) for key in ("device", "threads", "context") if key in given}
     )
     generation = model.stream(**given)
     for piece in generation:
@@ -46,19 +43,12 @@ def run(arguments: argparse.Namespace) -> None:
     summary = generation.summary()
     print(json.dumps(summary) if arguments.json else "", flush=True)
     rates = [
-        f"{stage} {rate:.1f} tok/s"
-        for stage in ("decode", "prefill")
-        if (rate := summary[f"{stage}_tokens_per_s"])
+        f"{stage} {rate:.1f} tok/s" for stage in ("decode", "prefill") if (rate := summary[f"{stage}_tokens_per_s"])
     ]
     sparsity = f"sparsity {summary['sparsity']:.3f}{' (not skipped)' if given.get('dense') else ''}"
     print(
         ", ".join(
-            [
-                f"{len(generation.tokens)} tokens",
-                *rates,
-                sparsity,
-                f"{model.dtype} on {model.decoder.description}",
-            ]
+            [f"{len(generation.tokens)} tokens", *rates, sparsity, f"{model.dtype} on {model.decoder.description}"]
         ),
         file=sys.stderr,
     )

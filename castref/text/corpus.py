@@ -44,9 +44,7 @@ def corpus_files(sources: Sources) -> list[Path]:
         found = [path]
         if path.is_dir():
             shown = (
-                file
-                for file in path.rglob("*")
-                if not any(p.startswith(".") for p in file.relative_to(path).parts)
+                file for file in path.rglob("*") if not any(p.startswith(".") for p in file.relative_to(path).parts)
             )
             found = sorted(file for file in shown if _kind(file) in _TEXT and file.is_file())
         if not found:
@@ -98,9 +96,7 @@ def _cut(path: Path, document: IO[str], size: int) -> Iterator[Piece]:
     first, text = True, document.read(size)
     while text:
         if "\0" in text:
-            raise CastrefError(
-                f"{path} holds NUL bytes, so it is binary or unmarked UTF-16; save it as UTF-8"
-            )
+            raise CastrefError(f"{path} holds NUL bytes, so it is binary or unmarked UTF-16; save it as UTF-8")
         more = document.read(size)
         word = _LAST_WORD_END.match(text) if more else None
         end = word.end() if word else len(text)

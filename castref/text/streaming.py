@@ -6,9 +6,7 @@ _LOOKBACK = 8  # prompt tokens decoded again, since some tokenizers drop a space
 
 
 class TextStream:
-    def __init__(
-        self, decode: Callable[[Sequence[int]], str], prompt: Sequence[int], stop: Sequence[str]
-    ) -> None:
+    def __init__(self, decode: Callable[[Sequence[int]], str], prompt: Sequence[int], stop: Sequence[str]) -> None:
         self._decode, self._stop = decode, stop
         self._window = list(prompt[-_LOOKBACK:])  # tokens whose text is out, then those whose text is not
         self._done = len(self._window)
@@ -35,9 +33,7 @@ class TextStream:
         if found := [place for stop in self._stop if (place := text.find(stop)) >= 0]:
             self.stopped = True
             return text[: min(found)]
-        starts = (
-            i for i in range(len(text)) if not final and any(stop.startswith(text[i:]) for stop in self._stop)
-        )
+        starts = (i for i in range(len(text)) if not final and any(stop.startswith(text[i:]) for stop in self._stop))
         keep = next(starts, len(text))
         self._held = text[keep:]
         return text[:keep]

@@ -13,9 +13,7 @@ from castref_engine.errors import CastrefError
 
 def checked_messages(messages: Sequence[Any]) -> list[dict[str, str]]:
     for message in messages or [None]:
-        if not isinstance(message, Mapping) or not all(
-            isinstance(message.get(k), str) for k in ("role", "content")
-        ):
+        if not isinstance(message, Mapping) or not all(isinstance(message.get(k), str) for k in ("role", "content")):
             raise CastrefError(f'each message needs a "role" and a "content" string; got {message!r:.80}')
     return [{"role": message["role"], "content": message["content"]} for message in messages]
 
@@ -23,18 +21,12 @@ def checked_messages(messages: Sequence[Any]) -> list[dict[str, str]]:
 def render(assets: TextAssets, messages: list[dict[str, str]]) -> str:
     """The conversation, up to where the assistant's next turn starts."""
     if assets.chat_template is None:
-        raise CastrefError(
-            "the model has no chat template; use a plain prompt, or an instruction-tuned model"
-        )
+        raise CastrefError("the model has no chat template; use a plain prompt, or an instruction-tuned model")
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
-    environment.globals.update(
-        raise_exception=_refuse, strftime_now=lambda format: datetime.now().strftime(format)
-    )
-    environment.filters["tojson"] = lambda value, **options: json.dumps(
-        value, **{"ensure_ascii": False} | options
-    )
+    environment.globals.update(raise_exception=_refuse, strftime_now=lambda format: datetime.now().strftime(format))
+    environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
     try:
         template = environment.from_string(assets.chat_template)
         return template.render(messages=messages, add_generation_prompt=True, **assets.special_tokens)

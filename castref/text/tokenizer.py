@@ -59,9 +59,7 @@ class Tokenizer:
         from castref.text.template import checked_messages, render  # Jinja is slow to import
 
         added = self._inner.get_added_tokens_decoder()
-        special = {
-            token.content: id_ for id_, token in added.items() if token.special and len(token.content) > 1
-        }
+        special = {token.content: id_ for id_, token in added.items() if token.special and len(token.content) > 1}
         names = re.compile(f"({'|'.join(map(re.escape, sorted(special, key=len, reverse=True))) or '(?!)'})")
 
         def shielded(text: str) -> str:
@@ -91,9 +89,7 @@ class Tokenizer:
 
     def _known(self, ids: list[int]) -> list[int]:
         if ids and max(ids) >= self._vocab_size:
-            raise CastrefError(
-                f"the tokenizer gave id {max(ids)}, but the model has {self._vocab_size} tokens"
-            )
+            raise CastrefError(f"the tokenizer gave id {max(ids)}, but the model has {self._vocab_size} tokens")
         return ids
 
 
@@ -101,7 +97,5 @@ def _valid(text: str) -> str:
     try:
         text.encode()
     except UnicodeEncodeError as error:
-        raise CastrefError(
-            f"the text is not valid Unicode at character {error.start}; give it as UTF-8"
-        ) from None
+        raise CastrefError(f"the text is not valid Unicode at character {error.start}; give it as UTF-8") from None
     return text

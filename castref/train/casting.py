@@ -66,12 +66,7 @@ class Options:
         for name, low, high in (("tokens", 0, 1 << 44), ("context", 2, 1 << 24)):
             if getattr(self, name) is not None:
                 check_integer(name, getattr(self, name), low, high)
-        for name, *span in (
-            ("sparsity", 0, 0.999),
-            ("minutes", 1e-3, 1e7),
-            ("lr", 0, 1e6),
-            ("l1", 1e-12, 1e6),
-        ):
+        for name, *span in (("sparsity", 0, 0.999), ("minutes", 1e-3, 1e7), ("lr", 0, 1e6), ("l1", 1e-12, 1e6)):
             if getattr(self, name) is not None:
                 check_number(name, getattr(self, name), *span)
         if self.tokens is not None and self.minutes is not None:
@@ -98,16 +93,12 @@ class _Job:
         self.options, recipe = options, options.recipe
         self.recipe = recipe = recipe if isinstance(recipe, Recipe) else Recipe.named(recipe)
         if options.l1 is not None and recipe.control != "l1":
-            raise CastrefError(
-                f"the recipe {recipe.name} has no L1 penalty; leave out l1, or use the recipe paper"
-            )
+            raise CastrefError(f"the recipe {recipe.name} has no L1 penalty; leave out l1, or use the recipe paper")
         self.sparsity = DEFAULT_SPARSITY if options.sparsity is None and recipe.control else options.sparsity
         self.ops = open_ops(choose_device(options.device, options.threads))
         self.source = source = open_checkpoint(source_path := locate(model))
         config = replace(source.config, activation=recipe.activation or source.config.activation)
-        self.result = replace(
-            source, config=config, format=weight_format(options.dtype or source.format.name)
-        )
+        self.result = replace(source, config=config, format=weight_format(options.dtype or source.format.name))
         self.quantised = isinstance(self.result.format, GroupedFormat) and options.tokens != 0
         if options.context is not None:
             check_integer("context", options.context, 2, config.max_context)
@@ -115,15 +106,11 @@ class _Job:
         tokens = planning.DEFAULT_TOKENS[self.ops.device] if options.tokens is None else options.tokens
         length = options.context or min(planning.LENGTH, config.max_context)
         plan = planning.make_plan(tokens, length, self.sparsity or 0.0, self.ops.device)
-        beside = stored_bytes(source) + (options.data is None) * sampling_bytes(
-            config, length, self.ops.device
-        )
+        beside = stored_bytes(source) + (options.data is None) * sampling_bytes(config, length, self.ops.device)
         self.plan = planning.fit_memory(config, recipe, plan, self.ops, self.quantised, beside)
         # A resume file is written beside the one before it.
         self.path = output_path(
-            out,
-            source_path,
-            stored_bytes(self.result) + 2 * planning.state_bytes(config, recipe) * (tokens > 0),
+            out, source_path, stored_bytes(self.result) + 2 * planning.state_bytes(config, recipe) * (tokens > 0)
         )
         self.file, self.log = ResumeFile(self.path, options.resume), Log(options.log, self.path)
         self.original, teacher = find_teacher(source, model, options.teacher)
@@ -178,23 +165,14 @@ class _Job:
         casting = self.settings | self.casting | {"lr": plan.rate, "tokens": plan.steps * plan.step_tokens}
         casting["timing_only"] = not plan.steps and recipe.activation is not None
         size = save(
-            self.path,
-            student.parameters.as_checkpoint(replace(self.result, casting=casting)),
-            options.progress,
+            self.path, student.parameters.as_checkpoint(replace(self.result, casting=casting)), options.progress
         )
         self.file.remove()
-        return {
-            "out": str(self.path),
-            "bytes": size,
-            "recipe": recipe.name,
-            "tokens": casting["tokens"],
-        } | report
+        return {"out": str(self.path), "bytes": size, "recipe": recipe.name, "tokens": casting["tokens"]} | report
 
     def _networks(self) -> tuple[Network, Network | None]:
         config = self.result.config
-        matrices = [
-            name for name, shape in config.tensor_shapes().items() if len(shape) == 2 and self.quantised
-        ]
+        matrices = [name for name, shape in config.tensor_shapes().items() if len(shape) == 2 and self.quantised]
         formats: Any = {name: self.result.format_of(name) for name in matrices}
         student = Network(Parameters(self.ops, config, self.source.read_float, formats))
         if self.recipe.activation is not None and self.recipe.control != "threshold":
@@ -218,9 +196,7 @@ class _Job:
                 tokens = max(1, round(60 * options.minutes / seconds / plan.step_tokens)) * plan.step_tokens
             estimate = f", about {tqdm.format_interval(tokens * seconds)} at {1 / seconds:,.0f} tok/s"
         self.plan = replace(plan, steps=-(-tokens // plan.step_tokens))
-        self.say(
-            f"casting with {self.recipe.name} on {original.decoder.description}: {tokens:,} tokens{estimate}"
-        )
+        self.say(f"casting with {self.recipe.name} on {original.decoder.description}: {tokens:,} tokens{estimate}")
         return tokens
 
     def _text(self, original: Model, windows: int) -> Text:
@@ -241,9 +217,7 @@ class _Job:
             described = text.description
         else:
             size = min(DEFAULT_CONTEXT, original.decoder.context)
-            self.held_out = list(
-                text_windows(original.tokenizer, self.options.eval_text, size, _HELD_OUT_TOKENS)
-            )
+            self.held_out = list(text_windows(original.tokenizer, self.options.eval_text, size, _HELD_OUT_TOKENS))
             described = ", ".join(map(str, corpus_files(self.options.eval_text)))
         before = score_windows(original.decoder, self.held_out)
         self.say(f"NLL {before['nll']:.3f} before casting, on {before['tokens']:,} tokens of {described}")
@@ -257,9 +231,7 @@ class _Job:
             cures = {"threshold": "train on text more like it", "l1": "train for longer, or raise --l1"}
             warnings.warn(
                 f"the sparsity on held-out text is {after['sparsity']:.3f}, short of the {self.sparsity} asked for; "
-                + cures.get(
-                    self.recipe.control or "", f"the recipe {self.recipe.name} does not steer sparsity"
-                ),
+                + cures.get(self.recipe.control or "", f"the recipe {self.recipe.name} does not steer sparsity"),
                 CastrefWarning,
                 stacklevel=3,
             )

@@ -83,9 +83,7 @@ class CudaOps(Ops):
         self._run("prefill.prepare", len(x), x, gain, size, float(eps), size, out, None)
         return out
 
-    def rms_norm_backward(
-        self, d_y: Array, x: Array, gain: Array, eps: float, d_gain: Array, d_x: Array
-    ) -> None:
+    def rms_norm_backward(self, d_y: Array, x: Array, gain: Array, eps: float, d_gain: Array, d_x: Array) -> None:
         (rows, size), blocks = x.shape, min(len(x), self._wave)
         parts = self.xp.empty((blocks, stride := round_up(size, 32)), np.float32)
         arguments = (d_y, x, gain, rows, size, float(eps), d_x, parts, stride)
@@ -104,14 +102,7 @@ class CudaOps(Ops):
     ) -> None:
         shape = (len(by_token), len(rotations), by_token.shape[1] // config.head_dim, config.head_dim)
         ends = (by_token, by_head) if split else (by_head, by_token)
-        arguments = (
-            ends,
-            by_token.strides[0] // by_token.itemsize,
-            shape,
-            rotations if rotate else None,
-            scale,
-            split,
-        )
+        arguments = (ends, by_token.strides[0] // by_token.itemsize, shape, rotations if rotate else None, scale, split)
         self._run("train_layers.move_heads", self._blocks_for(by_token.size // 2), *arguments)
 
     def _split(
@@ -127,20 +118,16 @@ class CudaOps(Ops):
     def _parts(config: ModelConfig, qkv: Array) -> list[tuple[Array, bool, float]]:
         """Queries, keys and values: their columns, whether they are rotated, and their scale."""
         q, k = config.n_heads * config.head_dim, (config.n_heads + config.n_kv_heads) * config.head_dim
-        return [
-            (qkv[:, :q], True, 1 / math.sqrt(config.head_dim)),
-            (qkv[:, q:k], True, 1.0),
-            (qkv[:, k:], False, 1.0),
-        ]
+        return [(qkv[:, :q], True, 1 / math.sqrt(config.head_dim)), (qkv[:, q:k], True, 1.0), (qkv[:, k:], False, 1.0)]
 
     def _softmax(self, kernel: str, scores: Array, weights: Array, d_scores: Array | None) -> None:
         rows, length = scores.size // scores.shape[-1], scores.shape[-1]
-        self._run(
-            f"train_layers.{kernel}", self._blocks_for(32 * rows), scores, weights, d_scores, rows, length
-        )
+        self._run(f"train_layers.{kernel}", self._blocks_for(32 * rows), scores, weights, d_scores, rows, length)
 
     def attention(self, config: ModelConfig, qkv: Array, rotations: Array) -> tuple[Array, Any]:
-        q, k, v = (self._split(config, part, rotations, *how) for part, *how in self._parts(config, qkv))
+        q, k, v = (
+            self._split(config, part, rotations, rotate, scale) for part, rotate, scale in self._parts(config, qkv)
+        )
         scores = self.matmul(q, k.swapaxes(1, 2))
         weights, out = (
             self.xp.empty(scores.shape, _BF16),
@@ -166,22 +153,11 @@ class CudaOps(Ops):
     def gate(self, config: ModelConfig, g: Array, u: Array, threshold: Array) -> tuple[Array, Array]:
         hidden, dead, d_ff = self.xp.empty(g.shape, _BF16), self.xp.zeros((), np.int64), config.d_ff
         arguments = (g, u, hidden, d_ff, d_ff, (None, 0, 0), self._per_unit(threshold, d_ff), dead)
-        self._run(
-            "prefill.gate_product",
-            len(g),
-            *arguments,
-            activation_codes(config.activation, config.up_activation),
-        )
+        self._run("prefill.gate_product", len(g), *arguments, activation_codes(config.activation, config.up_activation))
         return hidden, dead
 
     def gate_backward(
-        self,
-        config: ModelConfig,
-        d_hidden: Array,
-        g: Array,
-        u: Array,
-        threshold: Array,
-        d_gated: Array | None,
+        self, config: ModelConfig, d_hidden: Array, g: Array, u: Array, threshold: Array, d_gated: Array | None
     ) -> tuple[Array, Array]:
         d_g, d_u = self.xp.empty((2, *g.shape), _BF16)
         arguments = (d_hidden, g, u, d_gated, self._per_unit(threshold, config.d_ff), config.d_ff)
@@ -202,15 +178,7 @@ class CudaOps(Ops):
         self._runtime.launch(add_partials(self._runtime, parts, costs, config.d_ff))
 
     def count_scores(self, config: ModelConfig, g: Array, weights: Array, histogram: Array) -> None:
-        arguments = (
-            g,
-            weights,
-            g.shape,
-            activation_codes(config.activation, None)[0],
-            FIRST_BIN,
-            BINS,
-            histogram,
-        )
+        arguments = (g, weights, g.shape, activation_codes(config.activation, None)[0], FIRST_BIN, BINS, histogram)
         self._run("train_layers.count_scores", min(len(g), self._wave), *arguments, shared=4 * BINS)
 
     def _row_loss(self, kernel: str, x: Array, *arguments: Any, threads: int = 0) -> tuple[Array, Array]:
@@ -233,9 +201,7 @@ class CudaOps(Ops):
     def square_sums(self, rows: Array) -> Array:
         blocks = max(1, self._blocks_for(rows.size) // len(rows))
         out = self.xp.empty((len(rows), blocks), np.float64)
-        self._run(
-            "train_updates.square_sums", out.size, rows, rows.strides[0] // 4, rows.shape[1], blocks, out
-        )
+        self._run("train_updates.square_sums", out.size, rows, rows.strides[0] // 4, rows.shape[1], blocks, out)
         return out.sum(axis=1)
 
     def adamw(self, values: Array, gradient: Array, mean: Array, square: Array, step: AdamStep) -> None:
@@ -249,10 +215,7 @@ class CudaOps(Ops):
         self._run("train_updates.nesterov", self._blocks_for(len(gradient)), *arguments)
 
     def blend(self, stack: Array, scale: Array, diagonal: float = 0.0) -> Array:
-        out, scales = (
-            self.xp.empty(stack.shape, _BF16),
-            (None, float(scale)) if np.isscalar(scale) else (scale, 0.0),
-        )
+        out, scales = (self.xp.empty(stack.shape, _BF16), (None, scale) if isinstance(scale, float) else (scale, 0.0))
         arguments = (stack, stack.strides[0] // 4, stack.shape, scales, float(diagonal), out)
         self._run("train_updates.blend", self._blocks_for(32 * stack.shape[0] * stack.shape[1]), *arguments)
         return out
@@ -260,12 +223,5 @@ class CudaOps(Ops):
     def quantise(self, matrix: Array, format: GroupedFormat, out: Array) -> None:
         if format.name not in self._extremes:
             self._extremes[format.name] = self.xp.asarray(format.extremes, np.float32)
-        arguments = (
-            matrix,
-            out,
-            matrix.shape,
-            format.zero,
-            self._extremes[format.name],
-            len(format.extremes),
-        )
+        arguments = (matrix, out, matrix.shape, format.zero, self._extremes[format.name], len(format.extremes))
         self._run("train_updates.quantise", self._blocks_for(matrix.size), *arguments)

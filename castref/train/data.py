@@ -19,10 +19,7 @@ from castref_engine.sampling import Sampling
 _PASSAGE = 4096  # characters; a corpus is shuffled in passages of about this size
 _CHARACTERS_KEPT = 8  # for each token wanted: about twice what English needs
 _LEAST_KEPT = 4 << 20
-_POOLS = {
-    "cpu": (64, 1 << 30),
-    "cuda": (512, 8 << 30),
-}  # the most windows sampled together, and bytes of cache
+_POOLS = {"cpu": (64, 1 << 30), "cuda": (512, 8 << 30)}  # the most windows sampled together, and bytes of cache
 
 
 class Text(Protocol):
@@ -41,9 +38,7 @@ class CorpusText:
 
     description = "held-out passages of the training text"
 
-    def __init__(
-        self, tokenizer: Tokenizer, data: Sources, length: int, wanted: int, held_out: int, seed: int
-    ) -> None:
+    def __init__(self, tokenizer: Tokenizer, data: Sources, length: int, wanted: int, held_out: int, seed: int) -> None:
         """``wanted`` and ``held_out`` count windows. At most a tenth of the text is held out."""
         budget = _LEAST_KEPT + _CHARACTERS_KEPT * (wanted + held_out) * length
         passages = _sample_passages(data, budget, np.random.default_rng(seed))
@@ -141,10 +136,7 @@ class SampledText:
             held_out,
             seed,
         )
-        self._sampling, self._pool = (
-            Sampling(vocabulary=tokenizer.size),
-            _pool(model.config, length, model.device)[0],
-        )
+        self._sampling, self._pool = (Sampling(vocabulary=tokenizer.size), _pool(model.config, length, model.device)[0])
         self._openings = [[tokenizer.start_id], *filter(None, [tokenizer.chat_opening()[: length // 2]])]
         self._ready: tuple[int, np.ndarray] = (-1, np.zeros(0))
 
@@ -157,9 +149,7 @@ class SampledText:
         if self._ready[0] != first or number - first >= len(self._ready[1]):
             self._ready = (
                 first,
-                self._sample(
-                    0, range(first, min(first + self._pool, max(self._wanted, number + 1))), self._length
-                ),
+                self._sample(0, range(first, min(first + self._pool, max(self._wanted, number + 1))), self._length),
             )
         return self._ready[1][number - first]
 
@@ -177,9 +167,7 @@ class SampledText:
         return (time.perf_counter() - started) / (self._pool * length)
 
     def _sample(self, stream: int, numbers: range, length: int) -> np.ndarray:
-        draws = np.stack(
-            [np.random.default_rng([self._seed, stream, number]).random(length) for number in numbers]
-        )
+        draws = np.stack([np.random.default_rng([self._seed, stream, number]).random(length) for number in numbers])
         windows = np.full((len(numbers), length + 1), -1, np.int64)
         for window, number in zip(windows, numbers, strict=True):
             opening = self._openings[number % len(self._openings)][:length]

@@ -26,13 +26,7 @@ def attention_forward(
 
 
 def attention_backward(
-    ops: Ops,
-    config: ModelConfig,
-    w: Weights,
-    d_w: Weights,
-    saved: AttentionPass,
-    d_x: Array,
-    rotations: Array,
+    ops: Ops, config: ModelConfig, w: Weights, d_w: Weights, saved: AttentionPass, d_x: Array, rotations: Array
 ) -> None:
     """Turns ``d_x`` from the gradient for the block's output into that for its input, in place."""
     d_y = ops.operand(d_x)
@@ -69,19 +63,11 @@ def feed_forward(
             g[:, start : start + config.d_model] += ops.wide(normed[:, : config.d_ff - start])
     u, threshold = ops.matmul(normed, w["up"].T), threshold_for(g)
     hidden, dead = ops.gate(config, g, u, threshold)
-    return ops.matmul(hidden, w["down"], x.copy()), FeedForwardPass(
-        x, normed, latent, g, u, threshold, hidden, dead
-    )
+    return ops.matmul(hidden, w["down"], x.copy()), FeedForwardPass(x, normed, latent, g, u, threshold, hidden, dead)
 
 
 def feed_forward_backward(
-    ops: Ops,
-    config: ModelConfig,
-    w: Weights,
-    d_w: Weights,
-    saved: FeedForwardPass,
-    d_x: Array,
-    d_gated: Array | None,
+    ops: Ops, config: ModelConfig, w: Weights, d_w: Weights, saved: FeedForwardPass, d_x: Array, d_gated: Array | None
 ) -> Array:
     """Changes ``d_x`` in place as `attention_backward` does, and returns the gradient for ``hidden``."""
     d_y = ops.operand(d_x)
@@ -99,9 +85,7 @@ def feed_forward_backward(
             d_normed[:, : config.d_ff - start] += ops.wide(d_g[:, start : start + config.d_model])
         ops.matmul(d_g.T, latent, d_w["gate_u"])
         d_raw = ops.xp.zeros_like(raw)
-        ops.rms_norm_backward(
-            ops.matmul(d_g, w["gate_u"]), raw, w["gate_gain"], LOPA_EPS, d_w["gate_gain"], d_raw
-        )
+        ops.rms_norm_backward(ops.matmul(d_g, w["gate_u"]), raw, w["gate_gain"], LOPA_EPS, d_w["gate_gain"], d_raw)
         d_raw = ops.operand(d_raw)
         ops.matmul(d_raw.T, saved.normed, d_w["gate_v"])
         ops.matmul(d_raw, w["gate_v"], d_normed)

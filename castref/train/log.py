@@ -21,9 +21,7 @@ class Log:
         with self._path.open("ab+") as file:
             file.seek(0)
             if file.read(len(_OPENING)) not in (b"", _OPENING):
-                raise CastrefError(
-                    f"{self._path} is not a training log, so it is not replaced; give another name"
-                )
+                raise CastrefError(f"{self._path} is not a training log, so it is not replaced; give another name")
 
     def keep(self, steps: int) -> None:
         """Drop what came after the step that a run goes on from."""

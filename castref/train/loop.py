@@ -3,8 +3,7 @@
 import sys
 import time
 
-from tqdm import tqdm
-
+from castref.progress import progress_bar
 from castref.train.data import Text
 from castref.train.log import Log
 from castref.train.resume import ResumeFile
@@ -17,15 +16,14 @@ def train(trainer: Trainer, text: Text, file: ResumeFile, log: Log, progress: bo
     plan, saved_at = trainer.plan, time.monotonic()
     file.restore(trainer)
     log.keep(trainer.done)
-    bar = tqdm(
-        desc="training",
+    bar = progress_bar(
+        progress,
+        "training",
         total=plan.steps * plan.step_tokens,
         initial=trainer.done * plan.step_tokens,
         unit="tok",
         unit_scale=True,
         smoothing=0.05,
-        mininterval=0.5 if sys.stderr.isatty() else 10,
-        disable=not progress,
     )
     try:
         with bar:

@@ -21,9 +21,7 @@ class Loss:
     def on_logits(self, ops: Ops, logits: Array, targets: Array, teacher_logits: Array) -> Term | None:
         return None
 
-    def on_residual(
-        self, ops: Ops, layer: int, layers: int, residual: Array, teacher_residual: Array
-    ) -> Term | None:
+    def on_residual(self, ops: Ops, layer: int, layers: int, residual: Array, teacher_residual: Array) -> Term | None:
         """The residual stream after a layer, (N, D)."""
         return None
 
@@ -55,9 +53,7 @@ class ResidualMatch(Loss):
     weight: float = 20.0
     needs_teacher = True
 
-    def on_residual(
-        self, ops: Ops, layer: int, layers: int, residual: Array, teacher_residual: Array
-    ) -> Term:
+    def on_residual(self, ops: Ops, layer: int, layers: int, residual: Array, teacher_residual: Array) -> Term:
         return ops.relative_error(residual, teacher_residual, self.weight / layers)
 
 

@@ -38,9 +38,7 @@ class Network:
         rule = rule or (lambda layer, g: self.parameters.thresholds[layer])
         result = Pass([self.parameters.embed(tokens.ravel())], [], [], [])
         for layer in range(self.config.n_layers):
-            x, attention, ffn = self._layer(
-                layer, result.residuals[-1], tokens.shape[1], partial(rule, layer)
-            )
+            x, attention, ffn = self._layer(layer, result.residuals[-1], tokens.shape[1], partial(rule, layer))
             result.residuals.append(x)
             result.thresholds.append(ffn.threshold)
             result.dead.append(ffn.dead)
@@ -126,9 +124,7 @@ class Network:
             rows = slice(start, start + ops.head_tokens)
             logits, normed = self.head(x[rows])
             theirs = teacher.head(teacher_x[rows])[0] if teacher else None
-            d_logits = _add_terms(
-                (loss.on_logits(ops, logits, targets[rows], theirs) for loss in losses), values
-            )
+            d_logits = _add_terms((loss.on_logits(ops, logits, targets[rows], theirs) for loss in losses), values)
             if d_logits is None:
                 break
             d_logits = ops.operand(d_logits)

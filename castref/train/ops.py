@@ -15,7 +15,6 @@ from castref_engine.checkpoint.formats import GroupedFormat, Matrix
 from castref_engine.config import ModelConfig
 from castref_engine.host import memory_limit
 
-
 # The leading 16 bits of a positive float32 are its bin: 128 to an octave, from 2^-20 to 2^12.
 BINS, FIRST_BIN = 4096, (127 - 20) << 7
 
@@ -72,9 +71,7 @@ class Ops:
     def rms_norm(self, x: Array, gain: Array, eps: float) -> Array:
         return x * _inverse_rms(x, eps) * gain
 
-    def rms_norm_backward(
-        self, d_y: Array, x: Array, gain: Array, eps: float, d_gain: Array, d_x: Array
-    ) -> None:
+    def rms_norm_backward(self, d_y: Array, x: Array, gain: Array, eps: float, d_gain: Array, d_x: Array) -> None:
         """Adds to ``d_gain`` and ``d_x``."""
         scale = _inverse_rms(x, eps)
         unit, d_unit = x * scale, d_y * gain
@@ -112,13 +109,7 @@ class Ops:
         return gated * lifted, (gated == 0).sum()
 
     def gate_backward(
-        self,
-        config: ModelConfig,
-        d_hidden: Array,
-        g: Array,
-        u: Array,
-        threshold: Array,
-        d_gated: Array | None,
+        self, config: ModelConfig, d_hidden: Array, g: Array, u: Array, threshold: Array, d_gated: Array | None
     ) -> tuple[Array, Array]:
         """``d_g`` and ``d_u``. ``d_gated`` is any further gradient for ``A(g)``, from a penalty."""
         d_u = d_hidden * activate(config.activation, g, threshold)
@@ -211,9 +202,7 @@ def _softmax(logits: Array) -> tuple[Array, Array]:
 
 def _heads(config: ModelConfig, x: Array, length: int) -> Array:
     """(N, heads * head_dim) as (B, KV heads, heads to each, T, head_dim)."""
-    return x.reshape(len(x) // length, length, config.n_kv_heads, -1, config.head_dim).transpose(
-        0, 2, 3, 1, 4
-    )
+    return x.reshape(len(x) // length, length, config.n_kv_heads, -1, config.head_dim).transpose(0, 2, 3, 1, 4)
 
 
 def _split_heads(config: ModelConfig, qkv: Array, length: int) -> list[Array]:

@@ -20,10 +20,7 @@ class AdamW:
     def __init__(self, parameters: Parameters, size: int) -> None:
         self._parameters, self._size = parameters, size
         xp, dtype = parameters.ops.xp, parameters.ops.dtype
-        self.state: dict[str, Array] = {
-            "mean": xp.zeros(size, dtype),
-            "square": xp.zeros(size - self._first, dtype),
-        }
+        self.state: dict[str, Array] = {"mean": xp.zeros(size, dtype), "square": xp.zeros(size - self._first, dtype)}
 
     @property
     def _first(self) -> int:
@@ -44,9 +41,7 @@ class AdamW:
     def _adam(self, gradient: Array, start: int, stop: int, step: AdamStep) -> None:
         if start < stop:
             p, square = self._parameters, self.state["square"][start - self._first : stop - self._first]
-            p.ops.adamw(
-                p.values[start:stop], gradient[start:stop], self.state["mean"][start:stop], square, step
-            )
+            p.ops.adamw(p.values[start:stop], gradient[start:stop], self.state["mean"][start:stop], square, step)
 
 
 class Muon(AdamW):
@@ -71,9 +66,7 @@ class Muon(AdamW):
 def orthogonalise(ops: Ops, stack: Array, scale: float, add_to: Array) -> None:
     """Add ``scale`` times about U V' to ``add_to``, for each U S V' of a stack, by Newton-Schulz rounds."""
     (a, b, c), tall = _QUINTIC, stack.shape[1] >= stack.shape[2]
-    x = ops.blend(
-        stack, (1 / np.sqrt(ops.square_sums(stack.reshape(len(stack), -1)) + 1e-40)).astype(ops.dtype)
-    )
+    x = ops.blend(stack, (1 / np.sqrt(ops.square_sums(stack.reshape(len(stack), -1)) + 1e-40)).astype(ops.dtype))
     for round_ in range(1, _ROUNDS + 1):
         gram = ops.matmul(x.swapaxes(1, 2), x) if tall else ops.matmul(x, x.swapaxes(1, 2))
         last = scale if round_ == _ROUNDS else 1.0

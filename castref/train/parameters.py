@@ -37,9 +37,7 @@ class Parameters:
     ) -> None:
         """With a format for each matrix, the forward pass sees them quantised, and gradients pass straight through."""
         self.ops, self.config, self._formats = ops, config, formats
-        shapes = {
-            name: shape for name, shape in config.tensor_shapes().items() if not name.endswith("threshold")
-        }
+        shapes = {name: shape for name, shape in config.tensor_shapes().items() if not name.endswith("threshold")}
         self._places: dict[str, tuple[int, tuple[int, ...]]] = {}
         size, ends = 0, [0, 0, 0]
         for name in sorted(shapes, key=lambda name: _section(name, shapes[name])):
@@ -57,29 +55,19 @@ class Parameters:
         same = ops.operand_dtype == ops.dtype and not self._formats
         self._operands = self.values if same else ops.xp.zeros(size, ops.operand_dtype)
         operands = self.views(self._operands)
-        self.working = Views(
-            {name: view if view.ndim == 2 else self.master[name] for name, view in operands.items()}
-        )
+        self.working = Views({name: view if view.ndim == 2 else self.master[name] for name, view in operands.items()})
         self.layers = [self.working.layer(index) for index in range(config.n_layers)]
         self.refresh(size)
 
     def views(self, buffer: Array) -> Views:
         """Named views of a buffer that is laid out like `values`, as far as it reaches."""
-        places = [
-            (name, start, shape) for name, (start, shape) in self._places.items() if start < len(buffer)
-        ]
-        return Views(
-            {name: buffer[start : start + math.prod(shape)].reshape(shape) for name, start, shape in places}
-        )
+        places = [(name, start, shape) for name, (start, shape) in self._places.items() if start < len(buffer)]
+        return Views({name: buffer[start : start + math.prod(shape)].reshape(shape) for name, start, shape in places})
 
     def stacks(self, buffer: Array) -> list[Array]:
         """For each matrix of a layer, a (layers, rows, columns) view of every layer's in such a buffer."""
         by_layer = buffer[: self.matrices_end].reshape(self.config.n_layers, -1)
-        places = [
-            place
-            for name, place in self._places.items()
-            if name.startswith("layers.0.") and len(place[1]) == 2
-        ]
+        places = [place for name, place in self._places.items() if name.startswith("layers.0.") and len(place[1]) == 2]
         return [by_layer[:, start : start + math.prod(shape)].reshape(-1, *shape) for start, shape in places]
 
     def refresh(self, size: int) -> None:
@@ -95,17 +83,13 @@ class Parameters:
         return self.ops.wide(self.working["embedding"][tokens])
 
     def matrix_rms(self) -> float:
-        return math.sqrt(
-            float(self.ops.square_sums(self.values[None, : self.matrices_end])[0]) / self.matrices_end
-        )
+        return math.sqrt(float(self.ops.square_sums(self.values[None, : self.matrices_end])[0]) / self.matrices_end)
 
     def as_checkpoint(self, like: Checkpoint) -> Checkpoint:
         """These weights, with the format and the tokenizer of ``like``."""
 
         def source(name: str) -> Tensor:
-            values = (
-                self.thresholds[int(name.split(".")[1])] if name.endswith("threshold") else self.master[name]
-            )
+            values = self.thresholds[int(name.split(".")[1])] if name.endswith("threshold") else self.master[name]
             values = self.ops.to_host(values).astype(np.float32, copy=False)
             return Matrix.encode(values, F32) if values.ndim == 2 else values
 

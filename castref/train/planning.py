@@ -53,9 +53,7 @@ def make_plan(tokens: int, length: int, sparsity: float, device: str) -> Plan:
     return Plan(-(-tokens // (windows * length)), windows, length, micro_windows, 0.0, sparsity)
 
 
-def fit_memory(
-    config: ModelConfig, recipe: Recipe, plan: Plan, ops: Ops, quantised: bool, beside: int
-) -> Plan:
+def fit_memory(config: ModelConfig, recipe: Recipe, plan: Plan, ops: Ops, quantised: bool, beside: int) -> Plan:
     """The fastest way of running the plan that fits, with ``beside`` bytes taken by other things."""
     limit = ops.memory_limit()
     for option in (plan, replace(plan, recompute=True), replace(plan, recompute=True, micro_windows=1)):
@@ -80,9 +78,7 @@ def measure_pace(student: Network, teacher: Network | None, recipe: Recipe, plan
         student.parameters.thresholds.copy(),
         Trainer(student, teacher, recipe, replace(plan, rate=0.0)),
     )
-    windows = np.random.default_rng(0).integers(
-        student.config.vocab_size, size=(plan.windows, plan.length + 1)
-    )
+    windows = np.random.default_rng(0).integers(student.config.vocab_size, size=(plan.windows, plan.length + 1))
     for _ in range(4 if student.ops.device == "cuda" else 1):  # a GPU's first steps compile and record
         started = time.perf_counter()
         trainer.step(windows)

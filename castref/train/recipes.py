@@ -45,9 +45,7 @@ class Recipe:
     # "threshold" puts each layer's threshold at the target quantile of its gate, "l1" adapts the weight of
     # a penalty on the gate, and None leaves sparsity to itself.
     control: str | None = None
-    target: Callable[[float, float], float] = (
-        at_once  # (share of the run done, goal) to the sparsity to aim at
-    )
+    target: Callable[[float, float], float] = at_once  # (share of the run done, goal) to the sparsity to aim at
     schedule: Callable[[int, int], float] = cosine_decay  # (step, steps) to a share of the peak rate
     relative_rate: float = 2e-3  # the peak rate, as a share of the weights' root mean square
     optimiser: str = "adamw"  # or "muon"
@@ -82,10 +80,7 @@ class Recipe:
             for key, value in values.items()
             if callable(value)
         }
-        losses = [
-            type(loss).__name__ if type(loss).__repr__ is object.__repr__ else repr(loss)
-            for loss in self.losses
-        ]
+        losses = [type(loss).__name__ if type(loss).__repr__ is object.__repr__ else repr(loss) for loss in self.losses]
         return values | named | {"losses": losses}
 
 

@@ -33,9 +33,7 @@ class ResumeFile:
         try:
             state = json.loads(TensorFile(self.path).metadata[_KEY])
             if state["version"] > RESUME_VERSION:
-                raise CastrefError(
-                    f"{self.path} has version {state['version']}; upgrade castref to resume it"
-                )
+                raise CastrefError(f"{self.path} has version {state['version']}; upgrade castref to resume it")
             return {"settings": dict(state["settings"]), "done": int(state["done"]), "l1": float(state["l1"])}
         except CastrefError:
             raise
@@ -64,9 +62,7 @@ class ResumeFile:
             file = TensorFile(self.path)
             for name, array in trainer.arrays.items():
                 if file.layout(name) != (array.dtype, array.shape):
-                    raise CastrefError(
-                        f"{self.path} is damaged ({name} has the wrong size); delete it to start over"
-                    )
+                    raise CastrefError(f"{self.path} is damaged ({name} has the wrong size); delete it to start over")
                 array[:] = trainer.student.ops.xp.asarray(file.read(name))
             trainer.done, trainer.l1 = self._state["done"], self._state["l1"]
             trainer.student.parameters.refresh(len(trainer.arrays["values"]))
@@ -74,17 +70,9 @@ class ResumeFile:
     def save(self, trainer: Trainer) -> None:
         arrays = trainer.arrays if trainer.done else {}  # before the first step, the source has it all
         layouts = {name: Layout(np.dtype(array.dtype), array.shape) for name, array in arrays.items()}
-        state = {
-            "version": RESUME_VERSION,
-            "settings": self._settings,
-            "done": trainer.done,
-            "l1": trainer.l1,
-        }
+        state = {"version": RESUME_VERSION, "settings": self._settings, "done": trainer.done, "l1": trainer.l1}
         write_tensors(
-            self.path,
-            layouts,
-            lambda name: trainer.student.ops.to_host(arrays[name]),
-            {_KEY: json.dumps(state)},
+            self.path, layouts, lambda name: trainer.student.ops.to_host(arrays[name]), {_KEY: json.dumps(state)}
         )
 
     def remove(self) -> None:

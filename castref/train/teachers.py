@@ -19,9 +19,7 @@ def fingerprint(checkpoint: Checkpoint) -> str:
     return f"{total:08x}"
 
 
-def find_teacher(
-    source: Checkpoint, model: Source, teacher: Source | None
-) -> tuple[Checkpoint, dict[str, str]]:
+def find_teacher(source: Checkpoint, model: Source, teacher: Source | None) -> tuple[Checkpoint, dict[str, str]]:
     """The original model, and its record for the cast file. That of a cast model is the one it was cast from."""
     recorded = (source.casting or {}).get("teacher")
     if teacher is None and not isinstance(recorded, dict):
@@ -33,14 +31,10 @@ def find_teacher(
         try:
             original = open_checkpoint(name)
         except CastrefError as error:
-            raise CastrefError(
-                f"{model} was cast from {name}; say where that is with --teacher ({error})"
-            ) from None
+            raise CastrefError(f"{model} was cast from {name}; say where that is with --teacher ({error})") from None
     if replace(original.config, activation=source.config.activation) != source.config:
         raise CastrefError(f"the teacher {name} has another shape than {model}")
     found = fingerprint(original)
     if expected not in (None, found):
-        raise CastrefError(
-            f"{name} has changed since {model} was cast from it; name the teacher with --teacher"
-        )
+        raise CastrefError(f"{name} has changed since {model} was cast from it; name the teacher with --teacher")
     return original, {"name": name, "fingerprint": found}

@@ -25,11 +25,7 @@ class SharedBudget:
         self._histogram, self._gates = ops.xp.zeros(BINS, np.int64), ops.xp.zeros((), np.int64)
         self.costs = ops.xp.zeros_like(self._thresholds)  # of the step under way
         self._mean_costs, self._weights = ops.xp.zeros_like(self.costs), ops.xp.ones_like(self.costs)
-        self.state = {
-            "mean_costs": self._mean_costs,
-            "score_weights": self._weights,
-            "thresholds": self._thresholds,
-        }
+        self.state = {"mean_costs": self._mean_costs, "score_weights": self._weights, "thresholds": self._thresholds}
 
     def rule(self, layer: int, g: Array) -> Array:
         """A `ThresholdRule` that also counts the scores."""
@@ -52,9 +48,7 @@ class SharedBudget:
         """With the weights final, aim until batches of (B, T + 1) tokens have that sparsity."""
         for _ in range(_SETTLING_ROUNDS):
             self.clear()
-            passes = (
-                self._network.forward(self._network.ops.xp.asarray(b[:, :-1]), self.rule) for b in batches
-            )
+            passes = (self._network.forward(self._network.ops.xp.asarray(b[:, :-1]), self.rule) for b in batches)
             found = sum(int(sum(run.dead)) for run in passes) / int(self._gates)
             if self._aim(sparsity) == 0 or abs(found - sparsity) < _SETTLED:
                 break

@@ -87,10 +87,7 @@ class Trainer:
                 value, zeros = self._pass(ops.xp.asarray(windows[start : start + plan.micro_windows]))
                 total, dead = total + value, dead + zeros
             tokens = windows[:, 1:].size
-            loss, norm = (
-                float(total) / tokens,
-                math.sqrt(float(ops.square_sums(self._gradient[None])[0])) / tokens,
-            )
+            loss, norm = (float(total) / tokens, math.sqrt(float(ops.square_sums(self._gradient[None])[0])) / tokens)
         if not math.isfinite(loss + norm):
             raise CastrefError(
                 f"the loss or its gradient became NaN or infinite at step {self.done + 1}; "

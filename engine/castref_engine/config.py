@@ -114,4 +114,5 @@ class ModelConfig:
     def from_dict(cls, values: dict[str, Any]) -> "ModelConfig":
         """The inverse of `to_dict`. A missing or unknown key raises TypeError."""
         scaling = values.get("rope_scaling")
-        return cls(**values | {"rope_scaling": None if scaling is None else RopeScaling(**scaling)})
+        values = {**values, "rope_scaling": None if scaling is None else RopeScaling(**scaling)}
+        return cls(**values)

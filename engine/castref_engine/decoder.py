@@ -29,9 +29,7 @@ _SCRATCH_BYTES = 128 << 20  # over all threads, beyond which chunks get shorter
 class CpuDecoder(Decoder[PagedSequence]):
     device = "cpu"
 
-    def __init__(
-        self, checkpoint: Checkpoint, threads: int | None = None, context: int | None = None
-    ) -> None:
+    def __init__(self, checkpoint: Checkpoint, threads: int | None = None, context: int | None = None) -> None:
         super().__init__(checkpoint.config, context)
         config = self.config
         require_memory("the model", stored_bytes(checkpoint))
@@ -58,9 +56,7 @@ class CpuDecoder(Decoder[PagedSequence]):
     def _attention_arguments(self, checkpoint: Checkpoint) -> Attention:
         config, format = self.config, F32 if checkpoint.format is F32 else BF16
         group, width = config.n_heads // config.n_kv_heads, round_up(config.head_dim, MIX_WIDTH)
-        self.cache_bytes = (
-            config.n_layers * config.n_kv_heads * (config.head_dim + width) * format.dtype.itemsize
-        )
+        self.cache_bytes = config.n_layers * config.n_kv_heads * (config.head_dim + width) * format.dtype.itemsize
         heads = [
             Heads(Rows.zeros(group, PAGE), Rows.zeros(group, width), aligned_zeros((group, 2)))
             for _ in range(self.threads)
@@ -96,24 +92,17 @@ class CpuDecoder(Decoder[PagedSequence]):
         for layer in range(config.n_layers):
             parts = {name: read(f"layers.{layer}.{name}") for name in config.layer_shapes()}
             ffn = FeedForwardWeights.read(config, parts.__getitem__)
-            attention = self._attention._replace(
-                layer_offset=PAGE * self.cache_bytes // config.n_layers * layer
-            )
+            attention = self._attention._replace(layer_offset=PAGE * self.cache_bytes // config.n_layers * layer)
             steps += [
                 projection("qkv", space, normed(parts["attention_norm"]), parts["qkv"], attention.qkv),
                 Step("attention", rotate_and_store, attention),
                 Step("attention", attend, attention),
-                projection(
-                    "attention_out", space, Input.of(attention.out), parts["attention_out"], delta, residual
-                ),
+                projection("attention_out", space, Input.of(attention.out), parts["attention_out"], delta, residual),
                 *feed_forward_steps(space, ffn, normed(parts["ffn_norm"]), latent, residual),
             ]
             self.fixed_bytes += parts["qkv"].nbytes + parts["attention_out"].nbytes + ffn.gate_bytes
             self._row_bytes = ffn.up.nbytes // config.d_ff
-        return [
-            *steps,
-            projection("head", space, normed(read("final_norm")), head, self._logits, count=OUTPUTS),
-        ]
+        return [*steps, projection("head", space, normed(read("final_norm")), head, self._logits, count=OUTPUTS)]
 
     def new_sequence(self, *, dense: bool = False) -> PagedSequence:
         return PagedSequence(self, dense)
@@ -126,9 +115,7 @@ class CpuDecoder(Decoder[PagedSequence]):
             lengths[sequence] += 1
         tables = {sequence: sequence.page_table(length) for sequence, length in lengths.items()}
         attention.page_tables[:count] = [tables[sequence] for sequence in sequences]
-        attention.rotations.data[:count, : config.head_dim] = rope.rotations(
-            self._rates, attention.positions[:count]
-        )
+        attention.rotations.data[:count, : config.head_dim] = rope.rotations(self._rates, attention.positions[:count])
         self._residual.data[:count, : config.d_model] = self._embedding.decode(tokens)
         self._space.counts[[TOKENS, OUTPUTS]] = count, outputs
 

@@ -35,10 +35,7 @@ def require_memory(task: str, size: int) -> None:
 
 
 def memory_limit() -> int | None:
-    limits = [
-        _read(_CGROUP / "memory/memory.limit_in_bytes"),
-        *(_read(g / "memory.max") for g in _control_groups()),
-    ]
+    limits = [_read(_CGROUP / "memory/memory.limit_in_bytes"), *(_read(g / "memory.max") for g in _control_groups())]
     with suppress(AttributeError, ValueError, OSError):  # Windows has no sysconf
         limits.append(str(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")))
     return min((int(limit) for limit in limits if limit.isdigit()), default=None)

@@ -57,9 +57,7 @@ class Decoder(ABC, Generic[S]):
         self.config, self.context = config, config.max_context if context is None else context
         check_integer("context", self.context, 1)
         if self.context > config.max_context:
-            raise CastrefError(
-                f"a context of {self.context:,} is more than the model's {config.max_context:,}"
-            )
+            raise CastrefError(f"a context of {self.context:,} is more than the model's {config.max_context:,}")
         self.stage_seconds: dict[str, float] | None = None  # set it to a dict to have stages timed into it
         self._locks: dict[int, threading.Lock] = {}
 

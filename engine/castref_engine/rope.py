@@ -10,7 +10,7 @@ def frequencies(config: ModelConfig) -> np.ndarray:
     rates = config.rope_theta ** -(np.arange(0, config.head_dim, 2) / config.head_dim)
     scaling = config.rope_scaling
     if scaling is not None:
-        kept = 0.0  # 1 leaves a frequency as it is, 0 divides it by the whole factor
+        kept = np.zeros_like(rates)  # 1 leaves a frequency as it is, 0 divides it by the whole factor
         if scaling.kind == "llama3":
             turns = scaling.original_context * rates / (2 * np.pi)
             low, high = scaling.low_freq_factor, scaling.high_freq_factor

@@ -21,24 +21,12 @@ def describe(threads: int) -> str:
 
 
 def projection(
-    stage: str,
-    space: Workspace,
-    x: Input,
-    matrix: Matrix,
-    out: Rows,
-    add_to: Rows | None = None,
-    count: int = TOKENS,
+    stage: str, space: Workspace, x: Input, matrix: Matrix, out: Rows, add_to: Rows | None = None, count: int = TOKENS
 ) -> Step:
-    return Step(
-        stage,
-        project,
-        Projection(space, x, Weights.of(matrix), out, add_to or out, add_to is not None, count),
-    )
+    return Step(stage, project, Projection(space, x, Weights.of(matrix), out, add_to or out, add_to is not None, count))
 
 
-def feed_forward_steps(
-    space: Workspace, layer: FeedForwardWeights, x: Input, latent: Rows, add_to: Rows
-) -> list[Step]:
+def feed_forward_steps(space: Workspace, layer: FeedForwardWeights, x: Input, latent: Rows, add_to: Rows) -> list[Step]:
     """Steps that add the layer's output to ``add_to``. ``latent`` is (T, r) scratch for a LoPA gate."""
     gate, up, down = map(Weights.of, (layer.gate, layer.up, layer.down))
     activation, up_activation = activation_codes(layer.activation, layer.up_activation)
@@ -79,12 +67,7 @@ class CpuFeedForward:
         if len({tuple(matrix.shape for matrix in layer.matrices) for layer in layers}) > 1:
             raise ValueError("the layers must have one shape")
         self._space = Workspace.allocate(
-            threads,
-            tokens,
-            d_model=self._d_model,
-            widest=max(self._d_model, rank),
-            rank=rank,
-            tallest=max(d_ff, rank),
+            threads, tokens, d_model=self._d_model, widest=max(self._d_model, rank), rank=rank, tallest=max(d_ff, rank)
         )
         self._x, self._y, latent = (Rows.zeros(tokens, size) for size in (self._d_model, self._d_model, rank))
         x = Input.of(self._x)

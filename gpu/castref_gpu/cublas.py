@@ -21,21 +21,11 @@ class Cublas:
 
             self._library = ctypes.CDLL(load_nvidia_dynamic_lib("cublas").abs_path)
         except (ImportError, OSError, RuntimeError) as error:
-            raise CastrefError(
-                f"cuBLAS was not found ({error}); it comes with the extra cuda12 or cuda13"
-            ) from None
+            raise CastrefError(f"cuBLAS was not found ({error}); it comes with the extra cuda12 or cuda13") from None
         self._cupy, self._handle, self._stream, self._lock = cupy, c_void_p(), None, threading.Lock()
         self._workspace = cupy.empty(_WORKSPACE_BYTES, "uint8")  # or a captured call would allocate its own
         self._gemm = self._library.cublasGemmStridedBatchedEx
-        self._gemm.argtypes = (
-            c_void_p,
-            *[c_int] * 5,
-            c_void_p,
-            *_MATRIX * 2,
-            c_void_p,
-            *_MATRIX,
-            *[c_int] * 3,
-        )
+        self._gemm.argtypes = (c_void_p, *[c_int] * 5, c_void_p, *_MATRIX * 2, c_void_p, *_MATRIX, *[c_int] * 3)
         self._zero, self._one = (ctypes.pointer(ctypes.c_float(value)) for value in (0, 1))
         _check(self._library.cublasCreate_v2(ctypes.byref(self._handle)))
 
@@ -55,16 +45,7 @@ class Cublas:
                 self._stream = stream
             operands = (self._one, *left, *right, self._one if add else self._zero, *result)
             _check(
-                self._gemm(
-                    self._handle,
-                    b_turned,
-                    a_turned,
-                    *sizes,
-                    *operands,
-                    batch,
-                    _COMPUTE_32F,
-                    _DEFAULT_ALGORITHM,
-                )
+                self._gemm(self._handle, b_turned, a_turned, *sizes, *operands, batch, _COMPUTE_32F, _DEFAULT_ALGORITHM)
             )
 
 

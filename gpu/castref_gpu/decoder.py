@@ -42,9 +42,7 @@ class CudaSequence(PagedSequence):
 class CudaDecoder(Decoder[CudaSequence]):
     device, chunk = "cuda", 512
 
-    def __init__(
-        self, checkpoint: Checkpoint, context: int | None = None, runtime: Runtime | None = None
-    ) -> None:
+    def __init__(self, checkpoint: Checkpoint, context: int | None = None, runtime: Runtime | None = None) -> None:
         super().__init__(checkpoint.config, context)
         self.runtime = runtime = runtime or cuda_runtime()
         self.description = f"cuda ({runtime.name})"
@@ -154,17 +152,9 @@ class CudaDecoder(Decoder[CudaSequence]):
                     raise broken_logits()
                 given[:] = np.where(given < 0, chosen, given)
 
-    def _ask(
-        self, position: int, table: int, spread: int, tokens: np.ndarray, sampling: Sampling, draws: Any
-    ) -> None:
+    def _ask(self, position: int, table: int, spread: int, tokens: np.ndarray, sampling: Sampling, draws: Any) -> None:
         request, size = self._host_request, self.config.vocab_size
-        request[:5] = (
-            position,
-            table,
-            spread,
-            min(sampling.top_k, size),
-            min(sampling.vocabulary or size, size),
-        )
+        request[:5] = (position, table, spread, min(sampling.top_k, size), min(sampling.vocabulary or size, size))
         request[5:_REQUEST_WORDS].view(np.float64)[:] = sampling.temperature, sampling.top_p
         pairs = request[_REQUEST_WORDS:].reshape(-1, 2)[: len(tokens)]
         pairs[:, 0], pairs.view(np.float64)[:, 1] = tokens, draws
@@ -208,9 +198,7 @@ class CudaDecoder(Decoder[CudaSequence]):
         for index, layer in enumerate(self._layers):
             mixed = Input(self._mixed, None, layer.attention_out.size)
             launches += [
-                projection(
-                    runtime, "qkv", self._normed(residual, layer.attention_norm), layer.qkv, self._qkv
-                ),
+                projection(runtime, "qkv", self._normed(residual, layer.attention_norm), layer.qkv, self._qkv),
                 self._attention(index, 1, write=True, attend=True),
                 projection(runtime, "attention_out", mixed, layer.attention_out, residual, add=True),
                 *self._ffn.launches(layer.ffn, self._normed(residual, layer.ffn_norm), residual, dense),
@@ -220,21 +208,11 @@ class CudaDecoder(Decoder[CudaSequence]):
 
     def _sample(self, logits: Any, weights: Any) -> Launch:
         threads = self.runtime.max_threads
-        arguments = (
-            self._request,
-            logits,
-            weights,
-            logits.shape[1],
-            self._draws,
-            self._ffn.counts,
-            self._reply,
-        )
+        arguments = (self._request, logits, weights, logits.shape[1], self._draws, self._ffn.counts, self._reply)
         return Launch("sample.sample", 32, len(logits), threads, arguments, 8 * threads, "sampling")
 
     def _run_together(self, sequence: CudaSequence, tokens: np.ndarray, outputs: int) -> np.ndarray:
-        self._ask(
-            sequence.length, sequence.page_table(sequence.length + len(tokens)), 0, tokens, _GREEDY, 0.0
-        )
+        self._ask(sequence.length, sequence.page_table(sequence.length + len(tokens)), 0, tokens, _GREEDY, 0.0)
         logits, config = self._forward(len(tokens), outputs), self.config
         dead = int(self.runtime.download(self._ffn.counts)[0])
         self._advance(sequence, len(tokens), dead, 2 * config.n_layers * config.d_ff)
@@ -245,21 +223,15 @@ class CudaDecoder(Decoder[CudaSequence]):
         runtime, config, prefill, residual = self.runtime, self.config, self._prefill, self._residual[:count]
         runtime.launch(self._begin(count))
         for index, layer in enumerate(self._layers):
-            prefill.project(
-                prefill.prepare(self._normed(residual, layer.attention_norm)), layer.qkv, self._qkv[:count]
-            )
+            prefill.project(prefill.prepare(self._normed(residual, layer.attention_norm)), layer.qkv, self._qkv[:count])
             runtime.launch(self._attention(index, count, write=True, attend=False))
             runtime.launch(self._attention(index, count, write=False, attend=True))
             mixed = prefill.prepare(Input(self._mixed[:count], None, layer.attention_out.size))
             prefill.project(mixed, layer.attention_out, residual, add=True)
-            prefill.feed_forward(
-                layer.ffn, self._normed(residual, layer.ffn_norm), residual, self._ffn.counts
-            )
+            prefill.feed_forward(layer.ffn, self._normed(residual, layer.ffn_norm), residual, self._ffn.counts)
         logits = runtime.xp.empty((outputs, config.vocab_size), np.float32)
         if outputs:
-            prefill.project(
-                prefill.prepare(self._normed(residual[-outputs:], self._final_norm)), self._head, logits
-            )
+            prefill.project(prefill.prepare(self._normed(residual[-outputs:], self._final_norm)), self._head, logits)
         return logits
 
     def _normed(self, values: Any, gain: Any) -> Input:
@@ -276,30 +248,14 @@ class CudaDecoder(Decoder[CudaSequence]):
         )
         rotary = (self._rates, self._rotations, self.config.head_dim)
         threads = min(THREADS, self.runtime.max_threads)
-        return Launch(
-            "begin.begin", self._embedding.bits, tokens, threads, (arguments, rotary), stage="embedding"
-        )
+        return Launch("begin.begin", self._embedding.bits, tokens, threads, (arguments, rotary), stage="embedding")
 
     def _attention(self, layer: int, tokens: int, *, write: bool, attend: bool) -> Launch:
-        config, splits, threads = (
-            self.config,
-            self._splits if tokens == 1 else 1,
-            min(256, self.runtime.max_threads),
-        )
+        config, splits, threads = (self.config, self._splits if tokens == 1 else 1, min(256, self.runtime.max_threads))
         buffers = (self._qkv, self._qkv.shape[1], self._rotations, self._mixed, self._mixed.shape[1])
         heads = (config.n_heads, config.n_kv_heads, config.head_dim, self._width)
         offset = _PAGE * self.cache_bytes // config.n_layers * layer
-        arguments = (
-            self._request,
-            buffers,
-            self._split_parts,
-            self._arrived,
-            heads,
-            offset,
-            splits,
-            write,
-            attend,
-        )
+        arguments = (self._request, buffers, self._split_parts, self._arrived, heads, offset, splits, write, attend)
         shared = 4 * (self._width + 8 * threads)
         return Launch(
             "attention.attention",

@@ -28,43 +28,28 @@ def _staged_floats(matrix: DeviceMatrix) -> int:
     return _segments(matrix) * 8 * _SEGMENT_BYTES // matrix.bits + 32
 
 
-def _early_rows(
-    runtime: Runtime, matrix: DeviceMatrix, rows: int, wanted: int, floats: int
-) -> tuple[int, int]:
+def _early_rows(runtime: Runtime, matrix: DeviceMatrix, rows: int, wanted: int, floats: int) -> tuple[int, int]:
     """The rows that a block copies ahead, and its shared memory with them. Only overlapping launches gain."""
     stride = matrix.data.shape[1]
     early = min(rows, max(0, min(wanted, runtime.max_shared - 4 * floats)) // stride) * runtime.overlap
     return early, 4 * floats + early * stride
 
 
-def projection(
-    runtime: Runtime, stage: str, x: Input, matrix: DeviceMatrix, out: Array, add: bool = False
-) -> Launch:
+def projection(runtime: Runtime, stage: str, x: Input, matrix: DeviceMatrix, out: Array, add: bool = False) -> Launch:
     blocks, rows = _blocks(runtime, matrix.rows)
     early, shared = _early_rows(
         runtime, matrix, rows, TUNE["project"], _staged_floats(matrix) + rows * _segments(matrix)
     )
-    warps = max(
-        8, -(-rows // 4) * _segments(matrix)
-    )  # one for each tile; fewer leave room for the next launch
+    warps = max(8, -(-rows // 4) * _segments(matrix))  # one for each tile; fewer leave room for the next launch
     threads = min(32 * warps, THREADS, runtime.max_threads)
     return Launch(
-        "project.project",
-        matrix.bits,
-        blocks,
-        threads,
-        (x, matrix.fields, out, add, rows, early),
-        shared,
-        stage,
+        "project.project", matrix.bits, blocks, threads, (x, matrix.fields, out, add, rows, early), shared, stage
     )
 
 
 def add_partials(runtime: Runtime, partials: Array, out: Array, size: int) -> Launch:
     """Adds the sum of the rows of ``partials`` to the first ``size`` of ``out``."""
-    blocks, arguments = (
-        max(partials.shape[1] // 32, runtime.multiprocessors),
-        (partials, partials.shape, out, size),
-    )
+    blocks, arguments = (max(partials.shape[1] // 32, runtime.multiprocessors), (partials, partials.shape, out, size))
     return Launch("ffn.add_partials", 16, blocks, min(256, runtime.max_threads), arguments, 0, "ffn")
 
 
@@ -74,19 +59,11 @@ class FeedForwardLauncher:
     def __init__(self, runtime: Runtime, like: DeviceFeedForward) -> None:
         self._runtime = runtime
         self._blocks, self._rows = _blocks(runtime, like.up.rows)
-        self._partials, self._latent = (
-            buffer(runtime, self._blocks, like.up.size),
-            buffer(runtime, 1, like.gate.size),
-        )
+        self._partials, self._latent = (buffer(runtime, self._blocks, like.up.size), buffer(runtime, 1, like.gate.size))
         self.counts = runtime.xp.zeros(3, np.uint64)  # zeros of the gates, rows of up read, rows of down read
 
     def launches(self, layer: DeviceFeedForward, x: Input, add_to: Array, dense: bool) -> list[Launch]:
-        runtime, gate, up, threads = (
-            self._runtime,
-            layer.gate,
-            layer.up,
-            min(THREADS, self._runtime.max_threads),
-        )
+        runtime, gate, up, threads = (self._runtime, layer.gate, layer.up, min(THREADS, self._runtime.max_threads))
         first, latent = [], Input(None, None, 0)
         if layer.gate_v is not None:
             first = [projection(runtime, "ffn", x, layer.gate_v, self._latent)]
@@ -99,9 +76,7 @@ class FeedForwardLauncher:
         arguments = (x, latent, weights, self._partials, self.counts, options)
         return [
             *first,
-            Launch(
-                "ffn.feed_forward", up.bits, self._blocks, threads, arguments, max(shared, TUNE["pad"]), "ffn"
-            ),
+            Launch("ffn.feed_forward", up.bits, self._blocks, threads, arguments, max(shared, TUNE["pad"]), "ffn"),
             add_partials(runtime, self._partials, add_to, up.size),
         ]
 

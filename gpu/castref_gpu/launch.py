@@ -37,8 +37,10 @@ def _words(fields: tuple[Any, ...]) -> Iterator[bytes]:
             yield from _words(field)
         elif isinstance(field, float):
             yield struct.pack("d", field)
+        elif field is None or isinstance(field, int | np.integer):
+            yield struct.pack("q", field or 0)
         else:
-            yield struct.pack("q", int(field or 0) if field is None or np.isscalar(field) else address(field))
+            yield struct.pack("q", address(field))
 
 
 def source(file: str, bits: int) -> str:

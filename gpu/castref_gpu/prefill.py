@@ -49,9 +49,7 @@ class Prefill:
         hidden = self.scratch("hidden", tokens, d_ff, self._operand)
         tiled = (exact, d_model, add_to.shape[1])
         self._launch(
-            "gate_product",
-            tokens,
-            (g, u, hidden, d_ff, g.shape[1], tiled, layer.threshold, counts, layer.activations),
+            "gate_product", tokens, (g, u, hidden, d_ff, g.shape[1], tiled, layer.threshold, counts, layer.activations)
         )
         for rows, weights in self._widened(layer.down):
             self._runtime.matmul(hidden[:, rows], weights, add_to[:, :d_model], True)

@@ -43,9 +43,7 @@ class Runtime:
         self.name = cupy.cuda.runtime.getDeviceProperties(device.id)["name"].decode()
         capability = int(device.compute_capability)
         if capability < 80:
-            raise CastrefError(
-                f"the {self.name} has compute capability {capability / 10}, under 8.0; use --device cpu"
-            )
+            raise CastrefError(f"the {self.name} has compute capability {capability / 10}, under 8.0; use --device cpu")
         self.multiprocessors = device.attributes["MultiProcessorCount"]
         self.max_shared = (
             cupy.cuda.runtime.deviceGetAttribute(_MAX_SHARED_OPT_IN, device.id) - 2048
@@ -87,9 +85,7 @@ class Runtime:
             kernel.max_dynamic_shared_size_bytes = self.max_shared
             self._kernels[key] = kernel
         if launch.shared > self.max_shared:
-            raise CastrefError(
-                f"the model is too wide for the shared memory of the {self.name}; use --device cpu"
-            )
+            raise CastrefError(f"the model is too wide for the shared memory of the {self.name}; use --device cpu")
         return self._kernels[key]
 
     def launch(self, launch: Launch) -> None:
@@ -102,10 +98,7 @@ class Runtime:
         attribute = _Attribute(_PROGRAMMATIC_STREAM_SERIALIZATION, (1,))
         sizes = (launch.blocks, 1, 1, launch.threads, 1, 1, launch.shared)
         config = _LaunchConfig(sizes, self.xp.cuda.get_current_stream().ptr, ctypes.pointer(attribute), 1)
-        function, arguments = (
-            ctypes.c_void_p(self.kernel(launch).kernel.ptr),
-            (ctypes.c_char_p * 1)(launch.packed()),
-        )
+        function, arguments = (ctypes.c_void_p(self.kernel(launch).kernel.ptr), (ctypes.c_char_p * 1)(launch.packed()))
         if status := self._driver.cuLaunchKernelEx(ctypes.byref(config), function, arguments, None):
             raise RuntimeError(f"launching {launch.kernel} failed with CUDA error {status}")
 
@@ -169,9 +162,7 @@ def cuda_runtime() -> Runtime:
     try:
         import cupy
     except ImportError as error:
-        raise CastrefError(
-            f"CUDA needs CuPy, which cannot be imported ({_brief(error)}); run {_INSTALL}"
-        ) from None
+        raise CastrefError(f"CUDA needs CuPy, which cannot be imported ({_brief(error)}); run {_INSTALL}") from None
     try:
         cupy.cuda.runtime.getDeviceCount()
         runtime = Runtime(cupy)
@@ -182,9 +173,7 @@ def cuda_runtime() -> Runtime:
     try:
         runtime.kernel(Launch("measure.stamp", 32, 1, 32, ()))
     except Exception as error:  # CuPy raises several types for a library or header that it cannot find
-        raise CastrefError(
-            f"CuPy cannot compile kernels ({_brief(error)}); NVRTC comes with {_INSTALL}"
-        ) from None
+        raise CastrefError(f"CuPy cannot compile kernels ({_brief(error)}); NVRTC comes with {_INSTALL}") from None
     return runtime
 
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
-import tiny
 
 import castref
+import tiny
 from castref import CastrefError, CastrefWarning
 from castref.train import loop, planning
 from castref.train.data import CorpusText, SampledText
@@ -26,9 +26,7 @@ def short_steps(monkeypatch):
 def cast(folder, corpus, tmp_path):
     def run(out="cast.safetensors", model=folder, **options):
         return castref.cast(
-            model,
-            tmp_path / out,
-            **{"data": corpus, "tokens": 2048, "context": 32, "device": "cpu"} | options,
+            model, tmp_path / out, **{"data": corpus, "tokens": 2048, "context": 32, "device": "cpu"} | options
         )
 
     return run
@@ -79,9 +77,7 @@ def test_recipes_without_a_target_learn_the_text(cast, recipe, activation):
 
 def test_the_penalty_raises_sparsity_and_a_miss_is_reported(cast):
     with pytest.warns(CastrefWarning, match="short of the 0.99 asked for"):
-        weak, strong = (
-            cast(recipe="paper", l1=l1, lr=1e-2, sparsity=0.99, tokens=4096) for l1 in (1e-6, 30.0)
-        )
+        weak, strong = (cast(recipe="paper", l1=l1, lr=1e-2, sparsity=0.99, tokens=4096) for l1 in (1e-6, 30.0))
     assert strong["sparsity"] > weak["sparsity"] + 0.1
 
 
@@ -96,9 +92,7 @@ def test_the_penalty_raises_sparsity_and_a_miss_is_reported(cast):
 )
 def test_a_resumed_run_writes_the_file_of_an_unbroken_one(cast, tmp_path, monkeypatch, options, error):
     cast("whole.safetensors", log=tmp_path / "whole.jsonl", **options)
-    monkeypatch.setattr(
-        loop, "SAVE_SECONDS", 0 if error is SystemExit else 1e9
-    )  # Ctrl-C saves; a kill cannot
+    monkeypatch.setattr(loop, "SAVE_SECONDS", 0 if error is SystemExit else 1e9)  # Ctrl-C saves; a kill cannot
     stop_at(monkeypatch, 5, error)
     with pytest.raises(error):
         cast(log=tmp_path / "log.jsonl", **options)
@@ -107,9 +101,7 @@ def test_a_resumed_run_writes_the_file_of_an_unbroken_one(cast, tmp_path, monkey
     cast(resume=True, log=tmp_path / "log.jsonl", **options)
     assert (tmp_path / "cast.safetensors").read_bytes() == (tmp_path / "whole.safetensors").read_bytes()
     assert (tmp_path / "log.jsonl").read_text() == (tmp_path / "whole.jsonl").read_text()
-    assert [json.loads(line)["step"] for line in (tmp_path / "log.jsonl").read_text().splitlines()] == list(
-        range(1, 9)
-    )
+    assert [json.loads(line)["step"] for line in (tmp_path / "log.jsonl").read_text().splitlines()] == list(range(1, 9))
     assert not list(tmp_path.glob("*.resume"))
 
 
@@ -123,13 +115,8 @@ def test_unfinished_work_is_neither_changed_nor_lost(cast, tmp_path, monkeypatch
     with pytest.raises(CastrefError, match="add --resume"):
         cast()
     (tmp_path / "other.txt").write_text(tiny.prose(6000, seed=1), "utf-8")
-    changes = {
-        "data": tmp_path / "other.txt",
-        "model": tiny.write_model_folder(tmp_path / "other", tiny.hf_tensors(1)),
-    }
-    for key, value in (
-        changes | {"sparsity": 0.8, "tokens": 4096, "lr": 0.1, "seed": 1, "recipe": "swap"}
-    ).items():
+    changes = {"data": tmp_path / "other.txt", "model": tiny.write_model_folder(tmp_path / "other", tiny.hf_tensors(1))}
+    for key, value in (changes | {"sparsity": 0.8, "tokens": 4096, "lr": 0.1, "seed": 1, "recipe": "swap"}).items():
         with pytest.raises(CastrefError, match=f"another {key}"):
             cast(resume=True, **{key: value})
     assert (tmp_path / "cast.safetensors.resume").read_bytes() == before
@@ -186,8 +173,7 @@ def test_casting_further_keeps_the_original_as_teacher(cast, folder, tmp_path):
 def test_a_quantised_cast_is_trained_on_the_weights_that_it_stores(cast, monkeypatch):
     seen = []
     monkeypatch.setattr(
-        "castref.train.casting.train",
-        lambda trainer, *rest: (loop.train(trainer, *rest), seen.append(trainer)),
+        "castref.train.casting.train", lambda trainer, *rest: (loop.train(trainer, *rest), seen.append(trainer))
     )
     stored = open_checkpoint(cast(dtype="int4")["out"])
     for name, working in seen[0].student.parameters.working.items():
@@ -197,9 +183,7 @@ def test_a_quantised_cast_is_trained_on_the_weights_that_it_stores(cast, monkeyp
 def test_a_job_is_made_to_fit_in_memory_or_refused_with_the_numbers(cast, monkeypatch):
     config, recipe = tiny.config(d_model=960, d_ff=2560, n_layers=32), castref.Recipe.named("distill")
     plan = planning.make_plan(10**6, 256, 0.9, "cpu")
-    monkeypatch.setattr(
-        Ops, "memory_limit", lambda self: planning.memory_bytes(config, recipe, plan, self, False) - 1
-    )
+    monkeypatch.setattr(Ops, "memory_limit", lambda self: planning.memory_bytes(config, recipe, plan, self, False) - 1)
     assert planning.fit_memory(config, recipe, plan, Ops(), False, 0).recompute
     monkeypatch.setattr(Ops, "memory_limit", lambda self: 10**5)
     with pytest.raises(CastrefError, match=r"needs about [\d.]+ GB of memory, but this system allows"):
@@ -234,10 +218,7 @@ def test_the_log_never_replaces_another_file(cast, corpus):
 
 def test_held_out_text_is_never_trained_on(folder, corpus, tmp_path):
     model = castref.load(folder, "cpu")
-    for text in (
-        CorpusText(model.tokenizer, corpus, 63, 500, 9, seed=0),
-        SampledText(model, 63, 70, 9, seed=0),
-    ):
+    for text in (CorpusText(model.tokenizer, corpus, 63, 500, 9, seed=0), SampledText(model, 63, 70, 9, seed=0)):
         trained = {window.tobytes() for window in text.windows(0, 70)}
         assert len(trained) == 70
         assert [window.tobytes() in trained for window in text.held_out()] == [False] * 9

@@ -3,9 +3,9 @@ import subprocess
 import sys
 
 import pytest
-import tiny
 
 import castref
+import tiny
 from castref.analysis import synthetic
 from castref.cli import main
 
@@ -26,29 +26,11 @@ def run(capsys):
 def test_cast_convert_evaluate_and_generate(run, folder, corpus, tmp_path):
     cast, small = tmp_path / "cast.safetensors", tmp_path / "small é.safetensors"
     made = run(
-        "cast",
-        "--model",
-        folder,
-        "--out",
-        cast,
-        "--tokens",
-        4096,
-        "--eval-text",
-        corpus,
-        "--data",
-        corpus,
-        "--json",
+        "cast", "--model", folder, "--out", cast, "--tokens", 4096, "--eval-text", corpus, "--data", corpus, "--json"
     )
     scored = run("evaluate", "--model", cast, "--text", corpus, "--max-tokens", 8192, "--json")
-    assert (made["nll_after"], made["sparsity"], made["eval_text"]) == (
-        scored["nll"],
-        scored["sparsity"],
-        str(corpus),
-    )
-    assert (
-        run("convert", "--model", cast, "--out", small, "--dtype", "int4", "--json")["bytes"]
-        == small.stat().st_size
-    )
+    assert (made["nll_after"], made["sparsity"], made["eval_text"]) == (scored["nll"], scored["sparsity"], str(corpus))
+    assert run("convert", "--model", cast, "--out", small, "--dtype", "int4", "--json")["bytes"] == small.stat().st_size
 
     flags = (
         "generate",
@@ -72,9 +54,7 @@ def test_cast_convert_evaluate_and_generate(run, folder, corpus, tmp_path):
     assert f"tok/s, sparsity {sparse['sparsity']:.3f}, int4 on cpu" in err
 
 
-@pytest.mark.parametrize(
-    ("gate", "sparsity"), [("standard", 0.9), ("lopa", 0.8), ("standard", 0.2), ("lopa", 0.0)]
-)
+@pytest.mark.parametrize(("gate", "sparsity"), [("standard", 0.9), ("lopa", 0.8), ("standard", 0.2), ("lopa", 0.0)])
 def test_bench_ffn_times_the_sparsity_asked_for(run, gate, sparsity):
     sizes = ("--d-model", 128, "--d-ff", 512, "--working-set", 10**7, "--seconds", 0)
     result = run("bench", "ffn", *sizes, "--gate", gate, "--sparsity", sparsity, "--json")
@@ -86,9 +66,7 @@ def test_bench_ffn_times_the_sparsity_asked_for(run, gate, sparsity):
 
 
 def test_bench_decode_counts_the_bytes_read(run, folder, monkeypatch):
-    monkeypatch.setitem(
-        synthetic.SHAPES, "tiny", tiny.config(d_model=128, d_ff=512, vocab_size=999, head_dim=64)
-    )
+    monkeypatch.setitem(synthetic.SHAPES, "tiny", tiny.config(d_model=128, d_ff=512, vocab_size=999, head_dim=64))
     result = run("bench", "decode", "--synthetic", "tiny", "--rounds", 1, "--json")
     assert result["sparsity"] == pytest.approx(0.9, abs=0.02)
     skipped = result["dense_bytes_per_token"] - result["bytes_per_token"]

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-import tiny
 
+import tiny
 from castref import ffn
 from castref.train import layers
 from castref.train.losses import CrossEntropy, Divergence, GateL1, ResidualMatch
@@ -62,25 +62,19 @@ def test_the_forward_pass_matches_the_oracle(changes):
     y, saved = layers.feed_forward(parameters.ops, config, w, x, lambda g: threshold)
     gate = ffn.LoPAGate(w["gate_u"], w["gate_v"], w["gate_gain"]) if config.gate_rank else w["gate"]
     options = {"activation": config.activation, "up_activation": config.up_activation, "threshold": threshold}
-    assert y - x == pytest.approx(
-        ffn.sparse_forward(saved.normed, gate, w["up"], w["down"].T, **options), abs=1e-12
-    )
+    assert y - x == pytest.approx(ffn.sparse_forward(saved.normed, gate, w["up"], w["down"].T, **options), abs=1e-12)
 
 
 def test_recomputing_gives_the_same_gradient():
     student = tiny.network(tiny.checkpoint(tiny.config(), threshold=0.5))
-    kept, recomputed = (
-        gradient_of(student, None, [CrossEntropy()], recompute=flag)[1] for flag in (False, True)
-    )
+    kept, recomputed = (gradient_of(student, None, [CrossEntropy()], recompute=flag)[1] for flag in (False, True))
     assert np.array_equal(kept, recomputed)
 
 
 @pytest.mark.parametrize("recipe", ["distill", "paper"])
 def test_unequal_micro_batches_train_as_one_batch(recipe):
     def trained(micro_windows):
-        student, teacher = (
-            tiny.network(tiny.checkpoint(tiny.config(activation=name))) for name in ("rs+", "silu")
-        )
+        student, teacher = (tiny.network(tiny.checkpoint(tiny.config(activation=name))) for name in ("rs+", "silu"))
         trainer = Trainer(student, teacher, Recipe.named(recipe), Plan(3, 5, 7, micro_windows, 1e-2, 0.9))
         return [trainer.step((WINDOWS + step) % 67).loss for step in range(3)], student.parameters.values
 

@@ -4,9 +4,9 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import tiny
 
 import castref
+import tiny
 from castref import CastrefError, CastrefWarning
 from castref_gpu.runtime import cuda_runtime
 
@@ -27,10 +27,7 @@ def test_greedy_text_follows_the_logits(model):
     logits = model.logits(prompt + generation.tokens)
     assert logits.dtype == np.float32
     assert logits[len(prompt) - 1 : -1, :258].argmax(axis=1).tolist() == generation.tokens
-    assert (generation.text, generation.finish_reason) == (
-        model.tokenizer.decode(generation.tokens),
-        "length",
-    )
+    assert (generation.text, generation.finish_reason) == (model.tokenizer.decode(generation.tokens), "length")
     assert finished(model, top_k=1).tokens == finished(model, top_p=0.0).tokens == generation.tokens
 
 
@@ -47,9 +44,7 @@ def test_every_way_to_end(model, tmp_path):
     assert max(full.tokens) < 258  # the embedding has padding rows
     stopped = finished(model, seed=1, temperature=3.0, stop=full.text[9:12])
     assert (stopped.text, stopped.finish_reason) == (full.text.partition(full.text[9:12])[0], "stop")
-    other = castref.load(
-        tiny.write_model_folder(tmp_path, eos_token_id=[257, full.tokens[2]]), "cpu", threads=2
-    )
+    other = castref.load(tiny.write_model_folder(tmp_path, eos_token_id=[257, full.tokens[2]]), "cpu", threads=2)
     ended = finished(other, seed=1, temperature=3.0, ignore_eos=False)
     assert (ended.tokens, ended.finish_reason) == (full.tokens[:3], "stop")
     assert model.generate("a", max_tokens=0) == ""
@@ -87,9 +82,7 @@ def test_evaluate_scores_all_but_each_window_s_first_token(model, corpus):
     losses = []
     for window in (ids[:100], ids[100:200], ids[200:]):
         logits = model.logits(window).astype(np.float64)
-        losses += [
-            np.logaddexp.reduce(row) - row[target] for row, target in zip(logits, window[1:], strict=False)
-        ]
+        losses += [np.logaddexp.reduce(row) - row[target] for row, target in zip(logits, window[1:], strict=False)]
     result = castref.evaluate(model, corpus, context=100, max_tokens=250)
     assert (result["tokens"], result["sparsity"]) == (247, 0)
     assert (result["nll"], result["perplexity"]) == pytest.approx((np.mean(losses), np.exp(np.mean(losses))))
@@ -107,9 +100,7 @@ def fake_cupy(devices=lambda: 1, capability="90"):
         driverGetVersion=lambda: 13000,
     )
     device = SimpleNamespace(id=0, compute_capability=capability, attributes=attributes)
-    return SimpleNamespace(
-        cuda=SimpleNamespace(runtime=runtime, Device=lambda: device), RawKernel=kernel, __spec__=1
-    )
+    return SimpleNamespace(cuda=SimpleNamespace(runtime=runtime, Device=lambda: device), RawKernel=kernel, __spec__=1)
 
 
 def no_driver():

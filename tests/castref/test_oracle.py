@@ -13,11 +13,7 @@ from castref.ffn import ACTIVATIONS, LoPAGate, activate, dense_forward, gate_act
 
 @st.composite
 def layers(draw, activations=ACTIVATIONS):
-    d_model, d_ff, rank = (
-        draw(st.integers(1, 9)),
-        draw(st.integers(1, 23)),
-        draw(st.none() | st.integers(1, 5)),
-    )
+    d_model, d_ff, rank = (draw(st.integers(1, 9)), draw(st.integers(1, 23)), draw(st.none() | st.integers(1, 5)))
     normal = np.random.default_rng(draw(st.integers(0, 2**32))).standard_normal
     gate = (
         normal((d_ff, d_model))
@@ -34,9 +30,7 @@ def layers(draw, activations=ACTIVATIONS):
 @given(layers(), st.none() | st.sampled_from(ACTIVATIONS))
 def test_sparse_equals_dense(layer, second):
     *arrays, options = layer
-    sparse, dense = (
-        forward(*arrays, **options, up_activation=second) for forward in (sparse_forward, dense_forward)
-    )
+    sparse, dense = (forward(*arrays, **options, up_activation=second) for forward in (sparse_forward, dense_forward))
     assert sparse.shape == arrays[0].shape
     np.testing.assert_allclose(sparse, dense, rtol=1e-9, atol=1e-9, equal_nan=False)
 
@@ -85,8 +79,7 @@ def test_types_and_nan(forward):
 def test_errors_name_the_cause(changes, message):
     with pytest.raises(ValueError, match=message):
         sparse_forward(
-            **{"x": np.ones(2), "gate": np.ones((3, 2)), "up": np.ones((3, 2)), "down": np.ones((2, 3))}
-            | changes
+            **{"x": np.ones(2), "gate": np.ones((3, 2)), "up": np.ones((3, 2)), "down": np.ones((2, 3))} | changes
         )
 
 
@@ -96,12 +89,8 @@ def test_the_oracle_needs_numpy_alone():
 
 
 def test_speedups_of_the_paper():
-    assert [flops.speedup(64, 99, s) for s in (0.9, 0.95, 0.896)] == pytest.approx(
-        [2.50, 2.73, 2.48], abs=0.005
-    )
-    assert [flops.speedup(3072, 8192, s, rank=384) for s in (0.9, 1)] == pytest.approx(
-        [6.02, 13.6], rel=0.003
-    )
+    assert [flops.speedup(64, 99, s) for s in (0.9, 0.95, 0.896)] == pytest.approx([2.50, 2.73, 2.48], abs=0.005)
+    assert [flops.speedup(3072, 8192, s, rank=384) for s in (0.9, 1)] == pytest.approx([6.02, 13.6], rel=0.003)
     assert flops.speedup(2048, 6144, 0.896, rank=256, lopa_d_ff=6144) == pytest.approx(8.01, abs=0.005)
     assert flops.lopa_width(2560, 7168, 400) == 9787
     assert flops.multiply_adds(2560, 9787, 0.9, rank=400)[:2] == pytest.approx((4.9e6, 2.5e6), rel=0.01)

@@ -4,12 +4,12 @@ import lzma
 from dataclasses import replace
 
 import pytest
-import tiny
 from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer as LibraryTokenizer
 from tokenizers import decoders, models
 
+import tiny
 from castref import CastrefError
 from castref.text.corpus import read_pieces
 from castref.text.streaming import TextStream
@@ -63,9 +63,7 @@ def test_users_text_cannot_forge_special_tokens():
 )
 def test_templates_that_cannot_be_used(template, message):
     with pytest.raises(CastrefError, match=message):
-        Tokenizer(replace(ASSETS, chat_template=template), 264).encode_chat(
-            [{"role": "user", "content": "hi"}]
-        )
+        Tokenizer(replace(ASSETS, chat_template=template), 264).encode_chat([{"role": "user", "content": "hi"}])
 
 
 @pytest.mark.parametrize(

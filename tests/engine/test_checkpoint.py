@@ -5,12 +5,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import tiny
 from ml_dtypes import bfloat16
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 import castref
+import tiny
 from castref_engine.checkpoint.castfile import FORMAT_VERSION, write_cast_file
 from castref_engine.checkpoint.formats import FORMATS, Matrix
 from castref_engine.checkpoint.sources import open_checkpoint
@@ -32,11 +32,7 @@ def test_a_cast_file_holds_the_whole_model_and_is_plain_safetensors(folder, tmp_
     castref.convert(folder, path, dtype)
     assert_same(open_checkpoint(path), source)
     for name, array in load_file(path).items():
-        tensor = (
-            source.read(name)
-            if name != "tokenizer"
-            else np.frombuffer(source.text.tokenizer.encode(), np.uint8)
-        )
+        tensor = source.read(name) if name != "tokenizer" else np.frombuffer(source.text.tokenizer.encode(), np.uint8)
         assert np.array_equal(array, tensor.data if isinstance(tensor, Matrix) else tensor), name
     assert (8 + int.from_bytes(path.read_bytes()[:8], "little")) % 4096 == 0
 
@@ -53,10 +49,7 @@ def test_files_of_every_version_open_whole(version):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (
-            lambda tensors, about: about.update(version=FORMAT_VERSION + 1),
-            f"format version {FORMAT_VERSION + 1}",
-        ),
+        (lambda tensors, about: about.update(version=FORMAT_VERSION + 1), f"format version {FORMAT_VERSION + 1}"),
         (lambda tensors, about: about["config"].update(d_ff=51), r"\(50, 24\), but the config needs"),
         (lambda tensors, about: about["config"].update(n_layers=10**9), "n_layers must be"),
         (lambda tensors, about: about["config"].update(sliding_window=4), "sliding_window"),

@@ -11,13 +11,8 @@ grouped = pytest.mark.parametrize("format", [INT8, INT4], ids=lambda format: for
 
 @st.composite
 def matrices(draw):
-    shape, scale = (
-        (draw(st.integers(1, 5)), draw(st.integers(1, 140))),
-        draw(st.sampled_from([0, 1e-20, 1, 1e15])),
-    )
-    return (np.random.default_rng(draw(st.integers(0, 2**32))).standard_t(3, shape) * scale).astype(
-        np.float32
-    )
+    shape, scale = ((draw(st.integers(1, 5)), draw(st.integers(1, 140))), draw(st.sampled_from([0, 1e-20, 1, 1e15])))
+    return (np.random.default_rng(draw(st.integers(0, 2**32))).standard_t(3, shape) * scale).astype(np.float32)
 
 
 @grouped
@@ -39,9 +34,7 @@ def test_activations_round_to_the_nearest_level(format, x):
 
 
 def test_the_stored_bytes_are_as_documented():
-    row = np.array(
-        [[0x00, 0x40, 0x9F, 0x70] + [0x88] * 14], np.uint8
-    )  # the scale 2.0, then codes 15, 9, 0, 7
+    row = np.array([[0x00, 0x40, 0x9F, 0x70] + [0x88] * 14], np.uint8)  # the scale 2.0, then codes 15, 9, 0, 7
     assert Matrix(INT4, row, 5).decode().tolist() == [[14, 2, -16, -2, 0]]
     row = np.array([[0x00, 0x3F, 130, 0] + [128] * 30], np.uint8)  # the scale 0.5
     assert Matrix(INT8, row, 3).decode().tolist() == [[1, -64, 0]]

@@ -2,14 +2,14 @@
 
 from functools import partial
 
-import decoder_cases
-import ffn_cases
 import numpy as np
 import pytest
-import tiny
 from hypothesis import given
 from hypothesis import strategies as st
 
+import decoder_cases
+import ffn_cases
+import tiny
 from castref import ffn
 from castref_engine.checkpoint.formats import FORMATS, Matrix
 from castref_engine.decoder import CpuDecoder
@@ -74,17 +74,12 @@ def test_decoder_matches_the_reference(name, dtype):
 @pytest.mark.parametrize("name", ["grouped", "lopa"])
 def test_each_sequence_of_a_batch_has_the_bits_of_its_run_alone(name, dtype):
     lengths = [1, 63, 64, 130, 5, 9, 77]
-    decoder_cases.check_batch_equals_alone(
-        partial(CpuDecoder, threads=3), decoder_cases.CONFIGS[name], dtype, lengths
-    )
+    decoder_cases.check_batch_equals_alone(partial(CpuDecoder, threads=3), decoder_cases.CONFIGS[name], dtype, lengths)
 
 
 @every_format
 def test_prefill_has_the_bits_of_decode(dtype):
-    decoder, ids = (
-        CpuDecoder(tiny.checkpoint(tiny.config(), dtype, threshold=1.0), 2),
-        decoder_cases.tokens(100),
-    )
+    decoder, ids = (CpuDecoder(tiny.checkpoint(tiny.config(), dtype, threshold=1.0), 2), decoder_cases.tokens(100))
     sequence = decoder.new_sequence()
     stepped = np.concatenate([decoder.decode([sequence], [token]) for token in ids])
     assert np.array_equal(stepped, decoder_cases.scored(decoder, ids))

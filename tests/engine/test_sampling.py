@@ -22,9 +22,7 @@ LOGITS = np.log(np.array([0.1, 0.4, 0.05, 0.3, 0.15], np.float32))
 )
 def test_even_draws_give_the_distribution(sampling, weights):
     chosen = [sampling.choose(LOGITS, draw) for draw in np.arange(1000) / 1000]
-    assert np.bincount(chosen, minlength=5) / 1000 == pytest.approx(
-        np.divide(weights, sum(weights)), abs=0.002
-    )
+    assert np.bincount(chosen, minlength=5) / 1000 == pytest.approx(np.divide(weights, sum(weights)), abs=0.002)
 
 
 def test_a_nucleus_of_many_tokens():

@@ -6,11 +6,11 @@ import threading
 import time
 from typing import NamedTuple
 
-import decoder_cases
 import numpy as np
 import pytest
-import tiny
 
+import decoder_cases
+import tiny
 from castref_engine import host, steps
 from castref_engine.decoder import CpuDecoder
 from castref_engine.kernels.pointers import call
@@ -22,9 +22,7 @@ CHECKPOINT, IDS = tiny.checkpoint(tiny.config(d_ff=2500, n_layers=1)), decoder_c
 def test_128_threads_give_the_reference_and_end_with_their_model():
     gc.collect()
     before, decoder = threading.active_count(), CpuDecoder(CHECKPOINT, 128)
-    decoder_cases.assert_close(
-        decoder_cases.scored(decoder, IDS), tiny.reference_logits(CHECKPOINT, IDS), "f32"
-    )
+    decoder_cases.assert_close(decoder_cases.scored(decoder, IDS), tiny.reference_logits(CHECKPOINT, IDS), "f32")
     assert threading.active_count() == before + 127
     del decoder
     gc.collect()
@@ -78,8 +76,7 @@ def test_a_forked_child_decodes():
     decoder = CpuDecoder(CHECKPOINT, 3)
     expected = decoder_cases.scored(decoder, IDS)
     child = multiprocessing.get_context("fork").Process(
-        target=lambda: np.testing.assert_array_equal(decoder_cases.scored(decoder, IDS), expected),
-        daemon=True,
+        target=lambda: np.testing.assert_array_equal(decoder_cases.scored(decoder, IDS), expected), daemon=True
     )
     child.start()
     child.join(60)

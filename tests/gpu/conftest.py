@@ -1,10 +1,10 @@
 import shutil
 
 import pytest
-from cuda_shim import ShimRuntime
 
 from castref_engine.errors import CastrefError
 from castref_gpu.runtime import cuda_runtime
+from cuda_shim import ShimRuntime
 
 
 @pytest.fixture(scope="session")

@@ -13,14 +13,24 @@
 #define __launch_bounds__(...)
 #define __shared__ static
 
-struct alignas(16) float4 { float x, y, z, w; };
-struct alignas(16) uint4 { unsigned x, y, z, w; };
-struct alignas(8) uint2 { unsigned x, y; };
-static struct { unsigned x; } threadIdx, blockIdx, blockDim, gridDim;
+struct alignas(16) float4 {
+    float x, y, z, w;
+};
+struct alignas(16) uint4 {
+    unsigned x, y, z, w;
+};
+struct alignas(8) uint2 {
+    unsigned x, y;
+};
+static struct {
+    unsigned x;
+} threadIdx, blockIdx, blockDim, gridDim;
 static float4 shared_memory[1 << 14];
 
 namespace shim {
-struct Barrier { unsigned expected, arrived, round; };
+struct Barrier {
+    unsigned expected, arrived, round;
+};
 static ucontext_t scheduler, threads[1024];
 static char stacks[1024][1 << 15];
 static bool done[1024];
@@ -88,8 +98,10 @@ template <class Arguments> static int launch(void (*kernel)(Arguments), void* gi
 }
 }  // namespace shim
 
-#define EXPORT(name) \
-    extern "C" int launch_##name(void* given, unsigned size, unsigned* shape) { return shim::launch(name, given, size, shape); }
+#define EXPORT(name)                                                            \
+    extern "C" int launch_##name(void* given, unsigned size, unsigned* shape) { \
+        return shim::launch(name, given, size, shape);                          \
+    }
 
 static void __syncthreads() { shim::wait(shim::block); }
 static void __threadfence() {}
@@ -130,5 +142,11 @@ static float __fdividef(float a, float b) { return a / b; }
 static float rsqrtf(float value) { return 1 / sqrtf(value); }
 #define __expf expf
 static int __popc(unsigned bits) { return __builtin_popcount(bits); }
-static float __uint_as_float(unsigned bits) { float value; return memcpy(&value, &bits, 4), value; }
-static unsigned __float_as_uint(float value) { unsigned bits; return memcpy(&bits, &value, 4), bits; }
+static float __uint_as_float(unsigned bits) {
+    float value;
+    return memcpy(&value, &bits, 4), value;
+}
+static unsigned __float_as_uint(float value) {
+    unsigned bits;
+    return memcpy(&bits, &value, 4), bits;
+}

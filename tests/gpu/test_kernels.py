@@ -2,14 +2,14 @@
 
 from functools import partial
 
-import decoder_cases
-import ffn_cases
 import numpy as np
 import pytest
-import tiny
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import decoder_cases
+import ffn_cases
+import tiny
 from castref.analysis import synthetic
 from castref.analysis.bench_ffn import synthetic_layers
 from castref_engine.checkpoint.formats import FORMATS
@@ -52,9 +52,7 @@ def test_rows_of_several_segments(runtime, dtype, gate):
     config = synthetic.with_gate(
         tiny.config(d_model=4131, d_ff=d_ff, n_layers=1), gate, 9 if gate == "lopa" else None, None
     )
-    case = ffn_cases.Case(
-        synthetic_layers(config, FORMATS[dtype], 0.5)[0], next(synthetic.inputs(config, 0.5)), False
-    )
+    case = ffn_cases.Case(synthetic_layers(config, FORMATS[dtype], 0.5)[0], next(synthetic.inputs(config, 0.5)), False)
     layer = CudaFeedForward([case.weights], runtime)
     ffn_cases.assert_matches(y := layer(case.x), case)
     assert all(np.array_equal(y, layer(case.x)) for _ in range(3))
@@ -76,9 +74,7 @@ def test_prefill_goes_on_over_chunks(runtime, monkeypatch):
 
 
 def test_each_sequence_of_a_batch_has_the_bits_of_its_run_alone(runtime):
-    decoder_cases.check_batch_equals_alone(
-        partial(CudaDecoder, runtime=runtime), tiny.config(), "bf16", [1, 7, 3]
-    )
+    decoder_cases.check_batch_equals_alone(partial(CudaDecoder, runtime=runtime), tiny.config(), "bf16", [1, 7, 3])
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-import tiny
 
+import tiny
 from castref.train.cuda_ops import CudaOps
 from castref.train.losses import CrossEntropy, Divergence, GateL1, ResidualMatch
 from castref.train.ops import BINS, AdamStep, Ops
@@ -45,10 +45,7 @@ def test_every_gradient_matches_numpy(runtime, changes):
 def test_updates_match_numpy(runtime, name):
     changes = []
     for ops in (CudaOps(runtime), Ops(np.float64)):
-        parameters, random = (
-            tiny.network(tiny.checkpoint(tiny.config()), ops).parameters,
-            np.random.default_rng(0),
-        )
+        parameters, random = (tiny.network(tiny.checkpoint(tiny.config()), ops).parameters, np.random.default_rng(0))
         start, optimiser = parameters.values.copy(), OPTIMISERS[name](parameters, len(parameters.values))
         for step in (1, 2, 3):
             optimiser.update(

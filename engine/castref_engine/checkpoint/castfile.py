@@ -35,9 +35,7 @@ def stored_bytes(checkpoint: Checkpoint) -> int:
     return sum(layout.nbytes for layout in layouts_of(checkpoint).values())
 
 
-def write_cast_file(
-    path: Path, checkpoint: Checkpoint, on_written: Callable[[int], object] = lambda size: None
-) -> int:
+def write_cast_file(path: Path, checkpoint: Checkpoint, on_written: Callable[[int], object] = lambda size: None) -> int:
     """Write the checkpoint in its format, a tensor at a time. Returns the file's size."""
     text = checkpoint.text
     layouts = layouts_of(checkpoint)
@@ -90,8 +88,7 @@ def open_cast_file(path: Path) -> Checkpoint:
     for name, layout in expected.items():
         if (found := file.layout(name)) != layout:
             raise CastrefError(
-                f"{path}: {name} is {found.dtype} {found.shape}, "
-                f"but the config needs {layout.dtype} {layout.shape}"
+                f"{path}: {name} is {found.dtype} {found.shape}, but the config needs {layout.dtype} {layout.shape}"
             )
     return checkpoint
 

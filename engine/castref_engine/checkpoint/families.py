@@ -45,7 +45,7 @@ FAMILIES = {
             "up": ("mlp.up_proj.weight",),
             "down": ("mlp.down_proj.weight",),
         },
-    ),
+    )
 }
 
 _ACTIVATIONS = {
@@ -102,9 +102,7 @@ def _rope_scaling(rope: Mapping[str, Any], max_context: int) -> RopeScaling | No
     try:
         if kind == "llama3":
             original = rope.get("original_max_position_embeddings", max_context)
-            return RopeScaling(
-                kind, rope["factor"], original, rope["low_freq_factor"], rope["high_freq_factor"]
-            )
+            return RopeScaling(kind, rope["factor"], original, rope["low_freq_factor"], rope["high_freq_factor"])
         return RopeScaling(kind, rope["factor"]) if kind == "linear" else None
     except KeyError as key:
         raise CastrefError(f"{kind} RoPE scaling needs {key}") from None

@@ -30,11 +30,12 @@ def open_folder(folder: Path) -> Checkpoint:
     expected = {
         theirs: shape
         for name in shapes
-        for theirs, shape in zip(
-            family.their_names(name), _their_shapes(config, name, shapes[name]), strict=True
-        )
+        for theirs, shape in zip(family.their_names(name), _their_shapes(config, name, shapes[name]), strict=True)
     }
     _check_tensors(folder, files, expected)
+    # f16 has values that bf16 lacks, so it widens to f32.
+    types = {files[name].layout(name).dtype for name, shape in expected.items() if len(shape) == 2}
+    format = BF16 if types == {BF16.dtype} else F32
 
     def source(name: str) -> Tensor:
         parts = [files[theirs].read(theirs) for theirs in family.their_names(name)]
@@ -45,9 +46,6 @@ def open_folder(folder: Path) -> Checkpoint:
         values = parts[0] if len(parts) == 1 else np.concatenate(parts, dtype=format.dtype, casting="unsafe")
         return Matrix.encode(values.T if name.endswith(".down") else values, format)
 
-    # f16 has values that bf16 lacks, so it widens to f32.
-    types = {files[name].layout(name).dtype for name, shape in expected.items() if len(shape) == 2}
-    format = BF16 if types == {BF16.dtype} else F32
     return Checkpoint(config, format, source, _read_text_assets(folder, stated))
 
 
@@ -91,8 +89,7 @@ def _check_tensors(folder: Path, files: dict[str, TensorFile], expected: dict[st
         found = files[name].layout(name)
         if found.shape != shape or found.dtype.kind in "iu":
             raise CastrefError(
-                f"{files[name].path}: {name} is {found.dtype} {found.shape}, "
-                f"but config.json needs floats {shape}"
+                f"{files[name].path}: {name} is {found.dtype} {found.shape}, but config.json needs floats {shape}"
             )
     for name in sorted(files.keys() - expected.keys()):
         if name.endswith("rotary_emb.inv_freq"):  # older exports store it; it follows from the config
@@ -120,11 +117,9 @@ def _read_text_assets(folder: Path, stated: dict[str, Any]) -> TextAssets:
         token = token.get("content") if isinstance(token, dict) else token
         if isinstance(token, str):
             special_tokens[name] = token
-    end_ids: list[int] = []
+    end_ids: list[Any] = []
     for ids in (stated.get("eos_token_id"), generation.get("eos_token_id")):
-        end_ids += [
-            token for token in (ids if isinstance(ids, list) else [ids]) if token not in (None, *end_ids)
-        ]
+        end_ids += [token for token in (ids if isinstance(ids, list) else [ids]) if token not in (None, *end_ids)]
     return TextAssets(
         tokenizer=_read_text(folder / "tokenizer.json"),
         chat_template=template,

@@ -39,9 +39,7 @@ def locate(source: Source) -> Path:
         return path
     if isinstance(source, str) and _HUB_ID.fullmatch(source) and path.suffix not in (".safetensors", ".gguf"):
         return _download(source)
-    raise CastrefError(
-        f"no model at {path}; give a cast file, a Hugging Face folder or a hub id (owner/name)"
-    )
+    raise CastrefError(f"no model at {path}; give a cast file, a Hugging Face folder or a hub id (owner/name)")
 
 
 def output_path(out: Source, model: Path, size: int) -> Path:
@@ -71,6 +69,4 @@ def _download(hub_id: str) -> Path:
         return Path(snapshot_download(hub_id, allow_patterns=_HUB_FILES))
     except Exception as error:  # the client raises its own types and those of its HTTP library
         reason = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise CastrefError(
-            f"{hub_id} is not a local path, and the hub did not supply it: {reason}"
-        ) from error
+        raise CastrefError(f"{hub_id} is not a local path, and the hub did not supply it: {reason}") from error

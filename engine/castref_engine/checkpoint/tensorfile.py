@@ -86,10 +86,7 @@ class TensorFile:
 
 
 def write_tensors(
-    path: Path,
-    layouts: Mapping[str, Layout],
-    produce: Callable[[str], np.ndarray],
-    metadata: Mapping[str, str],
+    path: Path, layouts: Mapping[str, Layout], produce: Callable[[str], np.ndarray], metadata: Mapping[str, str]
 ) -> int:
     """Write one tensor at a time beside ``path``, and rename the file when it is whole. Returns its size.
 

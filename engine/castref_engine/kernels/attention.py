@@ -114,19 +114,7 @@ def _attend_group(step: Attention, own: Heads, token: int, kv_head: int, first_h
             _clear(row(scores, head), PAGE)
         call(
             step.mix,
-            (
-                queries,
-                size,
-                count,
-                keys,
-                key_row,
-                size,
-                PAGE,
-                scores.data,
-                scores.stride,
-                values,
-                filled * value_row,
-            ),
+            (queries, size, count, keys, key_row, size, PAGE, scores.data, scores.stride, values, filled * value_row),
         )
         for head in range(count):
             absorb_scores(PAGE, row(scores, head), filled, at(own.running, 2 * head), row(mixed, head), width)

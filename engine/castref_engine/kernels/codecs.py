@@ -29,9 +29,7 @@ class Codec(ABC):
     prepared_vectors: int  # what `prepare` makes of one step's activations
     tile_tokens: dict[int, int]  # by the processor's registers: the tokens that a dot tile has room for
 
-    def steps(
-        self, e: Emitter, stop: Value, start: Value | None = None, multiple: int = GROUP
-    ) -> Iterator[Step]:
+    def steps(self, e: Emitter, stop: Value, start: Value | None = None, multiple: int = GROUP) -> Iterator[Step]:
         """Emit the caller's loop body for whole steps, and again for a short last one if there can be one."""
         size = self.planes * e.lanes
         whole = stop // size * size
@@ -142,9 +140,7 @@ class GroupedCodec(Codec):
         scale = largest.maximum(1e-30) / float(self.format.activation_levels)
         levels = [(plane / scale + ROUNDER).view(I32) << 24 >> 24 for plane in planes]
         parts = [
-            reduce(
-                Value.__or__, [(level & 255) << 8 * i for i, level in enumerate(levels[part :: self._parts])]
-            )
+            reduce(Value.__or__, [(level & 255) << 8 * i for i, level in enumerate(levels[part :: self._parts])])
             for part in range(self._parts)
         ]
         offset = reduce(Value.__add__, levels) * (0 if self._flips(e) else -self.format.zero)

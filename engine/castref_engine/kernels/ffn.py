@@ -18,9 +18,7 @@ from castref_engine.kernels.target import HOST
 from castref_engine.kernels.workspace import GATE_VALUES, TOKENS, Scratch, Workspace
 
 IDENTITY = -1
-_SILU, _GELU, _GELU_TANH, _RELU, _RS_PLUS = map(
-    ACTIVATIONS.index, ("silu", "gelu", "gelu_tanh", "relu", "rs+")
-)
+_SILU, _GELU, _GELU_TANH, _RELU, _RS_PLUS = map(ACTIVATIONS.index, ("silu", "gelu", "gelu_tanh", "relu", "rs+"))
 _LANES = HOST.lanes
 # A product for one token costs about this many times its share of a product for many.
 _LONE_TOKEN_COST = 3

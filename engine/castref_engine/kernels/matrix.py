@@ -56,11 +56,7 @@ class Weights(NamedTuple):
         rows, columns = matrix.shape
         format, stored_columns = matrix.format, round_up(columns, GROUP)
         data = matrix.data
-        if (
-            data.shape[1] != format.width(stored_columns)
-            or data.ctypes.data % 64
-            or not data.flags.c_contiguous
-        ):
+        if data.shape[1] != format.width(stored_columns) or data.ctypes.data % 64 or not data.flags.c_contiguous:
             data = aligned_zeros((rows, format.width(stored_columns)), format.dtype)
             data[:, : matrix.data.shape[1]] = matrix.data
         data = data.view(np.uint8)
@@ -122,36 +118,12 @@ def _format_kernels(format: str) -> tuple[int, int, int]:
                 xs, outs = at(x, token * x_stride // 4), at(out, token * out_stride // 4)
                 if tokens - token >= wide:
                     dot_tile(
-                        format,
-                        wide,
-                        data,
-                        stride,
-                        columns,
-                        rows,
-                        first,
-                        ahead,
-                        count,
-                        xs,
-                        x_stride,
-                        outs,
-                        out_stride,
+                        format, wide, data, stride, columns, rows, first, ahead, count, xs, x_stride, outs, out_stride
                     )
                     token += wide
                 else:
                     dot_tile(
-                        format,
-                        1,
-                        data,
-                        stride,
-                        columns,
-                        rows,
-                        first,
-                        ahead,
-                        count,
-                        xs,
-                        x_stride,
-                        outs,
-                        out_stride,
+                        format, 1, data, stride, columns, rows, first, ahead, count, xs, x_stride, outs, out_stride
                     )
                     token += 1
 
@@ -174,9 +146,7 @@ def _format_kernels(format: str) -> tuple[int, int, int]:
             for first in range(0, count, TILE_ROWS):
                 for token in range(tokens):
                     own, sums = at(factors, token * factor_stride), at(out, token * out_stride)
-                    spread_tile(
-                        format, data, stride, columns, rows, first, first + distance, count, own, sums
-                    )
+                    spread_tile(format, data, stride, columns, rows, first, first + distance, count, own, sums)
             return
         for first in range(0, count, PANEL_ROWS):
             depth = min(PANEL_ROWS, count - first)
@@ -188,12 +158,7 @@ def _format_kernels(format: str) -> tuple[int, int, int]:
                 stop = min(start + PANEL_COLUMNS, columns)
                 for k in range(depth):
                     widen_row(
-                        format,
-                        data + rows[first + k] * stride,
-                        columns,
-                        start,
-                        stop,
-                        at(panel, k * PANEL_COLUMNS),
+                        format, data + rows[first + k] * stride, columns, start, stop, at(panel, k * PANEL_COLUMNS)
                     )
                 width = (stop - start + step - 1) // step * step
                 operands = (at(factors, first), factor_stride, tokens, panel, 4 * PANEL_COLUMNS, depth, width)

@@ -68,9 +68,7 @@ def pause(typing: Any) -> Any:
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         if machine in ("x86_64", "amd64", "aarch64", "arm64"):
             # Arm's own hint, yield, does nothing on most cores; isb waits about as long as x86's pause.
-            name, values = (
-                ("aarch64.isb", [ir.IntType(32)(15)]) if "ar" in machine else ("x86.sse2.pause", [])
-            )
+            name, values = ("aarch64.isb", [ir.IntType(32)(15)]) if "ar" in machine else ("x86.sse2.pause", [])
             kind = ir.FunctionType(ir.VoidType(), [value.type for value in values])
             builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}"), values)
         return context.get_dummy_value()

@@ -32,7 +32,7 @@ class Projection(NamedTuple):
     out: Rows
     residual: Rows  # `out` is added to this, if `add` is set
     add: bool
-    count: int  # the place in `Workspace.counts` that says how many of the last tokens to take
+    counter: int  # the place in `Workspace.counts` that says how many of the last tokens to take
 
 
 @helper
@@ -51,13 +51,11 @@ def prepare_input(x: Input, first: int, tokens: int, weights: Weights, normed: R
 def project(arguments: Packed, thread: int, threads: int) -> None:
     step = arguments[0]
     space, scratch = step.space, step.space.scratch[thread]
-    tokens = space.counts[step.count]
+    tokens = space.counts[step.counter]
     start, stop = share(step.weights.rows, thread, threads, LINE_FLOATS)
     if tokens == 0 or start >= stop:
         return
-    prepare_input(
-        step.x, space.counts[TOKENS] - tokens, tokens, step.weights, scratch.normed, scratch.prepared
-    )
+    prepare_input(step.x, space.counts[TOKENS] - tokens, tokens, step.weights, scratch.normed, scratch.prepared)
     out = Rows(at(step.out.data, start), step.out.stride)
     dot(step.weights, at(space.every_row, start), stop - start, scratch.prepared, tokens, out)
     for token in range(tokens):

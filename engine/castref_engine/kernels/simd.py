@@ -149,9 +149,7 @@ class Emitter:
         count = count or self.lanes
         return self.constant(range(count), I32) < self.splat(limit.to(I32), count)
 
-    def load(
-        self, address: Value, element: ir.Type = F32, count: int = 0, mask: Value | None = None
-    ) -> Value:
+    def load(self, address: Value, element: ir.Type = F32, count: int = 0, mask: Value | None = None) -> Value:
         """A vector. Lanes outside the mask are zero, and their memory is not touched."""
         kind = ir.VectorType(element, count or self.lanes)
         if mask is None:
@@ -202,12 +200,8 @@ class Emitter:
             family, size = ("avx512", ".512") if bits == 512 else ("avx2", "")
             first, second = ("pmaddubs.w", "pmaddw.d") if bits == 512 else ("pmadd.ub.sw", "pmadd.wd")
             halves = ir.VectorType(I16, 2 * self.lanes)
-            pairs = self.call(
-                f"llvm.x86.{family}.{first}{size}", halves, codes.view(I8).raw, levels.view(I8).raw
-            )
-            return total + self.call(
-                f"llvm.x86.{family}.{second}{size}", total.type, pairs.raw, pairs.like(1)
-            )
+            pairs = self.call(f"llvm.x86.{family}.{first}{size}", halves, codes.view(I8).raw, levels.view(I8).raw)
+            return total + self.call(f"llvm.x86.{family}.{second}{size}", total.type, pairs.raw, pairs.like(1))
         a, b = codes.view(I16), levels.view(I16)
         pairs = ((a << 8 >> 8) * (b << 8 >> 8) + (a >> 8) * (b >> 8)).view(I32)
         return total + (pairs << 16 >> 16) + (pairs >> 16)

@@ -120,9 +120,7 @@ class _Crew:
             _acquire(lock, 1)
         functions = (ctypes.cast(function, ctypes.c_void_p).value or 0 for function in (_acquire, _release))
         spins = _SPINS if threads <= usable_cores() else _CROWDED_SPINS
-        self._shared = Packed(
-            _Shared._make((self.flags, np.array(self._locks, np.int64), *functions, threads, spins))
-        )
+        self._shared = Packed(_Shared._make((self.flags, np.array(self._locks, np.int64), *functions, threads, spins)))
         self._serve = _Serve(compile_kernel(_serve, self._shared.type, int64).address)
         self._workers: list[threading.Thread] = []
         try:

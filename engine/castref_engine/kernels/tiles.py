@@ -111,9 +111,7 @@ def spread_tile(
 
 
 @primitive
-def widen_row(
-    e: Emitter, format: str, row: Address, columns: Value, start: Value, stop: Value, out: Address
-) -> None:
+def widen_row(e: Emitter, format: str, row: Address, columns: Value, start: Value, stop: Value, out: Address) -> None:
     """Columns ``start`` to ``stop`` of a row as floats, in plane order."""
     codec = CODECS[format]
     for step in codec.steps(e, stop, start):

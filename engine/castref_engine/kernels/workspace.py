@@ -34,9 +34,7 @@ class Workspace(NamedTuple):
     scratch: Packed  # a `Scratch` for each thread
 
     @classmethod
-    def allocate(
-        cls, threads: int, tokens: int, *, d_model: int, widest: int, rank: int, tallest: int
-    ) -> "Workspace":
+    def allocate(cls, threads: int, tokens: int, *, d_model: int, widest: int, rank: int, tallest: int) -> "Workspace":
         """For matrices of up to ``tallest`` rows and ``widest`` columns."""
         room = GATE_VALUES + 32 * tokens
         scratch = [

@@ -21,7 +21,7 @@ struct Attention {
     float* partials;  // (heads, splits, width + 2): mixed values, their largest score, their weights' sum
     u32* arrived;     // (heads,) splits that are done
     i64 n_heads, n_kv_heads, head_dim, width, layer_offset;
-    i64 splits;  // more than one only for a single token
+    i64 splits;         // more than one only for a single token
     i64 write, attend;  // several tokens need a launch for each, since they read each other's keys
 };
 
@@ -40,11 +40,13 @@ INLINE void score_page(const char* keys, int vectors, int filled, const float* q
         for (int vector = threadIdx.x % 8; vector < vectors; vector += 8) {
             Vector key[IN_FLIGHT];
 #pragma unroll
-            for (int k = 0; k < IN_FLIGHT; k++) key[k].load(keys + min(slot + k * groups, filled - 1) * vectors * 16, 0, vector);
+            for (int k = 0; k < IN_FLIGHT; k++)
+                key[k].load(keys + min(slot + k * groups, filled - 1) * vectors * 16, 0, vector);
 #pragma unroll
             for (int k = 0; k < IN_FLIGHT; k++)
 #pragma unroll
-                for (int j = 0; j < Vector::VALUES; j++) sums[k] += key[k].level(j) * query[vector * Vector::VALUES + j];
+                for (int j = 0; j < Vector::VALUES; j++)
+                    sums[k] += key[k].level(j) * query[vector * Vector::VALUES + j];
         }
 #pragma unroll
         for (int k = 0; k < IN_FLIGHT; k++) {
@@ -92,7 +94,8 @@ KERNEL(256, 4) attention(Attention p) {
     if (split >= active) return;
     char* const* table = p.request->pages + token * spread;
     if (p.attend && WARP < 2)
-        prefetch(table[split * run] + offset + WARP * half_bytes, min(PAGE, position + 1 - split * run * PAGE) * vectors * 16);
+        prefetch(table[split * run] + offset + WARP * half_bytes,
+                 min(PAGE, position + 1 - split * run * PAGE) * vectors * 16);
     const float *qkv = p.qkv + token * p.qkv_stride, *rotation = p.rotations + token * size;
     FOR_THREADS(i, width) query[i] = i < size ? rotated(qkv + head * size, rotation, size / 2, i) / sqrtf(size) : 0;
     if (p.write && split == active - 1) {
@@ -135,7 +138,8 @@ KERNEL(256, 4) attention(Attention p) {
     for (int j = 0; j < Vector::VALUES; j++) mixed_by_group[threadIdx.x * Vector::VALUES + j] = mixed[j];
     __syncthreads();
 
-    float *out = p.out + token * p.out_stride + head * size, *part = p.partials + (head * p.splits + split) * (width + 2);
+    float *out = p.out + token * p.out_stride + head * size,
+          *part = p.partials + (head * p.splits + split) * (width + 2);
     FOR_THREADS(i, size) {
         float sum = 0;
         for (int g = 0; g < groups; g++) sum += mixed_by_group[g * width + i];

@@ -34,7 +34,8 @@ KERNEL(512, 1) begin(Begin p) {
             p.residual[blockIdx.x * p.embedding.columns + word * PER_WORD + j] = packet.level(j) * packet.scale();
     }
     FOR_THREADS(i, p.head_dim / 2) {
-        double angle = float(request.position + (request.spread ? 0 : blockIdx.x)) * p.rates[i];  // rounded to float, as in training
+        double angle = float(request.position + (request.spread ? 0 : blockIdx.x)) *
+                       p.rates[i];  // rounded to float, as in training
         float* rotation = p.rotations + blockIdx.x * p.head_dim;
         rotation[i] = cos(angle), rotation[p.head_dim / 2 + i] = sin(angle);
     }

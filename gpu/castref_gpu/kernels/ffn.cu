@@ -37,7 +37,8 @@ INLINE void block_combine(const Matrix& m, const int* rows, const float* factors
         for (int first = 0; first < count; first += IN_FLIGHT) {
             Piece pieces[IN_FLIGHT];
 #pragma unroll
-            for (int i = 0; i < IN_FLIGHT; i++) pieces[i].load(m.row(rows[min(first + i, count - 1)]), m.columns, index);
+            for (int i = 0; i < IN_FLIGHT; i++)
+                pieces[i].load(m.row(rows[min(first + i, count - 1)]), m.columns, index);
             keep_loads_together();
 #pragma unroll
             for (int i = 0; i < IN_FLIGHT; i++) {
@@ -67,8 +68,9 @@ KERNEL(512, 2) feed_forward(FeedForward p) {
     x.fill(p.x, p.up.columns);
     units.await_early();
     // LoPA's rows can be too short for two loads from each lane.
-    float g = SCALED && p.gate.columns <= 32 * Vector::VALUES ? block_dot<1>(units, p.gate.columns, gate_input, partials)
-                                                              : block_dot<2>(units, p.gate.columns, gate_input, partials);
+    float g = SCALED && p.gate.columns <= 32 * Vector::VALUES
+                  ? block_dot<1>(units, p.gate.columns, gate_input, partials)
+                  : block_dot<2>(units, p.gate.columns, gate_input, partials);
     float x_scale = x.scale(p.x);
     g = lopa ? g * gate_input.scale(p.latent) + x.at(u32(unit) % u32(p.x.size)) * x_scale : g * x_scale;
     float gated = mine ? activate(p.activation, g, threshold) : 0;
@@ -109,7 +111,8 @@ KERNEL(256, 6) add_partials(PartialSums p) {
     for (int first = WARP; first < p.count; first += IN_FLIGHT * WARPS) {
         float parts[IN_FLIGHT];
 #pragma unroll
-        for (int k = 0, i = first; k < IN_FLIGHT; k++, i += WARPS) parts[k] = i < p.count ? p.partials[i * p.columns + column] : 0;
+        for (int k = 0, i = first; k < IN_FLIGHT; k++, i += WARPS)
+            parts[k] = i < p.count ? p.partials[i * p.columns + column] : 0;
 #pragma unroll
         for (int k = 0; k < IN_FLIGHT; k++) sum += parts[k];
     }

@@ -36,8 +36,10 @@ template <int WORDS> struct Packet {
 #ifdef __CUDA_ARCH__
         if constexpr (WORDS == 4)
             asm volatile("ld.cs.v4.u32 {%0, %1, %2, %3}, [%4];"
-                         : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "l"(at));
-        else if constexpr (WORDS == 2) asm volatile("ld.cs.v2.u32 {%0, %1}, [%2];" : "=r"(words[0]), "=r"(words[1]) : "l"(at));
+                         : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                         : "l"(at));
+        else if constexpr (WORDS == 2)
+            asm volatile("ld.cs.v2.u32 {%0, %1}, [%2];" : "=r"(words[0]), "=r"(words[1]) : "l"(at));
         else asm volatile("ld.cs.u32 %0, [%1];" : "=r"(words[0]) : "l"(at));
         if constexpr (SCALED) asm volatile("ld.cs.u16 %0, [%1];" : "=h"(scale_bits) : "l"(scale_at));
 #else

@@ -23,7 +23,11 @@ struct Slice {
     char* copy;
 
     INLINE Slice(const Matrix& m, int most, int early, float4* memory)
-        : m(m), start(min(int(blockIdx.x) * most, m.rows)), count(min(most, m.rows - start)), early(early), copy((char*)memory) {}
+        : m(m),
+          start(min(int(blockIdx.x) * most, m.rows)),
+          count(min(most, m.rows - start)),
+          early(early),
+          copy((char*)memory) {}
     INLINE float4* end() const { return (float4*)(copy + early * m.stride); }
     INLINE const char* row(int i) const { return i < early ? copy + i * m.stride : m.row(start + i); }
 
@@ -50,11 +54,16 @@ struct Staged {
     float4* quads;
     int segments;
 
-    INLINE Staged(int columns, float4* memory) : quads(memory), segments((columns - 1) / (SEGMENT_VECTORS * Vector::VALUES) + 1) {}
+    INLINE Staged(int columns, float4* memory)
+        : quads(memory), segments((columns - 1) / (SEGMENT_VECTORS * Vector::VALUES) + 1) {}
     INLINE int size() const { return segments * SEGMENT_VECTORS * PER_WORD; }
     INLINE float4* end() const { return quads + size() + 8; }
-    INLINE float4& quad(int vector, int part) const { return quads[(vector / 32 * PER_WORD + part) * 32 + vector % 32]; }
-    INLINE float at(int column) const { return ((float*)&quad(column / Vector::VALUES, column / 4 % PER_WORD))[column % 4]; }
+    INLINE float4& quad(int vector, int part) const {
+        return quads[(vector / 32 * PER_WORD + part) * 32 + vector % 32];
+    }
+    INLINE float at(int column) const {
+        return ((float*)&quad(column / Vector::VALUES, column / 4 % PER_WORD))[column % 4];
+    }
 
     // A barrier must follow.
     INLINE void fill(const Input& x, int columns) const {
@@ -88,7 +97,8 @@ struct Staged {
 
 // Returns to thread i < count the product with row i. `partials` has room for count * segments floats.
 // Warps take tiles of four rows by one segment in turn, so even a few live rows keep all of them loading.
-template <int LOADS, class Rows> INLINE float block_dot(const Rows& rows, int columns, const Staged& x, float* partials) {
+template <int LOADS, class Rows>
+INLINE float block_dot(const Rows& rows, int columns, const Staged& x, float* partials) {
     int count = rows.count;
     u32 segments = x.segments, tiles = (count + TILE_ROWS - 1) / TILE_ROWS * segments;
     int last_vector = columns / Vector::VALUES - 1;
@@ -132,6 +142,7 @@ template <int LOADS, class Rows> INLINE float block_dot(const Rows& rows, int co
     __syncthreads();
     float total = 0;
 #pragma unroll 4
-    for (int i = threadIdx.x < count ? threadIdx.x : segments * count; i < segments * count; i += count) total += partials[i];
+    for (int i = threadIdx.x < count ? threadIdx.x : segments * count; i < segments * count; i += count)
+        total += partials[i];
     return total;
 }

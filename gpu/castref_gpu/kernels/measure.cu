@@ -41,5 +41,6 @@ struct Idle {
 };
 
 KERNEL(32, 1) idle(Idle p) {
-    for (u64 start = clock_now(); clock_now() - start < p.nanoseconds;) {}
+    for (u64 start = clock_now(); clock_now() - start < p.nanoseconds;) {
+    }
 }

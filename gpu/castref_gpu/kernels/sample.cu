@@ -1,4 +1,5 @@
-// Chooses the next token in one block for each row of logits, as castref_engine.sampling does, and reports it to the host.
+// Chooses the next token in one block for each row of logits, as castref_engine.sampling does, and reports it to the
+// host.
 #include "common.cuh"
 
 struct Sample {
@@ -41,7 +42,8 @@ INLINE int draw_token(const Sample& p, const Request& r, int count, float larges
     u32 floor = 0 < r.top_k && r.top_k < count ? highest_floor(p.logits, count, r.top_k, One()) : 0;
     float temperature = r.temperature < 1e-30 ? 1e-30 : r.temperature;
     double total = 0;
-    FOR_THREADS(i, count) total += p.weights[i] = ordered(p.logits[i]) >= floor ? expf((p.logits[i] - largest) / temperature) : 0;
+    FOR_THREADS(i, count)
+        total += p.weights[i] = ordered(p.logits[i]) >= floor ? expf((p.logits[i] - largest) / temperature) : 0;
     total = block_reduce(total, Sum());
     floor = r.top_p < 1 ? highest_floor(p.weights, count, r.top_p * total, Itself()) : 0;
 

@@ -93,7 +93,8 @@ KERNEL(256, 4) causal_softmax_backward(Softmax p) {
         const bf16* weights = p.weights + row * p.length;
         int seen = u32(row) % u32(p.length) + 1;
         float mean = 0, total = 0;  // rounded weights do not quite add up to one
-        for (int i = LANE; i < seen; i += 32) mean += d_weights[i] * to_float(weights[i]), total += to_float(weights[i]);
+        for (int i = LANE; i < seen; i += 32)
+            mean += d_weights[i] * to_float(weights[i]), total += to_float(weights[i]);
         mean = warp_reduce(mean, Sum()) / warp_reduce(total, Sum());
         for (int i = LANE; i < p.length; i += 32)
             store(p.d_scores + row * p.length + i, i < seen ? (d_weights[i] - mean) * to_float(weights[i]) : 0);
@@ -159,9 +160,11 @@ KERNEL(256, 4) count_scores(CountScores p) {
 #pragma unroll 2
         FOR_THREADS(unit, p.d_ff) {
             float score = activate(p.activation, p.g[row * p.d_ff + unit], 0) * p.weights[unit];
-            if (score > 0) atomicAdd(own + max(0, min(int(__float_as_uint(score) >> 16) - p.first_bin, p.bins - 1)), 1u);
+            if (score > 0)
+                atomicAdd(own + max(0, min(int(__float_as_uint(score) >> 16) - p.first_bin, p.bins - 1)), 1u);
         }
     }
     __syncthreads();
-    FOR_THREADS(bin, p.bins) if (own[bin]) atomicAdd(p.histogram + bin, u64(own[bin]));
+    FOR_THREADS(bin, p.bins)
+        if (own[bin]) atomicAdd(p.histogram + bin, u64(own[bin]));
 }

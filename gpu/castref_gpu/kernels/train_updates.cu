@@ -65,7 +65,8 @@ KERNEL(256, 4) square_sums(SquareSums p) {
     const float* row = p.values + blockIdx.x / p.blocks * p.stride;
     float sum = 0;
 #pragma unroll 4
-    for (i64 i = blockIdx.x % p.blocks * blockDim.x + threadIdx.x; i < p.size; i += p.blocks * blockDim.x) sum += row[i] * row[i];
+    for (i64 i = blockIdx.x % p.blocks * blockDim.x + threadIdx.x; i < p.size; i += p.blocks * blockDim.x)
+        sum += row[i] * row[i];
     double total = block_reduce(double(sum), Sum());
     if (threadIdx.x == 0) p.out[blockIdx.x] = total;
 }
@@ -120,7 +121,8 @@ KERNEL(256, 4) blend(Blend p) {
         const float* values = p.stack + matrix * p.stride + i64(row) * p.columns;
         float scale = p.scales ? p.scales[matrix] : p.scale, diagonal = p.diagonal;
 #pragma unroll 6
-        for (int i = LANE; i < p.columns; i += 32) store(p.out + i64(index) * p.columns + i, values[i] * scale + (i == row ? diagonal : 0));
+        for (int i = LANE; i < p.columns; i += 32)
+            store(p.out + i64(index) * p.columns + i, values[i] * scale + (i == row ? diagonal : 0));
     }
 }
 

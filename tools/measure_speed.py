@@ -1,0 +1,132 @@
+"""The benchmarks behind docs/performance.md, as JSON lines. Run it with nothing else running.
+
+python tools/measure_speed.py ffn sweep synthetic --device cpu > docs/figures/cpu.jsonl
+python tools/measure_speed.py ffn shapes 7b --device cuda > docs/figures/cuda.jsonl
+"""
+
+import argparse
+import gc
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import median
+
+from castref.analysis import synthetic
+from castref.analysis.bench_decode import bench_decode
+from castref.analysis.bench_ffn import bench_ffn
+
+GATES, DTYPES = ("standard", "lopa"), ("f32", "bf16", "int8", "int4")
+
+
+def _ffn(device: str, **options) -> dict:
+    result = bench_ffn(device=device, seconds=3 if device == "cpu" else 0.2, **options)
+    if device == "cuda" and result["dtype"] in ("f32", "bf16") and result["gate"] == "standard":
+        from torch_baselines import cublas_ffn_us
+
+        result["cublas_us"] = cublas_ffn_us(result["d_model"], result["d_ff"], result["dtype"], result["layers"])
+    return result | {"up_activation": options.get("up_activation")}
+
+
+def ffn(arguments: argparse.Namespace) -> Iterator[dict]:
+    yield from (_ffn(arguments.device, dtype=dtype, gate=gate) for dtype in DTYPES for gate in GATES)
+
+
+def shapes(arguments: argparse.Namespace) -> Iterator[dict]:
+    """The paper's other cases: 95%, the second skip, and its smaller layer."""
+    yield _ffn(arguments.device, dtype="f32", gate="lopa", sparsity=0.95)
+    yield _ffn(arguments.device, dtype="bf16", gate="lopa", up_activation="rs+")
+    for dtype in ("f32", "bf16"):
+        yield _ffn(arguments.device, d_model=2560, d_ff=7168, dtype=dtype)
+        yield _ffn(arguments.device, d_model=2560, d_ff=7168, dtype=dtype, gate="lopa", rank=400)
+
+
+def sweep(arguments: argparse.Namespace) -> Iterator[dict]:
+    for sparsity in (0, 0.1, 0.25, 0.5, 0.75, 0.9, 0.95):
+        yield from (
+            _ffn(arguments.device, dtype=dtype, gate=gate, sparsity=sparsity)
+            for dtype in ("bf16", "int4")
+            for gate in GATES
+        )
+
+
+def whole(arguments: argparse.Namespace) -> Iterator[dict]:
+    for threads in (2, 1):
+        for dtype in ("bf16", "int8"):
+            for gate in GATES:
+                yield bench_decode(
+                    synthetic="1.7B",
+                    gate=gate,
+                    dtype=dtype,
+                    threads=threads,
+                    prefill=1,
+                    context=16,
+                    steps=6,
+                    rounds=3,
+                    device="cpu",
+                ) | {"gate": gate}
+
+
+def scaling(arguments: argparse.Namespace) -> Iterator[dict]:
+    for threads in (1, 2, 4, 8, 16):
+        yield bench_decode(
+            synthetic="1.7B", dtype="int8", threads=threads, prefill=16, context=16, steps=4, rounds=3, device="cpu"
+        )
+
+
+def seven_b(arguments: argparse.Namespace) -> Iterator[dict]:
+    from torch_baselines import compiled_tokens_per_s
+
+    for gate in GATES:
+        yield bench_decode(synthetic="7B", gate=gate, context=128, steps=64, rounds=3, device="cuda") | {"gate": gate}
+    yield {"torch_compile_tokens_per_s": compiled_tokens_per_s(synthetic.SHAPES["7B"], 128)}
+
+
+def start(arguments: argparse.Namespace) -> Iterator[dict]:
+    """The time to a first token against a bare import of Numba, and the peak memory, for each --model."""
+
+    def run(*words: str) -> tuple[float, int]:
+        started = time.perf_counter()
+        child = subprocess.Popen([sys.executable, *words], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        _, child.returncode, usage = os.wait4(child.pid, 0)
+        if child.returncode:
+            raise RuntimeError(f"{words} failed")
+        return time.perf_counter() - started, usage.ru_maxrss * 1024
+
+    for model in arguments.model:
+        generate = ("-m", "castref.generate", "--model", model, "--device", "cpu", "--prompt", "The", "--max-tokens")
+        pairs = [(run("-c", "import numba")[0], run(*generate, "1")[0]) for _ in range(5)]
+        numba, first = map(median, zip(*pairs, strict=True))
+        extra = run(*generate, "60", "--ignore-eos")[1] - Path(model).stat().st_size
+        yield {
+            "model": Path(model).name,
+            "import_numba_s": numba,
+            "first_token_s": first,
+            "mb_beyond_file": extra / 1e6,
+        }
+
+
+SUITES = {
+    "ffn": ffn,
+    "shapes": shapes,
+    "sweep": sweep,
+    "synthetic": whole,
+    "scaling": scaling,
+    "7b": seven_b,
+    "start": start,
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("suites", nargs="+", choices=SUITES)
+    parser.add_argument("--device", default="cpu", choices=("cpu", "cuda"))
+    parser.add_argument("--model", nargs="*", default=[], help="cast files, for the suite start")
+    given = parser.parse_args()
+    for suite in given.suites:
+        for record in SUITES[suite](given):
+            rounded = json.loads(json.dumps(record), parse_float=lambda text: float(f"{float(text):.4g}"))
+            print(json.dumps({"suite": suite} | rounded), flush=True)
+            gc.collect()
