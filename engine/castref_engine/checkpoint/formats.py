@@ -100,7 +100,11 @@ class GroupedFormat(WeightFormat):
         return (np.rint(groups / scale) * scale).reshape(*x.shape[:-1], -1)[..., : x.shape[-1]]
 
     def _quantise(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Per group, the candidate scale with the least squared error, and the codes under it."""
+        """Per group, the candidate scale with the least error, and the codes under it.
+
+        A weight's squared error counts in proportion to its own square. Plain squared error would clip the large
+        weights, which matter most.
+        """
         # One group to a column, so that every reduction below is a sum of whole rows.
         groups = np.ascontiguousarray(_grouped(values, GROUP).reshape(-1, GROUP).T)
         high, low = groups.max(axis=0), groups.min(axis=0)
@@ -109,9 +113,9 @@ class GroupedFormat(WeightFormat):
             raise CastrefError(f"weights that hold NaN or infinity cannot be stored as {self.name}")
         # The levels reach further below zero than above, so the largest weight goes to that side.
         candidates = (extreme / -np.array(self.extremes, np.float32)[:, None]).astype(bfloat16)
-        errors = []
+        errors, importance = [], groups / np.where(extreme == 0, np.float32(1), extreme)
         for scale in candidates.astype(np.float32):
-            miss = self._levels(groups, scale) * scale - groups
+            miss = (self._levels(groups, scale) * scale - groups) * importance
             errors.append(np.einsum("ij,ij->j", miss, miss))
         scales = np.take_along_axis(candidates, np.argmin(errors, axis=0)[None], axis=0)[0]
         codes = (self._levels(groups, scales.astype(np.float32)) + self.zero).astype(np.uint8)

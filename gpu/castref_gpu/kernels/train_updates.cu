@@ -147,7 +147,7 @@ KERNEL(256, 4) quantise(Quantise p) {
             store(&stored, (high > -low ? high : low) / -p.extremes[i]);
             float scale = to_float(stored);
             float rounded = fminf(fmaxf(rintf(value / (scale == 0 ? 1 : scale)), -p.zero), p.zero - 1) * scale;
-            float error = warp_reduce((rounded - value) * (rounded - value), Sum());
+            float miss = (rounded - value) * value, error = warp_reduce(miss * miss, Sum());
             if (error < least) least = error, best = rounded;
         }
         if (column < p.columns) store(p.out + place, best);
