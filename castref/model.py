@@ -71,7 +71,7 @@ class Model:
         top_k: int = 0,
         top_p: float = 1.0,
         seed: int | None = None,
-        stop: str | Sequence[str] = (),
+        stop: str | Sequence[str] | None = None,
         ignore_eos: bool = False,
         dense: bool = False,
     ) -> Generation:
@@ -102,6 +102,6 @@ class Model:
             Sampling(temperature, top_k, top_p, self.tokenizer.size),
             max_tokens=max_tokens,
             seed=seed,
-            stop=[stop] if isinstance(stop, str) else list(stop),
+            stop=[stop] if isinstance(stop, str) else list(stop or ()),
             end_ids=frozenset() if ignore_eos else self.tokenizer.end_ids,
         )

@@ -1,6 +1,6 @@
 """The benchmarks behind docs/performance.md, as JSON lines. Run it with nothing else running.
 
-python tools/measure_speed.py ffn sweep synthetic --device cpu > docs/figures/cpu.jsonl
+python tools/measure_speed.py start ffn sweep synthetic --model cast.safetensors > docs/figures/cpu.jsonl
 python tools/measure_speed.py ffn shapes 7b --device cuda > docs/figures/cuda.jsonl
 """
 
@@ -64,8 +64,8 @@ def whole(arguments: argparse.Namespace) -> Iterator[dict]:
                     threads=threads,
                     prefill=1,
                     context=16,
-                    steps=6,
-                    rounds=3,
+                    steps=4,
+                    rounds=9,
                     device="cpu",
                 ) | {"gate": gate}
 
@@ -73,7 +73,7 @@ def whole(arguments: argparse.Namespace) -> Iterator[dict]:
 def scaling(arguments: argparse.Namespace) -> Iterator[dict]:
     for threads in (1, 2, 4, 8, 16):
         yield bench_decode(
-            synthetic="1.7B", dtype="int8", threads=threads, prefill=16, context=16, steps=4, rounds=3, device="cpu"
+            synthetic="1.7B", dtype="int8", threads=threads, prefill=16, context=16, steps=4, rounds=5, device="cpu"
         )
 
 
@@ -86,7 +86,10 @@ def seven_b(arguments: argparse.Namespace) -> Iterator[dict]:
 
 
 def start(arguments: argparse.Namespace) -> Iterator[dict]:
-    """The time to a first token against a bare import of Numba, and the peak memory, for each --model."""
+    """The time to a first token against a bare import of Numba, and the peak memory, for each --model.
+
+    A child starts with its parent's peak, so this suite must come first.
+    """
 
     def run(*words: str) -> tuple[float, int]:
         started = time.perf_counter()

@@ -122,7 +122,10 @@ def bench_decode(
         rate = result[f"{prefix}decode_tokens_per_s"] * result[f"{prefix}bytes_per_token"] / 1e9
         result |= {f"{prefix}gb_per_s": rate, f"{prefix}bandwidth_share": rate / result["peak_gb_per_s"]}
     if len(modes) > 1:
-        result["speedup"] = result["decode_tokens_per_s"] / result["dense_decode_tokens_per_s"]
+        # Neighbouring passes share their noise, so ratios are taken before the median.
+        result["speedup"] = median(
+            np.divide(samples["decode_tokens_per_s"], samples["dense_decode_tokens_per_s"]).tolist()
+        )
         result["byte_limit"] = result["dense_bytes_per_token"] / result["bytes_per_token"]
 
     decoder.stage_seconds = {}  # a pass of its own, since reading the clock slows it a little

@@ -4,6 +4,7 @@ import sys
 import time
 import warnings
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -71,9 +72,11 @@ class Options:
                 check_number(name, getattr(self, name), *span)
         if self.tokens is not None and self.minutes is not None:
             raise CastrefError("give the budget as tokens or as minutes, not both")
-        for sources in (self.data, self.eval_text):
-            if sources is not None:
-                corpus_files(sources)
+
+    def text_files(self) -> list[Path]:
+        return [
+            file for sources in (self.data, self.eval_text) if sources is not None for file in corpus_files(sources)
+        ]
 
 
 def cast(model: Source, out: Source, **options: Any) -> dict[str, Any]:
@@ -91,11 +94,14 @@ class _Job:
     def __init__(self, model: Source, out: Source, options: Options) -> None:
         """Everything that can be refused quickly is refused here."""
         self.options, recipe = options, options.recipe
-        self.recipe = recipe = recipe if isinstance(recipe, Recipe) else Recipe.named(recipe)
+        texts, target = options.text_files(), Path(out).expanduser()
+        if target.exists() and any(map(target.samefile, texts)):
+            raise CastrefError(f"writing {target} would replace text that is being read; give another name")
+        self.ops = open_ops(choose_device(options.device, options.threads))
+        self.recipe = recipe = (recipe if isinstance(recipe, Recipe) else Recipe.named(recipe)).on(self.ops.device)
         if options.l1 is not None and recipe.control != "l1":
             raise CastrefError(f"the recipe {recipe.name} has no L1 penalty; leave out l1, or use the recipe paper")
         self.sparsity = DEFAULT_SPARSITY if options.sparsity is None and recipe.control else options.sparsity
-        self.ops = open_ops(choose_device(options.device, options.threads))
         self.source = source = open_checkpoint(source_path := locate(model))
         config = replace(source.config, activation=recipe.activation or source.config.activation)
         self.result = replace(source, config=config, format=weight_format(options.dtype or source.format.name))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 
 from castref.train.losses import CrossEntropy, Divergence, Loss, ResidualMatch
 from castref_engine.config import ACTIVATIONS, SPARSE_ACTIVATIONS
@@ -48,14 +48,14 @@ class Recipe:
     target: Callable[[float, float], float] = at_once  # (share of the run done, goal) to the sparsity to aim at
     schedule: Callable[[int, int], float] = cosine_decay  # (step, steps) to a share of the peak rate
     relative_rate: float = 2e-3  # the peak rate, as a share of the weights' root mean square
-    optimiser: str = "adamw"  # or "muon"
+    optimiser: str = "adamw"  # "muon", or "auto": Muon on CUDA, where it costs little time, and otherwise AdamW
     weight_decay: float = 0.0
     train_embeddings: bool = False
 
     def __post_init__(self) -> None:
         check_choice("activation", self.activation, (None, *ACTIVATIONS))
         check_choice("control", self.control, (None, "threshold", "l1"))
-        check_choice("optimiser", self.optimiser, ("adamw", "muon"))
+        check_choice("optimiser", self.optimiser, ("adamw", "muon", "auto"))
         check_number("relative_rate", self.relative_rate, 0)
         check_number("weight_decay", self.weight_decay, 0)
         if not self.losses or not all(isinstance(loss, Loss) for loss in self.losses):
@@ -71,6 +71,10 @@ class Recipe:
     @property
     def needs_teacher(self) -> bool:
         return any(loss.needs_teacher for loss in self.losses)
+
+    def on(self, device: str) -> "Recipe":
+        """With the optimiser chosen."""
+        return replace(self, optimiser="muon" if device == "cuda" else "adamw") if self.optimiser == "auto" else self
 
     def describe(self) -> dict[str, object]:
         """The fields as JSON values that are the same in every process."""
@@ -94,6 +98,7 @@ RECIPES = {
             target=rising,
             schedule=linear_decay,
             relative_rate=5e-3,
+            optimiser="auto",
         ),
         Recipe("paper", (CrossEntropy(),), control="l1"),
         Recipe("swap", (CrossEntropy(),)),

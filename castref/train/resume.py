@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from castref.train.trainer import Trainer
-from castref_engine.checkpoint.tensorfile import Layout, TensorFile, write_tensors
+from castref_engine.checkpoint.tensorfile import Layout, TensorFile, remove_partial_files, write_tensors
 from castref_engine.errors import CastrefError
 
 RESUME_VERSION = 1
@@ -77,3 +77,4 @@ class ResumeFile:
 
     def remove(self) -> None:
         self.path.unlink(missing_ok=True)
+        remove_partial_files(self.path)

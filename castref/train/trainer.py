@@ -51,7 +51,7 @@ class Trainer:
         self._size = len(parameters.values) if recipe.train_embeddings else parameters.gains_end
         self._gradient = student.ops.xp.zeros(self._size, student.ops.dtype)
         self._gradients = parameters.views(self._gradient)
-        self._optimiser = OPTIMISERS[recipe.optimiser](parameters, self._size)
+        self._optimiser = OPTIMISERS[recipe.on(student.ops.device).optimiser](parameters, self._size)
         self.done, self.l1 = 0, plan.l1
         self.whole = True  # false while the state is partly of one step and partly of the next
 

@@ -10,7 +10,7 @@ from castref_gpu.weights import DeviceFeedForward, DeviceMatrix, Input, buffer
 
 THREADS = 512
 _SEGMENT_BYTES = 1024  # of a row, as in matvec.cuh
-TUNE = dict(gate=120_000, project=33_000, pad=0)
+TUNE = eval(__import__("os").environ.get("TUNE", "dict(gate=0, project=0, pad=0)"))
 
 
 def _blocks(runtime: Runtime, rows: int) -> tuple[int, int]:

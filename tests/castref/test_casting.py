@@ -97,12 +97,13 @@ def test_a_resumed_run_writes_the_file_of_an_unbroken_one(cast, tmp_path, monkey
     with pytest.raises(error):
         cast(log=tmp_path / "log.jsonl", **options)
     assert not (tmp_path / "cast.safetensors").exists()
+    (tmp_path / ".cast.safetensors.resume.0123abcd.partial").write_bytes(b"left by a kill")
     stop_at(monkeypatch, 4, AssertionError("the run went back"))
     cast(resume=True, log=tmp_path / "log.jsonl", **options)
     assert (tmp_path / "cast.safetensors").read_bytes() == (tmp_path / "whole.safetensors").read_bytes()
     assert (tmp_path / "log.jsonl").read_text() == (tmp_path / "whole.jsonl").read_text()
     assert [json.loads(line)["step"] for line in (tmp_path / "log.jsonl").read_text().splitlines()] == list(range(1, 9))
-    assert not list(tmp_path.glob("*.resume"))
+    assert not list(tmp_path.glob("*.resume*"))
 
 
 def test_unfinished_work_is_neither_changed_nor_lost(cast, tmp_path, monkeypatch):
@@ -210,7 +211,9 @@ def test_bad_options_are_refused_before_any_work(cast, tmp_path, options, messag
     assert not list(tmp_path.iterdir())
 
 
-def test_the_log_never_replaces_another_file(cast, corpus):
+def test_no_output_replaces_the_training_text(cast, corpus):
+    with pytest.raises(CastrefError, match="would replace text"):
+        cast(out=corpus)
     with pytest.raises(CastrefError, match="not a training log"):
         cast(log=corpus)
     assert corpus.read_text("utf-8") == tiny.prose(6000)

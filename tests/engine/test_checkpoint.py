@@ -33,7 +33,8 @@ def test_a_cast_file_holds_the_whole_model_and_is_plain_safetensors(folder, tmp_
     assert_same(open_checkpoint(path), source)
     for name, array in load_file(path).items():
         tensor = source.read(name) if name != "tokenizer" else np.frombuffer(source.text.tokenizer.encode(), np.uint8)
-        assert np.array_equal(array, tensor.data if isinstance(tensor, Matrix) else tensor), name
+        expected = tensor.data if isinstance(tensor, Matrix) else tensor
+        assert np.array_equal(array, expected.view(bfloat16) if expected.dtype == np.uint16 else expected), name
     assert (8 + int.from_bytes(path.read_bytes()[:8], "little")) % 4096 == 0
 
 

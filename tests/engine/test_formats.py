@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from ml_dtypes import bfloat16
 
-from castref_engine.checkpoint.formats import INT4, INT8, Matrix
+from castref_engine.checkpoint.formats import BF16, INT4, INT8, Matrix
 from castref_engine.errors import CastrefError
 
 grouped = pytest.mark.parametrize("format", [INT8, INT4], ids=lambda format: format.name)
@@ -31,6 +32,14 @@ def test_a_group_s_error_is_within_half_a_step(format, values):
 def test_activations_round_to_the_nearest_level(format, x):
     bound = 0.501 * np.abs(x).max(axis=1, keepdims=True) / format.activation_levels
     assert np.all(np.abs(format.round_activations(x) - x) <= bound)
+
+
+def test_bf16_rounds_as_ml_dtypes_does():
+    every = np.arange(1 << 16, dtype=np.uint32)[:, None] << 16
+    values = (every | np.array([0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF], np.uint32)).view(np.float32)
+    with np.errstate(invalid="ignore"):
+        expected = values.astype(bfloat16).astype(np.float32)
+    assert np.array_equal(Matrix.encode(values, BF16).decode(), expected, equal_nan=True)
 
 
 def test_the_stored_bytes_are_as_documented():

@@ -85,7 +85,7 @@ def test_replayed_steps_follow_numpy_and_repeat_exactly(runtime, recipe):
         source = tiny.checkpoint(tiny.config(activation="silu", n_layers=1))
         student = tiny.network(replace(source, config=replace(source.config, activation="rs+")), ops)
         plan = Plan(steps=4, windows=2, length=39, micro_windows=1, rate=1e-3, sparsity=0.8, l1=0.5)
-        trainer = Trainer(student, tiny.network(source, ops), Recipe.named(recipe), plan)
+        trainer = Trainer(student, tiny.network(source, ops), Recipe.named(recipe).on("cuda"), plan)
         return [trainer.step(np.tile(WINDOWS + step, 4).cumsum(axis=1) % 67).loss for step in range(4)]
 
     found = losses(CudaOps(runtime))

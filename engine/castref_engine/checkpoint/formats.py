@@ -4,13 +4,30 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 import numpy as np
-from ml_dtypes import bfloat16
 
 from castref_engine.errors import CastrefError, check_choice
 from castref_engine.memory import round_up
 
 GROUP = 32  # consecutive weights of a row that share a scale
 _BLOCK_VALUES = 1 << 16  # the quantiser makes many passes, so it works on pieces that stay in the cache
+
+
+def to_bf16(values: np.ndarray) -> np.ndarray:
+    """Floats as the bits of the nearest bf16, ties to even. ml_dtypes does this too, but is slow to import."""
+    values = np.ascontiguousarray(values, np.float32)
+    bits = values.view(np.uint32)
+    rounded = ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)
+    rounded[np.isnan(values)] = 0x7FC0
+    return rounded
+
+
+def from_bf16(bits: np.ndarray) -> np.ndarray:
+    return np.left_shift(bits, 16, dtype=np.uint32).view(np.float32)
+
+
+def as_float32(stored: np.ndarray) -> np.ndarray:
+    """Floats of any width. Throughout castref, a uint16 array holds bf16."""
+    return from_bf16(stored) if stored.dtype == np.uint16 else stored.astype(np.float32)
 
 
 class WeightFormat(ABC):
@@ -44,10 +61,10 @@ class FloatFormat(WeightFormat):
         return columns
 
     def encode(self, values: np.ndarray) -> np.ndarray:
-        return np.ascontiguousarray(values, self.dtype)
+        return to_bf16(values) if self.dtype == np.uint16 else np.ascontiguousarray(values, self.dtype)
 
     def decode(self, stored: np.ndarray, columns: int) -> np.ndarray:
-        return stored[:, :columns].astype(np.float32)
+        return as_float32(stored[:, :columns])
 
 
 class GroupedFormat(WeightFormat):
@@ -80,7 +97,7 @@ class GroupedFormat(WeightFormat):
         if self.bits == 4:
             codes = np.stack([codes & 15, codes >> 4], axis=-1)
         levels = codes.reshape(*scales.shape, GROUP).astype(np.float32) - self.zero
-        return (levels * scales.astype(np.float32)[..., None]).reshape(len(stored), -1)[:, :columns]
+        return (levels * from_bf16(scales)[..., None]).reshape(len(stored), -1)[:, :columns]
 
     def pack(self, scales: np.ndarray, codes: np.ndarray) -> np.ndarray:
         """Stored rows from (rows, groups) bf16 scales and (rows, groups * GROUP) codes, one to a byte."""
@@ -91,7 +108,7 @@ class GroupedFormat(WeightFormat):
     def unpack(self, stored: np.ndarray, columns: int) -> tuple[np.ndarray, np.ndarray]:
         """Views of the stored rows: their bf16 scales, and the bytes that hold their codes."""
         scale_bytes = 2 * round_up(columns, GROUP) // GROUP
-        return stored[:, :scale_bytes].view(bfloat16), stored[:, scale_bytes:]
+        return stored[:, :scale_bytes].view(np.uint16), stored[:, scale_bytes:]
 
     def round_activations(self, x: np.ndarray) -> np.ndarray:
         groups = _grouped(x, self.activation_group)
@@ -112,13 +129,13 @@ class GroupedFormat(WeightFormat):
         if not np.isfinite(extreme).all():
             raise CastrefError(f"weights that hold NaN or infinity cannot be stored as {self.name}")
         # The levels reach further below zero than above, so the largest weight goes to that side.
-        candidates = (extreme / -np.array(self.extremes, np.float32)[:, None]).astype(bfloat16)
+        candidates = to_bf16(extreme / -np.array(self.extremes, np.float32)[:, None])
         errors, importance = [], groups / np.where(extreme == 0, np.float32(1), extreme)
-        for scale in candidates.astype(np.float32):
+        for scale in from_bf16(candidates):
             miss = (self._levels(groups, scale) * scale - groups) * importance
             errors.append(np.einsum("ij,ij->j", miss, miss))
         scales = np.take_along_axis(candidates, np.argmin(errors, axis=0)[None], axis=0)[0]
-        codes = (self._levels(groups, scales.astype(np.float32)) + self.zero).astype(np.uint8)
+        codes = (self._levels(groups, from_bf16(scales)) + self.zero).astype(np.uint8)
         return scales.reshape(len(values), -1), codes.T.reshape(len(values), -1)
 
     def _levels(self, groups: np.ndarray, scale: np.ndarray) -> np.ndarray:
@@ -134,7 +151,7 @@ def _grouped(values: np.ndarray, size: int) -> np.ndarray:
 
 
 F32 = FloatFormat("f32", np.float32)
-BF16 = FloatFormat("bf16", bfloat16)
+BF16 = FloatFormat("bf16", np.uint16)
 # x86 without VNNI adds pairs of byte products in 16 bits, which 255 * 63 * 2 just fits.
 INT8 = GroupedFormat(8, activation_levels=63, extremes=(127.0,))
 INT4 = GroupedFormat(4, activation_levels=127, extremes=(8.0, 7.0, 7.3, 7.65, 8.3, 8.6, 9.0))

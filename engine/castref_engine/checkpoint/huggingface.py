@@ -8,7 +8,7 @@ import numpy as np
 
 from castref_engine.checkpoint.base import Checkpoint, Tensor, TextAssets
 from castref_engine.checkpoint.families import read_config
-from castref_engine.checkpoint.formats import BF16, F32, Matrix
+from castref_engine.checkpoint.formats import BF16, F32, Matrix, as_float32
 from castref_engine.checkpoint.tensorfile import TensorFile
 from castref_engine.config import ModelConfig
 from castref_engine.errors import CastrefError
@@ -42,9 +42,10 @@ def open_folder(folder: Path) -> Checkpoint:
         if not parts:
             return np.zeros(shapes[name], np.float32)
         if len(shapes[name]) == 1:
-            return parts[0].astype(np.float32)
-        values = parts[0] if len(parts) == 1 else np.concatenate(parts, dtype=format.dtype, casting="unsafe")
-        return Matrix.encode(values.T if name.endswith(".down") else values, format)
+            return as_float32(parts[0])
+        parts = [part if part.dtype == format.dtype else as_float32(part) for part in parts]
+        values = parts[0] if len(parts) == 1 else np.concatenate(parts)
+        return Matrix(format, np.ascontiguousarray(values.T if name.endswith(".down") else values), shapes[name][1])
 
     return Checkpoint(config, format, source, _read_text_assets(folder, stated))
 
@@ -87,7 +88,7 @@ def _check_tensors(folder: Path, files: dict[str, TensorFile], expected: dict[st
         if name not in files:
             raise CastrefError(f"{folder} lacks the tensor {name}")
         found = files[name].layout(name)
-        if found.shape != shape or found.dtype.kind in "iu":
+        if found.shape != shape or found.dtype == np.uint8:
             raise CastrefError(
                 f"{files[name].path}: {name} is {found.dtype} {found.shape}, but config.json needs floats {shape}"
             )

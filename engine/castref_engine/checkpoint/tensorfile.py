@@ -1,5 +1,6 @@
 """The safetensors container: a reader that fills aligned memory, and a writer that streams."""
 
+import glob
 import json
 import math
 import os
@@ -10,7 +11,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from ml_dtypes import bfloat16
 from safetensors import SafetensorError, safe_open
 
 from castref_engine.errors import CastrefError
@@ -19,9 +19,8 @@ from castref_engine.memory import CACHE_LINE, aligned_zeros
 DTYPES = {
     "F32": np.dtype(np.float32),
     "F16": np.dtype(np.float16),
-    "BF16": np.dtype(bfloat16),
+    "BF16": np.dtype(np.uint16),  # NumPy has no bf16, so these are its bits
     "U8": np.dtype(np.uint8),
-    "I32": np.dtype(np.int32),
 }
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _DATA_ALIGNMENT = 4096
@@ -121,6 +120,12 @@ def write_tensors(
     finally:
         partial.unlink(missing_ok=True)
     return 8 + len(header) + offset
+
+
+def remove_partial_files(path: Path) -> None:
+    """Delete what killed writers of ``path`` left behind."""
+    for partial in path.parent.glob(f".{glob.escape(path.name[:100])}.{'[0-9a-f]' * 8}.partial"):
+        partial.unlink(missing_ok=True)
 
 
 def _bytes_of(array: np.ndarray) -> memoryview:

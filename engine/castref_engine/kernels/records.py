@@ -5,6 +5,7 @@ an array as a bare pointer, and checks no bounds.
 """
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -57,9 +58,12 @@ class Packed:
 
     def __init__(self, *records: Any) -> None:
         self.records = records
-        self.type = types.CPointer(_type_of(records[0]))
         self._words = np.array([word for record in records for word in self._flatten(record)], np.int64)
         self.address = self._words.ctypes.data
+
+    @cached_property
+    def type(self) -> types.Type:
+        return types.CPointer(_type_of(self.records[0]))
 
     def _flatten(self, value: Any) -> Iterator[int]:
         if isinstance(value, tuple):

@@ -38,13 +38,10 @@ class Program:
     def __init__(self, steps: Sequence[Step]) -> None:
         self.stages = [step.stage for step in steps]
         self._arguments = [Packed(step.arguments) for step in steps]
-        self.table = np.array(
-            [
-                (compile_kernel(step.kernel, packed.type, int64, int64).address, packed.address)
-                for step, packed in zip(steps, self._arguments, strict=True)
-            ],
-            np.int64,
-        )
+        pairs = list(zip(steps, self._arguments, strict=True))
+        examples = {step.kernel: packed for step, packed in pairs}  # a kernel always takes the same type
+        kernels = {kernel: compile_kernel(kernel, packed.type, int64, int64) for kernel, packed in examples.items()}
+        self.table = np.array([(kernels[step.kernel].address, packed.address) for step, packed in pairs], np.int64)
 
 
 class _Shared(NamedTuple):
