@@ -61,7 +61,7 @@ def speeds(model: castref.Model, path: Path, arguments: argparse.Namespace) -> d
         theirs = [lambda peer=peer, kept=kept, steps=steps: peer_rate(peer, kept, steps) for peer in peers]
         result[f"decode_{context}"] = in_turn(lambda timer=timer: timer.decode(dense=True), theirs, arguments.rounds)
     theirs = [lambda peer=peer: peer_rate(peer, 0, [timer.text(PREFILL).tolist()]) for peer in peers]
-    return result | {"prefill": in_turn(lambda: timer.prefill(PREFILL, dense=True), theirs, 3)}
+    return result | {"prefill": in_turn(lambda: timer.prefill(PREFILL, dense=True), theirs, arguments.rounds)}
 
 
 def likelihoods(model: castref.Model, path: Path, arguments: argparse.Namespace) -> dict[str, float]:

@@ -9,6 +9,7 @@ from castref_engine.errors import CastrefError, check_choice
 from castref_engine.memory import round_up
 
 GROUP = 32  # consecutive weights of a row that share a scale
+_IMPORTANCE_FLOOR = 0.4  # of a group's mean square: how much the error of even a zero weight counts
 _BLOCK_VALUES = 1 << 16  # the quantiser makes many passes, so it works on pieces that stay in the cache
 
 
@@ -119,7 +120,7 @@ class GroupedFormat(WeightFormat):
     def _quantise(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Per group, the candidate scale with the least error, and the codes under it.
 
-        A weight's squared error counts in proportion to its own square. Plain squared error would clip the large
+        A weight's squared error counts for more the larger the weight is. Plain squared error would clip the large
         weights, which matter most.
         """
         # One group to a column, so that every reduction below is a sum of whole rows.
@@ -130,10 +131,11 @@ class GroupedFormat(WeightFormat):
             raise CastrefError(f"weights that hold NaN or infinity cannot be stored as {self.name}")
         # The levels reach further below zero than above, so the largest weight goes to that side.
         candidates = to_bf16(extreme / -np.array(self.extremes, np.float32)[:, None])
-        errors, importance = [], groups / np.where(extreme == 0, np.float32(1), extreme)
+        squares = np.square(groups / np.where(extreme == 0, np.float32(1), extreme))
+        errors, importance = [], squares + np.float32(_IMPORTANCE_FLOOR) * squares.mean(axis=0)
         for scale in from_bf16(candidates):
-            miss = (self._levels(groups, scale) * scale - groups) * importance
-            errors.append(np.einsum("ij,ij->j", miss, miss))
+            miss = self._levels(groups, scale) * scale - groups
+            errors.append(np.einsum("ij,ij,ij->j", miss, miss, importance))
         scales = np.take_along_axis(candidates, np.argmin(errors, axis=0)[None], axis=0)[0]
         codes = (self._levels(groups, from_bf16(scales)) + self.zero).astype(np.uint8)
         return scales.reshape(len(values), -1), codes.T.reshape(len(values), -1)
@@ -154,7 +156,7 @@ F32 = FloatFormat("f32", np.float32)
 BF16 = FloatFormat("bf16", np.uint16)
 # x86 without VNNI adds pairs of byte products in 16 bits, which 255 * 63 * 2 just fits.
 INT8 = GroupedFormat(8, activation_levels=63, extremes=(127.0,))
-INT4 = GroupedFormat(4, activation_levels=127, extremes=(8.0, 7.0, 7.3, 7.65, 8.3, 8.6, 9.0))
+INT4 = GroupedFormat(4, activation_levels=127, extremes=(8.0, 7.0, 7.5, 7.75, 8.25, 8.5))
 
 FORMATS: dict[str, WeightFormat] = {format.name: format for format in (F32, BF16, INT8, INT4)}
 

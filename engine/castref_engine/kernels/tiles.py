@@ -63,7 +63,7 @@ def dot_tile(
     codec, size = CODECS[format], e.target.vector_bytes
     current, coming = (_listed(e, data, stride, rows, start, count) for start in (first, ahead))
     totals = [[Variable(e.constant(0.0)) for _ in current] for _ in range(tokens)]
-    for row in coming:
+    for row in coming if tokens == 1 else ():  # with many tokens, a few late lines cost less than these loops
         codec.prefetch_rest(e, row, columns)
     for step in codec.steps(e, columns):
         for row in coming:
@@ -74,8 +74,12 @@ def dot_tile(
             values = [e.load(start + x_stride * token + i * size) for i in range(codec.prepared_vectors)]
             for total, row_weights in zip(token_totals, weights, strict=True):
                 total.value = codec.multiply_add(e, total.value, row_weights, values)
-    for token, token_totals in enumerate(totals):
-        e.store(out + out_stride * token + first * 4, e.sums([total.value for total in token_totals]))
+    together = e.lanes // TILE_ROWS  # tokens whose sums fill one vector
+    for base in range(0, tokens, together):
+        group = totals[base : base + together]
+        sums = e.sums([total.value for token_totals in group for total in token_totals])
+        for i in range(len(group)):
+            e.store(out + out_stride * (base + i) + first * 4, sums.pick(range(i * TILE_ROWS, (i + 1) * TILE_ROWS)))
 
 
 @primitive

@@ -142,12 +142,13 @@ KERNEL(256, 4) quantise(Quantise p) {
         i64 place = group / groups * p.columns + column;
         float value = column < p.columns ? p.values[place] : 0, best = 0, least = -MINUS_INFINITY;
         float high = warp_reduce(value, Max()), low = -warp_reduce(-value, Max());
+        float importance = value * value + 0.4f / 32 * warp_reduce(value * value, Sum());
         for (int i = 0; i < p.tries; i++) {
             bf16 stored;
             store(&stored, (high > -low ? high : low) / -p.extremes[i]);
             float scale = to_float(stored);
             float rounded = fminf(fmaxf(rintf(value / (scale == 0 ? 1 : scale)), -p.zero), p.zero - 1) * scale;
-            float miss = (rounded - value) * value, error = warp_reduce(miss * miss, Sum());
+            float error = warp_reduce((rounded - value) * (rounded - value) * importance, Sum());
             if (error < least) least = error, best = rounded;
         }
         if (column < p.columns) store(p.out + place, best);
