@@ -46,28 +46,30 @@ class Report(NamedTuple):
 
 class Trainer:
     def __init__(self, student: Network, teacher: Network | None, recipe: Recipe, plan: Plan) -> None:
-        self.student, self._teacher, self._recipe, self.plan = student, teacher, recipe, plan
+        self.student, self._recipe, self.plan = student, recipe, plan
         parameters = student.parameters
         self._size = len(parameters.values) if recipe.train_embeddings else parameters.gains_end
         self._gradient = student.ops.xp.zeros(self._size, student.ops.dtype)
-        self._gradients = parameters.views(self._gradient)
         self._optimiser = OPTIMISERS[recipe.on(student.ops.device).optimiser](parameters, self._size)
         self.done, self.l1 = 0, plan.l1
         self.whole = True  # false while the state is partly of one step and partly of the next
 
         # What changes from step to step is kept in arrays, so that a device can replay the pass.
         self._l1 = student.ops.xp.zeros((), student.ops.dtype)
-        self._losses = (*recipe.losses, GateL1(self._l1)) if recipe.control == "l1" else recipe.losses
+        losses = (*recipe.losses, GateL1(self._l1)) if recipe.control == "l1" else recipe.losses
         self.budget = SharedBudget(student) if recipe.control == "threshold" else None
-        built_in = all(type(loss).__module__ == GateL1.__module__ for loss in recipe.losses)
-        self._pass = student.ops.repeatable(self._add_gradient) if built_in else self._add_gradient
-
-    def _add_gradient(self, windows: Array) -> tuple[Array, Array]:
-        """Returns the summed loss, and the number of zeros."""
         rule, costs = (self.budget.rule, self.budget.costs) if self.budget else (None, None)
-        arguments = (self._losses, self._gradients, self._teacher, rule, costs)
-        value, run = self.student.add_gradient(windows, *arguments, recompute=self.plan.recompute)
-        return value, sum(run.dead)
+        gradients = parameters.views(self._gradient)
+
+        def add_gradient(windows: Array) -> tuple[Array, Array]:
+            """Returns the summed loss and the number of zeros. As a method it would keep `self` alive in a cycle."""
+            value, run = student.add_gradient(
+                windows, losses, gradients, teacher, rule, costs, recompute=plan.recompute
+            )
+            return value, sum(run.dead)
+
+        built_in = all(type(loss).__module__ == GateL1.__module__ for loss in recipe.losses)
+        self._pass = student.ops.repeatable(add_gradient) if built_in else add_gradient
 
     @property
     def arrays(self) -> dict[str, Array]:

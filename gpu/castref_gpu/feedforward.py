@@ -10,7 +10,8 @@ from castref_gpu.weights import DeviceFeedForward, DeviceMatrix, Input, buffer
 
 THREADS = 512
 _SEGMENT_BYTES = 1024  # of a row, as in matvec.cuh
-TUNE = eval(__import__("os").environ.get("TUNE", "dict(gate=0, project=0, pad=0)"))
+# What a block copies to shared memory before its input exists. The first holds a LoPA gate's whole slice in bf16.
+_EARLY_GATE_BYTES, _EARLY_PROJECTION_BYTES = 120_000, 33_000
 
 
 def _blocks(runtime: Runtime, rows: int) -> tuple[int, int]:
@@ -38,7 +39,7 @@ def _early_rows(runtime: Runtime, matrix: DeviceMatrix, rows: int, wanted: int, 
 def projection(runtime: Runtime, stage: str, x: Input, matrix: DeviceMatrix, out: Array, add: bool = False) -> Launch:
     blocks, rows = _blocks(runtime, matrix.rows)
     early, shared = _early_rows(
-        runtime, matrix, rows, TUNE["project"], _staged_floats(matrix) + rows * _segments(matrix)
+        runtime, matrix, rows, _EARLY_PROJECTION_BYTES, _staged_floats(matrix) + rows * _segments(matrix)
     )
     warps = max(8, -(-rows // 4) * _segments(matrix))  # one for each tile; fewer leave room for the next launch
     threads = min(32 * warps, THREADS, runtime.max_threads)
@@ -70,13 +71,15 @@ class FeedForwardLauncher:
             latent = Input(self._latent, layer.gate_gain, gate.size, LOPA_EPS)
         floats = _staged_floats(up) + len(first) * _staged_floats(gate) + 2 * threads
         floats += self._rows * max(_segments(gate), _segments(up))
-        early, shared = _early_rows(runtime, gate, self._rows, TUNE["gate"], floats)
+        early, shared = _early_rows(runtime, gate, self._rows, _EARLY_GATE_BYTES, floats)
+        if runtime.overlap:  # or a launch that starts early could put two blocks on one multiprocessor
+            shared = max(shared, runtime.max_shared // 2 + 4096)
         weights = (gate.fields, up.fields, layer.down.fields, layer.threshold)
         options = (layer.activations, layer.can_skip and not dense, self._rows, early)
         arguments = (x, latent, weights, self._partials, self.counts, options)
         return [
             *first,
-            Launch("ffn.feed_forward", up.bits, self._blocks, threads, arguments, max(shared, TUNE["pad"]), "ffn"),
+            Launch("ffn.feed_forward", up.bits, self._blocks, threads, arguments, shared, "ffn"),
             add_partials(runtime, self._partials, add_to, up.size),
         ]
 
@@ -90,17 +93,13 @@ class CudaFeedForward:
             raise ValueError("the layers must have one shape")
         self.description, self.seconds = f"cuda ({runtime.name})", 0.0
         with runtime.in_use():
-            self.layers = [DeviceFeedForward.upload(runtime, layer) for layer in layers]
-        self._build()
-
-    def _build(self) -> None:
-        runtime = self._runtime
-        self._size, self._launcher = self.layers[0].up.size, FeedForwardLauncher(runtime, self.layers[0])
+            uploaded = [DeviceFeedForward.upload(runtime, layer) for layer in layers]
+        self._size, self._launcher = uploaded[0].up.size, FeedForwardLauncher(runtime, uploaded[0])
         self._x, self._y = buffer(runtime, 2, self._size)
         x = Input(self._x, None, self._size)
         self._graphs = {
             dense: runtime.record(
-                [each for layer in self.layers for each in self._launcher.launches(layer, x, self._y, dense)]
+                [each for layer in uploaded for each in self._launcher.launches(layer, x, self._y, dense)]
             )
             for dense in (False, True)
         }

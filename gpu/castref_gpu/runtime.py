@@ -83,8 +83,6 @@ class Runtime:
             file, name = launch.kernel.split(".")
             kernel = self.xp.RawKernel(source(file, launch.bits), name, options=("--std=c++17",))
             kernel.max_dynamic_shared_size_bytes = self.max_shared
-            if file in ("ffn", "project", "attention"):
-                kernel.preferred_shared_memory_carveout = eval(os.environ.get("TUNE", "{}")).get("c", -1)
             self._kernels[key] = kernel
         if launch.shared > self.max_shared:
             raise CastrefError(f"the model is too wide for the shared memory of the {self.name}; use --device cpu")
