@@ -32,6 +32,11 @@ class Case:
     def rounded(self, x):
         return (self.weights.up.format.round_activations(x) if self.rounds else x).astype(np.float64)
 
+    @property
+    def bf16_rounding(self):
+        """The relative error of values that the kernel both computes and rounds."""
+        return 2.0**-8 * (self.rounds and self.weights.up.format.name == "bf16")
+
     def gate(self):
         """The gate's pre-activations in float64, and a bound on a kernel's error in them."""
         w, x = self.weights, self.rounded(self.x)
@@ -46,6 +51,7 @@ class Case:
         if self.rounds and hasattr(w.up.format, "activation_levels"):
             # The kernel rounds its own latent vector, where a last bit can tip the rounding either way.
             error += np.abs(x @ v.T * scale).max(axis=1, keepdims=True) / (2 * w.up.format.activation_levels)
+        error += self.bf16_rounding * np.abs(x @ v.T * scale)
         return self.x[:, tiled] + low_rank, error @ np.abs(matrix).T + 16 * EPS * np.abs(self.x[:, tiled])
 
     def expected(self):
@@ -70,7 +76,7 @@ class Case:
         bound = (
             gated_error * np.abs(x @ up.T) + 64 * EPS * (gated + gated_error) * (np.abs(x) @ np.abs(up).T)
         ) @ np.abs(down)
-        return y, bound + 1e-30
+        return y, bound + self.bf16_rounding * ((gated + gated_error) * np.abs(x @ up.T)) @ np.abs(down) + 1e-30
 
     def gated(self):
         return ffn.activate(self.gate()[0], self.weights.activation, self.weights.threshold)

@@ -14,9 +14,14 @@ from castref import ffn
 from castref_engine.checkpoint.formats import FORMATS, Matrix
 from castref_engine.decoder import CpuDecoder
 from castref_engine.feedforward import FeedForwardWeights
+from castref_engine.kernels.target import HOST
 from castref_engine.steps import CpuFeedForward
 
 every_format = pytest.mark.parametrize("dtype", FORMATS)
+
+
+def rounds(dtype):
+    return dtype != "bf16" or HOST.pair_dot
 
 
 def opener(threads, tokens=9):
@@ -26,20 +31,20 @@ def opener(threads, tokens=9):
 @every_format
 @given(data=st.data(), threads=st.integers(1, 5))
 def test_ffn_equals_the_oracle(dtype, data, threads):
-    ffn_cases.check_equals_oracle(opener(threads), data.draw(ffn_cases.cases(dtype, rounds=True)))
+    ffn_cases.check_equals_oracle(opener(threads), data.draw(ffn_cases.cases(dtype, rounds=rounds(dtype))))
 
 
 @every_format
 @given(data=st.data(), threads=st.integers(1, 5))
 def test_dead_weights_are_not_read(dtype, data, threads):
-    case = data.draw(ffn_cases.cases(dtype, rounds=True, activations=ffn_cases.SPARSE))
+    case = data.draw(ffn_cases.cases(dtype, rounds=rounds(dtype), activations=ffn_cases.SPARSE))
     ffn_cases.check_dead_weights_are_not_read(opener(threads), case)
 
 
 @every_format
 @given(data=st.data(), threads=st.integers(1, 5))
 def test_a_token_has_the_same_bits_alone_in_a_batch_and_dense(dtype, data, threads):
-    case = data.draw(ffn_cases.cases(dtype, rounds=True, max_tokens=70))
+    case = data.draw(ffn_cases.cases(dtype, rounds=rounds(dtype), max_tokens=70))
     layer = opener(threads, 70)([case.weights])
     together = layer(case.x)
     assert np.array_equal(together, layer(case.x, dense=True))

@@ -49,9 +49,9 @@ class WeightFormat(ABC):
     def decode(self, stored: np.ndarray, columns: int) -> np.ndarray:
         """The float32 weights that the stored rows stand for."""
 
+    @abstractmethod
     def round_activations(self, x: np.ndarray) -> np.ndarray:
         """The float32 values that the CPU kernels use for ``x`` in a dot product with a stored row."""
-        return x.astype(np.float32)
 
 
 class FloatFormat(WeightFormat):
@@ -66,6 +66,10 @@ class FloatFormat(WeightFormat):
 
     def decode(self, stored: np.ndarray, columns: int) -> np.ndarray:
         return as_float32(stored[:, :columns])
+
+    def round_activations(self, x: np.ndarray) -> np.ndarray:
+        """For bf16 this holds only on a processor with bf16 products, where it goes for ``down`` as well."""
+        return as_float32(self.encode(x))
 
 
 class GroupedFormat(WeightFormat):

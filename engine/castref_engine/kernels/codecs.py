@@ -14,6 +14,7 @@ from llvmlite import ir
 
 from castref_engine.checkpoint.formats import GROUP, INT4, INT8, GroupedFormat
 from castref_engine.kernels.simd import F32, I8, I16, I32, ROUNDER, Emitter, Value
+from castref_engine.kernels.target import Target
 from castref_engine.memory import CACHE_LINE
 
 
@@ -26,7 +27,6 @@ class Codec(ABC):
     """Emits the reading of rows whose length is a multiple of `GROUP`."""
 
     planes: int
-    prepared_vectors: int  # what `prepare` makes of one step's activations
     tile_tokens: dict[int, int]  # by the processor's registers: the tokens that a dot tile has room for
 
     def steps(self, e: Emitter, stop: Value, start: Value | None = None, multiple: int = GROUP) -> Iterator[Step]:
@@ -45,9 +45,17 @@ class Codec(ABC):
     def prefetch_rest(self, e: Emitter, row: Value, columns: Value) -> None:  # noqa: B027
         """Prefetch the lines of a row on which no step's words start."""
 
+    def paired(self, target: Target) -> bool:
+        """Whether products go two at a time through `Emitter.pair_dot`, which rounds the activations to bf16."""
+        return False
+
     def split(self, values: Value) -> list[Value]:
         """A step's activations, by plane."""
         return [values.pick(range(plane, len(values), self.planes)) for plane in range(self.planes)]
+
+    @abstractmethod
+    def prepared_vectors(self, e: Emitter) -> int:
+        """What `prepare` makes of one step's activations."""
 
     @abstractmethod
     def widen(self, e: Emitter, row: Value, columns: Value, step: Step) -> list[Value]:
@@ -70,8 +78,13 @@ class FloatCodec(Codec):
     """f32, or bf16, which is the upper half of an f32."""
 
     def __init__(self, planes: int) -> None:
-        self.planes = self.prepared_vectors = planes
-        self.tile_tokens = {16: 2, 32: 4}
+        self.planes, self.tile_tokens = planes, {16: 2, 32: 4}
+
+    def paired(self, target: Target) -> bool:
+        return self.planes == 2 and target.pair_dot
+
+    def prepared_vectors(self, e: Emitter) -> int:
+        return 1 if self.paired(e.target) else self.planes
 
     def widen(self, e: Emitter, row: Value, columns: Value, step: Step) -> list[Value]:
         return self.widen_words(e.load(self.words_at(row, columns, step), I32))
@@ -80,14 +93,15 @@ class FloatCodec(Codec):
         return [part.view(F32) for part in ([words] if self.planes == 1 else [words << 16, words & -0x10000])]
 
     def prepare(self, e: Emitter, values: Value) -> list[Value]:
-        return self.split(values)
+        return [e.pairs(*self.split(values)).view(F32)] if self.paired(e.target) else self.split(values)
 
     def operands(self, e: Emitter, row: Value, columns: Value, step: Step) -> list[Value]:
-        return self.widen(e, row, columns, step)
+        words = e.load(self.words_at(row, columns, step), I32)
+        return [words] if self.paired(e.target) else self.widen_words(words)
 
     def multiply_add(self, e: Emitter, total: Value, weights: list[Value], x: list[Value]) -> Value:
         for weight, value in zip(weights, x, strict=True):
-            total = e.fma(weight, value, total)
+            total = e.pair_dot(total, weight, value) if self.paired(e.target) else e.fma(weight, value, total)
         return total
 
 
@@ -97,8 +111,10 @@ class GroupedCodec(Codec):
     def __init__(self, format: GroupedFormat) -> None:
         self.format, self.planes = format, 32 // format.bits
         self._parts = 8 // format.bits  # vectors of bytes that a step's codes unpack to
-        self.prepared_vectors = self._parts + 2
         self.tile_tokens = {16: 1, 32: 4}
+
+    def prepared_vectors(self, e: Emitter) -> int:
+        return self._parts + 2
 
     def words_at(self, row: Value, columns: Value, step: Step) -> Value:
         return super().words_at(row + columns // GROUP * 2, columns, step)

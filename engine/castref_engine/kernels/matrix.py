@@ -22,6 +22,8 @@ from castref_engine.kernels.tiles import (
     dot_tile,
     mix_tile,
     mix_width,
+    pair_factors,
+    pair_rows,
     prepare_row,
     spread_tile,
     widen_row,
@@ -61,7 +63,8 @@ class Weights(NamedTuple):
             data[:, : matrix.data.shape[1]] = matrix.data
         data = data.view(np.uint8)
         layout = (data.ctypes.data, data.shape[1], rows, columns, stored_columns, CODECS[format.name].planes)
-        return cls(data, *layout, *_format_kernels(format.name), mix_kernel("f32"))
+        mix = mix_kernel("pairs" if CODECS[format.name].paired(HOST) else "f32")
+        return cls(data, *layout, *_format_kernels(format.name), mix)
 
 
 @helper
@@ -81,7 +84,10 @@ def dot(weights: Weights, rows: np.ndarray, count: int, x: Rows, tokens: int, ou
 def combine(
     weights: Weights, rows: np.ndarray, count: int, factors: Rows, tokens: int, out: Rows, panel: np.ndarray
 ) -> None:
-    """``out[t] += factors[t, i] * weights[rows[i]]`` in the order of i. The columns are in plane order."""
+    """``out[t] += factors[t, i] * weights[rows[i]]`` in the order of i. The columns are in plane order.
+
+    It may overwrite the factors.
+    """
     listed = (weights.address, weights.stride, weights.stored_columns, rows, count)
     rest = (factors.data, factors.stride, tokens, out.data, out.stride, panel, weights.mix)
     call(weights.combine, listed + rest)
@@ -94,7 +100,8 @@ def _rows_ahead(stride: int) -> int:
 
 @functools.cache
 def _format_kernels(format: str) -> tuple[int, int, int]:
-    wide = CODECS[format].tile_tokens[HOST.registers]
+    wide, paired = CODECS[format].tile_tokens[HOST.registers], CODECS[format].paired(HOST)
+    panel_rows = PANEL_ROWS << paired
 
     def prepare_one(x: np.ndarray, columns: int, prepared: np.ndarray) -> None:
         prepare_row(format, x, columns, prepared)
@@ -148,20 +155,26 @@ def _format_kernels(format: str) -> tuple[int, int, int]:
                     own, sums = at(factors, token * factor_stride), at(out, token * out_stride)
                     spread_tile(format, data, stride, columns, rows, first, first + distance, count, own, sums)
             return
-        for first in range(0, count, PANEL_ROWS):
-            depth = min(PANEL_ROWS, count - first)
+        for token in range(tokens if paired else 0):
+            pair_factors(at(factors, token * factor_stride), count)
+        for first in range(0, count, panel_rows):
+            depth = min(panel_rows, count - first)
+            words = (depth + paired) >> paired
             # The next panel's rows are fetched meanwhile, a piece at a time, if none between them is dead.
             low, high = min(first + depth, count - 1), min(first + 2 * depth, count) - 1
             coming = (high - low + 1) * stride if rows[high] - rows[low] == high - low else 0
             ahead, piece = data + rows[low] * stride, coming // ((columns - 1) // PANEL_COLUMNS + 1)
             for start in range(0, columns, PANEL_COLUMNS):
                 stop = min(start + PANEL_COLUMNS, columns)
-                for k in range(depth):
-                    widen_row(
-                        format, data + rows[first + k] * stride, columns, start, stop, at(panel, k * PANEL_COLUMNS)
-                    )
+                for k in range(words):
+                    place, line = first + (k << paired), at(panel, k * PANEL_COLUMNS)
+                    if paired:
+                        second = data + rows[min(place + 1, count - 1)] * stride
+                        pair_rows(data + rows[place] * stride, second, start, stop, line)
+                    else:
+                        widen_row(format, data + rows[place] * stride, columns, start, stop, line)
                 width = (stop - start + step - 1) // step * step
-                operands = (at(factors, first), factor_stride, tokens, panel, 4 * PANEL_COLUMNS, depth, width)
+                operands = (at(factors, first >> paired), factor_stride, tokens, panel, 4 * PANEL_COLUMNS, words, width)
                 call(mix, operands + (at(out, start), out_stride, ahead, piece))  # noqa: RUF005
                 ahead += piece
 
@@ -177,7 +190,7 @@ def _format_kernels(format: str) -> tuple[int, int, int]:
 @functools.cache
 def mix_kernel(format: str) -> int:
     """``out[:height, :width] += a[:height, :depth] @ b``, for ``b`` in a float format; see `mix_tile`."""
-    element_bytes = 4 // CODECS[format].planes
+    element_bytes = 2 if format == "bf16" else 4
 
     def mix(
         a: np.ndarray,

@@ -19,6 +19,16 @@ BYTE_POINTER = I8.as_pointer()
 ROUNDER = 1.5 * 2**23
 
 
+class _BFloat(ir.Type):
+    """LLVM's bf16, which llvmlite has no class for."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+_PAIRS = ir.VectorType(_BFloat(), 32)
+
+
 class Value:
     """A scalar, a vector or a byte address. Python numbers beside it take its type."""
 
@@ -56,6 +66,9 @@ class Value:
     def __floordiv__(self, other: "Operand") -> "Value":
         return self._apply("", "udiv", other)
 
+    def __mod__(self, other: "Operand") -> "Value":
+        return self._apply("", "urem", other)
+
     def __and__(self, other: "Operand") -> "Value":
         return self._apply("", "and_", other)
 
@@ -80,6 +93,9 @@ class Value:
 
     def __le__(self, other: "Operand") -> "Value":
         return self._compare("<=", other)
+
+    def is_nan(self) -> "Value":
+        return Value(self.builder, self.builder.fcmp_unordered("uno", self.raw, self.raw))
 
     def unless(self, condition: "Value", other: "Operand") -> "Value":
         """``other`` where the condition holds, and this value elsewhere."""
@@ -140,6 +156,9 @@ class Emitter:
         lanes = list(values) if isinstance(values, Sequence) else [values] * self.lanes
         return Value(self.builder, ir.Constant(ir.VectorType(element, len(lanes)), lanes))
 
+    def integer(self, value: int) -> Value:
+        return Value(self.builder, I64(value))
+
     def splat(self, scalar: Value, count: int = 0) -> Value:
         single = self.builder.insert_element(ir.VectorType(scalar.type, 1)(None), scalar.raw, I32(0))
         return Value(self.builder, single).pick([0] * (count or self.lanes))
@@ -161,8 +180,12 @@ class Emitter:
         pointer = self.builder.bitcast(address.raw, kind.as_pointer())
         return Value(self.builder, self.builder.load(pointer, align=1))
 
-    def store(self, address: Value, value: Value) -> None:
-        self.builder.store(value.raw, self.builder.bitcast(address.raw, value.type.as_pointer()), align=1)
+    def store(self, address: Value, value: Value, mask: Value | None = None) -> None:
+        if mask is None:
+            self.builder.store(value.raw, self.builder.bitcast(address.raw, value.type.as_pointer()), align=1)
+        else:
+            name = f"llvm.masked.store.v{len(value)}{value.element.intrinsic_name}.p0"
+            self.call(name, ir.VoidType(), value.raw, address.raw, I32(1), mask.raw)
 
     def prefetch(self, address: Value) -> None:
         """Start fetching a line into the second-level cache. Any address is safe."""
@@ -205,6 +228,20 @@ class Emitter:
         a, b = codes.view(I16), levels.view(I16)
         pairs = ((a << 8 >> 8) * (b << 8 >> 8) + (a >> 8) * (b >> 8)).view(I32)
         return total + (pairs << 16 >> 16) + (pairs >> 16)
+
+    def pairs(self, low: Value, high: Value) -> Value:
+        """Words that hold two floats, each rounded to the nearest bf16, ties to even."""
+
+        def rounded(x: Value) -> Value:
+            bits = x.view(I32)
+            return (bits + 0x7FFF + (bits >> 16 & 1)).unless(x.is_nan(), 0x7FC00000)
+
+        return rounded(low) >> 16 & 0xFFFF | rounded(high) & -0x10000
+
+    def pair_dot(self, total: Value, a: Value, b: Value) -> Value:
+        """Add the two products of each lane's bf16 pairs to ``total``. See `Target.pair_dot`."""
+        operands = (self.builder.bitcast(words.raw, _PAIRS) for words in (a, b))
+        return self.call("llvm.x86.avx512bf16.dpbf16ps.512", total.type, total.raw, *operands)
 
     def sums(self, vectors: Sequence[Value]) -> Value:
         """The sum of each vector's lanes, as one short vector. A sum does not depend on its neighbours."""

@@ -12,6 +12,7 @@ class Target:
     lanes: int  # 32-bit lanes of a vector
     registers: int
     byte_dot: str  # how four byte products are added into a lane: "vnni", "maddubs", "sdot" or "shifts"
+    pair_dot: bool = False  # whether two bf16 products can be added into a lane, at twice the rate of floats
 
     @property
     def vector_bytes(self) -> int:
@@ -27,6 +28,8 @@ def target_for(features: str) -> Target:
     """The best target for LLVM's feature list, such as ``+avx2,-avx512f``."""
     has = {feature[1:] for feature in features.split(",") if feature.startswith("+")}
     if {"avx512f", "avx512bw"} <= has:
+        if {"avx512vnni", "avx512bf16"} <= has:
+            return Target("avx512-bf16", 16, 32, "vnni", pair_dot=True)
         if "avx512vnni" in has:
             return Target("avx512-vnni", 16, 32, "vnni")
         return Target("avx512", 16, 32, "maddubs")

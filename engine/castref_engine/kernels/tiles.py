@@ -34,12 +34,12 @@ def prepare_row(e: Emitter, format: str, x: Address, columns: Value, prepared: A
     codec = CODECS[format]
     size = codec.planes * e.lanes
     with e.loop(columns + PANEL_COLUMNS // 4, size, columns // size * size) as column:
-        for i in range(codec.prepared_vectors):
-            e.store(prepared + (column // size * codec.prepared_vectors + i) * (4 * e.lanes), e.constant(0.0))
+        for i in range(codec.prepared_vectors(e)):
+            e.store(prepared + (column // size * codec.prepared_vectors(e) + i) * (4 * e.lanes), e.constant(0.0))
     for step in codec.steps(e, columns, multiple=1):
         mask = None if step.remaining is None else e.below(step.remaining, size)
         for i, vector in enumerate(codec.prepare(e, e.load(x + step.column * 4, F32, size, mask))):
-            e.store(prepared + (step.column // size * codec.prepared_vectors + i) * (4 * e.lanes), vector)
+            e.store(prepared + (step.column // size * codec.prepared_vectors(e) + i) * (4 * e.lanes), vector)
 
 
 @primitive
@@ -69,9 +69,9 @@ def dot_tile(
         for row in coming:
             e.prefetch(codec.words_at(row, columns, step))
         weights = [codec.operands(e, row, columns, step) for row in current]
-        start = x + step.column // (codec.planes * e.lanes) * (codec.prepared_vectors * size)
+        start = x + step.column // (codec.planes * e.lanes) * (codec.prepared_vectors(e) * size)
         for token, token_totals in enumerate(totals):
-            values = [e.load(start + x_stride * token + i * size) for i in range(codec.prepared_vectors)]
+            values = [e.load(start + x_stride * token + i * size) for i in range(codec.prepared_vectors(e))]
             for total, row_weights in zip(token_totals, weights, strict=True):
                 total.value = codec.multiply_add(e, total.value, row_weights, values)
     together = e.lanes // TILE_ROWS  # tokens whose sums fill one vector
@@ -100,6 +100,8 @@ def spread_tile(
     codec = CODECS[format]
     current, coming = (_listed(e, data, stride, rows, start, count) for start in (first, ahead))
     loaded = e.load(factors + first * 4, F32, TILE_ROWS, e.below(count - first, TILE_ROWS))
+    if codec.paired(e.target):  # as `pair_factors` rounds them
+        loaded = (e.pairs(loaded, loaded) << 16).view(F32)
     scales = [loaded.pick([i] * e.lanes) for i in range(TILE_ROWS)]
     for row in coming:
         codec.prefetch_rest(e, row, columns)
@@ -124,6 +126,26 @@ def widen_row(e: Emitter, format: str, row: Address, columns: Value, start: Valu
 
 
 @primitive
+def pair_rows(e: Emitter, first: Address, second: Address, start: Value, stop: Value, out: Address) -> None:
+    """Like `widen_row`, with a word for each column of two bf16 rows.
+
+    `Emitter.pair_dot` adds the upper halves' product first and rounds after each, so it equals two plain steps.
+    """
+    for step in FLOAT_CODECS["bf16"].steps(e, stop, start):
+        upper, lower = (e.load(row + step.column * 2, I32) for row in (first, second))
+        for plane, words in enumerate([upper << 16 | lower & 0xFFFF, upper & -0x10000 | lower >> 16 & 0xFFFF]):
+            e.store(out + (step.column - start + plane * e.lanes) * 4, words)
+
+
+@primitive
+def pair_factors(e: Emitter, factors: Address, count: Value) -> None:
+    """Turn floats into the words that go with `pair_rows`, in place. An odd count is filled up with a zero."""
+    with e.loop(count, 2 * e.lanes) as first:
+        values = e.load(factors + first * 4, F32, 2 * e.lanes, e.below(count - first, 2 * e.lanes))
+        e.store(factors + first * 2, e.pairs(*reversed(FLOAT_CODECS["bf16"].split(values))))
+
+
+@primitive
 def mix_tile(
     e: Emitter,
     format: str,
@@ -140,21 +162,23 @@ def mix_tile(
 ) -> None:
     """``out[m] += a[m, k] * b[k]`` over k, for `mix_width` columns of a float format, in plane order.
 
+    In the format "pairs", ``a`` and ``b`` hold the words of `pair_factors` and `pair_rows`.
     Each k also prefetches the next ``ahead_step`` bytes, up to two lines, from ``ahead``.
     """
-    codec, size = FLOAT_CODECS[format], e.target.vector_bytes
+    codec, size = FLOAT_CODECS["f32" if format == "pairs" else format], e.target.vector_bytes
     vectors = mix_width(e.target) // e.lanes
     places = [[out + out_stride * m + i * size for i in range(vectors)] for m in range(height)]
     totals = [[Variable(e.load(place)) for place in row] for row in places]
     with e.loop(depth) as k:
-        for line in range(2 if height < 4 else 1):
+        for line in range(2 if height < 4 or format == "pairs" else 1):
             e.prefetch(ahead + k * ahead_step + line * CACHE_LINE)
         words = [e.load(b + k * b_stride + i * size, I32) for i in range(vectors // codec.planes)]
         values = [plane for word in words for plane in codec.widen_words(word)]
         for m, row_totals in enumerate(totals):
             factor = e.splat(e.load_scalar(a + a_stride * m + k * 4))
             for total, value in zip(row_totals, values, strict=True):
-                total.value = e.fma(factor, value, total.value)
+                paired = format == "pairs"
+                total.value = e.pair_dot(total.value, factor, value) if paired else e.fma(factor, value, total.value)
     for row, row_totals in zip(places, totals, strict=True):
         for place, total in zip(row, row_totals, strict=True):
             e.store(place, total.value)
