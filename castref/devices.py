@@ -46,16 +46,16 @@ def open_decoder(checkpoint: Checkpoint, device: str, threads: int | None, conte
     return CpuDecoder(checkpoint, threads, context)
 
 
-def open_ops(device: str) -> "Ops":
+def open_ops(device: str, threads: int | None = None) -> "Ops":
     """The trainer's operations."""
     if device == "cuda":
         from castref.train.cuda_ops import CudaOps
         from castref_gpu.runtime import cuda_runtime
 
         return CudaOps(cuda_runtime())
-    from castref.train.ops import Ops
+    from castref.train.cpu_ops import CpuOps
 
-    return Ops()
+    return CpuOps(threads or usable_cores())
 
 
 def open_feed_forward(layers: list[FeedForwardWeights], device: str, threads: int | None) -> Any:

@@ -1,7 +1,12 @@
+import shutil
+
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tiny import write_model_folder
+from castref_engine.errors import CastrefError
+from castref_gpu.runtime import cuda_runtime
+from cuda_shim import ShimRuntime
+from tiny import prose, write_model_folder
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, max_examples=60, database=None, suppress_health_check=list(HealthCheck)
@@ -18,8 +23,26 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def corpus(tmp_path_factory):
-    from tiny import prose
-
     path = tmp_path_factory.mktemp("text") / "corpus.txt"
     path.write_text(prose(6000), "utf-8")
     return path
+
+
+@pytest.fixture(scope="session")
+def cuda():
+    try:
+        return cuda_runtime()
+    except CastrefError as error:
+        pytest.skip(str(error))
+
+
+@pytest.fixture(scope="session")
+def shim(tmp_path_factory):
+    if not shutil.which("c++"):
+        pytest.skip("the CPU shim needs a C++ compiler")
+    return ShimRuntime(tmp_path_factory.mktemp("shim"))
+
+
+@pytest.fixture(scope="session", params=["shim", "cuda"])
+def runtime(request):
+    return request.getfixturevalue(request.param)

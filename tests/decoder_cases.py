@@ -11,6 +11,14 @@ CONFIGS = {
     "grouped": tiny.config(),
     "silu-untied": tiny.config(activation="silu", tied_embeddings=False, n_heads=3, n_kv_heads=3, head_dim=72),
     "lopa": tiny.config(gate_rank=7, up_activation="rs+", d_model=33, d_ff=150),
+    "windows-biases-norms": tiny.config(
+        windows=(5, 131),
+        qkv_bias=True,
+        attention_out_bias=True,
+        qk_norm=True,
+        head_dim=38,
+        rope_scaling=RopeScaling("yarn", 4.0, 64, 1.0, 32.0, 1.2),
+    ),
     "one-kv-head": tiny.config(n_heads=11, n_kv_heads=1, head_dim=2, rope_scaling=RopeScaling("llama3", 8.0, 32)),
 }
 # Relative to the logits' root mean square. Other formats round their activations and their cache.

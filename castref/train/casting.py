@@ -97,7 +97,7 @@ class _Job:
         texts, target = options.text_files(), Path(out).expanduser()
         if target.exists() and any(map(target.samefile, texts)):
             raise CastrefError(f"writing {target} would replace text that is being read; give another name")
-        self.ops = open_ops(choose_device(options.device, options.threads))
+        self.ops = open_ops(choose_device(options.device, options.threads), options.threads)
         self.recipe = recipe = (recipe if isinstance(recipe, Recipe) else Recipe.named(recipe)).on(self.ops.device)
         if options.l1 is not None and recipe.control != "l1":
             raise CastrefError(f"the recipe {recipe.name} has no L1 penalty; leave out l1, or use the recipe paper")
@@ -147,7 +147,7 @@ class _Job:
         tokens = self._budget(student, teacher, original)
         plan = self.plan
         if plan.steps:
-            rate = planning.peak_rate(recipe, student, tokens) if options.lr is None else options.lr
+            rate = planning.peak_rate(recipe, student, plan.steps) if options.lr is None else options.lr
             plan = replace(plan, rate=rate, l1=options.l1 or plan.l1)
         calibration = range(0, max(1, _CALIBRATION_TOKENS // plan.length), plan.micro_windows)
         text = self._text(original, max(plan.steps * plan.windows, calibration.stop))

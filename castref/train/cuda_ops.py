@@ -3,14 +3,14 @@
 CuPy has no arithmetic on bf16, so such arrays hold their bits as uint16.
 """
 
-import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from castref.train.activations import Array
-from castref.train.ops import BINS, FIRST_BIN, AdamStep, Ops
+from castref.train.fused_ops import FusedOps
+from castref.train.ops import BINS, FIRST_BIN, AdamStep
 from castref_engine.checkpoint.formats import GroupedFormat
 from castref_engine.config import ModelConfig, activation_codes
 from castref_engine.memory import round_up
@@ -21,7 +21,7 @@ from castref_gpu.runtime import Runtime
 _BF16 = np.uint16
 
 
-class CudaOps(Ops):
+class CudaOps(FusedOps):
     device, head_tokens = "cuda", 2048
 
     def __init__(self, runtime: Runtime) -> None:
@@ -68,15 +68,8 @@ class CudaOps(Ops):
     def wide(self, x: Array) -> Array:
         return (x.astype(np.uint32) << 16).view(np.float32)
 
-    def matmul(self, a: Array, b: Array, add_to: Array | None = None) -> Array:
-        out = self.xp.empty((*a.shape[:-1], b.shape[-1]), np.float32) if add_to is None else add_to
-        self._runtime.matmul(a, b, out, add_to is not None)
-        return out
-
-    def matmul_operand(self, a: Array, b: Array) -> Array:
-        out = self.xp.empty((*a.shape[:-1], b.shape[-1]), _BF16)
-        self._runtime.matmul(a, b, out)
-        return out
+    def _multiply(self, a: Array, b: Array, out: Array, add: bool) -> None:
+        self._runtime.matmul(a, b, out, add)
 
     def rms_norm(self, x: Array, gain: Array, eps: float) -> Array:
         out, size = self.xp.empty(x.shape, _BF16), x.shape[1]
@@ -91,64 +84,24 @@ class CudaOps(Ops):
         self._runtime.launch(add_partials(self._runtime, parts, d_gain, size))
 
     def _move_heads(
-        self,
-        config: ModelConfig,
-        by_token: Array,
-        by_head: Array,
-        rotations: Array,
-        rotate: bool,
-        scale: float,
-        split: bool,
+        self, by_token: Array, by_head: Array, rotations: Array, rotate: bool, scale: float, split: bool
     ) -> None:
-        shape = (len(by_token), len(rotations), by_token.shape[1] // config.head_dim, config.head_dim)
+        (length, size), stride = rotations.shape, by_token.strides[0] // by_token.itemsize
+        shape = (len(by_token), length, by_token.shape[1] // size, size)
         ends = (by_token, by_head) if split else (by_head, by_token)
-        arguments = (ends, by_token.strides[0] // by_token.itemsize, shape, rotations if rotate else None, scale, split)
+        arguments = (ends, stride, shape, rotations if rotate else None, scale, split)
         self._run("train_layers.move_heads", self._blocks_for(by_token.size // 2), *arguments)
 
-    def _split(
-        self, config: ModelConfig, x: Array, rotations: Array, rotate: bool = False, scale: float = 1.0
-    ) -> Array:
-        """(N, heads * head_dim) as (B * KV heads, heads to each * T, head_dim)."""
-        stacks = len(x) // len(rotations) * config.n_kv_heads
-        out = self.xp.empty((stacks, x.size // (stacks * config.head_dim), config.head_dim), _BF16)
-        self._move_heads(config, x, out, rotations, rotate, scale, True)
-        return out
+    def _softmax(self, scores: Array, window: int) -> Array:
+        weights, shape = self.xp.empty(scores.shape, _BF16), scores.reshape(-1, scores.shape[2]).shape
+        self._run("train_layers.causal_softmax", self._blocks_for(32 * shape[0]), scores, weights, None, shape, window)
+        return weights
 
-    @staticmethod
-    def _parts(config: ModelConfig, qkv: Array) -> list[tuple[Array, bool, float]]:
-        """Queries, keys and values: their columns, whether they are rotated, and their scale."""
-        q, k = config.n_heads * config.head_dim, (config.n_heads + config.n_kv_heads) * config.head_dim
-        return [(qkv[:, :q], True, 1 / math.sqrt(config.head_dim)), (qkv[:, q:k], True, 1.0), (qkv[:, k:], False, 1.0)]
-
-    def _softmax(self, kernel: str, scores: Array, weights: Array, d_scores: Array | None) -> None:
-        rows, length = scores.size // scores.shape[-1], scores.shape[-1]
-        self._run(f"train_layers.{kernel}", self._blocks_for(32 * rows), scores, weights, d_scores, rows, length)
-
-    def attention(self, config: ModelConfig, qkv: Array, rotations: Array) -> tuple[Array, Any]:
-        q, k, v = (
-            self._split(config, part, rotations, rotate, scale) for part, rotate, scale in self._parts(config, qkv)
-        )
-        scores = self.matmul(q, k.swapaxes(1, 2))
-        weights, out = (
-            self.xp.empty(scores.shape, _BF16),
-            self.xp.empty((len(qkv), config.n_heads * config.head_dim), _BF16),
-        )
-        self._softmax("causal_softmax", scores, weights, None)
-        self._move_heads(config, out, self.matmul(weights, v), rotations, False, 1.0, False)
-        return out, (q, k, v, weights)
-
-    def attention_backward(self, config: ModelConfig, d_out: Array, saved: Any, rotations: Array) -> Array:
-        q, k, v, weights = saved
-        d_mixed, d_scores = self._split(config, d_out, rotations), self.xp.empty_like(weights)
-        self._softmax("causal_softmax_backward", self.matmul(d_mixed, v.swapaxes(1, 2)), weights, d_scores)
-        d_qkv = self.xp.empty((len(d_out), config.layer_shapes()["qkv"][0]), _BF16)
-        factors = ((d_scores, k), (d_scores.swapaxes(1, 2), q), (weights.swapaxes(1, 2), d_mixed))
-        for (part, rotate, scale), (a, b) in zip(self._parts(config, d_qkv), factors, strict=True):
-            self._move_heads(config, part, self.matmul(a, b), rotations, rotate, scale, False)
-        return d_qkv
-
-    def _per_unit(self, threshold: Array, d_ff: int) -> Array:
-        return threshold if threshold.shape == (d_ff,) else self.xp.zeros(d_ff, np.float32) + threshold
+    def _softmax_backward(self, d_weights: Array, weights: Array) -> Array:
+        d_scores, shape = self.xp.empty_like(weights), weights.reshape(-1, weights.shape[2]).shape
+        arguments = (d_weights, weights, d_scores, shape, shape[1])
+        self._run("train_layers.causal_softmax_backward", self._blocks_for(32 * shape[0]), *arguments)
+        return d_scores
 
     def gate(self, config: ModelConfig, g: Array, u: Array, threshold: Array) -> tuple[Array, Array]:
         hidden, dead, d_ff = self.xp.empty(g.shape, _BF16), self.xp.zeros((), np.int64), config.d_ff
@@ -205,9 +158,7 @@ class CudaOps(Ops):
         return out.sum(axis=1)
 
     def adamw(self, values: Array, gradient: Array, mean: Array, square: Array, step: AdamStep) -> None:
-        numbers = (step.gradient_scale, step.beta1, step.beta2, step.eps, 1 - step.rate * step.decay)
-        corrected = (step.rate / (1 - step.beta1**step.step), 1 / (1 - step.beta2**step.step))
-        arguments = (values, gradient, mean, square, len(values), *map(float, numbers + corrected))
+        arguments = (values, gradient, mean, square, len(values), *self._adam_numbers(step))
         self._run("train_updates.adamw", self._blocks_for(len(values)), *arguments)
 
     def nesterov(self, gradient: Array, momentum: Array, step: AdamStep) -> None:

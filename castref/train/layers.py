@@ -15,14 +15,26 @@ class AttentionPass(NamedTuple):
     normed: Array  # (N, D)
     inner: Any
     mixed: Array  # (N, heads * head_dim)
+    raw_heads: list[Array]  # queries and keys before their norms, if they have any: (N * heads, head_dim)
+
+
+def _normed_heads(config: ModelConfig) -> list[tuple[str, slice]]:
+    return list(zip(("query_norm", "key_norm"), config.qkv_rows, strict=False)) if config.qk_norm else []
 
 
 def attention_forward(
-    ops: Ops, config: ModelConfig, w: Weights, x: Array, rotations: Array
+    ops: Ops, config: ModelConfig, w: Weights, x: Array, rotations: Array, window: int
 ) -> tuple[Array, AttentionPass]:
     normed = ops.rms_norm(x, w["attention_norm"], config.norm_eps)
-    mixed, inner = ops.attention(config, ops.matmul(normed, w["qkv"].T), rotations)
-    return ops.matmul(mixed, w["attention_out"].T, x.copy()), AttentionPass(x, normed, inner, mixed)
+    qkv, raw_heads = ops.matmul(normed, w["qkv"].T), []
+    if config.qkv_bias:
+        qkv += w["qkv_bias"]
+    for gain, columns in _normed_heads(config):
+        raw_heads.append(ops.copy(qkv[:, columns]).reshape(-1, config.head_dim))
+        qkv[:, columns] = ops.wide(ops.rms_norm(raw_heads[-1], w[gain], config.norm_eps)).reshape(len(x), -1)
+    mixed, inner = ops.attention(config, qkv, rotations, window)
+    y = x + w["attention_out_bias"] if config.attention_out_bias else ops.copy(x)
+    return ops.matmul(mixed, w["attention_out"].T, y), AttentionPass(x, normed, inner, mixed, raw_heads)
 
 
 def attention_backward(
@@ -32,6 +44,14 @@ def attention_backward(
     d_y = ops.operand(d_x)
     ops.matmul(d_y.T, saved.mixed, d_w["attention_out"])
     d_qkv = ops.attention_backward(config, ops.matmul(d_y, w["attention_out"]), saved.inner, rotations)
+    if config.attention_out_bias:
+        d_w["attention_out_bias"][...] += d_x.sum(axis=0)
+    for (gain, columns), raw in zip(_normed_heads(config), saved.raw_heads, strict=True):
+        d_heads, d_raw = ops.copy(ops.wide(d_qkv[:, columns])).reshape(raw.shape), ops.xp.zeros_like(raw)
+        ops.rms_norm_backward(d_heads, raw, w[gain], config.norm_eps, d_w[gain], d_raw)
+        d_qkv[:, columns] = ops.operand(d_raw).reshape(len(d_x), -1)
+    if config.qkv_bias:
+        d_w["qkv_bias"][...] += ops.wide(d_qkv).sum(axis=0)
     ops.matmul(d_qkv.T, saved.normed, d_w["qkv"])
     d_normed = ops.matmul(d_qkv, w["qkv"])
     ops.rms_norm_backward(d_normed, saved.x, w["attention_norm"], config.norm_eps, d_w["attention_norm"], d_x)
@@ -63,7 +83,7 @@ def feed_forward(
             g[:, start : start + config.d_model] += ops.wide(normed[:, : config.d_ff - start])
     u, threshold = ops.matmul(normed, w["up"].T), threshold_for(g)
     hidden, dead = ops.gate(config, g, u, threshold)
-    return ops.matmul(hidden, w["down"], x.copy()), FeedForwardPass(x, normed, latent, g, u, threshold, hidden, dead)
+    return ops.matmul(hidden, w["down"], ops.copy(x)), FeedForwardPass(x, normed, latent, g, u, threshold, hidden, dead)
 
 
 def feed_forward_backward(

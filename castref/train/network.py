@@ -29,7 +29,7 @@ class Network:
 
     def rotations(self, length: int) -> Array:
         if length not in self._rotations:
-            table = rope.rotations(rope.frequencies(self.config), np.arange(length))
+            table = rope.rotations(rope.frequencies(self.config), np.arange(length), self.config.rope_gain)
             self._rotations[length] = self.ops.xp.asarray(table, self.ops.dtype)
         return self._rotations[length]
 
@@ -50,7 +50,9 @@ class Network:
         self, layer: int, x: Array, length: int, threshold_for: Callable[[Array], Array]
     ) -> tuple[Array, layers.AttentionPass, layers.FeedForwardPass]:
         w = self.parameters.layers[layer]
-        x, attention = layers.attention_forward(self.ops, self.config, w, x, self.rotations(length))
+        x, attention = layers.attention_forward(
+            self.ops, self.config, w, x, self.rotations(length), self.config.window(layer)
+        )
         x, ffn = layers.feed_forward(self.ops, self.config, w, x, threshold_for)
         return x, attention, ffn
 

@@ -43,6 +43,12 @@ class Ops:
     def to_host(self, array: Array) -> np.ndarray:
         return array if isinstance(array, np.ndarray) else array.get()
 
+    def release(self) -> None:
+        """Give back any memory that is only kept for the next pass."""
+
+    def copy(self, x: Array) -> Array:
+        return x.copy()
+
     def operand(self, x: Array, out: Array | None = None) -> Array:
         """``x`` in the type that `matmul` takes. If that needs a copy, it may go to ``out``."""
         if out is not None:
@@ -78,13 +84,17 @@ class Ops:
         d_gain += (d_y * unit).sum(axis=0)
         d_x += scale * (d_unit - unit * (d_unit * unit).mean(axis=1, keepdims=True))
 
-    def attention(self, config: ModelConfig, qkv: Array, rotations: Array) -> tuple[Array, Any]:
-        """Causal attention within each sequence of ``len(rotations)`` tokens. Also returns what backward needs."""
+    def attention(self, config: ModelConfig, qkv: Array, rotations: Array, window: int) -> tuple[Array, Any]:
+        """Causal attention within each sequence of ``len(rotations)`` tokens, over the last ``window`` of them.
+
+        Also returns what backward needs.
+        """
         length, scale = len(rotations), 1 / math.sqrt(config.head_dim)
-        q, k, v = _split_heads(config, qkv, length)
+        q, k, v = (_heads(config, qkv[:, columns], length) for columns in config.qkv_rows)
         q, k, v = _rotate(q, rotations, 1) * scale, _rotate(k, rotations, 1), v.copy()
         weights = q @ k.swapaxes(-1, -2)  # (B, KV heads, group, T, T)
-        weights += self.xp.triu(self.xp.full((length, length), -np.inf, self.dtype), 1)
+        hidden = self.xp.full((length, length), -np.inf, self.dtype)
+        weights += self.xp.triu(hidden, 1) + self.xp.tril(hidden, -window)
         weights -= weights.max(axis=-1, keepdims=True)
         np.exp(weights, out=weights)
         weights /= weights.sum(axis=-1, keepdims=True)
@@ -203,11 +213,6 @@ def _softmax(logits: Array) -> tuple[Array, Array]:
 def _heads(config: ModelConfig, x: Array, length: int) -> Array:
     """(N, heads * head_dim) as (B, KV heads, heads to each, T, head_dim)."""
     return x.reshape(len(x) // length, length, config.n_kv_heads, -1, config.head_dim).transpose(0, 2, 3, 1, 4)
-
-
-def _split_heads(config: ModelConfig, qkv: Array, length: int) -> list[Array]:
-    edges = [config.n_heads * config.head_dim, (config.n_heads + config.n_kv_heads) * config.head_dim]
-    return [_heads(config, part, length) for part in np.split(qkv, edges, axis=1)]
 
 
 def _join_heads(x: Array) -> Array:

@@ -15,8 +15,8 @@ from castref_engine.errors import CastrefError
 
 DEFAULT_TOKENS = {"cpu": 131_072, "cuda": 4_194_304}
 LENGTH = 256
-_STEP_TOKENS = 2048
-_MICRO_TOKENS = {"cpu": 1024, "cuda": 2048}
+_STEP_TOKENS = 2048  # up to a budget of four million
+_MICRO_TOKENS = {"cpu": 1024, "cuda": 8192}
 _MARGIN = 1.15  # for temporaries and the allocator
 
 
@@ -48,7 +48,9 @@ def memory_bytes(config: ModelConfig, recipe: Recipe, plan: Plan, ops: Ops, quan
 
 
 def make_plan(tokens: int, length: int, sparsity: float, device: str) -> Plan:
-    windows = max(1, min(_STEP_TOKENS, tokens or _STEP_TOKENS) // length)
+    """A step doubles as the budget grows fourfold: a long run has steps to spare, and a GPU is faster on large ones."""
+    step_tokens = _STEP_TOKENS << sum(tokens >= 4**power * 10**6 for power in range(1, 5))
+    windows = max(1, min(step_tokens, tokens or step_tokens) // length)
     micro_windows = min(windows, max(1, _MICRO_TOKENS[device] // length))
     return Plan(-(-tokens // (windows * length)), windows, length, micro_windows, 0.0, sparsity)
 
@@ -56,7 +58,10 @@ def make_plan(tokens: int, length: int, sparsity: float, device: str) -> Plan:
 def fit_memory(config: ModelConfig, recipe: Recipe, plan: Plan, ops: Ops, quantised: bool, beside: int) -> Plan:
     """The fastest way of running the plan that fits, with ``beside`` bytes taken by other things."""
     limit = ops.memory_limit()
-    for option in (plan, replace(plan, recompute=True), replace(plan, recompute=True, micro_windows=1)):
+    least = max(1, min(plan.micro_windows, _MICRO_TOKENS["cpu"] // plan.length))
+    halved = [plan.micro_windows >> shift for shift in range(4) if plan.micro_windows >> shift >= least]
+    options = [replace(plan, micro_windows=count) for count in halved]
+    for option in (*options, *(replace(plan, recompute=True, micro_windows=count) for count in (least, 1))):
         needed = memory_bytes(config, recipe, option, ops, quantised) + beside
         if limit is None or needed <= limit:
             return option
@@ -67,9 +72,9 @@ def fit_memory(config: ModelConfig, recipe: Recipe, plan: Plan, ops: Ops, quanti
     )
 
 
-def peak_rate(recipe: Recipe, student: Network, tokens: int) -> float:
+def peak_rate(recipe: Recipe, student: Network, steps: int) -> float:
     """In proportion to the weights' size, and lower for runs long enough not to need haste."""
-    return recipe.relative_rate * student.parameters.matrix_rms() * min(1.0, (1e6 / tokens) ** 0.3)
+    return recipe.relative_rate * student.parameters.matrix_rms() * min(1.0, (512 / steps) ** 0.3)
 
 
 def measure_pace(student: Network, teacher: Network | None, recipe: Recipe, plan: Plan) -> float:

@@ -31,14 +31,20 @@ def activation_codes(activation: str, up_activation: str | None) -> tuple[int, i
 class RopeScaling:
     """How rotary frequencies are stretched beyond the context that the model was first trained on."""
 
-    kind: str  # "linear" or "llama3"
+    kind: str  # "linear", "llama3" or "yarn"
     factor: float
-    original_context: int = 8192  # this and the two below are llama3's
+    original_context: int = 8192
+    # A pair that turns fewer times than the first in the original context is slowed by the whole factor, and one
+    # that turns more often than the second is left alone. YaRN calls them beta_slow and beta_fast.
     low_freq_factor: float = 1.0
     high_freq_factor: float = 4.0
+    attention_factor: float = 1.0  # multiplies queries and keys
+    truncate: bool = True  # whether YaRN's ramp starts and ends on whole pairs
 
     def __post_init__(self) -> None:
-        check_choice("RoPE type", self.kind, ("linear", "llama3"))
+        check_choice("RoPE type", self.kind, ("linear", "llama3", "yarn"))
+        check_number("attention_factor", self.attention_factor, 1e-3, 1e3)
+        check_choice("truncate", self.truncate, (True, False))
         check_number("the RoPE factor", self.factor, 1e-3)
         check_integer("RoPE's original context", self.original_context, 1, LIMITS["max_context"])
         check_number("low_freq_factor", self.low_freq_factor, 1e-3)
@@ -64,13 +70,22 @@ class ModelConfig:
     activation: str = "silu"
     up_activation: str | None = None
     gate_rank: int | None = None  # r of a LoPA gate; None is the standard gate
+    qkv_bias: bool = False
+    attention_out_bias: bool = False
+    qk_norm: bool = False  # an RMSNorm on each query and key head, before its rotation
+    windows: tuple[int | None, ...] | None = None  # for each layer, the latest positions that it sees; None is all
 
     def __post_init__(self) -> None:
         for name, limit in LIMITS.items():
             check_integer(name, getattr(self, name), 1, limit)
         check_number("norm_eps", self.norm_eps, 0, 1)
         check_number("rope_theta", self.rope_theta, 1, 1e30)
-        check_choice("tied_embeddings", self.tied_embeddings, (True, False))
+        for name in ("tied_embeddings", "qkv_bias", "attention_out_bias", "qk_norm"):
+            check_choice(name, getattr(self, name), (True, False))
+        if self.windows is not None and len(self.windows) != self.n_layers:
+            raise CastrefError(f"{self.n_layers} layers need as many windows; got {len(self.windows)}")
+        for window in self.windows or ():
+            check_integer("sliding_window", 1 if window is None else window, 1)
         check_choice("activation", self.activation, ACTIVATIONS)
         check_choice("up_activation", self.up_activation, (None, *ACTIVATIONS))
         if self.gate_rank is not None:
@@ -85,6 +100,20 @@ class ModelConfig:
         """The tensor that maps the last hidden state to logits."""
         return "embedding" if self.tied_embeddings else "head"
 
+    @property
+    def qkv_rows(self) -> tuple[slice, slice, slice]:
+        """Those of ``qkv`` that give the queries, the keys and the values."""
+        q, kv = self.n_heads * self.head_dim, self.n_kv_heads * self.head_dim
+        return slice(0, q), slice(q, q + kv), slice(q + kv, q + 2 * kv)
+
+    @property
+    def rope_gain(self) -> float:
+        return float(self.rope_scaling.attention_factor) if self.rope_scaling else 1.0
+
+    def window(self, layer: int) -> int:
+        """The positions that a token attends to in that layer, its own among them."""
+        return min((self.windows and self.windows[layer]) or LIMITS["max_context"], LIMITS["max_context"])
+
     def layer_shapes(self) -> dict[str, tuple[int, ...]]:
         """One layer's tensors. A unit's weights are one row of ``gate``, of ``up`` and of ``down``."""
         d_model, d_ff, rank = self.d_model, self.d_ff, self.gate_rank
@@ -94,6 +123,12 @@ class ModelConfig:
             "attention_out": (d_model, self.n_heads * self.head_dim),
             "ffn_norm": (d_model,),
         }
+        if self.qkv_bias:
+            shapes["qkv_bias"] = shapes["qkv"][:1]
+        if self.attention_out_bias:
+            shapes["attention_out_bias"] = (d_model,)
+        if self.qk_norm:
+            shapes |= {"query_norm": (self.head_dim,), "key_norm": (self.head_dim,)}
         if rank is None:
             shapes["gate"] = (d_ff, d_model)
         else:
@@ -113,6 +148,6 @@ class ModelConfig:
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "ModelConfig":
         """The inverse of `to_dict`. A missing or unknown key raises TypeError."""
-        scaling = values.get("rope_scaling")
-        values = {**values, "rope_scaling": None if scaling is None else RopeScaling(**scaling)}
-        return cls(**values)
+        nested: dict[str, Any] = {"rope_scaling": lambda fields: RopeScaling(**fields), "windows": tuple}
+        built = {key: build(values[key]) for key, build in nested.items() if values.get(key) is not None}
+        return cls(**values | built)

@@ -15,7 +15,7 @@ from castref_engine.interface import Decoder
 from castref_engine.kernels.attention import Attention, Heads, attend, rotate_and_store
 from castref_engine.kernels.matrix import MIX_WIDTH, mix_kernel
 from castref_engine.kernels.project import Input
-from castref_engine.kernels.records import Packed, Rows
+from castref_engine.kernels.records import Packed, Rows, padded
 from castref_engine.kernels.team import Step, Team
 from castref_engine.kernels.workspace import OUTPUTS, TOKENS, Workspace
 from castref_engine.kvcache import PAGE, PagedSequence
@@ -70,6 +70,11 @@ class CpuDecoder(Decoder[PagedSequence]):
             positions=np.zeros(self.chunk, np.int64),
             page_tables=np.zeros(self.chunk, np.int64),
             layer_offset=0,
+            window=0,
+            normalise=config.qk_norm,
+            query_gain=padded(None),
+            key_gain=padded(None),
+            eps=float(config.norm_eps),
             n_heads=config.n_heads,
             n_kv_heads=config.n_kv_heads,
             head_dim=config.head_dim,
@@ -92,12 +97,22 @@ class CpuDecoder(Decoder[PagedSequence]):
         for layer in range(config.n_layers):
             parts = {name: read(f"layers.{layer}.{name}") for name in config.layer_shapes()}
             ffn = FeedForwardWeights.read(config, parts.__getitem__)
-            attention = self._attention._replace(layer_offset=PAGE * self.cache_bytes // config.n_layers * layer)
+            attention = self._attention._replace(
+                layer_offset=PAGE * self.cache_bytes // config.n_layers * layer,
+                window=config.window(layer),
+                query_gain=padded(parts.get("query_norm")),
+                key_gain=padded(parts.get("key_norm")),
+            )
+            x, mixed, out_bias = (
+                normed(parts["attention_norm"]),
+                Input.of(attention.out),
+                parts.get("attention_out_bias"),
+            )
             steps += [
-                projection("qkv", space, normed(parts["attention_norm"]), parts["qkv"], attention.qkv),
+                projection("qkv", space, x, parts["qkv"], attention.qkv, bias=parts.get("qkv_bias")),
                 Step("attention", rotate_and_store, attention),
                 Step("attention", attend, attention),
-                projection("attention_out", space, Input.of(attention.out), parts["attention_out"], delta, residual),
+                projection("attention_out", space, mixed, parts["attention_out"], delta, residual, bias=out_bias),
                 *feed_forward_steps(space, ffn, normed(parts["ffn_norm"]), latent, residual),
             ]
             self.fixed_bytes += parts["qkv"].nbytes + parts["attention_out"].nbytes + ffn.gate_bytes
@@ -115,7 +130,8 @@ class CpuDecoder(Decoder[PagedSequence]):
             lengths[sequence] += 1
         tables = {sequence: sequence.page_table(length) for sequence, length in lengths.items()}
         attention.page_tables[:count] = [tables[sequence] for sequence in sequences]
-        attention.rotations.data[:count, : config.head_dim] = rope.rotations(self._rates, attention.positions[:count])
+        rotations = rope.rotations(self._rates, attention.positions[:count], config.rope_gain)
+        attention.rotations.data[:count, : config.head_dim] = rotations
         self._residual.data[:count, : config.d_model] = self._embedding.decode(tokens)
         self._space.counts[[TOKENS, OUTPUTS]] = count, outputs
 

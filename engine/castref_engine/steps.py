@@ -21,9 +21,18 @@ def describe(threads: int) -> str:
 
 
 def projection(
-    stage: str, space: Workspace, x: Input, matrix: Matrix, out: Rows, add_to: Rows | None = None, count: int = TOKENS
+    stage: str,
+    space: Workspace,
+    x: Input,
+    matrix: Matrix,
+    out: Rows,
+    add_to: Rows | None = None,
+    *,
+    bias: np.ndarray | None = None,
+    count: int = TOKENS,
 ) -> Step:
-    return Step(stage, project, Projection(space, x, Weights.of(matrix), out, add_to or out, add_to is not None, count))
+    weights = Weights.of(matrix), bias is not None, padded(bias)
+    return Step(stage, project, Projection(space, x, *weights, out, add_to or out, add_to is not None, count))
 
 
 def feed_forward_steps(space: Workspace, layer: FeedForwardWeights, x: Input, latent: Rows, add_to: Rows) -> list[Step]:

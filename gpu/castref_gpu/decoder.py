@@ -10,7 +10,6 @@ from castref_engine import rope
 from castref_engine.checkpoint.base import Checkpoint
 from castref_engine.checkpoint.castfile import stored_bytes
 from castref_engine.errors import CastrefError
-from castref_engine.feedforward import FeedForwardWeights
 from castref_engine.interface import Decoder
 from castref_engine.kvcache import PagedSequence
 from castref_engine.memory import round_up
@@ -19,7 +18,7 @@ from castref_gpu.feedforward import THREADS, FeedForwardLauncher, projection
 from castref_gpu.launch import BITS, Launch, address
 from castref_gpu.prefill import Prefill
 from castref_gpu.runtime import Runtime, cuda_runtime
-from castref_gpu.weights import DeviceFeedForward, DeviceLayer, DeviceMatrix, Input, buffer, upload_vector
+from castref_gpu.weights import DeviceLayer, DeviceMatrix, Input, buffer, upload_vector
 
 _PAGE = 128  # positions, as in attention.cu
 _REQUEST_WORDS = 7  # as in common.cuh
@@ -63,18 +62,12 @@ class CudaDecoder(Decoder[CudaSequence]):
         self._embedding = DeviceMatrix.upload(runtime, read("embedding"))
         self._head = self._embedding if config.tied_embeddings else DeviceMatrix.upload(runtime, read("head"))
         self._final_norm = upload_vector(runtime, read("final_norm"))
-        self._layers = []
-        for index in range(config.n_layers):
-            parts = {name: read(f"layers.{index}.{name}") for name in config.layer_shapes()}
-            self._layers.append(
-                DeviceLayer(
-                    upload_vector(runtime, parts["attention_norm"]),
-                    DeviceMatrix.upload(runtime, parts["qkv"]),
-                    DeviceMatrix.upload(runtime, parts["attention_out"]),
-                    upload_vector(runtime, parts["ffn_norm"]),
-                    DeviceFeedForward.upload(runtime, FeedForwardWeights.read(config, parts.__getitem__)),
-                )
+        self._layers = [
+            DeviceLayer.upload(
+                runtime, config, {name: read(f"layers.{index}.{name}") for name in config.layer_shapes()}
             )
+            for index in range(config.n_layers)
+        ]
         self.fixed_bytes = self._head.nbytes
         self.fixed_bytes += sum(
             each.qkv.nbytes + each.attention_out.nbytes + each.ffn.gate_bytes for each in self._layers
@@ -196,11 +189,13 @@ class CudaDecoder(Decoder[CudaSequence]):
         runtime, residual = self.runtime, self._residual
         launches = [self._begin(1)]
         for index, layer in enumerate(self._layers):
-            mixed = Input(self._mixed, None, layer.attention_out.size)
+            x, mixed = self._normed(residual, layer.attention_norm), Input(self._mixed, None, layer.attention_out.size)
             launches += [
-                projection(runtime, "qkv", self._normed(residual, layer.attention_norm), layer.qkv, self._qkv),
+                projection(runtime, "qkv", x, layer.qkv, self._qkv, layer.qkv_bias),
                 self._attention(index, 1, write=True, attend=True),
-                projection(runtime, "attention_out", mixed, layer.attention_out, residual, add=True),
+                projection(
+                    runtime, "attention_out", mixed, layer.attention_out, residual, layer.attention_out_bias, add=True
+                ),
                 *self._ffn.launches(layer.ffn, self._normed(residual, layer.ffn_norm), residual, dense),
             ]
         head = projection(runtime, "head", self._normed(residual, self._final_norm), self._head, self._logits)
@@ -223,11 +218,12 @@ class CudaDecoder(Decoder[CudaSequence]):
         runtime, config, prefill, residual = self.runtime, self.config, self._prefill, self._residual[:count]
         runtime.launch(self._begin(count))
         for index, layer in enumerate(self._layers):
-            prefill.project(prefill.prepare(self._normed(residual, layer.attention_norm)), layer.qkv, self._qkv[:count])
+            x = prefill.prepare(self._normed(residual, layer.attention_norm))
+            prefill.project(x, layer.qkv, self._qkv[:count], layer.qkv_bias)
             runtime.launch(self._attention(index, count, write=True, attend=False))
             runtime.launch(self._attention(index, count, write=False, attend=True))
             mixed = prefill.prepare(Input(self._mixed[:count], None, layer.attention_out.size))
-            prefill.project(mixed, layer.attention_out, residual, add=True)
+            prefill.project(mixed, layer.attention_out, residual, layer.attention_out_bias, add=True)
             prefill.feed_forward(layer.ffn, self._normed(residual, layer.ffn_norm), residual, self._ffn.counts)
         logits = runtime.xp.empty((outputs, config.vocab_size), np.float32)
         if outputs:
@@ -246,7 +242,7 @@ class CudaDecoder(Decoder[CudaSequence]):
             self._embedding.fields,
             self._residual,
         )
-        rotary = (self._rates, self._rotations, self.config.head_dim)
+        rotary = (self._rates, self._rotations, self.config.head_dim, self.config.rope_gain)
         threads = min(THREADS, self.runtime.max_threads)
         return Launch("begin.begin", self._embedding.bits, tokens, threads, (arguments, rotary), stage="embedding")
 
@@ -255,7 +251,9 @@ class CudaDecoder(Decoder[CudaSequence]):
         buffers = (self._qkv, self._qkv.shape[1], self._rotations, self._mixed, self._mixed.shape[1])
         heads = (config.n_heads, config.n_kv_heads, config.head_dim, self._width)
         offset = _PAGE * self.cache_bytes // config.n_layers * layer
-        arguments = (self._request, buffers, self._split_parts, self._arrived, heads, offset, splits, write, attend)
+        norms = (self._layers[layer].query_norm, self._layers[layer].key_norm, float(config.norm_eps))
+        options = (offset, config.window(layer), norms, splits, write, attend)
+        arguments = (self._request, buffers, self._split_parts, self._arrived, heads, options)
         shared = 4 * (self._width + 8 * threads)
         return Launch(
             "attention.attention",

@@ -36,7 +36,9 @@ def _early_rows(runtime: Runtime, matrix: DeviceMatrix, rows: int, wanted: int, 
     return early, 4 * floats + early * stride
 
 
-def projection(runtime: Runtime, stage: str, x: Input, matrix: DeviceMatrix, out: Array, add: bool = False) -> Launch:
+def projection(
+    runtime: Runtime, stage: str, x: Input, matrix: DeviceMatrix, out: Array, bias: Array = None, add: bool = False
+) -> Launch:
     blocks, rows = _blocks(runtime, matrix.rows)
     early, shared = _early_rows(
         runtime, matrix, rows, _EARLY_PROJECTION_BYTES, _staged_floats(matrix) + rows * _segments(matrix)
@@ -44,7 +46,7 @@ def projection(runtime: Runtime, stage: str, x: Input, matrix: DeviceMatrix, out
     warps = max(8, -(-rows // 4) * _segments(matrix))  # one for each tile; fewer leave room for the next launch
     threads = min(32 * warps, THREADS, runtime.max_threads)
     return Launch(
-        "project.project", matrix.bits, blocks, threads, (x, matrix.fields, out, add, rows, early), shared, stage
+        "project.project", matrix.bits, blocks, threads, (x, matrix.fields, bias, out, add, rows, early), shared, stage
     )
 
 

@@ -32,9 +32,11 @@ class Prefill:
         self._launch("prepare", len(out), (x, out.shape[1], out, exact))
         return out
 
-    def project(self, x: Array, matrix: DeviceMatrix, out: Array, add: bool = False) -> Array:
+    def project(self, x: Array, matrix: DeviceMatrix, out: Array, bias: Array = None, add: bool = False) -> Array:
         for rows, weights in self._widened(matrix):
             self._runtime.matmul(x[:, : matrix.size], weights.T, out[:, rows], add)
+        if bias is not None:
+            out += bias
         return out
 
     def feed_forward(self, layer: DeviceFeedForward, x: Input, add_to: Array, counts: Array) -> None:

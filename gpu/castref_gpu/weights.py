@@ -1,11 +1,11 @@
 """Weights on the device, laid out as the kernels read them."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from castref_engine.checkpoint.formats import GROUP, GroupedFormat, Matrix
-from castref_engine.config import activation_codes
+from castref_engine.config import ModelConfig, activation_codes
 from castref_engine.feedforward import FeedForwardWeights
 from castref_engine.memory import round_up
 from castref_gpu.launch import BITS, Array
@@ -43,8 +43,8 @@ class DeviceMatrix(NamedTuple):
         return self.data, self.data.shape[1], self.rows, self.columns
 
 
-def upload_vector(runtime: Runtime, vector: np.ndarray) -> Array:
-    return runtime.xp.array(np.pad(vector.astype(np.float32), (0, -len(vector) % GROUP)))
+def upload_vector(runtime: Runtime, vector: np.ndarray | None) -> Array:
+    return None if vector is None else runtime.xp.array(np.pad(vector.astype(np.float32), (0, -len(vector) % GROUP)))
 
 
 def buffer(runtime: Runtime, rows: int, columns: int, dtype: type = np.float32) -> Array:
@@ -82,7 +82,7 @@ class DeviceFeedForward(NamedTuple):
             upload_vector(runtime, layer.threshold),
             activation_codes(layer.activation, layer.up_activation),
             None if layer.gate_v is None else DeviceMatrix.upload(runtime, layer.gate_v),
-            None if layer.gate_gain is None else upload_vector(runtime, layer.gate_gain),
+            upload_vector(runtime, layer.gate_gain),
             layer.can_skip,
             layer.gate_bytes,
         )
@@ -94,3 +94,16 @@ class DeviceLayer(NamedTuple):
     attention_out: DeviceMatrix
     ffn_norm: Array
     ffn: DeviceFeedForward
+    qkv_bias: Array  # this and the rest may be None
+    attention_out_bias: Array
+    query_norm: Array
+    key_norm: Array
+
+    @classmethod
+    def upload(cls, runtime: Runtime, config: ModelConfig, parts: dict[str, Any]) -> "DeviceLayer":
+        """From tensors by their names in `ModelConfig.layer_shapes`."""
+        fields: dict[str, Any] = {name: DeviceMatrix.upload(runtime, parts[name]) for name in ("qkv", "attention_out")}
+        fields["ffn"] = DeviceFeedForward.upload(runtime, FeedForwardWeights.read(config, parts.__getitem__))
+        return cls(
+            **fields, **{name: upload_vector(runtime, parts.get(name)) for name in cls._fields if name not in fields}
+        )

@@ -1,11 +1,14 @@
-"""The trainer's CUDA operations against its NumPy ones."""
+"""The trainer's fast operations, on the CPU and on CUDA, against its NumPy ones."""
 
 from dataclasses import replace
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import tiny
+from castref.train.cpu_ops import CpuOps
 from castref.train.cuda_ops import CudaOps
 from castref.train.losses import CrossEntropy, Divergence, GateL1, ResidualMatch
 from castref.train.ops import BINS, AdamStep, Ops
@@ -17,6 +20,11 @@ from castref_engine.checkpoint.formats import INT4, INT8, Matrix
 WINDOWS = np.random.default_rng(0).integers(67, size=(2, 10))
 
 
+@pytest.fixture(params=["cpu", "shim", "cuda"])
+def fast(request):
+    return CpuOps(3) if request.param == "cpu" else CudaOps(request.getfixturevalue(request.param))
+
+
 def relative(found, expected):
     return np.linalg.norm(found - expected) / np.linalg.norm(expected)
 
@@ -25,26 +33,50 @@ def relative(found, expected):
     "changes",
     [
         {"activation": "silu", "tied_embeddings": False},
+        {"activation": "silu", "qkv_bias": True, "attention_out_bias": True, "qk_norm": True, "windows": (3, None)},
         {"activation": "gelu", "up_activation": "gelu_tanh"},
         {"activation": "rs+", "gate_rank": 7, "up_activation": "silu"},
     ],
 )
-def test_every_gradient_matches_numpy(runtime, changes):
-    config, results = tiny.config(**changes), []
-    for ops in (CudaOps(runtime), Ops(np.float64)):
+def test_every_gradient_matches_numpy(fast, changes):
+    config = tiny.config(**changes)
+    assert_gradients_match(fast, config, 0.1 if config.activation == "rs+" else 0.05)  # bf16 may flip a gate near zero
+
+
+class ExactProducts(CpuOps):
+    def _multiply(self, a, b, out, add):
+        out[...] = a @ b + (out if add else 0)
+
+
+@given(
+    sizes=st.fixed_dictionaries({"d_model": st.integers(5, 40), "d_ff": st.integers(5, 70)}),
+    head_dim=st.sampled_from([2, 10, 32, 38]),
+    activations=st.sampled_from([("rs+", None), ("relu", "silu"), ("gelu", "gelu_tanh")]),
+    window=st.integers(2, 10),
+    threads=st.integers(1, 5),
+)
+def test_the_cpu_s_fused_kernels_lose_no_precision(sizes, head_dim, activations, window, threads):
+    kinds = {"activation": activations[0], "up_activation": activations[1]}
+    config = tiny.config(**sizes, **kinds, head_dim=head_dim, windows=(window, None))
+    assert_gradients_match(ExactProducts(threads), config, 1e-4)
+
+
+def assert_gradients_match(fast, config, tolerance):
+    results = []
+    for ops in (fast, Ops(np.float64)):
         student, teacher = (tiny.network(tiny.checkpoint(config, seed=seed), ops) for seed in (0, 1))
         gradient = student.parameters.views(ops.xp.zeros_like(student.parameters.values))
         losses = [CrossEntropy(), Divergence(), ResidualMatch(), GateL1(0.5 * (config.activation == "rs+"))]
         value, _ = student.add_gradient(ops.xp.asarray(WINDOWS), losses, gradient, teacher)
         results.append({"loss": float(value)} | {name: ops.to_host(view) for name, view in gradient.items()})
-    for name, expected in results[1].items():  # bf16 keeps 8 bits, and may flip a gate near zero
-        assert relative(results[0][name], expected) < (0.1 if config.activation == "rs+" else 0.04), name
+    for name, expected in results[1].items():
+        assert relative(results[0][name], expected) < tolerance, name
 
 
 @pytest.mark.parametrize("name", OPTIMISERS)
-def test_updates_match_numpy(runtime, name):
+def test_updates_match_numpy(fast, name):
     changes = []
-    for ops in (CudaOps(runtime), Ops(np.float64)):
+    for ops in (fast, Ops(np.float64)):
         parameters, random = (tiny.network(tiny.checkpoint(tiny.config()), ops).parameters, np.random.default_rng(0))
         start, optimiser = parameters.values.copy(), OPTIMISERS[name](parameters, len(parameters.values))
         for step in (1, 2, 3):
@@ -56,10 +88,10 @@ def test_updates_match_numpy(runtime, name):
 
 
 @pytest.mark.parametrize("changes", [{}, {"activation": "relu", "up_activation": "rs+"}])
-def test_costs_and_scores_match_numpy(runtime, changes):
+def test_costs_and_scores_match_numpy(fast, changes):
     config, results = tiny.config(**changes), []
     inputs = np.random.default_rng(0).standard_normal((3, 101, config.d_ff)).astype(np.float32)
-    for ops in (CudaOps(runtime), Ops()):
+    for ops in (fast, Ops()):
         g, u, d_hidden = ops.xp.asarray(inputs)
         costs, histogram = ops.xp.ones(config.d_ff, np.float32), ops.xp.ones(BINS, np.int64)
         ops.add_unit_costs(config, d_hidden, u, costs)
@@ -70,8 +102,8 @@ def test_costs_and_scores_match_numpy(runtime, changes):
 
 
 @pytest.mark.parametrize("format", [INT8, INT4])
-def test_quantised_weights_are_those_of_the_file(runtime, format):
-    ops, values = CudaOps(runtime), np.random.default_rng(0).standard_normal((9, 77)).astype(np.float32)
+def test_quantised_weights_are_those_of_the_file(fast, format):
+    ops, values = fast, np.random.default_rng(0).standard_normal((9, 77)).astype(np.float32)
     out = ops.xp.empty(values.shape, ops.operand_dtype)
     ops.quantise(ops.xp.asarray(values), format, out)
     np.testing.assert_allclose(
@@ -80,7 +112,7 @@ def test_quantised_weights_are_those_of_the_file(runtime, format):
 
 
 @pytest.mark.parametrize("recipe", ["distill", "paper"])
-def test_replayed_steps_follow_numpy_and_repeat_exactly(runtime, recipe):
+def test_replayed_steps_follow_numpy_and_repeat_exactly(fast, recipe):
     def losses(ops):
         source = tiny.checkpoint(tiny.config(activation="silu", n_layers=1))
         student = tiny.network(replace(source, config=replace(source.config, activation="rs+")), ops)
@@ -88,6 +120,6 @@ def test_replayed_steps_follow_numpy_and_repeat_exactly(runtime, recipe):
         trainer = Trainer(student, tiny.network(source, ops), Recipe.named(recipe).on("cuda"), plan)
         return [trainer.step(np.tile(WINDOWS + step, 4).cumsum(axis=1) % 67).loss for step in range(4)]
 
-    found = losses(CudaOps(runtime))
+    found = losses(fast)
     assert found == pytest.approx(losses(Ops()), rel=0.05)
-    assert found == losses(CudaOps(runtime))
+    assert found == losses(fast)

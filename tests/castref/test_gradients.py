@@ -16,6 +16,7 @@ WINDOWS = np.random.default_rng(0).integers(67, size=(5, 8))
 MODELS = [
     *({"activation": name} for name in ffn.ACTIVATIONS),
     {"tied_embeddings": False, "n_kv_heads": 6},
+    {"qkv_bias": True, "attention_out_bias": True, "qk_norm": True, "windows": (3, None)},
     {"gate_rank": 5, "up_activation": "rs+"},
     {"gate_rank": 3, "up_activation": "gelu", "d_ff": 11},
 ]

@@ -7,13 +7,18 @@ import pytest
 from llvmlite import ir
 
 from castref_engine.config import ACTIVATIONS
-from castref_engine.kernels import bandwidth, elementwise, tiles  # noqa: F401  (they define the primitives)
+from castref_engine.kernels import bandwidth, elementwise, gemm, tiles, train_layers, train_updates  # noqa: F401
+from castref_engine.kernels.bulk import BULK_KERNELS
 from castref_engine.kernels.codecs import CODECS, FLOAT_CODECS
 from castref_engine.kernels.primitive import PRIMITIVES
 from castref_engine.kernels.simd import F32, I64
 from castref_engine.kernels.target import target_for
 
 CONSTANTS = {"format": CODECS, "name": ACTIVATIONS, "tokens": [1], "height": [6], "size": [64]}
+BULK_CONSTANTS = {"pack_left": ["rows", "columns"], "multiply": ["rows columns", "columns rows"]}
+BULK_CONSTANTS |= {"move_heads": ["split rotary"], "unit_costs": ["identity"], "count_scores": ["rs+"]}
+BULK_CONSTANTS |= {"gate": ["rs+ identity"], "gate_backward": ["gelu gelu_tanh"]}
+CONSTANTS["kernel"] = [f"{name} {rest}" for name in BULK_KERNELS for rest in BULK_CONSTANTS.get(name, [""])]
 
 
 def module_of_primitives(target):
@@ -22,6 +27,8 @@ def module_of_primitives(target):
         choices = {name: CONSTANTS[name] for name, kind in primitive.kinds.items() if kind in ("str", "int")}
         if primitive.emit.__name__ == "mix_tile":
             choices["format"] = FLOAT_CODECS
+        if primitive.emit.__name__ in ("pair_rows", "pair_factors") and not target.pair_dot:
+            continue
         for values in itertools.product(*choices.values()):
             variables = [name for name in primitive.kinds if name not in choices]
             kind = ir.FunctionType(ir.VoidType(), [F32 if name == "eps" else I64 for name in variables])
@@ -40,6 +47,7 @@ def module_of_primitives(target):
         ("arm64-apple-darwin", "+neon,+dotprod", ["fmla", "sdot"]),
         ("x86_64-pc-windows-msvc", "+avx2,+fma,+avxvnni", ["vfmadd", "vpdpbusd"]),
         ("x86_64-unknown-linux-gnu", "+avx512f,+avx512bw", ["zmm", "vpmaddubsw"]),
+        ("x86_64-unknown-linux-gnu", "+avx512f,+avx512bw,+avx512vnni,+avx512bf16", ["vpdpbusd", "vdpbf16ps"]),
     ],
 )
 def test_primitives_compile(triple, features, instructions):

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from castref_engine.checkpoint.base import Checkpoint, Tensor, TextAssets
-from castref_engine.checkpoint.families import read_config
 from castref_engine.checkpoint.formats import BF16, F32, Matrix, as_float32
+from castref_engine.checkpoint.hfconfig import read_config
 from castref_engine.checkpoint.tensorfile import TensorFile
 from castref_engine.config import ModelConfig
 from castref_engine.errors import CastrefError
@@ -22,7 +22,7 @@ def open_folder(folder: Path) -> Checkpoint:
         raise CastrefError(f"{folder} has no config.json, so it is not a Hugging Face model folder")
     stated = _read_json(folder / "config.json")
     try:
-        family, config = read_config(stated)
+        family, config, threshold = read_config(stated)
     except CastrefError as error:
         raise CastrefError(f"{folder / 'config.json'}: {error}") from None
     files = _open_weights(folder)
@@ -30,7 +30,7 @@ def open_folder(folder: Path) -> Checkpoint:
     expected = {
         theirs: shape
         for name in shapes
-        for theirs, shape in zip(family.their_names(name), _their_shapes(config, name, shapes[name]), strict=True)
+        for theirs, shape in zip(family.their_names(name), their_shapes(config, name, shapes[name]), strict=False)
     }
     _check_tensors(folder, files, expected)
     # f16 has values that bf16 lacks, so it widens to f32.
@@ -40,9 +40,9 @@ def open_folder(folder: Path) -> Checkpoint:
     def source(name: str) -> Tensor:
         parts = [files[theirs].read(theirs) for theirs in family.their_names(name)]
         if not parts:
-            return np.zeros(shapes[name], np.float32)
+            return np.full(shapes[name], threshold, np.float32)
         if len(shapes[name]) == 1:
-            return as_float32(parts[0])
+            return np.concatenate([as_float32(part) for part in parts])
         parts = [part if part.dtype == format.dtype else as_float32(part) for part in parts]
         values = parts[0] if len(parts) == 1 else np.concatenate(parts)
         return Matrix(format, np.ascontiguousarray(values.T if name.endswith(".down") else values), shapes[name][1])
@@ -50,12 +50,9 @@ def open_folder(folder: Path) -> Checkpoint:
     return Checkpoint(config, format, source, _read_text_assets(folder, stated))
 
 
-def _their_shapes(config: ModelConfig, name: str, shape: tuple[int, ...]) -> list[tuple[int, ...]]:
-    if name.endswith(".qkv"):
-        heads = (config.n_heads, config.n_kv_heads, config.n_kv_heads)
-        return [(count * config.head_dim, config.d_model) for count in heads]
-    if name.endswith(".threshold"):
-        return []
+def their_shapes(config: ModelConfig, name: str, shape: tuple[int, ...]) -> list[tuple[int, ...]]:
+    if name.endswith((".qkv", ".qkv_bias")):
+        return [(rows.stop - rows.start, *shape[1:]) for rows in config.qkv_rows]
     return [shape[::-1] if name.endswith(".down") else shape]
 
 

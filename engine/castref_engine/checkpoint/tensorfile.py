@@ -16,7 +16,7 @@ from safetensors import SafetensorError, safe_open
 from castref_engine.errors import CastrefError
 from castref_engine.memory import CACHE_LINE, aligned_zeros
 
-DTYPES = {
+DTYPES: dict[str, np.dtype] = {
     "F32": np.dtype(np.float32),
     "F16": np.dtype(np.float16),
     "BF16": np.dtype(np.uint16),  # NumPy has no bf16, so these are its bits

@@ -35,6 +35,11 @@ class Attention(NamedTuple):
     positions: np.ndarray  # (T,)
     page_tables: np.ndarray  # (T,) the address of each token's list of page addresses
     layer_offset: int  # bytes from a page's start to this layer's part
+    window: int  # the positions that a token sees, its own among them
+    normalise: bool  # whether query and key heads pass through an RMSNorm
+    query_gain: np.ndarray
+    key_gain: np.ndarray
+    eps: float
     n_heads: int
     n_kv_heads: int
     head_dim: int
@@ -61,6 +66,16 @@ def _store(address: int, element_bytes: int, line: int, column: int, value: np.f
         pointer_to(address, np.uint16)[line + place] = rounded
 
 
+@helper
+def _normalise(head: np.ndarray, gain: np.ndarray, size: int, eps: float) -> None:
+    squares = 0.0
+    for i in range(size):
+        squares += head[i] * head[i]
+    scale = np.float32(1 / np.sqrt(squares / size + eps))
+    for i in range(size):
+        head[i] *= scale * gain[i]
+
+
 def rotate_and_store(arguments: Packed, thread: int, threads: int) -> None:
     """Rotate queries and keys, scale the queries, and add each token's keys and values to its cache."""
     step = arguments[0]
@@ -74,6 +89,8 @@ def rotate_and_store(arguments: Packed, thread: int, threads: int) -> None:
         for member in range(group + 1):
             head = key if member == group else at(row(step.qkv, token), (kv_head * group + member) * size)
             scale = np.float32(1 if member == group else 1 / np.sqrt(size))
+            if step.normalise:
+                _normalise(head, step.key_gain if member == group else step.query_gain, size, step.eps)
             for i in range(half):
                 a, b = head[i], head[half + i]
                 head[i], head[half + i] = (a * cos[i] - b * sin[i]) * scale, (b * cos[i] + a * sin[i]) * scale
@@ -104,8 +121,8 @@ def _attend_group(step: Attention, own: Heads, token: int, kv_head: int, first_h
     for head in range(count):
         own.running[2 * head], own.running[2 * head + 1] = -np.inf, 0
         _clear(row(mixed, head), width)
-    pages = (length + PAGE - 1) // PAGE
-    for page in range(pages):
+    oldest, pages = max(length - step.window, 0), (length + PAGE - 1) // PAGE
+    for page in range(oldest // PAGE, pages):
         keys, filled = _keys_at(step, token, page, kv_head), min(PAGE, length - page * PAGE)
         values = keys + size * key_row
         # Each product prefetches what the next one reads.
@@ -117,6 +134,8 @@ def _attend_group(step: Attention, own: Heads, token: int, kv_head: int, first_h
             (queries, size, count, keys, key_row, size, PAGE, scores.data, scores.stride, values, filled * value_row),
         )
         for head in range(count):
+            for slot in range(oldest - page * PAGE):
+                row(scores, head)[slot] = -np.inf
             absorb_scores(PAGE, row(scores, head), filled, at(own.running, 2 * head), row(mixed, head), width)
         call(
             step.mix,

@@ -22,13 +22,15 @@ class Input(NamedTuple):
     @classmethod
     def of(cls, values: Rows, gain: np.ndarray | None = None, eps: float = 0.0) -> "Input":
         """With a gain, the values pass through an RMSNorm."""
-        return cls(values, gain is not None, padded(np.zeros(0) if gain is None else gain), float(eps))
+        return cls(values, gain is not None, padded(gain), float(eps))
 
 
 class Projection(NamedTuple):
     space: Workspace
     x: Input
     weights: Weights
+    biased: bool
+    bias: np.ndarray
     out: Rows
     residual: Rows  # `out` is added to this, if `add` is set
     add: bool
@@ -62,6 +64,9 @@ def project(arguments: Packed, thread: int, threads: int) -> None:
         result, residual = row(step.out, token), row(step.residual, token)
         for column in range(stop, (stop + 3) // 4 * 4):  # a norm may read this padding next
             result[column] = 0
+        if step.biased:
+            for column in range(start, stop):
+                result[column] += step.bias[column]
         if step.add:
             for column in range(start, stop):
                 residual[column] += result[column]

@@ -46,8 +46,9 @@ def share(count: int, thread: int, threads: int, multiple: int) -> tuple[int, in
     return start, min(stop, count)
 
 
-def padded(vector: np.ndarray) -> np.ndarray:
-    """A float32 copy that vector loops may read past the end of."""
+def padded(vector: np.ndarray | None) -> np.ndarray:
+    """A float32 copy that vector loops may read past the end of. A record cannot hold None, so that becomes empty."""
+    vector = np.zeros(0) if vector is None else vector
     copy = Rows.zeros(1, len(vector)).data[0]
     copy[: len(vector)] = vector
     return copy

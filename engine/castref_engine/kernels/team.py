@@ -156,14 +156,21 @@ class Team:
 
     def run(self, program: Program, seconds: dict[str, float] | None = None) -> None:
         """Run every step on every thread. With ``seconds``, add each stage's time to it."""
-        if self._crew.process != os.getpid():
-            self._start()
-        flags, times = self._crew.flags, [time.perf_counter()]
+        times = [time.perf_counter()]
         clock = None if seconds is None else _Clock(lambda step: times.append(time.perf_counter()))
-        with self._busy:
-            flags[_PROGRAM], flags[_STEPS] = program.table.ctypes.data, len(program.table)
-            flags[_CLOCK] = 0 if clock is None else ctypes.cast(clock, ctypes.c_void_p).value
-            self._crew.serve(0)
+        self._run(program.table, ctypes.cast(clock or 0, ctypes.c_void_p).value or 0)
         if seconds is not None:
             for stage, spent in zip(program.stages, np.diff(times), strict=True):
                 seconds[stage] = seconds.get(stage, 0.0) + float(spent)
+
+    def run_one(self, kernel: int, arguments: bytes) -> None:
+        """Run the step whose function is at that address."""
+        self._run(np.array([[kernel, np.frombuffer(arguments, np.uint8).ctypes.data]], np.int64), 0)
+
+    def _run(self, table: np.ndarray, clock: int) -> None:
+        if self._crew.process != os.getpid():
+            self._start()
+        with self._busy:
+            flags = self._crew.flags
+            flags[_PROGRAM], flags[_STEPS], flags[_CLOCK] = table.ctypes.data, len(table), clock
+            self._crew.serve(0)

@@ -21,17 +21,36 @@ struct Attention {
     float* partials;  // (heads, splits, width + 2): mixed values, their largest score, their weights' sum
     u32* arrived;     // (heads,) splits that are done
     i64 n_heads, n_kv_heads, head_dim, width, layer_offset;
+    i64 window;                          // the positions that a token sees, its own among them
+    const float *query_gain, *key_gain;  // of the heads' RMSNorm, or null
+    double eps;
     i64 splits;         // more than one only for a single token
     i64 write, attend;  // several tokens need a launch for each, since they read each other's keys
 };
 
-INLINE float rotated(const float* head, const float* rotation, int half, int i) {
-    int pair = i < half ? i : i - half;
-    return head[i] * rotation[pair] + (i < half ? -head[i + half] : head[pair]) * rotation[half + pair];
-}
+// A query or key head, after its norm if it has one. Every warp finds the scale, which saves a barrier.
+struct Head {
+    const float *values, *gain;
+    int half;
+    float scale = 1;
 
-// The scores of a page's first `filled` keys. Eight lanes share a key, and so read 128 bytes together.
-INLINE void score_page(const char* keys, int vectors, int filled, const float* query, float* scores) {
+    INLINE Head(const float* values, const float* gain, int size, float eps)
+        : values(values), gain(gain), half(size / 2) {
+        if (!gain) return;
+        float squares = 0;
+        for (int i = LANE; i < size; i += 32) squares += values[i] * values[i];
+        scale = 1 / sqrtf(warp_reduce(squares, Sum()) / size + eps);
+    }
+    INLINE float at(int i) const { return gain ? values[i] * scale * gain[i] : values[i]; }
+    INLINE float rotated(const float* rotation, int i) const {
+        int pair = i < half ? i : i - half;
+        return at(i) * rotation[pair] + (i < half ? -at(i + half) : at(pair)) * rotation[half + pair];
+    }
+};
+
+// The scores of a page's first `filled` keys, of which the first `unseen` are outside the window.
+// Eight lanes share a key, and so read 128 bytes together.
+INLINE void score_page(const char* keys, int vectors, int unseen, int filled, const float* query, float* scores) {
     constexpr int IN_FLIGHT = 4;
     int groups = blockDim.x / 8;
     for (int first = 0; first < filled; first += IN_FLIGHT * groups) {
@@ -51,7 +70,8 @@ INLINE void score_page(const char* keys, int vectors, int filled, const float* q
 #pragma unroll
         for (int k = 0; k < IN_FLIGHT; k++) {
             for (int distance = 4; distance; distance >>= 1) sums[k] += __shfl_xor_sync(ALL_LANES, sums[k], distance);
-            if (threadIdx.x % 8 == 0 && slot + k * groups < filled) scores[slot + k * groups] = sums[k];
+            int own = slot + k * groups;
+            if (threadIdx.x % 8 == 0 && own < filled) scores[own] = own < unseen ? MINUS_INFINITY : sums[k];
         }
     }
 }
@@ -90,19 +110,21 @@ KERNEL(256, 4) attention(Attention p) {
     await_previous();
 
     int spread = p.request->spread, position = p.request->position + (spread ? 0 : token), pages = position / PAGE + 1;
-    int run = (pages - 1) / int(p.splits) + 1, active = (pages - 1) / run + 1;
+    int oldest = max(position + 1 - int(p.window), 0), later_pages = pages - 1 - oldest / PAGE;
+    int run = later_pages / int(p.splits) + 1, active = later_pages / run + 1, first = oldest / PAGE + split * run;
     if (split >= active) return;
     char* const* table = p.request->pages + token * spread;
     if (p.attend && WARP < 2)
-        prefetch(table[split * run] + offset + WARP * half_bytes,
-                 min(PAGE, position + 1 - split * run * PAGE) * vectors * 16);
+        prefetch(table[first] + offset + WARP * half_bytes, min(PAGE, position + 1 - first * PAGE) * vectors * 16);
     const float *qkv = p.qkv + token * p.qkv_stride, *rotation = p.rotations + token * size;
-    FOR_THREADS(i, width) query[i] = i < size ? rotated(qkv + head * size, rotation, size / 2, i) / sqrtf(size) : 0;
+    Head asking(qkv + head * size, p.query_gain, size, p.eps);
+    FOR_THREADS(i, width) query[i] = i < size ? asking.rotated(rotation, i) / sqrtf(size) : 0;
     if (p.write && split == active - 1) {
         // The heads of a group all write the same bits, so that none has to wait for another.
         Element* key = (Element*)(table[pages - 1] + offset) + position % PAGE * width;
+        Head offered(qkv + (heads + kv_head) * size, p.key_gain, size, p.eps);
         FOR_THREADS(i, size) {
-            store(key + i, rotated(qkv + (heads + kv_head) * size, rotation, size / 2, i));
+            store(key + i, offered.rotated(rotation, i));
             store(key + PAGE * width + i, qkv[(heads + p.n_kv_heads + kv_head) * size + i]);
         }
     }
@@ -110,12 +132,12 @@ KERNEL(256, 4) attention(Attention p) {
 
     int groups = blockDim.x / vectors, group = threadIdx.x / vectors, vector = threadIdx.x % vectors;
     float largest = MINUS_INFINITY, total = 0, mixed[Vector::VALUES] = {};
-    for (int page = split * run, stop = min(pages, page + run); page < stop; page++) {
+    for (int page = first, stop = min(pages, page + run); page < stop; page++) {
         const char* keys = table[page] + offset;
         int filled = min(PAGE, position + 1 - page * PAGE);
         if (WARP == 0 && page + 1 < stop) prefetch(table[page + 1] + offset, 2 * half_bytes);
         __syncthreads();
-        score_page(keys, vectors, filled, query, scores);
+        score_page(keys, vectors, oldest - page * PAGE, filled, query, scores);
         __syncthreads();
         float before = largest, sum = 0;  // every warp does the softmax's sums, which saves barriers
         for (int slot = LANE; slot < filled; slot += 32) largest = fmaxf(largest, scores[slot]);

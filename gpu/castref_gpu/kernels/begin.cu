@@ -11,6 +11,7 @@ struct Begin {
     const float* rates;
     float* rotations;  // (T, head_dim)
     i64 head_dim;
+    double gain;  // of the rotations
 };
 
 KERNEL(512, 1) begin(Begin p) {
@@ -37,6 +38,6 @@ KERNEL(512, 1) begin(Begin p) {
         double angle = float(request.position + (request.spread ? 0 : blockIdx.x)) *
                        p.rates[i];  // rounded to float, as in training
         float* rotation = p.rotations + blockIdx.x * p.head_dim;
-        rotation[i] = cos(angle), rotation[p.head_dim / 2 + i] = sin(angle);
+        rotation[i] = p.gain * cos(angle), rotation[p.head_dim / 2 + i] = p.gain * sin(angle);
     }
 }

@@ -4,6 +4,7 @@
 struct Projection {
     Input x;
     Matrix weights;
+    const float* bias;  // or null
     float* out;
     INT add;
     INT block_rows, early_rows;  // see `Slice`
@@ -14,12 +15,13 @@ KERNEL(512, 2) project(Projection p) {
     Staged x(p.weights.columns, slice.end());
     release_next();
     slice.fetch_early(p.x);
-    await_previous();
     bool mine = threadIdx.x < slice.count;
+    float bias = mine && p.bias ? p.bias[slice.start + threadIdx.x] : 0;
+    await_previous();
     float* out = p.out + slice.start + threadIdx.x;
     float before = mine && p.add ? *out : 0;
     x.fill(p.x, p.weights.columns);
     slice.await_early();
     float scale = x.scale(p.x), product = block_dot<2>(slice, p.weights.columns, x, (float*)x.end());
-    if (mine) *out = before + product * scale;
+    if (mine) *out = before + bias + product * scale;
 }

@@ -65,25 +65,25 @@ KERNEL(256, 4) move_heads(MoveHeads p) {
     }
 }
 
-// A warp takes a row. Row r is the query at position r % length, and sees the keys up to its own.
+// A warp takes a row. Row r is the query at position r % length, and sees `window` keys up to its own.
 struct Softmax {
     const float* scores;  // or, backwards, the gradient for the weights
     bf16* weights;
     bf16* d_scores;
-    i64 rows, length;
+    i64 rows, length, window;
 };
 
 KERNEL(256, 4) causal_softmax(Softmax p) {
     for (i64 row = blockIdx.x * WARPS + WARP; row < p.rows; row += gridDim.x * WARPS) {
         const float* scores = p.scores + row * p.length;
-        int seen = u32(row) % u32(p.length) + 1;
+        int seen = u32(row) % u32(p.length) + 1, start = max(seen - int(p.window), 0);
         float largest = MINUS_INFINITY, total = 0;
-        for (int i = LANE; i < seen; i += 32) largest = fmaxf(largest, scores[i]);
+        for (int i = start + LANE; i < seen; i += 32) largest = fmaxf(largest, scores[i]);
         largest = warp_reduce(largest, Max());
-        for (int i = LANE; i < seen; i += 32) total += expf(scores[i] - largest);
+        for (int i = start + LANE; i < seen; i += 32) total += expf(scores[i] - largest);
         float scale = 1 / warp_reduce(total, Sum());
         for (int i = LANE; i < p.length; i += 32)
-            store(p.weights + row * p.length + i, i < seen ? expf(scores[i] - largest) * scale : 0);
+            store(p.weights + row * p.length + i, i >= start && i < seen ? expf(scores[i] - largest) * scale : 0);
     }
 }
 

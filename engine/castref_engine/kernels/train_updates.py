@@ -1,0 +1,129 @@
+"""Fused twins of the losses and the optimiser in castref.train.ops. Arrays are contiguous float32."""
+
+from __future__ import annotations
+
+import math
+
+from llvmlite import ir
+
+from castref_engine.kernels.bulk import Bulk, Number, Span, Worker, row_of, spans, total
+from castref_engine.kernels.functions import exp, lanes_maximum, sqrt
+from castref_engine.kernels.primitive import Address
+from castref_engine.kernels.simd import I32, Emitter, Value, Variable
+
+_F64, _RUN = ir.DoubleType(), 1 << 14
+
+
+def _exponentials(e: Emitter, logits: Value, size: Value, out: Value) -> tuple[Value, Value]:
+    """Write ``exp(logits - largest)``. Returns the largest logit and the sum."""
+    largest = Variable(e.constant(-math.inf))
+    for span in spans(e, size):
+        largest.value = largest.value.maximum(span.inside(span.get(logits), -math.inf))
+    top = lanes_maximum(e, largest.value)
+    return top, total(e, size, lambda span: span.put(out, exp(e, span.get(logits) - top)))
+
+
+def _store_all(e: Emitter, results: Value, row: Value, *values: Value) -> None:
+    for index, value in enumerate(values):
+        e.store(results + (row * len(values) + index) * 4, value.pick([0]))
+
+
+@Bulk
+def softmax(e: Emitter, worker: Worker, rows: Value, size: Value, logits: Address, out: Address, sums: Address) -> None:
+    """``sums`` gets each row's largest logit, and its sum of exponentials relative to that."""
+    with worker.items(e, rows) as row:
+        logits, out = row_of(row, size, logits, out)
+        top, weight = _exponentials(e, logits, size, out)
+        scale = e.constant(1.0) / weight
+        for span in spans(e, size):
+            span.put(out, span.get(out) * scale)
+        _store_all(e, sums, row, top, weight)
+
+
+@Bulk
+def divergence(
+    e: Emitter,
+    worker: Worker,
+    rows: Value,
+    size: Value,
+    logits: Address,
+    teacher: Address,
+    gradient: Address,
+    scratch_by_thread: Address,
+    results: Address,
+) -> None:
+    """A row's divergence is its first result plus the logarithm of its second."""
+    (theirs,) = row_of(worker.thread, size, scratch_by_thread)
+    with worker.items(e, rows) as row:
+        logits, teacher, gradient = row_of(row, size, logits, teacher, gradient)
+        our_top, our_weight = _exponentials(e, logits, size, gradient)
+        their_top, their_weight = _exponentials(e, teacher, size, theirs)
+        our_scale, their_scale = e.constant(1.0) / our_weight, e.constant(1.0) / their_weight
+
+        def term(span: Span) -> Value:
+            probability = span.get(theirs) * their_scale
+            span.put(gradient, span.get(gradient) * our_scale - probability)
+            return probability * (span.get(teacher) - their_top - (span.get(logits) - our_top))
+
+        _store_all(e, results, row, total(e, size, term), our_weight * their_scale)
+
+
+@Bulk
+def relative_error(
+    e: Emitter,
+    worker: Worker,
+    rows: Value,
+    size: Value,
+    x: Address,
+    target: Address,
+    weight: Number,
+    gradient: Address,
+    values: Address,
+) -> None:
+    with worker.items(e, rows) as row:
+        x, target, gradient = row_of(row, size, x, target, gradient)
+        scale = weight / (total(e, size, lambda span: span.get(target) * span.get(target)) + 1e-12)
+
+        def term(span: Span) -> Value:
+            error = span.get(x) - span.get(target)
+            return span.put(gradient, error * scale * 2.0) * error * 0.5
+
+        _store_all(e, values, row, total(e, size, term))
+
+
+@Bulk
+def adamw(
+    e: Emitter,
+    worker: Worker,
+    count: Value,
+    values: Address,
+    gradient: Address,
+    mean: Address,
+    square: Address,
+    scale: Number,
+    beta1: Number,
+    beta2: Number,
+    eps: Number,
+    kept: Number,
+    rate: Number,
+    correction: Number,
+) -> None:
+    """``rate`` has the mean's bias correction in it, and ``correction`` is the square's."""
+    stop, start = worker.share(count)
+    values, gradient, mean, square = (array + start * 4 for array in (values, gradient, mean, square))
+    for span in spans(e, stop - start):
+        g = span.get(gradient) * scale
+        m = span.put(mean, e.fma(beta1, span.get(mean) - g, g))
+        v = span.put(square, e.fma(beta2, span.get(square) - g * g, g * g))
+        span.put(values, span.get(values) * kept - rate * m / (sqrt(e, v * correction) + eps))
+
+
+@Bulk
+def square_sums(e: Emitter, worker: Worker, rows: Value, size: Value, x: Address, stride: Value, sums: Address) -> None:
+    """``sums`` is float64, (threads, rows). Runs are short enough for their own sums in float32."""
+    stop, start = worker.share(size)
+    with e.loop(rows) as row, e.loop(stop, _RUN, start) as first:
+        run, place = x + row * stride + first * 4, sums + (worker.thread * rows + row) * 8
+        part = total(e, (stop - first).minimum(e.integer(_RUN)), lambda span: span.get(run) * span.get(run))
+        wide = e.builder.fpext(e.builder.extract_element(part.raw, I32(0)), _F64)
+        e.store(place, Value(e.builder, e.builder.fadd(e.load_scalar(place, _F64).raw, wide)))

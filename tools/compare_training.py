@@ -1,0 +1,82 @@
+"""Times a `distill` step on the CPU in turn with the same step in eager PyTorch, all of it in bf16.
+
+python tools/compare_training.py --model HuggingFaceTB/SmolLM2-135M
+"""
+
+import argparse
+import json
+import time
+from dataclasses import replace
+from statistics import median
+
+import numpy as np
+import torch
+from torch.nn import functional
+from transformers import AutoModelForCausalLM
+
+from castref.devices import open_ops
+from castref.train.network import Network
+from castref.train.parameters import Parameters
+from castref.train.planning import LENGTH, make_plan
+from castref.train.recipes import Recipe
+from castref.train.trainer import Plan, Trainer
+from castref_engine.checkpoint.sources import open_checkpoint
+
+
+class Gate(torch.nn.Module):
+    """With a fixed threshold, which spares PyTorch the search for one."""
+
+    def forward(self, g: torch.Tensor) -> torch.Tensor:
+        return functional.silu(g) * (g > 0.5)
+
+
+def torch_step(model: str, plan: Plan):
+    student, teacher = (AutoModelForCausalLM.from_pretrained(model, dtype=torch.bfloat16) for _ in range(2))
+    for layer in student.model.layers:
+        layer.mlp.act_fn = Gate()
+    student.model.embed_tokens.requires_grad_(False)
+    student.lm_head.requires_grad_(False)
+    optimiser = torch.optim.AdamW([p for p in student.parameters() if p.requires_grad], plan.rate, fused=True)
+
+    def step(windows: np.ndarray) -> None:
+        optimiser.zero_grad()
+        for tokens in torch.tensor(windows[:, :-1]).split(plan.micro_windows):
+            with torch.no_grad():
+                theirs = teacher(tokens, output_hidden_states=True, use_cache=False)
+            ours = student(tokens, output_hidden_states=True, use_cache=False)
+            logs = (result.logits.flatten(0, 1).log_softmax(1) for result in (ours, theirs))
+            pairs = zip(ours.hidden_states[1:], theirs.hidden_states[1:], strict=True)
+            errors = torch.stack([((x - y).square().sum(2) / y.square().sum(2)).mean() for x, y in pairs])
+            (functional.kl_div(*logs, reduction="batchmean", log_target=True) + 20 * errors.mean()).backward()
+        torch.nn.utils.clip_grad_norm_(student.parameters(), 1.0)
+        optimiser.step()
+
+    return step
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", required=True)
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+    torch.set_num_threads(arguments.threads)
+    source, ops = open_checkpoint(arguments.model), open_ops("cpu", arguments.threads)
+    configs = replace(source.config, activation="rs+"), source.config
+    student, teacher = (Network(Parameters(ops, config, source.read_float)) for config in configs)
+    plan = replace(make_plan(131_072, LENGTH, 0.9, "cpu"), rate=1e-4)
+    steps = Trainer(student, teacher, Recipe.named("distill"), plan).step, torch_step(arguments.model, plan)
+    rates, random = [], np.random.default_rng(0)
+    for _ in range(1 + arguments.rounds):  # the first warms up
+        windows = random.integers(source.config.vocab_size, size=(plan.windows, plan.length + 1))
+        rates.append([])
+        for step in steps:
+            started = time.perf_counter()
+            step(windows)
+            rates[-1].append(plan.step_tokens / (time.perf_counter() - started))
+    ours, theirs = map(median, zip(*rates[1:], strict=True))
+    print(json.dumps({"castref_tokens_per_s": ours, "torch_tokens_per_s": theirs, "ratio": ours / theirs}))
+
+
+if __name__ == "__main__":
+    main()
