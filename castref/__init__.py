@@ -4,13 +4,28 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
-__all__ = ["CastrefError", "CastrefWarning", "Model", "Recipe", "cast", "convert", "evaluate", "load"]
+__all__ = [
+    "CastrefError",
+    "CastrefWarning",
+    "Model",
+    "Recipe",
+    "cast",
+    "convert",
+    "evaluate",
+    "export",
+    "inspect",
+    "load",
+    "pretrain",
+]
 
 if TYPE_CHECKING:
+    from castref.analysis.inspection import inspect
     from castref.analysis.nll import evaluate
     from castref.conversion import convert
+    from castref.interop.export import export
     from castref.model import Model, load
     from castref.train.casting import cast
+    from castref.train.pretraining import pretrain
     from castref.train.recipes import Recipe
     from castref_engine.errors import CastrefError, CastrefWarning
 
@@ -23,7 +38,10 @@ _HOMES = {
     "cast": "castref.train.casting",
     "convert": "castref.conversion",
     "evaluate": "castref.analysis.nll",
+    "export": "castref.interop.export",
+    "inspect": "castref.analysis.inspection",
     "load": "castref.model",
+    "pretrain": "castref.train.pretraining",
 }
 
 

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,9 +15,10 @@ from castref.text.tokenizer import Tokenizer
 from castref_engine.checkpoint.base import Checkpoint
 from castref_engine.checkpoint.sources import Source, open_checkpoint
 from castref_engine.errors import CastrefError, CastrefWarning
-from castref_engine.sampling import Sampling
 
 Prompt = str | Sequence[Mapping[str, str]]
+
+DEMO = Path(__file__).parent / "demo/demo.safetensors"
 
 
 def load(source: Source, device: str = "auto", threads: int | None = None, *, context: int | None = None) -> "Model":
@@ -44,13 +46,13 @@ class Model:
         self, checkpoint: Checkpoint, device: str = "auto", threads: int | None = None, context: int | None = None
     ) -> None:
         self.config, self.dtype, self.casting = checkpoint.config, checkpoint.format.name, checkpoint.casting
-        self._text, self.has_tokenizer = checkpoint.text, checkpoint.text.tokenizer is not None
+        self.checkpoint, self.has_tokenizer = checkpoint, checkpoint.text.tokenizer is not None
         self.decoder = open_decoder(checkpoint, device, threads, context)
         self.device = self.decoder.device
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer(self._text, self.config.vocab_size)
+        return Tokenizer(self.checkpoint.text, self.config.vocab_size)
 
     def logits(self, token_ids: ArrayLike, *, dense: bool = False) -> np.ndarray:
         """(T, vocab) float32: after each token, the scores of the next."""
@@ -87,21 +89,25 @@ class Model:
             ignore_eos: go on past the model's end tokens.
             dense: read the dead units' weights too, for comparison.
         """
-        if isinstance(prompt, str) and not chat:
-            ids = self.tokenizer.encode_prompt(prompt)
-        elif isinstance(prompt, Sequence):
-            ids = self.tokenizer.encode_chat(
-                [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-            )
-        else:
+        options = {"max_tokens": max_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p}
+        ids, sequence = self.encode(prompt, chat=chat), self.decoder.new_sequence(dense=dense)
+        return Generation(sequence, self.tokenizer, ids, seed=seed, stop=stop, ignore_eos=ignore_eos, **options)
+
+    def encode(self, prompt: Prompt, *, chat: bool = False) -> list[int]:
+        """The tokens of a prompt, as `stream` reads it."""
+        if not isinstance(prompt, Sequence):
             raise CastrefError(f"the prompt must be text or a list of messages; got {type(prompt).__name__}")
-        return Generation(
-            self.decoder.new_sequence(dense=dense),
-            self.tokenizer,
-            ids,
-            Sampling(temperature, top_k, top_p, self.tokenizer.size),
-            max_tokens=max_tokens,
-            seed=seed,
-            stop=[stop] if isinstance(stop, str) else list(stop or ()),
-            end_ids=frozenset() if ignore_eos else self.tokenizer.end_ids,
-        )
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        size = sum(len(str(message.get("content"))) for message in messages if isinstance(message, Mapping))
+        if size > self.max_characters:
+            raise CastrefError(
+                f"the prompt has {size:,} characters, far too many for the context of {self.decoder.context:,} tokens"
+            )
+        if isinstance(prompt, str) and not chat:
+            return self.tokenizer.encode_prompt(prompt)
+        return self.tokenizer.encode_chat(messages)
+
+    @property
+    def max_characters(self) -> int:
+        """A longer prompt is refused before it is tokenised, which would take long."""
+        return max(1 << 20, 32 * self.decoder.context)

@@ -73,7 +73,7 @@ def whole(arguments: argparse.Namespace) -> Iterator[dict]:
 def scaling(arguments: argparse.Namespace) -> Iterator[dict]:
     for threads in (1, 2, 4, 8, 16):
         yield bench_decode(
-            synthetic="1.7B", dtype="int8", threads=threads, prefill=16, context=16, steps=4, rounds=5, device="cpu"
+            synthetic="1.7B", dtype="int8", threads=threads, prefill=1, context=4, steps=2, rounds=3, device="cpu"
         )
 
 

@@ -11,7 +11,7 @@ from castref.progress import progress_bar
 from castref.text.corpus import Sources, corpus_files, read_pieces
 from castref.text.tokenizer import Tokenizer
 from castref_engine.checkpoint.sources import Source
-from castref_engine.errors import CastrefError, check_integer
+from castref_engine.errors import CastrefError, check_integer, check_number
 from castref_engine.interface import Decoder
 from castref_engine.sampling import broken_logits
 
@@ -26,6 +26,10 @@ def evaluate(
     context: int | None = None,
     max_tokens: int | None = None,
     dense: bool = False,
+    top_p: float | None = None,
+    top_p_site: str | None = None,
+    teal: float | None = None,
+    calibration_text: Sources | None = None,
     device: str = "auto",
     threads: int | None = None,
     progress: bool = False,
@@ -34,33 +38,54 @@ def evaluate(
 
     No special token is added, and each window's first token is not scored. Returns ``nll`` in nats a token,
     ``perplexity``, ``sparsity``, the ``tokens`` scored, ``context`` and ``device``.
+
+    ``top_p`` or ``teal`` scores a baseline that needs no training, and adds its ``flop_speedup``; see docs/lopa.md.
     """
     corpus_files(text)  # before the slow part
     if max_tokens is not None:
         check_integer("max_tokens", max_tokens, 2)
     if context is not None:
         check_integer("context", context, 2)
+    if (top_p_site and top_p is None) or (calibration_text and teal is None) or None not in (top_p, teal):
+        raise CastrefError("give either top_p, with its site, or teal, with its calibration text")
+    check_number("teal", teal or 0, 0, 1)
     if not isinstance(model, Model):
         model = load(model, device, threads, context=context)
-    context = context or min(DEFAULT_CONTEXT, model.decoder.context)
+    check_integer(
+        "context", context := context or min(DEFAULT_CONTEXT, model.decoder.context), 2, model.decoder.context
+    )
     windows = text_windows(model.tokenizer, text, context, max_tokens)
     total = None if max_tokens is None else -(-max_tokens // context)
     with progress_bar(progress, "scoring", iterable=windows, total=total, unit="window", delay=2, leave=False) as shown:
-        return score_windows(model.decoder, shown, dense=dense) | {"context": context, "device": model.device}
+        if top_p is None and teal is None:
+            return score_windows(model.decoder, shown, dense=dense) | {"context": context, "device": model.device}
+        from castref.analysis import baselines  # which needs the trainer
+
+        network = baselines.network_of(model)
+        if top_p is not None:
+            prune = baselines.top_p(top_p, top_p_site or "gate")
+        else:
+            prune = baselines.teal(
+                network, teal or 0, text_windows(model.tokenizer, calibration_text or text, context, None)
+            )
+        return baselines.score_pruned(network, shown, prune) | {"context": context, "device": model.device}
 
 
 def text_windows(tokenizer: Tokenizer, text: Sources, context: int, max_tokens: int | None) -> Iterator[np.ndarray]:
-    left, pending = max_tokens or math.inf, np.zeros(0, np.int64)
+    """One or more windows, each of two or more tokens."""
+    left, pending, seen = max_tokens or math.inf, np.zeros(0, np.int64), 0
     for piece in read_pieces(text, _PIECE):
         ids = tokenizer.encode_text([piece.text])[0]
         ids = ids[: int(min(left, len(ids)))]
-        left -= len(ids)
+        left, seen = left - len(ids), seen + len(ids)
         pending = np.concatenate([pending, np.array(ids, np.int64)])
         whole = len(pending) // context * context
         yield from pending[:whole].reshape(-1, context)
         pending = pending[whole:]
         if left == 0:
             break
+    if seen < 2:
+        raise CastrefError("the text has fewer than 2 tokens, so there is nothing to score")
     if len(pending) > 1:
         yield pending
 
@@ -79,7 +104,5 @@ def score_windows(decoder: Decoder, windows: Iterable[np.ndarray], *, dense: boo
             total += np.log(np.exp(logits, out=logits).sum(axis=1)).sum(dtype=np.float64)
         scored += len(window) - 1
         gates, dead_gates = gates + sequence.gates, dead_gates + sequence.dead_gates
-    if not scored:
-        raise CastrefError("the text has fewer than 2 tokens, so there is nothing to score")
     nll = float(total / scored)
     return {"nll": nll, "perplexity": math.exp(min(nll, 700)), "sparsity": dead_gates / gates, "tokens": scored}

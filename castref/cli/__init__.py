@@ -10,9 +10,10 @@ from importlib import import_module
 from typing import NoReturn
 
 from castref import __version__
+from castref.cli.common import report
 from castref_engine.errors import CastrefError, CastrefWarning
 
-COMMANDS = ("generate", "cast", "convert", "evaluate", "bench")
+COMMANDS = ("generate", "chat", "serve", "cast", "pretrain", "convert", "export", "evaluate", "inspect", "bench")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -43,7 +44,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("always", CastrefWarning)
-            warnings.showwarning = lambda message, *_, **__: _report("warning", message)
+            warnings.showwarning = lambda message, *_, **__: report("warning", message)
             arguments.run(arguments)
         sys.stdout.flush()
     except BrokenPipeError:
@@ -53,14 +54,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(file=sys.stderr)
         return 130
     except MemoryError as error:
-        _report("error", f"out of memory ({error}); use a smaller model, format or context")
+        report("error", f"out of memory ({error}); use a smaller model, format or context")
         return 1
     except (CastrefError, OSError) as error:
-        _report("error", error)
+        report("error", error)
         return 1
     return 0
-
-
-def _report(kind: str, message: object) -> None:
-    text = "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(message))  # one line, no control codes
-    print(f"castref: {kind}: {text}", file=sys.stderr)

@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from castref.cli.common import DTYPES, add_command, add_context, add_device, add_model, options, show
+from castref.cli.common import DTYPES, add_command, add_model, add_training, options, show
 
 
 def register(commands: Any) -> None:
@@ -25,20 +25,18 @@ def register(commands: Any) -> None:
     )
     parser.add_argument("--minutes", type=float, help="instead, as many tokens as fit in about this time")
     parser.add_argument("--recipe", choices=("distill", "paper", "swap", "relu", "dense"), help="default: distill")
-    parser.add_argument("--lr", type=float, help="the peak learning rate (default: follows the weights' size)")
     parser.add_argument("--l1", type=float, help="the first weight of the paper recipe's penalty (default: 0.001)")
     parser.add_argument(
         "--dtype",
         choices=DTYPES,
         help="the weight format to write; int8 and int4 are trained for (default: the source's)",
     )
-    parser.add_argument("--eval-text", help="text for the NLL before and after (default: held-out training text)")
+    parser.add_argument(
+        "--gate", choices=("standard", "lopa"), help="lopa fits a low-rank gate (default: the source's)"
+    )
+    parser.add_argument("--up-activation", help="add a second activation, such as rs+, which spares rows of down")
     parser.add_argument("--teacher", help="the original model (default: --model, or the one that it was cast from)")
-    parser.add_argument("--log", help="a file for one JSON line a step")
-    parser.add_argument("--seed", type=int, help="default: 0")
-    parser.add_argument("--resume", action="store_true", help="go on with the unfinished run for this --out")
-    add_device(parser)
-    add_context(parser, "256")
+    add_training(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -2,20 +2,29 @@
 
 import argparse
 import json
+import re
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
 DTYPES = ("f32", "bf16", "int8", "int4")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def add_command(
-    commands: Any, name: str, run: Callable[[argparse.Namespace], None], summary: str, example: str
+    commands: Any,
+    name: str,
+    run: Callable[[argparse.Namespace], None],
+    summary: str,
+    example: str,
+    has_result: bool = True,
 ) -> argparse.ArgumentParser:
     """Flags that are not given stay out of the namespace, so that the library's defaults are the only ones."""
     parser = commands.add_parser(
         name, help=summary, description=summary, epilog=f"example: {example}", argument_default=argparse.SUPPRESS
     )
-    parser.add_argument("--json", action="store_true", default=False, help="print the result as one JSON object")
+    if has_result:
+        parser.add_argument("--json", action="store_true", default=False, help="print the result as one JSON object")
     parser.set_defaults(run=run)
     return parser
 
@@ -33,6 +42,33 @@ def add_context(parser: argparse.ArgumentParser, default: str) -> None:
     parser.add_argument("--context", type=int, help=f"the most tokens that the model sees at once (default: {default})")
 
 
+def add_sampling(parser: argparse.ArgumentParser, max_tokens: int) -> None:
+    parser.add_argument("--max-tokens", type=int, help=f"default: {max_tokens}")
+    parser.add_argument("--temperature", type=float, help="0 is greedy (default: 0.7)")
+    parser.add_argument("--top-k", type=int, help="sample from this many tokens (default: all)")
+    parser.add_argument("--top-p", type=float, help="sample from this share of the probability (default: 1)")
+    parser.add_argument("--seed", type=int, help="default: a new one each time")
+    parser.add_argument("--stop", action="append", help="end before this string; may be repeated")
+
+
+def take_model(given: dict[str, Any]) -> Any:
+    """Load the model, and remove its flags from those given."""
+    from castref.model import load
+
+    return load(given.pop("model"), **{key: given.pop(key) for key in ("device", "threads", "context") if key in given})
+
+
+def add_training(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--rank", type=int, help="of a LoPA gate (default: an eighth of the model's width)")
+    parser.add_argument("--lr", type=float, help="the peak learning rate (default: follows the weights' size)")
+    parser.add_argument("--eval-text", help="text to report the NLL on (default: held-out training text)")
+    parser.add_argument("--log", help="a file for one JSON line a step")
+    parser.add_argument("--seed", type=int, help="default: 0")
+    parser.add_argument("--resume", action="store_true", help="go on with the unfinished run for this --out")
+    add_device(parser)
+    add_context(parser, "256")
+
+
 def options(arguments: argparse.Namespace) -> dict[str, Any]:
     """The flags that were given, as keywords for the library."""
     return {key: value for key, value in vars(arguments).items() if key not in ("run", "json")}
@@ -41,3 +77,16 @@ def options(arguments: argparse.Namespace) -> dict[str, Any]:
 def show(arguments: argparse.Namespace, result: Mapping[str, Any], text: str) -> None:
     """Print the result as JSON, or ``text`` with the result's values filled in."""
     print(json.dumps(result) if arguments.json else text.format_map(result))
+
+
+def show_piece(text: str) -> None:
+    """Print a model's text as it comes. A terminal would obey control codes, so it gets none."""
+    print(_CONTROL.sub("\ufffd", text) if sys.stdout.isatty() else text, end="", flush=True)
+
+
+def one_line(message: object) -> str:
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(message))
+
+
+def report(kind: str, message: object) -> None:
+    print(f"castref: {kind}: {one_line(message)}", file=sys.stderr)

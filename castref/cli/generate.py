@@ -2,53 +2,54 @@
 
 import argparse
 import json
-import re
 import sys
 from typing import Any
 
-from castref.cli.common import add_command, add_context, add_device, add_model, options
+from castref.cli import common
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_DEMO_NOTE = (
+    "this is the tiny demonstration model, which writes English and knows nothing; cast a real one with "
+    "`castref cast --model HuggingFaceTB/SmolLM2-135M --out cast.safetensors`, and name that with --model"
+)
 
 
 def register(commands: Any) -> None:
     example = "castref generate --model cast.safetensors --prompt 'The history of astronomy'"
-    parser = add_command(commands, "generate", run, "continue a prompt", example)
-    add_model(parser)
-    parser.add_argument("--prompt", help="default: none, so the model starts a text of its own")
+    parser = common.add_command(commands, "generate", run, "continue a prompt", example)
+    parser.add_argument(
+        "--model", help="a cast file, a Hugging Face folder or a hub id (default: a tiny demonstration)"
+    )
+    prompt = parser.add_mutually_exclusive_group()
+    prompt.add_argument("--prompt", help="default: none, so the model starts a text of its own")
+    prompt.add_argument("--prompt-file", metavar="FILE", help="instead, a text file, or - for standard input")
     parser.add_argument("--chat", action="store_true", help="send the prompt through the model's chat template")
-    parser.add_argument("--max-tokens", type=int, help="default: 128")
-    parser.add_argument("--temperature", type=float, help="0 is greedy (default: 0.7)")
-    parser.add_argument("--top-k", type=int, help="sample from this many tokens (default: all)")
-    parser.add_argument("--top-p", type=float, help="sample from this share of the probability (default: 1)")
-    parser.add_argument("--seed", type=int, help="default: a new one each time")
-    parser.add_argument("--stop", action="append", help="end before this string; may be repeated")
+    common.add_sampling(parser, 128)
     parser.add_argument("--ignore-eos", action="store_true", help="go on past the model's end tokens")
     parser.add_argument("--dense", action="store_true", help="read dead units' weights too, for comparison")
-    add_device(parser)
-    add_context(parser, "the model's limit")
+    common.add_device(parser)
+    common.add_context(parser, "the model's limit")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from castref.model import load
+    from castref.model import DEMO
 
-    given = options(arguments)
-    model = load(
-        given.pop("model"), **{key: given.pop(key) for key in ("device", "threads", "context") if key in given}
-    )
+    given = common.options(arguments)
+    if given.setdefault("model", DEMO) is DEMO:
+        common.report("note", _DEMO_NOTE)
+    model = common.take_model(given)
+    if "prompt_file" in given:
+        from castref.text.corpus import read_prompt
+
+        given["prompt"] = read_prompt(given.pop("prompt_file"), model.max_characters)
     generation = model.stream(**given)
     for piece in generation:
-        if not arguments.json:  # a terminal would obey control codes
-            print(_CONTROL.sub("\ufffd", piece) if sys.stdout.isatty() else piece, end="", flush=True)
+        if not arguments.json:
+            common.show_piece(piece)
     summary = generation.summary()
     print(json.dumps(summary) if arguments.json else "", flush=True)
-    rates = [
+    parts = [f"{len(generation.tokens)} tokens"]
+    parts += [
         f"{stage} {rate:.1f} tok/s" for stage in ("decode", "prefill") if (rate := summary[f"{stage}_tokens_per_s"])
     ]
-    sparsity = f"sparsity {summary['sparsity']:.3f}{' (not skipped)' if given.get('dense') else ''}"
-    print(
-        ", ".join(
-            [f"{len(generation.tokens)} tokens", *rates, sparsity, f"{model.dtype} on {model.decoder.description}"]
-        ),
-        file=sys.stderr,
-    )
+    parts.append(f"sparsity {summary['sparsity']:.3f}{' (not skipped)' if given.get('dense') else ''}")
+    print(*parts, f"{model.dtype} on {model.decoder.description}", sep=", ", file=sys.stderr)

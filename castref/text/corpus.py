@@ -7,8 +7,10 @@ import io
 import json
 import lzma
 import re
+import sys
 import zlib
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -21,6 +23,7 @@ MAX_LINE = 64 << 20  # characters of one JSONL record
 _OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".xz": lzma.open, ".bz2": bz2.open}
 _RECORDS = (".jsonl", ".ndjson")
 _TEXT = (".txt", ".md", *_RECORDS)  # what is taken from a folder
+_NOT_PROSE = (".csv", ".tsv", ".json", ".parquet", ".arrow", ".xlsx", ".docx", ".pdf", ".zip", ".tar", ".zst")
 _MARKS = [
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -49,6 +52,8 @@ def corpus_files(sources: Sources) -> list[Path]:
             found = sorted(file for file in shown if _kind(file) in _TEXT and file.is_file())
         if not found:
             raise CastrefError(f"{path} holds no {', '.join(_TEXT)} files, plain or compressed")
+        if (kind := _kind(path)) in _NOT_PROSE and path.is_file():
+            raise CastrefError(f'{path} is a {kind} file; save its text as .txt, or as .jsonl with a "text" key')
         files += found
     return files
 
@@ -67,6 +72,24 @@ def read_pieces(sources: Sources, size: int) -> Iterator[Piece]:
             raise CastrefError(f"cannot read {path}: {error}") from None
 
 
+def read_prompt(source: Source, limit: int) -> str:
+    """A text file of at most ``limit`` characters, or standard input for "-", less the line end that editors add."""
+    try:
+        with nullcontext(sys.stdin.buffer) if source == "-" else Path(source).expanduser().open("rb") as raw:
+            text = _decoded(raw).read(limit + 1)
+    except UnicodeError:
+        raise CastrefError(f"{source} is not UTF-8 or UTF-16 text; save it as UTF-8") from None
+    _check_text(source, text)
+    if len(text) > limit:
+        raise CastrefError(f"{source} has more than {limit:,} characters, which cannot fit the model's context")
+    return text.removesuffix("\n")
+
+
+def _check_text(source: Source, text: str) -> None:
+    if "\0" in text:
+        raise CastrefError(f"{source} holds NUL bytes, so it is binary or unmarked UTF-16; save it as UTF-8")
+
+
 def _kind(path: Path) -> str:
     return (Path(path.stem) if path.suffix.lower() in _OPENERS else path).suffix.lower()
 
@@ -80,7 +103,7 @@ def _records(path: Path, text: IO[str]) -> Iterator[IO[str]]:
     for number, line in enumerate(iter(lambda: text.readline(MAX_LINE + 1), ""), 1):
         if len(line) > MAX_LINE:
             raise CastrefError(f"{path} line {number} is longer than {MAX_LINE:,} characters")
-        if not line.strip():
+        if not (line := line.removeprefix("\ufeff")).strip():  # files that were joined keep their marks
             continue
         try:
             record = json.loads(line)
@@ -95,8 +118,7 @@ def _records(path: Path, text: IO[str]) -> Iterator[IO[str]]:
 def _cut(path: Path, document: IO[str], size: int) -> Iterator[Piece]:
     first, text = True, document.read(size)
     while text:
-        if "\0" in text:
-            raise CastrefError(f"{path} holds NUL bytes, so it is binary or unmarked UTF-16; save it as UTF-8")
+        _check_text(path, text)
         more = document.read(size)
         word = _LAST_WORD_END.match(text) if more else None
         end = word.end() if word else len(text)

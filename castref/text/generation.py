@@ -1,20 +1,20 @@
-"""The loop that generates text from a prompt."""
+"""Generates text from a prompt."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from castref.text.streaming import TextStream
 from castref.text.tokenizer import Tokenizer
+from castref_engine import interface
 from castref_engine.errors import CastrefError, check_integer
-from castref_engine.interface import Sequence
 from castref_engine.sampling import Sampling
 
 
-class Generation(Iterator[str]):
-    """Yields pieces of text. Its attributes describe what has been generated so far.
+class Completion:
+    """The text that follows one prompt, as its tokens are chosen. Whoever runs the decoder calls `add`.
 
     ``finish_reason`` becomes "stop" at an end token or a stop string, and "length" at ``max_tokens`` or when the
     context is full. ``tokens`` are the new ids, an end token included.
@@ -22,36 +22,69 @@ class Generation(Iterator[str]):
 
     def __init__(
         self,
-        sequence: Sequence,
         tokenizer: Tokenizer,
         prompt: list[int],
-        sampling: Sampling,
+        context: int,
         *,
-        max_tokens: int,
-        seed: int | None,
-        stop: list[str],
-        end_ids: frozenset[int],
+        max_tokens: int = 128,
+        temperature: float = 0.7,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        seed: int | None = None,
+        stop: str | Sequence[str] | None = None,
+        ignore_eos: bool = False,
     ) -> None:
         check_integer("max_tokens", max_tokens, 0)
-        check_integer("seed", seed or 0, 0)
-        if not all(isinstance(text, str) and text for text in stop):
-            raise CastrefError(f"stop strings must be text, and not empty; got {stop!r}")
-        if len(prompt) >= (context := sequence.decoder.context):
+        check_integer("seed", 0 if seed is None else seed, 0)
+        stops: list[Any] = [] if stop is None else list(stop) if isinstance(stop, list | tuple) else [stop]
+        if not all(isinstance(text, str) and text for text in stops):
+            raise CastrefError(f"stop strings must be text, and not empty; got {stop!r:.80}")
+        if len(prompt) >= context:
             raise CastrefError(
                 f"the prompt has {len(prompt):,} tokens, which leaves no room in the context of {context:,}"
             )
-        self.text = ""
+        self.prompt, self.sampling = prompt, Sampling(temperature, top_k, top_p, tokenizer.size)
+        self.draw = np.random.default_rng(seed).random  # one for each token
+        self.text, self.finish_reason = "", None if max_tokens else "length"
         self.tokens: list[int] = []
-        self.finish_reason: str | None = None
-        self._sequence, self._prompt = sequence, prompt
-        self._seconds = [0.0, 0.0]  # prefill, decode
-        tokens = self._sample(sampling, min(max_tokens, context - len(prompt)), np.random.default_rng(seed))
-        self._pieces = self._as_text(tokens, TextStream(tokenizer.decode, prompt, stop), end_ids)
+        self._limit, self._end_ids = min(max_tokens, context - len(prompt)), () if ignore_eos else tokenizer.end_ids
+        self._stream = TextStream(tokenizer.decode, prompt, stops)
 
-    def __next__(self) -> str:
-        piece = next(self._pieces)
+    def add(self, token: int) -> str:
+        """Returns the text that the token releases, which may be none."""
+        self.tokens.append(token)
+        ended, stream = token in self._end_ids, self._stream
+        piece = "" if ended else stream.add(token)
+        if ended or stream.stopped or len(self.tokens) == self._limit:
+            piece += stream.finish()
+            self.finish_reason = "stop" if ended or stream.stopped else "length"
         self.text += piece
         return piece
+
+
+class Generation(Completion, Iterator[str]):
+    """A completion that runs the decoder itself, and yields pieces of text.
+
+    The sequence may already hold a part of the prompt, short of its last token.
+    """
+
+    def __init__(self, sequence: interface.Sequence, tokenizer: Tokenizer, prompt: list[int], **options: Any) -> None:
+        super().__init__(tokenizer, prompt, sequence.decoder.context, **options)
+        self._sequence, self.cached_tokens = sequence, sequence.length
+        self._seconds = [0.0, 0.0]  # prefill, decode
+
+    def __next__(self) -> str:
+        sequence, decoder = self._sequence, self._sequence.decoder
+        while self.finish_reason is None:
+            started = time.perf_counter()
+            if self.tokens:
+                token = decoder.sample(sequence, self.tokens[-1], self.sampling, self.draw())
+            else:
+                token = self.sampling.choose(decoder.prefill(sequence, self.prompt[sequence.length :]), self.draw())
+            self._seconds[bool(self.tokens)] += time.perf_counter() - started
+            if piece := self.add(token):
+                return piece
+        raise StopIteration
 
     def summary(self) -> dict[str, Any]:
         """What `castref generate --json` prints. A rate is None if there was nothing to time."""
@@ -60,34 +93,14 @@ class Generation(Iterator[str]):
             "text": self.text,
             "tokens": self.tokens,
             "finish_reason": self.finish_reason,
-            "prompt_tokens": len(self._prompt),
+            "prompt_tokens": len(self.prompt),
             "sparsity": self._sequence.sparsity,
-            "prefill_tokens_per_s": len(self._prompt) / prefill if prefill else None,
+            "prefill_tokens_per_s": (len(self.prompt) - self.cached_tokens) / prefill if prefill else None,
             "decode_tokens_per_s": (len(self.tokens) - 1) / decode if decode else None,
             "device": self._sequence.decoder.device,
         }
 
-    def _sample(self, sampling: Sampling, count: int, random: np.random.Generator) -> Iterator[int]:
-        sequence, decoder = self._sequence, self._sequence.decoder
-        for index in range(count):
-            started = time.perf_counter()
-            if index == 0:
-                token = sampling.choose(decoder.prefill(sequence, self._prompt), random.random())
-            else:
-                token = decoder.sample(sequence, token, sampling, random.random())
-            self._seconds[index > 0] += time.perf_counter() - started
-            self.tokens.append(token)
-            yield token
 
-    def _as_text(self, tokens: Iterator[int], stream: TextStream, end_ids: frozenset[int]) -> Iterator[str]:
-        ended = False
-        for token in tokens:
-            ended = token in end_ids
-            if not ended and (piece := stream.add(token)):
-                yield piece
-            if ended or stream.stopped:
-                break
-        piece = stream.finish()
-        self.finish_reason = "stop" if ended or stream.stopped else "length"
-        if piece:
-            yield piece
+def shared_length(a: Sequence[int], b: Sequence[int]) -> int:
+    """Of the tokens that both start with."""
+    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))

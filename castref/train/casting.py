@@ -1,10 +1,8 @@
 """`cast`: retrain a model briefly so that most of its gates' outputs are exactly zero."""
 
-import sys
 import time
 import warnings
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,13 +10,13 @@ from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
 from castref import __version__
-from castref.analysis.nll import DEFAULT_CONTEXT, score_windows, text_windows
+from castref.analysis.nll import score_windows
 from castref.conversion import save
-from castref.devices import choose_device, open_ops
 from castref.model import Model
-from castref.text.corpus import Sources, corpus_files
-from castref.train import planning
+from castref.train import job, planning
 from castref.train.data import CorpusText, SampledText, Text, sampling_bytes
+from castref.train.gate_fit import fit_gates
+from castref.train.job import Job, TrainingOptions
 from castref.train.log import Log
 from castref.train.loop import train
 from castref.train.network import Network
@@ -31,52 +29,44 @@ from castref.train.trainer import Trainer
 from castref_engine.checkpoint.castfile import stored_bytes
 from castref_engine.checkpoint.formats import GroupedFormat, weight_format
 from castref_engine.checkpoint.sources import Source, locate, open_checkpoint, output_path
+from castref_engine.config import ModelConfig
 from castref_engine.errors import CastrefError, CastrefWarning, check_integer, check_number
 from castref_engine.host import usable_cores
 
 DEFAULT_SPARSITY = 0.9
-_HELD_OUT_TOKENS, _CALIBRATION_TOKENS = 8192, 4096
+_CALIBRATION_TOKENS, _FIT_TOKENS = 4096, 16_384
 _SPARSITY_SLACK = 0.015  # held-out text is usually within a point of the training text
 _ESTIMATED_STEPS = 16  # a shorter run is not worth a step to estimate its time
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class Options(TrainingOptions):
     """The keywords of `cast`. docs/casting.md describes them."""
 
-    data: Sources | None = None
     sparsity: float | None = None
-    tokens: int | None = None
     minutes: float | None = None
     recipe: str | Recipe = "distill"
-    lr: float | None = None
     l1: float | None = None
-    dtype: str | None = None
+    up_activation: str | None = None
     teacher: Source | None = None
-    eval_text: Sources | None = None
-    log: Source | None = None
-    seed: int = 0
-    resume: bool = False
-    context: int | None = None
-    device: str = "auto"
-    threads: int | None = None
-    progress: bool = False
 
     def __post_init__(self) -> None:
-        check_integer("seed", self.seed, 0)
-        for name, low, high in (("tokens", 0, 1 << 44), ("context", 2, 1 << 24)):
-            if getattr(self, name) is not None:
-                check_integer(name, getattr(self, name), low, high)
-        for name, *span in (("sparsity", 0, 0.999), ("minutes", 1e-3, 1e7), ("lr", 0, 1e6), ("l1", 1e-12, 1e6)):
+        super().__post_init__()
+        for name, *span in (("sparsity", 0, 0.999), ("minutes", 1e-3, 1e7), ("l1", 1e-12, 1e6)):
             if getattr(self, name) is not None:
                 check_number(name, getattr(self, name), *span)
         if self.tokens is not None and self.minutes is not None:
             raise CastrefError("give the budget as tokens or as minutes, not both")
 
-    def text_files(self) -> list[Path]:
-        return [
-            file for sources in (self.data, self.eval_text) if sources is not None for file in corpus_files(sources)
-        ]
+    def config_from(self, source: ModelConfig, recipe: Recipe) -> ModelConfig:
+        """That of the cast model. A second activation is swapped with the first."""
+        rank = source.gate_rank
+        if rank is None and self.gate == "lopa":
+            rank = self.lopa_rank(source.d_model)
+        elif rank is not None and (self.gate == "standard" or self.rank not in (None, rank)):
+            raise CastrefError(f"the model has a LoPA gate of rank {rank}, which a cast keeps; leave out gate and rank")
+        second = self.up_activation or (source.up_activation and (recipe.activation or source.up_activation))
+        return replace(source, activation=recipe.activation or source.activation, up_activation=second, gate_rank=rank)
 
 
 def cast(model: Source, out: Source, **options: Any) -> dict[str, Any]:
@@ -84,26 +74,24 @@ def cast(model: Source, out: Source, **options: Any) -> dict[str, Any]:
 
     Returns the held-out ``sparsity``, ``nll_before`` and ``nll_after``, and the ``eval_text`` that they are on.
     """
-    job = _Job(model, out, Options(**options))
-    with threadpool_limits(job.options.threads or usable_cores(), "blas"):
-        report = job.train()
-    return job.judge(report)
+    run = _Cast(model, out, Options(**options))
+    with threadpool_limits(run.options.threads or usable_cores(), "blas"):
+        report = run.train()
+    return run.judge(report)
 
 
-class _Job:
+class _Cast(Job):
     def __init__(self, model: Source, out: Source, options: Options) -> None:
         """Everything that can be refused quickly is refused here."""
         self.options, recipe = options, options.recipe
-        texts, target = options.text_files(), Path(out).expanduser()
-        if target.exists() and any(map(target.samefile, texts)):
-            raise CastrefError(f"writing {target} would replace text that is being read; give another name")
-        self.ops = open_ops(choose_device(options.device, options.threads), options.threads)
+        super().__init__(options, out)
         self.recipe = recipe = (recipe if isinstance(recipe, Recipe) else Recipe.named(recipe)).on(self.ops.device)
         if options.l1 is not None and recipe.control != "l1":
             raise CastrefError(f"the recipe {recipe.name} has no L1 penalty; leave out l1, or use the recipe paper")
         self.sparsity = DEFAULT_SPARSITY if options.sparsity is None and recipe.control else options.sparsity
         self.source = source = open_checkpoint(source_path := locate(model))
-        config = replace(source.config, activation=recipe.activation or source.config.activation)
+        config = options.config_from(source.config, recipe)
+        self.new_gate = config.gate_rank != source.config.gate_rank
         self.result = replace(source, config=config, format=weight_format(options.dtype or source.format.name))
         self.quantised = isinstance(self.result.format, GroupedFormat) and options.tokens != 0
         if options.context is not None:
@@ -130,31 +118,35 @@ class _Job:
             "recipe": recipe.describe(),
             "context": length,
         }
-        self.settings |= {"sparsity": self.sparsity, "dtype": self.result.format.name}
+        self.settings |= {"sparsity": self.sparsity, "dtype": self.result.format.name, "step": plan.step_tokens}
+        self.settings |= {"rank": config.gate_rank, "up_activation": config.up_activation}
         self.settings |= {name: getattr(options, name) for name in ("lr", "l1", "seed", "minutes")}
         self.file.bind(self.settings | {"tokens": tokens if options.minutes is None else self.file.tokens})
-
-    def say(self, message: str) -> None:
-        if self.options.progress:
-            print(message, file=sys.stderr, flush=True)
 
     def train(self) -> dict[str, Any]:
         options, recipe = self.options, self.recipe
         student, teacher = self._networks()
-        if student.parameters.thresholds.any():  # a cast model has no need to start from a half again
+        if (
+            self.original is not self.source and student.parameters.thresholds.any()
+        ):  # no need to start from a half again
             recipe = replace(recipe, target=at_once)
         original = Model(self.original, self.ops.device, options.threads)
         tokens = self._budget(student, teacher, original)
         plan = self.plan
-        if plan.steps:
-            rate = planning.peak_rate(recipe, student, plan.steps) if options.lr is None else options.lr
-            plan = replace(plan, rate=rate, l1=options.l1 or plan.l1)
-        calibration = range(0, max(1, _CALIBRATION_TOKENS // plan.length), plan.micro_windows)
-        text = self._text(original, max(plan.steps * plan.windows, calibration.stop))
+        calibration, fitting = (
+            range(0, max(1, count // plan.length), plan.micro_windows) for count in (_CALIBRATION_TOKENS, _FIT_TOKENS)
+        )
+        text = self._text(original, max(plan.steps * plan.windows, calibration.stop, self.new_gate * fitting.stop))
         self.settings |= {"tokens": tokens, "data": text.fingerprint}
         self.file.bind(self.settings)
         report = self._score_before(original, text)
         del original
+        if self.new_gate:
+            self.say("fitting the LoPA gates")
+            fit_gates(student, self.source, [text.windows(start, plan.micro_windows) for start in fitting])
+        if plan.steps:
+            rate = planning.peak_rate(recipe, student, plan.steps) if options.lr is None else options.lr
+            plan = replace(plan, rate=rate, l1=options.l1 or plan.l1)
 
         trainer, started = Trainer(student, teacher, recipe, plan) if plan.steps else None, time.monotonic()
         if trainer:
@@ -169,7 +161,7 @@ class _Job:
                 set_quantiles(student, batches, plan.sparsity)
 
         casting = self.settings | self.casting | {"lr": plan.rate, "tokens": plan.steps * plan.step_tokens}
-        casting["timing_only"] = not plan.steps and recipe.activation is not None
+        casting["timing_only"] = not plan.steps and (recipe.activation is not None or self.new_gate)
         size = save(
             self.path, student.parameters.as_checkpoint(replace(self.result, casting=casting)), options.progress
         )
@@ -180,8 +172,13 @@ class _Job:
         config = self.result.config
         matrices = [name for name, shape in config.tensor_shapes().items() if len(shape) == 2 and self.quantised]
         formats: Any = {name: self.result.format_of(name) for name in matrices}
-        student = Network(Parameters(self.ops, config, self.source.read_float, formats))
-        if self.recipe.activation is not None and self.recipe.control != "threshold":
+        shapes, known = config.tensor_shapes(), self.source.config.tensor_shapes()
+
+        def read(name: str) -> np.ndarray:
+            return self.source.read_float(name) if name in known else np.zeros(shapes[name], np.float32)  # fitted later
+
+        student = Network(Parameters(self.ops, config, read, formats))
+        if self.new_gate or (self.recipe.activation is not None and self.recipe.control != "threshold"):
             student.parameters.thresholds[:] = 0
         if not self.recipe.needs_teacher or not self.plan.steps:
             return student, None
@@ -208,7 +205,7 @@ class _Job:
     def _text(self, original: Model, windows: int) -> Text:
         options, length = self.options, self.plan.length
         # With no training the file is for timing, and a rough figure for its quality is enough.
-        held_out = max(1, _HELD_OUT_TOKENS // (1 if self.plan.steps else 4) // length)
+        held_out = max(1, job.HELD_OUT_TOKENS // (1 if self.plan.steps else 4) // length)
         sizes = (length, windows, 0 if options.eval_text else held_out, options.seed)
         self.say("sampling text from the model" if options.data is None else "reading the training text")
         return (
@@ -218,21 +215,13 @@ class _Job:
         )
 
     def _score_before(self, original: Model, text: Text) -> dict[str, Any]:
-        if self.options.eval_text is None:
-            self.held_out: list[np.ndarray] = list(text.held_out())
-            described = text.description
-        else:
-            size = min(DEFAULT_CONTEXT, original.decoder.context)
-            self.held_out = list(text_windows(original.tokenizer, self.options.eval_text, size, _HELD_OUT_TOKENS))
-            described = ", ".join(map(str, corpus_files(self.options.eval_text)))
+        described = self.hold_out(text, original.tokenizer, original.decoder.context)
         before = score_windows(original.decoder, self.held_out)
         self.say(f"NLL {before['nll']:.3f} before casting, on {before['tokens']:,} tokens of {described}")
         return {"nll_before": before["nll"], "eval_text": described, "eval_tokens": before["tokens"]}
 
     def judge(self, report: dict[str, Any]) -> dict[str, Any]:
-        """Score the file as it was written, through the decoder that will run it."""
-        model = Model(open_checkpoint(self.path), self.ops.device, self.options.threads)
-        after = score_windows(model.decoder, self.held_out)
+        after = self.score()
         if self.sparsity is not None and after["sparsity"] < self.sparsity - _SPARSITY_SLACK:
             cures = {"threshold": "train on text more like it", "l1": "train for longer, or raise --l1"}
             warnings.warn(
@@ -241,4 +230,4 @@ class _Job:
                 CastrefWarning,
                 stacklevel=3,
             )
-        return report | {"nll_after": after["nll"], "sparsity": after["sparsity"], "device": model.device}
+        return report | {"nll_after": after["nll"], "sparsity": after["sparsity"], "device": after["device"]}

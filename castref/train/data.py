@@ -41,7 +41,7 @@ class CorpusText:
     def __init__(self, tokenizer: Tokenizer, data: Sources, length: int, wanted: int, held_out: int, seed: int) -> None:
         """``wanted`` and ``held_out`` count windows. At most a tenth of the text is held out."""
         budget = _LEAST_KEPT + _CHARACTERS_KEPT * (wanted + held_out) * length
-        passages = _sample_passages(data, budget, np.random.default_rng(seed))
+        passages = sample_passages(data, budget, np.random.default_rng(seed))
         separator = [] if tokenizer.start_id is None else [tokenizer.start_id]
         parts = [np.zeros(0, np.int32)]
         for start in range(0, len(passages), 256):
@@ -62,7 +62,7 @@ class CorpusText:
         if wanted > 2 * len(self._windows):
             warnings.warn(
                 f"the training text has {self._windows.size:,} tokens, so it is repeated "
-                f"{wanted / len(self._windows):.0f} times; without --data the model samples fresh text",
+                f"{wanted / len(self._windows):.0f} times; more text would serve better",
                 CastrefWarning,
                 stacklevel=3,
             )
@@ -93,7 +93,7 @@ def _passages(data: Sources) -> Iterator[list[str]]:
         yield passage
 
 
-def _sample_passages(data: Sources, characters: int, random: np.random.Generator) -> list[list[str]]:
+def sample_passages(data: Sources, characters: int, random: np.random.Generator) -> list[list[str]]:
     """A uniform sample of about that many characters, in random order, from one pass."""
     kept: list[tuple[float, list[str]]] = []
     size = 0

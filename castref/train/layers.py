@@ -68,19 +68,28 @@ class FeedForwardPass(NamedTuple):
     dead: Array  # the number of zeros that the gate gave
 
 
+def gate_forward(ops: Ops, config: ModelConfig, w: Weights, normed: Array) -> tuple[Array, tuple[Array, Array] | None]:
+    """``g`` and ``latent`` of `FeedForwardPass`."""
+    if config.gate_rank is None:
+        return ops.matmul(normed, w["gate"].T), None
+    raw = ops.matmul(normed, w["gate_v"].T)
+    latent = ops.rms_norm(raw, w["gate_gain"], LOPA_EPS)
+    g, x = ops.matmul(latent, w["gate_u"].T), ops.wide(normed)
+    for start in range(0, config.d_ff, config.d_model):
+        g[:, start : start + config.d_model] += x[:, : config.d_ff - start]
+    return g, (raw, latent)
+
+
+def fixed(threshold: Array) -> Callable[[Array], Array]:
+    """A ``threshold_for`` that does not look at the gate."""
+    return lambda g: threshold
+
+
 def feed_forward(
     ops: Ops, config: ModelConfig, w: Weights, x: Array, threshold_for: Callable[[Array], Array]
 ) -> tuple[Array, FeedForwardPass]:
     normed = ops.rms_norm(x, w["ffn_norm"], config.norm_eps)
-    latent = None
-    if config.gate_rank is None:
-        g = ops.matmul(normed, w["gate"].T)
-    else:
-        raw = ops.matmul(normed, w["gate_v"].T)
-        latent = raw, ops.rms_norm(raw, w["gate_gain"], LOPA_EPS)
-        g = ops.matmul(latent[1], w["gate_u"].T)
-        for start in range(0, config.d_ff, config.d_model):
-            g[:, start : start + config.d_model] += ops.wide(normed[:, : config.d_ff - start])
+    g, latent = gate_forward(ops, config, w, normed)
     u, threshold = ops.matmul(normed, w["up"].T), threshold_for(g)
     hidden, dead = ops.gate(config, g, u, threshold)
     return ops.matmul(hidden, w["down"], ops.copy(x)), FeedForwardPass(x, normed, latent, g, u, threshold, hidden, dead)

@@ -11,12 +11,16 @@ _OPENING = b'{"step": '
 
 
 class Log:
-    def __init__(self, path: Source | None, out: Path) -> None:
+    def __init__(self, path: Source | None, out: Path, other: Path | None = None) -> None:
         """With no path, nothing is written. An earlier log is replaced, but no other kind of file is."""
         self._path = None if path is None else Path(path).expanduser()
         if self._path is None:
             return
-        if self._path.resolve() in (out.resolve(), out.with_name(out.name + ".resume").resolve()):
+        if self._path.resolve() in (
+            out.resolve(),
+            out.with_name(out.name + ".resume").resolve(),
+            other and other.resolve(),
+        ):
             raise CastrefError(f"the log needs another name than {self._path}")
         with self._path.open("ab+") as file:
             file.seek(0)

@@ -2,6 +2,7 @@
 
 import sys
 import time
+from collections.abc import Callable
 
 from castref.progress import progress_bar
 from castref.train.data import Text
@@ -12,7 +13,14 @@ from castref.train.trainer import Trainer
 SAVE_SECONDS = 120.0
 
 
-def train(trainer: Trainer, text: Text, file: ResumeFile, log: Log, progress: bool) -> None:
+def train(
+    trainer: Trainer,
+    text: Text,
+    file: ResumeFile,
+    log: Log,
+    progress: bool,
+    after_step: Callable[[], None] | None = None,
+) -> None:
     plan, saved_at = trainer.plan, time.monotonic()
     file.restore(trainer)
     log.keep(trainer.done)
@@ -30,6 +38,10 @@ def train(trainer: Trainer, text: Text, file: ResumeFile, log: Log, progress: bo
             while trainer.done < plan.steps:
                 report = trainer.step(text.windows(trainer.done * plan.windows, plan.windows))
                 log.add(report)
+                if after_step:
+                    trainer.whole = False  # or Ctrl-C would save a state from which this never runs
+                    after_step()
+                    trainer.whole = True
                 bar.set_postfix_str(f"loss {report.loss:.3f}, sparsity {report.sparsity:.3f}", refresh=False)
                 bar.update(plan.step_tokens)
                 if time.monotonic() - saved_at > SAVE_SECONDS:

@@ -49,12 +49,14 @@ class Network:
     def _layer(
         self, layer: int, x: Array, length: int, threshold_for: Callable[[Array], Array]
     ) -> tuple[Array, layers.AttentionPass, layers.FeedForwardPass]:
-        w = self.parameters.layers[layer]
-        x, attention = layers.attention_forward(
-            self.ops, self.config, w, x, self.rotations(length), self.config.window(layer)
-        )
-        x, ffn = layers.feed_forward(self.ops, self.config, w, x, threshold_for)
+        x, attention = self.attend(layer, x, length)
+        x, ffn = layers.feed_forward(self.ops, self.config, self.parameters.layers[layer], x, threshold_for)
         return x, attention, ffn
+
+    def attend(self, layer: int, x: Array, length: int) -> tuple[Array, layers.AttentionPass]:
+        """A layer's first half, on sequences of that length."""
+        w, window = self.parameters.layers[layer], self.config.window(layer)
+        return layers.attention_forward(self.ops, self.config, w, x, self.rotations(length), window)
 
     def head(self, x: Array) -> tuple[Array, Array]:
         """The logits of rows of the last residual, and those rows after the final norm."""
@@ -93,7 +95,7 @@ class Network:
             d_x = _add_terms(terms, values, d_x)
             if recompute:
                 _, attention, ffn = self._layer(
-                    layer, run.residuals[layer], length, partial(_given, run.thresholds[layer])
+                    layer, run.residuals[layer], length, layers.fixed(run.thresholds[layer])
                 )
             else:
                 attention, ffn = run.saved.pop()
@@ -137,10 +139,6 @@ class Network:
                 d_normed, x[rows], w["final_norm"], self.config.norm_eps, gradient["final_norm"], d_x[rows]
             )
         return d_x
-
-
-def _given(threshold: Array, g: Array) -> Array:
-    return threshold
 
 
 def _add_terms(terms: Iterable[Term | None], values: list[Array], total: Array | None = None) -> Array | None:

@@ -14,6 +14,7 @@ from castref_engine.config import ModelConfig
 from castref_engine.errors import CastrefError
 
 DEFAULT_TOKENS = {"cpu": 131_072, "cuda": 4_194_304}
+PRETRAINING_TOKENS = 8_388_608
 LENGTH = 256
 _STEP_TOKENS = 2048  # up to a budget of four million
 _MICRO_TOKENS = {"cpu": 1024, "cuda": 8192}

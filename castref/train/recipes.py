@@ -20,6 +20,11 @@ def linear_decay(step: int, steps: int) -> float:
     return _warm_up(step, steps) * min(1.0, 2 * (1 - step / steps))
 
 
+def held_steps(steps: int) -> int:
+    """Those of `cosine_decay` before its fall."""
+    return 4 * steps // 5
+
+
 def cosine_decay(step: int, steps: int) -> float:
     """The paper's: warm up, hold, and fall along a cosine to a hundredth. The fall takes the last fifth."""
     fallen = max(0.0, 5 * (step + 1) / steps - 4)

@@ -32,7 +32,8 @@ def find_teacher(source: Checkpoint, model: Source, teacher: Source | None) -> t
             original = open_checkpoint(name)
         except CastrefError as error:
             raise CastrefError(f"{model} was cast from {name}; say where that is with --teacher ({error})") from None
-    if replace(original.config, activation=source.config.activation) != source.config:
+    changed = {field: getattr(source.config, field) for field in ("activation", "up_activation", "gate_rank")}
+    if replace(original.config, **changed) != source.config:
         raise CastrefError(f"the teacher {name} has another shape than {model}")
     found = fingerprint(original)
     if expected not in (None, found):

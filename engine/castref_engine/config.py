@@ -45,10 +45,10 @@ class RopeScaling:
         check_choice("RoPE type", self.kind, ("linear", "llama3", "yarn"))
         check_number("attention_factor", self.attention_factor, 1e-3, 1e3)
         check_choice("truncate", self.truncate, (True, False))
-        check_number("the RoPE factor", self.factor, 1e-3)
+        check_number("the RoPE factor", self.factor, 1e-3, 1e9)
         check_integer("RoPE's original context", self.original_context, 1, LIMITS["max_context"])
-        check_number("low_freq_factor", self.low_freq_factor, 1e-3)
-        check_number("high_freq_factor", self.high_freq_factor, self.low_freq_factor + 1e-3)
+        check_number("low_freq_factor", self.low_freq_factor, 1e-3, 1e9)
+        check_number("high_freq_factor", self.high_freq_factor, self.low_freq_factor + 1e-3, 2e9)
 
 
 @dataclass(frozen=True)

@@ -38,6 +38,10 @@ def memory_limit() -> int | None:
     limits = [_read(_CGROUP / "memory/memory.limit_in_bytes"), *(_read(g / "memory.max") for g in _control_groups())]
     with suppress(AttributeError, ValueError, OSError):  # Windows has no sysconf
         limits.append(str(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")))
+    with suppress(ImportError):
+        import resource  # nor this
+
+        limits += [str(resource.getrlimit(kind)[0]) for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
     return min((int(limit) for limit in limits if limit.isdigit()), default=None)
 
 

@@ -4,7 +4,7 @@ import os
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import Generic, TypeVar
+from typing import Generic, Self, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,7 +14,7 @@ from castref_engine.errors import CastrefError, check_integer
 from castref_engine.sampling import Sampling
 
 
-class Sequence:
+class Sequence(ABC):
     """The KV cache of one text, and a tally of the gates that its tokens have passed."""
 
     def __init__(self, decoder: "Decoder", dense: bool) -> None:
@@ -33,6 +33,10 @@ class Sequence:
         self.gates += tokens * self.decoder.config.n_layers * self.decoder.config.d_ff
         self.dead_gates += dead_gates
         self.ffn_bytes += ffn_bytes
+
+    @abstractmethod
+    def fork(self, length: int) -> Self:
+        """A new sequence with a copy of the first ``length`` positions."""
 
     def truncate(self, length: int) -> None:
         """Forget the tokens from ``length`` on, and start the tally again."""
@@ -109,6 +113,13 @@ class Decoder(ABC, Generic[S]):
             logits = self.decode(sequences, windows[:, position])
             for row in np.flatnonzero(windows[:, position + 1] < 0):
                 windows[row, position + 1] = sampling.choose(logits[row], draws[row, position])
+
+    def reusable(self, shared: int, prefilled: int) -> int:
+        """How many of the ``shared`` first positions of a cache have the bits that a new prefill would give them.
+
+        The cache's first ``prefilled`` tokens came from `prefill`, and the rest from `decode`.
+        """
+        return shared
 
     def shared_by(self, batch: int) -> float:
         """How many tokens of a batch share one reading of the weights."""

@@ -1,9 +1,10 @@
 """A KV cache that grows a page at a time, so that nothing is reserved ahead and nothing is copied."""
 
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
+from castref_engine.errors import check_integer
 from castref_engine.interface import Decoder, Sequence
 from castref_engine.memory import aligned_zeros
 
@@ -26,6 +27,15 @@ class PagedSequence(Sequence):
             self._pages.append(self._new_page(self.page * self.decoder.cache_bytes))
             self._table = self._new_table(self._pages)
         return self._table[1]
+
+    def fork(self, length: int) -> Self:
+        check_integer("the length to copy", length, 0, self.length)
+        other = type(self)(self.decoder, self.dense)
+        other.page_table(length)
+        for target, source in zip(other._pages, self._pages, strict=False):
+            target[:] = source
+        other.length = length
+        return other
 
     def _new_page(self, size: int) -> Any:
         return aligned_zeros((size,), np.uint8)

@@ -32,7 +32,7 @@ class Sampling:
         if self.temperature == 0:
             return best
         with np.errstate(over="ignore"):
-            weights = np.exp((logits - logits[best]) / np.float32(max(self.temperature, 1e-30)))
+            weights = np.exp((logits - logits[best]) / np.float32(min(max(self.temperature, 1e-30), 1e30)))
         ids = None
         if 0 < self.top_k < len(weights):
             ids = np.flatnonzero(logits >= np.partition(logits, -self.top_k)[-self.top_k])

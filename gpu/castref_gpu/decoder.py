@@ -97,6 +97,9 @@ class CudaDecoder(Decoder[CudaSequence]):
     def new_sequence(self, *, dense: bool = False) -> CudaSequence:
         return CudaSequence(self, dense)
 
+    def reusable(self, shared: int, prefilled: int) -> int:
+        return min(shared, prefilled) // self.chunk * self.chunk  # cuBLAS rounds differently for each shape
+
     def shared_by(self, batch: int) -> float:
         return 1
 

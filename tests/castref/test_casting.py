@@ -19,7 +19,7 @@ from castref_engine.checkpoint.sources import open_checkpoint
 @pytest.fixture(autouse=True)
 def short_steps(monkeypatch):
     monkeypatch.setattr(planning, "_STEP_TOKENS", 256)
-    monkeypatch.setattr("castref.train.casting._HELD_OUT_TOKENS", 2048)
+    monkeypatch.setattr("castref.train.job.HELD_OUT_TOKENS", 2048)
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import pytest
 
 import tiny
 from castref import ffn
+from castref.testing import check_gradient
 from castref.train import layers
 from castref.train.losses import CrossEntropy, Divergence, GateL1, ResidualMatch
 from castref.train.ops import Ops
@@ -32,23 +33,7 @@ def gradient_of(student, teacher, losses, **options):
 @pytest.mark.parametrize("loss", [CrossEntropy(), Divergence(), ResidualMatch(), GateL1(0.7)], ids=repr)
 def test_every_gradient_matches_finite_differences(changes, loss, monkeypatch):
     monkeypatch.setattr(Ops, "head_tokens", 5)
-    student, teacher = (
-        tiny.network(tiny.checkpoint(tiny.config(**changes), seed=seed, threshold=0.5)) for seed in (0, 1)
-    )
-    _, flat, dead = gradient_of(student, teacher, [loss])
-    random, step = np.random.default_rng(0), 1e-7
-    for name, gradient in student.parameters.views(flat).items():
-        weights, direction = student.parameters.master[name], random.standard_normal(gradient.shape)
-        start, values = weights.copy(), []
-        for sign in (1, -1, 0):
-            weights[...] = start + sign * step * direction
-            value, _, now_dead = gradient_of(student, teacher, [loss])
-            assert now_dead == dead  # no unit crossed its threshold
-            values.append(value)
-        assert np.sum(gradient * direction) == pytest.approx(
-            (values[0] - values[1]) / (2 * step), rel=1e-5, abs=1e-5
-        ), name
-    assert np.abs(flat).max() > 0.01
+    check_gradient(Recipe("one loss", (loss,)), tiny.config(**changes))
 
 
 @pytest.mark.parametrize("changes", MODELS, ids=str)

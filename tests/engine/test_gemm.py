@@ -3,11 +3,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from castref.testing import sizes
 from castref_engine.checkpoint.formats import BF16, F32
 from castref_engine.kernels.gemm import Gemm
 from castref_engine.kernels.target import HOST
 from castref_engine.kernels.team import Team
-from ffn_cases import EPS, sizes
+
+EPS = np.finfo(np.float32).eps
 
 
 def framed(values, transposed=False):

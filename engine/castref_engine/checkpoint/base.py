@@ -25,7 +25,10 @@ class TextAssets:
 
     def __post_init__(self) -> None:
         for token in self.end_ids if self.bos_id is None else (self.bos_id, *self.end_ids):
-            check_integer("a start or end token id", token, 0)
+            check_integer("a start or end token id", token, 0, 1 << 31)
+        for text in (self.chat_template, *self.special_tokens.values()):
+            if not isinstance(text, str | None):
+                raise CastrefError(f"the chat template and the special tokens must be text; got {text!r:.80}")
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,10 @@ class Checkpoint:
     source: Callable[[str], Tensor]  # by the names of `ModelConfig.tensor_shapes`, in any format
     text: TextAssets = field(default_factory=TextAssets)
     casting: Mapping[str, Any] | None = None  # how the model was cast, if it was
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.casting, Mapping | None):
+            raise CastrefError(f"the record of a model's casting must be a JSON object; got {self.casting!r:.80}")
 
     def format_of(self, name: str) -> WeightFormat:
         # The head's errors reach the logits with nothing to average them out, so it keeps 8 bits.

@@ -107,5 +107,4 @@ def _described(description: dict, source: Callable[[str], Tensor]) -> Checkpoint
         end_ids=tuple(description["end_ids"]),
     )
     config, format = ModelConfig.from_dict(description["config"]), weight_format(description["dtype"])
-    casting = description["casting"]
-    return Checkpoint(config, format, source, text, None if casting is None else dict(casting))
+    return Checkpoint(config, format, source, text, description["casting"])

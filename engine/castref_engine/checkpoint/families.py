@@ -77,6 +77,13 @@ def _window_by_layer(values: Values) -> dict[str, Any]:
     return {"windows": tuple(window if kind == kinds[1] else None for kind in stated) if kinds[1] in stated else None}
 
 
+def _exported(values: Values) -> dict[str, Any]:
+    own = {key: values.get(key) for key in ("qk_norm", "attention_out_bias", "gate_rank", "up_activation")}
+    return _window_by_layer(values) | own | {"qkv_bias": values.get("qkv_bias")}
+
+
+_EXPORTED_TENSORS = {"threshold": ("mlp.threshold",), "gate_gain": ("mlp.gate_norm.weight",)}
+_EXPORTED_TENSORS |= {name: (f"mlp.{name}.weight",) for name in ("gate_u", "gate_v")}
 _LLAMA = Family({"max_position_embeddings": 2048}, _biases)
 _QWEN = {"max_position_embeddings": 32_768, "num_key_value_heads": 32, "sliding_window": 4096, "max_window_layers": 28}
 
@@ -90,4 +97,5 @@ FAMILIES = {
     "qwen3": Family(
         _QWEN | {"head_dim": 128}, lambda values: _window_by_layer(values) | _biases(values) | {"qk_norm": True}
     ),
+    "castref": Family(_QWEN, _exported, _EXPORTED_TENSORS),  # what `castref export` writes
 }

@@ -1,11 +1,11 @@
-"""Interprets a Hugging Face config.json. What castref would compute differently from transformers is refused."""
+"""Reads and writes Hugging Face's config.json. What castref would compute differently from transformers is refused."""
 
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from castref_engine.checkpoint.families import FAMILIES, Family, Values
-from castref_engine.config import LIMITS, ModelConfig, RopeScaling
+from castref_engine.config import ACTIVATIONS, LIMITS, ModelConfig, RopeScaling
 from castref_engine.errors import CastrefError, check_choice, check_integer, check_number
 
 _ACTIVATIONS = {
@@ -24,6 +24,14 @@ _SIZES = {
     "n_layers": "num_hidden_layers",
     "n_heads": "num_attention_heads",
     "max_context": "max_position_embeddings",
+}
+_ORIGINAL = {"original_max_position_embeddings": "original_context"}
+_SCALING_KEYS = {
+    "linear": {},
+    "llama3": _ORIGINAL | {key: key for key in ("low_freq_factor", "high_freq_factor")},
+    "yarn": _ORIGINAL
+    | {"beta_slow": "low_freq_factor", "beta_fast": "high_freq_factor"}
+    | {key: key for key in ("attention_factor", "truncate")},
 }
 # Each changes the result in a way that castref does not compute. The last three are MiniCPM's.
 _REFUSED = ("mlp_bias", "rope_interleaved", "scale_emb", "scale_depth", "dim_model_base")
@@ -45,7 +53,8 @@ def read_config(stated: Values) -> Interpreted:
     for key in _REFUSED:
         if values.get(key):
             raise CastrefError(f"{key} is not supported")
-    check_choice("hidden_act", values["hidden_act"], _ACTIVATIONS)
+    activations = {name: name for name in ACTIVATIONS} if family is FAMILIES["castref"] else _ACTIVATIONS
+    check_choice("hidden_act", values["hidden_act"], activations)
     threshold: Any = values.get("hidden_act_param") if values["hidden_act"] == "fatrelu" else 0.0
     check_number("fatrelu's hidden_act_param", threshold, 0, 1e30)
     for ours, theirs in _SIZES.items():
@@ -60,10 +69,36 @@ def read_config(stated: Values) -> Interpreted:
         rope_theta=rope["rope_theta"],
         rope_scaling=_rope_scaling(rope, sizes["max_context"]),
         tied_embeddings=values["tie_word_embeddings"],
-        activation=_ACTIVATIONS[values["hidden_act"]],
+        activation=activations[values["hidden_act"]],
         **family.features(values),
     )
     return Interpreted(family, config, threshold)
+
+
+def write_config(config: ModelConfig) -> dict[str, Any]:
+    """The inverse of `read_config`, for the family "castref"."""
+    windows = config.windows or [None] * config.n_layers
+    if len(sizes := set(windows) - {None}) > 1:
+        raise CastrefError("transformers has one size of sliding window for a model, and this one has several")
+    rope: dict[str, Any] = {"rope_type": "default", "rope_theta": config.rope_theta}
+    if scaling := config.rope_scaling:
+        rope |= {"rope_type": scaling.kind, "factor": scaling.factor}
+        rope |= {theirs: getattr(scaling, ours) for theirs, ours in _SCALING_KEYS[scaling.kind].items()}
+    own = ("head_dim", "qk_norm", "qkv_bias", "attention_out_bias", "gate_rank", "up_activation")
+    return {
+        "model_type": "castref",
+        **{theirs: getattr(config, ours) for ours, theirs in _SIZES.items()},
+        **{key: getattr(config, key) for key in own},
+        "num_key_value_heads": config.n_kv_heads,
+        "rms_norm_eps": float(config.norm_eps),
+        "rope_parameters": rope,
+        "tie_word_embeddings": config.tied_embeddings,
+        "hidden_act": config.activation,
+        "attention_bias": config.qkv_bias or config.attention_out_bias,
+        "use_sliding_window": bool(sizes),
+        "sliding_window": next(iter(sizes), None),
+        "layer_types": ["sliding_attention" if window else "full_attention" for window in windows],
+    }
 
 
 def _rope_parameters(values: Values) -> dict[str, Any]:

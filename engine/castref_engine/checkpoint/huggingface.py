@@ -1,20 +1,36 @@
 """Reads a Hugging Face folder of safetensors weights. Nothing in the folder is ever run."""
 
 import json
+import warnings
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from castref_engine.checkpoint.base import Checkpoint, Tensor, TextAssets
 from castref_engine.checkpoint.formats import BF16, F32, Matrix, as_float32
 from castref_engine.checkpoint.hfconfig import read_config
-from castref_engine.checkpoint.tensorfile import TensorFile
+from castref_engine.checkpoint.tensorfile import LFS_POINTER, Layout, TensorFile
 from castref_engine.config import ModelConfig
-from castref_engine.errors import CastrefError
+from castref_engine.errors import CastrefError, CastrefWarning
 
 _SINGLE_FILE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+MAX_TEXT_BYTES = 256 << 20  # of a tokenizer, a config or a template
+
+
+class _Stored(NamedTuple):
+    file: TensorFile
+    name: str
+
+    @property
+    def layout(self) -> Layout:
+        return self.file.layout(self.name)
+
+    def read(self) -> np.ndarray:
+        return self.file.read(self.name)
 
 
 def open_folder(folder: Path) -> Checkpoint:
@@ -26,6 +42,8 @@ def open_folder(folder: Path) -> Checkpoint:
     except CastrefError as error:
         raise CastrefError(f"{folder / 'config.json'}: {error}") from None
     files = _open_weights(folder)
+    if config.tied_embeddings and _HEAD in files:
+        config = _settle_tie(files, config)
     shapes = config.tensor_shapes()
     expected = {
         theirs: shape
@@ -34,11 +52,11 @@ def open_folder(folder: Path) -> Checkpoint:
     }
     _check_tensors(folder, files, expected)
     # f16 has values that bf16 lacks, so it widens to f32.
-    types = {files[name].layout(name).dtype for name, shape in expected.items() if len(shape) == 2}
+    types = {files[name].layout.dtype for name, shape in expected.items() if len(shape) == 2}
     format = BF16 if types == {BF16.dtype} else F32
 
     def source(name: str) -> Tensor:
-        parts = [files[theirs].read(theirs) for theirs in family.their_names(name)]
+        parts = [files[theirs].read() for theirs in family.their_names(name)]
         if not parts:
             return np.full(shapes[name], threshold, np.float32)
         if len(shapes[name]) == 1:
@@ -47,7 +65,20 @@ def open_folder(folder: Path) -> Checkpoint:
         values = parts[0] if len(parts) == 1 else np.concatenate(parts)
         return Matrix(format, np.ascontiguousarray(values.T if name.endswith(".down") else values), shapes[name][1])
 
-    return Checkpoint(config, format, source, _read_text_assets(folder, stated))
+    casting = stated.get("casting") if stated["model_type"] == "castref" else None
+    return Checkpoint(config, format, source, _read_text_assets(folder, stated), casting)
+
+
+def _settle_tie(files: dict[str, _Stored], config: ModelConfig) -> ModelConfig:
+    """A tied model may store its one matrix under either name, or both. Two that differ are not tied."""
+    if _EMBEDDING not in files:
+        files[_EMBEDDING] = files[_HEAD]
+    elif not np.array_equal(as_float32(files[_HEAD].read()), as_float32(files[_EMBEDDING].read())):
+        message = f"{_HEAD} differs from the embedding that config.json ties it to; both are used, as transformers does"
+        warnings.warn(message, CastrefWarning, stacklevel=2)
+        return replace(config, tied_embeddings=False)
+    del files[_HEAD]
+    return config
 
 
 def their_shapes(config: ModelConfig, name: str, shape: tuple[int, ...]) -> list[tuple[int, ...]]:
@@ -56,19 +87,23 @@ def their_shapes(config: ModelConfig, name: str, shape: tuple[int, ...]) -> list
     return [shape[::-1] if name.endswith(".down") else shape]
 
 
-def _open_weights(folder: Path) -> dict[str, TensorFile]:
-    """The file that holds each tensor."""
-    if (folder / _SINGLE_FILE).is_file():
-        file = TensorFile(folder / _SINGLE_FILE)
-        return dict.fromkeys(file.names, file)
-    if not (folder / _INDEX).is_file():
-        raise CastrefError(
-            f"{folder} has no {_SINGLE_FILE} or {_INDEX}; "
-            f"pickle and GGUF weights are not read, so save the model as safetensors"
-        )
-    shard_of = _read_json(folder / _INDEX).get("weight_map")
-    if not isinstance(shard_of, dict):
+def weight_files(folder: Path) -> set[Path]:
+    return {stored.file.path for stored in _open_weights(folder).values()}
+
+
+def _open_weights(folder: Path) -> dict[str, _Stored]:
+    """Where each tensor is. An index decides, unless it is left over from shards that are all gone."""
+    single, shard_of = folder / _SINGLE_FILE, _read_json(folder / _INDEX).get("weight_map")
+    if (folder / _INDEX).is_file() and not isinstance(shard_of, dict):
         raise CastrefError(f"{folder / _INDEX} has no weight_map")
+    present = {file.name for file in folder.iterdir()}
+    if single.is_file() and not any(shard in present for shard in map(str, (shard_of or {}).values())):
+        file = TensorFile(single)
+        return {name: _Stored(file, name) for name in file.names}
+    if shard_of is None:
+        raise CastrefError(_no_weights(folder, present))
+    if single.is_file() and _SINGLE_FILE not in shard_of.values():
+        warnings.warn(f"{single} is not read, because {_INDEX} names other files", CastrefWarning, stacklevel=2)
     shards: dict[str, TensorFile] = {}
     for shard in shard_of.values():
         if not isinstance(shard, str) or Path(shard).name != shard:
@@ -77,29 +112,30 @@ def _open_weights(folder: Path) -> dict[str, TensorFile]:
             raise CastrefError(f"the shard {folder / shard} is missing; download the model again")
         if shard not in shards:
             shards[shard] = TensorFile(folder / shard)
-    return {name: shards[shard] for name, shard in shard_of.items()}
+    return {name: _Stored(shards[shard], name) for name, shard in shard_of.items()}
 
 
-def _check_tensors(folder: Path, files: dict[str, TensorFile], expected: dict[str, tuple[int, ...]]) -> None:
+def _no_weights(folder: Path, present: set[str]) -> str:
+    for name in sorted(present):
+        if name.endswith(".gguf"):
+            return f"{folder / name} is a GGUF file; give the model's safetensors folder or hub id instead"
+        if name.endswith((".bin", ".pt", ".pth")):
+            return f"{folder / name} is a pickle, which could run code; save the model as safetensors with transformers"
+    return f"{folder} has no {_SINGLE_FILE} or {_INDEX}; pickle and GGUF weights are not read"
+
+
+def _check_tensors(folder: Path, files: dict[str, _Stored], expected: dict[str, tuple[int, ...]]) -> None:
     for name, shape in expected.items():
         if name not in files:
             raise CastrefError(f"{folder} lacks the tensor {name}")
-        found = files[name].layout(name)
+        found = files[name].layout
         if found.shape != shape or found.dtype == np.uint8:
             raise CastrefError(
-                f"{files[name].path}: {name} is {found.dtype} {found.shape}, but config.json needs floats {shape}"
+                f"{files[name].file.path}: {name} is {found.dtype} {found.shape}, but config.json needs floats {shape}"
             )
     for name in sorted(files.keys() - expected.keys()):
-        if name.endswith("rotary_emb.inv_freq"):  # older exports store it; it follows from the config
-            continue
-        if name != "lm_head.weight":
-            raise CastrefError(f"{files[name].path} holds {name}, which castref's model has no place for")
-        embedding = "model.embed_tokens.weight"
-        if not np.array_equal(files[name].read(name), files[embedding].read(embedding)):
-            raise CastrefError(
-                f"{files[name].path}: {name} differs from the embedding that config.json ties it to; "
-                f"set tie_word_embeddings to false to use it"
-            )
+        if not name.endswith("rotary_emb.inv_freq"):  # older exports store it; it follows from the config
+            raise CastrefError(f"{files[name].file.path} holds {name}, which this model's config has no place for")
 
 
 def _read_text_assets(folder: Path, stated: dict[str, Any]) -> TextAssets:
@@ -107,7 +143,7 @@ def _read_text_assets(folder: Path, stated: dict[str, Any]) -> TextAssets:
     settings = _read_json(folder / "special_tokens_map.json") | _read_json(folder / "tokenizer_config.json")
     template = _read_text(folder / "chat_template.jinja") or settings.get("chat_template")
     if isinstance(template, list):
-        named = {entry.get("name"): entry.get("template") for entry in template if isinstance(entry, dict)}
+        named = {str(entry.get("name")): entry.get("template") for entry in template if isinstance(entry, dict)}
         template = named.get("default")
     special_tokens = {}
     for name in ("bos_token", "eos_token", "unk_token", "pad_token"):
@@ -128,16 +164,24 @@ def _read_text_assets(folder: Path, stated: dict[str, Any]) -> TextAssets:
 
 
 def _read_text(path: Path) -> str | None:
+    if not path.is_file():
+        return None
+    if (size := path.stat().st_size) > MAX_TEXT_BYTES:
+        raise CastrefError(f"{path} has {size:,} bytes, over the limit of {MAX_TEXT_BYTES:,}")
+    data = path.read_bytes()
+    if data.startswith(LFS_POINTER):
+        raise CastrefError(f"{path} is a Git LFS pointer; fetch it with `git lfs pull`")
     try:
-        return path.read_text("utf-8-sig") if path.is_file() else None
+        return data.decode(json.detect_encoding(data))  # which knows byte-order marks
     except UnicodeDecodeError:
         raise CastrefError(f"{path} is not UTF-8 text") from None
 
 
 def _read_json(path: Path) -> dict[str, Any]:
     """The file's JSON object, or an empty one if there is no such file."""
+    text = _read_text(path)
     try:
-        values = json.loads(path.read_bytes()) if path.is_file() else {}
+        values = {} if text is None else json.loads(text)
     except (ValueError, RecursionError) as error:
         raise CastrefError(f"{path} is not valid JSON ({error})") from None
     if not isinstance(values, dict):

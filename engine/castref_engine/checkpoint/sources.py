@@ -8,7 +8,7 @@ from pathlib import Path
 
 from castref_engine.checkpoint.base import Checkpoint
 from castref_engine.checkpoint.castfile import open_cast_file
-from castref_engine.checkpoint.huggingface import open_folder
+from castref_engine.checkpoint.huggingface import open_folder, weight_files
 from castref_engine.errors import CastrefError
 
 Source = str | os.PathLike[str]
@@ -42,7 +42,7 @@ def locate(source: Source) -> Path:
     raise CastrefError(f"no model at {path}; give a cast file, a Hugging Face folder or a hub id (owner/name)")
 
 
-def output_path(out: Source, model: Path, size: int) -> Path:
+def output_path(out: Source, model: Path | None, size: int) -> Path:
     """Check, before any work is done, that ``size`` bytes can be written there without harm to the model."""
     path = Path(out).expanduser()
     if path.is_symlink() and not path.exists():
@@ -50,8 +50,7 @@ def output_path(out: Source, model: Path, size: int) -> Path:
     if path.exists():
         if not path.is_file():
             raise CastrefError(f"{path} is not a regular file; give a file name to write")
-        inputs = [*model.glob("*.json"), *model.glob("model*.safetensors")] if model.is_dir() else [model]
-        if any(file.exists() and path.samefile(file) for file in inputs):
+        if model and any(file.exists() and path.samefile(file) for file in _files_of(model)):
             raise CastrefError(f"writing {path} would replace the model being read; give another name")
     try:
         tempfile.TemporaryFile(dir=path.parent).close()
@@ -60,6 +59,13 @@ def output_path(out: Source, model: Path, size: int) -> Path:
     if size > (free := shutil.disk_usage(path.parent).free):
         raise CastrefError(f"{path} needs {size / 1e9:.2f} GB, but its disk has {free / 1e9:.2f} GB free")
     return path
+
+
+def _files_of(model: Path) -> list[Path]:
+    """Those that the model is read from. A cast file that lies in its folder is not one of them."""
+    if not model.is_dir():
+        return [model]
+    return [*model.glob("*.json"), *model.glob("*.jinja"), *weight_files(model)]
 
 
 def _download(hub_id: str) -> Path:

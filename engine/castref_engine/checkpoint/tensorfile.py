@@ -4,9 +4,11 @@ import glob
 import json
 import math
 import os
+import time
 import uuid
 import weakref
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,8 +27,12 @@ DTYPES: dict[str, np.dtype] = {
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _DATA_ALIGNMENT = 4096
 
+MAX_HEADER_BYTES = 100_000_000  # the library's own limit
+LFS_POINTER = b"version https://git-lfs"
+_RENAME_WAITS = (0.1, 0.3, 1.0)  # seconds
+
 _OTHER_FILES = {
-    b"version https://git-lfs": "a Git LFS pointer, not the weights; fetch them with `git lfs pull`",
+    LFS_POINTER: "a Git LFS pointer, not the weights; fetch them with `git lfs pull`",
     b"GGUF": "a GGUF file; give the model's safetensors folder or hub id instead",
     b"PK\x03\x04": "a pickled checkpoint, which could run code; save the model as safetensors",
 }
@@ -56,6 +62,8 @@ class TensorFile:
             for magic, what in _OTHER_FILES.items():
                 if start.startswith(magic):
                     raise CastrefError(f"{path} is {what}") from None
+            if path.stat().st_size > int.from_bytes(start[:8], "little") > MAX_HEADER_BYTES:
+                raise CastrefError(f"{path} has a header over the limit of {MAX_HEADER_BYTES:,} bytes") from None
             raise CastrefError(f"{path} is cut off, damaged or not a safetensors file ({error})") from None
         self._data_start = 8 + int.from_bytes(start[:8], "little")
         self._file.seek(8)
@@ -114,18 +122,31 @@ def write_tensors(
                 file.write(_bytes_of(np.ascontiguousarray(array)))
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        _rename(partial, path)
     except OSError as error:
         raise CastrefError(f"cannot write {path}: {error.strerror or error}") from error
     finally:
         partial.unlink(missing_ok=True)
+    remove_partial_files(path)
     return 8 + len(header) + offset
+
+
+def _rename(whole: Path, path: Path) -> None:
+    """Windows refuses to replace a file that a program has open or mapped, if only a virus scanner for a moment."""
+    for wait in (0, *_RENAME_WAITS):
+        time.sleep(wait)
+        with suppress(PermissionError):
+            whole.replace(path)
+            return
+    kept = whole.rename(path.with_name(f"{path.stem[:100]}.{uuid.uuid4().hex[:8]}{path.suffix}"))
+    raise CastrefError(f"cannot replace {path}, which may be open in another program; the new file is kept as {kept}")
 
 
 def remove_partial_files(path: Path) -> None:
     """Delete what killed writers of ``path`` left behind."""
     for partial in path.parent.glob(f".{glob.escape(path.name[:100])}.{'[0-9a-f]' * 8}.partial"):
-        partial.unlink(missing_ok=True)
+        with suppress(OSError):
+            partial.unlink()
 
 
 def _bytes_of(array: np.ndarray) -> memoryview:

@@ -1,0 +1,113 @@
+"""Top-p and TEAL, which zero small activations of the FFNs with no training.
+
+They run on the trainer's forward pass: it gives their NLL and their count of multiply-adds, not their speed.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from castref import flops
+from castref.devices import open_ops
+from castref.model import Model
+from castref.train import layers
+from castref.train.activations import Array, activate
+from castref.train.network import Network
+from castref.train.parameters import Parameters
+from castref_engine.checkpoint.castfile import stored_bytes
+from castref_engine.checkpoint.formats import F32
+from castref_engine.errors import check_choice, check_number
+from castref_engine.host import require_memory
+from castref_engine.sampling import broken_logits
+
+SITES = ("input", "gate", "product")  # x, then A(gate x), then what goes into down
+_CALIBRATION_TOKENS = 4096
+
+Pruner = Callable[[int, str, Array], Array]  # (layer, site, its values by token) to those values with zeros
+
+
+def network_of(model: Model) -> Network:
+    require_memory("scoring a baseline", stored_bytes(replace(model.checkpoint, format=F32)))
+    ops = open_ops(model.device, getattr(model.decoder, "threads", None))
+    return Network(Parameters(ops, model.config, model.checkpoint.read_float))
+
+
+def top_p(share: float, site: str) -> Pruner:
+    """At one site, keep each token's fewest entries that hold that share of its absolute sum."""
+    check_number("top_p", share, 0, 1)
+    check_choice("top-p site", site, SITES)
+
+    def prune(layer: int, where: str, values: Array) -> Array:
+        if where != site or share == 1:
+            return values
+        sizes = abs(values)
+        falling = np.sort(sizes, axis=1)[:, ::-1]
+        totals = falling.cumsum(axis=1)
+        needed = totals - falling < share * totals[:, -1:]
+        return values * (sizes >= np.where(needed, falling, np.inf).min(axis=1, keepdims=True))
+
+    return prune
+
+
+def teal(network: Network, sparsity: float, calibration: Iterable[np.ndarray]) -> Pruner:
+    """Zero each projection's inputs below the threshold that gives that sparsity on the calibration windows."""
+    found: dict[tuple[int, str], list[Array]] = {}
+
+    def measure(layer: int, site: str, values: Array) -> Array:
+        if site != "gate":
+            place = round(sparsity * values.size)
+            found.setdefault((layer, site), []).append(np.sort(abs(values), axis=None)[place - 1] if place else -1.0)
+        return values
+
+    seen = 0
+    for window in calibration:
+        _forward(network, window, measure, Counter())
+        if (seen := seen + len(window)) >= _CALIBRATION_TOKENS:
+            break
+    limits = {key: float(sum(values)) / len(values) for key, values in found.items()}
+    return lambda layer, site, values: values if site == "gate" else values * (abs(values) > limits[layer, site])
+
+
+def score_pruned(network: Network, windows: Iterable[np.ndarray], prune: Pruner) -> dict[str, Any]:
+    """As `score_windows`, with the zeros at each site, and the FFN's speed-up in multiply-adds over its dense self."""
+    config, ops, total, scored = network.config, network.ops, 0.0, 0
+    zeros: Counter[str] = Counter()
+    for window in windows:
+        x, targets = _forward(network, window[:-1], prune, zeros), ops.xp.asarray(window[1:])
+        for start in range(0, len(x), ops.head_tokens):
+            rows = slice(start, start + ops.head_tokens)
+            total += float(ops.cross_entropy(network.head(x[rows])[0], targets[rows])[0])
+        scored += len(targets)
+    if not math.isfinite(total):
+        raise broken_logits()
+    sizes = dict(zip(SITES, (config.d_model, config.d_ff, config.d_ff), strict=True))
+    shares = {site: zeros[site] / (scored * config.n_layers * size) for site, size in sizes.items()}
+    dense = flops.multiply_adds(config.d_model, config.d_ff, rank=config.gate_rank)
+    after_input = (config.gate_rank or 0) * config.d_ff  # LoPA's U reads the latent vector, which stays dense
+    reading = (dense.gate - after_input + dense.up * (1 - shares["gate"])) * (1 - shares["input"])
+    cost = reading + after_input + dense.down * (1 - shares["product"])
+    result = {"nll": total / scored, "sparsity": shares["gate"], "tokens": scored, "zeros": shares}
+    return result | {"flop_speedup": dense.total / max(cost, 1), "perplexity": math.exp(min(total / scored, 700))}
+
+
+def _forward(network: Network, tokens: np.ndarray, prune: Pruner, zeros: Counter[str]) -> Array:
+    ops, config = network.ops, network.config
+
+    def pruned(layer: int, site: str, values: Array) -> Array:
+        values = prune(layer, site, values)
+        zeros[site] += int((values == 0).sum())
+        return values
+
+    x = network.parameters.embed(ops.xp.asarray(tokens))
+    for layer, w in enumerate(network.parameters.layers):
+        x = network.attend(layer, x, len(tokens))[0]
+        normed = ops.operand(pruned(layer, "input", ops.wide(ops.rms_norm(x, w["ffn_norm"], config.norm_eps))))
+        g, u = layers.gate_forward(ops, config, w, normed)[0], ops.matmul(normed, w["up"].T)
+        gated = pruned(layer, "gate", activate(config.activation, g, network.parameters.thresholds[layer]))
+        lifted = u if config.up_activation is None else activate(config.up_activation, u)
+        ops.matmul(ops.operand(pruned(layer, "product", gated * lifted)), w["down"], x)
+    return x

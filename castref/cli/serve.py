@@ -1,0 +1,33 @@
+"""`castref serve`."""
+
+import argparse
+import os
+from typing import Any
+
+from castref import extras
+from castref.cli.common import add_command, add_context, add_device, add_model, options
+
+_KEY = "CASTREF_API_KEY"
+
+
+def register(commands: Any) -> None:
+    example = "castref serve --model cast.safetensors --port 8000"
+    parser = add_command(commands, "serve", run, "answer OpenAI-style requests over HTTP", example, has_result=False)
+    add_model(parser)
+    parser.add_argument("--host", help="default: 127.0.0.1, which only this machine can reach")
+    parser.add_argument("--port", type=int, help="0 takes any free one (default: 8000)")
+    parser.add_argument("--api-key", help=f"that clients must send (default: ${_KEY}, or none)")
+    parser.add_argument("--name", help="that clients ask for (default: the model's file name, without its ending)")
+    parser.add_argument("--batch", type=int, help="requests decoded together (default: 8)")
+    parser.add_argument("--queue", type=int, help="requests that may wait; more get 429 (default: 64)")
+    parser.add_argument("--max-body", type=int, help="bytes of a request; more get 413 (default: 1048576)")
+    add_device(parser)
+    add_context(parser, "the model's limit")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    extras.require("serve")
+    from castref.interop.server import serve
+
+    given: dict[str, Any] = {"api_key": os.environ.get(_KEY)} | options(arguments)
+    serve(**given)

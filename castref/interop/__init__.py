@@ -1,0 +1,1 @@
+"""castref for other tools: an OpenAI-style server, lm-evaluation-harness, and transformers."""

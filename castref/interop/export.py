@@ -1,0 +1,85 @@
+"""`export`: a Hugging Face folder that transformers loads with ``trust_remote_code=True``, and castref reads back."""
+
+import json
+import shutil
+import uuid
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from castref_engine.checkpoint.base import Checkpoint
+from castref_engine.checkpoint.castfile import stored_bytes
+from castref_engine.checkpoint.families import FAMILIES
+from castref_engine.checkpoint.formats import BF16, F32, Matrix
+from castref_engine.checkpoint.hfconfig import write_config
+from castref_engine.checkpoint.huggingface import their_shapes
+from castref_engine.checkpoint.sources import Source, open_checkpoint, output_path
+from castref_engine.checkpoint.tensorfile import Layout, write_tensors
+from castref_engine.errors import CastrefError
+
+_CODE = Path(__file__).with_name("modeling_castref.py")
+_CLASSES = {"AutoConfig": "CastrefConfig", "AutoModelForCausalLM": "CastrefForCausalLM"}
+
+
+def export(model: Source, out: Source) -> dict[str, Any]:
+    """Write ``model`` to the new folder ``out``. Quantised weights become the float32 values that they stand for.
+
+    Returns ``out``, ``dtype`` and the weights' ``bytes``.
+    """
+    folder = Path(out).expanduser().resolve()
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise CastrefError(f"{folder} exists and is not an empty folder; give a new name")
+    checkpoint = open_checkpoint(model)
+    checkpoint = replace(checkpoint, format=BF16 if checkpoint.format is BF16 else F32)
+    partial = folder.with_name(f".{folder.name[:100]}.{uuid.uuid4().hex[:8]}.partial")
+    output_path(partial, None, stored_bytes(checkpoint))
+    try:
+        partial.mkdir()
+        for name, text in _texts(checkpoint).items():
+            (partial / name).write_bytes(text.encode())
+        size = _write_weights(partial / "model.safetensors", checkpoint)
+        if folder.exists():
+            folder.rmdir()
+        partial.rename(folder)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+    return {"out": str(folder), "dtype": checkpoint.format.name, "bytes": size}
+
+
+def _texts(checkpoint: Checkpoint) -> dict[str, str]:
+    text = checkpoint.text
+    tokens = {"bos_token_id": text.bos_id, "eos_token_id": list(text.end_ids) or None}
+    config = write_config(checkpoint.config) | tokens | {"casting": checkpoint.casting}
+    config["dtype"] = "bfloat16" if checkpoint.format is BF16 else "float32"
+    config["architectures"] = [_CLASSES["AutoModelForCausalLM"]]
+    config["auto_map"] = {auto: f"{_CODE.stem}.{name}" for auto, name in _CLASSES.items()}
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", **text.special_tokens}
+    objects = {"config.json": config, "generation_config.json": tokens, "tokenizer_config.json": settings}
+    files = {
+        "tokenizer.json": text.tokenizer,
+        "chat_template.jinja": text.chat_template,
+        _CODE.name: _CODE.read_text("utf-8"),
+    }
+    files |= {name: json.dumps(value, indent=2) + "\n" for name, value in objects.items()}
+    return {name: content for name, content in files.items() if content is not None}
+
+
+def _write_weights(path: Path, checkpoint: Checkpoint) -> int:
+    layouts, places, read = {}, {}, lru_cache(1)(checkpoint.read)
+    for name, shape in checkpoint.config.tensor_shapes().items():
+        start, dtype = 0, checkpoint.format.dtype if len(shape) == 2 else F32.dtype
+        for theirs, part in zip(
+            FAMILIES["castref"].their_names(name), their_shapes(checkpoint.config, name, shape), strict=True
+        ):
+            layouts[theirs], places[theirs] = Layout(dtype, part), (name, slice(start, start + part[0]))
+            start += part[0]
+
+    def produce(theirs: str) -> np.ndarray:
+        name, rows = places[theirs]
+        values = tensor.data if isinstance(tensor := read(name), Matrix) else tensor
+        return values.T if name.endswith(".down") else values[rows]
+
+    return write_tensors(path, layouts, produce, {"format": "pt"})

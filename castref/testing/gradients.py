@@ -1,0 +1,55 @@
+"""Checks a recipe's hand-written gradients against finite differences."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from castref.train.network import Network
+from castref.train.ops import Ops
+from castref.train.parameters import Parameters
+from castref.train.recipes import Recipe
+from castref_engine.config import SPARSE_ACTIVATIONS, ModelConfig
+
+_TINY = ModelConfig(vocab_size=67, d_model=26, d_ff=45, n_layers=2, n_heads=6, n_kv_heads=2, head_dim=10, max_context=8)
+_STEP = 1e-7
+
+
+def check_gradient(recipe: Recipe, config: ModelConfig | None = None) -> None:
+    """Raise AssertionError unless the gradient of the recipe's losses is right for every tensor of a random model.
+
+    It runs in float64, along a random direction for each tensor, with the thresholds fixed.
+    """
+    config, random = config or replace(_TINY, activation=recipe.activation or "silu"), np.random.default_rng(0)
+    student, teacher = (_random_network(config, random) for _ in range(2))
+    windows, parameters = random.integers(config.vocab_size, size=(2, 8)), student.parameters
+
+    def evaluate() -> tuple[float, np.ndarray]:
+        flat = np.zeros_like(parameters.values)
+        given = teacher if recipe.needs_teacher else None
+        return float(student.add_gradient(windows, recipe.losses, parameters.views(flat), given)[0]), flat
+
+    value, flat = evaluate()
+    for name, gradient in parameters.views(flat).items():
+        weights, direction = parameters.master[name], random.standard_normal(gradient.shape)
+        start, values = weights.copy(), []
+        for sign in (1, -1):
+            weights[...] = start + sign * _STEP * direction
+            values.append(evaluate()[0])
+        weights[...] = start
+        claimed, measured = float(np.sum(gradient * direction)), (values[0] - values[1]) / (2 * _STEP)
+        if not abs(claimed - measured) <= 1e-5 * abs(measured) + 1e-7 * abs(value):
+            raise AssertionError(f"the gradient for {name} gives a slope of {claimed:.7g}, but it is {measured:.7g}")
+    if not flat.any():
+        raise AssertionError("the gradient is zero everywhere, so the losses train nothing")
+
+
+def _random_network(config: ModelConfig, random: np.random.Generator) -> Network:
+    shapes = config.tensor_shapes()
+
+    def values(name: str) -> np.ndarray:
+        if name.endswith("threshold"):
+            return random.random(shapes[name]) * 0.5 * (config.activation in SPARSE_ACTIVATIONS)
+        normal = random.standard_normal(shapes[name])
+        return normal / np.sqrt(normal.shape[1]) if normal.ndim == 2 else 1 + 0.2 * normal
+
+    return Network(Parameters(Ops(np.float64), config, values))

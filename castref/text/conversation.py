@@ -1,0 +1,46 @@
+"""A conversation with a model, whose KV cache is kept from turn to turn."""
+
+from typing import Any
+
+from castref.model import Model
+from castref.text.generation import Generation, shared_length
+from castref_engine.errors import CastrefError, check_integer
+
+
+class Conversation:
+    """``system`` is a first message that is never dropped. The options are those of `Model.stream`."""
+
+    def __init__(self, model: Model, system: str | None = None, *, max_tokens: int = 512, **options: Any) -> None:
+        check_integer("max_tokens", max_tokens, 1)
+        self._model, self._options = model, options | {"max_tokens": max_tokens}
+        self._opening = [] if system is None else [{"role": "system", "content": system}]
+        self._sequence = model.decoder.new_sequence()
+        self._turns: list[tuple[str, Generation]] = []
+        self._last: Generation | None = None
+        self.dropped = 0  # the turns that the latest `say` forgot, to make room
+        Generation(self._sequence, model.tokenizer, self._prompt([], ""), **self._options)  # refuses early
+
+    def say(self, text: str) -> Generation:
+        """The answer, as an iterator over its pieces. As much of it as was read stays in the conversation."""
+        context = self._model.decoder.context
+        room, dropped = min(self._options["max_tokens"], context // 4), 0
+        while len(prompt := self._prompt(self._turns[dropped:], text)) + room > context and dropped < len(self._turns):
+            dropped += 1
+        if len(prompt) >= context:
+            raise CastrefError(
+                f"that message takes {len(prompt):,} tokens, which do not fit the context of {context:,}"
+            )
+        cached = (self._last.prompt + self._last.tokens)[: self._sequence.length] if self._last else []
+        self._sequence.truncate(shared_length(cached, prompt[:-1]))
+        self._last = Generation(self._sequence, self._model.tokenizer, prompt, **self._options)
+        self._turns, self.dropped = [*self._turns[dropped:], (text, self._last)], dropped
+        return self._last
+
+    def clear(self) -> None:
+        self._turns = []
+
+    def _prompt(self, turns: list[tuple[str, Generation]], text: str) -> list[int]:
+        messages = list(self._opening)
+        for asked, answer in turns:
+            messages += [{"role": "user", "content": asked}, {"role": "assistant", "content": answer.text}]
+        return self._model.encode([*messages, {"role": "user", "content": text}])

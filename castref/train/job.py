@@ -1,0 +1,83 @@
+"""What `cast` and `pretrain` share: their options, the checks before any work, and the scoring of the result."""
+
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from castref.analysis.nll import DEFAULT_CONTEXT, score_windows, text_windows
+from castref.devices import choose_device, open_ops
+from castref.model import Model
+from castref.text.corpus import Sources, corpus_files
+from castref.text.tokenizer import Tokenizer
+from castref.train.data import Text
+from castref_engine.checkpoint.sources import Source, open_checkpoint
+from castref_engine.errors import CastrefError, check_choice, check_integer, check_number
+
+HELD_OUT_TOKENS = 8192
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingOptions:
+    data: Sources | None = None
+    tokens: int | None = None
+    gate: str | None = None
+    rank: int | None = None
+    lr: float | None = None
+    dtype: str | None = None
+    eval_text: Sources | None = None
+    log: Source | None = None
+    seed: int = 0
+    resume: bool = False
+    context: int | None = None
+    device: str = "auto"
+    threads: int | None = None
+    progress: bool = False
+
+    def __post_init__(self) -> None:
+        check_integer("seed", self.seed, 0)
+        for name, low, high in (("tokens", 0, 1 << 44), ("context", 2, 1 << 24), ("rank", 1, 1 << 17)):
+            if getattr(self, name) is not None:
+                check_integer(name, getattr(self, name), low, high)
+        check_number("lr", self.lr or 0, 0, 1e6)
+        check_choice("gate", self.gate or "standard", ("standard", "lopa"))
+        if self.rank is not None and self.gate != "lopa":
+            raise CastrefError("a rank belongs to a LoPA gate; add --gate lopa")
+
+    def lopa_rank(self, d_model: int) -> int:
+        check_integer("rank", rank := self.rank or max(1, d_model // 8), 1, d_model)
+        return rank
+
+
+class Job:
+    path: Path  # of the result
+
+    def __init__(self, options: TrainingOptions, *outputs: Source | None) -> None:
+        sources = [sources for sources in (options.data, options.eval_text) if sources is not None]
+        texts = [file for each in sources for file in corpus_files(each)]
+        for target in (Path(out).expanduser() for out in outputs if out is not None):
+            if target.exists() and any(map(target.samefile, texts)):
+                raise CastrefError(f"writing {target} would replace text that is being read; give another name")
+        self._options = options
+        self.ops = open_ops(choose_device(options.device, options.threads), options.threads)
+        self.held_out: list[np.ndarray] = []
+
+    def say(self, message: str) -> None:
+        if self._options.progress:
+            print(message, file=sys.stderr, flush=True)
+
+    def hold_out(self, text: Text, tokenizer: Tokenizer, max_context: int) -> str:
+        """Set the windows that the result is scored on, and describe them."""
+        if (given := self._options.eval_text) is None:
+            self.held_out = list(text.held_out())
+            return text.description
+        self.held_out = list(text_windows(tokenizer, given, min(DEFAULT_CONTEXT, max_context), HELD_OUT_TOKENS))
+        return ", ".join(map(str, corpus_files(given)))
+
+    def score(self) -> dict[str, Any]:
+        """Of the file as it was written, through the decoder that will run it."""
+        self.ops.release()
+        model = Model(open_checkpoint(self.path), self.ops.device, self._options.threads)
+        return score_windows(model.decoder, self.held_out) | {"device": model.device}

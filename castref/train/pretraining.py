@@ -1,0 +1,131 @@
+"""`pretrain`: a small model from scratch on the user's text, with a standard or a LoPA gate."""
+
+import math
+import time
+import zlib
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from castref import __version__
+from castref.conversion import save
+from castref.text.tokenizer import Tokenizer, train_tokenizer
+from castref.train import job, planning
+from castref.train.data import CorpusText, sample_passages
+from castref.train.job import Job, TrainingOptions
+from castref.train.log import Log
+from castref.train.loop import train
+from castref.train.losses import CrossEntropy
+from castref.train.network import Network
+from castref.train.parameters import Parameters
+from castref.train.recipes import Recipe, held_steps
+from castref.train.resume import ResumeFile
+from castref.train.shapes import parameter_count, parse_size, shape_for, with_lopa
+from castref.train.trainer import Trainer
+from castref_engine.checkpoint.base import Checkpoint, from_arrays
+from castref_engine.checkpoint.castfile import stored_bytes
+from castref_engine.checkpoint.formats import F32, weight_format
+from castref_engine.checkpoint.sources import Source, output_path
+from castref_engine.config import ModelConfig
+from castref_engine.errors import CastrefError, check_integer
+
+RECIPE = Recipe(
+    "pretrain", (CrossEntropy(),), activation=None, optimiser="muon", weight_decay=0.1, train_embeddings=True
+)
+_RATE = 0.08  # times the first weights' size
+_TOKENIZER_CHARACTERS = 32 << 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(TrainingOptions):
+    """The keywords of `pretrain`. docs/lopa.md describes them."""
+
+    size: int | str = "4M"
+    vocab_size: int | None = None
+    undecayed: Source | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.data is None:
+            raise CastrefError("pretraining needs text; give it with --data")
+        check_integer("tokens", 1 if self.tokens is None else self.tokens, 1)
+        if self.vocab_size is not None:
+            check_integer("vocab_size", self.vocab_size, 257, 1 << 20)
+
+
+def pretrain(out: Source, **options: Any) -> dict[str, Any]:
+    """Train a model on ``data`` and write it to ``out``. The keywords are the command's flags; see `Options`.
+
+    Returns the held-out ``nll``, the ``eval_text`` that it is on, and the number of ``parameters``.
+    """
+    run = _Pretraining(out, Options(**options))
+    report, scored = run.train(), run.score()
+    return report | {"nll": scored["nll"], "eval_tokens": scored["tokens"], "device": scored["device"]}
+
+
+class _Pretraining(Job):
+    def __init__(self, out: Source, options: Options) -> None:
+        super().__init__(options, out, options.undecayed)
+        self.options, length = options, options.context or planning.LENGTH
+        config = shape_for(parse_size(options.size), options.vocab_size, length)
+        if options.gate == "lopa":
+            config = with_lopa(config, options.lopa_rank(config.d_model))
+        self.result = Checkpoint(config, weight_format(options.dtype or "bf16"), from_arrays({}))
+        plan = planning.make_plan(options.tokens or planning.PRETRAINING_TOKENS, length, 0.0, self.ops.device)
+        plan = replace(plan, rate=_RATE / math.sqrt(config.d_model) if options.lr is None else options.lr)
+        self.plan = planning.fit_memory(config, RECIPE, plan, self.ops, False, 0)
+        self.path = output_path(out, None, stored_bytes(self.result) + 2 * planning.state_bytes(config, RECIPE))
+        self.undecayed = None
+        if options.undecayed is not None:
+            self.undecayed = output_path(options.undecayed, None, stored_bytes(replace(self.result, format=F32)))
+            if self.undecayed.resolve() == self.path.resolve():
+                raise CastrefError(f"the undecayed checkpoint needs another name than {self.path}")
+        self.file, self.log = ResumeFile(self.path, options.resume), Log(options.log, self.path, self.undecayed)
+        self.settings = {"recipe": RECIPE.describe(), "shape": config.to_dict(), "lr": plan.rate, "seed": options.seed}
+        self.settings |= {"tokens": plan.steps * plan.step_tokens, "undecayed": self.undecayed is not None}
+        self.file.bind(self.settings)
+
+    def train(self) -> dict[str, Any]:
+        options, plan, config, data = self.options, self.plan, self.result.config, self.options.data or []
+        self.say("training the tokenizer")
+        # It does not follow the seed, so that runs which differ in their seed can be compared.
+        passages = sample_passages(data, _TOKENIZER_CHARACTERS, np.random.default_rng(0))
+        assets = train_tokenizer((text for passage in passages for text in passage), config.vocab_size)
+        tokenizer, held_out = Tokenizer(assets, config.vocab_size), max(1, job.HELD_OUT_TOKENS // plan.length)
+        sizes = (plan.length, plan.steps * plan.windows, 0 if options.eval_text else held_out)
+        text = CorpusText(tokenizer, data, *sizes, options.seed)
+        described = self.hold_out(text, tokenizer, config.max_context)
+        self.file.bind(self.settings | {"data": text.fingerprint})
+
+        network = Network(Parameters(self.ops, config, partial(_first_values, config, options.seed)))
+        trainer, count = Trainer(network, None, RECIPE, plan), parameter_count(config)
+
+        def write(path: Any, like: Checkpoint) -> int:
+            how = {"recipe": RECIPE.describe(), "lr": plan.rate, "seed": options.seed, "data": text.fingerprint}
+            how |= {"tokens": trainer.done * plan.step_tokens, "castref": __version__}
+            return save(path, network.parameters.as_checkpoint(replace(like, text=assets, casting=how)), False)
+
+        def keep_undecayed() -> None:
+            if trainer.done == max(1, held_steps(plan.steps)):
+                write(self.undecayed, replace(self.result, format=F32))
+
+        shape = f"{config.n_layers} layers, D {config.d_model}, H {config.d_ff}, {config.vocab_size:,} tokens known"
+        self.say(f"pretraining {count:,} parameters ({shape}) on {self.ops.device}: {self.settings['tokens']:,} tokens")
+        started = time.monotonic()
+        train(trainer, text, self.file, self.log, options.progress, keep_undecayed if self.undecayed else None)
+        report = {"out": str(self.path), "training_seconds": time.monotonic() - started, "parameters": count}
+        report |= {"bytes": write(self.path, self.result), "tokens": self.settings["tokens"], "eval_text": described}
+        self.file.remove()
+        return report
+
+
+def _first_values(config: ModelConfig, seed: int, name: str) -> np.ndarray:
+    part = name.rpartition(".")[2]
+    shape = config.layer_shapes().get(part) or config.tensor_shapes()[name]
+    if len(shape) == 1:
+        return np.full(shape, part != "threshold", np.float32)
+    # What is added to the residual stream starts small, so that a deep model starts near a shallow one.
+    inputs = 4 * config.n_layers * config.d_model if part in ("attention_out", "down") else shape[1]
+    return np.random.default_rng([seed, zlib.crc32(name.encode())]).standard_normal(shape, np.float32) / inputs**0.5
