@@ -85,25 +85,30 @@ def seven_b(arguments: argparse.Namespace) -> Iterator[dict]:
     yield {"torch_compile_tokens_per_s": compiled_tokens_per_s(synthetic.SHAPES["7B"], 128)}
 
 
+def _python(*words: str) -> tuple[float, int]:
+    """The seconds and the peak bytes of a new interpreter."""
+    started = time.perf_counter()
+    child = subprocess.Popen([sys.executable, *words], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    _, child.returncode, usage = os.wait4(child.pid, 0)
+    if child.returncode:
+        raise RuntimeError(f"{words} failed")
+    return time.perf_counter() - started, usage.ru_maxrss * 1024
+
+
+def generate_once(model: Path | str, tokens: int) -> tuple[float, int]:
+    flags = ("--model", str(model), "--device", "cpu", "--prompt", "The", "--max-tokens", str(tokens), "--ignore-eos")
+    return _python("-m", "castref.generate", *flags)
+
+
 def start(arguments: argparse.Namespace) -> Iterator[dict]:
     """The time to a first token against a bare import of Numba, and the peak memory, for each --model.
 
     A child starts with its parent's peak, so this suite must come first.
     """
-
-    def run(*words: str) -> tuple[float, int]:
-        started = time.perf_counter()
-        child = subprocess.Popen([sys.executable, *words], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-        _, child.returncode, usage = os.wait4(child.pid, 0)
-        if child.returncode:
-            raise RuntimeError(f"{words} failed")
-        return time.perf_counter() - started, usage.ru_maxrss * 1024
-
     for model in arguments.model:
-        generate = ("-m", "castref.generate", "--model", model, "--device", "cpu", "--prompt", "The", "--max-tokens")
-        pairs = [(run("-c", "import numba")[0], run(*generate, "1")[0]) for _ in range(5)]
+        pairs = [(_python("-c", "import numba")[0], generate_once(model, 1)[0]) for _ in range(5)]
         numba, first = map(median, zip(*pairs, strict=True))
-        extra = run(*generate, "60", "--ignore-eos")[1] - Path(model).stat().st_size
+        extra = generate_once(model, 60)[1] - Path(model).stat().st_size
         yield {
             "model": Path(model).name,
             "import_numba_s": numba,

@@ -9,7 +9,7 @@ from castref.train.network import Network
 from castref_engine.checkpoint.base import Checkpoint
 
 _ROUNDS, _RIDGE = 2, 1e-4
-_EVENING_ROUNDS, _EVENING_STEP = 30, 0.1
+_EVENING_ROUNDS, _EVENING_STEP = 30, 0.25
 
 
 def fit_gates(student: Network, source: Checkpoint, batches: Sequence[np.ndarray]) -> None:
@@ -61,12 +61,12 @@ def fit_gate(x: np.ndarray, gate: np.ndarray, rank: int, importance: np.ndarray)
 def _even_basis(latent: np.ndarray) -> np.ndarray:
     """A change of basis after which the rows have nearly one length, so that the RMSNorm discards little."""
     basis = np.eye(latent.shape[1], dtype=latent.dtype)
-    for _ in range(_EVENING_ROUNDS):
+    for step in np.linspace(_EVENING_STEP, 0, _EVENING_ROUNDS, endpoint=False).tolist():
         rows = latent @ basis.T
         squares = np.square(rows).sum(axis=1) + 1e-30
         logs = np.log(squares)
         slope = rows.T @ (rows * ((logs - logs.mean()) / squares)[:, None]) / len(rows)  # of the logs' variance
-        basis -= _EVENING_STEP / (np.linalg.norm(slope, 2) + 1e-3) * slope @ basis
+        basis -= step / (np.linalg.norm(slope, 2) + 1e-3) * slope @ basis
     return basis
 
 

@@ -12,36 +12,9 @@ from castref.train import loop, planning
 from castref.train.data import CorpusText, SampledText
 from castref.train.losses import CrossEntropy, Loss
 from castref.train.ops import Ops
-from castref.train.trainer import Trainer
 from castref_engine.checkpoint.sources import open_checkpoint
 
-
-@pytest.fixture(autouse=True)
-def short_steps(monkeypatch):
-    monkeypatch.setattr(planning, "_STEP_TOKENS", 256)
-    monkeypatch.setattr("castref.train.job.HELD_OUT_TOKENS", 2048)
-
-
-@pytest.fixture
-def cast(folder, corpus, tmp_path):
-    def run(out="cast.safetensors", model=folder, **options):
-        return castref.cast(
-            model, tmp_path / out, **{"data": corpus, "tokens": 2048, "context": 32, "device": "cpu"} | options
-        )
-
-    return run
-
-
-def stop_at(monkeypatch, step, error):
-    original = Trainer.step
-
-    def interrupted(self, windows):
-        if self.done == step:
-            monkeypatch.setattr(Trainer, "step", original)
-            raise error
-        return original(self, windows)
-
-    monkeypatch.setattr(Trainer, "step", interrupted)
+pytestmark = pytest.mark.usefixtures("short_steps")
 
 
 def divergence(model, original, ids):
@@ -90,15 +63,15 @@ def test_the_penalty_raises_sparsity_and_a_miss_is_reported(cast):
         ({"recipe": replace(castref.Recipe.named("paper"), optimiser="muon")}, SystemExit),
     ],
 )
-def test_a_resumed_run_writes_the_file_of_an_unbroken_one(cast, tmp_path, monkeypatch, options, error):
+def test_a_resumed_run_writes_the_file_of_an_unbroken_one(cast, stop_at, tmp_path, monkeypatch, options, error):
     cast("whole.safetensors", log=tmp_path / "whole.jsonl", **options)
     monkeypatch.setattr(loop, "SAVE_SECONDS", 0 if error is SystemExit else 1e9)  # Ctrl-C saves; a kill cannot
-    stop_at(monkeypatch, 5, error)
+    stop_at(5, error)
     with pytest.raises(error):
         cast(log=tmp_path / "log.jsonl", **options)
     assert not (tmp_path / "cast.safetensors").exists()
     (tmp_path / ".cast.safetensors.resume.0123abcd.partial").write_bytes(b"left by a kill")
-    stop_at(monkeypatch, 4, AssertionError("the run went back"))
+    stop_at(4, AssertionError("the run went back"))
     cast(resume=True, log=tmp_path / "log.jsonl", **options)
     assert (tmp_path / "cast.safetensors").read_bytes() == (tmp_path / "whole.safetensors").read_bytes()
     assert (tmp_path / "log.jsonl").read_text() == (tmp_path / "whole.jsonl").read_text()
@@ -106,10 +79,10 @@ def test_a_resumed_run_writes_the_file_of_an_unbroken_one(cast, tmp_path, monkey
     assert not list(tmp_path.glob("*.resume*"))
 
 
-def test_unfinished_work_is_neither_changed_nor_lost(cast, tmp_path, monkeypatch):
+def test_unfinished_work_is_neither_changed_nor_lost(cast, stop_at, tmp_path):
     with pytest.raises(CastrefError, match="to resume from"):
         cast(resume=True)
-    stop_at(monkeypatch, 2, KeyboardInterrupt)
+    stop_at(2, KeyboardInterrupt)
     with pytest.raises(KeyboardInterrupt):
         cast()
     before = (tmp_path / "cast.safetensors.resume").read_bytes()
@@ -123,9 +96,9 @@ def test_unfinished_work_is_neither_changed_nor_lost(cast, tmp_path, monkeypatch
     assert (tmp_path / "cast.safetensors.resume").read_bytes() == before
 
 
-def test_minutes_become_a_budget_that_a_resumed_run_keeps(cast, monkeypatch):
+def test_minutes_become_a_budget_that_a_resumed_run_keeps(cast, stop_at, monkeypatch):
     monkeypatch.setattr(planning, "measure_pace", lambda *arguments: 256.0)
-    stop_at(monkeypatch, 1, KeyboardInterrupt)
+    stop_at(1, KeyboardInterrupt)
     with pytest.raises(KeyboardInterrupt):
         cast(tokens=None, minutes=0.1)
     monkeypatch.setattr(planning, "measure_pace", lambda *arguments: 1e4)

@@ -1,4 +1,3 @@
-import json
 import subprocess
 import sys
 
@@ -7,20 +6,7 @@ import pytest
 import castref
 import tiny
 from castref.analysis import synthetic
-from castref.cli import main
-
-
-@pytest.fixture
-def run(capsys):
-    def command(*words, status=0):
-        try:
-            assert main([str(word) for word in words]) == status
-        except SystemExit as stop:
-            assert stop.code == status
-        out, err = capsys.readouterr()
-        return json.loads(out) if "--json" in words else (out, err)
-
-    return command
+from castref.cli import COMMANDS
 
 
 def test_cast_convert_evaluate_and_generate(run, folder, corpus, tmp_path):
@@ -91,9 +77,7 @@ def test_an_error_is_one_line(run, words, status, message):
     assert message in err
 
 
-@pytest.mark.parametrize(
-    "command", ["", "generate", "cast", "convert", "evaluate", "bench", "bench ffn", "bench decode"]
-)
+@pytest.mark.parametrize("command", ["", *COMMANDS, "bench ffn", "bench decode"])
 def test_help_has_an_example(run, command):
     assert "example: castref" in run(*command.split(), "--help")[0]
 

@@ -60,6 +60,7 @@ def test_chat_uses_the_template(model):
     ("call", "message"),
     [
         (lambda model: model.stream("a" * 400), "400 tokens.*context of 320"),
+        (lambda model: model.stream("a" * 10**7), "10,000,000 characters"),
         (lambda model: model.stream("\ud800"), "not valid Unicode"),
         (lambda model: model.stream("a", temperature=-1), "temperature"),
         (lambda model: model.stream("a", top_p=2), "top_p"),

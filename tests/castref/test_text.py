@@ -9,8 +9,11 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer as LibraryTokenizer
 from tokenizers import decoders, models
 
+import castref
 import tiny
 from castref import CastrefError
+from castref.model import DEMO
+from castref.text import template
 from castref.text.corpus import read_pieces
 from castref.text.streaming import TextStream
 from castref.text.tokenizer import Tokenizer
@@ -54,16 +57,16 @@ def test_users_text_cannot_forge_special_tokens():
 
 
 @pytest.mark.parametrize(
-    ("template", "message"),
+    ("source", "message"),
     [
         (None, "no chat template"),
         ("{{ ''.__class__.__mro__ }}", "unsafe"),
         ("{{ raise_exception('no') }}", "failed: no"),
     ],
 )
-def test_templates_that_cannot_be_used(template, message):
+def test_templates_that_cannot_be_used(source, message):
     with pytest.raises(CastrefError, match=message):
-        Tokenizer(replace(ASSETS, chat_template=template), 264).encode_chat([{"role": "user", "content": "hi"}])
+        Tokenizer(replace(ASSETS, chat_template=source), 264).encode_chat([{"role": "user", "content": "hi"}])
 
 
 @pytest.mark.parametrize(
@@ -101,3 +104,50 @@ def test_bad_files_are_named(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(CastrefError, match=message):
         list(read_pieces(tmp_path / name, 100))
+
+
+@pytest.mark.parametrize("form", ["file", "string", "list"])
+def test_the_template_is_found_and_carried_into_a_cast_file(tmp_path, form):
+    path = tiny.write_model_folder(tmp_path / "model")
+    named = [{"name": "tool_use", "template": "other"}, {"name": "default", "template": tiny.TEMPLATE}]
+    settings = {"bos_token": {"content": "<s>"}, "chat_template": {"list": named, "string": tiny.TEMPLATE}.get(form)}
+    (path / "tokenizer_config.json").write_text(json.dumps(settings | {"eos_token": "</s>"}))
+    (path / "generation_config.json").write_text('{"eos_token_id": [5, 6]}')
+    if form == "file":
+        (path / "chat_template.jinja").write_text(tiny.TEMPLATE, "utf-8-sig")
+    model = castref.load(castref.convert(path, tmp_path / "model.safetensors")["out"], "cpu")
+    assert model.encode("hi", chat=True) == model.encode("<s>user: hi</s>assistant:")
+    assert model.tokenizer.end_ids == {5, 6, 257}
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("{% set r = range(99999) %}{% for a in r %}{% for b in r %}{% endfor %}{% endfor %}", "ran for more than"),
+        ("{{ 9 ** 9 ** 9 }}", "takes a power"),
+        ("{{ 'a' * 999999999999 }}", "multiplies by more than"),
+    ],
+)
+def test_a_template_cannot_run_away(monkeypatch, source, message):
+    monkeypatch.setattr(template, "_SECONDS", 0.1)
+    with pytest.raises(CastrefError, match=message):
+        template.render(TextAssets(chat_template=source), [])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_prompt_file_as_editors_save_it(run, folder, tmp_path, encoding):
+    (tmp_path / "prompt.txt").write_text("café\nau lait\n", encoding, newline="\r\n")
+    flags = ("generate", "--model", folder, "--seed", 0, "--max-tokens", 9, "--json")
+    found, expected = run(*flags, "--prompt-file", tmp_path / "prompt.txt"), run(*flags, "--prompt", "café\nau lait")
+    assert (found["prompt_tokens"], found["tokens"]) == (13, expected["tokens"])
+
+
+def test_a_table_is_not_read_as_prose(tmp_path):
+    (tmp_path / "rows.csv").write_text("id,text\n1,hello\n")
+    with pytest.raises(CastrefError, match=r"is a \.csv file; save its text as"):
+        list(read_pieces(tmp_path / "rows.csv", 99))
+
+
+def test_a_token_s_bytes_are_its_part_of_the_text():
+    tokenizer, text = castref.load(DEMO, "cpu").tokenizer, "The café\u2019s\n\u00ad  😀 is here"
+    assert b"".join(map(tokenizer.token_bytes, tokenizer.encode_prompt(text))) == text.encode()

@@ -99,6 +99,11 @@ def test_no_value_of_a_16_bit_source_is_changed(tmp_path, stored, dtype):
         ({}, {"hidden_act": "mish"}, "hidden_act 'mish'"),
         ({}, {"rope_scaling": {"type": "dynamic", "factor": 2}}, "RoPE type 'dynamic'"),
         ({}, {"quantization_config": {"quant_method": "gptq"}}, "gptq"),
+        ({}, {"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({}, {"rope_scaling": {"type": "linear", "factor": 2}, "rope_parameters": {"rope_theta": 5}}, "hides"),
+        ({}, {"model_type": "qwen2"}, "lacks the tensor .*q_proj.bias"),
+        ({}, {"model_type": "mistral", "sliding_window": 0}, "sliding_window must be"),
+        ({}, {"hidden_act": "fatrelu"}, "hidden_act_param"),
         ({}, {"tie_word_embeddings": False}, "lacks the tensor lm_head"),
         ({UP: np.ones((3, 3), np.float32)}, {}, r"up_proj.weight is float32 \(3, 3\)"),
         ({"model.layers.0.mlp.up_proj.bias": np.ones(50, np.float32)}, {}, "up_proj.bias"),
@@ -136,3 +141,74 @@ def test_a_failed_write_leaves_the_earlier_file_and_nothing_else(tmp_path, monke
     with pytest.raises(CastrefError, match="No space left"):
         write_cast_file(path, tiny.checkpoint(tiny.config(), seed=1))
     assert (list(tmp_path.iterdir()), path.read_bytes()) == ([path], before)
+
+
+@pytest.mark.parametrize("names", [["model.embed_tokens.weight", "lm_head.weight"], ["lm_head.weight"]])
+def test_a_tied_matrix_is_found_under_either_name(folder, tmp_path, names):
+    tensors = tiny.hf_tensors()
+    tensors |= dict.fromkeys(names, tensors.pop("model.embed_tokens.weight"))
+    assert_same(open_checkpoint(tiny.write_model_folder(tmp_path, tensors)), open_checkpoint(folder))
+
+
+def test_a_home_folder_a_link_and_utf16(folder, tmp_path, monkeypatch):
+    path = tiny.write_model_folder(tmp_path / "real")
+    for name in ("config.json", "tokenizer.json"):
+        (path / name).write_text((path / name).read_text("utf-8"), "utf-16")
+    (path / "model.safetensors").rename(tmp_path / "blob")
+    (path / "model.safetensors").symlink_to(tmp_path / "blob")
+    (tmp_path / "link").symlink_to(path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert_same(open_checkpoint("~/link"), open_checkpoint(folder))
+    with pytest.raises(CastrefError, match="would replace the model"):
+        castref.convert("~/link", "~/blob")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("pytorch_model.bin", b"PK\x03\x04", r"pytorch_model\.bin is a pickle"),
+        ("tiny.gguf", b"GGUF", r"tiny\.gguf is a GGUF file"),
+        ("model.safetensors", b"\xff" * 99, "not a safetensors file"),
+        ("model.safetensors.index.json", b'{"weight_map": {"a": "../blob"}}', "not a file of its own folder"),
+        ("config.json", b"version https://git-lfs.github.com/spec/v1", r"config\.json is a Git LFS pointer"),
+        ("config.json", b'{"model_type": "llama",}', r"config\.json is not valid JSON"),
+    ],
+)
+def test_other_files_in_the_weights_place_are_named(tmp_path, name, content, message):
+    path = tiny.write_model_folder(tmp_path / "model")
+    (path / "model.safetensors").rename(tmp_path / "blob")
+    (path / name).write_bytes(content)
+    with pytest.raises(CastrefError, match=message):
+        open_checkpoint(path)
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "tokenizer.json"])
+def test_a_header_or_a_text_past_its_limit_is_not_read(tmp_path, name):
+    with (tiny.write_model_folder(tmp_path) / name).open("wb") as file:
+        file.write((1 << 29).to_bytes(8, "little"))
+        file.truncate(1 << 30)
+    with pytest.raises(CastrefError, match="over the limit of"):
+        open_checkpoint(tmp_path)
+
+
+@pytest.mark.parametrize(("activation", "threshold"), [("relu", 0), ("fatrelu", 0.4)])
+def test_a_model_that_is_sparse_already_skips_with_no_casting(tmp_path, activation, threshold):
+    changes = {"model_type": "sparsellama", "hidden_act": activation, "hidden_act_param": 0.4, "auto_map": {"a": "b.c"}}
+    path = tiny.write_model_folder(tmp_path, **changes)
+    (path / "b.py").write_text("raise SystemExit('a checkpoint must not run')")
+    model = castref.load(path, "cpu")
+    assert np.all(model.checkpoint.read("layers.1.threshold") == np.float32(threshold))
+    sparse, dense = (model.decoder.new_sequence(dense=flag) for flag in (False, True))
+    assert np.array_equal(*(model.decoder.decode([sequence], [5]) for sequence in (sparse, dense)))
+    assert sparse.sparsity > 0.3
+    assert sparse.ffn_bytes == pytest.approx((1 - sparse.sparsity) * dense.ffn_bytes)
+
+
+def test_an_export_is_read_back_whole_and_replaces_nothing(tmp_path):
+    source = open_checkpoint(FIXTURES / "version1.safetensors")
+    castref.export(FIXTURES / "version1.safetensors", tmp_path / "out")
+    assert_same(back := open_checkpoint(tmp_path / "out"), replace(source, format=FORMATS["f32"]))
+    assert back.casting == source.casting
+    with pytest.raises(CastrefError, match="not an empty folder"):
+        castref.export(tmp_path / "out", tmp_path / "out")
+    assert [path.name for path in tmp_path.iterdir()] == ["out"]

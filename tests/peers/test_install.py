@@ -29,8 +29,6 @@ def test_an_installed_copy_generates(tmp_path, origin):
     environment = os.environ | {"PYTHONPATH": str(site)}
     assert run("-c", PROBE, env=environment).count(str(site)) == 3
     flags = [
-        "--model",
-        ROOT / "tests/fixtures/version1.safetensors",
         "--max-tokens",
         "5",
         "--ignore-eos",

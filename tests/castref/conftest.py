@@ -1,0 +1,54 @@
+import json
+
+import pytest
+
+import castref
+from castref.cli import main
+from castref.train.trainer import Trainer
+
+
+@pytest.fixture
+def run(capsys):
+    def command(*words, status=0):
+        try:
+            assert main([str(word) for word in words]) == status
+        except SystemExit as stop:
+            assert stop.code == status
+        out, err = capsys.readouterr()
+        return json.loads(out) if "--json" in words else (out, err)
+
+    return command
+
+
+@pytest.fixture
+def cast(folder, corpus, tmp_path):
+    def run(out="cast.safetensors", model=folder, **options):
+        return castref.cast(
+            model, tmp_path / out, **{"data": corpus, "tokens": 2048, "context": 32, "device": "cpu"} | options
+        )
+
+    return run
+
+
+@pytest.fixture
+def short_steps(monkeypatch):
+    monkeypatch.setattr("castref.train.planning._STEP_TOKENS", 256)
+    monkeypatch.setattr("castref.train.job.HELD_OUT_TOKENS", 2048)
+
+
+@pytest.fixture
+def stop_at(monkeypatch):
+    """Makes the next run that is about to take that step raise an error."""
+
+    def arm(step, error):
+        original = Trainer.step
+
+        def interrupted(self, windows):
+            if self.done == step:
+                monkeypatch.setattr(Trainer, "step", original)
+                raise error
+            return original(self, windows)
+
+        monkeypatch.setattr(Trainer, "step", interrupted)
+
+    return arm

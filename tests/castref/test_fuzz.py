@@ -1,0 +1,130 @@
+"""Whatever a reader is given, it works or raises `CastrefError`. `--hypothesis-profile long` tries much more."""
+
+import gzip
+import json
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import castref
+import tiny
+from castref import CastrefError
+from castref.interop.openai_requests import ApiError, read_request
+from castref.text.corpus import read_pieces
+
+pytestmark = pytest.mark.filterwarnings("ignore::castref_engine.errors.CastrefWarning")
+
+WORDS = ["llama", "mistral", "qwen2", "qwen3", "castref", "yarn", "llama3", "linear", "fatrelu", "rs+", "int4", "F16"]
+WORDS += ["sliding_attention", "../x", "", "\ud800", "\0", "user", "{{ 1 / 0 }}"]
+KEYS = [*tiny.HF_CONFIG, "head_dim", "hidden_act", "hidden_act_param", "rms_norm_eps", "rope_theta", "rope_scaling"]
+KEYS += ["rope_parameters", "rope_type", "factor", "beta_fast", "mscale", "attention_factor", "sliding_window"]
+KEYS += ["use_sliding_window", "layer_types", "max_window_layers", "attention_bias", "quantization_config"]
+KEYS += ["chat_template", "bos_token", "weight_map", "name", "template", "content", "role", "text", "casting"]
+NUMBERS = st.integers(-2, 70) | st.sampled_from([2**31, 2**63, 10**400]) | st.floats()
+VALUES = st.recursive(
+    st.none() | st.booleans() | NUMBERS | st.sampled_from(WORDS),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(KEYS), inner, max_size=4),
+    max_leaves=5,
+)
+
+
+def mutated(data, value, keys=KEYS):
+    """A copy of some JSON with one part replaced, added or removed."""
+    if not isinstance(value, dict | list) or not value or data.draw(st.integers(0, 7)) == 0:
+        return data.draw(VALUES)
+    copy = value.copy()
+    if isinstance(value, list):
+        key = data.draw(st.integers(0, len(value) - 1))
+        copy[key] = mutated(data, value[key])
+    elif (key := data.draw(st.sampled_from([*value, *value, *keys]))) in value and data.draw(st.integers(0, 7)) == 0:
+        del copy[key]
+    else:
+        copy[key] = mutated(data, value.get(key))
+    return copy
+
+
+def use(source):
+    with suppress(CastrefError):
+        castref.inspect(source)
+        model = castref.load(source, "cpu", threads=2)
+        assert model.logits([0, 1, 2]).shape == (3, model.config.vocab_size)
+        for chat in (False, True):
+            assert isinstance(model.generate("", chat=chat, max_tokens=2, seed=0), str)
+
+
+@pytest.fixture(scope="module")
+def scratch(tmp_path_factory):
+    return tmp_path_factory.mktemp("fuzz")
+
+
+@pytest.fixture(scope="module")
+def whole(folder, scratch):
+    return Path(castref.convert(folder, scratch / "whole.safetensors", "int8")["out"])
+
+
+@given(data=st.data())
+def test_a_cast_file_s_description(whole, scratch, data):
+    content = whole.read_bytes()
+    header = json.loads(content[8 : (end := 8 + int.from_bytes(content[:8], "little"))])
+    description = json.loads(header["__metadata__"]["castref"])
+    part = data.draw(st.sampled_from(["config", "description", "tensors"]))
+    if part == "config":
+        description["config"] = mutated(data, description["config"], [])
+    header["__metadata__"]["castref"] = json.dumps(mutated(data, description) if part == "description" else description)
+    encoded = json.dumps(mutated(data, header, []) if part == "tensors" else header).encode()
+    (scratch / "a.safetensors").write_bytes(len(encoded).to_bytes(8, "little") + encoded + content[end:])
+    use(scratch / "a.safetensors")
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@given(data=st.data())
+def test_a_cast_file_s_bytes(whole, scratch, data):
+    content = bytearray(whole.read_bytes())
+    for place, noise in data.draw(st.lists(st.tuples(st.integers(0, len(content)), st.binary(max_size=6)), max_size=4)):
+        content[place : place + len(noise)] = noise
+    (scratch / "b.safetensors").write_bytes(content[: data.draw(st.none() | st.integers(0, len(content)))])
+    use(scratch / "b.safetensors")
+
+
+@given(data=st.data())
+def test_a_folder_s_json(folder, scratch, data):
+    shutil.rmtree(scratch / "folder", ignore_errors=True)
+    copy = shutil.copytree(folder, scratch / "folder")
+    names = ["config"] * 4 + ["tokenizer_config", "tokenizer", "generation_config", "model.safetensors.index"]
+    for name in data.draw(st.lists(st.sampled_from(names), min_size=1, max_size=3)):
+        path = copy / f"{name}.json"
+        path.write_text(
+            json.dumps(mutated(data, json.loads(path.read_bytes()) if path.exists() else {"weight_map": {}}))
+        )
+    use(copy)
+
+
+@given(
+    lines=st.lists(st.binary(max_size=9) | st.text().map(str.encode) | VALUES.map(lambda v: json.dumps(v).encode())),
+    mark=st.sampled_from([b"", b"", b"\xff\xfe", b"\xef\xbb\xbf"]),
+    name=st.sampled_from(["a.txt", "a.jsonl", "a.txt.gz", "a.jsonl.gz", "a.txt.xz", "a.txt.bz2"]),
+    kept=st.none() | st.integers(0, 40),
+)
+def test_a_corpus(scratch, lines, mark, name, kept):
+    content = mark + b"\n".join(lines)
+    (scratch / name).write_bytes((gzip.compress(content) if name.endswith(".gz") else content)[:kept])
+    with suppress(CastrefError):
+        assert all(0 < len(piece.text) <= 2 * 16 + len(content) for piece in read_pieces(scratch / name, 16))
+
+
+@pytest.fixture(scope="module")
+def model(folder):
+    return castref.load(folder, "cpu")
+
+
+@given(data=st.data(), chat=st.booleans())
+def test_a_request(model, data, chat):
+    body = {"messages": [{"role": "user", "content": [{"type": "text", "text": "a"}]}]} if chat else {"prompt": [1, 2]}
+    keys = ["model", "max_tokens", "temperature", "top_p", "top_k", "seed", "stop", "stream_options", "logprobs", "n"]
+    with suppress(ApiError):
+        completion = read_request(mutated(data, body, keys), model, ["tiny"], chat).completion
+        assert completion.sampling.choose(model.logits(completion.prompt)[-1], completion.draw()) < 258

@@ -1,0 +1,127 @@
+"""Other systems, simulated; and kills, caps and read-only disks."""
+
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import tracemalloc
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import pytest
+
+import castref
+import tiny
+from castref import CastrefError
+from castref.text.tokenizer import Tokenizer
+from castref.train import data
+from castref_engine.checkpoint import tensorfile
+from castref_engine.checkpoint.sources import open_checkpoint
+
+posix = pytest.mark.skipif(os.name != "posix", reason="needs signals and resource limits")
+
+
+def command(*words, before="", **environment):
+    """`castref` in a new interpreter, after some code of the test's."""
+    code = f"import sys\n{before}\nfrom castref.cli import main\nsys.exit(main())"
+    return subprocess.run(
+        [sys.executable, "-c", code, *map(str, words)], capture_output=True, env=os.environ | environment
+    )
+
+
+def test_output_piped_in_cp1252_keeps_what_it_cannot_encode_as_escapes(folder):
+    text = castref.load(folder, "cpu").generate("é", seed=0, ignore_eos=True)
+    flags = ("--model", folder, "--prompt", "é", "--seed", 0, "--ignore-eos", "--device", "cpu")
+    child = command("generate", *flags, PYTHONIOENCODING="cp1252")
+    assert "\ufffd" in text
+    assert (child.returncode, child.stdout) == (0, text.encode("cp1252", "backslashreplace") + b"\n")
+
+
+def test_without_the_calls_that_only_linux_has(folder):
+    before = "import os, mmap, numba\ndel os.sched_getaffinity, os.sysconf, os.fork, mmap.MADV_HUGEPAGE"
+    before += "\nsys.modules['resource'] = None"
+    flags = ("generate", "--model", folder, "--seed", 0, "--device", "cpu")
+    assert command(*flags, before=before).stdout.decode() == castref.load(folder, "cpu").generate(seed=0) + "\n"
+
+
+def test_a_spawned_process_evaluates(folder, corpus):
+    options = {"max_tokens": 300, "device": "cpu", "threads": 2}
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        assert pool.submit(castref.evaluate, folder, corpus, **options).result() == castref.evaluate(
+            folder, corpus, **options
+        )
+
+
+def test_with_nowhere_to_write_it_runs_and_says_that_it_compiles_each_time(folder):
+    before = """
+from numba.core import caching
+def refuse(self):
+    raise OSError(30, "Read-only file system")
+caching._CacheLocator.ensure_cache_path = refuse"""
+    child = command("generate", "--model", folder, "--max-tokens", 2, "--device", "cpu", before=before)
+    assert (child.returncode, b"set NUMBA_CACHE_DIR" in child.stderr) == (0, True)
+
+
+def test_a_refused_rename_keeps_both_files(folder, tmp_path, monkeypatch):
+    def in_use(self, target):
+        raise PermissionError(13, "Access is denied")
+
+    out = tmp_path / "model.safetensors"
+    castref.convert(folder, out, "int8")
+    monkeypatch.setattr(Path, "replace", in_use)
+    monkeypatch.setattr(tensorfile, "_RENAME_WAITS", ())
+    with pytest.raises(CastrefError, match="open in another program; the new file is kept as") as error:
+        castref.convert(folder, out, "int4")
+    kept = str(error.value).rpartition(" as ")[2]
+    assert [open_checkpoint(path).format.name for path in (out, kept)] == ["int8", "int4"]
+
+
+@posix
+@pytest.mark.parametrize("name", ["convert", "cast"])
+@pytest.mark.parametrize("fault", ["kill", "full disk"])
+def test_a_fault_while_writing_leaves_the_earlier_file_whole(folder, corpus, tmp_path, run, name, fault):
+    out = tmp_path / "model.safetensors"
+    castref.convert(folder, out, "int8")
+    earlier, size = out.read_bytes(), castref.inspect(folder)["bytes"]
+    flags = (name, "--model", folder, "--out", out, *(("--data", corpus, "--tokens", 512) if name == "cast" else ()))
+    run(*flags[:4], tmp_path / "warm.safetensors", *flags[5:])  # the child could not save its kernels
+    action = "SIG_DFL" if fault == "kill" else "SIG_IGN"  # past the limit a write kills, or fails
+    before = f"import resource, signal\nresource.setrlimit(resource.RLIMIT_FSIZE, ({size // 2},) * 2)"
+    child = command(*flags, before=f"{before}\nsignal.signal(signal.SIGXFSZ, signal.{action})")
+    assert child.returncode == (-signal.SIGXFSZ if fault == "kill" else 1)
+    assert fault == "kill" or b"cannot write" in child.stderr
+    assert out.read_bytes() == earlier
+    run(*flags, *["--resume"] * (name == "cast"))
+    assert out.read_bytes() == (tmp_path / "warm.safetensors").read_bytes()
+    assert {path.name for path in tmp_path.iterdir()} == {"model.safetensors", "warm.safetensors"}
+
+
+@posix
+@pytest.mark.parametrize(
+    ("changes", "flags", "message"),
+    [
+        ({"num_hidden_layers": 10**9}, (), "num_hidden_layers must be a whole number from 1 to 1,024"),
+        ({"vocab_size": 1 << 22, "hidden_size": 1 << 12}, (), "config.json needs floats"),
+        ({}, ("--context", 10**12), "more than the model's 320"),
+        ({}, ("--threads", 10**6), "from 1 to 1,024"),
+        ({}, ("--prompt-file", "/dev/zero"), "NUL bytes"),
+    ],
+)
+def test_input_past_a_limit_is_refused_under_a_memory_cap(tmp_path, changes, flags, message):
+    before = "import resource\nresource.setrlimit(resource.RLIMIT_DATA, (1 << 30,) * 2)"
+    model = tiny.write_model_folder(tmp_path, **changes)
+    child = command("generate", "--model", model, "--device", "cpu", *flags, before=before, OPENBLAS_NUM_THREADS="1")
+    assert (child.returncode, message in child.stderr.decode()) == (1, True), child.stderr
+
+
+def test_a_corpus_ten_times_larger_takes_the_same_memory(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(data, "_LEAST_KEPT", 100_000)
+    tokenizer, peaks = Tokenizer(open_checkpoint(folder).text, 264), []
+    for copies in (5, 50):
+        (tmp_path / "corpus.txt").write_text(tiny.prose(20_000) * copies, "utf-8")
+        tracemalloc.start()
+        data.CorpusText(tokenizer, tmp_path / "corpus.txt", 32, 8, 2, seed=0)
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[1] < 1.2 * peaks[0]

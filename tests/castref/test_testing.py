@@ -1,0 +1,108 @@
+"""`castref.testing` passes correct kernels, and catches those that are broken on purpose."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+from ml_dtypes import bfloat16
+
+from castref import ffn, testing
+
+TYPES = {"f32": np.float32, "f16": np.float16, "bf16": bfloat16}
+EVERY_KIND = {"gates": ("standard", "lopa"), "activations": ffn.ACTIVATIONS, "up_activations": (None, "rs+", "gelu")}
+
+
+def kernel(case, dtype="f32", fault=None):
+    """It sums in float32, and rounds every result."""
+
+    def rounded(values):
+        return np.asarray(values).astype(TYPES[dtype]).astype(np.float32)
+
+    x, gate = case.x, case.gate
+    if isinstance(gate, ffn.LoPAGate):
+        raw = rounded(x @ np.float32(gate.v).T)
+        latent = raw / np.sqrt(np.mean(raw * raw, axis=1, keepdims=True) + 1e-6) * (1 if fault == "gain" else gate.gain)
+        tiled = np.minimum(np.arange(len(gate.u)), x.shape[1] - 1) if fault == "tiling" else np.arange(len(gate.u))
+        g = rounded(rounded(rounded(latent) @ np.float32(gate.u).T) + x[:, tiled % x.shape[1]])
+    else:
+        g = rounded(x @ gate.T)
+    threshold = case.threshold * (0.9 if fault == "threshold" else 1)
+    gated = rounded(ffn.activate(g, "relu" if fault == "activation" else case.activation, threshold))
+    rows = []
+    for token, gates in zip(x, gated, strict=True):
+        live = np.flatnonzero(gates if fault != "reads dead" else gates + 1e-30)[: -1 if fault == "last unit" else None]
+        lifted = rounded(case.up[live] @ token)
+        lifted = lifted if case.up_activation is None else rounded(ffn.activate(lifted, case.up_activation))
+        hidden = rounded(gates[live] * lifted)
+        kept = (hidden != 0) | (case.up_activation is None)
+        rows.append(case.down[:, live[kept]] @ hidden[kept])
+    y = np.stack(rows)
+    if fault in ("tail", "NaN") and x.shape[1] % 8:
+        y[:, -1] = 0 if fault == "tail" else np.nan
+    return y.astype(TYPES[dtype])
+
+
+def run(case, dtype, fault=None):
+    case.check(kernel(case, dtype, fault))
+    case.check(kernel(case.poisoned(testing.TOLERANCES[dtype]), dtype, fault))
+
+
+@pytest.mark.parametrize("dtype", TYPES)
+@given(data=st.data())
+def test_a_correct_kernel_passes(dtype, data):
+    run(data.draw(testing.cases(dtype=dtype, **EVERY_KIND)), dtype)
+
+
+@pytest.mark.parametrize("dtype", ["f32", "bf16"])
+@pytest.mark.parametrize(
+    "fault", ["gain", "tiling", "threshold", "activation", "reads dead", "last unit", "tail", "NaN"]
+)
+def test_a_broken_kernel_is_caught(dtype, fault):
+    @settings(phases=[Phase.generate])
+    @given(testing.cases(dtype=dtype, gates=("standard", "lopa")))
+    def check(case):
+        run(case, dtype, fault)
+
+    with pytest.raises(AssertionError, match="outputs are wrong"):
+        check()
+
+
+@given(testing.cases())
+def test_float32_s_tolerance_is_tight(case):
+    if np.any(y := kernel(case)):
+        with pytest.raises(AssertionError):
+            case.check(y * np.float32(1.02))
+
+
+def test_a_unit_within_rounding_of_its_threshold_may_go_either_way():
+    one = np.ones((1, 1), np.float32)
+    case = testing.Case(one, one, one, one, np.array([1 - 1e-7]), "relu")
+    case.check(one), case.check(0 * one)
+    for wrong, output in ((case, 1.001 * one), (replace(case, threshold=np.array([0.999])), 0 * one)):
+        with pytest.raises(AssertionError):
+            wrong.check(output)
+
+
+class OnDevice:
+    """Like a CuPy array, it gives its values only when asked."""
+
+    __cuda_array_interface__ = None
+
+    def __init__(self, array):
+        self.get, self.dtype = lambda: array, array.dtype
+
+
+def test_own_tensors_in_either_layout():
+    x, gate, up, down = map(np.random.default_rng(0).standard_normal, [(2, 3, 5), (9, 5), (9, 5), (5, 9)])
+    y = ffn.dense_forward(x, gate, up, down, threshold=0.3)
+    testing.assert_matches(y, x, gate, up, down, threshold=0.3)
+    testing.assert_matches(*map(OnDevice, (y, x, gate, up, down.T)), threshold=0.3)
+    with pytest.raises(AssertionError, match="outputs are wrong"):
+        testing.assert_matches(y, x, gate, up, down.T)
+    square = gate[:5], up[:5], down[:, :5]
+    testing.assert_matches(ffn.dense_forward(x, *square), x, *square[:2], square[2].T, down_layout="HD")
+    with pytest.raises(ValueError, match="give down_layout"):
+        testing.assert_matches(y, x, *square)
+    testing.assert_matches(y * np.nan, x * np.nan, gate, up, down)
