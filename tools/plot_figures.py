@@ -1,4 +1,4 @@
-"""Draws the plots of docs/performance.md from the records that tools/measure_speed.py wrote to docs/figures."""
+"""Draws the plots of docs/performance.md from the records in docs/figures."""
 
 import json
 from pathlib import Path
@@ -38,17 +38,33 @@ def roofline(axes: plt.Axes) -> None:
     for run in runs:
         for kind, key in [(run["gate"], "sparse")] + [("dense", "dense")] * (run["gate"] == "standard"):
             time = run[f"{key}_us"]
-            axes.scatter(time * run[f"{key}_gb_per_s"] / 1e3, time, color=COLOURS[kind], marker=MARKERS[run["dtype"]])
+            size = time * run[f"{key}_gb_per_s"] / 1e3
+            axes.scatter(size, time, color=COLOURS[kind], marker=MARKERS[run["dtype"]])
     for kind, colour in COLOURS.items():
         axes.plot([], [], color=colour, linewidth=5, label=NAMES[kind] + (" at 90%" if kind != "dense" else ""))
     for dtype, marker in MARKERS.items():
         axes.scatter([], [], marker=marker, facecolor="none", edgecolor="black", label=dtype)
     title = f"One FFN with synthetic weights on {runs[0]['hardware']}"
+    for axis, ticks in ((axes.xaxis, (10, 20, 50, 100, 200, 500)), (axes.yaxis, (2, 5, 10, 20, 50, 100))):
+        axis.set_ticks(ticks, map(str, ticks))
     axes.set(xlabel="MB read", ylabel="microseconds", title=title)
 
 
+def quality_against_speed(axes: plt.Axes) -> None:
+    runs = list(map(json.loads, (FIGURES / "models.jsonl").read_text().splitlines()))
+    for name, colour in zip(dict.fromkeys(run["model"] for run in runs), reversed(COLOURS.values()), strict=True):
+        own = [run for run in runs if run["model"] == name]
+        axes.plot([run["speed"] for run in own], [run["nll"] for run in own], "o-", color=colour, label=name)
+        for run in own:
+            label = f"{run['dtype']}, {run['peak_mb']} MB"
+            axes.annotate(label, (run["speed"], run["nll"]), (4, -12), textcoords="offset points", fontsize=8)
+    axes.set(xlabel="decode speed over the original in bf16", ylabel="NLL", xlim=(0.8, 4.3), ylim=(2.65, 4.1))
+    axes.set(title=f"SmolLM2-135M on {runs[0]['hardware']}, with peak memory")
+
+
 if __name__ == "__main__":
-    for draw, name in ((speedup_against_sparsity, "speedup.png"), (roofline, "roofline.png")):
+    plots = {"speedup.png": speedup_against_sparsity, "roofline.png": roofline, "models.png": quality_against_speed}
+    for name, draw in plots.items():
         figure, axes = plt.subplots(figsize=(7, 4.2), layout="constrained")
         draw(axes)
         axes.grid(alpha=0.25)
