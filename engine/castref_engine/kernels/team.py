@@ -24,6 +24,8 @@ _STOP = -1
 # Waking a thread takes tens of microseconds, so waiters spin for about that long first. With more threads than
 # cores, spinning would only keep the awaited thread from running.
 _SPINS, _CROWDED_SPINS = 4000, 20
+# Other processes crowd the cores too. So each spin in vain halves the next, until one succeeds or so many rounds pass.
+_FORGIVING_ROUNDS = 64
 
 
 class Step(NamedTuple):
@@ -65,13 +67,19 @@ def _barrier(team: _Shared, thread: int) -> None:
             if atomic_load(flag) and atomic_swap(flag, 0):
                 call(team.release, (team.locks[other],))
         return
-    for _ in range(team.spins):
+    asleep = at(team.flags, _ASLEEP + thread * _LINE)
+    failures, period = at(asleep, 1), at(asleep, 2)
+    if period[0] != now // _FORGIVING_ROUNDS:
+        failures[0], period[0] = 0, now // _FORGIVING_ROUNDS
+    for _ in range(team.spins >> failures[0]):
         if atomic_load(round_) != now:
+            if failures[0]:  # the others read this cache line, so it is not written for nothing
+                failures[0] = 0
             return
         pause()
+    failures[0] = min(failures[0] + 1, 8)
     # Whoever clears a raised flag releases its lock, exactly once. So a thread that finds the round over after
     # raising its flag either clears the flag itself, or takes the release that is on its way.
-    asleep = at(team.flags, _ASLEEP + thread * _LINE)
     while atomic_load(round_) == now:
         atomic_swap(asleep, 1)
         if atomic_load(round_) == now or not atomic_swap(asleep, 0):
