@@ -46,7 +46,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("ffn", "flops"):
+    if name in ("ffn", "flops", "moe"):
         return import_module(f"castref.{name}")
     if name in _HOMES:
         return getattr(import_module(_HOMES[name]), name)
@@ -54,4 +54,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "ffn", "flops"]
+    return [*__all__, "ffn", "flops", "moe"]

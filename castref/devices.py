@@ -10,6 +10,7 @@ from castref_engine.errors import CastrefError, CastrefWarning, check_choice, ch
 from castref_engine.feedforward import FeedForwardWeights
 from castref_engine.host import MAX_THREADS, usable_cores
 from castref_engine.interface import Decoder
+from castref_engine.world import ALONE, World
 
 if TYPE_CHECKING:
     from castref.train.ops import Ops
@@ -17,15 +18,18 @@ if TYPE_CHECKING:
 DEVICES = ("auto", "cpu", "cuda")
 
 
-def choose_device(device: str, threads: int | None = None) -> str:
+def choose_device(device: str, threads: int | None = None, world: World = ALONE) -> str:
     """Returns "cpu" or "cuda". With CuPy installed but not working, "auto" warns that it takes the CPU."""
     check_choice("device", device, DEVICES)
     if threads is not None:
         check_integer("threads", threads, 1, MAX_THREADS)
     if device == "cpu" or (device == "auto" and importlib.util.find_spec("cupy") is None):
         return "cpu"
+    from castref_gpu.nccl import take_card
     from castref_gpu.runtime import cuda_runtime
 
+    if world.size > 1:
+        take_card(world)
     try:
         cuda_runtime()
     except CastrefError as error:
@@ -36,14 +40,18 @@ def choose_device(device: str, threads: int | None = None) -> str:
     return "cuda"
 
 
-def open_decoder(checkpoint: Checkpoint, device: str, threads: int | None, context: int | None) -> Decoder:
+def open_decoder(
+    checkpoint: Checkpoint, device: str, threads: int | None, context: int | None, world: World
+) -> Decoder:
     if choose_device(device, threads) == "cuda":
+        if world.size > 1:
+            raise CastrefError("ranks share a model's decoding only on the CPU; add --device cpu, or start one")
         from castref_gpu.decoder import CudaDecoder
 
         return CudaDecoder(checkpoint, context)
     from castref_engine.decoder import CpuDecoder
 
-    return CpuDecoder(checkpoint, threads, context)
+    return CpuDecoder(checkpoint, threads, context, world)
 
 
 def open_ops(device: str, threads: int | None = None) -> "Ops":

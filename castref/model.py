@@ -1,6 +1,8 @@
 """`load` and `Model`: a decoder on one device, with the model's tokenizer."""
 
+import secrets
 import warnings
+import zlib
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -10,24 +12,29 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from castref.devices import open_decoder
+from castref.mpi import world_of
 from castref.text.generation import Generation
 from castref.text.tokenizer import Tokenizer
 from castref_engine.checkpoint.base import Checkpoint
 from castref_engine.checkpoint.sources import Source, open_checkpoint
 from castref_engine.errors import CastrefError, CastrefWarning
+from castref_engine.world import ALONE, World
 
 Prompt = str | Sequence[Mapping[str, str]]
 
 DEMO = Path(__file__).parent / "demo/demo.safetensors"
 
 
-def load(source: Source, device: str = "auto", threads: int | None = None, *, context: int | None = None) -> "Model":
+def load(
+    source: Source, device: str = "auto", threads: int | None = None, *, context: int | None = None, comm: Any = None
+) -> "Model":
     """Load a cast file, a Hugging Face folder or a hub id.
 
     Args:
         device: "cpu", "cuda", or "auto" for CUDA where it works. `Model.device` says which was taken.
         threads: CPU threads; by default the usable physical cores, or fewer for a small model.
         context: the most tokens that a text may have; by default the model's own limit.
+        comm: an mpi4py communicator whose ranks share the FFNs. All must make the same calls; see docs/parallel.md.
     """
     checkpoint = open_checkpoint(source)
     if (checkpoint.casting or {}).get("timing_only"):
@@ -36,19 +43,25 @@ def load(source: Source, device: str = "auto", threads: int | None = None, *, co
             CastrefWarning,
             stacklevel=2,
         )
-    return Model(checkpoint, device, threads, context)
+    return Model(checkpoint, device, threads, context, world_of(comm))
 
 
 class Model:
     """A loaded model. Python threads may share it."""
 
     def __init__(
-        self, checkpoint: Checkpoint, device: str = "auto", threads: int | None = None, context: int | None = None
+        self,
+        checkpoint: Checkpoint,
+        device: str = "auto",
+        threads: int | None = None,
+        context: int | None = None,
+        world: World = ALONE,
     ) -> None:
         self.config, self.dtype, self.casting = checkpoint.config, checkpoint.format.name, checkpoint.casting
         self.checkpoint, self.has_tokenizer = checkpoint, checkpoint.text.tokenizer is not None
-        self.decoder = open_decoder(checkpoint, device, threads, context)
-        self.device = self.decoder.device
+        self.decoder = open_decoder(checkpoint, device, threads, context, world)
+        self.device, self.world = self.decoder.device, world
+        world.agree({"models": (self.config, self.dtype, self.decoder.context), "chunks": self.decoder.chunk})
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -91,6 +104,11 @@ class Model:
         """
         options = {"max_tokens": max_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p}
         ids, sequence = self.encode(prompt, chat=chat), self.decoder.new_sequence(dense=dense)
+        if self.world.size > 1:
+            seed = self.world.first(secrets.randbits(64) if seed is None else seed)
+            self.world.agree(
+                options | {"prompts": zlib.crc32(np.array(ids).data), "stop": stop, "ignore_eos": ignore_eos}
+            )
         return Generation(sequence, self.tokenizer, ids, seed=seed, stop=stop, ignore_eos=ignore_eos, **options)
 
     def encode(self, prompt: Prompt, *, chat: bool = False) -> list[int]:

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 import tiny
-from castref_engine.config import RopeScaling
+from castref_engine.config import Experts, RopeScaling
 
 CONFIGS = {
     "grouped": tiny.config(),
@@ -19,6 +19,8 @@ CONFIGS = {
         head_dim=38,
         rope_scaling=RopeScaling("yarn", 4.0, 64, 1.0, 32.0, 1.2),
     ),
+    "experts": tiny.config(d_ff=5 * 37, experts=Experts(5, 2)),
+    "cast-router": tiny.config(d_ff=3 * 70, experts=Experts(3, 3, False, "rs+"), activation="silu"),
     "one-kv-head": tiny.config(n_heads=11, n_kv_heads=1, head_dim=2, rope_scaling=RopeScaling("llama3", 8.0, 32)),
 }
 # Relative to the logits' root mean square. Other formats round their activations and their cache.
@@ -42,17 +44,20 @@ def assert_close(logits, expected, dtype):
 
 def check_matches_reference(open_decoder, config, dtype, length, steps):
     """Prefill and then decode, sparse and dense, against the trainer's float64 forward pass."""
+    if dtype != "f32" and config.experts:  # like a threshold, the choice of the best few is a jump that rounding trips
+        config = replace(config, experts=replace(config.experts, active=config.experts.count))
     checkpoint, ids = tiny.checkpoint(config, dtype, threshold=0.5 * (dtype == "f32")), tokens(length)
     decoder, expected = open_decoder(checkpoint), tiny.reference_logits(checkpoint, ids)
     assert_close(scored(decoder, ids), expected, dtype)
-    dead = sum(tiny.network(checkpoint).forward(ids[None]).dead) / (length * config.n_layers * config.d_ff)
+    run = tiny.network(checkpoint).forward(ids[None])
     for dense in (False, True):
         sequence = decoder.new_sequence(dense=dense)
         rows = [decoder.prefill(sequence, ids[:-steps])]
         rows += [decoder.decode([sequence], [token])[0] for token in ids[-steps:]]
         assert_close(np.stack(rows), expected[-steps - 1 :], dtype)
         assert sequence.length == length
-        assert abs(sequence.sparsity - dead) < 0.005
+        assert abs(sequence.sparsity - sum(run.dead) / sum(run.gates)) < 0.005
+        assert abs(sequence.gates / sum(run.gates) - 1) <= 2 * TOLERANCE[dtype]
 
 
 def check_batch_equals_alone(open_decoder, config, dtype, lengths):

@@ -37,10 +37,10 @@ class Case:
 
     def poisoned(self):
         up, down = self.decoded().needed_rows(self.tolerance)
-        return replace(self.weights, up=_with_nan(self.weights.up, ~up), down=_with_nan(self.weights.down, ~down))
+        return replace(self.weights, up=with_nan(self.weights.up, ~up), down=with_nan(self.weights.down, ~down))
 
 
-def _with_nan(matrix, rows):
+def with_nan(matrix, rows):
     data = matrix.data.copy()
     data.view(np.uint8)[rows] = 0xFF  # NaN as a float, and as a scale
     return Matrix(matrix.format, data, matrix.columns)

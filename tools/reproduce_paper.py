@@ -18,7 +18,6 @@ import castref
 from castref import flops
 
 PRESETS = {
-    "smoke": {"size": "20k", "pretraining": 8192, "casting": 4096, "scored": 512},
     "cpu": {"size": "500k", "pretraining": 3_900_000, "casting": 1 << 20, "scored": 32_768},
     "gpu": {"size": "15M", "pretraining": 20_000_000, "casting": 8 << 20, "scored": 131_072},
 }
@@ -65,22 +64,10 @@ class Study:
         return undecayed
 
     def trained(self, index: int) -> Path:
-        """Each recipe keeps its losses and its steering, and goes on with pretraining's optimiser and rate."""
-        (_, gate, options), out = TRAINED[index], self.folder / f"arm{index}.safetensors"
-        if not out.exists():
-            before = castref.inspect(self.start(gate))["casting"]
-            kept = {key: before["recipe"][key] for key in ("optimiser", "weight_decay", "train_embeddings")}
-            options = options | {"recipe": replace(castref.Recipe.named(options["recipe"]), **kept), "lr": before["lr"]}
-            options |= {"l1": 0.01} if "sparsity" in options else {}  # from 0.001 it would spend the run rising
-            castref.cast(
-                self.start(gate),
-                out,
-                tokens=self.preset["casting"],
-                resume=_unfinished(out),
-                **options,
-                **self.training,
-            )
-        return out
+        _, gate, options = TRAINED[index]
+        options = options | {"recipe": castref.Recipe.named(options["recipe"]), "tokens": self.preset["casting"]}
+        options |= {"l1": 0.01} if "sparsity" in options else {}  # from 0.001 it would spend the run rising
+        return carry_on(self.start(gate), self.folder / f"arm{index}.safetensors", **options, **self.training)
 
     def rows(self) -> list[dict]:
         rows, standard = [], castref.inspect(self.start("standard"))["config"]
@@ -98,6 +85,15 @@ class Study:
             setting = str(options.get("top_p") or options["teal"])
             rows.append({"method": method, "setting": setting, "speedup": scored["flop_speedup"]} | scored)
         return [{key: row[key] for key in ("method", "setting", "nll", "sparsity", "speedup")} for row in rows]
+
+
+def carry_on(start: Path, out: Path, recipe: castref.Recipe, **options) -> Path:
+    """Cast with the recipe's losses and steering, but with pretraining's optimiser and rate."""
+    if not out.exists():
+        before = castref.inspect(start)["casting"]
+        kept = {key: before["recipe"][key] for key in ("optimiser", "weight_decay", "train_embeddings")}
+        castref.cast(start, out, recipe=replace(recipe, **kept), lr=before["lr"], resume=_unfinished(out), **options)
+    return out
 
 
 def _unfinished(out: Path) -> bool:

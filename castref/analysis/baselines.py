@@ -20,7 +20,7 @@ from castref.train.network import Network
 from castref.train.parameters import Parameters
 from castref_engine.checkpoint.castfile import stored_bytes
 from castref_engine.checkpoint.formats import F32
-from castref_engine.errors import check_choice, check_number
+from castref_engine.errors import CastrefError, check_choice, check_number
 from castref_engine.host import require_memory
 from castref_engine.sampling import broken_logits
 
@@ -31,6 +31,8 @@ Pruner = Callable[[int, str, Array], Array]  # (layer, site, its values by token
 
 
 def network_of(model: Model) -> Network:
+    if model.config.experts:
+        raise CastrefError("the baselines do not support a mixture of experts")
     require_memory("scoring a baseline", stored_bytes(replace(model.checkpoint, format=F32)))
     ops = open_ops(model.device, getattr(model.decoder, "threads", None))
     return Network(Parameters(ops, model.config, model.checkpoint.read_float))

@@ -9,6 +9,8 @@ import numpy as np
 from castref.analysis import synthetic as shapes
 from castref.devices import open_bandwidth
 from castref.model import Model, load
+from castref.mpi import world_of
+from castref_engine.checkpoint.base import Checkpoint
 from castref_engine.checkpoint.formats import weight_format
 from castref_engine.checkpoint.sources import Source
 from castref_engine.config import SPARSE_ACTIVATIONS
@@ -84,6 +86,7 @@ def bench_decode(
     rounds: int = 5,
     device: str = "auto",
     threads: int | None = None,
+    comm: Any = None,
     **shape: Any,
 ) -> dict[str, Any]:
     """Time a model, or ``synthetic`` weights of a named shape with ``gate``, ``rank``, ``dtype`` and ``sparsity``.
@@ -100,7 +103,10 @@ def bench_decode(
     check_integer("batch", batch, 1, 1024)
     if (model is None) == (synthetic is None) or (model is not None and shape):
         raise CastrefError("give either a model, or a synthetic shape with its gate, rank, dtype and sparsity")
-    loaded = load(model, device, threads) if model is not None else _synthetic(str(synthetic), device, threads, **shape)
+    if model is None:
+        loaded = Model(_synthetic(str(synthetic), **shape), device, threads, None, world_of(comm))
+    else:
+        loaded = load(model, device, threads, comm=comm)
     decoder = loaded.decoder
     check_integer("context", context, 2, decoder.context)
     timer, prefill = (DecodeTimer(loaded, context, min(steps, context - 1), batch), min(prefill, decoder.context))
@@ -145,14 +151,12 @@ def bench_decode(
 
 def _synthetic(
     name: str,
-    device: str,
-    threads: int | None,
     gate: str = "standard",
     rank: int | None = None,
     dtype: str = "bf16",
     sparsity: float = 0.9,
-) -> Model:
+) -> Checkpoint:
     check_choice("synthetic shape", name, shapes.SHAPES)
     check_number("a synthetic model's sparsity", sparsity, 0.5, 1)
     config = shapes.with_gate(shapes.SHAPES[name], gate, rank, None)
-    return Model(shapes.checkpoint(config, weight_format(dtype), sparsity), device, threads)
+    return shapes.checkpoint(config, weight_format(dtype), sparsity)

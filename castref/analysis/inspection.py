@@ -87,14 +87,17 @@ def _parts(checkpoint: Checkpoint) -> dict[str, dict[str, int]]:
 
 
 def _limits(checkpoint: Checkpoint, sparsity: float) -> dict[str, float]:
+    config = checkpoint.config
+
     def read(checkpoint: Checkpoint, sparsity: float) -> float:
         size = {name: part["bytes"] for name, part in _parts(checkpoint).items()}
-        fixed = size[checkpoint.config.head_name] + size["attention"] + size["gate"]
-        return fixed + (1 - sparsity) * (size["up"] + size["down"])
+        fixed = size[config.head_name] + size["attention"] + size.get("router", 0)
+        taken = config.experts.active / config.experts.count if config.experts else 1
+        return fixed + taken * (size["gate"] + (1 - sparsity) * (size["up"] + size["down"]))
 
-    config, dense = checkpoint.config, read(checkpoint, 0)
+    dense = read(checkpoint, 0)
     limits = {"assumed_sparsity": sparsity, "speedup_limit": dense / read(checkpoint, sparsity)}
-    if config.gate_rank is None:
+    if not (config.gate_rank or config.experts):
         lopa = replace(checkpoint, config=replace(config, gate_rank=max(1, config.d_model // 8)))
         limits["lopa_speedup_limit"] = dense / read(lopa, sparsity)
     return limits
@@ -115,9 +118,11 @@ def _firing(checkpoint: Checkpoint, windows: Iterable[np.ndarray], device: str, 
         fired[layer] += (activate(config.activation, g, threshold) != 0).sum(axis=0)
         return threshold
 
+    gates = np.zeros(config.n_layers)
     for window in windows:
-        network.forward(ops.xp.asarray(window[None]), count)
+        gates += list(map(int, network.forward(ops.xp.asarray(window[None]), count).gates))
         tokens += len(window)
-    rates = ops.to_host(fired) / tokens
-    layers = [{"sparsity": float(1 - row.mean()), "never_fire": int((row == 0).sum())} for row in rates]
-    return {"tokens": tokens, "sparsity": float(1 - rates.mean()), "layers": layers}
+    live, silent = ops.to_host(fired).sum(axis=1), (ops.to_host(fired) == 0).sum(axis=1).tolist()
+    sparsities = (1 - live / np.maximum(gates, 1)).tolist()
+    layers = [{"sparsity": sparsity, "never_fire": count} for sparsity, count in zip(sparsities, silent, strict=True)]
+    return {"tokens": tokens, "sparsity": float(1 - live.sum() / max(gates.sum(), 1)), "layers": layers}

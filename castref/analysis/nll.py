@@ -32,6 +32,7 @@ def evaluate(
     calibration_text: Sources | None = None,
     device: str = "auto",
     threads: int | None = None,
+    comm: Any = None,
     progress: bool = False,
 ) -> dict[str, Any]:
     """Score the first ``max_tokens`` of the text files in windows of ``context`` that do not overlap.
@@ -50,7 +51,7 @@ def evaluate(
         raise CastrefError("give either top_p, with its site, or teal, with its calibration text")
     check_number("teal", teal or 0, 0, 1)
     if not isinstance(model, Model):
-        model = load(model, device, threads, context=context)
+        model = load(model, device, threads, context=context, comm=comm)
     check_integer(
         "context", context := context or min(DEFAULT_CONTEXT, model.decoder.context), 2, model.decoder.context
     )
@@ -91,7 +92,7 @@ def text_windows(tokenizer: Tokenizer, text: Sources, context: int, max_tokens: 
 
 
 def score_windows(decoder: Decoder, windows: Iterable[np.ndarray], *, dense: bool = False) -> dict[str, Any]:
-    total, scored, gates, dead_gates = 0.0, 0, 0, 0
+    total, scored, gates, dead_gates, config = 0.0, 0, 0, 0, decoder.config
     sequence = decoder.new_sequence(dense=dense)
     for window in windows:
         sequence.truncate(0)
@@ -105,4 +106,11 @@ def score_windows(decoder: Decoder, windows: Iterable[np.ndarray], *, dense: boo
         scored += len(window) - 1
         gates, dead_gates = gates + sequence.gates, dead_gates + sequence.dead_gates
     nll = float(total / scored)
-    return {"nll": nll, "perplexity": math.exp(min(nll, 700)), "sparsity": dead_gates / gates, "tokens": scored}
+    result = {
+        "nll": nll,
+        "perplexity": math.exp(min(nll, 700)),
+        "sparsity": dead_gates / max(gates, 1),
+        "tokens": scored,
+    }
+    experts = gates / (scored * config.n_layers * config.expert_units)
+    return result | ({"experts_per_token": experts} if config.experts else {})

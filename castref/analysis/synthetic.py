@@ -21,6 +21,7 @@ SHAPES = {
     "7B": ModelConfig(32000, 4096, 11008, 32, 32, 32, 128, 8192, tied_embeddings=False),
 }
 _DISTINCT_ROWS = 509  # of matrices whose values do not decide which rows are read
+_DISTINCT_GATES = 16_381
 
 
 def with_gate(config: ModelConfig, gate: str, rank: int | None, up_activation: str | None) -> ModelConfig:
@@ -57,7 +58,9 @@ def checkpoint(config: ModelConfig, format: WeightFormat, sparsity: float) -> Ch
 
     def pool(name: str, part: str) -> np.ndarray:
         rows, columns = shapes[name]
-        values = random.standard_normal((rows if "gate" in part else min(rows, _DISTINCT_ROWS), columns), np.float32)
+        values = random.standard_normal(
+            (min(rows, _DISTINCT_GATES if "gate" in part else _DISTINCT_ROWS), columns), np.float32
+        )
         if part in ("gate", "gate_v"):  # so that an input's mean reaches each gate with a weight of one
             values -= values.mean(axis=1, keepdims=True) - (part == "gate") / math.sqrt(columns)
         # Small outputs leave the residual stream near the embedding, and so different for each token.

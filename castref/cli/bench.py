@@ -8,13 +8,15 @@ from castref.cli.common import DTYPES, add_command, add_context, add_device, opt
 
 def register(commands: Any) -> None:
     bench = commands.add_parser("bench", help="measure speed", epilog="example: castref bench ffn --gate lopa")
-    kinds = bench.add_subparsers(title="benchmarks", metavar="BENCHMARK", required=True)
+    kinds = bench.add_subparsers(title="benchmarks", dest="benchmark", metavar="BENCHMARK", required=True)
 
     example = "castref bench ffn --d-model 4096 --d-ff 11008 --gate lopa --sparsity 0.9"
     ffn = add_command(kinds, "ffn", run_ffn, "time one synthetic feed-forward layer, sparse against dense", example)
     ffn.add_argument("--d-model", type=int, help="default: 4096")
     ffn.add_argument("--d-ff", type=int, help="the standard layer's width (default: 11008)")
     ffn.add_argument("--up-activation", help="a second activation, such as rs+ (default: none)")
+    ffn.add_argument("--experts", type=int, help="a mixture of so many, each of width --d-ff")
+    ffn.add_argument("--active-experts", type=int, help="that a token takes (default: 2)")
     ffn.add_argument("--seconds", type=float, help="how long to measure for (default: 3)")
     ffn.add_argument("--working-set", type=int, help="bytes of distinct layers (default: 2e9 on the CPU, 4e9 on CUDA)")
 

@@ -35,6 +35,7 @@ def register(commands: Any) -> None:
         "--gate", choices=("standard", "lopa"), help="lopa fits a low-rank gate (default: the source's)"
     )
     parser.add_argument("--up-activation", help="add a second activation, such as rs+, which spares rows of down")
+    parser.add_argument("--router-sparsity", type=float, help="also cast a mixture's router, to leave this share idle")
     parser.add_argument("--teacher", help="the original model (default: --model, or the one that it was cast from)")
     add_training(parser)
 

@@ -55,11 +55,16 @@ def take_model(given: dict[str, Any]) -> Any:
     """Load the model, and remove its flags from those given."""
     from castref.model import load
 
-    return load(given.pop("model"), **{key: given.pop(key) for key in ("device", "threads", "context") if key in given})
+    return load(
+        given.pop("model"), **{key: given.pop(key) for key in ("device", "threads", "context", "comm") if key in given}
+    )
 
 
 def add_training(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--rank", type=int, help="of a LoPA gate (default: an eighth of the model's width)")
+    parser.add_argument(
+        "--active-experts", type=int, help="that a token takes in a mixture (default: the source's, or 2)"
+    )
     parser.add_argument("--lr", type=float, help="the peak learning rate (default: follows the weights' size)")
     parser.add_argument("--eval-text", help="text to report the NLL on (default: held-out training text)")
     parser.add_argument("--log", help="a file for one JSON line a step")
@@ -71,7 +76,7 @@ def add_training(parser: argparse.ArgumentParser) -> None:
 
 def options(arguments: argparse.Namespace) -> dict[str, Any]:
     """The flags that were given, as keywords for the library."""
-    return {key: value for key, value in vars(arguments).items() if key not in ("run", "json")}
+    return {key: value for key, value in vars(arguments).items() if key not in ("run", "json", "command", "benchmark")}
 
 
 def show(arguments: argparse.Namespace, result: Mapping[str, Any], text: str) -> None:

@@ -40,7 +40,8 @@ def run(arguments: argparse.Namespace) -> None:
     if "prompt_file" in given:
         from castref.text.corpus import read_prompt
 
-        given["prompt"] = read_prompt(given.pop("prompt_file"), model.max_characters)
+        file = given.pop("prompt_file")  # only the first rank has standard input
+        given["prompt"] = model.world.first("" if model.world.rank else read_prompt(file, model.max_characters))
     generation = model.stream(**given)
     for piece in generation:
         if not arguments.json:

@@ -39,6 +39,10 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
         "vocabulary {vocab_size:,}, context {max_context:,}, ".format_map(config)
         + f"{gate}, {config['activation']}{second}"
     )
+    if config["experts"]:
+        yield "H is {count} experts, of which a token takes up to {active}, by {scores} scores".format_map(
+            config["experts"]
+        )
     if isinstance(recipe := casting.get("recipe"), dict):
         yield f"trained by {recipe.get('name')} on {casting.get('tokens')} tokens" + "; for timing only" * bool(
             casting.get("timing_only")

@@ -17,6 +17,7 @@ def register(commands: Any) -> None:
     parser.add_argument("--undecayed", metavar="FILE", help="also write the model from before the rate decays, to cast")
     parser.add_argument("--dtype", choices=DTYPES, help="the weight format to write (default: bf16)")
     parser.add_argument("--gate", choices=("standard", "lopa"), help="lopa widens the layers to equal parameters")
+    parser.add_argument("--experts", type=int, help="make each FFN a mixture of so many")
     add_training(parser)
 
 

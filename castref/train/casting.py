@@ -2,7 +2,7 @@
 
 import time
 import warnings
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,27 +11,23 @@ from tqdm import tqdm
 
 from castref import __version__
 from castref.analysis.nll import score_windows
-from castref.conversion import save
 from castref.model import Model
 from castref.train import job, planning
 from castref.train.data import CorpusText, SampledText, Text, sampling_bytes
 from castref.train.gate_fit import fit_gates
 from castref.train.job import Job, TrainingOptions
-from castref.train.log import Log
 from castref.train.loop import train
 from castref.train.network import Network
 from castref.train.parameters import Parameters
 from castref.train.recipes import Recipe, at_once
-from castref.train.resume import ResumeFile
 from castref.train.teachers import find_teacher, fingerprint
 from castref.train.thresholds import set_quantiles
 from castref.train.trainer import Trainer
 from castref_engine.checkpoint.castfile import stored_bytes
 from castref_engine.checkpoint.formats import GroupedFormat, weight_format
 from castref_engine.checkpoint.sources import Source, locate, open_checkpoint, output_path
-from castref_engine.config import ModelConfig
+from castref_engine.config import Experts, ModelConfig
 from castref_engine.errors import CastrefError, CastrefWarning, check_integer, check_number
-from castref_engine.host import usable_cores
 
 DEFAULT_SPARSITY = 0.9
 _CALIBRATION_TOKENS, _FIT_TOKENS = 4096, 16_384
@@ -48,11 +44,17 @@ class Options(TrainingOptions):
     recipe: str | Recipe = "distill"
     l1: float | None = None
     up_activation: str | None = None
+    router_sparsity: float | None = None
     teacher: Source | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name, *span in (("sparsity", 0, 0.999), ("minutes", 1e-3, 1e7), ("l1", 1e-12, 1e6)):
+        for name, *span in (
+            ("sparsity", 0, 0.999),
+            ("router_sparsity", 0, 0.999),
+            ("minutes", 1e-3, 1e7),
+            ("l1", 1e-12, 1e6),
+        ):
             if getattr(self, name) is not None:
                 check_number(name, getattr(self, name), *span)
         if self.tokens is not None and self.minutes is not None:
@@ -66,7 +68,17 @@ class Options(TrainingOptions):
         elif rank is not None and (self.gate == "standard" or self.rank not in (None, rank)):
             raise CastrefError(f"the model has a LoPA gate of rank {rank}, which a cast keeps; leave out gate and rank")
         second = self.up_activation or (source.up_activation and (recipe.activation or source.up_activation))
-        return replace(source, activation=recipe.activation or source.activation, up_activation=second, gate_rank=rank)
+        changes: dict[str, Any] = {"up_activation": second, "gate_rank": rank, "experts": self._experts(source.experts)}
+        return replace(source, activation=recipe.activation or source.activation, **changes)
+
+    def _experts(self, source: Experts | None) -> Experts | None:
+        if self.active_experts is None and self.router_sparsity is None:
+            return source
+        if source is None:
+            raise CastrefError("the model has no experts; leave out active_experts and router_sparsity")
+        if self.router_sparsity is not None:
+            source = Experts(source.count, source.count, normalise=False, scores="rs+")
+        return source if self.active_experts is None else replace(source, active=self.active_experts)
 
 
 def cast(model: Source, out: Source, **options: Any) -> dict[str, Any]:
@@ -75,7 +87,7 @@ def cast(model: Source, out: Source, **options: Any) -> dict[str, Any]:
     Returns the held-out ``sparsity``, ``nll_before`` and ``nll_after``, and the ``eval_text`` that they are on.
     """
     run = _Cast(model, out, Options(**options))
-    with threadpool_limits(run.options.threads or usable_cores(), "blas"):
+    with threadpool_limits(run.threads, "blas"):
         report = run.train()
     return run.judge(report)
 
@@ -100,13 +112,14 @@ class _Cast(Job):
         tokens = planning.DEFAULT_TOKENS[self.ops.device] if options.tokens is None else options.tokens
         length = options.context or min(planning.LENGTH, config.max_context)
         plan = planning.make_plan(tokens, length, self.sparsity or 0.0, self.ops.device)
+        plan = replace(plan, router_sparsity=options.router_sparsity)
         beside = stored_bytes(source) + (options.data is None) * sampling_bytes(config, length, self.ops.device)
-        self.plan = planning.fit_memory(config, recipe, plan, self.ops, self.quantised, beside)
+        self.plan = planning.fit_memory(config, recipe, plan, self.ops, self.quantised, beside, self.world)
         # A resume file is written beside the one before it.
         self.path = output_path(
             out, source_path, stored_bytes(self.result) + 2 * planning.state_bytes(config, recipe) * (tokens > 0)
         )
-        self.file, self.log = ResumeFile(self.path, options.resume), Log(options.log, self.path)
+        self.file, self.log = self.open_records()
         self.original, teacher = find_teacher(source, model, options.teacher)
         if self.original is not source:
             output_path(out, locate(teacher["name"]), 0)
@@ -121,40 +134,38 @@ class _Cast(Job):
         self.settings |= {"sparsity": self.sparsity, "dtype": self.result.format.name, "step": plan.step_tokens}
         self.settings |= {"rank": config.gate_rank, "up_activation": config.up_activation}
         self.settings |= {name: getattr(options, name) for name in ("lr", "l1", "seed", "minutes")}
+        if config.experts:
+            self.settings |= {"experts": asdict(config.experts), "router_sparsity": options.router_sparsity}
         self.file.bind(self.settings | {"tokens": tokens if options.minutes is None else self.file.tokens})
 
     def train(self) -> dict[str, Any]:
         options, recipe = self.options, self.recipe
         student, teacher = self._networks()
-        if (
-            self.original is not self.source and student.parameters.thresholds.any()
-        ):  # no need to start from a half again
-            recipe = replace(recipe, target=at_once)
-        original = Model(self.original, self.ops.device, options.threads)
+        if self.original is not self.source and student.parameters.thresholds.any():
+            recipe = replace(recipe, target=at_once)  # a cast model has no need to start from a half again
+        original = self.open_model(self.original)
         tokens = self._budget(student, teacher, original)
         plan = self.plan
-        calibration, fitting = (
-            range(0, max(1, count // plan.length), plan.micro_windows) for count in (_CALIBRATION_TOKENS, _FIT_TOKENS)
-        )
-        text = self._text(original, max(plan.steps * plan.windows, calibration.stop, self.new_gate * fitting.stop))
+        calibration, fitting = (max(1, count // plan.length) for count in (_CALIBRATION_TOKENS, _FIT_TOKENS))
+        text = self._text(original, max(plan.steps * plan.windows, calibration, self.new_gate * fitting))
         self.settings |= {"tokens": tokens, "data": text.fingerprint}
         self.file.bind(self.settings)
         report = self._score_before(original, text)
         del original
         if self.new_gate:
             self.say("fitting the LoPA gates")
-            fit_gates(student, self.source, [text.windows(start, plan.micro_windows) for start in fitting])
+            fit_gates(student, self.source, self._batches(text, fitting))
         if plan.steps:
             rate = planning.peak_rate(recipe, student, plan.steps) if options.lr is None else options.lr
             plan = replace(plan, rate=rate, l1=options.l1 or plan.l1)
 
-        trainer, started = Trainer(student, teacher, recipe, plan) if plan.steps else None, time.monotonic()
+        trainer, started = Trainer(student, teacher, recipe, plan, self.world) if plan.steps else None, time.monotonic()
         if trainer:
-            train(trainer, text, self.file, self.log, options.progress)
+            train(trainer, text, self.file, self.log, self.shown)
         report["training_seconds"] = time.monotonic() - started
         if recipe.control and (trainer is None or trainer.budget):
             self.say("setting the thresholds")
-            batches = [text.windows(start, plan.micro_windows) for start in calibration]
+            batches = self._batches(text, calibration)
             if trainer and trainer.budget:
                 trainer.budget.settle(batches, plan.sparsity)
             else:
@@ -162,11 +173,13 @@ class _Cast(Job):
 
         casting = self.settings | self.casting | {"lr": plan.rate, "tokens": plan.steps * plan.step_tokens}
         casting["timing_only"] = not plan.steps and (recipe.activation is not None or self.new_gate)
-        size = save(
-            self.path, student.parameters.as_checkpoint(replace(self.result, casting=casting)), options.progress
-        )
+        size = self.write(self.path, student.parameters.as_checkpoint(replace(self.result, casting=casting)))
         self.file.remove()
         return {"out": str(self.path), "bytes": size, "recipe": recipe.name, "tokens": casting["tokens"]} | report
+
+    def _batches(self, text: Text, windows: int) -> list[np.ndarray]:
+        size = self.plan.micro_windows
+        return np.split(text.windows(0, windows), range(size, windows, size))
 
     def _networks(self) -> tuple[Network, Network | None]:
         config = self.result.config
@@ -190,16 +203,22 @@ class _Cast(Job):
         tokens = self.file.tokens or (
             planning.DEFAULT_TOKENS[self.ops.device] if options.tokens is None else options.tokens
         )
-        if not options.resume and (options.minutes or (options.progress and plan.steps >= _ESTIMATED_STEPS)):
+        if not options.resume and (
+            options.minutes or (self.world.first(self.shown) and plan.steps >= _ESTIMATED_STEPS)
+        ):
             self.say("timing a step")
-            seconds = 1 / planning.measure_pace(student, teacher, self.recipe, plan)
+            seconds = 1 / planning.measure_pace(student, teacher, self.recipe, plan, self.world)
             if options.data is None:
-                seconds += SampledText(original, plan.length, 0, 0, 0).seconds_per_token()
+                seconds += SampledText(original, plan.length, 0, 0, 0, self.world).seconds_per_token()
+            seconds = self.world.first(seconds)
             if options.minutes:
                 tokens = max(1, round(60 * options.minutes / seconds / plan.step_tokens)) * plan.step_tokens
             estimate = f", about {tqdm.format_interval(tokens * seconds)} at {1 / seconds:,.0f} tok/s"
         self.plan = replace(plan, steps=-(-tokens // plan.step_tokens))
-        self.say(f"casting with {self.recipe.name} on {original.decoder.description}: {tokens:,} tokens{estimate}")
+        ranks = f" on each of {self.world.size} ranks" * (self.world.size > 1)
+        self.say(
+            f"casting with {self.recipe.name} on {original.decoder.description}{ranks}: {tokens:,} tokens{estimate}"
+        )
         return tokens
 
     def _text(self, original: Model, windows: int) -> Text:
@@ -209,7 +228,7 @@ class _Cast(Job):
         sizes = (length, windows, 0 if options.eval_text else held_out, options.seed)
         self.say("sampling text from the model" if options.data is None else "reading the training text")
         return (
-            SampledText(original, *sizes)
+            SampledText(original, *sizes, self.world)
             if options.data is None
             else CorpusText(original.tokenizer, options.data, *sizes)
         )
@@ -230,4 +249,9 @@ class _Cast(Job):
                 CastrefWarning,
                 stacklevel=3,
             )
-        return report | {"nll_after": after["nll"], "sparsity": after["sparsity"], "device": after["device"]}
+        experts, goal = self.result.config.experts, self.options.router_sparsity or 0
+        if experts and (idle := 1 - after["experts_per_token"] / experts.count) < goal - _SPARSITY_SLACK:
+            message = f"{idle:.3f} of the experts are idle on held-out text, short of {goal}; train for longer"
+            warnings.warn(message, CastrefWarning, stacklevel=3)
+        kept = {key: after[key] for key in ("sparsity", "experts_per_token", "device") if key in after}
+        return report | {"nll_after": after["nll"]} | kept

@@ -106,7 +106,8 @@ class CudaOps(FusedOps):
     def gate(self, config: ModelConfig, g: Array, u: Array, threshold: Array) -> tuple[Array, Array]:
         hidden, dead, d_ff = self.xp.empty(g.shape, _BF16), self.xp.zeros((), np.int64), config.d_ff
         arguments = (g, u, hidden, d_ff, d_ff, (None, 0, 0), self._per_unit(threshold, d_ff), dead)
-        self._run("prefill.gate_product", len(g), *arguments, activation_codes(config.activation, config.up_activation))
+        kinds = activation_codes(config.activation, config.up_activation)
+        self._run("prefill.gate_product", len(g), *arguments, kinds, (None, 0, 0))
         return hidden, dead
 
     def gate_backward(

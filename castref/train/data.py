@@ -15,6 +15,7 @@ from castref.text.tokenizer import Tokenizer
 from castref_engine.config import ModelConfig
 from castref_engine.errors import CastrefError, CastrefWarning
 from castref_engine.sampling import Sampling
+from castref_engine.world import ALONE, World
 
 _PASSAGE = 4096  # characters; a corpus is shuffled in passages of about this size
 _CHARACTERS_KEPT = 8  # for each token wanted: about twice what English needs
@@ -125,8 +126,9 @@ class SampledText:
     description = "held-out text sampled from the original model"
     fingerprint = "sampled"
 
-    def __init__(self, model: Model, length: int, wanted: int, held_out: int, seed: int) -> None:
-        tokenizer = model.tokenizer
+    def __init__(self, model: Model, length: int, wanted: int, held_out: int, seed: int, world: World = ALONE) -> None:
+        """Ranks share the sampling, so all must ask for the same windows."""
+        self._world, tokenizer = world, model.tokenizer
         if tokenizer.start_id is None:
             raise CastrefError("the model has no start or end token to sample text from; give --data")
         self._decoder, self._length, self._wanted, self._held_out, self._seed = (
@@ -172,5 +174,9 @@ class SampledText:
         for window, number in zip(windows, numbers, strict=True):
             opening = self._openings[number % len(self._openings)][:length]
             window[: len(opening)] = opening
-        self._decoder.complete(windows, self._sampling, draws)
-        return windows
+        own, result = self._world.share(len(windows)), np.zeros_like(windows)
+        if own.start < own.stop:
+            self._decoder.complete(windows[own], self._sampling, draws[own])
+            result[own] = windows[own]
+        self._world.add_up(result)
+        return result

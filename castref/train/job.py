@@ -8,11 +8,16 @@ from typing import Any
 import numpy as np
 
 from castref.analysis.nll import DEFAULT_CONTEXT, score_windows, text_windows
+from castref.conversion import save
 from castref.devices import choose_device, open_ops
 from castref.model import Model
+from castref.mpi import world_of
 from castref.text.corpus import Sources, corpus_files
 from castref.text.tokenizer import Tokenizer
 from castref.train.data import Text
+from castref.train.log import Log
+from castref.train.resume import ResumeFile
+from castref_engine.checkpoint.base import Checkpoint
 from castref_engine.checkpoint.sources import Source, open_checkpoint
 from castref_engine.errors import CastrefError, check_choice, check_integer, check_number
 
@@ -34,6 +39,8 @@ class TrainingOptions:
     context: int | None = None
     device: str = "auto"
     threads: int | None = None
+    comm: Any = None  # an mpi4py communicator, whose ranks share each step
+    active_experts: int | None = None
     progress: bool = False
 
     def __post_init__(self) -> None:
@@ -60,12 +67,15 @@ class Job:
         for target in (Path(out).expanduser() for out in outputs if out is not None):
             if target.exists() and any(map(target.samefile, texts)):
                 raise CastrefError(f"writing {target} would replace text that is being read; give another name")
-        self._options = options
-        self.ops = open_ops(choose_device(options.device, options.threads), options.threads)
+        self._options, self.world = options, world_of(options.comm)
+        self.writes = self.world.rank == 0  # and speaks
+        self.shown, self.threads = options.progress and self.writes, options.threads or self.world.cores()
+        self.ops = open_ops(choose_device(options.device, options.threads, self.world), self.threads)
+        self.world.agree({"devices": self.ops.device})
         self.held_out: list[np.ndarray] = []
 
     def say(self, message: str) -> None:
-        if self._options.progress:
+        if self.shown:
             print(message, file=sys.stderr, flush=True)
 
     def hold_out(self, text: Text, tokenizer: Tokenizer, max_context: int) -> str:
@@ -79,5 +89,17 @@ class Job:
     def score(self) -> dict[str, Any]:
         """Of the file as it was written, through the decoder that will run it."""
         self.ops.release()
-        model = Model(open_checkpoint(self.path), self.ops.device, self._options.threads)
-        return score_windows(model.decoder, self.held_out) | {"device": model.device}
+        scored = {}
+        if self.writes:
+            scored = score_windows(self.open_model(open_checkpoint(self.path)).decoder, self.held_out)
+        return self.world.first(scored) | {"device": self.ops.device}
+
+    def open_model(self, checkpoint: Checkpoint) -> Model:
+        return Model(checkpoint, self.ops.device, self.threads if self.world.size > 1 else self._options.threads)
+
+    def open_records(self, other: Path | None = None) -> tuple[ResumeFile, Log]:
+        file = ResumeFile(self.path, self._options.resume, self.world)
+        return file, Log(self._options.log if self.writes else None, self.path, other)
+
+    def write(self, path: Path, checkpoint: Checkpoint) -> int:
+        return self.world.first(save(path, checkpoint, self.shown) if self.writes else 0)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from castref.train.activations import Array
 from castref.train.ops import Ops
+from castref.train.routing import Routed, route, route_backward
 from castref_engine.config import LOPA_EPS, ModelConfig
 
 Weights = Mapping[str, Array]
@@ -65,7 +66,9 @@ class FeedForwardPass(NamedTuple):
     u: Array  # (N, H)
     threshold: Array  # (H,)
     hidden: Array  # (N, H)
-    dead: Array  # the number of zeros that the gate gave
+    dead: Array  # the number of zeros that the gate gave, in the experts taken
+    gates: Array  # the number of its outputs there
+    routed: Routed | None
 
 
 def gate_forward(ops: Ops, config: ModelConfig, w: Weights, normed: Array) -> tuple[Array, tuple[Array, Array] | None]:
@@ -90,21 +93,43 @@ def feed_forward(
 ) -> tuple[Array, FeedForwardPass]:
     normed = ops.rms_norm(x, w["ffn_norm"], config.norm_eps)
     g, latent = gate_forward(ops, config, w, normed)
-    u, threshold = ops.matmul(normed, w["up"].T), threshold_for(g)
+    u, gates, routed = ops.matmul(normed, w["up"].T), g.size, None
+    if config.experts:
+        g, u, routed = route(ops, config.experts, ops.matmul(normed, w["router"].T), g, u)
+        gates = (routed.weights != 0).sum() * config.expert_units
+    threshold = threshold_for(g)
     hidden, dead = ops.gate(config, g, u, threshold)
-    return ops.matmul(hidden, w["down"], ops.copy(x)), FeedForwardPass(x, normed, latent, g, u, threshold, hidden, dead)
+    dead = dead - (g.size - gates) if routed else dead
+    saved = FeedForwardPass(x, normed, latent, g, u, threshold, hidden, dead, gates, routed)
+    return ops.matmul(hidden, w["down"], ops.copy(x)), saved
 
 
 def feed_forward_backward(
-    ops: Ops, config: ModelConfig, w: Weights, d_w: Weights, saved: FeedForwardPass, d_x: Array, d_gated: Array | None
+    ops: Ops,
+    config: ModelConfig,
+    w: Weights,
+    d_w: Weights,
+    saved: FeedForwardPass,
+    d_x: Array,
+    d_gated: Array | None,
+    d_logits: Array | None,
 ) -> Array:
-    """Changes ``d_x`` in place as `attention_backward` does, and returns the gradient for ``hidden``."""
+    """Changes ``d_x`` in place as `attention_backward` does, and returns the gradient for ``hidden``.
+
+    ``d_gated`` and ``d_logits`` are any further gradients for the gate's outputs and the router's logits.
+    """
     d_y = ops.operand(d_x)
     ops.matmul(saved.hidden.T, d_y, d_w["down"])
     d_hidden = ops.matmul(d_y, w["down"].T)
     d_g, d_u = ops.gate_backward(config, d_hidden, saved.g, saved.u, saved.threshold, d_gated)
+    if config.experts and saved.routed:
+        d_routed, d_u = route_backward(config.experts, saved.routed, ops.wide(d_u))
+        d_logits, d_u = ops.operand(d_routed if d_logits is None else d_routed + d_logits), ops.operand(d_u)
     ops.matmul(d_u.T, saved.normed, d_w["up"])
     d_normed = ops.matmul(d_u, w["up"])
+    if d_logits is not None:
+        ops.matmul(d_logits.T, saved.normed, d_w["router"])
+        ops.matmul(d_logits, w["router"], d_normed)
     if saved.latent is None:
         ops.matmul(d_g.T, saved.normed, d_w["gate"])
         ops.matmul(d_g, w["gate"], d_normed)

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from castref.train.activations import Array
+from castref.train.activations import Array, activate, slope
 from castref.train.ops import Ops
+from castref.train.routing import softmax
 
 Term = tuple[Array, Array]  # the value, and its gradient for the array that it is a function of
 
@@ -27,6 +28,10 @@ class Loss:
 
     def on_gate(self, ops: Ops, layer: int, layers: int, gated: Array) -> Term | None:
         """A layer's gate after its activation, (N, H)."""
+        return None
+
+    def on_router(self, ops: Ops, layer: int, layers: int, logits: Array, weights: Array) -> Term | None:
+        """A mixture's logits, (sequences, T, E). The experts' weights, zero if not taken, count as constants."""
         return None
 
 
@@ -66,3 +71,30 @@ class GateL1(Loss):
     def on_gate(self, ops: Ops, layer: int, layers: int, gated: Array) -> Term:
         scale = self.weight / gated.shape[1]
         return abs(gated).sum() * scale, ops.xp.sign(gated) * scale
+
+
+@dataclass(frozen=True)
+class LoadBalance(Loss):
+    """The Switch Transformer's: each expert's share of the choices times its probability; 1 when loads are even.
+
+    Shares are taken within each sequence, so the gradient does not depend on micro-batches or ranks.
+    """
+
+    weight: float = 0.02
+
+    def on_router(self, ops: Ops, layer: int, layers: int, logits: Array, weights: Array) -> Term:
+        taken, probabilities = (weights != 0).astype(logits.dtype).sum(axis=1, keepdims=True), softmax(logits)
+        loads = taken / (taken.sum(axis=2, keepdims=True) + 1e-9) * (self.weight * logits.shape[2] / layers)
+        values = (probabilities * loads).sum(axis=2, keepdims=True)
+        return values.sum(), probabilities * (loads - values)
+
+
+@dataclass(frozen=True)
+class RouterL1(Loss):
+    """`GateL1` for a router whose scores are rs+."""
+
+    weight: Array
+
+    def on_router(self, ops: Ops, layer: int, layers: int, logits: Array, weights: Array) -> Term:
+        scale = self.weight / logits.shape[2]
+        return activate("rs+", logits).sum() * scale, slope("rs+", logits) * scale

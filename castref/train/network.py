@@ -19,6 +19,7 @@ class Pass(NamedTuple):
     residuals: list[Array]  # (N, D): the embeddings, then the stream after each layer
     thresholds: list[Array]
     dead: list[Array]  # each layer's count of zeros
+    gates: list[Array]  # and of gates: those of a mixture's experts that were taken
     saved: list[tuple[layers.AttentionPass, layers.FeedForwardPass]]  # empty unless asked for
 
 
@@ -36,12 +37,13 @@ class Network:
     def forward(self, tokens: Array, rule: ThresholdRule | None = None, *, save: bool = False) -> Pass:
         """Run (B, T) tokens, with the stored thresholds unless a rule sets others."""
         rule = rule or (lambda layer, g: self.parameters.thresholds[layer])
-        result = Pass([self.parameters.embed(tokens.ravel())], [], [], [])
+        result = Pass([self.parameters.embed(tokens.ravel())], [], [], [], [])
         for layer in range(self.config.n_layers):
             x, attention, ffn = self._layer(layer, result.residuals[-1], tokens.shape[1], partial(rule, layer))
             result.residuals.append(x)
             result.thresholds.append(ffn.threshold)
             result.dead.append(ffn.dead)
+            result.gates.append(ffn.gates)
             if save:
                 result.saved.append((attention, ffn))
         return result
@@ -99,11 +101,15 @@ class Network:
                 )
             else:
                 attention, ffn = run.saved.pop()
-            d_gated = None
+            d_gated = d_logits = None
             if penalised:
                 gated = activate(config.activation, ffn.g, ffn.threshold)
                 d_gated = _add_terms((loss.on_gate(ops, layer, count, gated) for loss in losses), values)
-            d_hidden = layers.feed_forward_backward(ops, config, w, d_w, ffn, d_x, d_gated)
+            if ffn.routed:
+                logits, weights = (part.reshape(len(windows), length, -1) for part in ffn.routed[:2])
+                d_logits = _add_terms((loss.on_router(ops, layer, count, logits, weights) for loss in losses), values)
+                d_logits = None if d_logits is None else d_logits.reshape(ffn.routed.logits.shape)
+            d_hidden = layers.feed_forward_backward(ops, config, w, d_w, ffn, d_x, d_gated, d_logits)
             if costs is not None:
                 ops.add_unit_costs(config, d_hidden, ffn.u, costs[layer])
             layers.attention_backward(ops, config, w, d_w, attention, d_x, self.rotations(length))

@@ -9,7 +9,7 @@ import numpy as np
 from castref.train.activations import Array
 from castref.train.ops import Ops
 from castref_engine.checkpoint.base import Checkpoint, Tensor
-from castref_engine.checkpoint.formats import F32, GroupedFormat, Matrix
+from castref_engine.checkpoint.formats import F32, GroupedFormat, Matrix, WeightFormat
 from castref_engine.config import ModelConfig
 from castref_engine.memory import round_up
 
@@ -33,7 +33,7 @@ class Parameters:
         ops: Ops,
         config: ModelConfig,
         read: Callable[[str], np.ndarray],
-        formats: Mapping[str, GroupedFormat] | None = None,
+        formats: Mapping[str, WeightFormat] | None = None,
     ) -> None:
         """With a format for each matrix, the forward pass sees them quantised, and gradients pass straight through."""
         self.ops, self.config, self._formats = ops, config, formats
@@ -74,8 +74,12 @@ class Parameters:
         """Bring `working` up to date after a change to the first ``size`` of `values`."""
         if self._formats:
             for name, format in self._formats.items():
-                if self._places[name][0] < size:
+                if self._places[name][0] >= size:
+                    continue
+                if isinstance(format, GroupedFormat):
                     self.ops.quantise(self.master[name], format, self.working[name])
+                else:
+                    self.ops.operand(self.master[name], self.working[name])
         elif self._operands is not self.values:
             self.ops.operand(self.values[:size], self._operands[:size])
 

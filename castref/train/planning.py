@@ -12,6 +12,7 @@ from castref.train.recipes import Recipe
 from castref.train.trainer import Plan, Trainer
 from castref_engine.config import ModelConfig
 from castref_engine.errors import CastrefError
+from castref_engine.world import ALONE, World
 
 DEFAULT_TOKENS = {"cpu": 131_072, "cuda": 4_194_304}
 PRETRAINING_TOKENS = 8_388_608
@@ -42,7 +43,7 @@ def memory_bytes(config: ModelConfig, recipe: Recipe, plan: Plan, ops: Ops, quan
         fixed += state_bytes(config, recipe) + recipe.needs_teacher * (4 + 2 * (ops.device == "cuda")) * total
         fixed += 20 * min(tokens, ops.head_tokens) * config.vocab_size
     width = config.n_heads * config.head_dim
-    layer = 4 * config.d_model + 5 * width + config.n_heads * plan.length + 3 * config.d_ff
+    layer = 4 * config.d_model + 5 * width + config.n_heads * plan.length + (5 if config.experts else 3) * config.d_ff
     kept = config.n_layers if plan.steps and not plan.recompute else 0
     per_token = (kept + 3) * layer + 2 * config.n_layers * config.d_model
     return int(fixed + 4 * trained * (plan.steps > 0) + _MARGIN * 4 * tokens * per_token)
@@ -56,14 +57,17 @@ def make_plan(tokens: int, length: int, sparsity: float, device: str) -> Plan:
     return Plan(-(-tokens // (windows * length)), windows, length, micro_windows, 0.0, sparsity)
 
 
-def fit_memory(config: ModelConfig, recipe: Recipe, plan: Plan, ops: Ops, quantised: bool, beside: int) -> Plan:
+def fit_memory(
+    config: ModelConfig, recipe: Recipe, plan: Plan, ops: Ops, quantised: bool, beside: int, world: World = ALONE
+) -> Plan:
     """The fastest way of running the plan that fits, with ``beside`` bytes taken by other things."""
-    limit = ops.memory_limit()
+    limit, copies = ops.memory_limit(), world.local_size if ops.device == "cpu" else 1
+    plan = replace(plan, micro_windows=min(plan.micro_windows, -(-plan.windows // world.size)))
     least = max(1, min(plan.micro_windows, _MICRO_TOKENS["cpu"] // plan.length))
     halved = [plan.micro_windows >> shift for shift in range(4) if plan.micro_windows >> shift >= least]
     options = [replace(plan, micro_windows=count) for count in halved]
     for option in (*options, *(replace(plan, recompute=True, micro_windows=count) for count in (least, 1))):
-        needed = memory_bytes(config, recipe, option, ops, quantised) + beside
+        needed = copies * (memory_bytes(config, recipe, option, ops, quantised) + beside)
         if limit is None or needed <= limit:
             return option
     where = "the GPU has" if ops.device == "cuda" else "this system allows"
@@ -78,12 +82,10 @@ def peak_rate(recipe: Recipe, student: Network, steps: int) -> float:
     return recipe.relative_rate * student.parameters.matrix_rms() * min(1.0, (512 / steps) ** 0.3)
 
 
-def measure_pace(student: Network, teacher: Network | None, recipe: Recipe, plan: Plan) -> float:
+def measure_pace(student: Network, teacher: Network | None, recipe: Recipe, plan: Plan, world: World) -> float:
     """Tokens a second, from steps at a rate of zero, which leave the model as it was."""
-    thresholds, trainer = (
-        student.parameters.thresholds.copy(),
-        Trainer(student, teacher, recipe, replace(plan, rate=0.0)),
-    )
+    thresholds = student.parameters.thresholds.copy()
+    trainer = Trainer(student, teacher, recipe, replace(plan, rate=0.0), world)
     windows = np.random.default_rng(0).integers(student.config.vocab_size, size=(plan.windows, plan.length + 1))
     for _ in range(4 if student.ops.device == "cuda" else 1):  # a GPU's first steps compile and record
         started = time.perf_counter()

@@ -10,25 +10,22 @@ from typing import Any
 import numpy as np
 
 from castref import __version__
-from castref.conversion import save
 from castref.text.tokenizer import Tokenizer, train_tokenizer
 from castref.train import job, planning
 from castref.train.data import CorpusText, sample_passages
 from castref.train.job import Job, TrainingOptions
-from castref.train.log import Log
 from castref.train.loop import train
-from castref.train.losses import CrossEntropy
+from castref.train.losses import CrossEntropy, LoadBalance
 from castref.train.network import Network
 from castref.train.parameters import Parameters
 from castref.train.recipes import Recipe, held_steps
-from castref.train.resume import ResumeFile
-from castref.train.shapes import parameter_count, parse_size, shape_for, with_lopa
+from castref.train.shapes import parameter_count, parse_size, shape_for, with_experts, with_lopa
 from castref.train.trainer import Trainer
 from castref_engine.checkpoint.base import Checkpoint, from_arrays
 from castref_engine.checkpoint.castfile import stored_bytes
 from castref_engine.checkpoint.formats import F32, weight_format
 from castref_engine.checkpoint.sources import Source, output_path
-from castref_engine.config import ModelConfig
+from castref_engine.config import Experts, ModelConfig
 from castref_engine.errors import CastrefError, check_integer
 
 RECIPE = Recipe(
@@ -44,6 +41,7 @@ class Options(TrainingOptions):
 
     size: int | str = "4M"
     vocab_size: int | None = None
+    experts: int | None = None
     undecayed: Source | None = None
 
     def __post_init__(self) -> None:
@@ -51,6 +49,8 @@ class Options(TrainingOptions):
         if self.data is None:
             raise CastrefError("pretraining needs text; give it with --data")
         check_integer("tokens", 1 if self.tokens is None else self.tokens, 1)
+        if self.experts is None and self.active_experts is not None:
+            raise CastrefError("active_experts needs --experts")
         if self.vocab_size is not None:
             check_integer("vocab_size", self.vocab_size, 257, 1 << 20)
 
@@ -72,18 +72,28 @@ class _Pretraining(Job):
         config = shape_for(parse_size(options.size), options.vocab_size, length)
         if options.gate == "lopa":
             config = with_lopa(config, options.lopa_rank(config.d_model))
+        self.recipe = recipe = RECIPE
+        if options.experts is not None:
+            active = min(2, options.experts) if options.active_experts is None else options.active_experts
+            config = with_experts(config, Experts(options.experts, active, normalise=active > 1))
+            self.recipe = recipe = replace(RECIPE, losses=(*RECIPE.losses, LoadBalance()))
         self.result = Checkpoint(config, weight_format(options.dtype or "bf16"), from_arrays({}))
         plan = planning.make_plan(options.tokens or planning.PRETRAINING_TOKENS, length, 0.0, self.ops.device)
         plan = replace(plan, rate=_RATE / math.sqrt(config.d_model) if options.lr is None else options.lr)
-        self.plan = planning.fit_memory(config, RECIPE, plan, self.ops, False, 0)
-        self.path = output_path(out, None, stored_bytes(self.result) + 2 * planning.state_bytes(config, RECIPE))
+        self.plan = planning.fit_memory(config, recipe, plan, self.ops, False, 0, self.world)
+        self.path = output_path(out, None, stored_bytes(self.result) + 2 * planning.state_bytes(config, recipe))
         self.undecayed = None
         if options.undecayed is not None:
             self.undecayed = output_path(options.undecayed, None, stored_bytes(replace(self.result, format=F32)))
             if self.undecayed.resolve() == self.path.resolve():
                 raise CastrefError(f"the undecayed checkpoint needs another name than {self.path}")
-        self.file, self.log = ResumeFile(self.path, options.resume), Log(options.log, self.path, self.undecayed)
-        self.settings = {"recipe": RECIPE.describe(), "shape": config.to_dict(), "lr": plan.rate, "seed": options.seed}
+        self.file, self.log = self.open_records(self.undecayed)
+        self.settings = {
+            "recipe": self.recipe.describe(),
+            "shape": config.to_dict(),
+            "lr": plan.rate,
+            "seed": options.seed,
+        }
         self.settings |= {"tokens": plan.steps * plan.step_tokens, "undecayed": self.undecayed is not None}
         self.file.bind(self.settings)
 
@@ -100,12 +110,12 @@ class _Pretraining(Job):
         self.file.bind(self.settings | {"data": text.fingerprint})
 
         network = Network(Parameters(self.ops, config, partial(_first_values, config, options.seed)))
-        trainer, count = Trainer(network, None, RECIPE, plan), parameter_count(config)
+        trainer, count = Trainer(network, None, self.recipe, plan, self.world), parameter_count(config)
 
         def write(path: Any, like: Checkpoint) -> int:
-            how = {"recipe": RECIPE.describe(), "lr": plan.rate, "seed": options.seed, "data": text.fingerprint}
+            how = {"recipe": self.recipe.describe(), "lr": plan.rate, "seed": options.seed, "data": text.fingerprint}
             how |= {"tokens": trainer.done * plan.step_tokens, "castref": __version__}
-            return save(path, network.parameters.as_checkpoint(replace(like, text=assets, casting=how)), False)
+            return self.write(path, network.parameters.as_checkpoint(replace(like, text=assets, casting=how)))
 
         def keep_undecayed() -> None:
             if trainer.done == max(1, held_steps(plan.steps)):
@@ -114,7 +124,7 @@ class _Pretraining(Job):
         shape = f"{config.n_layers} layers, D {config.d_model}, H {config.d_ff}, {config.vocab_size:,} tokens known"
         self.say(f"pretraining {count:,} parameters ({shape}) on {self.ops.device}: {self.settings['tokens']:,} tokens")
         started = time.monotonic()
-        train(trainer, text, self.file, self.log, options.progress, keep_undecayed if self.undecayed else None)
+        train(trainer, text, self.file, self.log, self.shown, keep_undecayed if self.undecayed else None)
         report = {"out": str(self.path), "training_seconds": time.monotonic() - started, "parameters": count}
         report |= {"bytes": write(self.path, self.result), "tokens": self.settings["tokens"], "eval_text": described}
         self.file.remove()

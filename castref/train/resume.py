@@ -9,15 +9,16 @@ import numpy as np
 from castref.train.trainer import Trainer
 from castref_engine.checkpoint.tensorfile import Layout, TensorFile, remove_partial_files, write_tensors
 from castref_engine.errors import CastrefError
+from castref_engine.world import World
 
 RESUME_VERSION = 1
 _KEY = "castref_resume"
 
 
 class ResumeFile:
-    def __init__(self, out: Path, resume: bool) -> None:
-        """Refuses to start over an unfinished run, or to resume one that is not there."""
-        self.path = out.with_name(out.name + ".resume")
+    def __init__(self, out: Path, resume: bool, world: World) -> None:
+        """Refuses to start over an unfinished run, or to resume one that is not there. The first rank writes."""
+        self.path, self._world = out.with_name(out.name + ".resume"), world
         self._settings: dict[str, Any] = {}
         self._state: dict[str, Any] | None = None
         if not resume and self.path.exists():
@@ -48,6 +49,7 @@ class ResumeFile:
     def bind(self, settings: dict[str, Any]) -> None:
         """Record the settings that the result depends on. A resumed run's must not have changed."""
         self._settings = json.loads(json.dumps(settings))
+        self._world.agree(self._settings)  # which also keeps the first rank from writing before the others have looked
         for key, value in self._settings.items() if self._state else ():
             if self._state and (before := self._state["settings"].get(key)) != value:
                 raise CastrefError(
@@ -68,6 +70,8 @@ class ResumeFile:
             trainer.student.parameters.refresh(len(trainer.arrays["values"]))
 
     def save(self, trainer: Trainer) -> None:
+        if self._world.rank:
+            return
         arrays = trainer.arrays if trainer.done else {}  # before the first step, the source has it all
         layouts = {name: Layout(np.dtype(array.dtype), array.shape) for name, array in arrays.items()}
         state = {"version": RESUME_VERSION, "settings": self._settings, "done": trainer.done, "l1": trainer.l1}
@@ -76,5 +80,6 @@ class ResumeFile:
         )
 
     def remove(self) -> None:
-        self.path.unlink(missing_ok=True)
-        remove_partial_files(self.path)
+        if not self._world.rank:
+            self.path.unlink(missing_ok=True)
+            remove_partial_files(self.path)

@@ -5,7 +5,7 @@ import re
 from dataclasses import replace
 
 from castref import flops
-from castref_engine.config import ModelConfig
+from castref_engine.config import Experts, ModelConfig
 from castref_engine.errors import CastrefError, check_integer
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9}
@@ -46,3 +46,8 @@ def with_lopa(config: ModelConfig, rank: int) -> ModelConfig:
     """With double activation, and widened to the same parameters."""
     width = flops.lopa_width(config.d_model, config.d_ff, rank)
     return replace(config, gate_rank=rank, d_ff=width, up_activation=config.activation)
+
+
+def with_experts(config: ModelConfig, experts: Experts) -> ModelConfig:
+    """A token's experts together have the FFN's units, so the parameters that it uses stay as they were."""
+    return replace(config, experts=experts, d_ff=max(1, config.d_ff // experts.active) * experts.count)

@@ -1,7 +1,6 @@
 """Finds the model that a cast learns from, and recognises a model again."""
 
 import zlib
-from dataclasses import replace
 
 import numpy as np
 
@@ -32,8 +31,10 @@ def find_teacher(source: Checkpoint, model: Source, teacher: Source | None) -> t
             original = open_checkpoint(name)
         except CastrefError as error:
             raise CastrefError(f"{model} was cast from {name}; say where that is with --teacher ({error})") from None
-    changed = {field: getattr(source.config, field) for field in ("activation", "up_activation", "gate_rank")}
-    if replace(original.config, **changed) != source.config:
+    changed = {
+        field: getattr(source.config, field) for field in ("activation", "up_activation", "gate_rank", "experts")
+    }
+    if vars(original.config) | changed != vars(source.config):
         raise CastrefError(f"the teacher {name} has another shape than {model}")
     found = fingerprint(original)
     if expected not in (None, found):

@@ -8,6 +8,7 @@ from castref_engine.errors import CastrefError, check_choice, check_integer, che
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "rs+")
 SPARSE_ACTIVATIONS = ("relu", "rs+")  # exactly zero at and below a threshold
 LOPA_EPS = 1e-6
+MAX_EXPERTS = 1024
 
 # Far above any real model. They bound what a damaged config can make castref allocate.
 LIMITS = {
@@ -52,6 +53,22 @@ class RopeScaling:
 
 
 @dataclass(frozen=True)
+class Experts:
+    """A mixture of experts. Each is an equal run of the FFN's units, so ``d_ff`` counts those of all of them."""
+
+    count: int
+    active: int  # the most that a token takes: those with the highest scores
+    normalise: bool = True  # whether their scores are scaled to add up to one
+    scores: str = "softmax"  # or "rs+", under which an expert with a score of zero is not taken
+
+    def __post_init__(self) -> None:
+        check_integer("the number of experts", self.count, 1, MAX_EXPERTS)
+        check_integer("the number of active experts", self.active, 1, self.count)
+        check_choice("router scores", self.scores, ("softmax", "rs+"))
+        check_choice("normalise", self.normalise, (True, False) if self.scores == "softmax" else (False,))
+
+
+@dataclass(frozen=True)
 class ModelConfig:
     """A decoder-only transformer with RMSNorm, rotary grouped-query attention and gated FFNs."""
 
@@ -74,6 +91,7 @@ class ModelConfig:
     attention_out_bias: bool = False
     qk_norm: bool = False  # an RMSNorm on each query and key head, before its rotation
     windows: tuple[int | None, ...] | None = None  # for each layer, the latest positions that it sees; None is all
+    experts: Experts | None = None
 
     def __post_init__(self) -> None:
         for name, limit in LIMITS.items():
@@ -92,6 +110,8 @@ class ModelConfig:
             check_integer("gate_rank", self.gate_rank, 1, LIMITS["d_model"])
         if self.n_heads % self.n_kv_heads:
             raise CastrefError(f"{self.n_heads} query heads cannot share {self.n_kv_heads} KV heads evenly")
+        if self.experts and (self.gate_rank or self.up_activation or self.d_ff % self.experts.count):
+            raise CastrefError("experts must be of equal width, with a standard gate and no second activation")
         if self.head_dim % 2:
             raise CastrefError(f"rotary embeddings need an even head_dim; got {self.head_dim}")
 
@@ -99,6 +119,11 @@ class ModelConfig:
     def head_name(self) -> str:
         """The tensor that maps the last hidden state to logits."""
         return "embedding" if self.tied_embeddings else "head"
+
+    @property
+    def expert_units(self) -> int:
+        """A layer without experts counts as one."""
+        return self.d_ff // (self.experts.count if self.experts else 1)
 
     @property
     def qkv_rows(self) -> tuple[slice, slice, slice]:
@@ -129,6 +154,8 @@ class ModelConfig:
             shapes["attention_out_bias"] = (d_model,)
         if self.qk_norm:
             shapes |= {"query_norm": (self.head_dim,), "key_norm": (self.head_dim,)}
+        if self.experts:
+            shapes["router"] = (self.experts.count, d_model)
         if rank is None:
             shapes["gate"] = (d_ff, d_model)
         else:
@@ -149,5 +176,6 @@ class ModelConfig:
     def from_dict(cls, values: dict[str, Any]) -> "ModelConfig":
         """The inverse of `to_dict`. A missing or unknown key raises TypeError."""
         nested: dict[str, Any] = {"rope_scaling": lambda fields: RopeScaling(**fields), "windows": tuple}
+        nested["experts"] = lambda fields: Experts(**fields)
         built = {key: build(values[key]) for key, build in nested.items() if values.get(key) is not None}
         return cls(**values | built)

@@ -6,13 +6,14 @@ import numpy as np
 
 from castref_engine import rope
 from castref_engine.checkpoint.base import Checkpoint
-from castref_engine.checkpoint.castfile import stored_bytes
+from castref_engine.checkpoint.castfile import layouts_of, stored_bytes
 from castref_engine.checkpoint.formats import BF16, F32
 from castref_engine.errors import check_integer
 from castref_engine.feedforward import FeedForwardWeights
 from castref_engine.host import MAX_THREADS, default_threads, require_memory
 from castref_engine.interface import Decoder
 from castref_engine.kernels.attention import Attention, Heads, attend, rotate_and_store
+from castref_engine.kernels.exchange import Exchange
 from castref_engine.kernels.matrix import MIX_WIDTH, mix_kernel
 from castref_engine.kernels.project import Input
 from castref_engine.kernels.records import Packed, Rows, padded
@@ -20,7 +21,8 @@ from castref_engine.kernels.team import Step, Team
 from castref_engine.kernels.workspace import OUTPUTS, TOKENS, Workspace
 from castref_engine.kvcache import PAGE, PagedSequence
 from castref_engine.memory import aligned_zeros, round_up
-from castref_engine.steps import describe, feed_forward_steps, programs, projection
+from castref_engine.steps import FeedForwardSteps, describe, programs, projection
+from castref_engine.world import ALONE, World
 
 _CHUNK = 64  # enough arithmetic for each weight to hide its reading; more would push activations out of L2
 _SCRATCH_BYTES = 128 << 20  # over all threads, beyond which chunks get shorter
@@ -29,15 +31,22 @@ _SCRATCH_BYTES = 128 << 20  # over all threads, beyond which chunks get shorter
 class CpuDecoder(Decoder[PagedSequence]):
     device = "cpu"
 
-    def __init__(self, checkpoint: Checkpoint, threads: int | None = None, context: int | None = None) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, threads: int | None = None, context: int | None = None, world: World = ALONE
+    ) -> None:
+        """Ranks share the FFNs' units. Each must make the same calls, and gets the same results."""
         super().__init__(checkpoint.config, context)
-        config = self.config
-        require_memory("the model", stored_bytes(checkpoint))
+        config, self._world = self.config, world
+        shared = sum(
+            size.nbytes for name, size in layouts_of(checkpoint).items() if name.endswith((".gate", ".up", ".down"))
+        )
+        own_bytes = stored_bytes(checkpoint) - shared + shared // world.size
+        require_memory("the model", own_bytes * world.local_size)
         if threads is None:
-            threads = default_threads(stored_bytes(checkpoint))
+            threads = min(default_threads(own_bytes), world.cores())
         check_integer("threads", threads, 1, MAX_THREADS)
         self.threads = threads
-        self.description = describe(threads)
+        self.description = describe(threads) + f" on each of {world.size} ranks" * (world.size > 1)
 
         rank = config.gate_rank or 1
         widest = max(config.d_model, config.n_heads * config.head_dim, rank)
@@ -50,6 +59,8 @@ class CpuDecoder(Decoder[PagedSequence]):
         self._logits = Rows.zeros(self.chunk, config.vocab_size)
         self._rates = rope.frequencies(config)
         self._attention = self._attention_arguments(checkpoint)
+        residual, counts = self._residual.data, self._space.counts
+        self._exchange = Exchange(lambda: world.add_up(residual[: counts[TOKENS]]))
         self._programs = programs(self._steps(checkpoint))
         self._team = Team(threads)
 
@@ -85,18 +96,19 @@ class CpuDecoder(Decoder[PagedSequence]):
 
     def _steps(self, checkpoint: Checkpoint) -> list[Step]:
         config, space, residual = self.config, self._space, self._residual
-        delta, latent = Rows.zeros(self.chunk, config.d_model), Rows.zeros(self.chunk, config.gate_rank or 1)
+        delta, ffn_steps = Rows.zeros(self.chunk, config.d_model), None
         read: Any = checkpoint.read
 
         def normed(gain: np.ndarray) -> Input:
             return Input.of(residual, gain, config.norm_eps)
 
         self._embedding = read("embedding")
-        head = self._embedding if config.tied_embeddings else read("head")
+        head = self._embedding if config.tied_embeddings or self._world.rank else read("head")
         self.fixed_bytes, steps = head.nbytes, []
         for layer in range(config.n_layers):
             parts = {name: read(f"layers.{layer}.{name}") for name in config.layer_shapes()}
-            ffn = FeedForwardWeights.read(config, parts.__getitem__)
+            ffn = FeedForwardWeights.read(config, parts.__getitem__).share(self._world)
+            ffn_steps = ffn_steps or FeedForwardSteps(space, ffn)
             attention = self._attention._replace(
                 layer_offset=PAGE * self.cache_bytes // config.n_layers * layer,
                 window=config.window(layer),
@@ -113,10 +125,13 @@ class CpuDecoder(Decoder[PagedSequence]):
                 Step("attention", rotate_and_store, attention),
                 Step("attention", attend, attention),
                 projection("attention_out", space, mixed, parts["attention_out"], delta, residual, bias=out_bias),
-                *feed_forward_steps(space, ffn, normed(parts["ffn_norm"]), latent, residual),
+                *ffn_steps(ffn, normed(parts["ffn_norm"]), residual),
+                *[self._exchange.step] * (self._world.size > 1),
             ]
             self.fixed_bytes += parts["qkv"].nbytes + parts["attention_out"].nbytes + ffn.gate_bytes
-            self._row_bytes = ffn.up.nbytes // config.d_ff
+            self._row_bytes = ffn.up.nbytes // ffn.up.shape[0]
+        if self._world.rank:  # the first rank alone reads the head, and so its logits are everyone's
+            return steps
         return [*steps, projection("head", space, normed(read("final_norm")), head, self._logits, count=OUTPUTS)]
 
     def new_sequence(self, *, dense: bool = False) -> PagedSequence:
@@ -137,8 +152,13 @@ class CpuDecoder(Decoder[PagedSequence]):
 
         self._team.run(self._programs[sequences[0].dense], self.stage_seconds)
 
-        dead, rows_read = self._space.take_counts(count)
-        ffn_bytes = int(rows_read.sum()) * self._row_bytes // count
-        for sequence, dead_gates in zip(sequences, dead.tolist(), strict=True):
-            sequence.advance(1, dead_gates, ffn_bytes)
-        return self._logits.data[:outputs, : config.vocab_size].copy()
+        counts, logits = self._space.take_counts(count), self._logits.data[:outputs, : config.vocab_size].copy()
+        if self._world.size > 1:
+            self._exchange.check()
+            for array in (*counts, logits):
+                self._world.add_up(array)
+        dead, routed, rows_read = counts
+        ffn_bytes = int(rows_read.sum() + routed.sum()) * self._row_bytes // count
+        for sequence, dead_gates, units in zip(sequences, dead.tolist(), routed.tolist(), strict=True):
+            sequence.advance(1, dead_gates, units, ffn_bytes)
+        return logits

@@ -21,16 +21,17 @@ class Sequence(ABC):
         self.decoder, self.dense = decoder, dense
         self.length = 0
         self.gates = self.dead_gates = 0
-        self.ffn_bytes = 0  # of up and down weights read, shared evenly among the tokens computed together
+        self.ffn_bytes = 0  # of weights read beyond `Decoder.fixed_bytes`, shared evenly among tokens computed together
 
     @property
     def sparsity(self) -> float:
         return self.dead_gates / max(self.gates, 1)
 
-    def advance(self, tokens: int, dead_gates: int, ffn_bytes: int) -> None:
-        """For the decoder, once it has added tokens to the cache."""
+    def advance(self, tokens: int, dead_gates: int, routed: int, ffn_bytes: int) -> None:
+        """For the decoder, once it has added tokens to the cache. Of a mixture, only ``routed`` gates were computed."""
+        config = self.decoder.config
         self.length += tokens
-        self.gates += tokens * self.decoder.config.n_layers * self.decoder.config.d_ff
+        self.gates += routed if config.experts else tokens * config.n_layers * config.d_ff
         self.dead_gates += dead_gates
         self.ffn_bytes += ffn_bytes
 
@@ -54,7 +55,7 @@ class Decoder(ABC, Generic[S]):
     device: str  # "cpu" or "cuda"
     description: str  # the device in words
     chunk: int  # the most tokens that `_run` takes
-    fixed_bytes: int  # weights that every token reads whole: all but up and down
+    fixed_bytes: int  # weights that every token reads whole: all but up, down and the experts
     cache_bytes: int  # for each position
 
     def __init__(self, config: ModelConfig, context: int | None) -> None:

@@ -5,15 +5,16 @@ import time
 import numpy as np
 
 from castref_engine.checkpoint.formats import Matrix
-from castref_engine.config import LOPA_EPS, activation_codes
+from castref_engine.config import LOPA_EPS, MAX_EXPERTS, activation_codes
 from castref_engine.feedforward import FeedForwardWeights
 from castref_engine.kernels.ffn import FeedForward, PartialSums, add_partials, feed_forward
 from castref_engine.kernels.matrix import Weights
+from castref_engine.kernels.mixture import Mixture, Routing, mix_experts, route
 from castref_engine.kernels.project import Input, Projection, project
-from castref_engine.kernels.records import Rows, padded
+from castref_engine.kernels.records import Packed, Rows, padded
 from castref_engine.kernels.target import HOST
 from castref_engine.kernels.team import Program, Step, Team
-from castref_engine.kernels.workspace import TOKENS, Workspace
+from castref_engine.kernels.workspace import TOKENS, Gathered, Workspace
 
 
 def describe(threads: int) -> str:
@@ -35,37 +36,55 @@ def projection(
     return Step(stage, project, Projection(space, x, *weights, out, add_to or out, add_to is not None, count))
 
 
-def feed_forward_steps(space: Workspace, layer: FeedForwardWeights, x: Input, latent: Rows, add_to: Rows) -> list[Step]:
-    """Steps that add the layer's output to ``add_to``. ``latent`` is (T, r) scratch for a LoPA gate."""
-    gate, up, down = map(Weights.of, (layer.gate, layer.up, layer.down))
-    activation, up_activation = activation_codes(layer.activation, layer.up_activation)
-    arguments = FeedForward(
-        space,
-        x,
-        lopa=layer.gate_v is not None,
-        latent=Input.of(latent, layer.gate_gain, LOPA_EPS),
-        gate=gate,
-        up=up,
-        down=down,
-        threshold=padded(layer.threshold),
-        activation=activation,
-        up_activation=up_activation,
-        skip=layer.can_skip,
-    )
-    return [
-        *([] if layer.gate_v is None else [projection("ffn", space, x, layer.gate_v, latent)]),
-        Step("ffn", feed_forward, arguments),
-        Step("ffn", add_partials, PartialSums(space, add_to, down.columns, down.planes)),
-    ]
+class FeedForwardSteps:
+    """Holds the scratch that layers of one shape share."""
+
+    def __init__(self, space: Workspace, like: FeedForwardWeights) -> None:
+        self._space, scratch = space, space.scratch.records
+        first = like.router or like.gate_v
+        self._latent, self._taken = (Rows.zeros(len(scratch[0].dead), first.shape[0] if first else 1) for _ in range(2))
+        self._gathered = Packed(*map(Gathered.beside, scratch if like.experts else ()))
+
+    def __call__(self, layer: FeedForwardWeights, x: Input, add_to: Rows) -> list[Step]:
+        """Steps that add the layer's output to ``add_to``. Of ranks that share a layer, only the first keeps that."""
+        space, latent, (gate, up, down) = self._space, self._latent, map(Weights.of, (layer.gate, layer.up, layer.down))
+        activation, up_activation = activation_codes(layer.activation, layer.up_activation)
+        arguments = FeedForward(
+            space,
+            x,
+            lopa=layer.gate_v is not None,
+            latent=Input.of(latent, layer.gate_gain, LOPA_EPS),
+            gate=gate,
+            up=up,
+            down=down,
+            threshold=padded(layer.threshold),
+            activation=activation,
+            up_activation=up_activation,
+            skip=layer.can_skip,
+            first_unit=layer.first_unit,
+        )
+        steps = [Step("ffn", feed_forward, arguments)]
+        if experts := layer.experts:
+            choice = (experts.count, experts.active, experts.normalise, experts.scores == "softmax")
+            steps = [
+                Step("ffn", route, Routing(space, latent, self._taken, *choice)),
+                Step("ffn", mix_experts, Mixture(arguments, latent, layer.expert_units, self._gathered)),
+            ]
+        if first := layer.router or layer.gate_v:
+            steps.insert(0, projection("ffn", space, x, first, latent))
+        sums = PartialSums(space, add_to, down.columns, down.planes, replace=layer.first_unit > 0)
+        return [*steps, Step("ffn", add_partials, sums)]
+
+
+def _without_skip(step: Step) -> Step:
+    if step.kernel is mix_experts:
+        return step._replace(arguments=step.arguments._replace(layer=step.arguments.layer._replace(skip=False)))
+    return step._replace(arguments=step.arguments._replace(skip=False)) if step.kernel is feed_forward else step
 
 
 def programs(steps: list[Step]) -> dict[bool, Program]:
     """The steps as programs, by whether dead units' weights are read too."""
-    dense = [
-        step._replace(arguments=step.arguments._replace(skip=False)) if step.kernel is feed_forward else step
-        for step in steps
-    ]
-    return {False: Program(steps), True: Program(dense)}
+    return {False: Program(steps), True: Program(list(map(_without_skip, steps)))}
 
 
 class CpuFeedForward:
@@ -76,13 +95,16 @@ class CpuFeedForward:
         if len({tuple(matrix.shape for matrix in layer.matrices) for layer in layers}) > 1:
             raise ValueError("the layers must have one shape")
         self._space = Workspace.allocate(
-            threads, tokens, d_model=self._d_model, widest=max(self._d_model, rank), rank=rank, tallest=max(d_ff, rank)
+            threads,
+            tokens,
+            d_model=self._d_model,
+            widest=max(self._d_model, rank),
+            rank=rank,
+            tallest=max(d_ff, rank, MAX_EXPERTS),
         )
-        self._x, self._y, latent = (Rows.zeros(tokens, size) for size in (self._d_model, self._d_model, rank))
-        x = Input.of(self._x)
-        self._programs = programs(
-            [s for layer in layers for s in feed_forward_steps(self._space, layer, x, latent, self._y)]
-        )
+        self._x, self._y = (Rows.zeros(tokens, self._d_model) for _ in range(2))
+        steps, x = FeedForwardSteps(self._space, layers[0]), Input.of(self._x)
+        self._programs = programs([step for layer in layers for step in steps(layer, x, self._y)])
         self._team = Team(threads)
         self.description, self.seconds = describe(threads), 0.0  # the time of the last call's kernels
 
@@ -98,5 +120,5 @@ class CpuFeedForward:
 
     def take_counts(self) -> tuple[int, int, int]:
         """Zeros of the gates, rows of up read and rows of down read, since the last time."""
-        dead, (up, down) = self._space.take_counts(len(self._x.data))
-        return int(dead.sum()), int(up), int(down)
+        dead, _, (up_rows, down_rows) = self._space.take_counts(len(self._x.data))
+        return int(dead.sum()), int(up_rows), int(down_rows)

@@ -14,7 +14,7 @@ from castref_engine.interface import Decoder
 from castref_engine.kvcache import PagedSequence
 from castref_engine.memory import round_up
 from castref_engine.sampling import Sampling, broken_logits
-from castref_gpu.feedforward import THREADS, FeedForwardLauncher, projection
+from castref_gpu.feedforward import COUNTS, THREADS, FeedForwardLauncher, projection
 from castref_gpu.launch import BITS, Launch, address
 from castref_gpu.prefill import Prefill
 from castref_gpu.runtime import Runtime, cuda_runtime
@@ -80,7 +80,7 @@ class CudaDecoder(Decoder[CudaSequence]):
         self._splits = max(1, min(32, 4 * runtime.multiprocessors // config.n_heads))
         self._host_request, self._reply = (
             runtime.pinned(_REQUEST_WORDS + 2 * self.chunk),
-            runtime.pinned(3 + self.chunk),
+            runtime.pinned(COUNTS + self.chunk),
         )
         self._request, self._draws = xp.zeros(_REQUEST_WORDS, np.int64), xp.zeros(self.chunk, np.float64)
         self._rates = xp.array(rope.frequencies(config))
@@ -143,7 +143,7 @@ class CudaDecoder(Decoder[CudaSequence]):
                 logits = self._forward(count, count)
                 runtime.launch(self._sample(logits, runtime.xp.empty_like(logits)))
                 runtime.synchronise()
-                chosen, given = self._reply[3 : 3 + count], windows[:, position + 1]
+                chosen, given = self._reply[COUNTS : COUNTS + count], windows[:, position + 1]
                 if chosen.min() < 0:
                     raise broken_logits()
                 given[:] = np.where(given < 0, chosen, given)
@@ -155,8 +155,8 @@ class CudaDecoder(Decoder[CudaSequence]):
         pairs = request[_REQUEST_WORDS:].reshape(-1, 2)[: len(tokens)]
         pairs[:, 0], pairs.view(np.float64)[:, 1] = tokens, draws
 
-    def _advance(self, sequence: CudaSequence, tokens: int, dead: int, rows_read: int) -> None:
-        sequence.advance(tokens, dead, rows_read * (self._layers[0].ffn.up.nbytes // self.config.d_ff))
+    def _advance(self, sequence: CudaSequence, tokens: int, dead: int, routed: int, rows_read: int) -> None:
+        sequence.advance(tokens, dead, routed, rows_read * (self._layers[0].ffn.up.nbytes // self.config.d_ff))
 
     def _step(self, sequence: CudaSequence, token: np.ndarray, sampling: Sampling, draw: float) -> int:
         self._ask(sequence.length, sequence.page_table(sequence.length + 1), 0, token, sampling, draw)
@@ -164,8 +164,8 @@ class CudaDecoder(Decoder[CudaSequence]):
             self._graph(sequence.dense, self.stage_seconds is not None)()
         finally:  # even after Ctrl-C, the request must not change under a running graph
             self.runtime.synchronise()
-        dead, up_rows, down_rows, chosen = self._reply[:4].tolist()
-        self._advance(sequence, 1, dead, up_rows + down_rows)
+        dead, up_rows, down_rows, routed, chosen = self._reply[: COUNTS + 1].tolist()
+        self._advance(sequence, 1, dead, routed, up_rows + down_rows + routed)
         if self.stage_seconds is not None:
             for stage, spent in zip(self._stages, np.diff(self.runtime.download(self._stamps)), strict=True):
                 self.stage_seconds[stage] = self.stage_seconds.get(stage, 0.0) + float(spent) / 1e9
@@ -212,8 +212,8 @@ class CudaDecoder(Decoder[CudaSequence]):
     def _run_together(self, sequence: CudaSequence, tokens: np.ndarray, outputs: int) -> np.ndarray:
         self._ask(sequence.length, sequence.page_table(sequence.length + len(tokens)), 0, tokens, _GREEDY, 0.0)
         logits, config = self._forward(len(tokens), outputs), self.config
-        dead = int(self.runtime.download(self._ffn.counts)[0])
-        self._advance(sequence, len(tokens), dead, 2 * config.n_layers * config.d_ff)
+        dead, _, _, routed = self.runtime.download(self._ffn.counts).tolist()
+        self._advance(sequence, len(tokens), dead, routed, (3 if config.experts else 2) * config.n_layers * config.d_ff)
         return self.runtime.download(logits)
 
     def _forward(self, count: int, outputs: int) -> Any:

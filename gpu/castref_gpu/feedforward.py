@@ -2,13 +2,15 @@
 
 import numpy as np
 
-from castref_engine.config import LOPA_EPS
+from castref_engine.config import LOPA_EPS, Experts
 from castref_engine.feedforward import FeedForwardWeights
+from castref_engine.memory import round_up
 from castref_gpu.launch import Array, Launch
 from castref_gpu.runtime import Runtime, cuda_runtime
 from castref_gpu.weights import DeviceFeedForward, DeviceMatrix, Input, buffer
 
 THREADS = 512
+COUNTS = 4  # as in common.cuh: zeros of the gates, rows of up read, rows of down read, units of the experts taken
 _SEGMENT_BYTES = 1024  # of a row, as in matvec.cuh
 # What a block copies to shared memory before its input exists. The first holds a LoPA gate's whole slice in bf16.
 _EARLY_GATE_BYTES, _EARLY_PROJECTION_BYTES = 120_000, 33_000
@@ -56,14 +58,26 @@ def add_partials(runtime: Runtime, partials: Array, out: Array, size: int) -> La
     return Launch("ffn.add_partials", 16, blocks, min(256, runtime.max_threads), arguments, 0, "ffn")
 
 
+def routing(runtime: Runtime, experts: Experts, units: int, scores: Array, chosen: Array, counts: Array) -> Launch:
+    choice = (experts.count, experts.active, experts.normalise, experts.scores == "softmax", units)
+    threads, arguments = min(round_up(experts.count, 32), 256, runtime.max_threads), (scores, scores.shape[1], choice)
+    return Launch("route.route", 32, len(scores), threads, (arguments, chosen, counts), 8 * experts.count, "ffn")
+
+
 class FeedForwardLauncher:
     """Holds the scratch that layers of one shape share."""
 
     def __init__(self, runtime: Runtime, like: DeviceFeedForward) -> None:
         self._runtime = runtime
         self._blocks, self._rows = _blocks(runtime, like.up.rows)
-        self._partials, self._latent = (buffer(runtime, self._blocks, like.up.size), buffer(runtime, 1, like.gate.size))
-        self.counts = runtime.xp.zeros(3, np.uint64)  # zeros of the gates, rows of up read, rows of down read
+        self._expert_blocks, active = 0, like.experts.active if like.experts else 1
+        if like.experts:  # each of a token's experts gets an equal part of the waves
+            least = -(-like.expert_units // min(THREADS, runtime.max_threads))
+            self._expert_blocks = max(least, _blocks(runtime, active * like.expert_units)[0] // active)
+            self._blocks, self._rows = active * self._expert_blocks, -(-like.expert_units // self._expert_blocks)
+        self._partials, self._chosen = buffer(runtime, self._blocks, like.up.size), runtime.xp.zeros(active, np.int32)
+        self._latent = buffer(runtime, 1, like.router.rows if like.router else like.gate.size)  # or the router's scores
+        self.counts = runtime.xp.zeros(COUNTS, np.uint64)
 
     def launches(self, layer: DeviceFeedForward, x: Input, add_to: Array, dense: bool) -> list[Launch]:
         runtime, gate, up, threads = (self._runtime, layer.gate, layer.up, min(THREADS, self._runtime.max_threads))
@@ -73,15 +87,20 @@ class FeedForwardLauncher:
             latent = Input(self._latent, layer.gate_gain, gate.size, LOPA_EPS)
         floats = _staged_floats(up) + len(first) * _staged_floats(gate) + 2 * threads
         floats += self._rows * max(_segments(gate), _segments(up))
-        early, shared = _early_rows(runtime, gate, self._rows, _EARLY_GATE_BYTES, floats)
+        early, shared = _early_rows(runtime, gate, self._rows, _EARLY_GATE_BYTES * (not layer.experts), floats)
+        if layer.router and layer.experts:
+            route = routing(runtime, layer.experts, layer.expert_units, self._latent, self._chosen, self.counts)
+            first = [projection(runtime, "ffn", x, layer.router, self._latent), route]
         if runtime.overlap:  # or a launch that starts early could put two blocks on one multiprocessor
             shared = max(shared, runtime.max_shared // 2 + 4096)
         weights = (gate.fields, up.fields, layer.down.fields, layer.threshold)
         options = (layer.activations, layer.can_skip and not dense, self._rows, early)
-        arguments = (x, latent, weights, self._partials, self.counts, options)
+        mixture = (self._chosen, self._latent, layer.expert_units, self._expert_blocks)
+        arguments = (x, latent, weights, self._partials, self.counts, options, mixture)
+        kernel = "ffn.mix_experts" if layer.experts else "ffn.feed_forward"
         return [
             *first,
-            Launch("ffn.feed_forward", up.bits, self._blocks, threads, arguments, shared, "ffn"),
+            Launch(kernel, up.bits, self._blocks, threads, arguments, shared, "ffn"),
             add_partials(runtime, self._partials, add_to, up.size),
         ]
 
@@ -117,4 +136,4 @@ class CudaFeedForward:
     def take_counts(self) -> tuple[int, ...]:
         counts = self._runtime.download(self._launcher.counts)
         self._launcher.counts[:] = 0
-        return tuple(counts.tolist())
+        return tuple(counts[:3].tolist())

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from castref_engine.config import LOPA_EPS, ModelConfig
-from castref_gpu.feedforward import THREADS
+from castref_gpu.feedforward import THREADS, routing
 from castref_gpu.launch import Array, Launch
 from castref_gpu.runtime import Runtime
 from castref_gpu.weights import DeviceFeedForward, DeviceMatrix, Input, buffer
@@ -41,25 +41,38 @@ class Prefill:
 
     def feed_forward(self, layer: DeviceFeedForward, x: Input, add_to: Array, counts: Array) -> None:
         tokens, d_model, d_ff = len(add_to), self._config.d_model, self._config.d_ff
-        exact = None if layer.gate_v is None else self.scratch("exact", tokens, d_model)
-        normed = self.prepare(x, exact)
+        exact = self.scratch("exact", tokens, d_model) if layer.gate_v or layer.router else None
+        normed, mixture = self.prepare(x, exact), self._route(layer, exact, counts)
         u = self.project(normed, layer.up, self.scratch("u", tokens, d_ff))
         if layer.gate_v is not None:
             latent = self.project(normed, layer.gate_v, self.scratch("latent", tokens, layer.gate.size))
             normed = self.prepare(Input(latent, layer.gate_gain, layer.gate.size, LOPA_EPS))
         g = self.project(normed, layer.gate, self.scratch("g", tokens, d_ff))
         hidden = self.scratch("hidden", tokens, d_ff, self._operand)
-        tiled = (exact, d_model, add_to.shape[1])
+        tiled = (exact if layer.gate_v else None, d_model, add_to.shape[1])
         self._launch(
-            "gate_product", tokens, (g, u, hidden, d_ff, g.shape[1], tiled, layer.threshold, counts, layer.activations)
+            "gate_product",
+            tokens,
+            (g, u, hidden, d_ff, g.shape[1], tiled, layer.threshold, counts, layer.activations, mixture),
         )
         for rows, weights in self._widened(layer.down):
             self._runtime.matmul(hidden[:, rows], weights, add_to[:, :d_model], True)
 
+    def _route(self, layer: DeviceFeedForward, x: Array, counts: Array) -> tuple[Array, int, int]:
+        """The experts' weights as `gate_product` takes them. A chunk takes most experts, so all are multiplied."""
+        if not (layer.router and layer.experts):
+            return None, 0, 0
+        scores = self.project(x, layer.router, self.scratch("scores", len(x), layer.router.rows))
+        self._runtime.launch(routing(self._runtime, layer.experts, layer.expert_units, scores, None, counts))
+        return scores, scores.shape[1], layer.expert_units
+
     def _widened(self, matrix: DeviceMatrix) -> Iterator[tuple[slice, Array]]:
         """Runs of rows in the products' type. Each is valid until the next is asked for."""
         if matrix.bits >= 16:
-            yield slice(0, matrix.rows), matrix.data.view(self._operand)[:, : matrix.size]
+            yield (
+                slice(0, matrix.rows),
+                matrix.data.view(np.float32 if matrix.bits == 32 else np.uint16)[:, : matrix.size],
+            )
             return
         step = max(8, _WIDENED_VALUES // matrix.columns // 8 * 8)
         for start in range(0, matrix.rows, step):

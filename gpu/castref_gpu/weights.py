@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from castref_engine.checkpoint.formats import GROUP, GroupedFormat, Matrix
-from castref_engine.config import ModelConfig, activation_codes
+from castref_engine.config import Experts, ModelConfig, activation_codes
 from castref_engine.feedforward import FeedForwardWeights
 from castref_engine.memory import round_up
 from castref_gpu.launch import BITS, Array
@@ -71,6 +71,9 @@ class DeviceFeedForward(NamedTuple):
     gate_gain: Array | None
     can_skip: bool
     gate_bytes: int
+    router: DeviceMatrix | None
+    experts: Experts | None
+    expert_units: int
 
     @classmethod
     def upload(cls, runtime: Runtime, layer: FeedForwardWeights) -> "DeviceFeedForward":
@@ -85,6 +88,9 @@ class DeviceFeedForward(NamedTuple):
             upload_vector(runtime, layer.gate_gain),
             layer.can_skip,
             layer.gate_bytes,
+            None if layer.router is None else DeviceMatrix.upload(runtime, layer.router),
+            layer.experts,
+            layer.expert_units,
         )
 
 

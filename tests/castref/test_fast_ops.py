@@ -16,6 +16,7 @@ from castref.train.optimisers import OPTIMISERS
 from castref.train.recipes import Recipe
 from castref.train.trainer import Plan, Trainer
 from castref_engine.checkpoint.formats import INT4, INT8, Matrix
+from castref_engine.config import Experts
 
 WINDOWS = np.random.default_rng(0).integers(67, size=(2, 10))
 
@@ -34,6 +35,7 @@ def relative(found, expected):
     [
         {"activation": "silu", "tied_embeddings": False},
         {"activation": "silu", "qkv_bias": True, "attention_out_bias": True, "qk_norm": True, "windows": (3, None)},
+        {"activation": "silu", "experts": Experts(3, 3, False)},
         {"activation": "gelu", "up_activation": "gelu_tanh"},
         {"activation": "rs+", "gate_rank": 7, "up_activation": "silu"},
     ],

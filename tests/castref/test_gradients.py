@@ -7,11 +7,12 @@ import tiny
 from castref import ffn
 from castref.testing import check_gradient
 from castref.train import layers
-from castref.train.losses import CrossEntropy, Divergence, GateL1, ResidualMatch
+from castref.train.losses import CrossEntropy, Divergence, GateL1, LoadBalance, ResidualMatch, RouterL1
 from castref.train.ops import Ops
 from castref.train.optimisers import orthogonalise
 from castref.train.recipes import Recipe
 from castref.train.trainer import Plan, Trainer
+from castref_engine.config import Experts
 
 WINDOWS = np.random.default_rng(0).integers(67, size=(5, 8))
 MODELS = [
@@ -34,6 +35,12 @@ def gradient_of(student, teacher, losses, **options):
 def test_every_gradient_matches_finite_differences(changes, loss, monkeypatch):
     monkeypatch.setattr(Ops, "head_tokens", 5)
     check_gradient(Recipe("one loss", (loss,)), tiny.config(**changes))
+
+
+@pytest.mark.parametrize("experts", [Experts(5, 2), Experts(3, 1, False), Experts(9, 4, False, "rs+")], ids=repr)
+@pytest.mark.parametrize("loss", [CrossEntropy(), GateL1(0.7), LoadBalance(), RouterL1(0.3)], ids=repr)
+def test_a_mixture_s_gradients_match_finite_differences(experts, loss):
+    check_gradient(Recipe("one loss", (loss,)), tiny.config(experts=experts))
 
 
 @pytest.mark.parametrize("changes", MODELS, ids=str)

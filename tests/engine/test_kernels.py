@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import decoder_cases
 import ffn_cases
+import mixture_cases
 import tiny
 from castref import ffn
 from castref_engine.checkpoint.formats import FORMATS, Matrix
@@ -52,6 +53,12 @@ def test_a_token_has_the_same_bits_alone_in_a_batch_and_dense(dtype, data, threa
 
 
 @every_format
+@given(data=st.data(), threads=st.integers(1, 5))
+def test_a_mixture_equals_the_oracle_and_reads_only_its_experts_live_units(dtype, data, threads):
+    mixture_cases.check(opener(threads), data.draw(mixture_cases.cases(dtype, rounds=rounds(dtype))))
+
+
+@every_format
 @pytest.mark.parametrize("threads", [1, 3])
 def test_ties_nan_and_all_live_or_dead(dtype, threads):
     ffn_cases.check_ties_and_extremes(opener(threads), dtype)
@@ -76,7 +83,7 @@ def test_decoder_matches_the_reference(name, dtype):
 
 
 @every_format
-@pytest.mark.parametrize("name", ["grouped", "lopa"])
+@pytest.mark.parametrize("name", ["grouped", "lopa", "experts"])
 def test_each_sequence_of_a_batch_has_the_bits_of_its_run_alone(name, dtype):
     lengths = [1, 63, 64, 130, 5, 9, 77]
     decoder_cases.check_batch_equals_alone(partial(CpuDecoder, threads=3), decoder_cases.CONFIGS[name], dtype, lengths)

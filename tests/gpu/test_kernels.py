@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import decoder_cases
 import ffn_cases
+import mixture_cases
 import tiny
 from castref.analysis import synthetic
 from castref.analysis.bench_ffn import synthetic_layers
@@ -37,6 +38,14 @@ def test_ffn_equals_the_oracle(runtime, dtype, data):
 def test_dead_weights_are_not_read(runtime, dtype, data):
     case = data.draw(ffn_cases.cases(dtype, rounds=False, max_tokens=1, activations=ffn_cases.SPARSE))
     ffn_cases.check_dead_weights_are_not_read(partial(CudaFeedForward, runtime=runtime), case)
+
+
+@every_format
+@settings(max_examples=settings().max_examples // 4)
+@given(data=st.data())
+def test_a_mixture_equals_the_oracle_and_reads_only_its_experts_live_units(runtime, dtype, data):
+    case = data.draw(mixture_cases.cases(dtype, rounds=False, max_tokens=2))
+    mixture_cases.check(partial(CudaFeedForward, runtime=runtime), case)
 
 
 @every_format

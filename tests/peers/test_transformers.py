@@ -38,6 +38,9 @@ VARIANTS = {
     "qwen2-unused-window": {"model_type": "qwen2", "sliding_window": 9, "use_sliding_window": False},
     "qwen2-window": {"model_type": "qwen2", "max_window_layers": 1, "rope_scaling": YARN, **WINDOW},
     "qwen3": {"model_type": "qwen3", "tie_word_embeddings": True, "rope_scaling": YARN | {"attention_factor": 1.3}},
+    "mixtral": {"model_type": "mixtral", "num_local_experts": 5, "sliding_window": 30},
+    "qwen3-moe": {"model_type": "qwen3_moe", "num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 19},
+    "qwen3-moe-normalised": {"model_type": "qwen3_moe", "num_local_experts": 9, "norm_topk_prob": True},
     "qwen3-layer-types": {
         "model_type": "qwen3",
         "head_dim": 32,
@@ -55,7 +58,7 @@ def random_model(path, **changes):
     stated = json.dumps({"model_type": "llama", "initializer_range": 0.15} | sizes | heads | changes)
     (path / "config.json").write_text(stated)
     torch.manual_seed(0)
-    peer = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(path))
+    peer = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(path), experts_implementation="eager")
     for name, parameter in peer.named_parameters():
         if parameter.ndim == 1:
             torch.nn.init.uniform_(parameter, *((0.5, 1.5) if "norm" in name else (-0.5, 0.5)))
@@ -77,10 +80,16 @@ def peer_loss(peer, windows):
 def assert_close(ours, peer, read, tolerance):
     """Each of our tensors against what ``read`` gives for the peer's parameters."""
     for name, values in ours.items():
-        theirs = (
-            torch.cat([read(peer.get_parameter(part)) for part in FAMILIES["llama"].their_names(name)]).detach().numpy()
-        )
-        theirs = theirs.T if name.endswith("down") else theirs
+        mlp, part = peer.model.layers[int(name.split(".")[1]) if "." in name else 0].mlp, name.split(".")[-1]
+        if part == "router":
+            theirs = read(mlp.gate.weight)
+        elif hasattr(mlp, "experts") and part in ("gate", "up", "down"):  # fused in memory, though not on disk
+            gate, up = read(mlp.experts.gate_up_proj).chunk(2, dim=1)
+            theirs = {"gate": gate, "up": up, "down": read(mlp.experts.down_proj).mT}[part].flatten(0, 1)
+        else:
+            theirs = torch.cat([read(peer.get_parameter(each)) for each in FAMILIES["llama"].their_names(name)])
+            theirs = theirs.T if part == "down" else theirs
+        theirs = theirs.detach().numpy()
         assert np.linalg.norm(values - theirs) <= tolerance * np.linalg.norm(theirs), name
 
 

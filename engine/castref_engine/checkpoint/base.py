@@ -46,6 +46,8 @@ class Checkpoint:
             raise CastrefError(f"the record of a model's casting must be a JSON object; got {self.casting!r:.80}")
 
     def format_of(self, name: str) -> WeightFormat:
+        if name.endswith(".router"):  # it is small, and an error in it takes another expert altogether
+            return F32
         # The head's errors reach the logits with nothing to average them out, so it keeps 8 bits.
         return INT8 if self.format is INT4 and name == self.config.head_name else self.format
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from castref_engine.config import Experts
 from castref_engine.errors import CastrefError, check_choice, check_integer
 
 Values = Mapping[str, Any]  # a config.json, with the family's defaults and without nulls
@@ -45,9 +46,11 @@ class Family:
         kept = {key: value for key, value in stated.items() if value is not None or key in _MEANINGFUL_NULLS}
         return {key: value for key, value in {**_DEFAULTS, **self.defaults, **kept}.items() if value is not None}
 
-    def their_names(self, name: str) -> tuple[str, ...]:
+    def their_names(self, name: str, experts: Experts | None = None) -> tuple[str, ...]:
         *layer, part = name.split(".")
         names = self.tensors.get(part) or _TENSORS[part]
+        if experts and names and "{}" in names[0]:
+            names = tuple(map(names[0].format, range(experts.count)))
         return tuple(f"model.layers.{layer[1]}.{theirs}" for theirs in names) if layer else names
 
 
@@ -77,6 +80,31 @@ def _window_by_layer(values: Values) -> dict[str, Any]:
     return {"windows": tuple(window if kind == kinds[1] else None for kind in stated) if kinds[1] in stated else None}
 
 
+def _mixtral(values: Values) -> dict[str, Any]:
+    return _one_window(values) | _experts(values, "intermediate_size", True)
+
+
+def _qwen3_moe(values: Values) -> dict[str, Any]:
+    if values.get("mlp_only_layers") or values.get("decoder_sparse_step", 1) != 1:
+        raise CastrefError("a mixture with dense layers (mlp_only_layers, decoder_sparse_step) is not supported")
+    window = _one_window(values) if values.get("use_sliding_window") else {}
+    experts = _experts(values, "moe_intermediate_size", values.get("norm_topk_prob", False))
+    return window | experts | _biases(values) | {"qk_norm": True}
+
+
+def _experts(values: Values, width: str, normalise: bool) -> dict[str, Any]:
+    experts = Experts(values.get("num_local_experts", values["num_experts"]), values["num_experts_per_tok"], normalise)
+    check_integer(width, values.get(width), 1)
+    return {"experts": experts, "d_ff": experts.count * values[width]}
+
+
+def _expert_tensors(block: str, *names: str) -> dict[str, tuple[str, ...]]:
+    matrices = zip(("gate", "up", "down"), names, strict=True)
+    return {"router": (f"{block}.gate.weight",)} | {
+        ours: (f"{block}.experts.{{}}.{theirs}.weight",) for ours, theirs in matrices
+    }
+
+
 def _exported(values: Values) -> dict[str, Any]:
     own = {key: values.get(key) for key in ("qk_norm", "attention_out_bias", "gate_rank", "up_activation")}
     return _window_by_layer(values) | own | {"qkv_bias": values.get("qkv_bias")}
@@ -96,6 +124,17 @@ FAMILIES = {
     "qwen2": Family(_QWEN, lambda values: _window_by_layer(values) | {"qkv_bias": True}),
     "qwen3": Family(
         _QWEN | {"head_dim": 128}, lambda values: _window_by_layer(values) | _biases(values) | {"qk_norm": True}
+    ),
+    "mixtral": Family(
+        {"max_position_embeddings": 131_072, "num_key_value_heads": 8, "rms_norm_eps": 1e-5, "rope_theta": 1e6}
+        | {"num_experts": 8, "num_experts_per_tok": 2},
+        _mixtral,
+        _expert_tensors("block_sparse_moe", "w1", "w3", "w2"),
+    ),
+    "qwen3_moe": Family(
+        _QWEN | {"num_key_value_heads": 4, "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
+        _qwen3_moe,
+        _expert_tensors("mlp", "gate_proj", "up_proj", "down_proj"),
     ),
     "castref": Family(_QWEN, _exported, _EXPORTED_TENSORS),  # what `castref export` writes
 }

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from castref_engine.errors import CastrefError, check_choice
-from castref_engine.memory import round_up
+from castref_engine.memory import aligned_zeros, round_up
 
 GROUP = 32  # consecutive weights of a row that share a scale
 _IMPORTANCE_FLOOR = 0.4  # of a group's mean square: how much the error of even a zero weight counts
@@ -199,6 +199,11 @@ class Matrix:
     def decode(self, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
         """Some or all of the rows, as float32."""
         return self.format.decode(self.data[rows], self.columns)
+
+    def copy_of(self, rows: slice) -> "Matrix":
+        data = aligned_zeros(self.data[rows].shape, self.data.dtype)
+        data[:] = self.data[rows]
+        return Matrix(self.format, data, self.columns)
 
     def to(self, format: WeightFormat) -> "Matrix":
         if format is self.format:

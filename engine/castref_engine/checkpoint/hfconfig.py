@@ -62,7 +62,7 @@ def read_config(stated: Values) -> Interpreted:
     sizes = {ours: values[theirs] for ours, theirs in _SIZES.items()}
     rope = _rope_parameters(values)
     config = ModelConfig(
-        **sizes,
+        **sizes | family.features(values),
         n_kv_heads=values.get("num_key_value_heads", sizes["n_heads"]),
         head_dim=values.get("head_dim", sizes["d_model"] // sizes["n_heads"]),
         norm_eps=values["rms_norm_eps"],
@@ -70,13 +70,14 @@ def read_config(stated: Values) -> Interpreted:
         rope_scaling=_rope_scaling(rope, sizes["max_context"]),
         tied_embeddings=values["tie_word_embeddings"],
         activation=activations[values["hidden_act"]],
-        **family.features(values),
     )
     return Interpreted(family, config, threshold)
 
 
 def write_config(config: ModelConfig) -> dict[str, Any]:
     """The inverse of `read_config`, for the family "castref"."""
+    if config.experts:
+        raise CastrefError("a mixture of experts cannot be exported")
     windows = config.windows or [None] * config.n_layers
     if len(sizes := set(windows) - {None}) > 1:
         raise CastrefError("transformers has one size of sliding window for a model, and this one has several")

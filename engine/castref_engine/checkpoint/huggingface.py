@@ -45,10 +45,14 @@ def open_folder(folder: Path) -> Checkpoint:
     if config.tied_embeddings and _HEAD in files:
         config = _settle_tie(files, config)
     shapes = config.tensor_shapes()
+    if config.n_layers * (config.d_ff // config.expert_units) > 1024 + len(files):  # before they are all listed
+        raise CastrefError(f"{folder} has {len(files)} tensors, far too few for its config.json")
     expected = {
         theirs: shape
         for name in shapes
-        for theirs, shape in zip(family.their_names(name), their_shapes(config, name, shapes[name]), strict=False)
+        for theirs, shape in zip(
+            family.their_names(name, config.experts), their_shapes(config, name, shapes[name]), strict=False
+        )
     }
     _check_tensors(folder, files, expected)
     # f16 has values that bf16 lacks, so it widens to f32.
@@ -56,14 +60,15 @@ def open_folder(folder: Path) -> Checkpoint:
     format = BF16 if types == {BF16.dtype} else F32
 
     def source(name: str) -> Tensor:
-        parts = [files[theirs].read() for theirs in family.their_names(name)]
+        parts = [files[theirs].read() for theirs in family.their_names(name, config.experts)]
         if not parts:
             return np.full(shapes[name], threshold, np.float32)
         if len(shapes[name]) == 1:
             return np.concatenate([as_float32(part) for part in parts])
         parts = [part if part.dtype == format.dtype else as_float32(part) for part in parts]
+        parts = [part.T if name.endswith(".down") else part for part in parts]
         values = parts[0] if len(parts) == 1 else np.concatenate(parts)
-        return Matrix(format, np.ascontiguousarray(values.T if name.endswith(".down") else values), shapes[name][1])
+        return Matrix(format, np.ascontiguousarray(values), shapes[name][1])
 
     casting = stated.get("casting") if stated["model_type"] == "castref" else None
     return Checkpoint(config, format, source, _read_text_assets(folder, stated), casting)
@@ -84,7 +89,10 @@ def _settle_tie(files: dict[str, _Stored], config: ModelConfig) -> ModelConfig:
 def their_shapes(config: ModelConfig, name: str, shape: tuple[int, ...]) -> list[tuple[int, ...]]:
     if name.endswith((".qkv", ".qkv_bias")):
         return [(rows.stop - rows.start, *shape[1:]) for rows in config.qkv_rows]
-    return [shape[::-1] if name.endswith(".down") else shape]
+    if name.endswith((".gate", ".up", ".down")):
+        shape = (config.expert_units, config.d_model)
+        return [shape[::-1] if name.endswith(".down") else shape] * (config.d_ff // config.expert_units)
+    return [shape]
 
 
 def weight_files(folder: Path) -> set[Path]:

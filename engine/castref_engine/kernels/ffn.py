@@ -36,6 +36,7 @@ class FeedForward(NamedTuple):
     activation: int  # a place in `ACTIVATIONS`
     up_activation: int  # likewise, or `IDENTITY`
     skip: bool
+    first_unit: int  # of the whole layer, if this process has only a part of it
 
 
 class PartialSums(NamedTuple):
@@ -43,23 +44,42 @@ class PartialSums(NamedTuple):
     out: Rows
     columns: int
     planes: int
+    replace: bool  # whether `out` starts again from zero
 
 
 def feed_forward(arguments: Packed, thread: int, threads: int) -> None:
     step = arguments[0]
     space, scratch = step.space, step.space.scratch[thread]
     tokens = space.counts[TOKENS]
-    for index in range(tokens * scratch.partial.stride):
-        scratch.partial.data[index] = 0
+    clear_partials(scratch, tokens)
     first, stop = share(step.up.rows, thread, threads, LINE_FLOATS)
     if first >= stop:
         return
-    gate_input = scratch.prepared
     if step.lopa:
-        gate_input = scratch.prepared_latent
-        prepare_input(step.latent, 0, tokens, step.gate, scratch.normed, gate_input)
+        prepare_input(step.latent, 0, tokens, step.gate, scratch.normed, scratch.prepared_latent)
     x = prepare_input(step.x, 0, tokens, step.up, scratch.normed, scratch.prepared)
+    add_units(step, scratch, x, tokens, first, stop, False, space.zeros)
 
+
+@helper
+def clear_partials(scratch: Scratch, tokens: int) -> None:
+    for index in range(tokens * scratch.partial.stride):
+        scratch.partial.data[index] = 0
+
+
+@helper
+def add_units(
+    step: FeedForward,
+    scratch: Scratch,
+    x: Rows,
+    tokens: int,
+    first: int,
+    stop: int,
+    weighted: bool,
+    weights: np.ndarray,
+) -> None:
+    """Add a run of units to the partial sums of prepared tokens, each token's perhaps times a weight."""
+    space, gate_input = step.space, scratch.prepared_latent if step.lopa else scratch.prepared
     block = GATE_VALUES // tokens // LINE_FLOATS * LINE_FLOATS
     gated = Rows(scratch.gated, block + LINE_FLOATS)
     for start in range(first, stop, block):
@@ -68,10 +88,13 @@ def feed_forward(arguments: Packed, thread: int, threads: int) -> None:
         for token in range(tokens):
             values, nonzero = row(gated, token), 0
             if step.lopa:
-                _add_tiled(row(x, token), step.up.columns, start, values, units)
+                _add_tiled(row(x, token), step.up.columns, step.first_unit + start, values, units)
             _activate(step.activation, values, at(step.threshold, start), units)
             for unit in range(units):
                 nonzero += values[unit] != 0
+            if weighted:
+                for unit in range(units):
+                    values[unit] *= weights[token]
             scratch.dead[token] += units - nonzero
             live += nonzero
         # Tokens that share few live units go one by one. Either way gives the same bits.
@@ -163,6 +186,9 @@ def add_partials(arguments: Packed, thread: int, threads: int) -> None:
             partial = row(scratch[other].partial, token)
             for index in range(start, (stop + size - 1) // size * size):
                 total[index] += partial[index]
+        if step.replace:
+            for column in range(start, stop):
+                out[column] = 0
         for base in range(start, stop, size):
             for plane in range(step.planes):
                 for lane in range(_LANES):

@@ -24,7 +24,24 @@ class Scratch(NamedTuple):
     live_rows: np.ndarray  # (units,)
     panel: np.ndarray  # (PANEL_ROWS, PANEL_COLUMNS)
     dead: np.ndarray  # (T,) zeros that each token's gates have given since this was cleared
+    routed: np.ndarray  # (T,) units of the experts that each token took, likewise
     rows_read: np.ndarray  # (2,) of up and of down, likewise
+
+
+class Gathered(NamedTuple):
+    """A thread's copy of the tokens that chose one expert."""
+
+    scratch: Scratch
+    tokens: np.ndarray  # (T,)
+    weights: np.ndarray  # (T,)
+
+    @classmethod
+    def beside(cls, scratch: Scratch) -> "Gathered":
+        prepared, partial = (
+            Rows(aligned_zeros(rows.data.shape), rows.stride) for rows in (scratch.prepared, scratch.partial)
+        )
+        dead, tokens = aligned_zeros((2, len(scratch.dead)), np.int64)
+        return cls(scratch._replace(prepared=prepared, partial=partial, dead=dead), tokens, aligned_zeros(dead.shape))
 
 
 class Workspace(NamedTuple):
@@ -49,6 +66,7 @@ class Workspace(NamedTuple):
                 live_rows=aligned_zeros((room,), np.int32),
                 panel=aligned_zeros((PANEL_ROWS, PANEL_COLUMNS)),
                 dead=aligned_zeros((tokens,), np.int64),
+                routed=aligned_zeros((tokens,), np.int64),
                 rows_read=aligned_zeros((2,), np.int64),
             )
             for _ in range(threads)
@@ -56,11 +74,12 @@ class Workspace(NamedTuple):
         every_row = np.arange(tallest, dtype=np.int32)
         return cls(np.zeros(2, np.int64), every_row, aligned_zeros((room,)), Packed(*scratch))
 
-    def take_counts(self, tokens: int) -> tuple[np.ndarray, np.ndarray]:
-        """`Scratch.dead` and `Scratch.rows_read` summed over the threads, which start again from zero."""
-        dead, rows_read = np.zeros(tokens, np.int64), np.zeros(2, np.int64)
+    def take_counts(self, tokens: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """`Scratch.dead`, `routed` and `rows_read`, summed over the threads, which start again from zero."""
+        (dead, routed), rows_read = np.zeros((2, tokens), np.int64), np.zeros(2, np.int64)
         for scratch in self.scratch.records:
             dead += scratch.dead[:tokens]
+            routed += scratch.routed[:tokens]
             rows_read += scratch.rows_read
-            scratch.dead[:] = scratch.rows_read[:] = 0
-        return dead, rows_read
+            scratch.dead[:] = scratch.routed[:] = scratch.rows_read[:] = 0
+        return dead, routed, rows_read

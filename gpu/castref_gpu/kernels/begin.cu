@@ -23,7 +23,7 @@ KERNEL(512, 1) begin(Begin p) {
         i64 word = asked[LANE] = ((const i64*)p.host_request)[LANE + (LANE < WORDS ? 0 : 2 * blockIdx.x)];
         if (LANE == WORDS + 1) p.draws[blockIdx.x] = word;
         if (blockIdx.x == 0 && LANE < WORDS) ((i64*)p.request)[LANE] = word;
-        if (blockIdx.x == 0 && LANE < 3) p.counts[LANE] = 0;
+        if (blockIdx.x == 0 && LANE < COUNTS) p.counts[LANE] = 0;
     }
     __syncthreads();
     const Request& request = *(const Request*)asked;

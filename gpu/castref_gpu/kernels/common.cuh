@@ -112,6 +112,9 @@ INLINE float activate(int kind, float g, float threshold) {
     return __fdividef(g, 1 + __expf(kind == GELU_TANH ? -1.59576912f * g * (1 + 0.044715f * g * g) : -g));
 }
 
+// What a run tallies: zeros of the gates, rows of up and of down that were read, and units of the experts taken.
+enum Count { DEAD, UP_ROWS, DOWN_ROWS, ROUTED, COUNTS };
+
 // What the host asks of one run. `begin` copies it to the device, so that a graph can be replayed for any sequence.
 struct Request {
     i64 position;  // of the first token

@@ -8,9 +8,12 @@ struct FeedForward {
     Matrix gate, up, down;
     const float* threshold;
     float* partials;  // (blocks, columns)
-    u64* counts;      // zeros of the gate, rows of up read, rows of down read
+    u64* counts;
     INT activation, up_activation, skip;
     INT block_rows, early_rows;  // of the gate; see `Slice`
+    const int* chosen;           // for a mixture, as `route` lists them; each has its own run of blocks
+    const float* expert_weights;
+    INT expert_units, expert_blocks;
 };
 
 // Lists the rows and values of the threads that keep theirs, in thread order. Returns how many there are.
@@ -53,7 +56,7 @@ INLINE void block_combine(const Matrix& m, const int* rows, const float* factors
     }
 }
 
-KERNEL(512, 2) feed_forward(FeedForward p) {
+template <bool MIXTURE> INLINE void add_units(const FeedForward& p) {
     Slice units(p.gate, p.block_rows, p.early_rows, shared_memory);
     bool lopa = p.latent.values, mine = threadIdx.x < units.count;
     Staged x(p.up.columns, units.end()), gate_input(p.gate.columns, lopa ? x.end() : x.quads);
@@ -62,8 +65,15 @@ KERNEL(512, 2) feed_forward(FeedForward p) {
 
     release_next();
     units.fetch_early(lopa ? p.latent : p.x);
-    float threshold = mine ? p.threshold[unit] : 0;
+    float threshold = mine && !MIXTURE ? p.threshold[unit] : 0, weight = 1;
     await_previous();
+    if (MIXTURE) {
+        int expert = p.chosen[blockIdx.x / p.expert_blocks], offset = blockIdx.x % p.expert_blocks * p.block_rows;
+        units.start = expert * p.expert_units + offset, unit = units.start + threadIdx.x;
+        units.count = expert < 0 ? 0 : max(0, min(p.block_rows, p.expert_units - offset));
+        mine = threadIdx.x < units.count;
+        if (mine) threshold = p.threshold[unit], weight = p.expert_weights[expert];
+    }
     if (lopa) gate_input.fill(p.latent, p.gate.columns);
     x.fill(p.x, p.up.columns);
     units.await_early();
@@ -75,6 +85,7 @@ KERNEL(512, 2) feed_forward(FeedForward p) {
     g = lopa ? g * gate_input.scale(p.latent) + x.at(u32(unit) % u32(p.x.size)) * x_scale : g * x_scale;
     float gated = mine ? activate(p.activation, g, threshold) : 0;
     u32 dead = __ballot_sync(ALL_LANES, mine && gated == 0);
+    if (MIXTURE) gated *= weight;
 
     int live = compact(mine && (gated != 0 || !p.skip), unit, gated, rows, values), kept = live;
     float lifted = block_dot<2>(Listed{p.up, rows, live}, p.up.columns, x, partials) * x_scale;
@@ -86,10 +97,13 @@ KERNEL(512, 2) feed_forward(FeedForward p) {
         values[threadIdx.x] = hidden;
         __syncthreads();
     }
-    if (LANE == 0 && dead) atomicAdd(p.counts, u64(__popc(dead)));
-    if (threadIdx.x == 0) atomicAdd(p.counts + 1, u64(live)), atomicAdd(p.counts + 2, u64(kept));
+    if (LANE == 0 && dead) atomicAdd(p.counts + DEAD, u64(__popc(dead)));
+    if (threadIdx.x == 0) atomicAdd(p.counts + UP_ROWS, u64(live)), atomicAdd(p.counts + DOWN_ROWS, u64(kept));
     block_combine(p.down, rows, values, kept, p.partials + blockIdx.x * p.down.columns);
 }
+
+KERNEL(512, 2) feed_forward(FeedForward p) { add_units<false>(p); }
+KERNEL(512, 2) mix_experts(FeedForward p) { add_units<true>(p); }
 
 struct PartialSums {
     const float* partials;  // (count, columns)

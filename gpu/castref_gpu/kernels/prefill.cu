@@ -53,6 +53,8 @@ struct GateProduct {
     const float* threshold;
     u64* counts;
     i64 activation, up_activation;
+    const float* expert_weights;  // (T, experts_stride) for a mixture, or null
+    i64 experts_stride, expert_units;
 };
 
 KERNEL(512, 2) gate_product(GateProduct p) {
@@ -61,9 +63,11 @@ KERNEL(512, 2) gate_product(GateProduct p) {
     FOR_THREADS(i, p.d_ff) {
         float g = p.g[row + i] + (p.x ? p.x[blockIdx.x * p.x_stride + i % int(p.d_model)] : 0);
         float gated = activate(p.activation, g, p.threshold[i]);
-        store(p.hidden + row + i, gated != 0 ? gated * activate(p.up_activation, p.u[row + i], 0) : 0);
-        dead += gated == 0;
+        float weight = p.expert_weights ? p.expert_weights[blockIdx.x * p.experts_stride + i / int(p.expert_units)] : 1;
+        bool live = weight != 0 && gated != 0;
+        store(p.hidden + row + i, live ? weight * gated * activate(p.up_activation, p.u[row + i], 0) : 0);
+        dead += weight != 0 && !live;
     }
     dead = block_reduce(dead, Sum());
-    if (threadIdx.x == 0) atomicAdd(p.counts, u64(dead));
+    if (threadIdx.x == 0) atomicAdd(p.counts + DEAD, u64(dead));
 }

@@ -9,7 +9,7 @@ struct Sample {
     i64 stride;
     const double* draws;
     const u64* counts;
-    i64* reply;  // pinned: the three counts; then each token, or -1 if its logits are not finite
+    i64* reply;  // pinned: the counts; then each token, or -1 if its logits are not finite
 };
 
 // An integer that sorts as the float does, with NaN above all.
@@ -73,6 +73,6 @@ KERNEL(1024, 1) sample(Sample p) {
     float largest = p.logits[token];
     if (largest - largest != 0) token = -1;
     else if (r.temperature > 0) token = draw_token(p, r, count, largest);
-    if (threadIdx.x == 3) p.reply[3 + blockIdx.x] = token;
-    if (threadIdx.x < 3 && blockIdx.x == 0) p.reply[threadIdx.x] = p.counts[threadIdx.x];
+    if (threadIdx.x == COUNTS) p.reply[COUNTS + blockIdx.x] = token;
+    if (threadIdx.x < COUNTS && blockIdx.x == 0) p.reply[threadIdx.x] = p.counts[threadIdx.x];
 }

@@ -1,0 +1,99 @@
+"""The NumPy oracle for a mixture of experts: a router chooses experts, and each is a layer of `castref.ffn`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from castref import ffn
+
+__all__ = ["Router", "dense_forward", "sparse_forward"]
+
+
+@dataclass(frozen=True, eq=False)
+class Router:
+    """Scores each expert, and keeps the ``active`` highest. Of equal scores the earlier expert wins."""
+
+    weights: np.ndarray  # (E, D)
+    active: int
+    normalise: bool = True  # whether the kept scores are scaled to add up to one
+    scores: str = "softmax"  # or "rs+", under which a token may keep fewer experts, or none
+
+    def __post_init__(self) -> None:
+        if np.ndim(self.weights) != 2 or not 1 <= self.active <= len(self.weights):
+            raise ValueError(
+                f"a router needs weights (E, D) and 1 to E active; got {np.shape(self.weights)}, {self.active}"
+            )
+        if (self.scores, self.normalise) not in (("softmax", True), ("softmax", False), ("rs+", False)):
+            raise ValueError(f"scores must be 'softmax', or 'rs+' with normalise=False; got {self.scores!r}")
+
+    def __call__(self, x: ArrayLike) -> np.ndarray:
+        """Each expert's float64 weight, (..., E): 0 if it is not chosen, and NaN for all if a logit is."""
+        if np.shape(x)[-1:] != np.shape(self.weights)[1:]:
+            raise ValueError(f"x has shape {np.shape(x)}, but the router has weights {np.shape(self.weights)}")
+        logits = np.asarray(x, np.float64) @ np.asarray(self.weights, np.float64).T
+        scores = ffn.activate(logits, "rs+") if self.scores == "rs+" else np.exp(logits - logits.max(-1, keepdims=True))
+        kept = np.argsort(np.argsort(-logits, axis=-1, kind="stable"), axis=-1) < self.active
+        if self.scores == "softmax":
+            scores /= (scores * kept if self.normalise else scores).sum(axis=-1, keepdims=True)
+        return np.where(np.isnan(logits).any(axis=-1, keepdims=True), np.nan, scores * kept)
+
+
+def sparse_forward(
+    x: ArrayLike,
+    router: Router,
+    gate: ArrayLike,
+    up: ArrayLike,
+    down: ArrayLike,
+    *,
+    threshold: ArrayLike = 0.0,
+    **options: Any,
+) -> np.ndarray:
+    """The layer, without touching an expert that a token did not choose, or the dead units of one that it did.
+
+    ``gate`` and ``up`` are (E, H, D), ``down`` is (E, D, H), and ``threshold`` a number or (E, H). The rest is as for
+    `castref.ffn.sparse_forward`.
+    """
+    return _mixed(x, router, (gate, up, down), threshold, options, sparse=True)
+
+
+def dense_forward(
+    x: ArrayLike,
+    router: Router,
+    gate: ArrayLike,
+    up: ArrayLike,
+    down: ArrayLike,
+    *,
+    threshold: ArrayLike = 0.0,
+    **options: Any,
+) -> np.ndarray:
+    """The layer computed with every weight of every expert."""
+    return _mixed(x, router, (gate, up, down), threshold, options, sparse=False)
+
+
+def _mixed(
+    x: ArrayLike,
+    router: Router,
+    parts: tuple[ArrayLike, ...],
+    threshold: ArrayLike,
+    options: dict[str, Any],
+    sparse: bool,
+) -> np.ndarray:
+    given, (gate, up, down) = np.asarray(x), map(np.asarray, parts)
+    weights, count = router(given), len(router.weights)
+    if any(part.ndim != 3 or len(part) != count for part in (gate, up, down)) or np.shape(threshold) not in (
+        (),
+        gate.shape[:2],
+    ):
+        raise ValueError(
+            f"{count} experts need gate and up (E, H, D), down (E, D, H) and threshold () or (E, H); "
+            f"got {gate.shape}, {up.shape}, {down.shape} and {np.shape(threshold)}"
+        )
+    y, thresholds = np.zeros(given.shape), np.broadcast_to(threshold, gate.shape[:2])
+    for expert in range(count):
+        tokens = (weights[..., expert] != 0) | (not sparse)
+        layer = (given[tokens].astype(np.float64), gate[expert], up[expert], down[expert])
+        forward = ffn.sparse_forward if sparse else ffn.dense_forward
+        y[tokens] += weights[tokens][:, expert, None] * forward(*layer, threshold=thresholds[expert], **options)
+    return y if given.dtype.kind in "biu" else y.astype(given.dtype)

@@ -1,0 +1,73 @@
+"""Ranks under `mpiexec`: MPI between processes, and NCCL between their GPUs."""
+
+import os
+from functools import cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+
+from castref import extras
+from castref_engine.errors import CastrefError
+from castref_engine.host import usable_cores
+from castref_engine.world import ALONE, World
+
+T = TypeVar("T")
+
+_LAUNCHER_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE")  # Open MPI's; MPICH's, Intel's and Microsoft's
+_PIECE = 1 << 24  # elements of one call: MPI counts in 32 bits, and makes a buffer of the same size
+
+
+def launched_ranks() -> int:
+    return next((int(size) for name in _LAUNCHER_SIZES if (size := os.environ.get(name, "")).isdigit()), 1)
+
+
+def launched_comm() -> Any:
+    """mpi4py's world if a launcher started several ranks, and otherwise None."""
+    if launched_ranks() <= 1:
+        return None
+    extras.require("mpi")
+    from mpi4py import MPI
+
+    if MPI.COMM_WORLD.size != launched_ranks():
+        raise CastrefError(
+            "mpi4py uses another MPI than this mpiexec, so the ranks cannot meet; use that MPI's mpiexec"
+        )
+    return MPI.COMM_WORLD
+
+
+def world_of(comm: Any) -> World:
+    """For an mpi4py communicator, or None."""
+    return ALONE if comm is None or comm.size == 1 else MpiWorld(comm)
+
+
+class MpiWorld(World):
+    def __init__(self, comm: Any) -> None:
+        from mpi4py import MPI
+
+        self._comm, self._in_place, self.rank, self.size = comm, MPI.IN_PLACE, comm.rank, comm.size
+        local = comm.Split_type(MPI.COMM_TYPE_SHARED)
+        self.local_rank, self.local_size = local.rank, local.size
+        own = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
+        self._rivals = sum(bool(own & theirs) for theirs in local.allgather(own))  # a launcher may have bound them
+        local.Free()
+
+    def add_up(self, array: Any) -> None:
+        if not array.flags.c_contiguous:
+            raise ValueError("only a contiguous array can be added up in place")
+        if not isinstance(array, np.ndarray):
+            self._nccl.add_up(array)
+            return
+        for start in range(0, array.size, _PIECE):
+            self._comm.Allreduce(self._in_place, array.reshape(-1)[start : start + _PIECE])
+
+    def gather(self, value: T) -> list[T]:
+        return self._comm.allgather(value)
+
+    def cores(self) -> int:
+        return max(1, usable_cores() // self._rivals)
+
+    @cached_property
+    def _nccl(self) -> Any:
+        from castref_gpu.nccl import Nccl
+
+        return Nccl(self)

@@ -1,0 +1,41 @@
+"""The processes that work together on one job. This base is a process on its own."""
+
+from typing import Any, TypeVar
+
+from castref_engine.errors import CastrefError
+from castref_engine.host import usable_cores
+
+T = TypeVar("T")
+
+
+class World:
+    """Every rank must make the same calls of `add_up`, `gather`, `first` and `agree`, in the same order."""
+
+    rank, size = 0, 1
+    local_rank, local_size = 0, 1  # among those on this machine
+
+    def add_up(self, array: Any) -> None:
+        """Replace a contiguous NumPy or CuPy array with its sum over the ranks."""
+
+    def gather(self, value: T) -> list[T]:
+        return [value]
+
+    def cores(self) -> int:
+        """This rank's part of the usable cores."""
+        return usable_cores()
+
+    def first(self, value: T) -> T:
+        """The first rank's."""
+        return self.gather(value)[0]
+
+    def agree(self, settings: dict[str, Any]) -> None:
+        for rank, theirs in enumerate(every := self.gather(settings)):
+            for key in (key for key in every[0] if theirs.get(key) != every[0][key]):
+                raise CastrefError(f"ranks 0 and {rank} have different {key} ({every[0][key]} and {theirs.get(key)})")
+
+    def share(self, count: int) -> slice:
+        """This rank's part of so many items."""
+        return slice(count * self.rank // self.size, count * (self.rank + 1) // self.size)
+
+
+ALONE = World()

@@ -1,0 +1,58 @@
+"""The properties that hold the mixtures' kernels to the oracle, on any device."""
+
+from dataclasses import replace
+
+import numpy as np
+from hypothesis import assume
+from hypothesis import strategies as st
+
+import ffn_cases
+from castref import moe, testing
+from castref_engine.checkpoint.formats import F32, FORMATS, Matrix
+from castref_engine.config import Experts
+from castref_engine.feedforward import FeedForwardWeights
+
+
+@st.composite
+def cases(draw, dtype, *, rounds, max_tokens=9):
+    count, units, d_model = draw(st.integers(1, 9)), draw(testing.sizes(70)), draw(testing.sizes(70))
+    kind = draw(st.sampled_from([(True, "softmax"), (False, "softmax"), (False, "rs+")]))
+    experts, random = (
+        Experts(count, draw(st.integers(1, count)), *kind),
+        np.random.default_rng(draw(st.integers(0, 2**32))),
+    )
+    *matrices, router = (
+        random.standard_normal((rows, d_model)) / d_model**0.5 for rows in [count * units] * 3 + [count]
+    )
+    weights = FeedForwardWeights(
+        *(Matrix.encode(values, FORMATS[dtype]) for values in matrices),
+        np.float32(random.random(count * units) * draw(st.sampled_from([0, 2, 100]))),
+        router=Matrix.encode(router, F32),
+        experts=experts,
+    )
+    x = random.standard_normal((draw(st.integers(1, max_tokens)), d_model), np.float32)
+    assume(np.diff(np.sort(np.pad(x @ router.T, ((0, 0), (0, 1)))), axis=1).min() > 1e-4)  # no choice is near a tie
+    return ffn_cases.Case(weights, x, rounds)
+
+
+def routed(case):
+    experts = case.weights.experts
+    return moe.Router(case.weights.router.decode(), experts.active, experts.normalise, experts.scores)(case.x)
+
+
+def check(open_layer, case):
+    """Each token's output is that of a plain layer with its experts' weights in ``down``, and reads no others."""
+    w, plain, by_unit = case.weights, case.decoded(), np.repeat(routed(case), case.weights.expert_units, axis=1)
+    layer = open_layer([w])
+    y = layer(case.x)
+    for found in (y, layer(case.x, dense=True)):
+        assert np.isfinite(found).all()
+        for x, row, scale in zip(case.x, found, by_unit, strict=True):
+            tolerance = replace(case.tolerance, operands=case.tolerance.operands + 2e-5)  # the router's own rounding
+            replace(plain, x=x[None], down=plain.down * scale).check(row[None], tolerance)
+    taken, (live, _) = by_unit.any(axis=0), plain.needed_rows(case.tolerance)
+    up, down = (ffn_cases.with_nan(matrix, ~(taken & live)) for matrix in (w.up, w.down))
+    poisoned = replace(w, gate=ffn_cases.with_nan(w.gate, ~taken), up=up, down=down)
+    assert np.array_equal(y, open_layer([poisoned])(case.x))
+    assert np.array_equal(y, np.concatenate([layer(x[None]) for x in case.x]))
+    assert np.isnan(layer(case.x * np.nan)).all()

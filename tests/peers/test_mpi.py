@@ -1,0 +1,104 @@
+"""Several ranks, under a real mpiexec."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import castref
+from castref.model import DEMO
+from castref_engine.checkpoint.sources import open_checkpoint
+
+MPIEXEC = shutil.which("mpiexec", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+SHORT = """
+from castref.train import job, loop, planning
+planning._STEP_TOKENS, loop.SAVE_SECONDS, job.HELD_OUT_TOKENS = 256, 0, 512
+"""
+FAULT = """
+import os, signal
+from mpi4py import MPI
+from castref.train.trainer import Trainer
+step = Trainer.step
+def failing(self, windows):
+    if self.done == 3 and MPI.COMM_WORLD.rank == 1:
+        {}
+    return step(self, windows)
+Trainer.step = failing
+"""
+
+
+def launch(ranks, *words):
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
+    command = [MPIEXEC, "-n", str(ranks), sys.executable, *map(str, words)]
+    return subprocess.run(
+        command, capture_output=True, text=True, timeout=300, env=environment, stdin=subprocess.DEVNULL
+    )
+
+
+def castref_on(ranks, *words, before=""):
+    return launch(ranks, "-c", f"{before}\nfrom castref.cli import main\nraise SystemExit(main())", *words)
+
+
+def result_of(child):
+    assert child.returncode == 0, child.stderr
+    return json.loads(child.stdout)  # which only one rank may have written
+
+
+def assert_alike(*paths):
+    found, expected = (open_checkpoint(path) for path in paths)
+    for name in expected.config.tensor_shapes():
+        error = np.linalg.norm(found.read_float(name) - expected.read_float(name))
+        assert error <= 0.03 * np.linalg.norm(expected.read_float(name)), name
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_ranks_give_the_logits_and_gradients_of_one_process(ranks):
+    child = launch(ranks, "-m", "mpi4py", Path(__file__).with_name("on_ranks.py"))
+    assert (child.returncode, child.stdout.count("checked")) == (0, ranks), child.stderr
+
+
+def test_generate_and_evaluate(corpus, tmp_path):
+    model = castref.convert(DEMO, tmp_path / "f32.safetensors", "f32")["out"]
+    flags = ("generate", "--model", model, "--prompt", "The Moon", "--max-tokens", 12, "--json")
+    greedy = result_of(castref_on(3, *flags, "--temperature", 0))
+    assert greedy["text"] == castref.load(model, "cpu").generate("The Moon", max_tokens=12, temperature=0)
+    assert len(result_of(castref_on(2, *flags, "--ignore-eos"))["tokens"]) == 12  # with a seed that they must share
+    scored = result_of(castref_on(2, "evaluate", "--model", model, "--text", corpus, "--max-tokens", 300, "--json"))
+    assert scored["nll"] == pytest.approx(castref.evaluate(model, corpus, max_tokens=300)["nll"], abs=0.01)
+
+
+@pytest.mark.parametrize("fault", ["os.kill(os.getpid(), signal.SIGKILL)", "raise MemoryError('on one rank')"])
+def test_a_dead_rank_ends_the_job_and_other_ranks_resume_it(folder, tmp_path, fault):
+    out, alone, log = tmp_path / "cast.safetensors", tmp_path / "alone.safetensors", tmp_path / "log"
+    flags = ("cast", "--model", folder, "--tokens", 2048, "--context", 32, "--json", "--out")
+    child = castref_on(2, *flags, out, "--log", log, before=SHORT + FAULT.format(fault))
+    assert (child.returncode != 0, out.exists()) == (True, False)
+    assert "kill" in fault or "out of memory (on one rank)" in child.stderr
+    resumed = result_of(castref_on(3, *flags, out, "--log", log, "--resume", before=SHORT))
+    expected = result_of(castref_on(1, *flags, alone, before=SHORT))
+    assert resumed["nll_after"] == pytest.approx(expected["nll_after"], abs=0.03)
+    assert [json.loads(line)["step"] for line in log.read_text().splitlines()] == list(range(1, 9))
+    assert_alike(out, alone)
+    assert {path.name for path in tmp_path.iterdir()} == {out.name, alone.name, log.name}
+
+
+def test_pretraining_a_mixture(corpus, tmp_path):
+    flags = ("pretrain", "--data", corpus, "--size", "30k", "--experts", 4, "--tokens", 2048, "--context", 32, "--json")
+    two, one = (
+        result_of(castref_on(n, *flags, "--out", tmp_path / f"{n}", "--undecayed", tmp_path / f"held{n}", before=SHORT))
+        for n in (2, 1)
+    )
+    assert two["nll"] == pytest.approx(one["nll"], abs=0.02)
+    assert_alike(tmp_path / "held2", tmp_path / "held1")
+
+
+def test_errors_are_reported_once(tmp_path):
+    child = castref_on(3, "generate", "--model", tmp_path / "missing.safetensors")
+    assert (child.returncode, child.stderr.count("no model at")) == (1, 1)
+    assert "under mpiexec castref runs only" in castref_on(2, "chat", "--model", DEMO).stderr
+    assert "castref[mpi]" in castref_on(2, "generate", before="import sys; sys.modules['mpi4py'] = None").stderr
