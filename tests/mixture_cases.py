@@ -17,10 +17,8 @@ from castref_engine.feedforward import FeedForwardWeights
 def cases(draw, dtype, *, rounds, max_tokens=9):
     count, units, d_model = draw(st.integers(1, 9)), draw(testing.sizes(70)), draw(testing.sizes(70))
     kind = draw(st.sampled_from([(True, "softmax"), (False, "softmax"), (False, "rs+")]))
-    experts, random = (
-        Experts(count, draw(st.integers(1, count)), *kind),
-        np.random.default_rng(draw(st.integers(0, 2**32))),
-    )
+    experts = Experts(count, draw(st.integers(1, count)), *kind)
+    random = np.random.default_rng(draw(st.integers(0, 2**32)))
     *matrices, router = (
         random.standard_normal((rows, d_model)) / d_model**0.5 for rows in [count * units] * 3 + [count]
     )

@@ -37,15 +37,20 @@ TRAINED = [
         )
         for sparsity in (0.75, 0.9)
     ),
+    (
+        "Architecture Casting, double",
+        "standard",
+        {"recipe": "paper", "sparsity": 0.9, "gate": "lopa", "up_activation": "rs+"},
+    ),
 ]
 # Applied to the first control: the method, and its keywords for `evaluate`.
 UNTRAINED = [
     *(
         (f"Top-p, {site}", {"top_p": p, "top_p_site": site})
         for site in ("input", "gate", "product")
-        for p in (0.95, 0.9, 0.8, 0.7)
+        for p in (0.9, 0.8, 0.7, 0.6, 0.5)
     ),
-    *(("TEAL", {"teal": sparsity}) for sparsity in (0.1, 0.2, 0.3, 0.4, 0.5)),
+    *(("TEAL", {"teal": sparsity}) for sparsity in (0.2, 0.3, 0.4, 0.5, 0.6)),
 ]
 
 
@@ -72,10 +77,8 @@ class Study:
     def rows(self) -> list[dict]:
         rows, standard = [], castref.inspect(self.start("standard"))["config"]
         for index, (method, _, options) in enumerate(TRAINED):
-            scored, config = (
-                castref.evaluate(self.trained(index), **self.scoring),
-                castref.inspect(self.trained(index))["config"],
-            )
+            scored = castref.evaluate(self.trained(index), **self.scoring)
+            config = castref.inspect(self.trained(index))["config"]
             lopa = {"rank": config["gate_rank"], "lopa_d_ff": config["d_ff"]} if config["gate_rank"] else {}
             speedup = flops.speedup(standard["d_model"], standard["d_ff"], scored["sparsity"], **lopa)
             setting = f"{options['sparsity']:.0%}" if "sparsity" in options else f"seed {options.get('seed', 0)}"

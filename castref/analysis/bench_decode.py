@@ -50,7 +50,7 @@ class DecodeTimer:
 
     def prefill(self, length: int, dense: bool) -> float:
         """Tokens a second."""
-        sequence, tokens, started = (self._decoder.new_sequence(dense=dense), self.text(length), time.perf_counter())
+        sequence, tokens, started = self._decoder.new_sequence(dense=dense), self.text(length), time.perf_counter()
         self._decoder.prefill(sequence, tokens)
         return length / (time.perf_counter() - started)
 
@@ -109,7 +109,7 @@ def bench_decode(
         loaded = load(model, device, threads, comm=comm)
     decoder = loaded.decoder
     check_integer("context", context, 2, decoder.context)
-    timer, prefill = (DecodeTimer(loaded, context, min(steps, context - 1), batch), min(prefill, decoder.context))
+    timer, prefill = DecodeTimer(loaded, context, min(steps, context - 1), batch), min(prefill, decoder.context)
     read_memory = open_bandwidth(decoder.device, getattr(decoder, "threads", None))
     modes = {"dense_": True, "": False} if loaded.config.activation in SPARSE_ACTIVATIONS else {"": False}
 

@@ -4,22 +4,17 @@ import argparse
 import io
 import os
 import sys
-import time
-import traceback
 import warnings
 from collections.abc import Sequence
-from contextlib import ExitStack, redirect_stderr, redirect_stdout
 from importlib import import_module
-from pathlib import Path
 from typing import NoReturn
 
-from castref import __version__, mpi
+from castref import __version__
+from castref.cli import ranks
 from castref.cli.common import report
 from castref_engine.errors import CastrefError, CastrefWarning
 
 COMMANDS = ("generate", "chat", "serve", "cast", "pretrain", "convert", "export", "evaluate", "inspect", "bench")
-_WITH_RANKS = ("generate", "cast", "pretrain", "evaluate", "bench decode")
-_LEAD_SECONDS = 5  # that the first rank gets to report an error which all of them met, or to save on Ctrl-C
 
 
 class _Parser(argparse.ArgumentParser):
@@ -51,32 +46,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         status = _run(arguments)
     finally:
-        if status and (comm := getattr(arguments, "comm", None)):  # or the other ranks would wait for ever
-            if sys.exception():
-                traceback.print_exc()
-            sys.stderr.flush()
-            comm.Abort(status)
+        if status:
+            ranks.end_all(arguments, status)
     return status
-
-
-def _join_ranks(arguments: argparse.Namespace) -> int:
-    """Under mpiexec, give the command its communicator, and silence all ranks but the first. Returns the rank."""
-    if mpi.launched_ranks() <= 1:
-        return 0
-    if " ".join(filter(None, (arguments.command, getattr(arguments, "benchmark", None)))) not in _WITH_RANKS:
-        raise CastrefError(f"under mpiexec castref runs only {', '.join(_WITH_RANKS)}")
-    arguments.comm = mpi.launched_comm()
-    return arguments.comm.rank
 
 
 def _run(arguments: argparse.Namespace) -> int:
     try:
-        with warnings.catch_warnings(), ExitStack() as stack:
-            if _join_ranks(arguments):
-                stack.push(lambda kind, *rest: time.sleep(_LEAD_SECONDS * (kind is not None)))
-                nowhere = stack.enter_context(Path(os.devnull).open("w", encoding="utf-8"))
-                stack.enter_context(redirect_stdout(nowhere))
-                stack.enter_context(redirect_stderr(nowhere))
+        with warnings.catch_warnings(), ranks.joined(arguments):
             warnings.simplefilter("always", CastrefWarning)
             warnings.showwarning = lambda message, *_, **__: report("warning", message)
             arguments.run(arguments)

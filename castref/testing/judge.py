@@ -68,10 +68,8 @@ class Case:
         gated = ffn.activate(g, self.activation) * ~((g <= threshold) & (self.activation in _JUMPING))
         lifted = u if self.up_activation is None else ffn.activate(u, self.up_activation)
         read = (gated != 0) | unsure
-        gated_error, lifted_error = (
-            _STEEPEST * g_error + rounding * np.abs(g),
-            _STEEPEST * u_error + rounding * np.abs(u),
-        )
+        gated_error = _STEEPEST * g_error + rounding * np.abs(g)
+        lifted_error = _STEEPEST * u_error + rounding * np.abs(u)
         error = gated_error * (np.abs(lifted) + lifted_error) + np.abs(gated) * lifted_error
         hidden = np.where(gated != 0, gated * lifted, 0)
         error = np.where(read, error + (tolerance.operands + 32 * _EPS) * np.abs(hidden), 0)

@@ -43,11 +43,9 @@ def cases(
     """
     check_choice("dtype", dtype, _ROUNDERS)
     check_choice("gate", kind := draw(st.sampled_from(gates)), ("standard", "lopa"))
-    d_model, d_ff, tokens = (
-        draw(sizes(max_size, multiple)),
-        draw(sizes(max_size, multiple)),
-        draw(st.integers(1, max_tokens)),
-    )
+    d_model = draw(sizes(max_size, multiple))
+    d_ff = draw(sizes(max_size, multiple))
+    tokens = draw(st.integers(1, max_tokens))
     activation, up_activation = draw(st.sampled_from(activations)), draw(st.sampled_from(up_activations))
     random, rounded = np.random.default_rng(draw(st.integers(0, 2**32))), _ROUNDERS[dtype]
 

@@ -2,7 +2,7 @@
 
 import time
 import warnings
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -13,9 +13,10 @@ from castref import __version__
 from castref.analysis.nll import score_windows
 from castref.model import Model
 from castref.train import job, planning
+from castref.train.cast_options import Options
 from castref.train.data import CorpusText, SampledText, Text, sampling_bytes
 from castref.train.gate_fit import fit_gates
-from castref.train.job import Job, TrainingOptions
+from castref.train.job import Job
 from castref.train.loop import train
 from castref.train.network import Network
 from castref.train.parameters import Parameters
@@ -26,59 +27,12 @@ from castref.train.trainer import Trainer
 from castref_engine.checkpoint.castfile import stored_bytes
 from castref_engine.checkpoint.formats import GroupedFormat, weight_format
 from castref_engine.checkpoint.sources import Source, locate, open_checkpoint, output_path
-from castref_engine.config import Experts, ModelConfig
-from castref_engine.errors import CastrefError, CastrefWarning, check_integer, check_number
+from castref_engine.errors import CastrefError, CastrefWarning, check_integer
 
 DEFAULT_SPARSITY = 0.9
 _CALIBRATION_TOKENS, _FIT_TOKENS = 4096, 16_384
 _SPARSITY_SLACK = 0.015  # held-out text is usually within a point of the training text
 _ESTIMATED_STEPS = 16  # a shorter run is not worth a step to estimate its time
-
-
-@dataclass(frozen=True, kw_only=True)
-class Options(TrainingOptions):
-    """The keywords of `cast`. docs/casting.md describes them."""
-
-    sparsity: float | None = None
-    minutes: float | None = None
-    recipe: str | Recipe = "distill"
-    l1: float | None = None
-    up_activation: str | None = None
-    router_sparsity: float | None = None
-    teacher: Source | None = None
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        for name, *span in (
-            ("sparsity", 0, 0.999),
-            ("router_sparsity", 0, 0.999),
-            ("minutes", 1e-3, 1e7),
-            ("l1", 1e-12, 1e6),
-        ):
-            if getattr(self, name) is not None:
-                check_number(name, getattr(self, name), *span)
-        if self.tokens is not None and self.minutes is not None:
-            raise CastrefError("give the budget as tokens or as minutes, not both")
-
-    def config_from(self, source: ModelConfig, recipe: Recipe) -> ModelConfig:
-        """That of the cast model. A second activation is swapped with the first."""
-        rank = source.gate_rank
-        if rank is None and self.gate == "lopa":
-            rank = self.lopa_rank(source.d_model)
-        elif rank is not None and (self.gate == "standard" or self.rank not in (None, rank)):
-            raise CastrefError(f"the model has a LoPA gate of rank {rank}, which a cast keeps; leave out gate and rank")
-        second = self.up_activation or (source.up_activation and (recipe.activation or source.up_activation))
-        changes: dict[str, Any] = {"up_activation": second, "gate_rank": rank, "experts": self._experts(source.experts)}
-        return replace(source, activation=recipe.activation or source.activation, **changes)
-
-    def _experts(self, source: Experts | None) -> Experts | None:
-        if self.active_experts is None and self.router_sparsity is None:
-            return source
-        if source is None:
-            raise CastrefError("the model has no experts; leave out active_experts and router_sparsity")
-        if self.router_sparsity is not None:
-            source = Experts(source.count, source.count, normalise=False, scores="rs+")
-        return source if self.active_experts is None else replace(source, active=self.active_experts)
 
 
 def cast(model: Source, out: Source, **options: Any) -> dict[str, Any]:
@@ -203,9 +157,8 @@ class _Cast(Job):
         tokens = self.file.tokens or (
             planning.DEFAULT_TOKENS[self.ops.device] if options.tokens is None else options.tokens
         )
-        if not options.resume and (
-            options.minutes or (self.world.first(self.shown) and plan.steps >= _ESTIMATED_STEPS)
-        ):
+        worth_showing = self.world.first(self.shown) and plan.steps >= _ESTIMATED_STEPS
+        if not options.resume and (options.minutes or worth_showing):
             self.say("timing a step")
             seconds = 1 / planning.measure_pace(student, teacher, self.recipe, plan, self.world)
             if options.data is None:

@@ -167,7 +167,7 @@ class CudaOps(FusedOps):
         self._run("train_updates.nesterov", self._blocks_for(len(gradient)), *arguments)
 
     def blend(self, stack: Array, scale: Array, diagonal: float = 0.0) -> Array:
-        out, scales = (self.xp.empty(stack.shape, _BF16), (None, scale) if isinstance(scale, float) else (scale, 0.0))
+        out, scales = self.xp.empty(stack.shape, _BF16), (None, scale) if isinstance(scale, float) else (scale, 0.0)
         arguments = (stack, stack.strides[0] // 4, stack.shape, scales, float(diagonal), out)
         self._run("train_updates.blend", self._blocks_for(32 * stack.shape[0] * stack.shape[1]), *arguments)
         return out

@@ -131,14 +131,12 @@ class SampledText:
         self._world, tokenizer = world, model.tokenizer
         if tokenizer.start_id is None:
             raise CastrefError("the model has no start or end token to sample text from; give --data")
-        self._decoder, self._length, self._wanted, self._held_out, self._seed = (
-            model.decoder,
-            length,
-            wanted,
-            held_out,
-            seed,
-        )
-        self._sampling, self._pool = (Sampling(vocabulary=tokenizer.size), _pool(model.config, length, model.device)[0])
+        self._decoder = model.decoder
+        self._length = length
+        self._wanted = wanted
+        self._held_out = held_out
+        self._seed = seed
+        self._sampling, self._pool = Sampling(vocabulary=tokenizer.size), _pool(model.config, length, model.device)[0]
         self._openings = [[tokenizer.start_id], *filter(None, [tokenizer.chat_opening()[: length // 2]])]
         self._ready: tuple[int, np.ndarray] = (-1, np.zeros(0))
 

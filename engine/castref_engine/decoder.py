@@ -115,11 +115,9 @@ class CpuDecoder(Decoder[PagedSequence]):
                 query_gain=padded(parts.get("query_norm")),
                 key_gain=padded(parts.get("key_norm")),
             )
-            x, mixed, out_bias = (
-                normed(parts["attention_norm"]),
-                Input.of(attention.out),
-                parts.get("attention_out_bias"),
-            )
+            x = normed(parts["attention_norm"])
+            mixed = Input.of(attention.out)
+            out_bias = parts.get("attention_out_bias")
             steps += [
                 projection("qkv", space, x, parts["qkv"], attention.qkv, bias=parts.get("qkv_bias")),
                 Step("attention", rotate_and_store, attention),

@@ -78,10 +78,8 @@ class CudaDecoder(Decoder[CudaSequence]):
         self._cache_bits, self._width = max(bits, 16), round_up(config.head_dim, 8)
         self.cache_bytes = config.n_layers * config.n_kv_heads * 2 * self._width * self._cache_bits // 8
         self._splits = max(1, min(32, 4 * runtime.multiprocessors // config.n_heads))
-        self._host_request, self._reply = (
-            runtime.pinned(_REQUEST_WORDS + 2 * self.chunk),
-            runtime.pinned(COUNTS + self.chunk),
-        )
+        self._host_request = runtime.pinned(_REQUEST_WORDS + 2 * self.chunk)
+        self._reply = runtime.pinned(COUNTS + self.chunk)
         self._request, self._draws = xp.zeros(_REQUEST_WORDS, np.int64), xp.zeros(self.chunk, np.float64)
         self._rates = xp.array(rope.frequencies(config))
         self._rotations = xp.zeros((self.chunk, config.head_dim), np.float32)
@@ -181,10 +179,8 @@ class CudaDecoder(Decoder[CudaSequence]):
         """With a reading of the clock before the first stage and after each."""
         runs = [list(run) for _, run in itertools.groupby(launches, lambda launch: launch.stage)]
         if not hasattr(self, "_stamps"):
-            self._stages, self._stamps = (
-                [run[0].stage for run in runs],
-                self.runtime.xp.zeros(len(runs) + 1, np.int64),
-            )
+            self._stages = [run[0].stage for run in runs]
+            self._stamps = self.runtime.xp.zeros(len(runs) + 1, np.int64)
         stamps = [Launch("measure.stamp", 32, 1, 32, (self._stamps[i:],)) for i in range(len(runs) + 1)]
         return [launch for run, stamp in zip([[], *runs], stamps, strict=True) for launch in (*run, stamp)]
 
@@ -250,7 +246,7 @@ class CudaDecoder(Decoder[CudaSequence]):
         return Launch("begin.begin", self._embedding.bits, tokens, threads, (arguments, rotary), stage="embedding")
 
     def _attention(self, layer: int, tokens: int, *, write: bool, attend: bool) -> Launch:
-        config, splits, threads = (self.config, self._splits if tokens == 1 else 1, min(256, self.runtime.max_threads))
+        config, splits, threads = self.config, self._splits if tokens == 1 else 1, min(256, self.runtime.max_threads)
         buffers = (self._qkv, self._qkv.shape[1], self._rotations, self._mixed, self._mixed.shape[1])
         heads = (config.n_heads, config.n_kv_heads, config.head_dim, self._width)
         offset = _PAGE * self.cache_bytes // config.n_layers * layer

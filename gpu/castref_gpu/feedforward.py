@@ -54,7 +54,7 @@ def projection(
 
 def add_partials(runtime: Runtime, partials: Array, out: Array, size: int) -> Launch:
     """Adds the sum of the rows of ``partials`` to the first ``size`` of ``out``."""
-    blocks, arguments = (max(partials.shape[1] // 32, runtime.multiprocessors), (partials, partials.shape, out, size))
+    blocks, arguments = max(partials.shape[1] // 32, runtime.multiprocessors), (partials, partials.shape, out, size)
     return Launch("ffn.add_partials", 16, blocks, min(256, runtime.max_threads), arguments, 0, "ffn")
 
 
@@ -80,7 +80,7 @@ class FeedForwardLauncher:
         self.counts = runtime.xp.zeros(COUNTS, np.uint64)
 
     def launches(self, layer: DeviceFeedForward, x: Input, add_to: Array, dense: bool) -> list[Launch]:
-        runtime, gate, up, threads = (self._runtime, layer.gate, layer.up, min(THREADS, self._runtime.max_threads))
+        runtime, gate, up, threads = self._runtime, layer.gate, layer.up, min(THREADS, self._runtime.max_threads)
         first, latent = [], Input(None, None, 0)
         if layer.gate_v is not None:
             first = [projection(runtime, "ffn", x, layer.gate_v, self._latent)]

@@ -98,7 +98,7 @@ class Runtime:
         attribute = _Attribute(_PROGRAMMATIC_STREAM_SERIALIZATION, (1,))
         sizes = (launch.blocks, 1, 1, launch.threads, 1, 1, launch.shared)
         config = _LaunchConfig(sizes, self.xp.cuda.get_current_stream().ptr, ctypes.pointer(attribute), 1)
-        function, arguments = (ctypes.c_void_p(self.kernel(launch).kernel.ptr), (ctypes.c_char_p * 1)(launch.packed()))
+        function, arguments = ctypes.c_void_p(self.kernel(launch).kernel.ptr), (ctypes.c_char_p * 1)(launch.packed())
         if status := self._driver.cuLaunchKernelEx(ctypes.byref(config), function, arguments, None):
             raise RuntimeError(f"launching {launch.kernel} failed with CUDA error {status}")
 

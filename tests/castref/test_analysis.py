@@ -70,11 +70,9 @@ def test_inspect_finds_each_layer_s_sparsity_and_the_silent_units(corpus, tmp_pa
 
 @pytest.mark.usefixtures("short_steps")
 def test_inspect_draws_the_layers_and_a_log(run, cast, corpus, tmp_path, monkeypatch):
-    model, log, picture = (
-        cast(r"$\frac$.safetensors", log=tmp_path / "log")["out"],
-        tmp_path / "log",
-        tmp_path / "a.png",
-    )
+    model = cast(r"$\frac$.safetensors", log=tmp_path / "log")["out"]
+    log = tmp_path / "log"
+    picture = tmp_path / "a.png"
     out, _ = run("inspect", "--model", model, "--text", corpus, "--log", log, "--plot", picture)
     assert "never fire" in out
     top, bottom = np.array_split(imread(picture)[..., :3], 2)

@@ -24,10 +24,8 @@ def divergence(model, original, ids):
 
 
 def test_distilling_reaches_the_sparsity_nearer_the_original_than_thresholds_alone(cast, folder):
-    trained, untrained = (
-        cast(sparsity=0.8, tokens=24_000, lr=5e-3),
-        cast("timing.safetensors", sparsity=0.8, tokens=0),
-    )
+    trained = cast(sparsity=0.8, tokens=24_000, lr=5e-3)
+    untrained = cast("timing.safetensors", sparsity=0.8, tokens=0)
     assert trained["sparsity"] == pytest.approx(0.8, abs=0.015)
     assert untrained["sparsity"] == pytest.approx(0.8, abs=0.015)
     ids = tiny.byte_tokenizer().encode(tiny.prose(6, seed=5)).ids

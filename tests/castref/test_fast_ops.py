@@ -79,7 +79,7 @@ def assert_gradients_match(fast, config, tolerance):
 def test_updates_match_numpy(fast, name):
     changes = []
     for ops in (fast, Ops(np.float64)):
-        parameters, random = (tiny.network(tiny.checkpoint(tiny.config()), ops).parameters, np.random.default_rng(0))
+        parameters, random = tiny.network(tiny.checkpoint(tiny.config()), ops).parameters, np.random.default_rng(0)
         start, optimiser = parameters.values.copy(), OPTIMISERS[name](parameters, len(parameters.values))
         for step in (1, 2, 3):
             optimiser.update(

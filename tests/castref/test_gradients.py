@@ -47,11 +47,9 @@ def test_a_mixture_s_gradients_match_finite_differences(experts, loss):
 def test_the_forward_pass_matches_the_oracle(changes):
     config = tiny.config(**changes)
     parameters = tiny.network(tiny.checkpoint(config, threshold=0.5)).parameters
-    w, threshold, x = (
-        parameters.layers[0],
-        parameters.thresholds[0],
-        np.random.default_rng(0).standard_normal((7, 26)),
-    )
+    w = parameters.layers[0]
+    threshold = parameters.thresholds[0]
+    x = np.random.default_rng(0).standard_normal((7, 26))
     y, saved = layers.feed_forward(parameters.ops, config, w, x, lambda g: threshold)
     gate = ffn.LoPAGate(w["gate_u"], w["gate_v"], w["gate_gain"]) if config.gate_rank else w["gate"]
     options = {"activation": config.activation, "up_activation": config.up_activation, "threshold": threshold}

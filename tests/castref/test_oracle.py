@@ -13,7 +13,7 @@ from castref.ffn import ACTIVATIONS, LoPAGate, activate, dense_forward, gate_act
 
 @st.composite
 def layers(draw, activations=ACTIVATIONS):
-    d_model, d_ff, rank = (draw(st.integers(1, 9)), draw(st.integers(1, 23)), draw(st.none() | st.integers(1, 5)))
+    d_model, d_ff, rank = draw(st.integers(1, 9)), draw(st.integers(1, 23)), draw(st.none() | st.integers(1, 5))
     normal = np.random.default_rng(draw(st.integers(0, 2**32))).standard_normal
     gate = (
         normal((d_ff, d_model))

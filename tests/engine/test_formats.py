@@ -12,7 +12,7 @@ grouped = pytest.mark.parametrize("format", [INT8, INT4], ids=lambda format: for
 
 @st.composite
 def matrices(draw):
-    shape, scale = ((draw(st.integers(1, 5)), draw(st.integers(1, 140))), draw(st.sampled_from([0, 1e-20, 1, 1e15])))
+    shape, scale = (draw(st.integers(1, 5)), draw(st.integers(1, 140))), draw(st.sampled_from([0, 1e-20, 1, 1e15]))
     return (np.random.default_rng(draw(st.integers(0, 2**32))).standard_t(3, shape) * scale).astype(np.float32)
 
 

@@ -91,7 +91,7 @@ def test_each_sequence_of_a_batch_has_the_bits_of_its_run_alone(name, dtype):
 
 @every_format
 def test_prefill_has_the_bits_of_decode(dtype):
-    decoder, ids = (CpuDecoder(tiny.checkpoint(tiny.config(), dtype, threshold=1.0), 2), decoder_cases.tokens(100))
+    decoder, ids = CpuDecoder(tiny.checkpoint(tiny.config(), dtype, threshold=1.0), 2), decoder_cases.tokens(100)
     sequence = decoder.new_sequence()
     stepped = np.concatenate([decoder.decode([sequence], [token]) for token in ids])
     assert np.array_equal(stepped, decoder_cases.scored(decoder, ids))

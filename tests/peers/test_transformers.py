@@ -182,10 +182,8 @@ def test_ten_optimiser_steps(tmp_path):
 
 def test_smollm2_in_f32_gives_the_logits_and_greedy_text_of_transformers(tmp_path):
     model = castref.load(castref.convert(REAL, tmp_path / "f32.safetensors", "f32")["out"], "cpu")
-    peer, tokenizer = (
-        AutoModelForCausalLM.from_pretrained(REAL, dtype=torch.float32),
-        AutoTokenizer.from_pretrained(REAL),
-    )
+    peer = AutoModelForCausalLM.from_pretrained(REAL, dtype=torch.float32)
+    tokenizer = AutoTokenizer.from_pretrained(REAL)
     prompt = "The history of astronomy"
     given = tokenizer(prompt, return_tensors="pt")
     ids = peer.generate(**given, max_new_tokens=80, do_sample=False)[0]

@@ -41,7 +41,7 @@ def _read(arguments: Packed, thread: int, threads: int) -> None:
 
 class CpuBandwidth:
     def __init__(self, threads: int, size: int = 1_000_000_000 // 512 * 512) -> None:
-        self._data, self._out = (aligned_zeros((size,), np.uint8), aligned_zeros((threads, CACHE_LINE), np.uint8))
+        self._data, self._out = aligned_zeros((size,), np.uint8), aligned_zeros((threads, CACHE_LINE), np.uint8)
         self._data[:] = 1  # untouched pages would all be the same page of zeros
         self._program = Program([Step("read", _read, _Read(self._data.ctypes.data, size, self._out.ctypes.data))])
         self._team = Team(threads)

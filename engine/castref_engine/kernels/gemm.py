@@ -147,11 +147,9 @@ def multiply(
     strips: Address,
 ) -> None:
     size = mix_width(e.target)
-    tiles, columns, strip = (
-        _ceiling(height, _HEIGHT),
-        _ceiling(width, size),
-        strips + worker.thread * (4 * size * _DEPTH),
-    )
+    tiles = _ceiling(height, _HEIGHT)
+    columns = _ceiling(width, size)
+    strip = strips + worker.thread * (4 * size * _DEPTH)
     stop, start = worker.share(stacks * columns * tiles)
     with e.loop((stop + tiles - 1) // tiles, 1, start // tiles) as item:
         stack, column = item // columns, item % columns * size

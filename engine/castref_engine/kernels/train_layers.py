@@ -191,10 +191,8 @@ def count_scores(
 
     A score that is not positive is counted for its unit, past the bins: on one spare count each would wait its turn.
     """
-    (places,), counts = (
-        row_of(worker.thread, size, places_by_thread),
-        counts_by_thread + worker.thread * (bins + size) * 8,
-    )
+    (places,) = row_of(worker.thread, size, places_by_thread)
+    counts = counts_by_thread + worker.thread * (bins + size) * 8
     lowest, spare = e.splat(first_bin.to(I32)), e.splat(bins.to(I32))
     with worker.items(e, rows) as row:
         (g,) = row_of(row, size, g)
