@@ -111,6 +111,7 @@ def _records(path: Path, text: IO[str]) -> Iterator[IO[str]]:
             raise CastrefError(f"{path} line {number} is not valid JSON ({error})") from None
         if not isinstance(record, dict) or not isinstance(record.get("text"), str):
             found = f"the keys {list(record)}" if isinstance(record, dict) else f"a {type(record).__name__}"
+            found = f"{record['text']!r} there" if isinstance(record, dict) and "text" in record else found
             raise CastrefError(f'{path} line {number} needs a "text" string; it has {found:.200}')
         yield io.StringIO(record["text"], newline=None)
 
