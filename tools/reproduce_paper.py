@@ -114,8 +114,8 @@ def plot(rows: list[dict], path: Path) -> None:
     trained, control = {method for method, *_ in TRAINED}, rows[0]["nll"]
     for index, method in enumerate(dict.fromkeys(row["method"] for row in rows)):
         points = [(row["speedup"], row["nll"]) for row in rows if row["method"] == method]
-        style = {"marker": "oDs^vP*"[index % 7]} if method in trained else {"marker": ".", "linestyle": ":"}
-        axes.plot(*zip(*points, strict=True), label=method, color=f"C{index}" if index < 10 else "black", **style)
+        style = {"marker": "oDs^vP*X"[index]} if method in trained else {"marker": ".", "linestyle": ":"}
+        axes.plot(*zip(*points, strict=True), label=method, color=f"C{index % 10}", **style)
     axes.axhline(control, color="grey", linewidth=0.7)
     highest = max(row["nll"] for row in rows if row["method"] in trained)
     axes.set(xlabel="FLOP speed-up of the FFNs", ylabel="NLL")

@@ -50,4 +50,7 @@ class Options(TrainingOptions):
             raise CastrefError("the model has no experts; leave out active_experts and router_sparsity")
         if self.router_sparsity is not None:
             source = Experts(source.count, source.count, normalise=False, scores="rs+")
-        return source if self.active_experts is None else replace(source, active=self.active_experts)
+        if self.active_experts is None:
+            return source
+        # A lone score, normalised, is always 1, and would leave the router with nothing to learn from.
+        return replace(source, active=self.active_experts, normalise=source.normalise and self.active_experts != 1)
