@@ -34,13 +34,13 @@ VALUES = st.recursive(
 
 def mutated(data, value, keys=KEYS):
     """A copy of some JSON with one part replaced, added or removed."""
-    if not isinstance(value, dict | list) or not value or data.draw(st.integers(0, 7)) == 0:
+    if not isinstance(value, dict | list) or not value or data.draw(st.integers(0, 7)) == 5:
         return data.draw(VALUES)
     copy = value.copy()
     if isinstance(value, list):
         key = data.draw(st.integers(0, len(value) - 1))
         copy[key] = mutated(data, value[key])
-    elif (key := data.draw(st.sampled_from([*value, *value, *keys]))) in value and data.draw(st.integers(0, 7)) == 0:
+    elif (key := data.draw(st.sampled_from([*value, *value, *keys]))) in value and data.draw(st.integers(0, 7)) == 5:
         del copy[key]
     else:
         copy[key] = mutated(data, value.get(key))
