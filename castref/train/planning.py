@@ -87,8 +87,9 @@ def measure_pace(student: Network, teacher: Network | None, recipe: Recipe, plan
     thresholds = student.parameters.thresholds.copy()
     trainer = Trainer(student, teacher, recipe, replace(plan, rate=0.0), world)
     windows = np.random.default_rng(0).integers(student.config.vocab_size, size=(plan.windows, plan.length + 1))
-    for _ in range(4 if student.ops.device == "cuda" else 1):  # a GPU's first steps compile and record
+    # The first steps compile, which on the CPU a very short one does as well, and on a GPU record a graph.
+    for batch in [windows] * 4 if student.ops.device == "cuda" else [windows[:, :3], windows]:
         started = time.perf_counter()
-        trainer.step(windows)
+        trainer.step(batch)
     student.parameters.thresholds[:] = thresholds
     return plan.step_tokens / (time.perf_counter() - started)
