@@ -46,10 +46,10 @@ def cast(model: Source, out: Source, **options: Any) -> dict[str, Any]:
     return run.judge(report)
 
 
-class _Cast(Job):
+class _Cast(Job[Options]):
     def __init__(self, model: Source, out: Source, options: Options) -> None:
         """Everything that can be refused quickly is refused here."""
-        self.options, recipe = options, options.recipe
+        recipe = options.recipe
         super().__init__(options, out)
         self.recipe = recipe = (recipe if isinstance(recipe, Recipe) else Recipe.named(recipe)).on(self.ops.device)
         if options.l1 is not None and recipe.control != "l1":

@@ -3,7 +3,7 @@
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
@@ -58,16 +58,19 @@ class TrainingOptions:
         return rank
 
 
-class Job:
+Asked = TypeVar("Asked", bound=TrainingOptions)
+
+
+class Job(Generic[Asked]):
     path: Path  # of the result
 
-    def __init__(self, options: TrainingOptions, *outputs: Source | None) -> None:
+    def __init__(self, options: Asked, *outputs: Source | None) -> None:
         sources = [sources for sources in (options.data, options.eval_text) if sources is not None]
         texts = [file for each in sources for file in corpus_files(each)]
         for target in (Path(out).expanduser() for out in outputs if out is not None):
             if target.exists() and any(map(target.samefile, texts)):
                 raise CastrefError(f"writing {target} would replace text that is being read; give another name")
-        self._options, self.world = options, world_of(options.comm)
+        self.options, self.world = options, world_of(options.comm)
         self.writes = self.world.rank == 0  # and speaks
         self.shown, self.threads = options.progress and self.writes, options.threads or self.world.cores()
         self.ops = open_ops(choose_device(options.device, options.threads, self.world), self.threads)
@@ -80,7 +83,7 @@ class Job:
 
     def hold_out(self, text: Text, tokenizer: Tokenizer, max_context: int) -> str:
         """Set the windows that the result is scored on, and describe them."""
-        if (given := self._options.eval_text) is None:
+        if (given := self.options.eval_text) is None:
             self.held_out = list(text.held_out())
             return text.description
         self.held_out = list(text_windows(tokenizer, given, min(DEFAULT_CONTEXT, max_context), HELD_OUT_TOKENS))
@@ -95,11 +98,11 @@ class Job:
         return self.world.first(scored) | {"device": self.ops.device}
 
     def open_model(self, checkpoint: Checkpoint) -> Model:
-        return Model(checkpoint, self.ops.device, self.threads if self.world.size > 1 else self._options.threads)
+        return Model(checkpoint, self.ops.device, self.threads if self.world.size > 1 else self.options.threads)
 
     def open_records(self, other: Path | None = None) -> tuple[ResumeFile, Log]:
-        file = ResumeFile(self.path, self._options.resume, self.world)
-        return file, Log(self._options.log if self.writes else None, self.path, other)
+        file = ResumeFile(self.path, self.options.resume, self.world)
+        return file, Log(self.options.log if self.writes else None, self.path, other)
 
     def write(self, path: Path, checkpoint: Checkpoint) -> int:
         return self.world.first(save(path, checkpoint, self.shown) if self.writes else 0)

@@ -65,10 +65,10 @@ def pretrain(out: Source, **options: Any) -> dict[str, Any]:
     return report | {"nll": scored["nll"], "eval_tokens": scored["tokens"], "device": scored["device"]}
 
 
-class _Pretraining(Job):
+class _Pretraining(Job[Options]):
     def __init__(self, out: Source, options: Options) -> None:
         super().__init__(options, out, options.undecayed)
-        self.options, length = options, options.context or planning.LENGTH
+        length = options.context or planning.LENGTH
         config = shape_for(parse_size(options.size), options.vocab_size, length)
         if options.gate == "lopa":
             config = with_lopa(config, options.lopa_rank(config.d_model))

@@ -30,8 +30,9 @@ class World:
 
     def agree(self, settings: dict[str, Any]) -> None:
         for rank, theirs in enumerate(every := self.gather(settings)):
-            for key in (key for key in every[0] if theirs.get(key) != every[0][key]):
-                raise CastrefError(f"ranks 0 and {rank} have different {key} ({every[0][key]} and {theirs.get(key)})")
+            for key, value in every[0].items():
+                if theirs.get(key) != value:
+                    raise CastrefError(f"ranks 0 and {rank} have different {key} ({value} and {theirs.get(key)})")
 
     def share(self, count: int) -> slice:
         """This rank's part of so many items."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import math
 import struct
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ import numpy as np
 from numba import int64
 
 from castref_engine.kernels.compiler import compile_kernel
-from castref_engine.kernels.functions import lanes_sum
+from castref_engine.kernels.functions import exp, lanes_maximum, lanes_sum
 from castref_engine.kernels.primitive import Address, primitive
 from castref_engine.kernels.simd import BYTE_POINTER, F32, I32, I64, Emitter, Value, Variable
 from castref_engine.kernels.team import Team
@@ -124,3 +125,21 @@ def total(e: Emitter, count: Value, term: Callable[[Span], Value]) -> Value:
 
 def row_of(row: Value, size: Value, *arrays: Value) -> list[Value]:
     return [array + row * size * 4 for array in arrays]
+
+
+def exponentials(e: Emitter, logits: Value, size: Value, out: Value) -> tuple[Value, Value]:
+    """Write ``exp(logits - largest)``. Returns the largest logit and the sum."""
+    largest = Variable(e.constant(-math.inf))
+    for span in spans(e, size):
+        largest.value = largest.value.maximum(span.inside(span.get(logits), -math.inf))
+    top = lanes_maximum(e, largest.value)
+    return top, total(e, size, lambda span: span.put(out, exp(e, span.get(logits) - top)))
+
+
+def softmax_row(e: Emitter, logits: Value, size: Value, out: Value) -> tuple[Value, Value]:
+    """Write the probabilities, which may replace the logits. Returns what `exponentials` does."""
+    top, weight = exponentials(e, logits, size, out)
+    scale = e.constant(1.0) / weight
+    for span in spans(e, size):
+        span.put(out, span.get(out) * scale)
+    return top, weight

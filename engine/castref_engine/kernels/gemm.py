@@ -157,7 +157,9 @@ def multiply(
         _pack_strip(e, order, source, b_stride, width - column, depth, strip)
         masks = [e.below(width - column - lane) for lane in range(0, size, e.lanes)]
         with e.loop(tiles.minimum(stop - item * tiles), 1, (start - item * tiles).maximum(0)) as tile:
-            rows = [out + stack * out_stack_stride + (tile * _HEIGHT + m) * out_stride + column * 4 for m in range(6)]
+            rows = [
+                out + stack * out_stack_stride + (tile * _HEIGHT + m) * out_stride + column * 4 for m in range(_HEIGHT)
+            ]
             for row in rows:
                 for line in range(0, 4 * size, CACHE_LINE):
                     e.prefetch(row + line)

@@ -13,7 +13,7 @@ from numba.core import cgutils
 
 from castref_engine.kernels.target import Target
 
-F32, I1, I8, I16, I32, I64 = ir.FloatType(), *map(ir.IntType, (1, 8, 16, 32, 64))
+F32, I8, I16, I32, I64 = ir.FloatType(), *map(ir.IntType, (8, 16, 32, 64))
 BYTE_POINTER = I8.as_pointer()
 # Adding this to a small float rounds it to the nearest integer, which is then the sum's low bits.
 ROUNDER = 1.5 * 2**23

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import math
-
-from castref_engine.kernels.bulk import Bulk, Number, Span, Worker, row_of, spans, total
-from castref_engine.kernels.functions import activate, exp, lanes_maximum, slope, sqrt
+from castref_engine.kernels.bulk import Bulk, Number, Span, Worker, row_of, softmax_row, spans, total
+from castref_engine.kernels.functions import activate, slope, sqrt
 from castref_engine.kernels.primitive import Address
-from castref_engine.kernels.simd import F32, I32, I64, Emitter, Value, Variable
+from castref_engine.kernels.simd import F32, I32, I64, Emitter, Value
 
 
 def _inverse_rms(e: Emitter, x: Value, size: Value, eps: Value) -> Value:
@@ -86,14 +84,9 @@ def causal_softmax(e: Emitter, worker: Worker, rows: Value, length: Value, windo
     """In place. Row r is the query at position r % length, and sees ``window`` keys up to its own."""
     with worker.items(e, rows) as row:
         (scores,), stop = row_of(row, length, scores), row % length + 1
-        start, largest = (stop - window).maximum(0), Variable(e.constant(-math.inf))
+        start = (stop - window).maximum(0)
         seen = scores + start * 4
-        for span in spans(e, stop - start):
-            largest.value = largest.value.maximum(span.inside(span.get(seen), -math.inf))
-        top = lanes_maximum(e, largest.value)
-        scale = e.constant(1.0) / total(e, stop - start, lambda span: span.put(seen, exp(e, span.get(seen) - top)))
-        for span in spans(e, stop - start):
-            span.put(seen, span.get(seen) * scale)
+        softmax_row(e, seen, stop - start, seen)
         for unseen, count in ((scores, start), (scores + stop * 4, length - stop)):
             for span in spans(e, count):
                 span.put(unseen, e.constant(0.0))

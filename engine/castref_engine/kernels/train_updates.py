@@ -2,25 +2,14 @@
 
 from __future__ import annotations
 
-import math
-
 from llvmlite import ir
 
-from castref_engine.kernels.bulk import Bulk, Number, Span, Worker, row_of, spans, total
-from castref_engine.kernels.functions import exp, lanes_maximum, sqrt
+from castref_engine.kernels.bulk import Bulk, Number, Span, Worker, exponentials, row_of, softmax_row, spans, total
+from castref_engine.kernels.functions import sqrt
 from castref_engine.kernels.primitive import Address
-from castref_engine.kernels.simd import I32, Emitter, Value, Variable
+from castref_engine.kernels.simd import I32, Emitter, Value
 
 _F64, _RUN = ir.DoubleType(), 1 << 14
-
-
-def _exponentials(e: Emitter, logits: Value, size: Value, out: Value) -> tuple[Value, Value]:
-    """Write ``exp(logits - largest)``. Returns the largest logit and the sum."""
-    largest = Variable(e.constant(-math.inf))
-    for span in spans(e, size):
-        largest.value = largest.value.maximum(span.inside(span.get(logits), -math.inf))
-    top = lanes_maximum(e, largest.value)
-    return top, total(e, size, lambda span: span.put(out, exp(e, span.get(logits) - top)))
 
 
 def _store_all(e: Emitter, results: Value, row: Value, *values: Value) -> None:
@@ -33,11 +22,7 @@ def softmax(e: Emitter, worker: Worker, rows: Value, size: Value, logits: Addres
     """``sums`` gets each row's largest logit, and its sum of exponentials relative to that."""
     with worker.items(e, rows) as row:
         logits, out = row_of(row, size, logits, out)
-        top, weight = _exponentials(e, logits, size, out)
-        scale = e.constant(1.0) / weight
-        for span in spans(e, size):
-            span.put(out, span.get(out) * scale)
-        _store_all(e, sums, row, top, weight)
+        _store_all(e, sums, row, *softmax_row(e, logits, size, out))
 
 
 @Bulk
@@ -56,8 +41,8 @@ def divergence(
     (theirs,) = row_of(worker.thread, size, scratch_by_thread)
     with worker.items(e, rows) as row:
         logits, teacher, gradient = row_of(row, size, logits, teacher, gradient)
-        our_top, our_weight = _exponentials(e, logits, size, gradient)
-        their_top, their_weight = _exponentials(e, teacher, size, theirs)
+        our_top, our_weight = exponentials(e, logits, size, gradient)
+        their_top, their_weight = exponentials(e, teacher, size, theirs)
         our_scale, their_scale = e.constant(1.0) / our_weight, e.constant(1.0) / their_weight
 
         def term(span: Span) -> Value:
