@@ -23,8 +23,9 @@ class PagedSequence(Sequence):
 
     def page_table(self, length: int) -> int:
         """Make room for ``length`` positions. Returns the address of the list of the pages' addresses."""
-        while len(self._table[0]) * self.page < length:
-            self._pages.append(self._new_page(self.page * self.decoder.cache_bytes))
+        if len(self._table[0]) * self.page < length:
+            while len(self._pages) * self.page < length:
+                self._pages.append(self._new_page(self.page * self.decoder.cache_bytes))
             self._table = self._new_table(self._pages)
         return self._table[1]
 

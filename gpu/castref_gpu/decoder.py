@@ -127,20 +127,23 @@ class CudaDecoder(Decoder[CudaSequence]):
             windows, draws, count = windows[: self.chunk], draws[: self.chunk], self.chunk
         self._checked([self.new_sequence()], np.zeros(length, int), each=False)
         spread, holder = -(-length // _PAGE), self.new_sequence()
+
+        def run() -> None:
+            logits = self._forward(count, count, apart=True)
+            runtime.launch(self._sample(logits, runtime.xp.empty_like(logits)))
+
+        advance: Callable[[], None] = run
         with self._turn(), runtime.in_use():
             table = holder.page_table(count * spread * _PAGE)
             for position in range(length):
-                self._ask(
-                    position,
-                    table,
-                    spread,
-                    self._checked([], windows[:, position], each=False),
-                    sampling,
-                    draws[:, position],
-                )
-                logits = self._forward(count, count)
-                runtime.launch(self._sample(logits, runtime.xp.empty_like(logits)))
-                runtime.synchronise()
+                tokens = self._checked([], windows[:, position], each=False)
+                self._ask(position, table, spread, tokens, sampling, draws[:, position])
+                if position == 1:  # the first compiles, which a capture does not allow
+                    advance = runtime.capture(advance)
+                try:
+                    advance()
+                finally:
+                    runtime.synchronise()
                 chosen, given = self._reply[COUNTS : COUNTS + count], windows[:, position + 1]
                 if chosen.min() < 0:
                     raise broken_logits()
@@ -212,15 +215,16 @@ class CudaDecoder(Decoder[CudaSequence]):
         self._advance(sequence, len(tokens), dead, routed, (3 if config.experts else 2) * config.n_layers * config.d_ff)
         return self.runtime.download(logits)
 
-    def _forward(self, count: int, outputs: int) -> Any:
-        """The tokens that were asked for, through cuBLAS. Returns the logits of the last ``outputs``."""
+    def _forward(self, count: int, outputs: int, *, apart: bool = False) -> Any:
+        """The tokens asked for, of one sequence unless ``apart``, through cuBLAS. Returns the last ones' logits."""
         runtime, config, prefill, residual = self.runtime, self.config, self._prefill, self._residual[:count]
         runtime.launch(self._begin(count))
         for index, layer in enumerate(self._layers):
             x = prefill.prepare(self._normed(residual, layer.attention_norm))
             prefill.project(x, layer.qkv, self._qkv[:count], layer.qkv_bias)
-            runtime.launch(self._attention(index, count, write=True, attend=False))
-            runtime.launch(self._attention(index, count, write=False, attend=True))
+            runtime.launch(self._attention(index, count, write=True, attend=apart))
+            if not apart:
+                runtime.launch(self._attention(index, count, write=False, attend=True))
             mixed = prefill.prepare(Input(self._mixed[:count], None, layer.attention_out.size))
             prefill.project(mixed, layer.attention_out, residual, layer.attention_out_bias, add=True)
             prefill.feed_forward(layer.ffn, self._normed(residual, layer.ffn_norm), residual, self._ffn.counts)
@@ -246,7 +250,9 @@ class CudaDecoder(Decoder[CudaSequence]):
         return Launch("begin.begin", self._embedding.bits, tokens, threads, (arguments, rotary), stage="embedding")
 
     def _attention(self, layer: int, tokens: int, *, write: bool, attend: bool) -> Launch:
-        config, splits, threads = self.config, self._splits if tokens == 1 else 1, min(256, self.runtime.max_threads)
+        config, splits = self.config, self._splits if tokens == 1 else 1
+        # Many small blocks hide each other's waits, but a block needs a thread for every 16 bytes of a head.
+        threads = min(128 if tokens > 1 and self._width <= 512 else 256, self.runtime.max_threads)
         buffers = (self._qkv, self._qkv.shape[1], self._rotations, self._mixed, self._mixed.shape[1])
         heads = (config.n_heads, config.n_kv_heads, config.head_dim, self._width)
         offset = _PAGE * self.cache_bytes // config.n_layers * layer
