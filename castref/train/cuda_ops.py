@@ -40,6 +40,10 @@ class CudaOps(FusedOps):
     def _blocks_for(self, threads: int) -> int:
         return max(1, min(4 * self._wave, -(-threads // self._threads)))
 
+    def _threads_for(self, row: int) -> int:
+        """For a block that takes one row, five values to a thread at a time."""
+        return min(self._threads, round_up(-(-row // 5), 32))
+
     def repeatable(self, function: Callable[[Array], Any]) -> Callable[[Array], Any]:
         """A pass is some 2,000 small launches, so from its second call on it is one graph."""
         graphs: dict[tuple[int, ...], Any] = {}
@@ -62,7 +66,12 @@ class CudaOps(FusedOps):
 
     def operand(self, x: Array, out: Array | None = None) -> Array:
         out = self.xp.empty(x.shape, _BF16) if out is None else out
-        self._run("train_layers.narrow", self._blocks_for(x.size), self.xp.ascontiguousarray(x), out, x.size)
+        self._run("train_layers.narrow", self._blocks_for(x.size // 8), self.xp.ascontiguousarray(x), out, x.size)
+        return out
+
+    def copy(self, x: Array) -> Array:
+        out = self._empty(x.shape)
+        self._run("train_layers.copy", self._blocks_for(x.size // 8), self.xp.ascontiguousarray(x), out, x.size)
         return out
 
     def wide(self, x: Array) -> Array:
@@ -73,14 +82,18 @@ class CudaOps(FusedOps):
 
     def rms_norm(self, x: Array, gain: Array, eps: float) -> Array:
         out, size = self.xp.empty(x.shape, _BF16), x.shape[1]
-        self._run("prefill.prepare", len(x), x, gain, size, float(eps), size, out, None)
+        self._run(
+            "prefill.prepare", len(x), x, gain, size, float(eps), size, out, None, threads=self._threads_for(size)
+        )
         return out
 
     def rms_norm_backward(self, d_y: Array, x: Array, gain: Array, eps: float, d_gain: Array, d_x: Array) -> None:
-        (rows, size), blocks = x.shape, min(len(x), self._wave)
+        rows, size = x.shape
+        warps = max(1, min(self._threads // 32, self._runtime.max_shared // (16 * size)))  # four blocks must fit
+        blocks = min(-(-rows // warps), self._wave)
         parts = self.xp.empty((blocks, stride := round_up(size, 32)), np.float32)
         arguments = (d_y, x, gain, rows, size, float(eps), d_x, parts, stride)
-        self._run("train_layers.rms_norm_backward", blocks, *arguments, shared=4 * size)
+        self._run("train_layers.rms_norm_backward", blocks, *arguments, shared=4 * size * warps, threads=32 * warps)
         self._runtime.launch(add_partials(self._runtime, parts, d_gain, size))
 
     def _move_heads(
@@ -90,7 +103,7 @@ class CudaOps(FusedOps):
         shape = (len(by_token), length, by_token.shape[1] // size, size)
         ends = (by_token, by_head) if split else (by_head, by_token)
         arguments = (ends, stride, shape, rotations if rotate else None, scale, split)
-        self._run("train_layers.move_heads", self._blocks_for(by_token.size // 2), *arguments)
+        self._run("train_layers.move_heads", self._blocks_for(32 * len(by_token)), *arguments)
 
     def _softmax(self, scores: Array, window: int) -> Array:
         weights, shape = self.xp.empty(scores.shape, _BF16), scores.reshape(-1, scores.shape[2]).shape
@@ -133,7 +146,8 @@ class CudaOps(FusedOps):
 
     def count_scores(self, config: ModelConfig, g: Array, weights: Array, histogram: Array) -> None:
         arguments = (g, weights, g.shape, activation_codes(config.activation, None)[0], FIRST_BIN, BINS, histogram)
-        self._run("train_layers.count_scores", min(len(g), self._wave), *arguments, shared=4 * BINS)
+        blocks, threads = self._runtime.multiprocessors, self._runtime.max_threads  # few, since each adds every bin
+        self._run("train_layers.count_scores", blocks, *arguments, shared=4 * BINS, threads=threads)
 
     def _row_loss(self, kernel: str, x: Array, *arguments: Any, threads: int = 0) -> tuple[Array, Array]:
         values, gradient = self.xp.empty(len(x), np.float32), self.xp.empty_like(x)
@@ -150,7 +164,9 @@ class CudaOps(FusedOps):
         )
 
     def relative_error(self, x: Array, target: Array, weight: float) -> tuple[Array, Array]:
-        return self._row_loss("relative_error", x, target, x.shape[1], float(weight))
+        return self._row_loss(
+            "relative_error", x, target, x.shape[1], float(weight), threads=self._threads_for(x.shape[1])
+        )
 
     def square_sums(self, rows: Array) -> Array:
         blocks = max(1, self._blocks_for(rows.size) // len(rows))

@@ -12,8 +12,8 @@ from castref_gpu.weights import DeviceFeedForward, DeviceMatrix, Input, buffer
 THREADS = 512
 COUNTS = 4  # as in common.cuh: zeros of the gates, rows of up read, rows of down read, units of the experts taken
 _SEGMENT_BYTES = 1024  # of a row, as in matvec.cuh
-# What a block copies to shared memory before its input exists. The first holds a LoPA gate's whole slice in bf16.
-_EARLY_GATE_BYTES, _EARLY_PROJECTION_BYTES = 120_000, 33_000
+# What a block copies to shared memory before its input exists. More would crowd out the L1 cache.
+_EARLY_GATE_BYTES, _EARLY_PROJECTION_BYTES = 60_000, 33_000
 
 
 def _blocks(runtime: Runtime, rows: int) -> tuple[int, int]:
@@ -84,6 +84,8 @@ class FeedForwardLauncher:
         first, latent = [], Input(None, None, 0)
         if layer.gate_v is not None:
             first = [projection(runtime, "ffn", x, layer.gate_v, self._latent)]
+            if gate.bits >= 16:
+                first = [first[0]._replace(kernel="project.project_first", carve_out=44)]
             latent = Input(self._latent, layer.gate_gain, gate.size, LOPA_EPS)
         floats = _staged_floats(up) + len(first) * _staged_floats(gate) + 2 * threads
         floats += self._rows * max(_segments(gate), _segments(up))

@@ -22,6 +22,9 @@ class Launch(NamedTuple):
     arguments: tuple[Any, ...]  # the fields of its struct: arrays, None, numbers and tuples of these
     shared: int = 0  # bytes
     stage: str = ""  # what its time is reported under
+    # The percentage of a multiprocessor's memory to keep as shared while launches overlap. The rest is the L1 cache,
+    # which holds the loads in flight. Left to the driver, the split costs a LoPA model a tenth of its speed.
+    carve_out: int = 58
 
     def packed(self) -> bytes:
         return b"".join(_words(self.arguments))

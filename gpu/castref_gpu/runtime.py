@@ -105,7 +105,7 @@ class Runtime:
     def record(self, launches: Sequence[Launch]) -> Callable[[], None]:
         """A function that replays the launches as one graph. Their kernels must call ``await_previous``."""
         for launch in launches:
-            self.kernel(launch)
+            self.kernel(launch).preferred_shared_memory_carveout = launch.carve_out if self.overlap else -1
 
         def run() -> None:
             for launch in launches:

@@ -16,6 +16,9 @@
 struct alignas(16) float4 {
     float x, y, z, w;
 };
+struct float2 {
+    float x, y;
+};
 struct alignas(16) uint4 {
     unsigned x, y, z, w;
 };

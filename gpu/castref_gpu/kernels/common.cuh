@@ -16,6 +16,7 @@ typedef unsigned short bf16;
 #define FOR_THREADS(i, count) for (int i = threadIdx.x; i < (count); i += blockDim.x)
 #define FOR_GRID(i, count) \
     for (i64 i = i64(blockIdx.x) * blockDim.x + threadIdx.x; i < (count); i += i64(gridDim.x) * blockDim.x)
+#define FOR_WARPS(i, count) for (int i = blockIdx.x * WARPS + WARP; i < (count); i += gridDim.x * WARPS)
 #define MINUS_INFINITY __uint_as_float(0xFF800000u)
 #define ALL_LANES 0xFFFFFFFFu
 
@@ -69,12 +70,44 @@ INLINE void keep_loads_together() {
 #endif
 }
 
+// use(i, load(i)) for i = first, first + step and so on. A store could change what a later load reads, so the compiler
+// would let each load wait alone; here COUNT are in flight together.
+template <int COUNT, class Index, class Load, class Use>
+INLINE void in_batches(Index first, Index stop, Index step, Load load, Use use) {
+#pragma unroll 1
+    for (; first < stop; first += COUNT * step) {
+        decltype(load(first)) loaded[COUNT];
+#pragma unroll
+        for (int k = 0; k < COUNT; k++) loaded[k] = load(first + k * step < stop ? first + k * step : first);
+        keep_loads_together();
+#pragma unroll
+        for (int k = 0; k < COUNT; k++)
+            if (first + k * step < stop) use(first + k * step, loaded[k]);
+    }
+}
+
+template <int COUNT, class Load, class Use> INLINE void across_warp(int count, Load load, Use use) {
+    in_batches<COUNT, int>(LANE, count, 32, load, use);
+}
+template <int COUNT, class Load, class Use> INLINE void across_block(int count, Load load, Use use) {
+    in_batches<COUNT, int>(threadIdx.x, count, blockDim.x, load, use);
+}
+template <int COUNT, class Load, class Use> INLINE void across_grid(i64 count, Load load, Use use) {
+    in_batches<COUNT, i64>(i64(blockIdx.x) * blockDim.x + threadIdx.x, count, i64(gridDim.x) * blockDim.x, load, use);
+}
+
 INLINE float to_float(float value) { return value; }
 INLINE float to_float(bf16 value) { return __uint_as_float(u32(value) << 16); }
 INLINE void store(float* place, float value) { *place = value; }
 INLINE void store(bf16* place, float value) {  // to nearest, ties to even
+#ifdef __CUDA_ARCH__
+    bf16 rounded;
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(rounded) : "f"(value));
+    *place = rounded;
+#else
     u32 bits = __float_as_uint(value);
     *place = value == value ? (bits + 0x7FFF + (bits >> 16 & 1)) >> 16 : 0x7FC0;
+#endif
 }
 
 struct Sum {

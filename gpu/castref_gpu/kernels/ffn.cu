@@ -32,7 +32,7 @@ INLINE int compact(bool keep, int row, float value, int* rows, float* values) {
 // out = the sum of factors[i] * row rows[i]. A thread owns at most eight columns, so narrow formats fill a block.
 INLINE void block_combine(const Matrix& m, const int* rows, const float* factors, int count, float* out) {
     typedef Packet<(BITS >= 16 ? 4 : BITS / 4)> Piece;
-    constexpr int IN_FLIGHT = 8;
+    constexpr int IN_FLIGHT = SCALED ? 8 : 10;  // as many as the registers hold
 #pragma unroll 1
     FOR_THREADS(index, m.columns / Piece::VALUES) {
         float sums[Piece::VALUES] = {};

@@ -35,13 +35,13 @@ struct Prepare {
 KERNEL(512, 2) prepare(Prepare p) {
     i64 row = blockIdx.x * p.stride;
     float squares = 0;
-    FOR_THREADS(i, p.size) squares += p.x[row + i] * p.x[row + i];
-    float scale = 1 / sqrtf(block_reduce(squares, Sum()) / p.size + float(p.eps));
-    FOR_THREADS(i, p.size) {
-        float value = p.gain ? p.x[row + i] * scale * p.gain[i] : p.x[row + i];
-        store(p.out + row + i, value);
-        if (p.exact) p.exact[row + i] = value;
-    }
+    auto load = [&](int i) { return float2{p.x[row + i], p.gain ? p.gain[i] : 1}; };
+    across_block<5>(p.size, load, [&](int, float2 v) { squares += v.x * v.x; });
+    float scale = p.gain ? 1 / sqrtf(block_reduce(squares, Sum()) / p.size + float(p.eps)) : 1;
+    across_block<5>(p.size, load, [&](int i, float2 v) {
+        store(p.out + row + i, v.x * scale * v.y);
+        if (p.exact) p.exact[row + i] = v.x * scale * v.y;
+    });
 }
 
 struct GateProduct {
@@ -60,14 +60,15 @@ struct GateProduct {
 KERNEL(512, 2) gate_product(GateProduct p) {
     i64 row = blockIdx.x * p.stride;
     int dead = 0;
-    FOR_THREADS(i, p.d_ff) {
-        float g = p.g[row + i] + (p.x ? p.x[blockIdx.x * p.x_stride + i % int(p.d_model)] : 0);
-        float gated = activate(p.activation, g, p.threshold[i]);
+    auto load = [&](int i) { return float4{p.g[row + i], p.u[row + i], p.threshold[i]}; };
+    across_block<6>(p.d_ff, load, [&](int i, float4 v) {
+        float g = v.x + (p.x ? p.x[blockIdx.x * p.x_stride + i % int(p.d_model)] : 0);
+        float gated = activate(p.activation, g, v.z);
         float weight = p.expert_weights ? p.expert_weights[blockIdx.x * p.experts_stride + i / int(p.expert_units)] : 1;
         bool live = weight != 0 && gated != 0;
-        store(p.hidden + row + i, live ? weight * gated * activate(p.up_activation, p.u[row + i], 0) : 0);
+        store(p.hidden + row + i, live ? weight * gated * activate(p.up_activation, v.y, 0) : 0);
         dead += weight != 0 && !live;
-    }
+    });
     dead = block_reduce(dead, Sum());
     if (threadIdx.x == 0) atomicAdd(p.counts + DEAD, u64(dead));
 }

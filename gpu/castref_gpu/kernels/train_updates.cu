@@ -47,9 +47,10 @@ struct RelativeError {
 KERNEL(256, 4) relative_error(RelativeError p) {
     const float *x = p.x + blockIdx.x * p.size, *target = p.target + blockIdx.x * p.size;
     float squares = 0, errors = 0;
-    FOR_THREADS(i, p.size) squares += target[i] * target[i], errors += (x[i] - target[i]) * (x[i] - target[i]);
-    float scale = float(p.weight) / (block_reduce(squares, Sum()) + 1e-12f);
-    FOR_THREADS(i, p.size) p.gradient[blockIdx.x * p.size + i] = 2 * scale * (x[i] - target[i]);
+    auto load = [&](int i) { return float2{x[i] - target[i], target[i]}; };
+    across_block<5>(p.size, load, [&](int, float2 v) { errors += v.x * v.x, squares += v.y * v.y; });
+    float scale = float(p.weight) / (block_reduce(squares, Sum()) + 1e-12f), *out = p.gradient + blockIdx.x * p.size;
+    across_block<5>(p.size, load, [&](int i, float2 v) { out[i] = 2 * scale * v.x; });
     errors = block_reduce(errors, Sum());
     if (threadIdx.x == 0) p.values[blockIdx.x] = errors * scale;
 }
@@ -116,13 +117,13 @@ struct Blend {
 };
 
 KERNEL(256, 4) blend(Blend p) {
-    for (u32 index = blockIdx.x * WARPS + WARP; index < p.count * p.rows; index += gridDim.x * WARPS) {
+    FOR_WARPS(index, p.count * p.rows) {
         u32 matrix = index / p.rows, row = index % p.rows;
         const float* values = p.stack + matrix * p.stride + i64(row) * p.columns;
         float scale = p.scales ? p.scales[matrix] : p.scale, diagonal = p.diagonal;
-#pragma unroll 6
-        for (int i = LANE; i < p.columns; i += 32)
-            store(p.out + i64(index) * p.columns + i, values[i] * scale + (i == row ? diagonal : 0));
+        bf16* out = p.out + i64(index) * p.columns;
+        auto load = [&](int i) { return values[i]; };
+        across_warp<9>(p.columns, load, [&](int i, float v) { store(out + i, v * scale + (i == row ? diagonal : 0)); });
     }
 }
 
@@ -137,7 +138,7 @@ struct Quantise {
 
 KERNEL(256, 4) quantise(Quantise p) {
     u32 groups = (p.columns + 31) / 32;
-    for (u32 group = blockIdx.x * WARPS + WARP; group < p.rows * groups; group += gridDim.x * WARPS) {
+    FOR_WARPS(group, p.rows * groups) {
         int column = group % groups * 32 + LANE;
         i64 place = group / groups * p.columns + column;
         float value = column < p.columns ? p.values[place] : 0, best = 0, least = -MINUS_INFINITY;
