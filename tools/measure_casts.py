@@ -17,8 +17,8 @@ RUNS = {
     "20M": {"tokens": 20_000_000},
     "1M-int4": {"tokens": MILLION, "dtype": "int4"},
     "1M-lopa": {"tokens": MILLION, "gate": "lopa"},
-    "1M-paper": {"tokens": MILLION, "recipe": "paper"},
-    "4M-paper": {"tokens": 4 * MILLION, "recipe": "paper"},
+    "1M-paper": {"tokens": MILLION, "recipe": "paper", "l1": 0.01},
+    "4M-paper": {"tokens": 4 * MILLION, "recipe": "paper", "l1": 0.01},
 }
 
 

@@ -19,7 +19,7 @@ from castref import flops
 
 PRESETS = {
     "cpu": {"size": "500k", "pretraining": 3_900_000, "casting": 1 << 20, "scored": 32_768},
-    "gpu": {"size": "15M", "pretraining": 20_000_000, "casting": 8 << 20, "scored": 131_072},
+    "gpu": {"size": "10M", "pretraining": 20_000_000, "casting": 4 << 20, "scored": 131_072},
 }
 # Method, the gate that it starts from, and its keywords for `cast`.
 TRAINED = [

@@ -17,6 +17,9 @@ def register(commands: Any) -> None:
         action="extend",
         help="text or JSONL files, or folders (default: the model samples its own text)",
     )
+    parser.add_argument(
+        "--sampled", type=float, help="the share of its own text beside --data (default: 0.25 with distill)"
+    )
     parser.add_argument("--sparsity", type=float, help="the share of zeros to reach (default: 0.9)")
     parser.add_argument(
         "--tokens",

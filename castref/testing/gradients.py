@@ -22,6 +22,8 @@ def check_gradient(recipe: Recipe, config: ModelConfig | None = None) -> None:
     config, random = config or replace(_TINY, activation=recipe.activation or "silu"), np.random.default_rng(0)
     student, teacher = (_random_network(config, random) for _ in range(2))
     windows, parameters = random.integers(config.vocab_size, size=(2, 8)), student.parameters
+    if recipe.needs_teacher:
+        recipe = recipe.calibrated(teacher.ops, lambda: teacher.residuals([windows]))
 
     def evaluate() -> tuple[float, np.ndarray]:
         flat = np.zeros_like(parameters.values)

@@ -9,7 +9,14 @@ from castref_engine.checkpoint.sources import Source
 from castref_engine.config import Experts, ModelConfig
 from castref_engine.errors import CastrefError, check_number
 
-_SPANS = {"sparsity": (0, 0.999), "router_sparsity": (0, 0.999), "minutes": (1e-3, 1e7), "l1": (1e-12, 1e6)}
+_SAMPLED_SHARE = 0.25
+_SPANS = {
+    "sampled": (0, 1),
+    "sparsity": (0, 0.999),
+    "router_sparsity": (0, 0.999),
+    "minutes": (1e-3, 1e7),
+    "l1": (1e-12, 1e6),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,6 +25,7 @@ class Options(TrainingOptions):
 
     sparsity: float | None = None
     minutes: float | None = None
+    sampled: float | None = None
     recipe: str | Recipe = "distill"
     l1: float | None = None
     up_activation: str | None = None
@@ -31,6 +39,14 @@ class Options(TrainingOptions):
                 check_number(name, getattr(self, name), *span)
         if self.tokens is not None and self.minutes is not None:
             raise CastrefError("give the budget as tokens or as minutes, not both")
+        if self.data is None and self.sampled not in (None, 1):
+            raise CastrefError(f"only {self.sampled} of the text is to be sampled; give the rest with --data")
+
+    def sampled_share(self, recipe: Recipe) -> float:
+        """Of the training text, that which the original model writes."""
+        if self.data is None:
+            return 1.0
+        return _SAMPLED_SHARE * (recipe.needs_teacher and self.tokens != 0) if self.sampled is None else self.sampled
 
     def config_from(self, source: ModelConfig, recipe: Recipe) -> ModelConfig:
         """That of the cast model. A second activation is swapped with the first."""

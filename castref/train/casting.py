@@ -3,6 +3,7 @@
 import time
 import warnings
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from castref.analysis.nll import score_windows
 from castref.model import Model
 from castref.train import job, planning
 from castref.train.cast_options import Options
-from castref.train.data import CorpusText, SampledText, Text, sampling_bytes
+from castref.train.data import CorpusText, MixedText, SampledText, Text, sampling_bytes
 from castref.train.gate_fit import fit_gates
 from castref.train.job import Job
 from castref.train.loop import train
@@ -55,6 +56,7 @@ class _Cast(Job[Options]):
         if options.l1 is not None and recipe.control != "l1":
             raise CastrefError(f"the recipe {recipe.name} has no L1 penalty; leave out l1, or use the recipe paper")
         self.sparsity = DEFAULT_SPARSITY if options.sparsity is None and recipe.control else options.sparsity
+        self.sampled = options.sampled_share(recipe)
         self.source = source = open_checkpoint(source_path := locate(model))
         config = options.config_from(source.config, recipe)
         self.new_gate = config.gate_rank != source.config.gate_rank
@@ -67,7 +69,7 @@ class _Cast(Job[Options]):
         length = options.context or min(planning.LENGTH, config.max_context)
         plan = planning.make_plan(tokens, length, self.sparsity or 0.0, self.ops.device)
         plan = replace(plan, router_sparsity=options.router_sparsity)
-        beside = stored_bytes(source) + (options.data is None) * sampling_bytes(config, length, self.ops.device)
+        beside = stored_bytes(source) + (self.sampled > 0) * sampling_bytes(config, length, self.ops.device)
         self.plan = planning.fit_memory(config, recipe, plan, self.ops, self.quantised, beside, self.world)
         # A resume file is written beside the one before it.
         self.path = output_path(
@@ -86,7 +88,7 @@ class _Cast(Job[Options]):
             "context": length,
         }
         self.settings |= {"sparsity": self.sparsity, "dtype": self.result.format.name, "step": plan.step_tokens}
-        self.settings |= {"rank": config.gate_rank, "up_activation": config.up_activation}
+        self.settings |= {"rank": config.gate_rank, "up_activation": config.up_activation, "sampled": self.sampled}
         self.settings |= {name: getattr(options, name) for name in ("lr", "l1", "seed", "minutes")}
         if config.experts:
             self.settings |= {"experts": asdict(config.experts), "router_sparsity": options.router_sparsity}
@@ -109,6 +111,9 @@ class _Cast(Job[Options]):
         if self.new_gate:
             self.say("fitting the LoPA gates")
             fit_gates(student, self.source, self._batches(text, fitting))
+        if teacher:
+            batches = self._batches(text, min(fitting, plan.steps * plan.windows))
+            recipe = recipe.calibrated(self.ops, partial(teacher.residuals, batches))
         if plan.steps:
             rate = planning.peak_rate(recipe, student, plan.steps) if options.lr is None else options.lr
             plan = replace(plan, rate=rate, l1=options.l1 or plan.l1)
@@ -161,8 +166,8 @@ class _Cast(Job[Options]):
         if not options.resume and (options.minutes or worth_showing):
             self.say("timing a step")
             seconds = 1 / planning.measure_pace(student, teacher, self.recipe, plan, self.world)
-            if options.data is None:
-                seconds += SampledText(original, plan.length, 0, 0, 0, self.world).seconds_per_token()
+            if self.sampled:
+                seconds += self.sampled * SampledText(original, plan.length, 0, 0, 0, self.world).seconds_per_token()
             seconds = self.world.first(seconds)
             if options.minutes:
                 tokens = max(1, round(60 * options.minutes / seconds / plan.step_tokens)) * plan.step_tokens
@@ -178,13 +183,16 @@ class _Cast(Job[Options]):
         options, length = self.options, self.plan.length
         # With no training the file is for timing, and a rough figure for its quality is enough.
         held_out = max(1, job.HELD_OUT_TOKENS // (1 if self.plan.steps else 4) // length)
-        sizes = (length, windows, 0 if options.eval_text else held_out, options.seed)
-        self.say("sampling text from the model" if options.data is None else "reading the training text")
-        return (
-            SampledText(original, *sizes, self.world)
-            if options.data is None
-            else CorpusText(original.tokenizer, options.data, *sizes)
-        )
+        held_out = 0 if options.eval_text else held_out
+        if options.data is None:
+            self.say("sampling text from the model")
+            return SampledText(original, length, windows, held_out, options.seed, self.world)
+        self.say("reading the training text")
+        sampled = int(windows * self.sampled)
+        corpus = CorpusText(original.tokenizer, options.data, length, windows - sampled, held_out, options.seed)
+        if not sampled:
+            return corpus
+        return MixedText(corpus, SampledText(original, length, sampled, 0, options.seed, self.world), self.sampled)
 
     def _score_before(self, original: Model, text: Text) -> dict[str, Any]:
         described = self.hold_out(text, original.tokenizer, original.decoder.context)

@@ -115,9 +115,10 @@ class CpuOps(FusedOps):
         )
         return (results[:, 0] + np.log(results[:, 1])).sum(), gradient
 
-    def relative_error(self, x: Array, target: Array, weight: float) -> tuple[Array, Array]:
-        gradient, values = self._empty(x.shape), np.empty(len(x), np.float32)
-        train_updates.relative_error(self._team, *x.shape, _floats(x), _floats(target, x), weight, gradient, values)
+    def relative_error(self, error: Array, weighted: Array, target: Array, weight: float) -> tuple[Array, Array]:
+        gradient, values = self._empty(error.shape), np.empty(len(error), np.float32)
+        inputs = (_floats(x, error) for x in (error, weighted, target))
+        train_updates.relative_error(self._team, *error.shape, *inputs, weight, gradient, values)
         return values.sum(), gradient
 
     def square_sums(self, rows: Array) -> Array:

@@ -163,9 +163,10 @@ class CudaOps(FusedOps):
             "logit_loss", logits, teacher_logits, None, logits.shape[1], threads=self._runtime.max_threads
         )
 
-    def relative_error(self, x: Array, target: Array, weight: float) -> tuple[Array, Array]:
+    def relative_error(self, error: Array, weighted: Array, target: Array, weight: float) -> tuple[Array, Array]:
+        size = error.shape[1]
         return self._row_loss(
-            "relative_error", x, target, x.shape[1], float(weight), threads=self._threads_for(x.shape[1])
+            "relative_error", error, weighted, target, size, float(weight), threads=self._threads_for(size)
         )
 
     def square_sums(self, rows: Array) -> Array:

@@ -130,7 +130,7 @@ class SampledText:
         """Ranks share the sampling, so all must ask for the same windows."""
         self._world, tokenizer = world, model.tokenizer
         if tokenizer.start_id is None:
-            raise CastrefError("the model has no start or end token to sample text from; give --data")
+            raise CastrefError("the model has no start or end token to sample text from; give --data and --sampled 0")
         self._decoder = model.decoder
         self._length = length
         self._wanted = wanted
@@ -178,3 +178,23 @@ class SampledText:
             result[own] = windows[own]
         self._world.add_up(result)
         return result
+
+
+class MixedText:
+    """A corpus with sampled windows spread evenly through it. They keep up what the corpus does not exercise."""
+
+    def __init__(self, corpus: Text, sampled: Text, share: float) -> None:
+        self._corpus, self._sampled, self._share = corpus, sampled, share
+        self.description, self.fingerprint = corpus.description, corpus.fingerprint
+
+    def windows(self, start: int, count: int) -> np.ndarray:
+        return np.concatenate([self._window(number) for number in range(start, start + count)])
+
+    def _window(self, number: int) -> np.ndarray:
+        before = int(number * self._share)
+        if int((number + 1) * self._share) > before:
+            return self._sampled.windows(before, 1)
+        return self._corpus.windows(number - before, 1)
+
+    def held_out(self) -> np.ndarray:
+        return self._corpus.held_out()

@@ -1,13 +1,17 @@
 """The terms of a training loss. Each gives its value, summed over tokens, and its own gradient."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from typing import ClassVar
+
+import numpy as np
 
 from castref.train.activations import Array, activate, slope
 from castref.train.ops import Ops
 from castref.train.routing import softmax
 
 Term = tuple[Array, Array]  # the value, and its gradient for the array that it is a function of
+_LEAST_VARIANCE = 0.02  # of the mean one; added to that of each direction before whitening
 
 
 class Loss:
@@ -18,6 +22,10 @@ class Loss:
     """
 
     needs_teacher: ClassVar[bool] = False
+
+    def calibrated(self, ops: Ops, teacher_residuals: Iterable[list[Array]]) -> "Loss":
+        """The loss to train with, given batches of the teacher's residual stream after each layer."""
+        return self
 
     def on_logits(self, ops: Ops, logits: Array, targets: Array, teacher_logits: Array) -> Term | None:
         return None
@@ -53,13 +61,37 @@ class Divergence(Loss):
 
 @dataclass(frozen=True)
 class ResidualMatch(Loss):
-    """The mean over layers of the residual stream's squared error, relative to the original's size there."""
+    """The mean over layers of the residual stream's squared error, relative to the original's size there.
 
-    weight: float = 20.0
+    An error larger than the stream itself counts by its length, so that a few tokens cannot take over a step.
+    """
+
+    weight: float = 50.0
+    tilt: float = 0.7  # the layers' weights fall in a line, from about 1 + tilt to 1 - tilt
+    whitening: float = 0.5  # a direction counts by its variance to minus this power
+    metrics: Array = field(default=None, repr=False, compare=False)  # (layers, D, D), from `calibrated`
     needs_teacher = True
 
+    def calibrated(self, ops: Ops, teacher_residuals: Iterable[list[Array]]) -> Loss:
+        moments = None
+        for residuals in teacher_residuals if self.whitening else ():
+            if moments is None:
+                moments = ops.xp.zeros((len(residuals), size := residuals[0].shape[1], size), ops.dtype)
+            for x, total in zip(residuals, moments, strict=True):
+                unit = ops.operand(x / np.sqrt((x * x).sum(axis=1, keepdims=True) + 1e-12))
+                ops.matmul(unit.T, unit, total)
+        if moments is None:
+            return self
+        for total in moments:
+            variances, directions = np.linalg.eigh(ops.to_host(total))
+            weights = (variances / (variances.mean() + 1e-30) + _LEAST_VARIANCE) ** -self.whitening
+            total[...] = ops.xp.asarray((directions * (weights / weights.mean())) @ directions.T)
+        return replace(self, metrics=ops.operand(moments))
+
     def on_residual(self, ops: Ops, layer: int, layers: int, residual: Array, teacher_residual: Array) -> Term:
-        return ops.relative_error(residual, teacher_residual, self.weight / layers)
+        error, share = residual - teacher_residual, 1 + self.tilt * (layers - 1 - 2 * layer) / layers
+        weighted = error if self.metrics is None else ops.matmul(ops.operand(error), self.metrics[layer])
+        return ops.relative_error(error, weighted, teacher_residual, self.weight * share / layers)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """The whole transformer: its forward pass, and the gradient of a loss through it."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -47,6 +47,10 @@ class Network:
             if save:
                 result.saved.append((attention, ffn))
         return result
+
+    def residuals(self, batches: Iterable[np.ndarray]) -> Iterator[list[Array]]:
+        """For each batch of (B, T + 1) tokens, the stream after each layer."""
+        return (self.forward(self.ops.xp.asarray(batch[:, :-1])).residuals[1:] for batch in batches)
 
     def _layer(
         self, layer: int, x: Array, length: int, threshold_for: Callable[[Array], Array]

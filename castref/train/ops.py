@@ -24,6 +24,7 @@ class AdamStep(NamedTuple):
     gradient_scale: float  # turns the summed gradient into the clipped mean
     step: int  # from 1
     decay: float = 0.0
+    attention_rate: float = 1.0  # see `Recipe`
     beta1: float = 0.9
     beta2: float = 0.95
     eps: float = 1e-8
@@ -154,10 +155,15 @@ class Ops:
         theirs *= teacher_logits - logits
         return (theirs.sum(axis=1, keepdims=True) + our_total - their_total).sum(), ours
 
-    def relative_error(self, x: Array, target: Array, weight: float) -> tuple[Array, Array]:
-        """Each token's squared error over the target's own square, weighted and summed, and its gradient."""
-        error, scale = x - target, weight / ((target * target).sum(axis=1, keepdims=True) + 1e-12)
-        return (error * error * scale).sum(), error * (2 * scale)
+    def relative_error(self, error: Array, weighted: Array, target: Array, weight: float) -> tuple[Array, Array]:
+        """``weight * 2 (sqrt(1 + r) - 1)`` summed over tokens, and its gradient for ``error``.
+
+        r is ``error . weighted`` over the target's own square. ``weighted`` is ``error`` times a symmetric matrix.
+        """
+        square = (target * target).sum(axis=1, keepdims=True) + 1e-12
+        relative = (error * weighted).sum(axis=1, keepdims=True) / square
+        root = np.sqrt(1 + relative)
+        return (2 * weight * relative / (root + 1)).sum(), weighted * (2 * weight / (square * root))
 
     def square_sums(self, rows: Array) -> Array:
         """For each of a few long rows, in float64."""

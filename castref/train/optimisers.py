@@ -56,9 +56,10 @@ class Muon(AdamW):
         p.ops.nesterov(gradient[: p.matrices_end], self.state["mean"][: p.matrices_end], step)
         if step.decay:
             p.values[: p.matrices_end] *= 1 - step.rate * step.decay
-        for values, change in zip(p.stacks(p.values), p.stacks(gradient), strict=True):
+        for (name, values), change in zip(p.stacks(p.values).items(), p.stacks(gradient).values(), strict=True):
             count = max(1, _STACK_VALUES // values[0].size) if p.ops.device == "cuda" else 1
-            size = step.rate * _UPDATE_RMS * math.sqrt(max(values.shape[1:]))
+            rate = step.rate * (step.attention_rate if name in ("qkv", "attention_out") else 1)
+            size = rate * _UPDATE_RMS * math.sqrt(max(values.shape[1:]))
             for start in range(0, len(values), count):
                 orthogonalise(p.ops, change[start : start + count], -size, values[start : start + count])
 

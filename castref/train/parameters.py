@@ -64,11 +64,14 @@ class Parameters:
         places = [(name, start, shape) for name, (start, shape) in self._places.items() if start < len(buffer)]
         return Views({name: buffer[start : start + math.prod(shape)].reshape(shape) for name, start, shape in places})
 
-    def stacks(self, buffer: Array) -> list[Array]:
+    def stacks(self, buffer: Array) -> dict[str, Array]:
         """For each matrix of a layer, a (layers, rows, columns) view of every layer's in such a buffer."""
         by_layer = buffer[: self.matrices_end].reshape(self.config.n_layers, -1)
-        places = [place for name, place in self._places.items() if name.startswith("layers.0.") and len(place[1]) == 2]
-        return [by_layer[:, start : start + math.prod(shape)].reshape(-1, *shape) for start, shape in places]
+        return {
+            name.removeprefix("layers.0."): by_layer[:, start : start + math.prod(shape)].reshape(-1, *shape)
+            for name, (start, shape) in self._places.items()
+            if name.startswith("layers.0.") and len(shape) == 2
+        }
 
     def refresh(self, size: int) -> None:
         """Bring `working` up to date after a change to the first ``size`` of `values`."""

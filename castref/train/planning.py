@@ -41,6 +41,7 @@ def memory_bytes(config: ModelConfig, recipe: Recipe, plan: Plan, ops: Ops, quan
     fixed, tokens = (4 + copy) * total, plan.micro_windows * plan.length
     if plan.steps:
         fixed += state_bytes(config, recipe) + recipe.needs_teacher * (4 + 2 * (ops.device == "cuda")) * total
+        fixed += recipe.needs_teacher * 4 * config.n_layers * config.d_model**2  # the residual stream's metrics
         fixed += 20 * min(tokens, ops.head_tokens) * config.vocab_size
     width = config.n_heads * config.head_dim
     layer = 4 * config.d_model + 5 * width + config.n_heads * plan.length + (5 if config.experts else 3) * config.d_ff

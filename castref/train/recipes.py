@@ -1,10 +1,12 @@
 """A recipe is data for the one training loop: what is minimised, how sparsity is steered, and when."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields, replace
 
+from castref.train.activations import Array
 from castref.train.losses import CrossEntropy, Divergence, Loss, ResidualMatch
+from castref.train.ops import Ops
 from castref_engine.config import ACTIVATIONS, SPARSE_ACTIVATIONS
 from castref_engine.errors import CastrefError, check_choice, check_number
 
@@ -36,8 +38,8 @@ def at_once(progress: float, goal: float) -> float:
 
 
 def rising(progress: float, goal: float) -> float:
-    """From a half to the goal, over the first 60% of the run."""
-    return goal - max(goal - 0.5, 0) * max(0.0, 1 - progress / 0.6)
+    """From a half to the goal, over the first 60% of the run, and most slowly at the end."""
+    return goal - max(goal - 0.5, 0) * max(0.0, 1 - progress / 0.6) ** 2.5
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,7 @@ class Recipe:
     target: Callable[[float, float], float] = at_once  # (share of the run done, goal) to the sparsity to aim at
     schedule: Callable[[int, int], float] = cosine_decay  # (step, steps) to a share of the peak rate
     relative_rate: float = 2e-3  # the peak rate, as a share of the weights' root mean square
+    attention_rate: float = 1.0  # with Muon, that of attention's matrices against the others'
     optimiser: str = "adamw"  # "muon", or "auto": Muon on CUDA, where it costs little time, and otherwise AdamW
     weight_decay: float = 0.0
     train_embeddings: bool = False
@@ -62,6 +65,7 @@ class Recipe:
         check_choice("control", self.control, (None, "threshold", "l1"))
         check_choice("optimiser", self.optimiser, ("adamw", "muon", "auto"))
         check_number("relative_rate", self.relative_rate, 0)
+        check_number("attention_rate", self.attention_rate, 0)
         check_number("weight_decay", self.weight_decay, 0)
         if not self.losses or not all(isinstance(loss, Loss) for loss in self.losses):
             raise CastrefError(f"a recipe needs one or more castref.train.losses.Loss; got {self.losses!r}")
@@ -80,6 +84,10 @@ class Recipe:
     def on(self, device: str) -> "Recipe":
         """With the optimiser chosen."""
         return replace(self, optimiser="muon" if device == "cuda" else "adamw") if self.optimiser == "auto" else self
+
+    def calibrated(self, ops: Ops, teacher_residuals: Callable[[], Iterable[list[Array]]]) -> "Recipe":
+        """With each loss after `Loss.calibrated`."""
+        return replace(self, losses=tuple(loss.calibrated(ops, teacher_residuals()) for loss in self.losses))
 
     def describe(self) -> dict[str, object]:
         """The fields as JSON values that are the same in every process."""
@@ -103,6 +111,7 @@ RECIPES = {
             target=rising,
             schedule=linear_decay,
             relative_rate=5e-3,
+            attention_rate=2.0,
             optimiser="auto",
         ),
         Recipe("paper", (CrossEntropy(),), control="l1"),

@@ -110,7 +110,9 @@ class Trainer:
         target = recipe.target(self.done / plan.steps, plan.sparsity)
         if self.budget:
             self.budget.update(target, int(gates))
-        self._optimiser.update(self._gradient, AdamStep(rate, scale, self.done, recipe.weight_decay))
+        self._optimiser.update(
+            self._gradient, AdamStep(rate, scale, self.done, recipe.weight_decay, recipe.attention_rate)
+        )
         if recipe.control == "l1":
             self.l1 *= _L1_FACTOR ** float(np.sign(target - sparsity))
         if plan.router_sparsity is not None:

@@ -9,7 +9,7 @@ import castref
 import tiny
 from castref import CastrefError, CastrefWarning
 from castref.train import loop, planning
-from castref.train.data import CorpusText, SampledText
+from castref.train.data import CorpusText, MixedText, SampledText
 from castref.train.losses import CrossEntropy, Loss
 from castref.train.ops import Ops
 from castref_engine.checkpoint.sources import open_checkpoint
@@ -24,7 +24,7 @@ def divergence(model, original, ids):
 
 
 def test_distilling_reaches_the_sparsity_nearer_the_original_than_thresholds_alone(cast, folder):
-    trained = cast(sparsity=0.8, tokens=24_000, lr=5e-3)
+    trained = cast(sparsity=0.8, tokens=24_000, lr=5e-3, sampled=0)  # a random model writes only noise
     untrained = cast("timing.safetensors", sparsity=0.8, tokens=0)
     assert trained["sparsity"] == pytest.approx(0.8, abs=0.015)
     assert untrained["sparsity"] == pytest.approx(0.8, abs=0.015)
@@ -170,6 +170,8 @@ def test_a_job_is_made_to_fit_in_memory_or_refused_with_the_numbers(cast, monkey
         ({"tokens": -1}, "tokens must be"),
         ({"minutes": 1}, "not both"),
         ({"recipe": "best"}, "unsupported recipe 'best'"),
+        ({"sampled": 1.5}, "sampled must be"),
+        ({"sampled": 0.5, "data": None}, "give the rest with --data"),
         ({"l1": 0.1}, "no L1 penalty"),
         ({"context": 999}, "from 2 to 320"),
         ({"data": "missing.txt"}, "no text at missing.txt"),
@@ -200,3 +202,20 @@ def test_held_out_text_is_never_trained_on(folder, corpus, tmp_path):
     (tmp_path / "short.txt").write_text("too short")
     with pytest.raises(CastrefError, match="has 10 tokens, but needs at least 128"):
         CorpusText(model.tokenizer, tmp_path / "short.txt", 63, 1, 1, seed=0)
+
+
+def test_mixed_text_takes_each_source_in_order_and_in_its_share(folder, corpus):
+    model = castref.load(folder, "cpu")
+    written, sampled = CorpusText(model.tokenizer, corpus, 15, 14, 1, seed=0), SampledText(model, 15, 6, 0, seed=0)
+    mixed = MixedText(written, sampled, 0.3)
+    windows, own = np.concatenate([mixed.windows(0, 7), mixed.windows(7, 13)]), [3, 6, 9, 13, 16, 19]
+    assert np.array_equal(windows[own], sampled.windows(0, 6))
+    assert np.array_equal(np.delete(windows, own, axis=0), written.windows(0, 14))
+
+
+@pytest.mark.parametrize(("options", "share"), [({}, 0.25), ({"sampled": 0}, 0), ({"recipe": "swap"}, 0)])
+def test_a_teacher_adds_its_own_text_to_a_corpus_unless_told_not_to(cast, monkeypatch, options, share):
+    seen = []
+    monkeypatch.setattr("castref.train.casting.train", lambda trainer, text, *rest: seen.append(text))
+    assert open_checkpoint(cast(**options)["out"]).casting["sampled"] == share
+    assert isinstance(seen[0], MixedText) == (share > 0)

@@ -68,7 +68,8 @@ def assert_gradients_match(fast, config, tolerance):
     for ops in (fast, Ops(np.float64)):
         student, teacher = (tiny.network(tiny.checkpoint(config, seed=seed), ops) for seed in (0, 1))
         gradient = student.parameters.views(ops.xp.zeros_like(student.parameters.values))
-        losses = [CrossEntropy(), Divergence(), ResidualMatch(), GateL1(0.5 * (config.activation == "rs+"))]
+        match = ResidualMatch().calibrated(ops, teacher.residuals([WINDOWS, WINDOWS[::-1] // 2]))
+        losses = [CrossEntropy(), Divergence(), match, GateL1(0.5 * (config.activation == "rs+"))]
         value, _ = student.add_gradient(ops.xp.asarray(WINDOWS), losses, gradient, teacher)
         results.append({"loss": float(value)} | {name: ops.to_host(view) for name, view in gradient.items()})
     for name, expected in results[1].items():
@@ -83,7 +84,7 @@ def test_updates_match_numpy(fast, name):
         start, optimiser = parameters.values.copy(), OPTIMISERS[name](parameters, len(parameters.values))
         for step in (1, 2, 3):
             optimiser.update(
-                ops.xp.asarray(random.standard_normal(len(start)), ops.dtype), AdamStep(0.01, 0.3, step, 0.1)
+                ops.xp.asarray(random.standard_normal(len(start)), ops.dtype), AdamStep(0.01, 0.3, step, 0.1, 2.0)
             )
         changes.append(ops.to_host(parameters.values - start))
     assert relative(*changes) < (1e-4 if name == "adamw" else 0.03)

@@ -8,8 +8,8 @@ from castref import ffn
 from castref.testing import check_gradient
 from castref.train import layers
 from castref.train.losses import CrossEntropy, Divergence, GateL1, LoadBalance, ResidualMatch, RouterL1
-from castref.train.ops import Ops
-from castref.train.optimisers import orthogonalise
+from castref.train.ops import AdamStep, Ops
+from castref.train.optimisers import Muon, orthogonalise
 from castref.train.recipes import Recipe
 from castref.train.trainer import Plan, Trainer
 from castref_engine.config import Experts
@@ -81,3 +81,28 @@ def test_muon_keeps_the_singular_vectors_and_evens_out_their_values(shape):
     u, _, vt = np.linalg.svd(stack, full_matrices=False)
     core = u.swapaxes(1, 2) @ (result - 1) @ vt.swapaxes(1, 2) / 3
     assert np.all(np.abs(core - np.eye(9)) <= 1e-9 + 0.33 * np.eye(9))
+
+
+def test_the_residual_loss_spares_directions_of_high_variance_and_tames_outliers():
+    ops, random = Ops(np.float64), np.random.default_rng(0)
+    stream = random.standard_normal((4000, 3)) * [10, 1, 1]
+    loss = ResidualMatch(1.0).calibrated(ops, [[stream, stream]])
+
+    def value(error, layer=0):
+        return loss.on_residual(ops, layer, 2, np.array([error]) + 1, np.ones((1, 3)))[0]
+
+    assert value([0, 0.01, 0]) > 2 * value([0.01, 0, 0]) > 0
+    assert value([0, 0.02, 0]) == pytest.approx(4 * value([0, 0.01, 0]), rel=1e-3)
+    assert value([0, 2e4, 0]) == pytest.approx(2 * value([0, 1e4, 0]), rel=1e-3)
+    assert value([0, 1, 0]) / value([0, 1, 0], layer=1) == pytest.approx(1.35 / 0.65)
+
+
+def test_attention_can_have_a_rate_of_its_own():
+    parameters = tiny.network(tiny.checkpoint(tiny.config())).parameters
+    before = parameters.views(parameters.values.copy())
+    step = AdamStep(0.01, 1.0, 1, attention_rate=0.0)
+    Muon(parameters, parameters.gains_end).update(np.ones(parameters.gains_end), step)
+    kept = {
+        name for name, values in parameters.master.layer(1).items() if np.array_equal(values, before.layer(1)[name])
+    }
+    assert kept == {"qkv", "attention_out"}

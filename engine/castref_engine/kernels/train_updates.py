@@ -59,21 +59,22 @@ def relative_error(
     worker: Worker,
     rows: Value,
     size: Value,
-    x: Address,
+    error: Address,
+    weighted: Address,
     target: Address,
     weight: Number,
     gradient: Address,
     values: Address,
 ) -> None:
     with worker.items(e, rows) as row:
-        x, target, gradient = row_of(row, size, x, target, gradient)
-        scale = weight / (total(e, size, lambda span: span.get(target) * span.get(target)) + 1e-12)
-
-        def term(span: Span) -> Value:
-            error = span.get(x) - span.get(target)
-            return span.put(gradient, error * scale * 2.0) * error * 0.5
-
-        _store_all(e, values, row, total(e, size, term))
+        error, weighted, target, gradient = row_of(row, size, error, weighted, target, gradient)
+        square = total(e, size, lambda span: span.get(target) * span.get(target)) + 1e-12
+        relative = total(e, size, lambda span: span.get(error) * span.get(weighted)) / square
+        root = sqrt(e, relative + 1.0)
+        scale = weight * 2.0 / (square * root)
+        for span in spans(e, size):
+            span.put(gradient, span.get(weighted) * scale)
+        _store_all(e, values, row, weight * 2.0 * relative / (root + 1.0))
 
 
 @Bulk

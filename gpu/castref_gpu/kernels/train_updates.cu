@@ -38,21 +38,21 @@ KERNEL(1024, 1) logit_loss(LogitLoss p) {
 }
 
 struct RelativeError {
-    const float *x, *target;
+    const float *error, *weighted, *target;
     i64 size;
     double weight;
     float *values, *gradient;
 };
 
 KERNEL(256, 4) relative_error(RelativeError p) {
-    const float *x = p.x + blockIdx.x * p.size, *target = p.target + blockIdx.x * p.size;
-    float squares = 0, errors = 0;
-    auto load = [&](int i) { return float2{x[i] - target[i], target[i]}; };
-    across_block<5>(p.size, load, [&](int, float2 v) { errors += v.x * v.x, squares += v.y * v.y; });
-    float scale = float(p.weight) / (block_reduce(squares, Sum()) + 1e-12f), *out = p.gradient + blockIdx.x * p.size;
-    across_block<5>(p.size, load, [&](int i, float2 v) { out[i] = 2 * scale * v.x; });
-    errors = block_reduce(errors, Sum());
-    if (threadIdx.x == 0) p.values[blockIdx.x] = errors * scale;
+    i64 row = blockIdx.x * p.size;
+    float square = 0, product = 0, twice = 2 * p.weight;
+    auto load = [&](int i) { return float4{p.error[row + i], p.weighted[row + i], p.target[row + i]}; };
+    across_block<5>(p.size, load, [&](int, float4 v) { product += v.x * v.y, square += v.z * v.z; });
+    square = block_reduce(square, Sum()) + 1e-12f;
+    float relative = block_reduce(product, Sum()) / square, root = sqrtf(1 + relative), scale = twice / (square * root);
+    across_block<5>(p.size, load, [&](int i, float4 v) { p.gradient[row + i] = v.y * scale; });
+    if (threadIdx.x == 0) p.values[blockIdx.x] = twice * relative / (root + 1);
 }
 
 // Row by row, so that a stack of matrices gets a sum for each. `out` is (rows, blocks to a row).
