@@ -12,6 +12,7 @@ settings.register_profile(
     "quick", derandomize=True, deadline=None, max_examples=60, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.register_profile("long", settings.get_profile("quick"), derandomize=False, max_examples=3000)
+settings.register_profile("brief", settings.get_profile("quick"), max_examples=16)  # for compute-sanitizer
 settings.load_profile("quick")
 
 

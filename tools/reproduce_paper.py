@@ -19,7 +19,7 @@ from castref import flops
 
 PRESETS = {
     "cpu": {"size": "500k", "pretraining": 3_900_000, "casting": 1 << 20, "scored": 32_768},
-    "gpu": {"size": "10M", "pretraining": 20_000_000, "casting": 4 << 20, "scored": 131_072},
+    "gpu": {"size": "10M", "pretraining": 20_000_000, "casting": 4 << 20, "scored": 65_536},
 }
 # Method, the gate that it starts from, and its keywords for `cast`.
 TRAINED = [

@@ -137,7 +137,10 @@ class SampledText:
         self._held_out = held_out
         self._seed = seed
         self._sampling, self._pool = Sampling(vocabulary=tokenizer.size), _pool(model.config, length, model.device)[0]
-        self._openings = [[tokenizer.start_id], *filter(None, [tokenizer.chat_opening()[: length // 2]])]
+        try:
+            self._openings = [[tokenizer.start_id], *filter(None, [tokenizer.chat_opening()[: length // 2]])]
+        except CastrefError as error:
+            raise CastrefError(f"{error}; to cast without sampled text, give --data and --sampled 0") from None
         self._ready: tuple[int, np.ndarray] = (-1, np.zeros(0))
 
     def windows(self, start: int, count: int) -> np.ndarray:

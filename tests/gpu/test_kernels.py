@@ -17,8 +17,10 @@ from castref_engine.checkpoint.formats import FORMATS
 from castref_engine.errors import CastrefError
 from castref_engine.interface import Decoder
 from castref_engine.sampling import Sampling
+from castref_engine.world import ALONE
 from castref_gpu.decoder import CudaDecoder
 from castref_gpu.feedforward import CudaFeedForward
+from castref_gpu.nccl import Nccl
 
 every_format = pytest.mark.parametrize("dtype", FORMATS)
 fewer = settings(max_examples=settings().max_examples // 2)
@@ -143,3 +145,11 @@ def test_a_model_too_large_for_the_card_is_refused(runtime, monkeypatch):
     monkeypatch.setattr(runtime, "free_bytes", lambda: 10**8)
     with pytest.raises(CastrefError, match=r"0\.1 GB free; convert it to int8"):
         CudaDecoder(tiny.checkpoint(tiny.config()), runtime=runtime)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int64"])
+def test_nccl_on_one_cuda_card_adds_nothing(cuda, dtype):
+    pytest.importorskip("cupy_backends.cuda.libs.nccl")
+    values = cuda.xp.arange(1001, dtype=dtype)
+    Nccl(ALONE).add_up(values)
+    assert cuda.download(values).tolist() == list(range(1001))

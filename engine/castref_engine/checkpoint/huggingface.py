@@ -78,12 +78,16 @@ def _settle_tie(files: dict[str, _Stored], config: ModelConfig) -> ModelConfig:
     """A tied model may store its one matrix under either name, or both. Two that differ are not tied."""
     if _EMBEDDING not in files:
         files[_EMBEDDING] = files[_HEAD]
-    elif not np.array_equal(as_float32(files[_HEAD].read()), as_float32(files[_EMBEDDING].read())):
+    elif not _same_values(files[_HEAD].read(), files[_EMBEDDING].read()):
         message = f"{_HEAD} differs from the embedding that config.json ties it to; both are used, as transformers does"
         warnings.warn(message, CastrefWarning, stacklevel=2)
         return replace(config, tied_embeddings=False)
     del files[_HEAD]
     return config
+
+
+def _same_values(a: np.ndarray, b: np.ndarray) -> bool:
+    return np.array_equal(a, b) if a.dtype == b.dtype else np.array_equal(as_float32(a), as_float32(b))
 
 
 def their_shapes(config: ModelConfig, name: str, shape: tuple[int, ...]) -> list[tuple[int, ...]]:
@@ -96,7 +100,9 @@ def their_shapes(config: ModelConfig, name: str, shape: tuple[int, ...]) -> list
 
 
 def weight_files(folder: Path) -> set[Path]:
-    return {stored.file.path for stored in _open_weights(folder).values()}
+    """Those that the model may be read from."""
+    shards = _read_json(folder / _INDEX).get("weight_map") or {}
+    return {folder / str(name) for name in (_SINGLE_FILE, *shards.values())}
 
 
 def _open_weights(folder: Path) -> dict[str, _Stored]:
