@@ -1,0 +1,147 @@
+"""A model on the device: its weights and buffers, and the launches of its forward pass."""
+
+from typing import Any
+
+import numpy as np
+
+from castref_engine import rope
+from castref_engine.checkpoint.base import Checkpoint
+from castref_engine.memory import round_up
+from castref_engine.sampling import Sampling
+from castref_gpu.feedforward import COUNTS, THREADS, FeedForwardLauncher, projection
+from castref_gpu.launch import BITS, Launch
+from castref_gpu.prefill import Prefill
+from castref_gpu.runtime import Runtime
+from castref_gpu.weights import DeviceLayer, DeviceMatrix, Input, buffer, upload_vector
+
+PAGE = 128  # positions, as in attention.cu
+_REQUEST_WORDS = 7  # as in common.cuh
+
+
+class Forward:
+    def __init__(self, runtime: Runtime, checkpoint: Checkpoint, chunk: int) -> None:
+        """A run takes up to ``chunk`` tokens."""
+        self._runtime, self._config, self._chunk = runtime, checkpoint.config, chunk
+        self._upload(checkpoint)
+        self._allocate(BITS[checkpoint.format.name])
+
+    def _upload(self, checkpoint: Checkpoint) -> None:
+        runtime, config = self._runtime, self._config
+        read: Any = checkpoint.read
+        self._embedding = DeviceMatrix.upload(runtime, read("embedding"))
+        self._head = self._embedding if config.tied_embeddings else DeviceMatrix.upload(runtime, read("head"))
+        self._final_norm = upload_vector(runtime, read("final_norm"))
+        self._layers = [
+            DeviceLayer.upload(
+                runtime, config, {name: read(f"layers.{index}.{name}") for name in config.layer_shapes()}
+            )
+            for index in range(config.n_layers)
+        ]
+        self.fixed_bytes = self._head.nbytes
+        self.fixed_bytes += sum(
+            each.qkv.nbytes + each.attention_out.nbytes + each.ffn.gate_bytes for each in self._layers
+        )
+
+    def _allocate(self, bits: int) -> None:
+        runtime, config, xp = self._runtime, self._config, self._runtime.xp
+        self._cache_bits, self._width = max(bits, 16), round_up(config.head_dim, 8)
+        self.cache_bytes = config.n_layers * config.n_kv_heads * 2 * self._width * self._cache_bits // 8
+        self._splits = max(1, min(32, 4 * runtime.multiprocessors // config.n_heads))
+        self._host_request = runtime.pinned(_REQUEST_WORDS + 2 * self._chunk)
+        self.reply = runtime.pinned(COUNTS + self._chunk)
+        self._request, self._draws = xp.zeros(_REQUEST_WORDS, np.int64), xp.zeros(self._chunk, np.float64)
+        self._rates = xp.array(rope.frequencies(config))
+        self._rotations = xp.zeros((self._chunk, config.head_dim), np.float32)
+        self._residual = buffer(runtime, self._chunk, config.d_model)
+        self._qkv = buffer(runtime, self._chunk, config.layer_shapes()["qkv"][0])
+        self._mixed = buffer(runtime, self._chunk, config.n_heads * config.head_dim)
+        self._split_parts = xp.zeros((config.n_heads, self._splits, self._width + 2), np.float32)
+        self._arrived = xp.zeros(config.n_heads, np.uint32)
+        self.logits, self._weights = buffer(runtime, 2, config.vocab_size)
+        self._ffn = FeedForwardLauncher(runtime, self._layers[0].ffn)
+        self.counts, self.row_bytes = self._ffn.counts, self._layers[0].ffn.up.nbytes // config.d_ff
+        self._prefill = Prefill(runtime, config, bits, self._chunk)
+
+    def ask(self, position: int, table: int, spread: int, tokens: np.ndarray, sampling: Sampling, draws: Any) -> None:
+        """Write the next run's request, which is `Request` of common.cuh and then each token with its draw."""
+        request, size = self._host_request, self._config.vocab_size
+        request[:5] = (position, table, spread, min(sampling.top_k, size), min(sampling.vocabulary or size, size))
+        request[5:_REQUEST_WORDS].view(np.float64)[:] = sampling.temperature, sampling.top_p
+        pairs = request[_REQUEST_WORDS:].reshape(-1, 2)[: len(tokens)]
+        pairs[:, 0], pairs.view(np.float64)[:, 1] = tokens, draws
+
+    def step_launches(self, dense: bool) -> list[Launch]:
+        runtime, residual = self._runtime, self._residual
+        launches = [self._begin(1)]
+        for index, layer in enumerate(self._layers):
+            x, mixed = self._normed(residual, layer.attention_norm), Input(self._mixed, None, layer.attention_out.size)
+            launches += [
+                projection(runtime, "qkv", x, layer.qkv, self._qkv, layer.qkv_bias),
+                self._attention(index, 1, write=True, attend=True),
+                projection(
+                    runtime, "attention_out", mixed, layer.attention_out, residual, layer.attention_out_bias, add=True
+                ),
+                *self._ffn.launches(layer.ffn, self._normed(residual, layer.ffn_norm), residual, dense),
+            ]
+        head = projection(runtime, "head", self._normed(residual, self._final_norm), self._head, self.logits)
+        return [*launches, head, self.sampler(self.logits[None], self._weights)]
+
+    def sampler(self, logits: Any, weights: Any) -> Launch:
+        threads = self._runtime.max_threads
+        arguments = (self._request, logits, weights, logits.shape[1], self._draws, self.counts, self.reply)
+        return Launch("sample.sample", 32, len(logits), threads, arguments, 8 * threads, "sampling")
+
+    def run_together(self, count: int, outputs: int, *, apart: bool = False) -> Any:
+        """The tokens asked for, of one sequence unless ``apart``, through cuBLAS. Returns the last ones' logits."""
+        runtime, config, prefill, residual = self._runtime, self._config, self._prefill, self._residual[:count]
+        runtime.launch(self._begin(count))
+        for index, layer in enumerate(self._layers):
+            x = prefill.prepare(self._normed(residual, layer.attention_norm))
+            prefill.project(x, layer.qkv, self._qkv[:count], layer.qkv_bias)
+            runtime.launch(self._attention(index, count, write=True, attend=apart))
+            if not apart:
+                runtime.launch(self._attention(index, count, write=False, attend=True))
+            mixed = prefill.prepare(Input(self._mixed[:count], None, layer.attention_out.size))
+            prefill.project(mixed, layer.attention_out, residual, layer.attention_out_bias, add=True)
+            prefill.feed_forward(layer.ffn, self._normed(residual, layer.ffn_norm), residual, self.counts)
+        logits = runtime.xp.empty((outputs, config.vocab_size), np.float32)
+        if outputs:
+            prefill.project(prefill.prepare(self._normed(residual[-outputs:], self._final_norm)), self._head, logits)
+        return logits
+
+    def _normed(self, values: Any, gain: Any) -> Input:
+        return Input(values, gain, self._config.d_model, float(self._config.norm_eps))
+
+    def _begin(self, tokens: int) -> Launch:
+        arguments = (
+            self._host_request,
+            self._request,
+            self._draws,
+            self.counts,
+            self._embedding.fields,
+            self._residual,
+        )
+        rotary = (self._rates, self._rotations, self._config.head_dim, self._config.rope_gain)
+        threads = min(THREADS, self._runtime.max_threads)
+        return Launch("begin.begin", self._embedding.bits, tokens, threads, (arguments, rotary), stage="embedding")
+
+    def _attention(self, layer: int, tokens: int, *, write: bool, attend: bool) -> Launch:
+        config, splits = self._config, self._splits if tokens == 1 else 1
+        # Many small blocks hide each other's waits, but a block needs a thread for every 16 bytes of a head.
+        threads = min(128 if tokens > 1 and self._width <= 512 else 256, self._runtime.max_threads)
+        buffers = (self._qkv, self._qkv.shape[1], self._rotations, self._mixed, self._mixed.shape[1])
+        heads = (config.n_heads, config.n_kv_heads, config.head_dim, self._width)
+        offset = PAGE * self.cache_bytes // config.n_layers * layer
+        norms = (self._layers[layer].query_norm, self._layers[layer].key_norm, float(config.norm_eps))
+        options = (offset, config.window(layer), norms, splits, write, attend)
+        arguments = (self._request, buffers, self._split_parts, self._arrived, heads, options)
+        shared = 4 * (self._width + 8 * threads)
+        return Launch(
+            "attention.attention",
+            self._cache_bits,
+            config.n_heads * splits * tokens,
+            threads,
+            arguments,
+            shared,
+            "attention",
+        )
