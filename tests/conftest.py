@@ -16,6 +16,10 @@ settings.register_profile("brief", settings.get_profile("quick"), max_examples=1
 settings.load_profile("quick")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--multiprocessors", type=int, help="launch as for a GPU with so few, which speeds racecheck up")
+
+
 @pytest.fixture(scope="session")
 def folder(tmp_path_factory):
     """A tiny random Llama in the Hugging Face layout."""
@@ -30,11 +34,13 @@ def corpus(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def cuda():
+def cuda(pytestconfig):
     try:
-        return cuda_runtime()
+        runtime = cuda_runtime()
     except CastrefError as error:
         pytest.skip(str(error))
+    runtime.multiprocessors = pytestconfig.getoption("multiprocessors") or runtime.multiprocessors
+    return runtime
 
 
 @pytest.fixture(scope="session")

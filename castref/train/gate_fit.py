@@ -1,10 +1,11 @@
 """Architecture Casting's start: a LoPA gate that gives nearly what a standard gate gives, on real activations."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from castref.train import layers
+from castref.train.by_layer import map_layers
 from castref.train.network import Network
 from castref_engine.checkpoint.base import Checkpoint
 
@@ -17,6 +18,18 @@ def fit_gates(student: Network, source: Checkpoint, batches: Sequence[np.ndarray
 
     The student's other weights must still be the source's.
     """
+    ops, parameters, rank = student.ops, student.parameters, student.config.gate_rank or 1
+    fits = map_layers(lambda seen: _fit_tensors(*seen, rank), _observe(student, source, batches))
+    for layer, tensors in enumerate(fits):
+        for name, values in tensors.items():
+            parameters.master[f"layers.{layer}.{name}"][...] = ops.xp.asarray(values, ops.dtype)
+    parameters.refresh(parameters.gains_end)
+
+
+def _observe(
+    student: Network, source: Checkpoint, batches: Sequence[np.ndarray]
+) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    """For each layer of the source: its gate's inputs, the gate, and the square of each unit's effect."""
     ops, parameters, length = student.ops, student.parameters, batches[0].shape[1] - 1
     streams = [parameters.embed(ops.xp.asarray(batch[:, :-1].ravel())) for batch in batches]
     for layer, w in enumerate(parameters.layers):
@@ -28,14 +41,15 @@ def fit_gates(student: Network, source: Checkpoint, batches: Sequence[np.ndarray
             streams[index], ffn = layers.feed_forward(ops, source.config, theirs, x, layers.fixed(limits))
             inputs.append(ops.to_host(ops.wide(ffn.normed)))
             energy += (ffn.u * ffn.u).sum(axis=0)
-        importance = ops.to_host(energy) * np.square(down).sum(axis=1)
-        u, v = fit_gate(np.concatenate(inputs), gate, student.config.gate_rank or 1, importance)
-        # The norm and its gain leave both scales free. At the size of the other weights, one rate suits them all.
-        size = _rms(gate) or 1.0
-        gain = np.full(len(v), _rms(u) / size or 1.0)
-        for name, values in (("gate_v", v * (size / _rms(v))), ("gate_gain", gain), ("gate_u", u / gain)):
-            parameters.master[f"layers.{layer}.{name}"][...] = ops.xp.asarray(values, ops.dtype)
-    parameters.refresh(parameters.gains_end)
+        yield np.concatenate(inputs), gate, ops.to_host(energy) * np.square(down).sum(axis=1)
+
+
+def _fit_tensors(x: np.ndarray, gate: np.ndarray, importance: np.ndarray, rank: int) -> dict[str, np.ndarray]:
+    u, v = fit_gate(x, gate, rank, importance)
+    # The norm and its gain leave both scales free. At the size of the other weights, one rate suits them all.
+    size = _rms(gate) or 1.0
+    gain = np.full(len(v), _rms(u) / size or 1.0)
+    return {"gate_v": v * (size / _rms(v)), "gate_gain": gain, "gate_u": u / gain}
 
 
 def fit_gate(x: np.ndarray, gate: np.ndarray, rank: int, importance: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -7,6 +7,7 @@ from typing import ClassVar
 import numpy as np
 
 from castref.train.activations import Array, activate, slope
+from castref.train.by_layer import map_layers
 from castref.train.ops import Ops
 from castref.train.routing import softmax
 
@@ -82,11 +83,14 @@ class ResidualMatch(Loss):
                 ops.matmul(unit.T, unit, total)
         if moments is None:
             return self
-        for total in moments:
-            variances, directions = np.linalg.eigh(ops.to_host(total))
-            weights = (variances / (variances.mean() + 1e-30) + _LEAST_VARIANCE) ** -self.whitening
-            total[...] = ops.xp.asarray((directions * (weights / weights.mean())) @ directions.T)
+        for total, metric in zip(moments, map_layers(self._metric, map(ops.to_host, moments)), strict=True):
+            total[...] = ops.xp.asarray(metric)
         return replace(self, metrics=ops.operand(moments))
+
+    def _metric(self, moments: np.ndarray) -> np.ndarray:
+        variances, directions = np.linalg.eigh(moments)
+        weights = (variances / (variances.mean() + 1e-30) + _LEAST_VARIANCE) ** -self.whitening
+        return (directions * (weights / weights.mean())) @ directions.T
 
     def on_residual(self, ops: Ops, layer: int, layers: int, residual: Array, teacher_residual: Array) -> Term:
         error, share = residual - teacher_residual, 1 + self.tilt * (layers - 1 - 2 * layer) / layers

@@ -61,7 +61,8 @@ def add_partials(runtime: Runtime, partials: Array, out: Array, size: int) -> La
 def routing(runtime: Runtime, experts: Experts, units: int, scores: Array, chosen: Array, counts: Array) -> Launch:
     choice = (experts.count, experts.active, experts.normalise, experts.scores == "softmax", units)
     threads, arguments = min(round_up(experts.count, 32), 256, runtime.max_threads), (scores, scores.shape[1], choice)
-    return Launch("route.route", 32, len(scores), threads, (arguments, chosen, counts), 8 * experts.count, "ffn")
+    shared = 8 * (experts.count + 4)  # see route.cu
+    return Launch("route.route", 32, len(scores), threads, (arguments, chosen, counts), shared, "ffn")
 
 
 class FeedForwardLauncher:

@@ -5,17 +5,20 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import tracemalloc
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import pytest
+from threadpoolctl import threadpool_info, threadpool_limits
 
 import castref
 import tiny
 from castref import CastrefError
 from castref.text.tokenizer import Tokenizer
 from castref.train import data
+from castref.train.by_layer import map_layers
 from castref_engine.checkpoint import tensorfile
 from castref_engine.checkpoint.sources import open_checkpoint
 
@@ -125,3 +128,14 @@ def test_a_corpus_ten_times_larger_takes_the_same_memory(folder, tmp_path, monke
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < 1.2 * peaks[0]
+
+
+def test_layers_are_factorised_side_by_side_each_on_one_blas_thread():
+    meeting = threading.Barrier(2, timeout=30)
+
+    def threads_inside(item):
+        meeting.wait()
+        return item, {library["num_threads"] for library in threadpool_info() if library["user_api"] == "blas"}
+
+    with threadpool_limits(2, "blas"):
+        assert list(map_layers(threads_inside, range(4))) == [(item, {1}) for item in range(4)]

@@ -11,7 +11,8 @@ struct Route {
 };
 
 KERNEL(256, 4) route(Route p) {
-    float *logits = (float*)shared_memory, *weights = logits + p.count, *scores = p.scores + blockIdx.x * p.stride;
+    // The compiler reads the logits up to four at a time, past their end, so the weights keep their distance.
+    float *logits = (float*)shared_memory, *weights = logits + p.count + 4, *scores = p.scores + blockIdx.x * p.stride;
     release_next();
     await_previous();
     float top = MINUS_INFINITY, total = 0, broken = 0;
