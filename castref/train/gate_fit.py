@@ -1,6 +1,7 @@
 """Architecture Casting's start: a LoPA gate that gives nearly what a standard gate gives, on real activations."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -12,6 +13,8 @@ from castref_engine.checkpoint.base import Checkpoint
 _ROUNDS, _RIDGE = 2, 1e-4
 _EVENING_ROUNDS, _EVENING_STEP = 30, 0.25
 
+_Seen = tuple[np.ndarray, np.ndarray, np.ndarray]  # a layer's inputs, its gate, and the square of each unit's effect
+
 
 def fit_gates(student: Network, source: Checkpoint, batches: Sequence[np.ndarray]) -> None:
     """Set each of the student's gates from the source's, as the source runs on batches of (B, T + 1) tokens.
@@ -19,17 +22,14 @@ def fit_gates(student: Network, source: Checkpoint, batches: Sequence[np.ndarray
     The student's other weights must still be the source's.
     """
     ops, parameters, rank = student.ops, student.parameters, student.config.gate_rank or 1
-    fits = map_layers(lambda seen: _fit_tensors(*seen, rank), _observe(student, source, batches))
+    fits = map_layers(partial(_fit_tensors, rank=rank), _observe(student, source, batches))
     for layer, tensors in enumerate(fits):
         for name, values in tensors.items():
             parameters.master[f"layers.{layer}.{name}"][...] = ops.xp.asarray(values, ops.dtype)
     parameters.refresh(parameters.gains_end)
 
 
-def _observe(
-    student: Network, source: Checkpoint, batches: Sequence[np.ndarray]
-) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-    """For each layer of the source: its gate's inputs, the gate, and the square of each unit's effect."""
+def _observe(student: Network, source: Checkpoint, batches: Sequence[np.ndarray]) -> Iterator[_Seen]:
     ops, parameters, length = student.ops, student.parameters, batches[0].shape[1] - 1
     streams = [parameters.embed(ops.xp.asarray(batch[:, :-1].ravel())) for batch in batches]
     for layer, w in enumerate(parameters.layers):
@@ -44,7 +44,8 @@ def _observe(
         yield np.concatenate(inputs), gate, ops.to_host(energy) * np.square(down).sum(axis=1)
 
 
-def _fit_tensors(x: np.ndarray, gate: np.ndarray, importance: np.ndarray, rank: int) -> dict[str, np.ndarray]:
+def _fit_tensors(seen: _Seen, rank: int) -> dict[str, np.ndarray]:
+    x, gate, importance = seen
     u, v = fit_gate(x, gate, rank, importance)
     # The norm and its gain leave both scales free. At the size of the other weights, one rate suits them all.
     size = _rms(gate) or 1.0
