@@ -18,6 +18,10 @@ from castref import flops
 from castref.train.losses import LoadBalance
 
 
+def rising_evenly(progress: float, goal: float) -> float:
+    return 0.5 + (goal - 0.5) * min(1.0, progress / 0.6)
+
+
 def balanced(name: str) -> castref.Recipe:
     return replace(recipe := castref.Recipe.named(name), losses=(*recipe.losses, LoadBalance()))
 
@@ -27,7 +31,7 @@ ARMS = {
     "top-1": {"recipe": balanced("dense"), "active_experts": 1},
     "top-2, experts cast by L1": {"recipe": balanced("paper"), "sparsity": 0.9, "l1": 0.01},
     "top-2, experts cast by thresholds": {
-        "recipe": replace(balanced("swap"), control="threshold", target=castref.Recipe.named("distill").target),
+        "recipe": replace(balanced("swap"), control="threshold", target=rising_evenly),
         "sparsity": 0.9,
     },
     "router cast": {"recipe": castref.Recipe.named("dense"), "router_sparsity": 0.75},

@@ -58,7 +58,7 @@ def quality_against_speed(axes: plt.Axes) -> None:
         for run in own:
             label = f"{run['dtype']}, {run['peak_mb']} MB"
             axes.annotate(label, (run["speed"], run["nll"]), (4, -12), textcoords="offset points", fontsize=8)
-    axes.set(xlabel="decode speed over the original in bf16", ylabel="NLL", xlim=(0.8, 4.3), ylim=(2.65, 4.1))
+    axes.set(xlabel="decode speed over the original in bf16", ylabel="NLL", xlim=(0.8, 4.1), ylim=(2.65, 4.0))
     axes.set(title=f"SmolLM2-135M on {runs[0]['hardware']}, with peak memory")
 
 
