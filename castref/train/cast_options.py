@@ -1,13 +1,16 @@
 """What a user may ask of `cast`, and the model that it implies."""
 
+import warnings
 from dataclasses import dataclass, replace
 from typing import Any
 
+from castref.text.tokenizer import Tokenizer
 from castref.train.job import TrainingOptions
 from castref.train.recipes import Recipe
+from castref_engine.checkpoint.base import Checkpoint
 from castref_engine.checkpoint.sources import Source
 from castref_engine.config import Experts, ModelConfig
-from castref_engine.errors import CastrefError, check_number
+from castref_engine.errors import CastrefError, CastrefWarning, check_number
 
 _SAMPLED_SHARE = 0.25
 _SPANS = {
@@ -42,11 +45,17 @@ class Options(TrainingOptions):
         if self.data is None and self.sampled not in (None, 1):
             raise CastrefError(f"only {self.sampled} of the text is to be sampled; give the rest with --data")
 
-    def sampled_share(self, recipe: Recipe) -> float:
+    def sampled_share(self, recipe: Recipe, source: Checkpoint) -> float:
         """Of the training text, that which the original model writes."""
         if self.data is None:
             return 1.0
-        return _SAMPLED_SHARE * (recipe.needs_teacher and self.tokens != 0) if self.sampled is None else self.sampled
+        if self.sampled is not None or not recipe.needs_teacher or self.tokens == 0:
+            return float(self.sampled or 0)
+        if Tokenizer(source.text, source.config.vocab_size).start_id is None:
+            message = "the model has no start or end token to sample text from, so it trains on --data alone"
+            warnings.warn(message, CastrefWarning, stacklevel=4)
+            return 0.0
+        return _SAMPLED_SHARE
 
     def config_from(self, source: ModelConfig, recipe: Recipe) -> ModelConfig:
         """That of the cast model. A second activation is swapped with the first."""

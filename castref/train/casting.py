@@ -56,9 +56,8 @@ class _Cast(Job[Options]):
         if options.l1 is not None and recipe.control != "l1":
             raise CastrefError(f"the recipe {recipe.name} has no L1 penalty; leave out l1, or use the recipe paper")
         self.sparsity = DEFAULT_SPARSITY if options.sparsity is None and recipe.control else options.sparsity
-        self.sampled = options.sampled_share(recipe)
         self.source = source = open_checkpoint(source_path := locate(model))
-        config = options.config_from(source.config, recipe)
+        config, self.sampled = options.config_from(source.config, recipe), options.sampled_share(recipe, source)
         self.new_gate = config.gate_rank != source.config.gate_rank
         self.result = replace(source, config=config, format=weight_format(options.dtype or source.format.name))
         self.quantised = isinstance(self.result.format, GroupedFormat) and options.tokens != 0

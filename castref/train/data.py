@@ -130,7 +130,7 @@ class SampledText:
         """Ranks share the sampling, so all must ask for the same windows."""
         self._world, tokenizer = world, model.tokenizer
         if tokenizer.start_id is None:
-            raise CastrefError("the model has no start or end token to sample text from; give --data and --sampled 0")
+            raise CastrefError("the model has no start or end token to sample text from; give --data, and no --sampled")
         self._decoder = model.decoder
         self._length = length
         self._wanted = wanted

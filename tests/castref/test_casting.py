@@ -12,6 +12,8 @@ from castref.train import loop, planning
 from castref.train.data import CorpusText, MixedText, SampledText
 from castref.train.losses import CrossEntropy, Loss
 from castref.train.ops import Ops
+from castref_engine.checkpoint.base import TextAssets
+from castref_engine.checkpoint.castfile import write_cast_file
 from castref_engine.checkpoint.sources import open_checkpoint
 
 pytestmark = pytest.mark.usefixtures("short_steps")
@@ -219,3 +221,12 @@ def test_a_teacher_adds_its_own_text_to_a_corpus_unless_told_not_to(cast, monkey
     monkeypatch.setattr("castref.train.casting.train", lambda trainer, text, *rest: seen.append(text))
     assert open_checkpoint(cast(**options)["out"]).casting["sampled"] == share
     assert isinstance(seen[0], MixedText) == (share > 0)
+
+
+def test_a_model_that_cannot_start_a_text_trains_on_the_corpus_and_says_so(cast, folder, tmp_path):
+    source = open_checkpoint(folder)
+    write_cast_file(model := tmp_path / "mute.safetensors", replace(source, text=TextAssets(source.text.tokenizer)))
+    with pytest.warns(CastrefWarning, match="--data alone"):
+        assert open_checkpoint(cast(model=model)["out"]).casting["sampled"] == 0
+    with pytest.raises(CastrefError, match="no start or end token"):
+        cast(model=model, sampled=0.5)
