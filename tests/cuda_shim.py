@@ -26,6 +26,7 @@ class ShimRuntime:
             code += "".join(f"EXPORT({name})\n" for name in re.findall(r"^KERNEL\(.*?\) (\w+)", code, re.MULTILINE))
             out, header = self._folder / f"{file}{bits}.so", Path(__file__).parent / "gpu/shim.h"
             flags = ["-std=c++17", "-O1", "-fno-strict-aliasing", "-D_XOPEN_SOURCE=700", "-shared", "-fPIC", "-w"]
+            flags.append("-U_FORTIFY_SOURCE")  # which forbids jumps between stacks
             subprocess.run(
                 ["c++", *flags, "-include", header, "-x", "c++", "-", "-o", out], input=code.encode(), check=True
             )

@@ -2,6 +2,7 @@
 // barriers and shuffles. Dynamic shared memory starts as NaN and is followed by a guard, and every other block runs
 // its threads backwards, so that a missing barrier or a short allocation shows.
 #include <math.h>
+#include <setjmp.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -34,9 +35,9 @@ namespace shim {
 struct Barrier {
     unsigned expected, arrived, round;
 };
-static ucontext_t scheduler, threads[1024];
+static jmp_buf scheduler, threads[1024];  // swapcontext would make a system call at every switch
 static char stacks[1024][1 << 15];
-static bool done[1024];
+static bool started[1024], done[1024];
 static Barrier block, warps[32];
 static unsigned long long mailbox[2][1024], progress;
 static void (*body)(void*);
@@ -48,10 +49,14 @@ static void open_if_full(Barrier& barrier) {
     if (barrier.arrived == barrier.expected) barrier.arrived = 0, barrier.round++, progress++;
 }
 
+static void pause() {
+    if (!_setjmp(threads[threadIdx.x])) _longjmp(scheduler, 1);
+}
+
 static void wait(Barrier& barrier) {
     unsigned round = barrier.round;
     barrier.arrived++, open_if_full(barrier);
-    while (barrier.round == round) swapcontext(&threads[threadIdx.x], &scheduler);
+    while (barrier.round == round) pause();
 }
 
 // Every lane's value. Two mailboxes take turns, since a lane can be one exchange ahead of its warp.
@@ -63,9 +68,20 @@ template <class T> static const unsigned long long* exchange(T value) {
     return box + threadIdx.x / 32 * 32;
 }
 
-static void start() {
-    body(arguments);
-    done[threadIdx.x] = true, progress++, block.expected--, open_if_full(block);
+static void serve() {
+    for (;; pause()) {
+        body(arguments);
+        done[threadIdx.x] = true, progress++, block.expected--, open_if_full(block);
+    }
+}
+
+static void resume(unsigned t) {
+    if (_setjmp(scheduler)) return;
+    if (started[t]) _longjmp(threads[t], 1);
+    static ucontext_t first;
+    started[t] = true, getcontext(&first);
+    first.uc_stack.ss_sp = stacks[t], first.uc_stack.ss_size = sizeof stacks[t];
+    makecontext(&first, serve, 0), setcontext(&first);
 }
 
 static void run(void (*kernel)(void*), void* given, unsigned blocks, unsigned count, unsigned shared) {
@@ -73,18 +89,12 @@ static void run(void (*kernel)(void*), void* given, unsigned blocks, unsigned co
     for (blockIdx.x = 0; blockIdx.x < blocks; blockIdx.x++) {
         memset(shared_memory, 0xFF, shared + 1024);
         block = {count, 0, 0};
-        for (unsigned t = 0; t < count; t++) {
-            warps[t / 32] = {32, 0, 0}, done[t] = false;
-            getcontext(&threads[t]);
-            threads[t].uc_stack.ss_sp = stacks[t], threads[t].uc_stack.ss_size = sizeof stacks[t];
-            threads[t].uc_link = &scheduler;
-            makecontext(&threads[t], start, 0);
-        }
+        for (unsigned t = 0; t < count; t++) warps[t / 32] = {32, 0, 0}, done[t] = false;
         while (block.expected) {
             unsigned long long before = progress;
             for (unsigned i = 0; i < count; i++) {
                 threadIdx.x = blockIdx.x % 2 ? count - 1 - i : i;
-                if (!done[threadIdx.x]) swapcontext(&scheduler, &threads[threadIdx.x]);
+                if (!done[threadIdx.x]) resume(threadIdx.x);
             }
             if (progress == before) fail("threads wait at different barriers");
         }

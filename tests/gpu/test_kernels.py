@@ -72,9 +72,7 @@ def test_rows_of_several_segments(runtime, dtype, gate):
 @every_format
 @pytest.mark.parametrize("name", decoder_cases.CONFIGS)
 def test_decoder_matches_the_reference(runtime, name, dtype):
-    length = (
-        9 if runtime.xp is np and (dtype != "f32" or name not in ("silu-untied", "windows-biases-norms")) else 260
-    )  # the shim is slow
+    length = 9 if runtime.xp is np and dtype != "f32" else 260  # the shim is slow
     decoder_cases.check_matches_reference(
         partial(CudaDecoder, runtime=runtime), decoder_cases.CONFIGS[name], dtype, length, 5
     )
