@@ -107,6 +107,8 @@ class _Cast(Job[Options]):
         self.file.bind(self.settings)
         report = self._score_before(original, text)
         del original
+        # Taken now, since sampled windows would have to be sampled again once training has moved past them.
+        settling = self._batches(text, calibration) if recipe.control else []
         if self.new_gate:
             self.say("fitting the LoPA gates")
             fit_gates(student, self.source, self._batches(text, fitting))
@@ -123,11 +125,10 @@ class _Cast(Job[Options]):
         report["training_seconds"] = time.monotonic() - started
         if recipe.control and (trainer is None or trainer.budget):
             self.say("setting the thresholds")
-            batches = self._batches(text, calibration)
             if trainer and trainer.budget:
-                trainer.budget.settle(batches, plan.sparsity)
+                trainer.budget.settle(settling, plan.sparsity)
             else:
-                set_quantiles(student, batches, plan.sparsity)
+                set_quantiles(student, settling, plan.sparsity)
 
         casting = self.settings | self.casting | {"lr": plan.rate, "tokens": plan.steps * plan.step_tokens}
         casting["timing_only"] = not plan.steps and (recipe.activation is not None or self.new_gate)
