@@ -85,7 +85,7 @@ class FeedForwardLauncher:
         first, latent = [], Input(None, None, 0)
         if layer.gate_v is not None:
             first = [projection(runtime, "ffn", x, layer.gate_v, self._latent)]
-            if gate.bits >= 16:
+            if gate.bits == 16:  # the other formats are faster without
                 first = [first[0]._replace(kernel="project.project_first", carve_out=44)]
             latent = Input(self._latent, layer.gate_gain, gate.size, LOPA_EPS)
         floats = _staged_floats(up) + len(first) * _staged_floats(gate) + 2 * threads

@@ -83,6 +83,7 @@ class Forward:
                 ),
                 *self._ffn.launches(layer.ffn, self._normed(residual, layer.ffn_norm), residual, dense),
             ]
+        launches[1] = launches[1]._replace(overlaps=False)  # attention reads what `begin` wrote before it waits
         head = projection(runtime, "head", self._normed(residual, self._final_norm), self._head, self.logits)
         return [*launches, head, self.sampler(self.logits[None], self._weights)]
 

@@ -25,6 +25,7 @@ class Launch(NamedTuple):
     # The percentage of a multiprocessor's memory to keep as shared while launches overlap. The rest is the L1 cache,
     # which holds the loads in flight. Left to the driver, the split costs a LoPA model a tenth of its speed.
     carve_out: int = 58
+    overlaps: bool = True  # false makes it, and so all later ones, start only when all earlier ones have ended
 
     def packed(self) -> bytes:
         return b"".join(_words(self.arguments))

@@ -109,7 +109,7 @@ class Runtime:
 
         def run() -> None:
             for launch in launches:
-                (self._launch_overlapping if self.overlap else self.launch)(launch)
+                (self._launch_overlapping if self.overlap and launch.overlaps else self.launch)(launch)
 
         return self.capture(run)
 

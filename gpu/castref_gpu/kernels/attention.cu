@@ -107,21 +107,23 @@ KERNEL(256, 4) attention(Attention p) {
     int split = blockIdx.x / heads % int(p.splits), token = blockIdx.x / heads / int(p.splits);
     i64 offset = p.layer_offset + i64(kv_head) * 2 * half_bytes;
     release_next();
-    await_previous();
 
+    // `begin` has ended, so the request and the page table can be read while the projection before this still runs.
     int spread = p.request->spread, position = p.request->position + (spread ? 0 : token), pages = position / PAGE + 1;
     int oldest = max(position + 1 - int(p.window), 0), later_pages = pages - 1 - oldest / PAGE;
     int run = later_pages / int(p.splits) + 1, active = later_pages / run + 1, first = oldest / PAGE + split * run;
     if (split >= active) return;
     char* const* table = p.request->pages + token * spread;
-    if (p.attend && WARP < 2)
-        prefetch(table[first] + offset + WARP * half_bytes, min(PAGE, position + 1 - first * PAGE) * vectors * 16);
+    char *keys = table[first] + offset, *newest = table[pages - 1] + offset;
     const float *qkv = p.qkv + token * p.qkv_stride, *rotation = p.rotations + token * size;
+    await_previous();
+
+    if (p.attend && WARP < 2) prefetch(keys + WARP * half_bytes, min(PAGE, position + 1 - first * PAGE) * vectors * 16);
     Head asking(qkv + head * size, p.query_gain, size, p.eps);
     FOR_THREADS(i, width) query[i] = i < size ? asking.rotated(rotation, i) / sqrtf(size) : 0;
     if (p.write && split == active - 1) {
         // The heads of a group all write the same bits, so that none has to wait for another.
-        Element* key = (Element*)(table[pages - 1] + offset) + position % PAGE * width;
+        Element* key = (Element*)newest + position % PAGE * width;
         Head offered(qkv + (heads + kv_head) * size, p.key_gain, size, p.eps);
         FOR_THREADS(i, size) {
             store(key + i, offered.rotated(rotation, i));
@@ -133,9 +135,9 @@ KERNEL(256, 4) attention(Attention p) {
     int groups = blockDim.x / vectors, group = threadIdx.x / vectors, vector = threadIdx.x % vectors;
     float largest = MINUS_INFINITY, total = 0, mixed[Vector::VALUES] = {};
     for (int page = first, stop = min(pages, page + run); page < stop; page++) {
-        const char* keys = table[page] + offset;
+        char* next = table[min(page + 1, stop - 1)] + offset;
         int filled = min(PAGE, position + 1 - page * PAGE);
-        if (WARP == 0 && page + 1 < stop) prefetch(table[page + 1] + offset, 2 * half_bytes);
+        if (WARP == 0 && page + 1 < stop) prefetch(next, 2 * half_bytes);
         __syncthreads();
         score_page(keys, vectors, oldest - page * PAGE, filled, query, scores);
         __syncthreads();
@@ -147,14 +149,17 @@ KERNEL(256, 4) attention(Attention p) {
         total = total * shrink + warp_reduce(sum, Sum());
 #pragma unroll
         for (int j = 0; j < Vector::VALUES; j++) mixed[j] *= shrink;
-#pragma unroll 4
-        for (int slot = group < groups ? group : PAGE; slot < filled; slot += groups) {
+        auto load = [&](int slot) {
             Vector value;
             value.load(keys + half_bytes + slot * vectors * 16, 0, vector);
+            return value;
+        };
+        in_batches<4, int>(group < groups ? group : PAGE, filled, groups, load, [&](int slot, const Vector& value) {
             float weight = expf(scores[slot] - largest);
 #pragma unroll
             for (int j = 0; j < Vector::VALUES; j++) mixed[j] += weight * value.level(j);
-        }
+        });
+        keys = next;
     }
 #pragma unroll
     for (int j = 0; j < Vector::VALUES; j++) mixed_by_group[threadIdx.x * Vector::VALUES + j] = mixed[j];

@@ -23,7 +23,7 @@ typedef unsigned short bf16;
 extern __shared__ float4 shared_memory[];  // as much as the launch asks for
 
 // On Hopper a kernel may start while the one before it still runs, which hides the launch and lets it prefetch.
-// It must then call `await_previous` before it touches anything but weights.
+// It must then call `await_previous` before it touches what such a kernel may write or read.
 INLINE void release_next() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.launch_dependents;");
