@@ -14,6 +14,7 @@ COUNTS = 4  # as in common.cuh: zeros of the gates, rows of up read, rows of dow
 _SEGMENT_BYTES = 1024  # of a row, as in matvec.cuh
 # What a block copies to shared memory before its input exists. More would crowd out the L1 cache.
 _EARLY_GATE_BYTES, _EARLY_PROJECTION_BYTES = 60_000, 33_000
+_EARLY_ATTENTION_OUT_BYTES = 99_000  # memory is idle while attention runs
 
 
 def _blocks(runtime: Runtime, rows: int) -> tuple[int, int]:
@@ -42,9 +43,8 @@ def projection(
     runtime: Runtime, stage: str, x: Input, matrix: DeviceMatrix, out: Array, bias: Array = None, add: bool = False
 ) -> Launch:
     blocks, rows = _blocks(runtime, matrix.rows)
-    early, shared = _early_rows(
-        runtime, matrix, rows, _EARLY_PROJECTION_BYTES, _staged_floats(matrix) + rows * _segments(matrix)
-    )
+    wanted = _EARLY_ATTENTION_OUT_BYTES if stage == "attention_out" else _EARLY_PROJECTION_BYTES
+    early, shared = _early_rows(runtime, matrix, rows, wanted, _staged_floats(matrix) + rows * _segments(matrix))
     warps = max(8, -(-rows // 4) * _segments(matrix))  # one for each tile; fewer leave room for the next launch
     threads = min(32 * warps, THREADS, runtime.max_threads)
     return Launch(
