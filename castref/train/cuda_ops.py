@@ -34,6 +34,9 @@ class CudaOps(FusedOps):
     def memory_limit(self) -> int:
         return self._runtime.free_bytes()
 
+    def release(self) -> None:
+        self._runtime.free_bytes()
+
     def _run(self, kernel: str, blocks: int, *arguments: Any, shared: int = 0, threads: int = 0) -> None:
         self._runtime.launch(Launch(kernel, 16, blocks, threads or self._threads, arguments, shared))
 
@@ -53,7 +56,7 @@ class CudaOps(FusedOps):
                 graphs[tokens.shape] = None
                 return function(tokens)
             if graphs[tokens.shape] is None:
-                self._runtime.free_bytes()  # the graph has memory of its own
+                self.release()  # the graph has memory of its own
                 given, result = tokens.copy(), [None]
                 graph = self._runtime.capture(lambda: result.__setitem__(0, function(given)))
                 graphs[tokens.shape] = graph, given, result

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import os
 import sys
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -52,14 +53,25 @@ class Runtime:
         self.overlap = capability >= 90 and cupy.cuda.runtime.driverGetVersion() >= 12030
         self._driver = _open_driver()
         self._kernels: dict[tuple[str, int], Any] = {}
+        self._graph_pools: dict[Any, weakref.ref] = {}  # each with its graph
 
     @functools.cached_property
     def _cublas(self) -> Cublas:
         return Cublas(self.xp)
 
     def free_bytes(self) -> int:
+        """After giving back all memory that no array or graph uses."""
+        self._free_graph_pools()
         self.xp.get_default_memory_pool().free_all_blocks()
         return self.xp.cuda.runtime.memGetInfo()[0]
+
+    def _free_graph_pools(self) -> None:
+        """A CuPy pool that is simply dropped can keep its memory for good, so each is held until it is empty."""
+        for pool, graph in self._graph_pools.copy().items():
+            if graph() is None:
+                pool.free_all_blocks()
+                if not pool.total_bytes():
+                    self._graph_pools.pop(pool, None)
 
     def pinned(self, words: int) -> np.ndarray:
         """Host memory that kernels read and write in place."""
@@ -115,6 +127,7 @@ class Runtime:
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         """A function that replays what ``work`` asks of the device. Arrays that it allocates stay reserved."""
+        self._free_graph_pools()
         cuda = self.xp.cuda
         stream, pool = cuda.Stream(non_blocking=True), cuda.MemoryPool()
         with stream, cuda.using_allocator(pool.malloc):
@@ -123,7 +136,9 @@ class Runtime:
                 work()
             finally:
                 graph = stream.end_capture()
-        return functools.partial(_replay, graph, (work, pool))
+        replay = functools.partial(_replay, graph, work)
+        self._graph_pools[pool] = weakref.ref(replay)
+        return replay
 
     def seconds(self, work: Callable[[], None]) -> float:
         """How long the device takes over ``work``."""

@@ -153,3 +153,11 @@ def test_the_demonstration_gives_the_trainer_s_nll_on_both_devices(runtime):
         sequence = decoder.new_sequence()
         logits = np.concatenate([decoder.decode([sequence], [token]) for token in ids[:-1]])
         assert nll(logits) == pytest.approx(nll(tiny.reference_logits(checkpoint, ids[:-1])), abs=0.1)
+
+
+@pytest.mark.parametrize("baseline", [{"top_p": 0.6, "top_p_site": "input"}, {"teal": 0.6}], ids=["top-p", "teal"])
+def test_a_baseline_on_cuda_scores_as_on_the_cpu(cuda, baseline):
+    text = DEMO.with_name("README.md")
+    ours, theirs = (castref.evaluate(DEMO, text, max_tokens=512, device=on, **baseline) for on in ("cuda", "cpu"))
+    assert ours["nll"] == pytest.approx(theirs["nll"], abs=0.05)
+    assert ours["flop_speedup"] == pytest.approx(theirs["flop_speedup"], rel=0.01)

@@ -151,3 +151,21 @@ def test_nccl_on_one_cuda_card_adds_nothing(cuda, dtype):
     values = cuda.xp.arange(1001, dtype=dtype)
     Nccl(ALONE).add_up(values)
     assert cuda.download(values).tolist() == list(range(1001))
+
+
+def test_a_graph_s_cuda_memory_lasts_as_long_as_the_graph(cuda):
+    places = []
+
+    def work():
+        places.append(cuda.xp.empty(1 << 24, np.uint8).data.ptr)
+        parts = [cuda.xp.zeros(1000, np.uint8) for _ in range(3)]  # which split that block
+        places.append(parts[1])
+
+    def allocated():
+        cuda.free_bytes()
+        return cuda.xp.cuda.runtime.pointerGetAttributes(places[0]).type == cuda.xp.cuda.runtime.memoryTypeDevice
+
+    graph = cuda.capture(work)
+    assert allocated()
+    del graph, places[1]
+    assert not allocated()
