@@ -25,6 +25,7 @@ class AdamStep(NamedTuple):
     step: int  # from 1
     decay: float = 0.0
     attention_rate: float = 1.0  # see `Recipe`
+    low_rank_rate: float = 1.0
     beta1: float = 0.9
     beta2: float = 0.95
     eps: float = 1e-8

@@ -56,10 +56,11 @@ class Muon(AdamW):
         p.ops.nesterov(gradient[: p.matrices_end], self.state["mean"][: p.matrices_end], step)
         if step.decay:
             p.values[: p.matrices_end] *= 1 - step.rate * step.decay
+        shares = dict.fromkeys(("qkv", "attention_out"), step.attention_rate)
+        shares |= dict.fromkeys(("gate_u", "gate_v"), step.low_rank_rate)
         for (name, values), change in zip(p.stacks(p.values).items(), p.stacks(gradient).values(), strict=True):
             count = max(1, _STACK_VALUES // values[0].size) if p.ops.device == "cuda" else 1
-            rate = step.rate * (step.attention_rate if name in ("qkv", "attention_out") else 1)
-            size = rate * _UPDATE_RMS * math.sqrt(max(values.shape[1:]))
+            size = step.rate * shares.get(name, 1) * _UPDATE_RMS * math.sqrt(max(values.shape[1:]))
             for start in range(0, len(values), count):
                 orthogonalise(p.ops, change[start : start + count], -size, values[start : start + count])
 

@@ -56,6 +56,7 @@ class Recipe:
     schedule: Callable[[int, int], float] = cosine_decay  # (step, steps) to a share of the peak rate
     relative_rate: float = 2e-3  # the peak rate, as a share of the weights' root mean square
     attention_rate: float = 1.0  # with Muon, that of attention's matrices against the others'
+    low_rank_rate: float = 1.0  # likewise, of a LoPA gate's U and V
     optimiser: str = "adamw"  # "muon", or "auto": Muon on CUDA, where it costs little time, and otherwise AdamW
     weight_decay: float = 0.0
     train_embeddings: bool = False
@@ -66,6 +67,7 @@ class Recipe:
         check_choice("optimiser", self.optimiser, ("adamw", "muon", "auto"))
         check_number("relative_rate", self.relative_rate, 0)
         check_number("attention_rate", self.attention_rate, 0)
+        check_number("low_rank_rate", self.low_rank_rate, 0)
         check_number("weight_decay", self.weight_decay, 0)
         if not self.losses or not all(isinstance(loss, Loss) for loss in self.losses):
             raise CastrefError(f"a recipe needs one or more castref.train.losses.Loss; got {self.losses!r}")
@@ -73,8 +75,12 @@ class Recipe:
             raise CastrefError(f"steering sparsity needs the activation rs+ or relu; got {self.activation!r}")
 
     @staticmethod
-    def named(name: str) -> "Recipe":
+    def named(name: str, *, new_gate: bool = False) -> "Recipe":
+        """With ``new_gate``, as Architecture Casting uses it: a gate that was only just fitted has more to learn."""
         check_choice("recipe", name, RECIPES)
+        if new_gate and name == "distill":
+            losses = (Divergence(), ResidualMatch(150.0))
+            return replace(RECIPES[name], losses=losses, relative_rate=7.5e-3, low_rank_rate=2.5)
         return RECIPES[name]
 
     @property

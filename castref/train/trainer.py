@@ -110,9 +110,8 @@ class Trainer:
         target = recipe.target(self.done / plan.steps, plan.sparsity)
         if self.budget:
             self.budget.update(target, int(gates))
-        self._optimiser.update(
-            self._gradient, AdamStep(rate, scale, self.done, recipe.weight_decay, recipe.attention_rate)
-        )
+        step = AdamStep(rate, scale, self.done, recipe.weight_decay, recipe.attention_rate, recipe.low_rank_rate)
+        self._optimiser.update(self._gradient, step)
         if recipe.control == "l1":
             self.l1 *= _L1_FACTOR ** float(np.sign(target - sparsity))
         if plan.router_sparsity is not None:

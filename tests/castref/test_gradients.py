@@ -97,12 +97,15 @@ def test_the_residual_loss_spares_directions_of_high_variance_and_tames_outliers
     assert value([0, 1, 0]) / value([0, 1, 0], layer=1) == pytest.approx(1.35 / 0.65)
 
 
-def test_attention_can_have_a_rate_of_its_own():
-    parameters = tiny.network(tiny.checkpoint(tiny.config())).parameters
+@pytest.mark.parametrize(
+    ("rate", "names"), [("attention_rate", {"qkv", "attention_out"}), ("low_rank_rate", {"gate_u", "gate_v"})]
+)
+def test_some_matrices_can_have_a_rate_of_their_own(rate, names):
+    parameters = tiny.network(tiny.checkpoint(tiny.config(gate_rank=3))).parameters
     before = parameters.views(parameters.values.copy())
-    step = AdamStep(0.01, 1.0, 1, attention_rate=0.0)
+    step = AdamStep(0.01, 1.0, 1, **{rate: 0.0})
     Muon(parameters, parameters.gains_end).update(np.ones(parameters.gains_end), step)
     kept = {
         name for name, values in parameters.master.layer(1).items() if np.array_equal(values, before.layer(1)[name])
     }
-    assert kept == {"qkv", "attention_out"}
+    assert kept == names

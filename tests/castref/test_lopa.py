@@ -116,6 +116,15 @@ def test_architecture_casting_trains_and_can_be_cast_further(cast):
     assert cast(model=first["out"])["nll_before"] == first["nll_before"]
 
 
+def test_a_new_gate_takes_distill_s_settings_for_it_unless_a_recipe_is_given(cast):
+    def recorded(**options):
+        return open_checkpoint(cast(tokens=0, **options)["out"]).casting["recipe"]
+
+    usual, for_new_gate = (castref.Recipe.named("distill", new_gate=new).on("cpu") for new in (False, True))
+    assert recorded(gate="lopa") == for_new_gate.describe() != usual.describe()
+    assert recorded() == recorded(gate="lopa", recipe=usual) == usual.describe()
+
+
 def test_the_example_recipe_has_a_right_gradient_and_casts(cast):
     recipe = runpy.run_path(str(Path(__file__).parents[2] / "examples/custom_recipe.py"))["RECIPE"]
     check_gradient(recipe)
