@@ -45,6 +45,12 @@ class Options(TrainingOptions):
         if self.data is None and self.sampled not in (None, 1):
             raise CastrefError(f"only {self.sampled} of the text is to be sampled; give the rest with --data")
 
+    def recipe_on(self, device: str, *, new_gate: bool = False) -> Recipe:
+        """The settings for a new gate are for CUDA: with the CPU's optimiser and budget they do harm."""
+        if isinstance(self.recipe, Recipe):
+            return self.recipe.on(device)
+        return Recipe.named(self.recipe, new_gate=new_gate and device == "cuda").on(device)
+
     def sampled_share(self, recipe: Recipe, source: Checkpoint) -> float:
         """Of the training text, that which the original model writes."""
         if self.data is None:

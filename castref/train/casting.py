@@ -21,7 +21,7 @@ from castref.train.job import Job
 from castref.train.loop import train
 from castref.train.network import Network
 from castref.train.parameters import Parameters
-from castref.train.recipes import Recipe, at_once
+from castref.train.recipes import at_once
 from castref.train.teachers import find_teacher, fingerprint
 from castref.train.thresholds import set_quantiles
 from castref.train.trainer import Trainer
@@ -51,16 +51,14 @@ class _Cast(Job[Options]):
     def __init__(self, model: Source, out: Source, options: Options) -> None:
         """Everything that can be refused quickly is refused here."""
         super().__init__(options, out)
-        recipe = options.recipe if isinstance(options.recipe, Recipe) else Recipe.named(options.recipe)
+        recipe = options.recipe_on(self.ops.device)
         if options.l1 is not None and recipe.control != "l1":
             raise CastrefError(f"the recipe {recipe.name} has no L1 penalty; leave out l1, or use the recipe paper")
         self.sparsity = DEFAULT_SPARSITY if options.sparsity is None and recipe.control else options.sparsity
         self.source = source = open_checkpoint(source_path := locate(model))
         config, self.sampled = options.config_from(source.config, recipe), options.sampled_share(recipe, source)
         self.new_gate = config.gate_rank != source.config.gate_rank
-        if not isinstance(options.recipe, Recipe):
-            recipe = Recipe.named(options.recipe, new_gate=self.new_gate)
-        self.recipe = recipe = recipe.on(self.ops.device)
+        self.recipe = recipe = options.recipe_on(self.ops.device, new_gate=self.new_gate)
         self.result = replace(source, config=config, format=weight_format(options.dtype or source.format.name))
         self.quantised = isinstance(self.result.format, GroupedFormat) and options.tokens != 0
         if options.context is not None:

@@ -76,7 +76,7 @@ class Recipe:
 
     @staticmethod
     def named(name: str, *, new_gate: bool = False) -> "Recipe":
-        """With ``new_gate``, as Architecture Casting uses it: a gate that was only just fitted has more to learn."""
+        """With ``new_gate``, as Architecture Casting uses it on CUDA: a gate that was just fitted has more to learn."""
         check_choice("recipe", name, RECIPES)
         if new_gate and name == "distill":
             losses = (Divergence(), ResidualMatch(150.0))

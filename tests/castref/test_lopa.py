@@ -12,6 +12,7 @@ import tiny
 from castref import CastrefError, ffn
 from castref.model import DEMO
 from castref.testing import check_gradient
+from castref.train.cast_options import Options
 from castref.train.gate_fit import fit_gate
 from castref.train.losses import GateL1
 from castref.train.shapes import parameter_count, shape_for, with_lopa
@@ -116,13 +117,11 @@ def test_architecture_casting_trains_and_can_be_cast_further(cast):
     assert cast(model=first["out"])["nll_before"] == first["nll_before"]
 
 
-def test_a_new_gate_takes_distill_s_settings_for_it_unless_a_recipe_is_given(cast):
-    def recorded(**options):
-        return open_checkpoint(cast(tokens=0, **options)["out"]).casting["recipe"]
-
-    usual, for_new_gate = (castref.Recipe.named("distill", new_gate=new).on("cpu") for new in (False, True))
-    assert recorded(gate="lopa") == for_new_gate.describe() != usual.describe()
-    assert recorded() == recorded(gate="lopa", recipe=usual) == usual.describe()
+def test_only_a_named_recipe_on_cuda_takes_the_settings_for_a_new_gate():
+    usual, for_new_gate = (castref.Recipe.named("distill", new_gate=new) for new in (False, True))
+    assert Options().recipe_on("cuda", new_gate=True) == for_new_gate.on("cuda") != usual.on("cuda")
+    assert Options().recipe_on("cuda") == Options(recipe=usual).recipe_on("cuda", new_gate=True) == usual.on("cuda")
+    assert Options().recipe_on("cpu", new_gate=True) == usual.on("cpu")
 
 
 def test_the_example_recipe_has_a_right_gradient_and_casts(cast):
