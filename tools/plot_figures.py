@@ -1,6 +1,7 @@
 """Draws the plots of docs/performance.md from the records in docs/figures."""
 
 import json
+from functools import partial
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -50,20 +51,26 @@ def roofline(axes: plt.Axes) -> None:
     axes.set(xlabel="MB read", ylabel="microseconds", title=title)
 
 
-def quality_against_speed(axes: plt.Axes) -> None:
-    runs = list(map(json.loads, (FIGURES / "models.jsonl").read_text().splitlines()))
+def quality_against_speed(axes: plt.Axes, file: str, original: str) -> None:
+    runs = list(map(json.loads, (FIGURES / file).read_text().splitlines()))
     for name, colour in zip(dict.fromkeys(run["model"] for run in runs), reversed(COLOURS.values()), strict=True):
         own = [run for run in runs if run["model"] == name]
         axes.plot([run["speed"] for run in own], [run["nll"] for run in own], "o-", color=colour, label=name)
         for run in own:
-            label = f"{run['dtype']}, {run['peak_mb']} MB"
-            axes.annotate(label, (run["speed"], run["nll"]), (4, -12), textcoords="offset points", fontsize=8)
-    axes.set(xlabel="decode speed over the original in bf16", ylabel="NLL", xlim=(0.8, 4.1), ylim=(2.65, 4.0))
-    axes.set(title=f"SmolLM2-135M on {runs[0]['hardware']}, with peak memory")
+            label, offset = f"{run['dtype']}\n{run['peak_mb']} MB", (0, 7 if name.startswith("cast") else -22)
+            style = {"textcoords": "offset points", "fontsize": 8, "ha": "center", "color": colour}
+            axes.annotate(label, (run["speed"], run["nll"]), offset, **style)
+    axes.set(xlabel="decode speed over the original in bf16", ylabel="NLL", xmargin=0.2, ymargin=0.15)
+    axes.set(title=f"{original} on {runs[0]['hardware']}, with peak memory")
 
 
 if __name__ == "__main__":
-    plots = {"speedup.png": speedup_against_sparsity, "roofline.png": roofline, "models.png": quality_against_speed}
+    plots = {
+        "speedup.png": speedup_against_sparsity,
+        "roofline.png": roofline,
+        "models.png": partial(quality_against_speed, file="models.jsonl", original="SmolLM2-135M"),
+        "sibling.png": partial(quality_against_speed, file="sibling.jsonl", original="SmolLM2-360M-Instruct"),
+    }
     for name, draw in plots.items():
         figure, axes = plt.subplots(figsize=(7, 4.2), layout="constrained")
         draw(axes)
