@@ -13,7 +13,6 @@ MILLION = 1 << 20
 RUNS = {
     "131k": {"tokens": MILLION // 8},
     "1M": {"tokens": MILLION},
-    "4M": {"tokens": 4 * MILLION},
     "4M-75": {"tokens": 4 * MILLION, "sparsity": 0.75},
     "20M": {"tokens": 20_000_000},
     "1M-int4": {"tokens": MILLION, "dtype": "int4"},

@@ -47,7 +47,7 @@ def _observe(student: Network, source: Checkpoint, batches: Sequence[np.ndarray]
 def _fit_tensors(seen: _Seen, rank: int) -> dict[str, np.ndarray]:
     x, gate, importance = seen
     u, v = fit_gate(x, gate, rank, importance)
-    # The norm and its gain leave both scales free. At the size of the other weights, one rate suits them all.
+    # The norm and its gain leave both scales free. They get the size of the other weights, which rates follow.
     size = _rms(gate) or 1.0
     gain = np.full(len(v), _rms(u) / size or 1.0)
     return {"gate_v": v * (size / _rms(v)), "gate_gain": gain, "gate_u": u / gain}
