@@ -40,8 +40,8 @@ def test_a_cast_file_holds_the_whole_model_and_is_plain_safetensors(folder, tmp_
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
 def test_files_of_every_version_open_whole(version):
-    expected = json.loads((FIXTURES / f"version{version}.json").read_text())
-    model = castref.load(FIXTURES / f"version{version}.safetensors", "cpu")
+    expected = json.loads((FIXTURES / f"version{version}/chat.json").read_text())
+    model = castref.load(FIXTURES / f"version{version}/chat.safetensors", "cpu")
     assert model.tokenizer.encode_chat(expected["messages"]) == expected["tokens"]
     assert model.logits(expected["tokens"])[-1] == pytest.approx(expected["logits"], abs=0.1)
     assert (model.casting, model.tokenizer.end_ids) == (expected["casting"], {257})
@@ -205,8 +205,8 @@ def test_a_model_that_is_sparse_already_skips_with_no_casting(tmp_path, activati
 
 
 def test_an_export_is_read_back_whole_and_replaces_nothing(tmp_path):
-    source = open_checkpoint(FIXTURES / "version1.safetensors")
-    castref.export(FIXTURES / "version1.safetensors", tmp_path / "out")
+    source = open_checkpoint(FIXTURES / "version1/chat.safetensors")
+    castref.export(FIXTURES / "version1/chat.safetensors", tmp_path / "out")
     assert_same(back := open_checkpoint(tmp_path / "out"), replace(source, format=FORMATS["f32"]))
     assert back.casting == source.casting
     with pytest.raises(CastrefError, match="not an empty folder"):

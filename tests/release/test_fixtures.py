@@ -1,0 +1,102 @@
+"""Files that release 0.1.0 wrote still open, give the logits that they gave, and resume where they stopped.
+
+tools/make_fixture.py wrote them, with the code of commit 842a4d8. Never write them again to make a test pass.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors import safe_open
+from safetensors.numpy import load_file
+
+import castref
+
+FIXTURES = Path(__file__).parent.parent / "fixtures/version1"
+
+# The most that a logit may differ by; their root mean square is about 1. In f32 only the order of sums depends on the
+# processor. The other formats round the KV cache and the activations, and a sum's last bit can tip such a rounding.
+# Only a processor with AVX-512 bf16 rounds the activations of a bf16 model, which moves its logits by 0.02.
+TOLERANCES = {"f32": 1e-4, "bf16": 0.05, "int8": 0.02, "int4": 0.02}
+MODELS = {
+    "f32.safetensors": "f32",
+    "bf16.safetensors": "bf16",
+    "int8.safetensors": "int8",
+    "int4.safetensors": "int4",
+    "lopa.safetensors": "int8",
+    "experts.safetensors": "int4",
+    "export": "f32",
+    "unfinished/finished.safetensors": "f32",
+}
+
+
+def read_log(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def read_metadata(path):
+    with safe_open(path, "np") as file:
+        return json.loads(file.metadata()["castref"])
+
+
+@pytest.mark.parametrize("dense", [False, True], ids=["sparse", "dense"])
+@pytest.mark.parametrize("name", MODELS)
+def test_a_model_gives_the_logits_that_it_gave(name, dense):
+    with np.load((FIXTURES / name).with_suffix(".npz")) as kept:
+        tokens, expected = kept["tokens"], kept["logits"]
+    model = castref.load(FIXTURES / name, "cpu", threads=2)
+    assert model.dtype == MODELS[name]
+
+    prefilled = model.logits(tokens, dense=dense)
+    sequence = model.decoder.new_sequence(dense=dense)
+    decoded = np.concatenate([model.decoder.decode([sequence], [token]) for token in tokens])
+    for logits in (prefilled, decoded):
+        assert (logits.shape, logits.dtype) == (expected.shape, np.float32)
+        assert np.abs(logits - expected).max() < TOLERANCES[model.dtype]
+
+
+def test_an_export_keeps_its_tokenizer_and_template():
+    chat = json.loads((FIXTURES / "chat.json").read_text())
+    assert castref.load(FIXTURES / "export", "cpu").encode(chat["messages"]) == chat["tokens"]
+
+
+def test_an_unfinished_run_resumes_and_ends_where_the_unbroken_run_ended(tmp_path, monkeypatch):
+    run = shutil.copytree(FIXTURES / "unfinished", tmp_path / "run")
+    monkeypatch.chdir(run)
+    options = json.loads((run / "options.json").read_text())
+    castref.cast(
+        "source.safetensors",
+        "cast.safetensors",
+        data="text.txt",
+        log="cast.jsonl",
+        resume=True,
+        device="cpu",
+        threads=2,
+        **options,
+    )
+    assert not (run / "cast.safetensors.resume").exists()
+
+    # A run that started over would end in the same place, but would log all six steps.
+    steps, expected_steps = read_log(run / "cast.jsonl"), read_log(run / "finished.jsonl")[3:]
+    assert [step["step"] for step in steps] == [4, 5, 6]
+    for step, expected in zip(steps, expected_steps, strict=True):
+        assert {key: step[key] for key in expected} == pytest.approx(expected, rel=0.06)
+
+    # With AVX-512 bf16 the trainer's products are in bf16, so a tensor is judged by how far the cast moved it.
+    # That rounding changes a weight tensor by up to 0.05 of its move, and the thresholds by 0.003. Losing Adam's
+    # first moment changes the weights by 0.3, and losing the units' costs changes the thresholds by 0.04.
+    source, found, finished = (load_file(run / f"{name}.safetensors") for name in ("source", "cast", "finished"))
+    assert found.keys() == finished.keys()
+    for name in finished:
+        if np.array_equal(finished[name], source[name]):
+            assert np.array_equal(found[name], finished[name]), name
+        else:
+            moved = np.linalg.norm(finished[name] - source[name])
+            share = 0.015 if name.endswith("threshold") else 0.12
+            assert np.linalg.norm(found[name] - finished[name]) < share * moved, name
+
+    casting, expected = (read_metadata(run / f"{name}.safetensors")["casting"] for name in ("cast", "finished"))
+    for key in ("tokens", "sparsity", "lr", "seed", "data", "teacher"):
+        assert casting[key] == expected[key], key
