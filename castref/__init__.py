@@ -3,7 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+from castref.version import __version__ as __version__
+
 __all__ = [
     "CastrefError",
     "CastrefWarning",
@@ -43,10 +44,11 @@ _HOMES = {
     "load": "castref.model",
     "pretrain": "castref.train.pretraining",
 }
+_ORACLES = ("ffn", "flops", "moe", "reference")
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("ffn", "flops", "moe"):
+    if name in _ORACLES:
         return import_module(f"castref.{name}")
     if name in _HOMES:
         return getattr(import_module(_HOMES[name]), name)
@@ -54,4 +56,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "ffn", "flops", "moe"]
+    return [*__all__, *_ORACLES]

@@ -3,7 +3,7 @@
 import importlib.util
 import warnings
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from castref_engine.checkpoint.base import Checkpoint
 from castref_engine.errors import CastrefError, CastrefWarning, check_choice, check_integer
@@ -11,9 +11,6 @@ from castref_engine.feedforward import FeedForwardWeights
 from castref_engine.host import MAX_THREADS, usable_cores
 from castref_engine.interface import Decoder
 from castref_engine.world import ALONE, World
-
-if TYPE_CHECKING:
-    from castref.train.ops import Ops
 
 DEVICES = ("auto", "cpu", "cuda")
 
@@ -49,21 +46,9 @@ def open_decoder(
         from castref_gpu.decoder import CudaDecoder
 
         return CudaDecoder(checkpoint, context)
-    from castref_engine.decoder import CpuDecoder
+    from castref_engine.cpu.decoder import CpuDecoder
 
     return CpuDecoder(checkpoint, threads, context, world)
-
-
-def open_ops(device: str, threads: int | None = None) -> "Ops":
-    """The trainer's operations."""
-    if device == "cuda":
-        from castref.train.cuda_ops import CudaOps
-        from castref_gpu.runtime import cuda_runtime
-
-        return CudaOps(cuda_runtime())
-    from castref.train.cpu_ops import CpuOps
-
-    return CpuOps(threads or usable_cores())
 
 
 def open_feed_forward(layers: list[FeedForwardWeights], device: str, threads: int | None) -> Any:
@@ -72,7 +57,7 @@ def open_feed_forward(layers: list[FeedForwardWeights], device: str, threads: in
         from castref_gpu.feedforward import CudaFeedForward
 
         return CudaFeedForward(layers)
-    from castref_engine.steps import CpuFeedForward
+    from castref_engine.cpu.steps import CpuFeedForward
 
     return CpuFeedForward(layers, threads or usable_cores())
 
@@ -83,6 +68,6 @@ def open_bandwidth(device: str, threads: int | None) -> Callable[[], float]:
         from castref_gpu.bandwidth import CudaBandwidth
 
         return CudaBandwidth()
-    from castref_engine.kernels.bandwidth import CpuBandwidth
+    from castref_engine.cpu.kernels.bandwidth import CpuBandwidth
 
     return CpuBandwidth(threads or usable_cores())

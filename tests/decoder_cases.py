@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 import tiny
+from castref import reference
 from castref_engine.config import Experts, RopeScaling
 
 CONFIGS = {
@@ -47,7 +48,7 @@ def check_matches_reference(open_decoder, config, dtype, length, steps):
     if dtype != "f32" and config.experts:  # like a threshold, the choice of the best few is a jump that rounding trips
         config = replace(config, experts=replace(config.experts, active=config.experts.count))
     checkpoint, ids = tiny.checkpoint(config, dtype, threshold=0.5 * (dtype == "f32")), tokens(length)
-    decoder, expected = open_decoder(checkpoint), tiny.reference_logits(checkpoint, ids)
+    decoder, expected = open_decoder(checkpoint), reference.logits(checkpoint, ids)
     assert_close(scored(decoder, ids), expected, dtype)
     run = tiny.network(checkpoint).forward(ids[None])
     for dense in (False, True):

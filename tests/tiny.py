@@ -6,12 +6,13 @@ import numpy as np
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from castref.train.network import Network
-from castref.train.ops import Ops
-from castref.train.parameters import Parameters
+from castref.train.network.parameters import Parameters
+from castref.train.network.transformer import Network
+from castref.train.ops.plain import Ops
 from castref_engine.checkpoint.base import Checkpoint, from_arrays
 from castref_engine.checkpoint.formats import FORMATS
 from castref_engine.config import SPARSE_ACTIVATIONS, ModelConfig
+from castref_engine.tensors import Role
 
 TEMPLATE = "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}assistant:"
 HF_CONFIG = {
@@ -36,9 +37,10 @@ def config(**changes):
 
 def arrays(config, seed=0, threshold=0.0):
     random, result = np.random.default_rng(seed), {}
-    for name, shape in config.tensor_shapes().items():
+    for name, spec in config.tensors.items():
+        shape = spec.shape
         values = random.standard_normal(shape)
-        if name.endswith("threshold"):
+        if spec.role is Role.THRESHOLD:
             result[name] = random.random(shape) * threshold * (config.activation in SPARSE_ACTIVATIONS)
         else:
             result[name] = values / np.sqrt(shape[1]) if len(shape) == 2 else 1 + 0.2 * values
@@ -51,12 +53,6 @@ def checkpoint(config, dtype="f32", **options):
 
 def network(checkpoint, ops=None):
     return Network(Parameters(ops or Ops(np.float64), checkpoint.config, checkpoint.read_float))
-
-
-def reference_logits(checkpoint, tokens):
-    """By the trainer's forward pass in float64, which shares no code with any decoder."""
-    net = network(checkpoint)
-    return net.head(net.forward(np.asarray(tokens)[None]).residuals[-1])[0]
 
 
 def byte_tokenizer():

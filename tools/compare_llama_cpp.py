@@ -18,7 +18,7 @@ from llama_cpp import Llama
 
 import castref
 from castref.analysis.bench_decode import DecodeTimer
-from castref.analysis.nll import score_windows, text_windows
+from castref.text.scoring import score_windows, text_windows
 from castref_engine.checkpoint.castfile import stored_bytes
 from castref_engine.checkpoint.sources import open_checkpoint
 

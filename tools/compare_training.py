@@ -14,12 +14,12 @@ import torch
 from torch.nn import functional
 from transformers import AutoModelForCausalLM
 
-from castref.devices import open_ops
-from castref.train.network import Network
-from castref.train.parameters import Parameters
-from castref.train.planning import LENGTH, make_plan
+from castref.train.network.parameters import Parameters
+from castref.train.network.transformer import Network
+from castref.train.ops.choice import open_ops
 from castref.train.recipes import Recipe
-from castref.train.trainer import Plan, Trainer
+from castref.train.steps.planning import LENGTH, make_plan
+from castref.train.steps.trainer import Plan, Trainer
 from castref_engine.checkpoint.sources import open_checkpoint
 
 

@@ -17,6 +17,7 @@ import numpy as np
 
 import castref
 import tiny
+from castref import reference
 from castref.text.tokenizer import Tokenizer
 from castref_engine.checkpoint.base import Checkpoint, TextAssets, from_arrays
 from castref_engine.checkpoint.castfile import FORMAT_VERSION, write_cast_file
@@ -78,7 +79,7 @@ def write_chat_model(path):
     write_cast_file(path, checkpoint)
     messages = [{"role": "user", "content": "héllo"}]
     tokens = Tokenizer(TEXT, config.vocab_size).encode_chat(messages)
-    logits = tiny.reference_logits(checkpoint, tokens)[-1].round(3).tolist()
+    logits = reference.logits(checkpoint, tokens)[-1].round(3).tolist()
     expected = {"messages": messages, "tokens": tokens, "logits": logits, "casting": casting}
     path.with_suffix(".json").write_text(json.dumps(expected) + "\n")
 

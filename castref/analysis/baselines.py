@@ -12,19 +12,20 @@ from typing import Any
 import numpy as np
 
 from castref import flops
-from castref.devices import open_ops
 from castref.model import Model
-from castref.train import layers
-from castref.train.activations import Array, activate
-from castref.train.network import Network
-from castref.train.parameters import Parameters
+from castref.train.network.hooks import Hook, Site
+from castref.train.network.parameters import Parameters
+from castref.train.network.transformer import Network
+from castref.train.ops.activations import Array
+from castref.train.ops.choice import open_ops
 from castref_engine.checkpoint.castfile import stored_bytes
 from castref_engine.checkpoint.formats import F32
 from castref_engine.errors import CastrefError, check_choice, check_number
 from castref_engine.host import require_memory
 from castref_engine.sampling import broken_logits
 
-SITES = ("input", "gate", "product")  # x, then A(gate x), then what goes into down
+_NAMES = {Site.FFN_INPUT: "input", Site.ACTIVATION: "gate", Site.PRODUCT: "product"}
+SITES = tuple(_NAMES.values())
 _CALIBRATION_TOKENS = 4096
 
 Pruner = Callable[[int, str, Array], Array]  # (layer, site, its values by token) to those values with zeros
@@ -67,7 +68,7 @@ def teal(network: Network, sparsity: float, calibration: Iterable[np.ndarray]) -
 
     seen = 0
     for window in calibration:
-        _forward(network, window, measure, Counter())
+        _Pruning(measure).run(network, window)
         if (seen := seen + len(window)) >= _CALIBRATION_TOKENS:
             break
     limits = {key: float(sum(values)) / len(values) for key, values in found.items()}
@@ -77,9 +78,9 @@ def teal(network: Network, sparsity: float, calibration: Iterable[np.ndarray]) -
 def score_pruned(network: Network, windows: Iterable[np.ndarray], prune: Pruner) -> dict[str, Any]:
     """As `score_windows`, with the zeros at each site, and the FFN's speed-up in multiply-adds over its dense self."""
     config, ops, total, scored = network.config, network.ops, 0.0, 0
-    zeros: Counter[str] = Counter()
+    pruning = _Pruning(prune)
     for window in windows:
-        x, targets = _forward(network, window[:-1], prune, zeros), ops.xp.asarray(window[1:])
+        x, targets = pruning.run(network, window[:-1]), ops.xp.asarray(window[1:])
         for start in range(0, len(x), ops.head_tokens):
             rows = slice(start, start + ops.head_tokens)
             total += float(ops.cross_entropy(network.head(x[rows])[0], targets[rows])[0])
@@ -87,7 +88,7 @@ def score_pruned(network: Network, windows: Iterable[np.ndarray], prune: Pruner)
     if not math.isfinite(total):
         raise broken_logits()
     sizes = dict(zip(SITES, (config.d_model, config.d_ff, config.d_ff), strict=True))
-    shares = {site: zeros[site] / (scored * config.n_layers * size) for site, size in sizes.items()}
+    shares = {site: pruning.zeros[site] / (scored * config.n_layers * size) for site, size in sizes.items()}
     dense = flops.multiply_adds(config.d_model, config.d_ff, rank=config.gate_rank)
     after_input = (config.gate_rank or 0) * config.d_ff  # LoPA's U reads the latent vector, which stays dense
     reading = (dense.gate - after_input + dense.up * (1 - shares["gate"])) * (1 - shares["input"])
@@ -96,20 +97,20 @@ def score_pruned(network: Network, windows: Iterable[np.ndarray], prune: Pruner)
     return result | {"flop_speedup": dense.total / max(cost, 1), "perplexity": math.exp(min(total / scored, 700))}
 
 
-def _forward(network: Network, tokens: np.ndarray, prune: Pruner, zeros: Counter[str]) -> Array:
-    ops, config = network.ops, network.config
+class _Pruning(Hook):
+    """Applies a pruner at the FFN's sites, and counts the zeros that it leaves at each."""
 
-    def pruned(layer: int, site: str, values: Array) -> Array:
-        values = prune(layer, site, values)
-        zeros[site] += int((values == 0).sum())
-        return values
+    sites = _NAMES.keys()
 
-    x = network.parameters.embed(ops.xp.asarray(tokens))
-    for layer, w in enumerate(network.parameters.layers):
-        x = network.attend(layer, x, len(tokens))[0]
-        normed = ops.operand(pruned(layer, "input", ops.wide(ops.rms_norm(x, w["ffn_norm"], config.norm_eps))))
-        g, u = layers.gate_forward(ops, config, w, normed)[0], ops.matmul(normed, w["up"].T)
-        gated = pruned(layer, "gate", activate(config.activation, g, network.parameters.thresholds[layer]))
-        lifted = u if config.up_activation is None else activate(config.up_activation, u)
-        ops.matmul(ops.operand(pruned(layer, "product", gated * lifted)), w["down"], x)
-    return x
+    def __init__(self, prune: Pruner) -> None:
+        self._prune = prune
+        self.zeros: Counter[str] = Counter()
+
+    def values(self, layer: int, site: Site, values: Array) -> Array:
+        pruned = self._prune(layer, _NAMES[site], values.reshape(-1, values.shape[2]))
+        self.zeros[_NAMES[site]] += int((pruned == 0).sum())
+        return pruned.reshape(values.shape)
+
+    def run(self, network: Network, tokens: np.ndarray) -> Array:
+        """The last residual stream of one window."""
+        return network.forward(network.ops.xp.asarray(tokens[None]), hooks=[self]).residuals[-1]

@@ -1,25 +1,18 @@
 """`inspect`: what a model holds, where its bytes are, and how its units fire."""
 
-import math
-from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from castref import extras
-from castref.analysis.nll import DEFAULT_CONTEXT, text_windows
-from castref.devices import choose_device, open_ops
+from castref.devices import choose_device
 from castref.text.corpus import Sources
+from castref.text.scoring import DEFAULT_CONTEXT, text_windows
 from castref.text.tokenizer import Tokenizer
 from castref_engine.checkpoint.base import Checkpoint
-from castref_engine.checkpoint.castfile import layouts_of, stored_bytes
-from castref_engine.checkpoint.formats import F32
+from castref_engine.checkpoint.castfile import layouts_of
 from castref_engine.checkpoint.sources import Source, open_checkpoint
 from castref_engine.errors import CastrefError, check_integer, check_number
-from castref_engine.host import require_memory
 
-_PARTS = {"qkv": "attention", "attention_out": "attention", "gate_u": "gate", "gate_v": "gate"}
 _DEFAULT_SPARSITY = 0.9
 
 
@@ -59,7 +52,9 @@ def inspect(
     if text is not None:
         check_integer("context", context := context or min(DEFAULT_CONTEXT, config.max_context), 2, config.max_context)
         windows = text_windows(Tokenizer(assets, config.vocab_size), text, context, max_tokens)
-        report |= _firing(checkpoint, windows, choose_device(device, threads), threads)
+        from castref.analysis.firing import measure_firing  # which needs the trainer
+
+        report |= measure_firing(checkpoint, windows, choose_device(device, threads), threads)
     if sparsity is None:
         sparsity = _expected_sparsity(checkpoint, report.get("sparsity", 0))
     report |= _limits(checkpoint, sparsity)
@@ -78,11 +73,10 @@ def _expected_sparsity(checkpoint: Checkpoint, measured: float) -> float:
 def _parts(checkpoint: Checkpoint) -> dict[str, dict[str, int]]:
     parts: dict[str, dict[str, int]] = {}
     layouts = layouts_of(checkpoint)
-    for name, shape in sorted(checkpoint.config.tensor_shapes().items(), key=lambda item: len(item[1]) == 1):
-        own = name.rpartition(".")[2]
-        part = parts.setdefault("vectors" if len(shape) == 1 else _PARTS.get(own, own), {"parameters": 0, "bytes": 0})
-        part["parameters"] += math.prod(shape) * (own != "threshold")
-        part["bytes"] += layouts[name].nbytes
+    for spec in sorted(checkpoint.config.tensors.values(), key=lambda spec: not spec.is_matrix):
+        part = parts.setdefault(spec.role.value if spec.is_matrix else "vectors", {"parameters": 0, "bytes": 0})
+        part["parameters"] += spec.size if spec.trained else 0
+        part["bytes"] += layouts[spec.name].nbytes
     return parts
 
 
@@ -101,28 +95,3 @@ def _limits(checkpoint: Checkpoint, sparsity: float) -> dict[str, float]:
         lopa = replace(checkpoint, config=replace(config, gate_rank=max(1, config.d_model // 8)))
         limits["lopa_speedup_limit"] = dense / read(lopa, sparsity)
     return limits
-
-
-def _firing(checkpoint: Checkpoint, windows: Iterable[np.ndarray], device: str, threads: int | None) -> dict[str, Any]:
-    from castref.train.activations import activate
-    from castref.train.network import Network
-    from castref.train.parameters import Parameters
-
-    require_memory("finding each layer's sparsity", stored_bytes(replace(checkpoint, format=F32)))
-    config, ops, tokens = checkpoint.config, open_ops(device, threads), 0
-    network = Network(Parameters(ops, config, checkpoint.read_float))
-    fired = ops.xp.zeros((config.n_layers, config.d_ff), np.int64)
-
-    def count(layer: int, g: Any) -> Any:
-        threshold = network.parameters.thresholds[layer]
-        fired[layer] += (activate(config.activation, g, threshold) != 0).sum(axis=0)
-        return threshold
-
-    gates = np.zeros(config.n_layers)
-    for window in windows:
-        gates += list(map(int, network.forward(ops.xp.asarray(window[None]), count).gates))
-        tokens += len(window)
-    live, silent = ops.to_host(fired).sum(axis=1), (ops.to_host(fired) == 0).sum(axis=1).tolist()
-    sparsities = (1 - live / np.maximum(gates, 1)).tolist()
-    layers = [{"sparsity": sparsity, "never_fire": count} for sparsity, count in zip(sparsities, silent, strict=True)]
-    return {"tokens": tokens, "sparsity": float(1 - live.sum() / max(gates.sum(), 1)), "layers": layers}

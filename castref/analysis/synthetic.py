@@ -13,6 +13,7 @@ from castref_engine.checkpoint.formats import Matrix, WeightFormat
 from castref_engine.config import ModelConfig
 from castref_engine.errors import CastrefError, check_choice, check_integer, check_number
 from castref_engine.memory import aligned_zeros
+from castref_engine.tensors import Role, TensorSpec
 
 SHAPES = {
     "135M": ModelConfig(49152, 576, 1536, 30, 9, 3, 64, 8192),
@@ -53,29 +54,31 @@ def inputs(config: ModelConfig, sparsity: float) -> Iterator[np.ndarray]:
 def checkpoint(config: ModelConfig, format: WeightFormat, sparsity: float) -> Checkpoint:
     """Every layer has the same rows in another order, in memory of its own."""
     check_number("sparsity", sparsity, 0, 1)
-    random, shapes = np.random.default_rng(0), config.tensor_shapes()
+    random = np.random.default_rng(0)
     pools: dict[str, np.ndarray] = {}
 
-    def pool(name: str, part: str) -> np.ndarray:
-        rows, columns = shapes[name]
-        values = random.standard_normal(
-            (min(rows, _DISTINCT_GATES if "gate" in part else _DISTINCT_ROWS), columns), np.float32
-        )
-        if part in ("gate", "gate_v"):  # so that an input's mean reaches each gate with a weight of one
-            values -= values.mean(axis=1, keepdims=True) - (part == "gate") / math.sqrt(columns)
+    def pool(spec: TensorSpec) -> np.ndarray:
+        rows, columns = spec.shape
+        distinct = _DISTINCT_GATES if spec.role is Role.GATE else _DISTINCT_ROWS
+        values = random.standard_normal((min(rows, distinct), columns), np.float32)
+        if spec.part in ("gate", "gate_v"):  # so that an input's mean reaches each gate with a weight of one
+            values -= values.mean(axis=1, keepdims=True) - (spec.part == "gate") / math.sqrt(columns)
         # Small outputs leave the residual stream near the embedding, and so different for each token.
-        scale = 1 if part == "embedding" else (0.1 if part in ("down", "attention_out") else 1) / math.sqrt(columns)
-        return result.format_of(name).encode(values * np.float32(scale))
+        size = 0.1 if spec.kind.writes_residual else 1
+        scale = 1 if spec.role is Role.EMBEDDING else size / math.sqrt(columns)
+        return result.format_of(spec.name).encode(values * np.float32(scale))
 
     def source(name: str) -> Tensor:
-        part, shape = name.rpartition(".")[2], shapes[name]
-        if len(shape) == 1:
-            return np.full(shape, max(0.0, _gate_quantile(config, sparsity)) if part == "threshold" else 1, np.float32)
-        if part not in pools:
-            pools[part] = pool(name, part)
-        data = aligned_zeros((shape[0], pools[part].shape[1]), pools[part].dtype)
-        np.take(pools[part], random.permutation(shape[0]), axis=0, out=data, mode="wrap")
-        return Matrix(result.format_of(name), data, shape[1])
+        spec = config.tensors[name]
+        if not spec.is_matrix:
+            value = max(0.0, _gate_quantile(config, sparsity)) if spec.role is Role.THRESHOLD else 1
+            return np.full(spec.shape, value, np.float32)
+        if spec.part not in pools:
+            pools[spec.part] = pool(spec)
+        rows = pools[spec.part]
+        data = aligned_zeros((spec.shape[0], rows.shape[1]), rows.dtype)
+        np.take(rows, random.permutation(spec.shape[0]), axis=0, out=data, mode="wrap")
+        return Matrix(result.format_of(name), data, spec.shape[1])
 
     result = Checkpoint(config, format, source)
     return result

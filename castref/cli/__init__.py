@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import NoReturn
 
-from castref import __version__
 from castref.cli import ranks
 from castref.cli.common import report
+from castref.version import __version__
 from castref_engine.errors import CastrefError, CastrefWarning
 
 COMMANDS = ("generate", "chat", "serve", "cast", "pretrain", "convert", "export", "evaluate", "inspect", "bench")

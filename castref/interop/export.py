@@ -15,7 +15,6 @@ from castref_engine.checkpoint.castfile import stored_bytes
 from castref_engine.checkpoint.families import FAMILIES
 from castref_engine.checkpoint.formats import BF16, F32, Matrix
 from castref_engine.checkpoint.hfconfig import write_config
-from castref_engine.checkpoint.huggingface import their_shapes
 from castref_engine.checkpoint.sources import Source, open_checkpoint, output_path
 from castref_engine.checkpoint.tensorfile import Layout, write_tensors
 from castref_engine.errors import CastrefError
@@ -69,17 +68,16 @@ def _texts(checkpoint: Checkpoint) -> dict[str, str]:
 
 def _write_weights(path: Path, checkpoint: Checkpoint) -> int:
     layouts, places, read = {}, {}, lru_cache(1)(checkpoint.read)
-    for name, shape in checkpoint.config.tensor_shapes().items():
-        start, dtype = 0, checkpoint.format.dtype if len(shape) == 2 else F32.dtype
-        for theirs, part in zip(
-            FAMILIES["castref"].their_names(name), their_shapes(checkpoint.config, name, shape), strict=True
-        ):
-            layouts[theirs], places[theirs] = Layout(dtype, part), (name, slice(start, start + part[0]))
-            start += part[0]
+    for spec in checkpoint.config.tensors.values():
+        start = 0
+        for theirs, shape in FAMILIES["castref"].their_tensors(checkpoint.config, spec).items():
+            layouts[theirs] = Layout(checkpoint.format_of(spec.name).dtype, shape)
+            places[theirs] = spec, slice(start, start + shape[0])
+            start += shape[0]
 
     def produce(theirs: str) -> np.ndarray:
-        name, rows = places[theirs]
-        values = tensor.data if isinstance(tensor := read(name), Matrix) else tensor
-        return values.T if name.endswith(".down") else values[rows]
+        spec, rows = places[theirs]
+        values = tensor.data if isinstance(tensor := read(spec.name), Matrix) else tensor
+        return values.T if spec.kind.by_input else values[rows]
 
     return write_tensors(path, layouts, produce, {"format": "pt"})

@@ -4,11 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from castref.train.network import Network
-from castref.train.ops import Ops
-from castref.train.parameters import Parameters
+from castref.train.network.parameters import Parameters
+from castref.train.network.transformer import Network
+from castref.train.ops.plain import Ops
 from castref.train.recipes import Recipe
 from castref_engine.config import SPARSE_ACTIVATIONS, ModelConfig
+from castref_engine.tensors import Role
 
 _TINY = ModelConfig(vocab_size=67, d_model=26, d_ff=45, n_layers=2, n_heads=6, n_kv_heads=2, head_dim=10, max_context=8)
 _STEP = 1e-7
@@ -46,12 +47,11 @@ def check_gradient(recipe: Recipe, config: ModelConfig | None = None) -> None:
 
 
 def _random_network(config: ModelConfig, random: np.random.Generator) -> Network:
-    shapes = config.tensor_shapes()
-
     def values(name: str) -> np.ndarray:
-        if name.endswith("threshold"):
-            return random.random(shapes[name]) * 0.5 * (config.activation in SPARSE_ACTIVATIONS)
-        normal = random.standard_normal(shapes[name])
+        spec = config.tensors[name]
+        if spec.role is Role.THRESHOLD:
+            return random.random(spec.shape) * 0.5 * (config.activation in SPARSE_ACTIVATIONS)
+        normal = random.standard_normal(spec.shape)
         return normal / np.sqrt(normal.shape[1]) if normal.ndim == 2 else 1 + 0.2 * normal
 
     return Network(Parameters(Ops(np.float64), config, values))

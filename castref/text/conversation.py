@@ -1,16 +1,30 @@
 """A conversation with a model, whose KV cache is kept from turn to turn."""
 
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
 
-from castref.model import Model
 from castref.text.generation import Generation, shared_length
+from castref.text.tokenizer import Tokenizer
 from castref_engine.errors import CastrefError, check_integer
+from castref_engine.interface import Decoder
+
+
+class ChatModel(Protocol):
+    """What a conversation needs of a `castref.Model`."""
+
+    @property
+    def decoder(self) -> Decoder: ...
+
+    @property
+    def tokenizer(self) -> Tokenizer: ...
+
+    def encode(self, prompt: Sequence[Mapping[str, str]]) -> list[int]: ...
 
 
 class Conversation:
     """``system`` is a first message that is never dropped. The options are those of `Model.stream`."""
 
-    def __init__(self, model: Model, system: str | None = None, *, max_tokens: int = 512, **options: Any) -> None:
+    def __init__(self, model: ChatModel, system: str | None = None, *, max_tokens: int = 512, **options: Any) -> None:
         check_integer("max_tokens", max_tokens, 1)
         self._model, self._options = model, options | {"max_tokens": max_tokens}
         self._opening = [] if system is None else [{"role": "system", "content": system}]

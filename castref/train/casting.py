@@ -10,21 +10,22 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
-from castref import __version__
-from castref.analysis.nll import score_windows
 from castref.model import Model
-from castref.train import job, planning
-from castref.train.cast_options import Options
-from castref.train.data import CorpusText, MixedText, SampledText, Text, sampling_bytes
-from castref.train.gate_fit import fit_gates
-from castref.train.job import Job
-from castref.train.loop import train
-from castref.train.network import Network
-from castref.train.parameters import Parameters
+from castref.text.scoring import score_windows
+from castref.train.casts.gate_fit import fit_gates
+from castref.train.casts.options import Options
+from castref.train.casts.teachers import find_teacher, fingerprint
+from castref.train.network.parameters import Parameters
+from castref.train.network.transformer import Network
 from castref.train.recipes import at_once
-from castref.train.teachers import find_teacher, fingerprint
-from castref.train.thresholds import set_quantiles
-from castref.train.trainer import Trainer
+from castref.train.runs import job
+from castref.train.runs.data import CorpusText, MixedText, SampledText, Text, sampling_bytes
+from castref.train.runs.job import Job
+from castref.train.runs.loop import train
+from castref.train.steps import planning
+from castref.train.steps.thresholds import set_quantiles
+from castref.train.steps.trainer import Trainer
+from castref.version import __version__
 from castref_engine.checkpoint.castfile import stored_bytes
 from castref_engine.checkpoint.formats import GroupedFormat, weight_format
 from castref_engine.checkpoint.sources import Source, locate, open_checkpoint, output_path

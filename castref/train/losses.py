@@ -6,10 +6,9 @@ from typing import ClassVar
 
 import numpy as np
 
-from castref.train.activations import Array, activate, slope
-from castref.train.by_layer import map_layers
-from castref.train.ops import Ops
-from castref.train.routing import softmax
+from castref.train.ops.activations import Array, activate, slope, softmax
+from castref.train.ops.by_layer import map_layers
+from castref.train.ops.plain import Ops
 
 Term = tuple[Array, Array]  # the value, and its gradient for the array that it is a function of
 _LEAST_VARIANCE = 0.02  # of the mean one; added to that of each direction before whitening

@@ -9,24 +9,26 @@ from typing import Any
 
 import numpy as np
 
-from castref import __version__
 from castref.text.tokenizer import Tokenizer, train_tokenizer
-from castref.train import job, planning
-from castref.train.data import CorpusText, sample_passages
-from castref.train.job import Job, TrainingOptions
-from castref.train.loop import train
 from castref.train.losses import CrossEntropy, LoadBalance
-from castref.train.network import Network
-from castref.train.parameters import Parameters
+from castref.train.network.parameters import Parameters
+from castref.train.network.transformer import Network
 from castref.train.recipes import Recipe, held_steps
-from castref.train.shapes import parameter_count, parse_size, shape_for, with_experts, with_lopa
-from castref.train.trainer import Trainer
+from castref.train.runs import job
+from castref.train.runs.data import CorpusText, sample_passages
+from castref.train.runs.job import Job, TrainingOptions
+from castref.train.runs.loop import train
+from castref.train.runs.shapes import parameter_count, parse_size, shape_for, with_experts, with_lopa
+from castref.train.steps import planning
+from castref.train.steps.trainer import Trainer
+from castref.version import __version__
 from castref_engine.checkpoint.base import Checkpoint, from_arrays
 from castref_engine.checkpoint.castfile import stored_bytes
 from castref_engine.checkpoint.formats import F32, weight_format
 from castref_engine.checkpoint.sources import Source, output_path
 from castref_engine.config import Experts, ModelConfig
 from castref_engine.errors import CastrefError, check_integer
+from castref_engine.tensors import Role
 
 RECIPE = Recipe(
     "pretrain", (CrossEntropy(),), activation=None, optimiser="muon", weight_decay=0.1, train_embeddings=True
@@ -132,10 +134,10 @@ class _Pretraining(Job[Options]):
 
 
 def _first_values(config: ModelConfig, seed: int, name: str) -> np.ndarray:
-    part = name.rpartition(".")[2]
-    shape = config.layer_shapes().get(part) or config.tensor_shapes()[name]
-    if len(shape) == 1:
-        return np.full(shape, part != "threshold", np.float32)
+    spec = config.tensors[name]
+    if not spec.is_matrix:
+        return np.full(spec.shape, 1 if spec.role is Role.GAIN else 0, np.float32)
     # What is added to the residual stream starts small, so that a deep model starts near a shallow one.
-    inputs = 4 * config.n_layers * config.d_model if part in ("attention_out", "down") else shape[1]
-    return np.random.default_rng([seed, zlib.crc32(name.encode())]).standard_normal(shape, np.float32) / inputs**0.5
+    inputs = 4 * config.n_layers * config.d_model if spec.kind.writes_residual else spec.shape[1]
+    random = np.random.default_rng([seed, zlib.crc32(name.encode())])
+    return random.standard_normal(spec.shape, np.float32) / inputs**0.5

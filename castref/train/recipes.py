@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields, replace
 
-from castref.train.activations import Array
 from castref.train.losses import CrossEntropy, Divergence, Loss, ResidualMatch
-from castref.train.ops import Ops
+from castref.train.ops.activations import Array
+from castref.train.ops.plain import Ops
 from castref_engine.config import ACTIVATIONS, SPARSE_ACTIVATIONS
 from castref_engine.errors import CastrefError, check_choice, check_number
 

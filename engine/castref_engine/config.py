@@ -1,9 +1,12 @@
 """One frozen, validated description of a model, and the tensors that it implies."""
 
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from typing import Any
 
 from castref_engine.errors import CastrefError, check_choice, check_integer, check_number
+from castref_engine.tensors import AFTER_LAYERS, BEFORE_LAYERS, IN_EACH_LAYER, Kind, TensorSpec
 
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "rs+")
 SPARSE_ACTIVATIONS = ("relu", "rs+")  # exactly zero at and below a threshold
@@ -24,7 +27,7 @@ LIMITS = {
 
 
 def activation_codes(activation: str, up_activation: str | None) -> tuple[int, int]:
-    """As kernels take them: places in `ACTIVATIONS`, and -1 for the identity."""
+    """Both activations as kernels take them: places in `ACTIVATIONS`, and -1 for the identity."""
     return ACTIVATIONS.index(activation), -1 if up_activation is None else ACTIVATIONS.index(up_activation)
 
 
@@ -121,14 +124,36 @@ class ModelConfig:
         return "embedding" if self.tied_embeddings else "head"
 
     @property
+    def separate_head(self) -> bool:
+        return not self.tied_embeddings
+
+    @property
+    def standard_gate(self) -> bool:
+        return self.gate_rank is None
+
+    @property
+    def n_experts(self) -> int:
+        """The number of experts in a layer. An FFN that is no mixture counts as one."""
+        return self.experts.count if self.experts else 1
+
+    @property
     def expert_units(self) -> int:
-        """A layer without experts counts as one."""
-        return self.d_ff // (self.experts.count if self.experts else 1)
+        """The hidden units of one expert, or of the whole FFN if it is no mixture."""
+        return self.d_ff // self.n_experts
+
+    @property
+    def query_size(self) -> int:
+        """The entries of all query heads together, and so of attention's output."""
+        return self.n_heads * self.head_dim
+
+    @property
+    def qkv_size(self) -> int:
+        return (self.n_heads + 2 * self.n_kv_heads) * self.head_dim
 
     @property
     def qkv_rows(self) -> tuple[slice, slice, slice]:
-        """Those of ``qkv`` that give the queries, the keys and the values."""
-        q, kv = self.n_heads * self.head_dim, self.n_kv_heads * self.head_dim
+        """The rows of ``qkv`` that give the queries, the keys and the values."""
+        q, kv = self.query_size, self.n_kv_heads * self.head_dim
         return slice(0, q), slice(q, q + kv), slice(q + kv, q + 2 * kv)
 
     @property
@@ -139,35 +164,30 @@ class ModelConfig:
         """The positions that a token attends to in that layer, its own among them."""
         return min((self.windows and self.windows[layer]) or LIMITS["max_context"], LIMITS["max_context"])
 
+    @cached_property
+    def tensors(self) -> Mapping[str, TensorSpec]:
+        """Every tensor of the model by name, in the order of the table."""
+        specs = self._specs(BEFORE_LAYERS, None)
+        for layer in range(self.n_layers):
+            specs += self.layer_tensors(layer)
+        return {spec.name: spec for spec in specs + self._specs(AFTER_LAYERS, None)}
+
+    def layer_tensors(self, layer: int) -> list[TensorSpec]:
+        return self._specs(IN_EACH_LAYER, layer)
+
+    def _specs(self, table: Mapping[str, Kind], layer: int | None) -> list[TensorSpec]:
+        return [
+            TensorSpec(part, layer, tuple(getattr(self, size) for size in kind.sizes), kind)
+            for part, kind in table.items()
+            if kind.when is None or getattr(self, kind.when)
+        ]
+
     def layer_shapes(self) -> dict[str, tuple[int, ...]]:
-        """One layer's tensors. A unit's weights are one row of ``gate``, of ``up`` and of ``down``."""
-        d_model, d_ff, rank = self.d_model, self.d_ff, self.gate_rank
-        shapes: dict[str, tuple[int, ...]] = {
-            "attention_norm": (d_model,),
-            "qkv": ((self.n_heads + 2 * self.n_kv_heads) * self.head_dim, d_model),
-            "attention_out": (d_model, self.n_heads * self.head_dim),
-            "ffn_norm": (d_model,),
-        }
-        if self.qkv_bias:
-            shapes["qkv_bias"] = shapes["qkv"][:1]
-        if self.attention_out_bias:
-            shapes["attention_out_bias"] = (d_model,)
-        if self.qk_norm:
-            shapes |= {"query_norm": (self.head_dim,), "key_norm": (self.head_dim,)}
-        if self.experts:
-            shapes["router"] = (self.experts.count, d_model)
-        if rank is None:
-            shapes["gate"] = (d_ff, d_model)
-        else:
-            shapes |= {"gate_v": (rank, d_model), "gate_gain": (rank,), "gate_u": (d_ff, rank)}
-        return shapes | {"threshold": (d_ff,), "up": (d_ff, d_model), "down": (d_ff, d_model)}
+        """The shapes of one layer's tensors, by their names in the table."""
+        return {spec.part: spec.shape for spec in self.layer_tensors(0)}
 
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
-        """Every tensor of the model, in the order of use."""
-        shapes: dict[str, tuple[int, ...]] = {"embedding": (self.vocab_size, self.d_model)}
-        for layer in range(self.n_layers):
-            shapes |= {f"layers.{layer}.{name}": shape for name, shape in self.layer_shapes().items()}
-        return shapes | {"final_norm": (self.d_model,), self.head_name: (self.vocab_size, self.d_model)}
+        return {name: spec.shape for name, spec in self.tensors.items()}
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

@@ -14,7 +14,7 @@ from castref_engine.world import World
 
 @dataclass(frozen=True, eq=False)
 class FeedForwardWeights:
-    """Checked against each other, since kernels check nothing."""
+    """An FFN's tensors, whose shapes are checked against each other here since kernels check nothing."""
 
     gate: Matrix  # (H, D), or LoPA's U (H, r)
     up: Matrix  # (H, D)
@@ -51,7 +51,7 @@ class FeedForwardWeights:
 
     @classmethod
     def read(cls, config: ModelConfig, part: Callable[[str], Any]) -> "FeedForwardWeights":
-        """From a layer's tensors, by their names in `ModelConfig.layer_shapes`."""
+        """Gather the FFN's weights from a layer's tensors, which ``part`` gives by their names in the table."""
         rest = (part("up"), part("down"), part("threshold"), config.activation, config.up_activation)
         if config.gate_rank is None:
             return cls(part("gate"), *rest, router=part("router") if config.experts else None, experts=config.experts)
@@ -63,7 +63,7 @@ class FeedForwardWeights:
 
     @property
     def expert_units(self) -> int:
-        """A layer without experts counts as one."""
+        """The hidden units of one expert, or of the whole layer if it is no mixture."""
         return (self.whole_units or len(self.threshold)) // (self.experts.count if self.experts else 1)
 
     @property

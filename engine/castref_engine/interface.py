@@ -131,12 +131,7 @@ class Decoder(ABC, Generic[S]):
         return self._locks.setdefault(os.getpid(), threading.Lock())
 
     def _checked(self, sequences: list[S], tokens: ArrayLike, *, each: bool) -> np.ndarray:
-        ids = np.asarray(tokens)
-        if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
-            raise CastrefError(f"token ids must be a flat list of integers; got {ids.dtype} {ids.shape}")
-        if ids.size and not 0 <= ids.min() <= ids.max() < self.config.vocab_size:
-            wrong = ids.min() if ids.min() < 0 else ids.max()
-            raise CastrefError(f"token id {wrong} is outside the vocabulary of {self.config.vocab_size:,}")
+        ids = checked_token_ids(tokens, self.config.vocab_size)
         if each and not 0 < len(ids) == len(sequences) == len(set(sequences)):
             raise CastrefError("a batch needs one or more distinct sequences, and one token for each")
         for sequence in sequences:
@@ -144,4 +139,15 @@ class Decoder(ABC, Generic[S]):
                 raise CastrefError("sequences must come from this model, and all be dense or all sparse")
             if (total := sequence.length + (1 if each else len(ids))) > self.context:
                 raise CastrefError(f"{total:,} tokens do not fit the context of {self.context:,}")
-        return ids.astype(np.int64)
+        return ids
+
+
+def checked_token_ids(tokens: ArrayLike, vocab_size: int) -> np.ndarray:
+    """The tokens as a flat int64 array, or an error if any is not in the vocabulary."""
+    ids = np.asarray(tokens)
+    if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+        raise CastrefError(f"token ids must be a flat list of integers; got {ids.dtype} {ids.shape}")
+    if ids.size and not 0 <= ids.min() <= ids.max() < vocab_size:
+        wrong = ids.min() if ids.min() < 0 else ids.max()
+        raise CastrefError(f"token id {wrong} is outside the vocabulary of {vocab_size:,}")
+    return ids.astype(np.int64)

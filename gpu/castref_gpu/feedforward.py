@@ -109,7 +109,7 @@ class FeedForwardLauncher:
 
 
 class CudaFeedForward:
-    """The twin of `castref_engine.steps.CpuFeedForward`. It takes tokens one at a time."""
+    """The twin of `castref_engine.cpu.steps.CpuFeedForward`. It takes tokens one at a time."""
 
     def __init__(self, layers: list[FeedForwardWeights], runtime: Runtime | None = None) -> None:
         self._runtime = runtime = runtime or cuda_runtime()

@@ -4,7 +4,7 @@ import pytest
 
 import castref
 from castref.cli import main
-from castref.train.trainer import Trainer
+from castref.train.steps.trainer import Trainer
 
 
 @pytest.fixture
@@ -32,8 +32,8 @@ def cast(folder, corpus, tmp_path):
 
 @pytest.fixture
 def short_steps(monkeypatch):
-    monkeypatch.setattr("castref.train.planning._STEP_TOKENS", 256)
-    monkeypatch.setattr("castref.train.job.HELD_OUT_TOKENS", 2048)
+    monkeypatch.setattr("castref.train.steps.planning._STEP_TOKENS", 256)
+    monkeypatch.setattr("castref.train.runs.job.HELD_OUT_TOKENS", 2048)
 
 
 @pytest.fixture

@@ -7,11 +7,12 @@ import pytest
 
 import castref
 import tiny
-from castref import CastrefError, CastrefWarning
-from castref.train import loop, planning
-from castref.train.data import CorpusText, MixedText, SampledText
+from castref import CastrefError, CastrefWarning, reference
 from castref.train.losses import CrossEntropy, Loss
-from castref.train.ops import Ops
+from castref.train.ops.plain import Ops
+from castref.train.runs import loop
+from castref.train.runs.data import CorpusText, MixedText, SampledText
+from castref.train.steps import planning
 from castref_engine.checkpoint.base import TextAssets
 from castref_engine.checkpoint.castfile import write_cast_file
 from castref_engine.checkpoint.sources import open_checkpoint
@@ -36,7 +37,7 @@ def test_distilling_reaches_the_sparsity_nearer_the_original_than_thresholds_alo
     assert divergence(trained["out"], folder, ids) < 0.75 * baseline
 
     # The file's decoder and the trainer's forward pass are the same model.
-    expected = tiny.reference_logits(open_checkpoint(trained["out"]), ids)
+    expected = reference.logits(open_checkpoint(trained["out"]), ids)
     assert castref.load(trained["out"], "cpu").logits(ids) == pytest.approx(expected, abs=1e-4)
 
 

@@ -9,11 +9,11 @@ import castref
 import mixture_cases
 import tiny
 from castref import CastrefError, moe
-from castref.train import layers
 from castref.train.losses import LoadBalance
-from castref.train.ops import Ops
+from castref.train.network import layers
+from castref.train.ops.plain import Ops
 from castref_engine.checkpoint.sources import open_checkpoint
-from castref_engine.steps import CpuFeedForward
+from castref_engine.cpu.steps import CpuFeedForward
 
 pytestmark = [
     pytest.mark.usefixtures("short_steps"),

@@ -8,13 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tiny
-from castref.train.cpu_ops import CpuOps
-from castref.train.cuda_ops import CudaOps
 from castref.train.losses import CrossEntropy, Divergence, GateL1, ResidualMatch
-from castref.train.ops import BINS, AdamStep, Ops
-from castref.train.optimisers import OPTIMISERS
+from castref.train.ops.cpu import CpuOps
+from castref.train.ops.cuda import CudaOps
+from castref.train.ops.plain import BINS, AdamStep, Ops
 from castref.train.recipes import Recipe
-from castref.train.trainer import Plan, Trainer
+from castref.train.steps.optimisers import OPTIMISERS
+from castref.train.steps.trainer import Plan, Trainer
 from castref_engine.checkpoint.formats import INT4, INT8, Matrix
 from castref_engine.config import Experts
 

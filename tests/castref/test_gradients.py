@@ -6,12 +6,12 @@ import pytest
 import tiny
 from castref import ffn
 from castref.testing import check_gradient
-from castref.train import layers
 from castref.train.losses import CrossEntropy, Divergence, GateL1, LoadBalance, ResidualMatch, RouterL1
-from castref.train.ops import AdamStep, Ops
-from castref.train.optimisers import Muon, orthogonalise
+from castref.train.network import layers
+from castref.train.ops.plain import AdamStep, Ops
 from castref.train.recipes import Recipe
-from castref.train.trainer import Plan, Trainer
+from castref.train.steps.optimisers import Muon, orthogonalise
+from castref.train.steps.trainer import Plan, Trainer
 from castref_engine.config import Experts
 
 WINDOWS = np.random.default_rng(0).integers(67, size=(5, 8))

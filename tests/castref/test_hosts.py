@@ -17,8 +17,8 @@ import castref
 import tiny
 from castref import CastrefError
 from castref.text.tokenizer import Tokenizer
-from castref.train import data
-from castref.train.by_layer import map_layers
+from castref.train.ops.by_layer import map_layers
+from castref.train.runs import data
 from castref_engine.checkpoint import tensorfile
 from castref_engine.checkpoint.sources import open_checkpoint
 

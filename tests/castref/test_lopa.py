@@ -9,13 +9,13 @@ import pytest
 
 import castref
 import tiny
-from castref import CastrefError, ffn
+from castref import CastrefError, ffn, reference
 from castref.model import DEMO
 from castref.testing import check_gradient
-from castref.train.cast_options import Options
-from castref.train.gate_fit import fit_gate
+from castref.train.casts.gate_fit import fit_gate
+from castref.train.casts.options import Options
 from castref.train.losses import GateL1
-from castref.train.shapes import parameter_count, shape_for, with_lopa
+from castref.train.runs.shapes import parameter_count, shape_for, with_lopa
 from castref_engine.checkpoint.sources import open_checkpoint
 from castref_gpu.decoder import CudaDecoder
 
@@ -37,7 +37,7 @@ def pretrain(corpus, tmp_path):
 def assert_decodes_as_trained(path):
     model = castref.load(path, "cpu")
     ids = model.tokenizer.encode_prompt(tiny.prose(5, seed=3))
-    assert model.logits(ids) == pytest.approx(tiny.reference_logits(open_checkpoint(path), ids), abs=1e-3)
+    assert model.logits(ids) == pytest.approx(reference.logits(open_checkpoint(path), ids), abs=1e-3)
 
 
 def test_a_lopa_model_learns_from_scratch_and_is_cast_from_before_its_decay(pretrain, cast, tmp_path):
@@ -105,7 +105,7 @@ def test_architecture_casting_starts_nearer_the_original_at_a_higher_rank(cast, 
     for rank in (2, 24):
         made = open_checkpoint(cast(gate="lopa", rank=rank, recipe="dense", tokens=0)["out"])
         assert (made.config.gate_rank, made.config.d_ff) == (rank, 50)
-        errors.append(np.std(tiny.reference_logits(made, ids) - tiny.reference_logits(open_checkpoint(folder), ids)))
+        errors.append(np.std(reference.logits(made, ids) - reference.logits(open_checkpoint(folder), ids)))
     assert errors[1] < 0.2 * errors[0]
 
 
@@ -160,7 +160,7 @@ def test_the_demonstration_gives_the_trainer_s_nll_on_both_devices(runtime):
     for decoder in (model.decoder, CudaDecoder(checkpoint, runtime=runtime)):
         sequence = decoder.new_sequence()
         logits = np.concatenate([decoder.decode([sequence], [token]) for token in ids[:-1]])
-        assert nll(logits) == pytest.approx(nll(tiny.reference_logits(checkpoint, ids[:-1])), abs=0.1)
+        assert nll(logits) == pytest.approx(nll(reference.logits(checkpoint, ids[:-1])), abs=0.1)
 
 
 @pytest.mark.parametrize("baseline", [{"top_p": 0.6, "top_p_site": "input"}, {"teal": 0.6}], ids=["top-p", "teal"])

@@ -5,9 +5,9 @@ from hypothesis import strategies as st
 
 from castref.testing import sizes
 from castref_engine.checkpoint.formats import BF16, F32
-from castref_engine.kernels.gemm import Gemm
-from castref_engine.kernels.target import HOST
-from castref_engine.kernels.team import Team
+from castref_engine.cpu.runtime.team import Team
+from castref_engine.cpu.simd.target import HOST
+from castref_engine.cpu.training.gemm import Gemm
 
 EPS = np.finfo(np.float32).eps
 

@@ -13,10 +13,10 @@ import mixture_cases
 import tiny
 from castref import ffn
 from castref_engine.checkpoint.formats import FORMATS, Matrix
-from castref_engine.decoder import CpuDecoder
+from castref_engine.cpu.decoder import CpuDecoder
+from castref_engine.cpu.simd.target import HOST
+from castref_engine.cpu.steps import CpuFeedForward
 from castref_engine.feedforward import FeedForwardWeights
-from castref_engine.kernels.target import HOST
-from castref_engine.steps import CpuFeedForward
 
 every_format = pytest.mark.parametrize("dtype", FORMATS)
 

@@ -7,12 +7,13 @@ import pytest
 from llvmlite import ir
 
 from castref_engine.config import ACTIVATIONS
-from castref_engine.kernels import bandwidth, elementwise, gemm, tiles, train_layers, train_updates  # noqa: F401
-from castref_engine.kernels.bulk import BULK_KERNELS
-from castref_engine.kernels.codecs import CODECS, FLOAT_CODECS
-from castref_engine.kernels.primitive import PRIMITIVES
-from castref_engine.kernels.simd import F32, I64
-from castref_engine.kernels.target import target_for
+from castref_engine.cpu.kernels import bandwidth, elementwise, tiles  # noqa: F401
+from castref_engine.cpu.kernels.codecs import CODECS, FLOAT_CODECS
+from castref_engine.cpu.simd.primitive import PRIMITIVES
+from castref_engine.cpu.simd.target import target_for
+from castref_engine.cpu.simd.vectors import F32, I64
+from castref_engine.cpu.training import gemm, layers, updates  # noqa: F401
+from castref_engine.cpu.training.bulk import BULK_KERNELS
 
 CONSTANTS = {"format": CODECS, "name": ACTIVATIONS, "tokens": [1], "height": [6], "size": [64]}
 BULK_CONSTANTS = {"pack_left": ["rows", "columns"], "multiply": ["rows columns", "columns rows"]}

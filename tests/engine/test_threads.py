@@ -11,10 +11,12 @@ import pytest
 
 import decoder_cases
 import tiny
-from castref_engine import host, steps
-from castref_engine.decoder import CpuDecoder
-from castref_engine.kernels.pointers import call
-from castref_engine.kernels.team import Program, Step, Team, _Clock
+from castref import reference
+from castref_engine import host
+from castref_engine.cpu import steps
+from castref_engine.cpu.decoder import CpuDecoder
+from castref_engine.cpu.runtime.pointers import call
+from castref_engine.cpu.runtime.team import Program, Step, Team, _Clock
 
 CHECKPOINT, IDS = tiny.checkpoint(tiny.config(d_ff=2500, n_layers=1)), decoder_cases.tokens(9)
 
@@ -22,7 +24,7 @@ CHECKPOINT, IDS = tiny.checkpoint(tiny.config(d_ff=2500, n_layers=1)), decoder_c
 def test_128_threads_give_the_reference_and_end_with_their_model():
     gc.collect()
     before, decoder = threading.active_count(), CpuDecoder(CHECKPOINT, 128)
-    decoder_cases.assert_close(decoder_cases.scored(decoder, IDS), tiny.reference_logits(CHECKPOINT, IDS), "f32")
+    decoder_cases.assert_close(decoder_cases.scored(decoder, IDS), reference.logits(CHECKPOINT, IDS), "f32")
     assert threading.active_count() == before + 127
     del decoder
     gc.collect()

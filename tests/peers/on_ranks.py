@@ -11,7 +11,7 @@ from castref.model import Model
 from castref.mpi import world_of
 from castref.train.losses import LoadBalance
 from castref.train.recipes import Recipe
-from castref.train.trainer import Plan, Trainer
+from castref.train.steps.trainer import Plan, Trainer
 from castref_engine.config import Experts
 from castref_engine.world import ALONE
 

@@ -16,13 +16,15 @@ from castref_engine.checkpoint.sources import open_checkpoint
 
 MPIEXEC = shutil.which("mpiexec", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
 SHORT = """
-from castref.train import job, loop, planning
+from castref.train.runs import job
+from castref.train.runs import loop
+from castref.train.steps import planning
 planning._STEP_TOKENS, loop.SAVE_SECONDS, job.HELD_OUT_TOKENS = 256, 0, 512
 """
 FAULT = """
 import os, signal
 from mpi4py import MPI
-from castref.train.trainer import Trainer
+from castref.train.steps.trainer import Trainer
 step = Trainer.step
 def failing(self, windows):
     if self.done == 3 and MPI.COMM_WORLD.rank == 1:

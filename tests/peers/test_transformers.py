@@ -10,11 +10,11 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import castref
 import tiny
-from castref import testing
+from castref import reference, testing
 from castref.model import DEMO
 from castref.train.losses import CrossEntropy
 from castref.train.recipes import Recipe
-from castref.train.trainer import Plan, Trainer
+from castref.train.steps.trainer import Plan, Trainer
 from castref_engine.checkpoint.families import FAMILIES
 from castref_engine.checkpoint.sources import open_checkpoint
 
@@ -77,7 +77,7 @@ def peer_loss(peer, windows):
     return torch.nn.functional.cross_entropy(peer(tokens[:, :-1]).logits.flatten(0, 1), tokens[:, 1:].flatten())
 
 
-def assert_close(ours, peer, read, tolerance):
+def assert_close(config, ours, peer, read, tolerance):
     """Each of our tensors against what ``read`` gives for the peer's parameters."""
     for name, values in ours.items():
         mlp, part = peer.model.layers[int(name.split(".")[1]) if "." in name else 0].mlp, name.split(".")[-1]
@@ -87,7 +87,8 @@ def assert_close(ours, peer, read, tolerance):
             gate, up = read(mlp.experts.gate_up_proj).chunk(2, dim=1)
             theirs = {"gate": gate, "up": up, "down": read(mlp.experts.down_proj).mT}[part].flatten(0, 1)
         else:
-            theirs = torch.cat([read(peer.get_parameter(each)) for each in FAMILIES["llama"].their_names(name)])
+            names = FAMILIES["llama"].their_tensors(config, config.tensors[name])
+            theirs = torch.cat([read(peer.get_parameter(each)) for each in names])
             theirs = theirs.T if part == "down" else theirs
         theirs = theirs.detach().numpy()
         assert np.linalg.norm(values - theirs) <= tolerance * np.linalg.norm(theirs), name
@@ -102,14 +103,14 @@ def test_logits_and_gradients(tmp_path, name):
     assert np.concatenate([model.decoder.decode([sequence], [token]) for token in ids]) == pytest.approx(
         expected, abs=1e-4
     )
-    assert tiny.reference_logits(open_checkpoint(tmp_path), ids) == pytest.approx(expected, abs=1e-4)
+    assert reference.logits(tmp_path, ids) == pytest.approx(expected, abs=1e-4)
 
     network = tiny.network(open_checkpoint(tmp_path))
     gradient = network.parameters.views(np.zeros_like(network.parameters.values))
     value, _ = network.add_gradient(WINDOWS[0], [CrossEntropy()], gradient)
     (loss := peer_loss(peer, WINDOWS[0]) * WINDOWS[0, :, 1:].size).backward()
     assert value == pytest.approx(loss.item(), rel=1e-5)
-    assert_close(gradient, peer, lambda parameter: parameter.grad, 1e-4)
+    assert_close(network.config, gradient, peer, lambda parameter: parameter.grad, 1e-4)
 
 
 @pytest.mark.filterwarnings("ignore:the sparsity")
@@ -177,7 +178,7 @@ def test_ten_optimiser_steps(tmp_path):
         schedule.step()
         report = trainer.step(windows)
         assert (report.loss, report.gradient_norm) == pytest.approx((loss.item(), norm.item()), rel=1e-4)
-    assert_close(network.parameters.master, peer, lambda parameter: parameter, 1e-4)
+    assert_close(network.config, network.parameters.master, peer, lambda parameter: parameter, 1e-4)
 
 
 def test_smollm2_in_f32_gives_the_logits_and_greedy_text_of_transformers(tmp_path):

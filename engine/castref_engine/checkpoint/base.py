@@ -9,6 +9,7 @@ import numpy as np
 from castref_engine.checkpoint.formats import F32, INT4, INT8, Matrix, WeightFormat
 from castref_engine.config import SPARSE_ACTIVATIONS, ModelConfig
 from castref_engine.errors import CastrefError, check_integer
+from castref_engine.tensors import Role
 
 Tensor = Matrix | np.ndarray  # vectors are always float32 arrays
 
@@ -37,7 +38,7 @@ class Checkpoint:
 
     config: ModelConfig
     format: WeightFormat
-    source: Callable[[str], Tensor]  # by the names of `ModelConfig.tensor_shapes`, in any format
+    source: Callable[[str], Tensor]  # by the names of `ModelConfig.tensors`, in any format
     text: TextAssets = field(default_factory=TextAssets)
     casting: Mapping[str, Any] | None = None  # how the model was cast, if it was
 
@@ -46,7 +47,7 @@ class Checkpoint:
             raise CastrefError(f"the record of a model's casting must be a JSON object; got {self.casting!r:.80}")
 
     def format_of(self, name: str) -> WeightFormat:
-        if name.endswith(".router"):  # it is small, and an error in it takes another expert altogether
+        if not self.config.tensors[name].quantised:
             return F32
         # The head's errors reach the logits with nothing to average them out, so it keeps 8 bits.
         return INT8 if self.format is INT4 and name == self.config.head_name else self.format
@@ -56,7 +57,7 @@ class Checkpoint:
         tensor = self.source(name)
         if isinstance(tensor, Matrix):
             return tensor.to(self.format_of(name))
-        if name.endswith(".threshold"):
+        if self.config.tensors[name].role is Role.THRESHOLD:
             if not np.all(tensor >= 0):
                 raise CastrefError(f"{name} must be 0 or more; it holds {tensor.min()}")
             if self.config.activation not in SPARSE_ACTIVATIONS and tensor.any():

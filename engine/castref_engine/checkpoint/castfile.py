@@ -21,12 +21,9 @@ _TOKENIZER = "tokenizer"  # a tensor of bytes: megabytes of JSON would slow ever
 def layouts_of(checkpoint: Checkpoint) -> dict[str, Layout]:
     """How each of the model's tensors is stored."""
     layouts = {}
-    for name, shape in checkpoint.config.tensor_shapes().items():
-        if len(shape) == 2:
-            format = checkpoint.format_of(name)
-            layouts[name] = Layout(format.dtype, (shape[0], format.width(shape[1])))
-        else:
-            layouts[name] = Layout(np.dtype(np.float32), shape)
+    for name, spec in checkpoint.config.tensors.items():
+        format = checkpoint.format_of(name)
+        layouts[name] = Layout(format.dtype, (*spec.shape[:-1], format.width(spec.shape[-1])))
     return layouts
 
 

@@ -4,8 +4,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from castref_engine.config import Experts
+from castref_engine.config import Experts, ModelConfig
 from castref_engine.errors import CastrefError, check_choice, check_integer
+from castref_engine.tensors import TensorSpec
 
 Values = Mapping[str, Any]  # a config.json, with the family's defaults and without nulls
 
@@ -46,12 +47,18 @@ class Family:
         kept = {key: value for key, value in stated.items() if value is not None or key in _MEANINGFUL_NULLS}
         return {key: value for key, value in {**_DEFAULTS, **self.defaults, **kept}.items() if value is not None}
 
-    def their_names(self, name: str, experts: Experts | None = None) -> tuple[str, ...]:
-        *layer, part = name.split(".")
-        names = self.tensors.get(part) or _TENSORS[part]
-        if experts and names and "{}" in names[0]:
-            names = tuple(map(names[0].format, range(experts.count)))
-        return tuple(f"model.layers.{layer[1]}.{theirs}" for theirs in names) if layer else names
+    def their_tensors(self, config: ModelConfig, spec: TensorSpec) -> dict[str, tuple[int, ...]]:
+        """The names and shapes of the tensors that make up ours, in order. Theirs have a row for each output."""
+        names = self.tensors.get(spec.part) or _TENSORS[spec.part]
+        if names and "{}" in names[0]:
+            names = tuple(map(names[0].format, range(config.n_experts)))
+        if spec.kind.sizes[0] == "qkv_size":
+            heights = [rows.stop - rows.start for rows in config.qkv_rows]
+        else:
+            heights = [spec.shape[0] // len(names) for _ in names]
+        prefix = "" if spec.layer is None else f"model.layers.{spec.layer}."
+        shapes = {prefix + name: (height, *spec.shape[1:]) for name, height in zip(names, heights, strict=True)}
+        return {name: shape[::-1] if spec.kind.by_input else shape for name, shape in shapes.items()}
 
 
 _MEANINGFUL_NULLS = ("sliding_window", "num_key_value_heads")

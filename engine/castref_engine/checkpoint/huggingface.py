@@ -44,31 +44,26 @@ def open_folder(folder: Path) -> Checkpoint:
     files = _open_weights(folder)
     if config.tied_embeddings and _HEAD in files:
         config = _settle_tie(files, config)
-    shapes = config.tensor_shapes()
-    if config.n_layers * (config.d_ff // config.expert_units) > 1024 + len(files):  # before they are all listed
+    if config.n_layers * config.n_experts > 1024 + len(files):  # before they are all listed
         raise CastrefError(f"{folder} has {len(files)} tensors, far too few for its config.json")
-    expected = {
-        theirs: shape
-        for name in shapes
-        for theirs, shape in zip(
-            family.their_names(name, config.experts), their_shapes(config, name, shapes[name]), strict=False
-        )
-    }
+    theirs = {name: family.their_tensors(config, spec) for name, spec in config.tensors.items()}
+    expected = {name: shape for parts in theirs.values() for name, shape in parts.items()}
     _check_tensors(folder, files, expected)
     # f16 has values that bf16 lacks, so it widens to f32.
     types = {files[name].layout.dtype for name, shape in expected.items() if len(shape) == 2}
     format = BF16 if types == {BF16.dtype} else F32
 
     def source(name: str) -> Tensor:
-        parts = [files[theirs].read() for theirs in family.their_names(name, config.experts)]
+        spec = config.tensors[name]
+        parts = [files[part].read() for part in theirs[name]]
         if not parts:
-            return np.full(shapes[name], threshold, np.float32)
-        if len(shapes[name]) == 1:
+            return np.full(spec.shape, threshold, np.float32)
+        if not spec.is_matrix:
             return np.concatenate([as_float32(part) for part in parts])
         parts = [part if part.dtype == format.dtype else as_float32(part) for part in parts]
-        parts = [part.T if name.endswith(".down") else part for part in parts]
+        parts = [part.T if spec.kind.by_input else part for part in parts]
         values = parts[0] if len(parts) == 1 else np.concatenate(parts)
-        return Matrix(format, np.ascontiguousarray(values), shapes[name][1])
+        return Matrix(format, np.ascontiguousarray(values), spec.shape[1])
 
     casting = stated.get("casting") if stated["model_type"] == "castref" else None
     return Checkpoint(config, format, source, _read_text_assets(folder, stated), casting)
@@ -90,17 +85,8 @@ def _same_values(a: np.ndarray, b: np.ndarray) -> bool:
     return np.array_equal(a, b) if a.dtype == b.dtype else np.array_equal(as_float32(a), as_float32(b))
 
 
-def their_shapes(config: ModelConfig, name: str, shape: tuple[int, ...]) -> list[tuple[int, ...]]:
-    if name.endswith((".qkv", ".qkv_bias")):
-        return [(rows.stop - rows.start, *shape[1:]) for rows in config.qkv_rows]
-    if name.endswith((".gate", ".up", ".down")):
-        shape = (config.expert_units, config.d_model)
-        return [shape[::-1] if name.endswith(".down") else shape] * (config.d_ff // config.expert_units)
-    return [shape]
-
-
 def weight_files(folder: Path) -> set[Path]:
-    """Those that the model may be read from."""
+    """The files in a folder that the model's weights may be read from."""
     shards = _read_json(folder / _INDEX).get("weight_map") or {}
     return {folder / str(name) for name in (_SINGLE_FILE, *shards.values())}
 

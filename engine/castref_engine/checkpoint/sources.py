@@ -62,7 +62,7 @@ def output_path(out: Source, model: Path | None, size: int) -> Path:
 
 
 def _files_of(model: Path) -> list[Path]:
-    """Those that the model is read from. A cast file that lies in its folder is not one of them."""
+    """The files that the model is read from. A cast file that lies in its folder is not one of them."""
     if not model.is_dir():
         return [model]
     return [*model.glob("*.json"), *model.glob("*.jinja"), *weight_files(model)]

@@ -1,0 +1,121 @@
+"""The whole model's forward pass, in plain NumPy and float64. Start here to see what castref computes.
+
+The decoders and the trainer are tested against it, so it shares no arithmetic with them: the engine only opens the
+file and hands over the config and the weights. T is the number of tokens, D the model's width and H the FFN's.
+"""
+
+from collections.abc import Mapping
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from castref import ffn, moe
+from castref_engine.checkpoint.base import Checkpoint
+from castref_engine.checkpoint.sources import Source, open_checkpoint
+from castref_engine.config import ModelConfig
+from castref_engine.errors import CastrefError
+from castref_engine.interface import checked_token_ids
+
+__all__ = ["logits"]
+
+Weights = Mapping[str, np.ndarray]  # by their names in castref_engine.tensors
+
+
+def logits(model: Source | Checkpoint, token_ids: ArrayLike) -> np.ndarray:
+    """(T, vocab) float64: after each token, the scores of the next.
+
+    ``model`` is a cast file, a Hugging Face folder, a hub id, or the ``checkpoint`` of a loaded model.
+    """
+    checkpoint = model if isinstance(model, Checkpoint) else open_checkpoint(model)
+    config = checkpoint.config
+    ids = checked_token_ids(token_ids, config.vocab_size)
+    if len(ids) > config.max_context:
+        raise CastrefError(f"{len(ids):,} tokens do not fit the context of {config.max_context:,}")
+
+    def weights(layer: int | None) -> Weights:
+        specs = [spec for spec in config.tensors.values() if spec.layer == layer]
+        return {spec.part: checkpoint.read_float(spec.name).astype(np.float64) for spec in specs}
+
+    ends = weights(None)
+    x = ends["embedding"][ids]  # (T, D)
+    for layer in range(config.n_layers):
+        w = weights(layer)
+        x = x + _attention(config, w, _rms_norm(config, x, w["attention_norm"]), config.window(layer))
+        x = x + _feed_forward(config, w, _rms_norm(config, x, w["ffn_norm"]))
+    return _rms_norm(config, x, ends["final_norm"]) @ ends[config.head_name].T
+
+
+def _rms_norm(config: ModelConfig, x: np.ndarray, gain: np.ndarray) -> np.ndarray:
+    return x / np.sqrt(np.mean(x**2, axis=-1, keepdims=True) + config.norm_eps) * gain
+
+
+def _attention(config: ModelConfig, w: Weights, x: np.ndarray, window: int) -> np.ndarray:
+    """Grouped-query attention, in which a token sees the last ``window`` positions up to its own."""
+    qkv = x @ w["qkv"].T + w.get("qkv_bias", 0)
+    heads = qkv.reshape(len(x), config.n_heads + 2 * config.n_kv_heads, config.head_dim).swapaxes(0, 1)
+    q, k, v = np.split(heads, [config.n_heads, config.n_heads + config.n_kv_heads])  # each (heads, T, head_dim)
+    if config.qk_norm:
+        q, k = _rms_norm(config, q, w["query_norm"]), _rms_norm(config, k, w["key_norm"])
+    q, k = _rotate(config, q), _rotate(config, k)
+
+    positions = np.arange(len(x))
+    back = positions[:, None] - positions  # (T, T): how far each key lies before each query
+    seen = (back >= 0) & (back < window)
+    mixed = []
+    for head in range(config.n_heads):
+        shared = head // (config.n_heads // config.n_kv_heads)
+        scores = np.where(seen, q[head] @ k[shared].T / np.sqrt(config.head_dim), -np.inf)
+        shares = np.exp(scores - scores.max(axis=1, keepdims=True, initial=-np.inf))
+        mixed.append(shares / shares.sum(axis=1, keepdims=True) @ v[shared])
+    return np.concatenate(mixed, axis=1) @ w["attention_out"].T + w.get("attention_out_bias", 0)
+
+
+def _rotate(config: ModelConfig, heads: np.ndarray) -> np.ndarray:
+    """RoPE: entries i and i + head_dim / 2 of a head turn together, by an angle that grows with the position."""
+    angles = np.arange(heads.shape[1])[:, None] * _radians_per_position(config)  # (T, head_dim / 2)
+    cos, sin = np.cos(angles), np.sin(angles)
+    a, b = np.split(heads, 2, axis=-1)
+    gain = config.rope_scaling.attention_factor if config.rope_scaling else 1
+    return gain * np.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
+
+
+def _radians_per_position(config: ModelConfig) -> np.ndarray:
+    """For each pair of a head. RoPE scaling slows the pairs that turned few times in the original context."""
+    pairs = np.arange(config.head_dim // 2)
+    rates = config.rope_theta ** (-2 * pairs / config.head_dim)
+    scaling = config.rope_scaling
+    if scaling is None:
+        return rates
+    few, many = scaling.low_freq_factor, scaling.high_freq_factor
+    if scaling.kind == "linear":
+        slowed = np.ones(len(pairs))
+    elif scaling.kind == "llama3":
+        slowed = np.interp(scaling.original_context * rates / (2 * np.pi), [few, many], [1, 0])
+    else:  # YaRN ramps between the pairs that turn so many times
+        logs = np.log(scaling.original_context / (2 * np.pi * np.array([many, few])))
+        first, last = logs * config.head_dim / (2 * np.log(config.rope_theta))
+        if scaling.truncate:
+            first, last = np.floor(first), np.ceil(last)
+        first, last = max(first, 0), min(last, config.head_dim - 1)
+        slowed = np.clip((pairs - first) / (last - first or 1e-3), 0, 1)
+    return rates * (1 - slowed + slowed / scaling.factor)
+
+
+def _feed_forward(config: ModelConfig, w: Weights, x: np.ndarray) -> np.ndarray:
+    """``down (A(gate x) * B(up x))``, as `castref.ffn` states it, or a mixture of such layers."""
+    if experts := config.experts:
+        router = moe.Router(w["router"], experts.active, experts.normalise, experts.scores)
+        gate, up, down = (w[name].reshape(experts.count, -1, config.d_model) for name in ("gate", "up", "down"))
+        threshold = w["threshold"].reshape(experts.count, -1)
+        return moe.dense_forward(
+            x, router, gate, up, down.swapaxes(1, 2), activation=config.activation, threshold=threshold
+        )
+    return ffn.dense_forward(
+        x,
+        w["gate"] if config.standard_gate else ffn.LoPAGate(w["gate_u"], w["gate_v"], w["gate_gain"]),
+        w["up"],
+        w["down"].T,
+        activation=config.activation,
+        up_activation=config.up_activation,
+        threshold=w["threshold"],
+    )

@@ -1,0 +1,1 @@
+"""What is particular to casting: its options, its teacher, and each kind of cast."""

@@ -1,0 +1,87 @@
+"""What a user may ask of `cast`, and the model that it implies."""
+
+import warnings
+from dataclasses import dataclass, replace
+from typing import Any
+
+from castref.text.tokenizer import Tokenizer
+from castref.train.recipes import Recipe
+from castref.train.runs.job import TrainingOptions
+from castref_engine.checkpoint.base import Checkpoint
+from castref_engine.checkpoint.sources import Source
+from castref_engine.config import Experts, ModelConfig
+from castref_engine.errors import CastrefError, CastrefWarning, check_number
+
+_SAMPLED_SHARE = 0.25
+_SPANS = {
+    "sampled": (0, 1),
+    "sparsity": (0, 0.999),
+    "router_sparsity": (0, 0.999),
+    "minutes": (1e-3, 1e7),
+    "l1": (1e-12, 1e6),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(TrainingOptions):
+    """The keywords of `cast`. docs/casting.md describes them."""
+
+    sparsity: float | None = None
+    minutes: float | None = None
+    sampled: float | None = None
+    recipe: str | Recipe = "distill"
+    l1: float | None = None
+    up_activation: str | None = None
+    router_sparsity: float | None = None
+    teacher: Source | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name, span in _SPANS.items():
+            if getattr(self, name) is not None:
+                check_number(name, getattr(self, name), *span)
+        if self.tokens is not None and self.minutes is not None:
+            raise CastrefError("give the budget as tokens or as minutes, not both")
+        if self.data is None and self.sampled not in (None, 1):
+            raise CastrefError(f"only {self.sampled} of the text is to be sampled; give the rest with --data")
+
+    def recipe_on(self, device: str, *, new_gate: bool = False) -> Recipe:
+        """The settings for a new gate are for CUDA: with the CPU's optimiser and budget they do harm."""
+        if isinstance(self.recipe, Recipe):
+            return self.recipe.on(device)
+        return Recipe.named(self.recipe, new_gate=new_gate and device == "cuda").on(device)
+
+    def sampled_share(self, recipe: Recipe, source: Checkpoint) -> float:
+        """Of the training text, that which the original model writes."""
+        if self.data is None:
+            return 1.0
+        if self.sampled is not None or not recipe.needs_teacher or self.tokens == 0:
+            return float(self.sampled or 0)
+        if Tokenizer(source.text, source.config.vocab_size).start_id is None:
+            message = "the model has no start or end token to sample text from, so it trains on --data alone"
+            warnings.warn(message, CastrefWarning, stacklevel=4)
+            return 0.0
+        return _SAMPLED_SHARE
+
+    def config_from(self, source: ModelConfig, recipe: Recipe) -> ModelConfig:
+        """That of the cast model. A second activation is swapped with the first."""
+        rank = source.gate_rank
+        if rank is None and self.gate == "lopa":
+            rank = self.lopa_rank(source.d_model)
+        elif rank is not None and (self.gate == "standard" or self.rank not in (None, rank)):
+            raise CastrefError(f"the model has a LoPA gate of rank {rank}, which a cast keeps; leave out gate and rank")
+        second = self.up_activation or (source.up_activation and (recipe.activation or source.up_activation))
+        changes: dict[str, Any] = {"up_activation": second, "gate_rank": rank, "experts": self._experts(source.experts)}
+        return replace(source, activation=recipe.activation or source.activation, **changes)
+
+    def _experts(self, source: Experts | None) -> Experts | None:
+        if self.active_experts is None and self.router_sparsity is None:
+            return source
+        if source is None:
+            raise CastrefError("the model has no experts; leave out active_experts and router_sparsity")
+        if self.router_sparsity is not None:
+            source = Experts(source.count, source.count, normalise=False, scores="rs+")
+        if self.active_experts is None:
+            return source
+        # A lone score, normalised, is always 1, and would leave the router with nothing to learn from.
+        return replace(source, active=self.active_experts, normalise=source.normalise and self.active_experts != 1)

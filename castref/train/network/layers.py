@@ -1,0 +1,184 @@
+"""One transformer layer, forward and backward. ``w`` holds its weights and ``d_w`` their gradients."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from castref.train.network.hooks import NO_HOOKS, LayerHooks, Site
+from castref.train.network.routing import Routed, route, route_backward
+from castref.train.ops.activations import DEAD_GATE, Array, activate
+from castref.train.ops.plain import Ops
+from castref_engine.config import LOPA_EPS, ModelConfig
+
+Weights = Mapping[str, Array]
+
+
+class AttentionPass(NamedTuple):
+    x: Array  # (N, D)
+    normed: Array  # (N, D)
+    inner: Any
+    mixed: Array  # (N, heads * head_dim)
+    raw_heads: list[Array]  # queries and keys before their norms, if they have any: (N * heads, head_dim)
+
+
+def _normed_heads(config: ModelConfig) -> list[tuple[str, slice]]:
+    return list(zip(("query_norm", "key_norm"), config.qkv_rows, strict=False)) if config.qk_norm else []
+
+
+def attention_forward(
+    ops: Ops, config: ModelConfig, w: Weights, x: Array, rotations: Array, window: int, hooks: LayerHooks
+) -> tuple[Array, AttentionPass]:
+    normed = hooks.operand(ops, Site.ATTENTION_INPUT, ops.rms_norm(x, w["attention_norm"], config.norm_eps))
+    qkv, raw_heads = ops.matmul(normed, w["qkv"].T), []
+    if config.qkv_bias:
+        qkv += w["qkv_bias"]
+    for gain, columns in _normed_heads(config):
+        raw_heads.append(ops.copy(qkv[:, columns]).reshape(-1, config.head_dim))
+        qkv[:, columns] = ops.wide(ops.rms_norm(raw_heads[-1], w[gain], config.norm_eps)).reshape(len(x), -1)
+    mixed, inner = ops.attention(config, qkv, rotations, window)
+    mixed = hooks.operand(ops, Site.ATTENTION_OUTPUT, mixed)
+    y = x + w["attention_out_bias"] if config.attention_out_bias else ops.copy(x)
+    return ops.matmul(mixed, w["attention_out"].T, y), AttentionPass(x, normed, inner, mixed, raw_heads)
+
+
+def attention_backward(
+    ops: Ops,
+    config: ModelConfig,
+    w: Weights,
+    d_w: Weights,
+    saved: AttentionPass,
+    d_x: Array,
+    rotations: Array,
+    hooks: LayerHooks,
+) -> None:
+    """Turns ``d_x`` from the gradient for the block's output into that for its input, in place."""
+    d_y = ops.operand(d_x)
+    ops.matmul(d_y.T, saved.mixed, d_w["attention_out"])
+    d_mixed = hooks.backward(ops, Site.ATTENTION_OUTPUT, ops.matmul(d_y, w["attention_out"]), saved.mixed)
+    d_qkv = ops.attention_backward(config, d_mixed, saved.inner, rotations)
+    if config.attention_out_bias:
+        d_w["attention_out_bias"][...] += d_x.sum(axis=0)
+    for (gain, columns), raw in zip(_normed_heads(config), saved.raw_heads, strict=True):
+        d_heads, d_raw = ops.copy(ops.wide(d_qkv[:, columns])).reshape(raw.shape), ops.xp.zeros_like(raw)
+        ops.rms_norm_backward(d_heads, raw, w[gain], config.norm_eps, d_w[gain], d_raw)
+        d_qkv[:, columns] = ops.operand(d_raw).reshape(len(d_x), -1)
+    if config.qkv_bias:
+        d_w["qkv_bias"][...] += ops.wide(d_qkv).sum(axis=0)
+    ops.matmul(d_qkv.T, saved.normed, d_w["qkv"])
+    d_normed = hooks.backward(ops, Site.ATTENTION_INPUT, ops.matmul(d_qkv, w["qkv"]), saved.normed)
+    ops.rms_norm_backward(d_normed, saved.x, w["attention_norm"], config.norm_eps, d_w["attention_norm"], d_x)
+
+
+class FeedForwardPass(NamedTuple):
+    x: Array  # (N, D)
+    normed: Array  # (N, D)
+    gate_input: Array  # (N, D)
+    latent: tuple[Array, Array] | None  # LoPA's V x, before and after its norm: (N, r)
+    g: Array  # (N, H) the gate's pre-activations
+    u: Array  # (N, H)
+    threshold: Array  # (H,)
+    hidden: Array  # (N, H)
+    dead: Array  # the number of zeros that the gate gave, in the experts taken
+    gates: Array  # the number of its outputs there
+    routed: Routed | None
+
+
+def fixed(threshold: Array) -> Callable[[Array], Array]:
+    """A ``threshold_for`` that does not look at the gate."""
+    return lambda g: threshold
+
+
+def feed_forward(
+    ops: Ops,
+    config: ModelConfig,
+    w: Weights,
+    x: Array,
+    threshold_for: Callable[[Array], Array],
+    hooks: LayerHooks = NO_HOOKS,
+) -> tuple[Array, FeedForwardPass]:
+    normed = hooks.operand(ops, Site.FFN_INPUT, ops.rms_norm(x, w["ffn_norm"], config.norm_eps))
+    gate_input = hooks.operand(ops, Site.GATE_INPUT, normed)
+    g, latent = _gate_forward(ops, config, w, gate_input)
+    u, gates, routed = ops.matmul(normed, w["up"].T), g.size, None
+    if config.experts:
+        g, u, routed = route(ops, config.experts, ops.matmul(normed, w["router"].T), g, u)
+        gates = (routed.weights != 0).sum() * config.expert_units
+    threshold = threshold_for(g)
+    if hooks.wants(Site.ACTIVATION):  # the fused gate and its backward then see a zeroed unit as a dead one
+        g = ops.where_live(hooks.values(Site.ACTIVATION, ops.activate(config.activation, g, threshold)), g, DEAD_GATE)
+    hidden, dead = ops.gate(config, g, u, threshold)
+    hidden = hooks.operand(ops, Site.PRODUCT, hidden)
+    dead = dead - (g.size - gates) if routed else dead
+    saved = FeedForwardPass(x, normed, gate_input, latent, g, u, threshold, hidden, dead, gates, routed)
+    return ops.matmul(hidden, w["down"], ops.copy(x)), saved
+
+
+def feed_forward_backward(
+    ops: Ops,
+    config: ModelConfig,
+    w: Weights,
+    d_w: Weights,
+    saved: FeedForwardPass,
+    d_x: Array,
+    d_gated: Array | None,
+    d_logits: Array | None,
+    hooks: LayerHooks,
+) -> Array:
+    """Changes ``d_x`` in place as `attention_backward` does, and returns the gradient for ``hidden``.
+
+    ``d_gated`` and ``d_logits`` are any further gradients for the gate's outputs and the router's logits.
+    """
+    d_y = ops.operand(d_x)
+    ops.matmul(saved.hidden.T, d_y, d_w["down"])
+    d_hidden = ops.matmul(d_y, w["down"].T)
+    if hooks.watches(Site.ACTIVATION):
+        lifted = saved.u if config.up_activation is None else activate(config.up_activation, saved.u)
+        hooks.show_gradient(Site.ACTIVATION, d_hidden * lifted)
+    d_product = hooks.backward(ops, Site.PRODUCT, d_hidden, saved.hidden)
+    d_g, d_u = ops.gate_backward(config, d_product, saved.g, saved.u, saved.threshold, d_gated)
+    if config.experts and saved.routed:
+        d_routed, d_u = route_backward(config.experts, saved.routed, ops.wide(d_u))
+        d_logits, d_u = ops.operand(d_routed if d_logits is None else d_routed + d_logits), ops.operand(d_u)
+    ops.matmul(d_u.T, saved.normed, d_w["up"])
+    d_normed = ops.matmul(d_u, w["up"])
+    if d_logits is not None:
+        ops.matmul(d_logits.T, saved.normed, d_w["router"])
+        ops.matmul(d_logits, w["router"], d_normed)
+    if hooks.wants(Site.GATE_INPUT):
+        d_gate_input = _gate_backward(ops, config, w, d_w, saved, d_g, None)
+        d_normed += hooks.backward(ops, Site.GATE_INPUT, d_gate_input, saved.gate_input)
+    else:
+        _gate_backward(ops, config, w, d_w, saved, d_g, d_normed)
+    d_normed = hooks.backward(ops, Site.FFN_INPUT, d_normed, saved.normed)
+    ops.rms_norm_backward(d_normed, saved.x, w["ffn_norm"], config.norm_eps, d_w["ffn_norm"], d_x)
+    return d_hidden
+
+
+def _gate_forward(ops: Ops, config: ModelConfig, w: Weights, x: Array) -> tuple[Array, tuple[Array, Array] | None]:
+    """The gate's pre-activations, and a LoPA gate's latent vector before and after its norm."""
+    if config.standard_gate:
+        return ops.matmul(x, w["gate"].T), None
+    raw = ops.matmul(x, w["gate_v"].T)
+    latent = ops.rms_norm(raw, w["gate_gain"], LOPA_EPS)
+    g, x = ops.matmul(latent, w["gate_u"].T), ops.wide(x)
+    for start in range(0, config.d_ff, config.d_model):
+        g[:, start : start + config.d_model] += x[:, : config.d_ff - start]
+    return g, (raw, latent)
+
+
+def _gate_backward(
+    ops: Ops, config: ModelConfig, w: Weights, d_w: Weights, saved: FeedForwardPass, d_g: Array, add_to: Array | None
+) -> Array:
+    """The gradient for the gate's input, added in place to ``add_to`` if that is given."""
+    if saved.latent is None:
+        ops.matmul(d_g.T, saved.gate_input, d_w["gate"])
+        return ops.matmul(d_g, w["gate"], add_to)
+    raw, latent = saved.latent
+    d_input = ops.xp.zeros_like(saved.x) if add_to is None else add_to
+    for start in range(0, config.d_ff, config.d_model):
+        d_input[:, : config.d_ff - start] += ops.wide(d_g[:, start : start + config.d_model])
+    ops.matmul(d_g.T, latent, d_w["gate_u"])
+    d_raw = ops.xp.zeros_like(raw)
+    ops.rms_norm_backward(ops.matmul(d_g, w["gate_u"]), raw, w["gate_gain"], LOPA_EPS, d_w["gate_gain"], d_raw)
+    d_raw = ops.operand(d_raw)
+    ops.matmul(d_raw.T, saved.gate_input, d_w["gate_v"])
+    return ops.matmul(d_raw, w["gate_v"], d_input)

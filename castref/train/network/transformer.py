@@ -1,0 +1,172 @@
+"""The whole transformer: its forward pass, and the gradient of a loss through it."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from castref.train.losses import Loss, Term
+from castref.train.network import layers
+from castref.train.network.hooks import Hook, LayerHooks
+from castref.train.network.parameters import Parameters, Views
+from castref.train.ops.activations import Array, activate
+from castref_engine import rope
+
+ThresholdRule = Callable[[int, Array], Array]  # (layer, the gate's pre-activations) to its thresholds
+
+
+class Pass(NamedTuple):
+    residuals: list[Array]  # (N, D): the embeddings, then the stream after each layer
+    thresholds: list[Array]
+    dead: list[Array]  # each layer's count of zeros
+    gates: list[Array]  # and of gates: those of a mixture's experts that were taken
+    saved: list[tuple[layers.AttentionPass, layers.FeedForwardPass]]  # empty unless asked for
+
+
+class Network:
+    def __init__(self, parameters: Parameters) -> None:
+        self.parameters, self.ops, self.config = parameters, parameters.ops, parameters.config
+        self._rotations: dict[int, Array] = {}
+
+    def rotations(self, length: int) -> Array:
+        if length not in self._rotations:
+            table = rope.rotations(rope.frequencies(self.config), np.arange(length), self.config.rope_gain)
+            self._rotations[length] = self.ops.xp.asarray(table, self.ops.dtype)
+        return self._rotations[length]
+
+    def forward(
+        self, tokens: Array, rule: ThresholdRule | None = None, *, save: bool = False, hooks: Sequence[Hook] = ()
+    ) -> Pass:
+        """Run (B, T) tokens, with the stored thresholds unless a rule sets others."""
+        rule = rule or (lambda layer, g: self.parameters.thresholds[layer])
+        result = Pass([self.parameters.embed(tokens.ravel())], [], [], [], [])
+        for layer in range(self.config.n_layers):
+            x, attention, ffn = self.layer(layer, result.residuals[-1], tokens.shape[1], partial(rule, layer), hooks)
+            result.residuals.append(x)
+            result.thresholds.append(ffn.threshold)
+            result.dead.append(ffn.dead)
+            result.gates.append(ffn.gates)
+            if save:
+                result.saved.append((attention, ffn))
+        return result
+
+    def residuals(self, batches: Iterable[np.ndarray]) -> Iterator[list[Array]]:
+        """For each batch of (B, T + 1) tokens, the stream after each layer."""
+        return (self.forward(self.ops.xp.asarray(batch[:, :-1])).residuals[1:] for batch in batches)
+
+    def layer(
+        self, layer: int, x: Array, length: int, threshold_for: Callable[[Array], Array], hooks: Sequence[Hook] = ()
+    ) -> tuple[Array, layers.AttentionPass, layers.FeedForwardPass]:
+        """Run one layer on the (N, D) residual stream of sequences of that length."""
+        x, attention = self.attend(layer, x, length, hooks)
+        w, at_sites = self.parameters.layers[layer], self._hooks(layer, length, hooks)
+        x, ffn = layers.feed_forward(self.ops, self.config, w, x, threshold_for, at_sites)
+        return x, attention, ffn
+
+    def attend(
+        self, layer: int, x: Array, length: int, hooks: Sequence[Hook] = ()
+    ) -> tuple[Array, layers.AttentionPass]:
+        """Run the first half of a layer, its attention, on sequences of that length."""
+        w, at_sites = self.parameters.layers[layer], self._hooks(layer, length, hooks)
+        rotations, window = self.rotations(length), self.config.window(layer)
+        return layers.attention_forward(self.ops, self.config, w, x, rotations, window, at_sites)
+
+    def _hooks(self, layer: int, length: int, hooks: Sequence[Hook]) -> LayerHooks:
+        return LayerHooks(hooks, layer, length)
+
+    def head(self, x: Array) -> tuple[Array, Array]:
+        """The logits of rows of the last residual, and those rows after the final norm."""
+        w = self.parameters.working
+        normed = self.ops.rms_norm(x, w["final_norm"], self.config.norm_eps)
+        return self.ops.matmul(normed, w[self.config.head_name].T), normed
+
+    def add_gradient(
+        self,
+        windows: Array,
+        losses: Sequence[Loss],
+        gradient: Views,
+        teacher: "Network | None" = None,
+        rule: ThresholdRule | None = None,
+        costs: Array | None = None,
+        *,
+        recompute: bool = False,
+        hooks: Sequence[Hook] = (),
+    ) -> tuple[Array, Pass]:
+        """Add to ``gradient`` that of the loss summed over (B, T + 1) windows, and return that sum.
+
+        With ``recompute``, each layer runs forward again instead of being kept, which saves memory.
+        ``costs``, (layers, H), is added to as in `Ops.add_unit_costs`.
+        """
+        ops, config, count = self.ops, self.config, self.config.n_layers
+        tokens, length = windows[:, :-1], windows.shape[1] - 1
+        targets = teacher.forward(tokens).residuals if teacher else [None] * (count + 1)
+        run = self.forward(tokens, rule, save=not recompute, hooks=hooks)
+        values: list[Array] = []
+        d_x = self._head_backward(
+            run.residuals[-1], windows[:, 1:].ravel(), losses, gradient, teacher, targets[-1], values
+        )
+        penalised = any(type(loss).on_gate is not Loss.on_gate for loss in losses)
+        for layer in reversed(range(count)):
+            w, d_w, after = self.parameters.layers[layer], gradient.layer(layer), run.residuals[layer + 1]
+            terms = (loss.on_residual(ops, layer, count, after, targets[layer + 1]) for loss in losses)
+            d_x = _add_terms(terms, values, d_x)
+            if recompute:
+                _, attention, ffn = self.layer(
+                    layer, run.residuals[layer], length, layers.fixed(run.thresholds[layer]), hooks
+                )
+            else:
+                attention, ffn = run.saved.pop()
+            d_gated = d_logits = None
+            if penalised:
+                gated = activate(config.activation, ffn.g, ffn.threshold)
+                d_gated = _add_terms((loss.on_gate(ops, layer, count, gated) for loss in losses), values)
+            if ffn.routed:
+                logits, weights = (part.reshape(len(windows), length, -1) for part in ffn.routed[:2])
+                d_logits = _add_terms((loss.on_router(ops, layer, count, logits, weights) for loss in losses), values)
+                d_logits = None if d_logits is None else d_logits.reshape(ffn.routed.logits.shape)
+            at_sites = self._hooks(layer, length, hooks)
+            d_hidden = layers.feed_forward_backward(ops, config, w, d_w, ffn, d_x, d_gated, d_logits, at_sites)
+            if costs is not None:
+                ops.add_unit_costs(config, d_hidden, ffn.u, costs[layer])
+            layers.attention_backward(ops, config, w, d_w, attention, d_x, self.rotations(length), at_sites)
+        if "embedding" in gradient:
+            ops.xp.add.at(gradient["embedding"], tokens.ravel(), d_x)
+        return sum(values, ops.xp.zeros((), ops.dtype)), run
+
+    def _head_backward(
+        self,
+        x: Array,
+        targets: Array,
+        losses: Sequence[Loss],
+        gradient: Views,
+        teacher: "Network | None",
+        teacher_x: Array,
+        values: list[Array],
+    ) -> Array:
+        """The gradient for the last residual. Logits are by far the largest array, so they come in chunks."""
+        ops, w, head = self.ops, self.parameters.working, self.config.head_name
+        d_x = ops.xp.zeros_like(x)
+        for start in range(0, len(x), ops.head_tokens):
+            rows = slice(start, start + ops.head_tokens)
+            logits, normed = self.head(x[rows])
+            theirs = teacher.head(teacher_x[rows])[0] if teacher else None
+            d_logits = _add_terms((loss.on_logits(ops, logits, targets[rows], theirs) for loss in losses), values)
+            if d_logits is None:
+                break
+            d_logits = ops.operand(d_logits)
+            if head in gradient:
+                ops.matmul(d_logits.T, normed, gradient[head])
+            d_normed = ops.matmul(d_logits, w[head])
+            ops.rms_norm_backward(
+                d_normed, x[rows], w["final_norm"], self.config.norm_eps, gradient["final_norm"], d_x[rows]
+            )
+        return d_x
+
+
+def _add_terms(terms: Iterable[Term | None], values: list[Array], total: Array | None = None) -> Array | None:
+    """Append the terms' values to ``values``, and return ``total`` plus their gradients."""
+    for value, gradient in filter(None, terms):
+        values.append(value)
+        total = gradient if total is None else total + gradient
+    return total

@@ -1,0 +1,49 @@
+"""Each activation beside its derivative, on NumPy or CuPy arrays."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from castref_engine.config import SPARSE_ACTIVATIONS
+
+Array = Any  # of NumPy or CuPy; NumPy's functions pass CuPy's arrays on to CuPy
+
+DEAD_GATE = -1e4  # a pre-activation at which every activation and its slope are exactly zero
+
+_CUBIC, _TANH_SCALE = 0.044715, math.sqrt(2 / math.pi)
+
+
+def activate(name: str, g: Array, threshold: Array = 0.0) -> Array:
+    value = g if name == "relu" else g * _factor(name, g)
+    return value * ~(g <= threshold) if name in SPARSE_ACTIVATIONS else value
+
+
+def slope(name: str, g: Array, threshold: Array = 0.0) -> Array:
+    """The derivative of `activate`. The jump at a threshold contributes nothing."""
+    if name == "relu":
+        return (g > threshold).astype(g.dtype)
+    factor = _factor(name, g)
+    if name == "gelu":
+        return factor + g * np.exp(-0.5 * g * g) / math.sqrt(2 * math.pi)
+    inner = 2 * _TANH_SCALE * (1 + 3 * _CUBIC * g * g) * g if name == "gelu_tanh" else g
+    result = factor * (1 + inner * (1 - factor))
+    return result * (g > threshold) if name == "rs+" else result
+
+
+def softmax(logits: Array) -> Array:
+    """The probabilities that logits give, over their last axis."""
+    scores = np.exp(logits - logits.max(axis=-1, keepdims=True))
+    return scores / scores.sum(axis=-1, keepdims=True)
+
+
+def _factor(name: str, g: Array) -> Array:
+    """What a smooth activation multiplies its input by."""
+    if name == "gelu":
+        if isinstance(g, np.ndarray):
+            return 0.5 * np.vectorize(math.erfc, otypes=[g.dtype])(g / -math.sqrt(2))
+        from cupyx.scipy.special import ndtr
+
+        return ndtr(g)
+    # The logistic function by way of tanh, which cannot overflow.
+    return 0.5 + 0.5 * np.tanh(_TANH_SCALE * (g + _CUBIC * g * g * g) if name == "gelu_tanh" else 0.5 * g)

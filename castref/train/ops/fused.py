@@ -1,0 +1,84 @@
+"""What the devices' fast operations share: attention as stacks of matrix products between fused kernels."""
+
+import math
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+
+from castref.train.ops.activations import Array
+from castref.train.ops.plain import AdamStep, Ops
+from castref_engine.config import ModelConfig
+
+
+class FusedOps(Ops, ABC):
+    def _empty(self, shape: tuple[int, ...], dtype: Any = np.float32) -> Array:
+        return self.xp.empty(shape, dtype)
+
+    @abstractmethod
+    def _multiply(self, a: Array, b: Array, out: Array, add: bool) -> None:
+        """``out = a @ b``, or ``+=``."""
+
+    @abstractmethod
+    def _move_heads(
+        self, by_token: Array, by_head: Array, rotations: Array, rotate: bool, scale: float, split: bool
+    ) -> None:
+        """Split (B * T, heads * head_dim) into (B, heads, T, head_dim), or join them with the inverse rotation."""
+
+    @abstractmethod
+    def _softmax(self, scores: Array, window: int) -> Array:
+        """Row r is the query at position r % T. The scores may be overwritten."""
+
+    @abstractmethod
+    def _softmax_backward(self, d_weights: Array, weights: Array) -> Array:
+        """``d_weights`` may be overwritten."""
+
+    def matmul(self, a: Array, b: Array, add_to: Array | None = None) -> Array:
+        out = self._empty((*a.shape[:-1], b.shape[-1])) if add_to is None else add_to
+        self._multiply(a, b, out, add_to is not None)
+        return out
+
+    def matmul_operand(self, a: Array, b: Array) -> Array:
+        out = self._empty((*a.shape[:-1], b.shape[-1]), self.operand_dtype)
+        self._multiply(a, b, out, False)
+        return out
+
+    def attention(self, config: ModelConfig, qkv: Array, rotations: Array, window: int) -> tuple[Array, Any]:
+        q, k, v = (self._split(config, part, rotations, turns, scale) for part, turns, scale in _parts(config, qkv))
+        weights = self._softmax(self.matmul(q, k.swapaxes(1, 2)), window)
+        out = self._empty((len(qkv), config.n_heads * config.head_dim), self.operand_dtype)
+        self._move_heads(out, self.matmul(weights, v), rotations, False, 1.0, False)
+        return out, (q, k, v, weights)
+
+    def attention_backward(self, config: ModelConfig, d_out: Array, saved: Any, rotations: Array) -> Array:
+        q, k, v, weights = saved
+        d_mixed = self._split(config, d_out, rotations, False, 1.0)
+        d_scores = self._softmax_backward(self.matmul(d_mixed, v.swapaxes(1, 2)), weights)
+        d_qkv = self._empty((len(d_out), config.qkv_size), self.operand_dtype)
+        factors = ((d_scores, k), (d_scores.swapaxes(1, 2), q), (weights.swapaxes(1, 2), d_mixed))
+        for (part, rotate, scale), (a, b) in zip(_parts(config, d_qkv), factors, strict=True):
+            self._move_heads(part, self.matmul(a, b), rotations, rotate, scale, False)
+        return d_qkv
+
+    def _split(self, config: ModelConfig, x: Array, rotations: Array, rotate: bool, scale: float) -> Array:
+        """(N, heads * head_dim) as (B * KV heads, heads to each * T, head_dim)."""
+        stacks = len(x) // len(rotations) * config.n_kv_heads
+        out = self._empty((stacks, x.size // (stacks * config.head_dim), config.head_dim), self.operand_dtype)
+        self._move_heads(x, out, rotations, rotate, scale, True)
+        return out
+
+    def _per_unit(self, threshold: Array, d_ff: int) -> Array:
+        return threshold if threshold.shape == (d_ff,) else self.xp.zeros(d_ff, np.float32) + threshold
+
+    @staticmethod
+    def _adam_numbers(step: AdamStep) -> list[float]:
+        """The numbers of an Adam step, in the order and the form that the kernels take."""
+        corrected = (step.rate / (1 - step.beta1**step.step), 1 / (1 - step.beta2**step.step))
+        numbers = (step.gradient_scale, step.beta1, step.beta2, step.eps, 1 - step.rate * step.decay, *corrected)
+        return list(map(float, numbers))
+
+
+def _parts(config: ModelConfig, qkv: Array) -> list[tuple[Array, bool, float]]:
+    """Queries, keys and values: their columns, whether they are rotated, and their scale."""
+    q, k, v = (qkv[:, columns] for columns in config.qkv_rows)
+    return [(q, True, 1 / math.sqrt(config.head_dim)), (k, True, 1.0), (v, False, 1.0)]

@@ -1,0 +1,55 @@
+"""Runs a trainer to the end of its plan, showing progress and saving as it goes."""
+
+import sys
+import time
+from collections.abc import Callable
+
+from castref.progress import progress_bar
+from castref.train.runs.data import Text
+from castref.train.runs.log import Log
+from castref.train.runs.resume import ResumeFile
+from castref.train.steps.trainer import Trainer
+
+SAVE_SECONDS = 120.0
+
+
+def train(
+    trainer: Trainer,
+    text: Text,
+    file: ResumeFile,
+    log: Log,
+    progress: bool,
+    after_step: Callable[[], None] | None = None,
+) -> None:
+    plan, saved_at = trainer.plan, time.monotonic()
+    file.restore(trainer)
+    log.keep(trainer.done)
+    bar = progress_bar(
+        progress,
+        "training",
+        total=plan.steps * plan.step_tokens,
+        initial=trainer.done * plan.step_tokens,
+        unit="tok",
+        unit_scale=True,
+        smoothing=0.05,
+    )
+    try:
+        with bar:
+            while trainer.done < plan.steps:
+                report = trainer.step(text.windows(trainer.done * plan.windows, plan.windows))
+                log.add(report)
+                if after_step:
+                    trainer.whole = False  # or Ctrl-C would save a state from which this never runs
+                    after_step()
+                    trainer.whole = True
+                bar.set_postfix_str(f"loss {report.loss:.3f}, sparsity {report.sparsity:.3f}", refresh=False)
+                bar.update(plan.step_tokens)
+                if time.monotonic() - saved_at > SAVE_SECONDS:
+                    file.save(trainer)
+                    saved_at = time.monotonic()
+    except KeyboardInterrupt:
+        if trainer.whole:
+            file.save(trainer)
+        if progress:
+            print(f"stopped; the same command with --resume goes on from {file.path}", file=sys.stderr)
+        raise

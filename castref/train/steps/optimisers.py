@@ -1,0 +1,80 @@
+"""Optimisers over the flat buffer of `Parameters`. Each trains its first ``size`` values."""
+
+import math
+
+import numpy as np
+
+from castref.train.network.parameters import Parameters
+from castref.train.ops.activations import Array
+from castref.train.ops.plain import AdamStep, Ops
+from castref_engine.tensors import Role
+
+# Keller Jordan's quintic: five rounds take every singular value that matters to between 0.7 and 1.2.
+_QUINTIC, _ROUNDS = (3.4445, -4.7750, 2.0315), 5
+_UPDATE_RMS = 0.2  # about AdamW's, so that both take the same rate
+_STACK_VALUES = 1 << 27  # orthogonalised at once
+
+
+class AdamW:
+    """Weight decay spares the gains."""
+
+    def __init__(self, parameters: Parameters, size: int) -> None:
+        self._parameters, self._size = parameters, size
+        xp, dtype = parameters.ops.xp, parameters.ops.dtype
+        self.state: dict[str, Array] = {"mean": xp.zeros(size, dtype), "square": xp.zeros(size - self._first, dtype)}
+
+    @property
+    def _first(self) -> int:
+        """Where the values with a second moment start."""
+        return 0
+
+    def update(self, gradient: Array, step: AdamStep) -> None:
+        """``gradient`` may be overwritten."""
+        p = self._parameters
+        self._update_matrices(gradient, step)
+        self._adam(gradient, p.matrices_end, p.gains_end, step._replace(decay=0.0))
+        self._adam(gradient, p.gains_end, self._size, step)
+        p.refresh(self._size)
+
+    def _update_matrices(self, gradient: Array, step: AdamStep) -> None:
+        self._adam(gradient, 0, self._parameters.matrices_end, step)
+
+    def _adam(self, gradient: Array, start: int, stop: int, step: AdamStep) -> None:
+        if start < stop:
+            p, square = self._parameters, self.state["square"][start - self._first : stop - self._first]
+            p.ops.adamw(p.values[start:stop], gradient[start:stop], self.state["mean"][start:stop], square, step)
+
+
+class Muon(AdamW):
+    """The layers' matrices move along their momentum made orthogonal. The rest is AdamW's."""
+
+    @property
+    def _first(self) -> int:
+        return self._parameters.matrices_end
+
+    def _update_matrices(self, gradient: Array, step: AdamStep) -> None:
+        p = self._parameters
+        p.ops.nesterov(gradient[: p.matrices_end], self.state["mean"][: p.matrices_end], step)
+        if step.decay:
+            p.values[: p.matrices_end] *= 1 - step.rate * step.decay
+        shares = {Role.ATTENTION: step.attention_rate, Role.GATE: step.low_rank_rate if p.config.gate_rank else 1}
+        for (spec, values), change in zip(p.stacks(p.values).items(), p.stacks(gradient).values(), strict=True):
+            count = max(1, _STACK_VALUES // values[0].size) if p.ops.device == "cuda" else 1
+            size = step.rate * shares.get(spec.role, 1) * _UPDATE_RMS * math.sqrt(max(values.shape[1:]))
+            for start in range(0, len(values), count):
+                orthogonalise(p.ops, change[start : start + count], -size, values[start : start + count])
+
+
+def orthogonalise(ops: Ops, stack: Array, scale: float, add_to: Array) -> None:
+    """Add ``scale`` times about U V' to ``add_to``, for each U S V' of a stack, by Newton-Schulz rounds."""
+    (a, b, c), tall = _QUINTIC, stack.shape[1] >= stack.shape[2]
+    x = ops.blend(stack, (1 / np.sqrt(ops.square_sums(stack.reshape(len(stack), -1)) + 1e-40)).astype(ops.dtype))
+    for round_ in range(1, _ROUNDS + 1):
+        gram = ops.matmul(x.swapaxes(1, 2), x) if tall else ops.matmul(x, x.swapaxes(1, 2))
+        last = scale if round_ == _ROUNDS else 1.0
+        factor = ops.blend(ops.matmul(ops.operand(gram), ops.blend(gram, c, b)), last, a * last)
+        pair = (x, factor) if tall else (factor, x)
+        x = ops.matmul(*pair, add_to) if round_ == _ROUNDS else ops.matmul_operand(*pair)
+
+
+OPTIMISERS = {"adamw": AdamW, "muon": Muon}

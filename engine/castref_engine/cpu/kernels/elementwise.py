@@ -1,0 +1,54 @@
+"""Vector loops over activations. They work on whole vectors, so their buffers are padded."""
+
+from __future__ import annotations
+
+import math
+from functools import reduce
+
+from castref_engine.cpu.simd.functions import activate, exp, lanes_maximum, sqrt
+from castref_engine.cpu.simd.primitive import Address, primitive
+from castref_engine.cpu.simd.vectors import F32, Emitter, Value, Variable
+
+
+@primitive
+def activate_row(e: Emitter, name: str, values: Address, thresholds: Address, count: Value) -> None:
+    """Apply an activation in place."""
+    with e.loop(count * 4, e.target.vector_bytes) as offset:
+        e.store(values + offset, activate(e, name, e.load(values + offset), e.load(thresholds + offset)))
+
+
+@primitive
+def normalise_row(e: Emitter, x: Address, gain: Address, count: Value, eps: Value, out: Address) -> None:
+    """RMSNorm. The padding of ``x`` must be zero."""
+    squares = Variable(e.constant(0.0))
+    with e.loop(count * 4, e.target.vector_bytes) as offset:
+        values = e.load(x + offset)
+        squares.value = e.fma(values, values, squares.value)
+    mean = e.sums([squares.value]) / e.splat(count.to(F32), 1) + e.splat(eps, 1)
+    scale = e.constant(1.0) / sqrt(e, mean).pick([0] * e.lanes)
+    with e.loop(count * 4, e.target.vector_bytes) as offset:
+        e.store(out + offset, e.load(x + offset) * scale * e.load(gain + offset))
+
+
+@primitive
+def absorb_scores(
+    e: Emitter, size: int, scores: Address, count: Value, running: Address, mixed: Address, width: Value
+) -> None:
+    """One page of an online softmax: turn the first ``count`` of ``size`` scores into weights.
+
+    ``running`` holds the largest score so far and the sum of the weights. That sum and the ``mixed`` values so
+    far are relative to the largest score, so both shrink when it grows.
+    """
+    starts = range(0, size, e.lanes)
+    page = [e.constant(-math.inf).unless(e.below(count - i), e.load(scores + 4 * i)) for i in starts]
+    before = e.splat(e.load_scalar(running))
+    largest = lanes_maximum(e, reduce(Value.maximum, page, before))
+    weights = [exp(e, part - largest) for part in page]
+    for i, part in zip(starts, weights, strict=True):
+        e.store(scores + 4 * i, part)
+    shrink = exp(e, before - largest)
+    total = e.fma(e.load(running + 4, F32, 1), shrink.pick([0]), e.sums([reduce(Value.__add__, weights)]))
+    e.store(running, largest.pick([0]))
+    e.store(running + 4, total)
+    with e.loop(width * 4, e.target.vector_bytes) as offset:
+        e.store(mixed + offset, e.load(mixed + offset) * shrink)

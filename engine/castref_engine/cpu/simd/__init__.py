@@ -1,0 +1,1 @@
+"""A vocabulary of vector instructions, in which each inner loop is written once for every processor."""

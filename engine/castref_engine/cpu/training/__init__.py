@@ -1,0 +1,1 @@
+"""The trainer's kernels over whole arrays."""

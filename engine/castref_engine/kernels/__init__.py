@@ -1,1 +1,0 @@
-"""The CPU kernels, from SIMD vocabulary up to whole steps. docs/architecture.md describes the layers."""
