@@ -18,4 +18,8 @@ def require(extra: str) -> None:
         try:
             import_module(module)
         except (ImportError, RuntimeError) as error:  # mpi4py raises the second if it finds no MPI
-            raise CastrefError(f"this needs {module} ({error!s:.100}); run `pip install 'castref[{extra}]'`") from None
+            # castref is on no index, so its bare name would install whatever a stranger has published there.
+            raise CastrefError(
+                f"this needs {module} ({error!s:.100}); run `pip install '.[{extra}]'` in castref's checkout, "
+                f"or `pip install 'castref[{extra}] @ git+URL'` with its repository's URL"
+            ) from None

@@ -24,7 +24,7 @@ from castref_engine.checkpoint.sources import open_checkpoint
 
 
 class Gate(torch.nn.Module):
-    """With a fixed threshold, which spares PyTorch the search for one."""
+    """The rs+ activation in PyTorch, with a fixed threshold, which spares PyTorch the search for one."""
 
     def forward(self, g: torch.Tensor) -> torch.Tensor:
         return functional.silu(g) * (g > 0.5)

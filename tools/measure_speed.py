@@ -36,7 +36,7 @@ def ffn(arguments: argparse.Namespace) -> Iterator[dict]:
 
 
 def shapes(arguments: argparse.Namespace) -> Iterator[dict]:
-    """The paper's other cases: 95%, the second skip, and its smaller layer."""
+    """Time the paper's other FFN cases: 95%, the second skip, and its smaller layer."""
     yield _ffn(arguments.device, dtype="f32", gate="lopa", sparsity=0.95)
     yield _ffn(arguments.device, dtype="bf16", gate="lopa", up_activation="rs+")
     for dtype in ("f32", "bf16"):

@@ -18,7 +18,7 @@ ANSWER_TOKENS, EDGES = 384, (0, 256, 1024, 4096, 8192)
 
 
 def answers(model: castref.Model) -> dict[str, float]:
-    """``repeated`` is the share of an answer's runs of four tokens that came earlier in it."""
+    """Measure a model's answers. ``repeated`` is the share of an answer's runs of four tokens seen earlier in it."""
     stopped, repeated = [], []
     for seed, (form, topic) in enumerate(itertools.product(FORMS, TOPICS)):
         answer = model.stream(form.format(topic), chat=True, max_tokens=ANSWER_TOKENS, seed=seed)

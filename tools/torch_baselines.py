@@ -32,7 +32,7 @@ def _random(dtype: torch.dtype, *shape: int) -> torch.Tensor:
 
 
 def cublas_ffn_us(d_model: int, d_ff: int, dtype: str, layers: int) -> float:
-    """One dense layer, with gate and up as a single product."""
+    """The microseconds that cuBLAS takes for one dense FFN, with gate and up as a single product."""
     kind = {"f32": torch.float32, "bf16": torch.bfloat16}[dtype]
     weights = [(_random(kind, 2 * d_ff, d_model), _random(kind, d_model, d_ff)) for _ in range(layers)]
     x = _random(kind, 1, d_model)
@@ -46,7 +46,7 @@ def cublas_ffn_us(d_model: int, d_ff: int, dtype: str, layers: int) -> float:
 
 
 def compiled_tokens_per_s(config: ModelConfig, context: int) -> float:
-    """Greedy bf16 decode over a static cache of ``context`` positions, never waiting for the host."""
+    """Tokens a second of greedy bf16 decode over a static cache of ``context`` positions, with no host sync."""
     from torch._inductor import config as inductor
 
     inductor.coordinate_descent_tuning = True  # which also turns products at batch 1 into tuned reductions

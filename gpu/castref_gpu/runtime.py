@@ -15,7 +15,7 @@ from castref_engine.errors import CastrefError
 from castref_gpu.cublas import Cublas
 from castref_gpu.launch import Array, Launch, source
 
-_INSTALL = "`pip install 'castref[cuda12]'`, or `castref[cuda13]` for a CUDA 13 driver"
+_INSTALL = "`pip install '.[cuda12]'` in castref's checkout, or `'castref[cuda12] @ git+URL'` (cuda13 for CUDA 13)"
 _MAX_SHARED_OPT_IN = 97  # CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
 _PROGRAMMATIC_STREAM_SERIALIZATION = 6  # of CUlaunchAttributeID
 

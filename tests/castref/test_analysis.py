@@ -81,4 +81,4 @@ def test_inspect_draws_the_layers_and_a_log(run, cast, corpus, tmp_path, monkeyp
     assert "not a log" in run("inspect", "--model", model, "--log", corpus, "--plot", picture, status=1)[1]
     assert "must end in .png" in run("inspect", "--model", model, "--plot", model, status=1)[1]
     monkeypatch.setitem(sys.modules, "matplotlib", None)
-    assert "pip install 'castref[plot]'" in run("inspect", "--model", model, "--plot", picture, status=1)[1]
+    assert "pip install '.[plot]'" in run("inspect", "--model", model, "--plot", picture, status=1)[1]

@@ -111,7 +111,7 @@ def no_driver():
 @pytest.mark.parametrize(
     ("cupy", "message"),
     [
-        (None, r"needs CuPy.*pip install 'castref\[cuda12\]'"),
+        (None, r"needs CuPy.*pip install '\.\[cuda12\]'` in castref's checkout"),
         (fake_cupy(no_driver), "install NVIDIA's driver"),
         (fake_cupy(capability="75"), "compute capability 7.5"),
         (fake_cupy(), "libnvrtc.*NVRTC comes with"),

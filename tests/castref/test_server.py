@@ -259,4 +259,6 @@ def test_the_command_listens_on_loopback_and_says_where(folder, run, monkeypatch
         finally:
             child.terminate()
     monkeypatch.setitem(sys.modules, "uvicorn", None)
-    assert "pip install 'castref[serve]'" in run("serve", "--model", folder, status=1)[1]
+    message = run("serve", "--model", folder, status=1)[1]
+    assert "`pip install '.[serve]'` in castref's checkout" in message
+    assert "`pip install 'castref[serve] @ git+URL'`" in message

@@ -103,4 +103,4 @@ def test_errors_are_reported_once(tmp_path):
     child = castref_on(3, "generate", "--model", tmp_path / "missing.safetensors")
     assert (child.returncode, child.stderr.count("no model at")) == (1, 1)
     assert "under mpiexec castref runs only" in castref_on(2, "chat", "--model", DEMO).stderr
-    assert "castref[mpi]" in castref_on(2, "generate", before="import sys; sys.modules['mpi4py'] = None").stderr
+    assert "'.[mpi]'" in castref_on(2, "generate", before="import sys; sys.modules['mpi4py'] = None").stderr

@@ -46,13 +46,13 @@ class Options(TrainingOptions):
             raise CastrefError(f"only {self.sampled} of the text is to be sampled; give the rest with --data")
 
     def recipe_on(self, device: str, *, new_gate: bool = False) -> Recipe:
-        """The settings for a new gate are for CUDA: with the CPU's optimiser and budget they do harm."""
+        """The recipe to run on a device. A new gate's settings apply on CUDA alone: on the CPU they do harm."""
         if isinstance(self.recipe, Recipe):
             return self.recipe.on(device)
         return Recipe.named(self.recipe, new_gate=new_gate and device == "cuda").on(device)
 
     def sampled_share(self, recipe: Recipe, source: Checkpoint) -> float:
-        """Of the training text, that which the original model writes."""
+        """The share of the training text that the original model writes."""
         if self.data is None:
             return 1.0
         if self.sampled is not None or not recipe.needs_teacher or self.tokens == 0:
@@ -64,7 +64,7 @@ class Options(TrainingOptions):
         return _SAMPLED_SHARE
 
     def config_from(self, source: ModelConfig, recipe: Recipe) -> ModelConfig:
-        """That of the cast model. A second activation is swapped with the first."""
+        """The config of the model that this cast will write. An activation on `up` is swapped as the gate's is."""
         rank = source.gate_rank
         if rank is None and self.gate == "lopa":
             rank = self.lopa_rank(source.d_model)

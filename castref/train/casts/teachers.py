@@ -21,7 +21,7 @@ def fingerprint(checkpoint: Checkpoint) -> str:
 
 
 def find_teacher(source: Checkpoint, model: Source, teacher: Source | None) -> tuple[Checkpoint, dict[str, str]]:
-    """The original model, and its record for the cast file. That of a cast model is the one it was cast from."""
+    """The teacher, and its record for the cast file. A cast model's teacher is the model that it was cast from."""
     recorded = (source.casting or {}).get("teacher")
     if teacher is None and not isinstance(recorded, dict):
         return source, {"name": str(model), "fingerprint": fingerprint(source)}

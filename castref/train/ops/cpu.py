@@ -28,7 +28,7 @@ class CpuOps(FusedOps):
         self._spare: dict[int, list[np.ndarray]] = defaultdict(list)
 
     def _empty(self, shape: tuple[int, ...], dtype: Any = np.float32) -> Array:
-        """Every pass asks for the same sizes, and fresh pages cost more than the arithmetic that fills them."""
+        """An uninitialised array, in reused memory: passes repeat their sizes, and fresh pages are slow to touch."""
         spare = self._spare[size := math.prod(shape) * np.dtype(dtype).itemsize]
         memory = spare.pop() if spare else aligned_zeros((size,), np.uint8)
         array = np.frombuffer(memory.data, dtype)  # the base of all its views, so it lives as long as they do
@@ -136,5 +136,5 @@ def _activations(config: ModelConfig) -> tuple[str, str]:
 
 
 def _floats(x: Array, like: Array | None = None) -> Array:
-    """Ready for a kernel, which checks nothing. A user's loss may give any array."""
+    """The array as contiguous float32, because kernels check nothing and a user's loss may give any array."""
     return np.ascontiguousarray(x if like is None else np.broadcast_to(x, like.shape), np.float32)

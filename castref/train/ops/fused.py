@@ -27,11 +27,11 @@ class FusedOps(Ops, ABC):
 
     @abstractmethod
     def _softmax(self, scores: Array, window: int) -> Array:
-        """Row r is the query at position r % T. The scores may be overwritten."""
+        """The causal softmax of the scores, which may be overwritten. Row r is the query at position r % T."""
 
     @abstractmethod
     def _softmax_backward(self, d_weights: Array, weights: Array) -> Array:
-        """``d_weights`` may be overwritten."""
+        """The gradient for the attention scores. ``d_weights`` may be overwritten."""
 
     def matmul(self, a: Array, b: Array, add_to: Array | None = None) -> Array:
         out = self._empty((*a.shape[:-1], b.shape[-1])) if add_to is None else add_to
@@ -79,6 +79,6 @@ class FusedOps(Ops, ABC):
 
 
 def _parts(config: ModelConfig, qkv: Array) -> list[tuple[Array, bool, float]]:
-    """Queries, keys and values: their columns, whether they are rotated, and their scale."""
+    """For queries, keys and values in turn: their columns of QKV, whether they are rotated, and their scale."""
     q, k, v = (qkv[:, columns] for columns in config.qkv_rows)
     return [(q, True, 1 / math.sqrt(config.head_dim)), (k, True, 1.0), (v, False, 1.0)]

@@ -58,15 +58,15 @@ class Ops:
         return x
 
     def wide(self, x: Array) -> Array:
-        """The inverse of `operand`."""
+        """An operand of `matmul`, back in the float type of the other operations."""
         return x
 
     def repeatable(self, function: Callable[[Array], Any]) -> Callable[[Array], Any]:
-        """``function``, for many calls in which nothing changes but the contents of arrays."""
+        """Wrap ``function`` so that a device may replay it. Between calls only the contents of arrays may change."""
         return function
 
     def matmul_operand(self, a: Array, b: Array) -> Array:
-        """``a @ b``, ready for the next product."""
+        """``a @ b``, in the type that `matmul` takes."""
         return a @ b
 
     def matmul(self, a: Array, b: Array, add_to: Array | None = None) -> Array:
@@ -87,7 +87,7 @@ class Ops:
         return x * _inverse_rms(x, eps) * gain
 
     def rms_norm_backward(self, d_y: Array, x: Array, gain: Array, eps: float, d_gain: Array, d_x: Array) -> None:
-        """Adds to ``d_gain`` and ``d_x``."""
+        """Add the gradients for the norm's gain and input to ``d_gain`` and ``d_x``."""
         scale = _inverse_rms(x, eps)
         unit, d_unit = x * scale, d_y * gain
         d_gain += (d_y * unit).sum(axis=0)
@@ -130,7 +130,7 @@ class Ops:
     def gate_backward(
         self, config: ModelConfig, d_hidden: Array, g: Array, u: Array, threshold: Array, d_gated: Array | None
     ) -> tuple[Array, Array]:
-        """``d_g`` and ``d_u``. ``d_gated`` is any further gradient for ``A(g)``, from a penalty."""
+        """The gradients for ``g`` and ``u``. ``d_gated`` is any further gradient for ``A(g)``, from a penalty."""
         d_u = d_hidden * activate(config.activation, g, threshold)
         if config.up_activation is not None:
             d_u *= slope(config.up_activation, u)

@@ -28,7 +28,7 @@ class Text(Protocol):
     fingerprint: str
 
     def windows(self, start: int, count: int) -> np.ndarray:
-        """(count, length + 1) tokens."""
+        """Consecutive training windows, as (count, length + 1) tokens."""
 
     def held_out(self) -> np.ndarray:
         """Windows that training never sees."""
@@ -82,7 +82,7 @@ class CorpusText:
 
 
 def _passages(data: Sources) -> Iterator[list[str]]:
-    """Parts of long documents, or runs of short ones."""
+    """The text in passages of about `_PASSAGE` characters: parts of long documents, or runs of short ones."""
     passage, size = [], 0
     for piece in read_pieces(data, _PASSAGE):
         passage.append(piece.text)
@@ -95,7 +95,7 @@ def _passages(data: Sources) -> Iterator[list[str]]:
 
 
 def sample_passages(data: Sources, characters: int, random: np.random.Generator) -> list[list[str]]:
-    """A uniform sample of about that many characters, in random order, from one pass."""
+    """A uniform sample of a corpus's passages, of about the given size in characters, shuffled, from one pass."""
     kept: list[tuple[float, list[str]]] = []
     size = 0
     for passage in _passages(data):
@@ -163,7 +163,7 @@ class SampledText:
         )
 
     def seconds_per_token(self) -> float:
-        """An estimate from the first few positions of a pool."""
+        """An estimate of the time that sampling a token takes, from the first few positions of a pool."""
         for length in (1, min(8, self._length)):  # the first compiles
             started = time.perf_counter()
             self._sample(0, range(self._pool), length)

@@ -91,7 +91,7 @@ class Job(Generic[Asked]):
         return ", ".join(map(str, corpus_files(given)))
 
     def score(self) -> dict[str, Any]:
-        """Of the file as it was written, through the decoder that will run it."""
+        """Score the written file on the held-out windows, through the decoder that will run it."""
         self.ops.release()
         scored = {}
         if self.writes:

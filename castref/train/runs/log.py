@@ -28,7 +28,7 @@ class Log:
                 raise CastrefError(f"{self._path} is not a training log, so it is not replaced; give another name")
 
     def keep(self, steps: int) -> None:
-        """Drop what came after the step that a run goes on from."""
+        """Drop the log's records after the step that a run resumes from."""
         if self._path is not None:
             lines = self._path.read_bytes().splitlines(keepends=True)
             kept = [line for line in lines if line.endswith(b"\n") and json.loads(line)["step"] <= steps]

@@ -43,11 +43,11 @@ def shape_for(size: int, vocab_size: int | None, context: int) -> ModelConfig:
 
 
 def with_lopa(config: ModelConfig, rank: int) -> ModelConfig:
-    """With double activation, and widened to the same parameters."""
+    """The config with a LoPA gate and a second activation, its FFN widened to keep the number of parameters."""
     width = flops.lopa_width(config.d_model, config.d_ff, rank)
     return replace(config, gate_rank=rank, d_ff=width, up_activation=config.activation)
 
 
 def with_experts(config: ModelConfig, experts: Experts) -> ModelConfig:
-    """A token's experts together have the FFN's units, so the parameters that it uses stay as they were."""
+    """The config as a mixture. A token's experts together have as many units as the FFN had."""
     return replace(config, experts=experts, d_ff=max(1, config.d_ff // experts.active) * experts.count)

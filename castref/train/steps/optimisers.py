@@ -16,7 +16,7 @@ _STACK_VALUES = 1 << 27  # orthogonalised at once
 
 
 class AdamW:
-    """Weight decay spares the gains."""
+    """Adam with decoupled weight decay, which spares the norms' gains."""
 
     def __init__(self, parameters: Parameters, size: int) -> None:
         self._parameters, self._size = parameters, size
@@ -25,11 +25,11 @@ class AdamW:
 
     @property
     def _first(self) -> int:
-        """Where the values with a second moment start."""
+        """The offset in the buffer of the first value that AdamW updates, and so keeps a second moment for."""
         return 0
 
     def update(self, gradient: Array, step: AdamStep) -> None:
-        """``gradient`` may be overwritten."""
+        """Move the parameters by one step. ``gradient`` may be overwritten."""
         p = self._parameters
         self._update_matrices(gradient, step)
         self._adam(gradient, p.matrices_end, p.gains_end, step._replace(decay=0.0))
@@ -46,7 +46,7 @@ class AdamW:
 
 
 class Muon(AdamW):
-    """The layers' matrices move along their momentum made orthogonal. The rest is AdamW's."""
+    """Moves the layers' matrices along their orthogonalised momentum, and the other parameters as AdamW does."""
 
     @property
     def _first(self) -> int:

@@ -35,7 +35,7 @@ def state_bytes(config: ModelConfig, recipe: Recipe) -> int:
 
 
 def memory_bytes(config: ModelConfig, recipe: Recipe, plan: Plan, ops: Ops, quantised: bool) -> int:
-    """An estimate of the trainer's peak."""
+    """An estimate of the trainer's peak memory, in bytes."""
     total, trained = parameter_counts(config, recipe)
     copy = ops.operand_dtype.itemsize * (quantised or ops.device == "cuda")
     fixed, tokens = (4 + copy) * total, plan.micro_windows * plan.length
@@ -51,7 +51,10 @@ def memory_bytes(config: ModelConfig, recipe: Recipe, plan: Plan, ops: Ops, quan
 
 
 def make_plan(tokens: int, length: int, sparsity: float, device: str) -> Plan:
-    """A step doubles as the budget grows fourfold: a long run has steps to spare, and a GPU is faster on large ones."""
+    """Divide a token budget into steps.
+
+    A step doubles as the budget grows fourfold: a long run has steps to spare, and a GPU is faster on large ones.
+    """
     step_tokens = _STEP_TOKENS << sum(tokens >= 4**power * 10**6 for power in range(1, 5))
     windows = max(1, min(step_tokens, tokens or step_tokens) // length)
     micro_windows = min(windows, max(1, _MICRO_TOKENS[device] // length))

@@ -36,7 +36,7 @@ class SharedBudget:
         self.histogram[:], self.costs[:] = 0, 0
 
     def update(self, sparsity: float, gates: int) -> None:
-        """After a step with so many gates, take in its costs and aim the next at that sparsity."""
+        """Take in the costs of a step that computed ``gates`` gates, and set the next thresholds for ``sparsity``."""
         self._mean_costs *= _COST_DECAY
         self._mean_costs += self.costs / (self.costs.mean() + 1e-30)
         logs = 0.5 * np.log(self._mean_costs + 1e-12)
@@ -44,7 +44,7 @@ class SharedBudget:
         self._aim(sparsity, gates)
 
     def settle(self, batches: Sequence[np.ndarray], sparsity: float) -> None:
-        """With the weights final, aim until batches of (B, T + 1) tokens have that sparsity."""
+        """Once the weights are final, adjust the thresholds until batches of (B, T + 1) tokens have ``sparsity``."""
         for _ in range(_SETTLING_ROUNDS):
             self.clear()
             passes = (self._network.forward(self._network.ops.xp.asarray(b[:, :-1]), self.rule) for b in batches)
@@ -61,7 +61,7 @@ class SharedBudget:
 
 
 def _inverse(activation: str, value: Array) -> Array:
-    """The gate at which the activation gives that value. For rs+ it is the fixed point of g = v (1 + exp(-g))."""
+    """The gate at which the activation gives ``value``. For rs+ it is the fixed point of g = v (1 + exp(-g))."""
     g = value
     for _ in range(0 if activation == "relu" else 4):
         g = value + value * np.exp(-g)
@@ -69,7 +69,7 @@ def _inverse(activation: str, value: Array) -> Array:
 
 
 def set_quantiles(network: Network, batches: Sequence[np.ndarray], sparsity: float) -> None:
-    """With no gradients to tell units apart, give every layer that sparsity, through one threshold each."""
+    """Give each layer the one threshold that reaches ``sparsity``, for when no gradients tell its units apart."""
     xp = network.ops.xp
 
     def quantile(layer: int, g: Array) -> Array:

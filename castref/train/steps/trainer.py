@@ -82,7 +82,7 @@ class Trainer:
 
     @property
     def arrays(self) -> dict[str, Array]:
-        """With `done` and `l1`, all that a run needs to go on."""
+        """The arrays that a resume file holds. With `done` and `l1`, they are all that a run needs to go on."""
         values = self.student.parameters.values[: self._size]
         router = {} if self.plan.router_sparsity is None else {"router_l1": self._router_l1}
         return {"values": values} | router | self._optimiser.state | (self.budget.state if self.budget else {})
@@ -122,7 +122,7 @@ class Trainer:
         return Report(self.done, self.done * plan.step_tokens, loss, sparsity, rate, norm, experts)
 
     def _add_gradients(self, windows: np.ndarray) -> list[float]:
-        """Returns what a pass does, summed over the micro-batches of every rank."""
+        """Add up the gradients of every rank's micro-batches. Returns the summed loss, zeros and gates."""
         own, size, sums = windows[self._world.share(len(windows))], self.plan.micro_windows, [0, 0, 0]
         with np.errstate(all="ignore"):
             for start in range(0, len(own), size):

@@ -45,7 +45,7 @@ def _compile(function: Any, arguments: tuple[numba.types.Type, ...], variant: st
 
 
 class _Announcer(numba.core.event.Listener):
-    """Numba runs compiler passes only for what it did not find on disk."""
+    """Tells the user that kernels are compiling. Numba runs compiler passes only for what is not cached on disk."""
 
     def on_start(self, event: Any) -> None:
         _announce("this happens once for each weight format, and takes under a minute")

@@ -87,7 +87,7 @@ def _barrier(team: _Shared, thread: int) -> None:
 
 
 def _serve(arguments: Packed, thread: int) -> None:
-    """The caller's thread, 0, runs one program and returns. The others stay until they are stopped."""
+    """A thread's loop. The caller's thread, 0, runs one program and returns; the others stay until stopped."""
     team = arguments[0]
     while True:
         _barrier(team, thread)

@@ -47,12 +47,12 @@ def sqrt(e: Emitter, x: Value) -> Value:
 
 
 def lanes_sum(e: Emitter, x: Value) -> Value:
-    """In every lane."""
+    """The sum of a vector's lanes, in every lane."""
     return e.sums([x]).pick([0] * e.lanes)
 
 
 def lanes_maximum(e: Emitter, x: Value) -> Value:
-    """In every lane."""
+    """The largest of a vector's lanes, in every lane."""
     for bit in range(e.lanes.bit_length() - 1):
         x = x.maximum(x.pick([lane ^ 1 << bit for lane in range(e.lanes)]))
     return x
@@ -66,7 +66,7 @@ def _factor(e: Emitter, name: str, g: Value) -> Value:
 
 
 def activate(e: Emitter, name: str, g: Value, threshold: Operand = 0.0) -> Value:
-    """``name`` may also be "identity". A comparison with NaN is false, so NaN is never made zero."""
+    """Apply the activation ``name``, or "identity". A comparison with NaN is false, so NaN is never made zero."""
     result = g if name in ("identity", "relu") else g * _factor(e, name, g)
     return result.unless(g <= threshold, 0.0) if name in SPARSE_ACTIVATIONS else result
 

@@ -16,7 +16,7 @@ PRIMITIVES: list["Primitive"] = []
 
 
 class Primitive:
-    """``emit(emitter, ...)``. Its `str` and `int` parameters are constants, and the rest run-time values."""
+    """Wraps ``emit(emitter, ...)``, whose `str` and `int` parameters are constants, and the rest run-time values."""
 
     def __init__(self, emit: Callable[..., None]) -> None:
         self.emit = emit

@@ -20,7 +20,7 @@ class Target:
 
     @property
     def signed_codes(self) -> bool:
-        """x86 multiplies unsigned bytes by signed ones; the others want both signed."""
+        """Whether byte products take signed weight codes. x86 multiplies unsigned bytes by signed ones instead."""
         return self.byte_dot in ("sdot", "shifts")
 
 

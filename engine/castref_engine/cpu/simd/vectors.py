@@ -113,7 +113,7 @@ class Value:
         return Value(self.builder, self.builder.bitcast(self.raw, ir.VectorType(element, count)))
 
     def to(self, element: ir.Type) -> "Value":
-        """Signed integers as floats or as integers of another width."""
+        """Convert signed integers to floats, or to integers of another width."""
         if element == F32:
             convert = self.builder.sitofp
         else:
@@ -122,7 +122,7 @@ class Value:
         return Value(self.builder, convert(self.raw, kind))
 
     def pick(self, lanes: Sequence[int], other: "Operand" = 0) -> "Value":
-        """These lanes; those of ``other`` are numbered after this vector's own."""
+        """A vector of the listed lanes. The lanes of ``other`` are numbered after this vector's own."""
         order = ir.Constant(ir.VectorType(I32, len(lanes)), list(lanes))
         return Value(self.builder, self.builder.shuffle_vector(self.raw, self.like(other), order))
 
@@ -169,7 +169,7 @@ class Emitter:
         return self.constant(range(count), I32) < self.splat(limit.to(I32), count)
 
     def load(self, address: Value, element: ir.Type = F32, count: int = 0, mask: Value | None = None) -> Value:
-        """A vector. Lanes outside the mask are zero, and their memory is not touched."""
+        """Load a vector. Lanes outside the mask are zero, and their memory is not touched."""
         kind = ir.VectorType(element, count or self.lanes)
         if mask is None:
             return self.load_scalar(address, kind)

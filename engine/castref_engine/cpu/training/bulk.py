@@ -31,7 +31,7 @@ class Worker(NamedTuple):
         return count * (self.thread + 1) // self.threads, count * self.thread // self.threads
 
     def items(self, e: Emitter, count: Value) -> Any:
-        """A loop over that part."""
+        """Emit a loop over this thread's share of ``count`` items."""
         stop, start = self.share(count)
         return e.loop(stop, 1, start)
 
@@ -98,7 +98,7 @@ class Span(NamedTuple):
         self.put(row, self.get(row) + values)
 
     def inside(self, values: Value, other: float = 0) -> Value:
-        """``other`` in the lanes past the end."""
+        """The vector, with ``other`` in the lanes past the row's end."""
         return values if self.mask is None else self.e.constant(other, values.element).unless(self.mask, values)
 
     @property

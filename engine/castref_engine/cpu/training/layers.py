@@ -64,7 +64,7 @@ def move_heads(
     rotations: Address,
     scale: Number,
 ) -> None:
-    """Between (B * T, stride) and (B, heads, T, size). A "rotary" embedding turns forwards in a "split"."""
+    """Copy heads between (B * T, stride) and (B, heads, T, size). A "rotary" embedding turns forwards in a "split"."""
     half = size // 2
     with worker.items(e, tokens) as token, e.loop(heads) as head:
         place = (token // length * heads + head) * length + token % length
@@ -81,7 +81,7 @@ def move_heads(
 
 @Bulk
 def causal_softmax(e: Emitter, worker: Worker, rows: Value, length: Value, window: Value, scores: Address) -> None:
-    """In place. Row r is the query at position r % length, and sees ``window`` keys up to its own."""
+    """Softmax in place. Row r is the query at position r % length, and sees ``window`` keys up to its own."""
     with worker.items(e, rows) as row:
         (scores,), stop = row_of(row, length, scores), row % length + 1
         start = (stop - window).maximum(0)
@@ -144,7 +144,7 @@ def gate_backward(
     d_g: Address,
     d_u: Address,
 ) -> None:
-    """With a ``penalty_size`` of 0, every row has the same further gradient for its gate."""
+    """The gradients for the gate and `up`. With a ``penalty_size`` of 0, all rows share one penalty gradient."""
     with worker.items(e, rows) as row:
         d_hidden, g, u, d_g, d_u = row_of(row, size, d_hidden, g, u, d_g, d_u)
         (penalty,) = row_of(row, penalty_size, penalty)
@@ -180,7 +180,7 @@ def count_scores(
     places_by_thread: Address,
     counts_by_thread: Address,
 ) -> None:
-    """A thread has ``size`` 32-bit places, and ``bins + size`` 64-bit counts.
+    """Count the units' scores into bins. A thread has ``size`` 32-bit places, and ``bins + size`` 64-bit counts.
 
     A score that is not positive is counted for its unit, past the bins: on one spare count each would wait its turn.
     """

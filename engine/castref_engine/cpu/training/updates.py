@@ -19,7 +19,7 @@ def _store_all(e: Emitter, results: Value, row: Value, *values: Value) -> None:
 
 @Bulk
 def softmax(e: Emitter, worker: Worker, rows: Value, size: Value, logits: Address, out: Address, sums: Address) -> None:
-    """``sums`` gets each row's largest logit, and its sum of exponentials relative to that."""
+    """Each row's softmax. ``sums`` gets the row's largest logit, and its sum of exponentials relative to that."""
     with worker.items(e, rows) as row:
         logits, out = row_of(row, size, logits, out)
         _store_all(e, sums, row, *softmax_row(e, logits, size, out))
@@ -37,7 +37,7 @@ def divergence(
     scratch_by_thread: Address,
     results: Address,
 ) -> None:
-    """A row's divergence is its first result plus the logarithm of its second."""
+    """The KL divergence and its gradient. A row's divergence is its first result plus the log of its second."""
     (theirs,) = row_of(worker.thread, size, scratch_by_thread)
     with worker.items(e, rows) as row:
         logits, teacher, gradient = row_of(row, size, logits, teacher, gradient)
@@ -94,7 +94,7 @@ def adamw(
     rate: Number,
     correction: Number,
 ) -> None:
-    """``rate`` has the mean's bias correction in it, and ``correction`` is the square's."""
+    """One AdamW step. ``rate`` includes the first moment's bias correction, and ``correction`` is the second's."""
     stop, start = worker.share(count)
     values, gradient, mean, square = (array + start * 4 for array in (values, gradient, mean, square))
     for span in spans(e, stop - start):
@@ -106,7 +106,7 @@ def adamw(
 
 @Bulk
 def square_sums(e: Emitter, worker: Worker, rows: Value, size: Value, x: Address, stride: Value, sums: Address) -> None:
-    """``sums`` is float64, (threads, rows). Runs are short enough for their own sums in float32."""
+    """Sum each row's squares into ``sums``, float64 (threads, rows), in runs short enough to sum in float32."""
     stop, start = worker.share(size)
     with e.loop(rows) as row, e.loop(stop, _RUN, start) as first:
         run, place = x + row * stride + first * 4, sums + (worker.thread * rows + row) * 8
