@@ -5,8 +5,11 @@ from dataclasses import replace
 import numpy as np
 
 import tiny
+import twin
 from castref import reference
+from castref_engine.checkpoint.formats import as_float32
 from castref_engine.config import Experts, RopeScaling
+from castref_engine.cpu.simd.target import HOST
 
 CONFIGS = {
     "grouped": tiny.config(),
@@ -24,8 +27,8 @@ CONFIGS = {
     "cast-router": tiny.config(d_ff=3 * 70, experts=Experts(3, 3, False, "rs+"), activation="silu"),
     "one-kv-head": tiny.config(n_heads=11, n_kv_heads=1, head_dim=2, rope_scaling=RopeScaling("llama3", 8.0, 32)),
 }
-# Relative to the logits' root mean square. Other formats round their activations and their cache.
-TOLERANCE = {"f32": 1e-5, "bf16": 2e-2, "int8": 4e-2, "int4": 4e-2}
+TIGHT = 1e-5  # a token's error against the twin, relative to its root mean square, in any format
+MOSTLY = 0.6  # the share of tokens that must be tight. With bf16 products all are near a jump, and some cross it.
 
 
 def tokens(count, seed=0):
@@ -36,29 +39,95 @@ def scored(decoder, ids, dense=False):
     return np.concatenate(list(decoder.score(decoder.new_sequence(dense=dense), ids)))
 
 
-def assert_close(logits, expected, dtype):
+def _rms(x):
+    return np.sqrt(np.mean(x.reshape(len(x), -1) ** 2, axis=1))
+
+
+def assert_close(logits, expected):
+    """For f32 against the reference, whose RoPE angles are not rounded to float32."""
     assert logits.shape == expected.shape
-    error = np.sqrt(np.mean((logits - expected) ** 2, axis=-1) / np.mean(expected**2))
-    assert np.all(error < 5 * TOLERANCE[dtype]), error.max()
-    assert error.mean() < TOLERANCE[dtype]
+    error = _rms(logits - expected) / _rms(expected)
+    assert error.max() < 5e-5
+    assert error.mean() < 1e-5
+
+
+def cache_of(sequence, dtype):
+    """A sequence's keys and values as the twin takes them. Each device's attention kernel gives its layout."""
+    decoder, config, page = sequence.decoder, sequence.decoder.config, sequence.page
+    pages = [decoder.runtime.download(each) if decoder.device == "cuda" else each for each in sequence._pages]
+    stored = as_float32(np.stack(pages).view(np.float32 if dtype == "f32" else np.uint16))
+    heads = (len(pages), config.n_layers, config.n_kv_heads)
+    stored = stored.reshape(*heads, -1)
+    if decoder.device == "cuda":
+        keys, values = (half.reshape(*heads, page, -1) for half in np.split(stored, 2, axis=-1))
+    else:
+        if dtype != "f32":  # from the order of planes to that of columns
+            stored = stored.reshape(-1, HOST.lanes, 2).swapaxes(1, 2).reshape(stored.shape)
+        keys, values = np.split(stored, [config.head_dim * page], axis=-1)
+        keys, values = keys.reshape(*heads, -1, page).swapaxes(-1, -2), values.reshape(*heads, page, -1)
+    both = np.concatenate([keys[..., : config.head_dim], values[..., : config.head_dim]], axis=2)
+    by_layer = both.transpose(1, 0, 3, 2, 4).reshape(config.n_layers, -1, 2 * config.n_kv_heads, config.head_dim)
+    return by_layer[:, : sequence.length].astype(np.float64)
+
+
+def _roundings(decoder, dtype, length, prefilled):
+    """Each way in which the decoder rounded, with the positions that went that way."""
+    positions = np.arange(length)
+    if decoder.device == "cpu":
+        return [(twin.on_cpu(dtype, HOST.pair_dot), positions)]
+    together = prefilled - 1 if prefilled % decoder.chunk == 1 else prefilled  # a chunk of one token is a decode step
+    return [
+        (twin.on_cuda(dtype, prefill=True), positions[:together]),
+        (twin.on_cuda(dtype, prefill=False), positions[together:]),
+    ]
+
+
+def assert_matches_twin(checkpoint, ids, sequence, logits, prefilled):
+    """Judge each token by what it wrote to the cache, and the last ones by their ``logits`` too."""
+    dtype, first = checkpoint.format.name, len(ids) - len(logits)
+    assert sequence.length == len(ids)
+    cache = cache_of(sequence, dtype)
+    error, near_jump = np.full(len(ids), np.nan), np.zeros(len(ids), bool)
+    gates = dead_gates = 0
+    for rounding, positions in _roundings(sequence.decoder, dtype, len(ids), prefilled):
+        run = twin.Twin(checkpoint, ids, rounding, cache)
+        exact = np.stack(run.keys_and_values)
+        half_step = rounding.cache(exact) / 2 if rounding.cache else 0
+        excess = np.maximum(np.abs(cache - exact) - half_step, 0)
+        own = _rms(excess.swapaxes(0, 1)) / _rms(exact.swapaxes(0, 1))
+        assert logits.shape == run.logits[first:].shape
+        own[first:] = np.maximum(own[first:], _rms(logits - run.logits[first:]) / _rms(run.logits[first:]))
+        error[positions], near_jump[positions] = own[positions], run.near_jump[positions]
+        gates += run.gates[positions].sum()
+        dead_gates += run.dead_gates[positions].sum()
+
+    assert error[~near_jump].max(initial=0) < TIGHT
+    assert np.mean(error < TIGHT) >= MOSTLY
+    # Crossing a rounding moves a token little, unless that in turn trips a threshold or the router.
+    assert np.sum(error > 0.03) <= 1 + len(ids) // 50
+    assert error.max() < 1
+    slack = 0.005 * gates if near_jump.any() else 0
+    assert abs(sequence.gates - gates) <= slack
+    assert abs(sequence.dead_gates - dead_gates) <= slack
 
 
 def check_matches_reference(open_decoder, config, dtype, length, steps):
-    """Prefill and then decode, sparse and dense, against the trainer's float64 forward pass."""
-    if dtype != "f32" and config.experts:  # like a threshold, the choice of the best few is a jump that rounding trips
-        config = replace(config, experts=replace(config.experts, active=config.experts.count))
-    checkpoint, ids = tiny.checkpoint(config, dtype, threshold=0.5 * (dtype == "f32")), tokens(length)
-    decoder, expected = open_decoder(checkpoint), reference.logits(checkpoint, ids)
-    assert_close(scored(decoder, ids), expected, dtype)
-    run = tiny.network(checkpoint).forward(ids[None])
+    """Scoring, and prefill followed by decode, sparse and dense: against the twin, and in f32 the reference too."""
+    checkpoint, ids = tiny.checkpoint(config, dtype, threshold=0.5), tokens(length)
+    decoder = open_decoder(checkpoint)
+
+    def judge(sequence, logits, prefilled):
+        assert_matches_twin(checkpoint, ids, sequence, logits, prefilled)
+        if dtype == "f32":
+            assert_close(logits, reference.logits(checkpoint, ids)[-len(logits) :])
+
+    sequence = decoder.new_sequence()
+    judge(sequence, np.concatenate(list(decoder.score(sequence, ids))), length)
     for dense in (False, True):
         sequence = decoder.new_sequence(dense=dense)
         rows = [decoder.prefill(sequence, ids[:-steps])]
         rows += [decoder.decode([sequence], [token])[0] for token in ids[-steps:]]
-        assert_close(np.stack(rows), expected[-steps - 1 :], dtype)
-        assert sequence.length == length
-        assert abs(sequence.sparsity - sum(run.dead) / sum(run.gates)) < 0.005
-        assert abs(sequence.gates / sum(run.gates) - 1) <= 2 * TOLERANCE[dtype]
+        judge(sequence, np.stack(rows), length - steps)
 
 
 def check_batch_equals_alone(open_decoder, config, dtype, lengths):

@@ -24,7 +24,7 @@ CHECKPOINT, IDS = tiny.checkpoint(tiny.config(d_ff=2500, n_layers=1)), decoder_c
 def test_128_threads_give_the_reference_and_end_with_their_model():
     gc.collect()
     before, decoder = threading.active_count(), CpuDecoder(CHECKPOINT, 128)
-    decoder_cases.assert_close(decoder_cases.scored(decoder, IDS), reference.logits(CHECKPOINT, IDS), "f32")
+    decoder_cases.assert_close(decoder_cases.scored(decoder, IDS), reference.logits(CHECKPOINT, IDS))
     assert threading.active_count() == before + 127
     del decoder
     gc.collect()

@@ -1,0 +1,159 @@
+"""`castref.reference` with a decoder's roundings put in, so that a decoder can be held to float32's precision.
+
+A rounding, a threshold and a router's choice are jumps: the last bit of a sum may decide them, and that bit differs
+between processors. So the twin marks each token that came near a jump. It can also attend over the decoder's own KV
+cache, which keeps one token's jump from reaching all later ones.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from castref import ffn, moe, reference
+from castref_engine import rope
+from castref_engine.config import LOPA_EPS, SPARSE_ACTIVATIONS
+
+NEAR = 1e-5  # of a token's root mean square: well beyond what sums in float32 move a value
+
+Grid = Callable[[np.ndarray], np.ndarray]  # for each value, the spacing of the numbers that it may be rounded to
+
+
+def bf16(x):
+    return np.ldexp(1.0, np.frexp(x)[1] - 8)
+
+
+def levels(count, group):
+    """The grid on which the largest of each ``group`` consecutive values lies ``count`` steps from zero."""
+
+    def grid(x):
+        largest = np.maximum.reduceat(np.abs(x), np.arange(0, x.shape[1], group), axis=1)
+        return np.repeat(np.maximum(largest, 1e-30), group, axis=1)[:, : x.shape[1]] / count
+
+    return grid
+
+
+def rounded(x, grid):
+    return x if grid is None else np.rint(x / grid(x)) * grid(x)
+
+
+class Rounding(NamedTuple):
+    """What a decoder rounds. The mappings go by a matrix's format, and one that they lack is not rounded."""
+
+    by_output: Mapping[str, Grid] = {}  # activations that meet a matrix whose rows are outputs
+    by_input: Mapping[str, Grid] = {}  # activations that meet one whose rows are inputs
+    weights: Mapping[str, Grid] = {}  # once more, after they are decoded
+    cache: Grid | None = None
+    float32_angles: bool = True  # of RoPE
+
+
+EXACT = Rounding(float32_angles=False)
+
+
+def on_cpu(dtype, bf16_products):
+    floats = {"bf16": bf16} if bf16_products else {}
+    integers = {"int8": levels(63, group=4), "int4": levels(127, group=8)}
+    return Rounding(by_output=floats | integers, by_input=floats, cache=None if dtype == "f32" else bf16)
+
+
+def on_cuda(dtype, prefill):
+    operands = dict.fromkeys(["bf16", "int8", "int4"], bf16) if prefill else {}
+    return Rounding(by_output=operands, by_input=operands, weights=operands, cache=None if dtype == "f32" else bf16)
+
+
+class Twin:
+    """One forward pass. ``cache`` is (layers, T, 2 * n_kv_heads, head_dim): a decoder's keys and then its values."""
+
+    def __init__(self, checkpoint, ids, rounding=EXACT, cache=None):
+        self._checkpoint, self._config, self._rounding, self._cache = checkpoint, checkpoint.config, rounding, cache
+        self.near_jump = np.zeros(len(ids), bool)
+        self.gates = np.zeros(len(ids), int)
+        self.dead_gates = np.zeros(len(ids), int)
+        self.keys_and_values = []  # as ``cache``, before rounding
+
+        x = self._read("embedding")[ids]  # (T, D)
+        for layer in range(self._config.n_layers):
+            x = x + self._attention(layer, self._norm(x, f"layers.{layer}.attention_norm"))
+            x = x + self._feed_forward(layer, self._norm(x, f"layers.{layer}.ffn_norm"))
+        self.logits = self._product(self._norm(x, "final_norm"), self._config.head_name)  # (T, vocab)
+
+    def _read(self, name):
+        return self._checkpoint.read_float(name).astype(np.float64)
+
+    def _bias(self, name):
+        return self._read(name) if name in self._config.tensors else 0
+
+    def _norm(self, x, gain, eps=None):
+        return x / np.sqrt(np.mean(x**2, axis=-1, keepdims=True) + (eps or self._config.norm_eps)) * self._read(gain)
+
+    def _mark(self, x, distance, where=True):
+        """Mark the tokens for which some entry of ``x``, (T, n), lies only a small ``distance`` from a jump."""
+        size = np.sqrt(np.mean(x**2, axis=1, keepdims=True))
+        self.near_jump |= np.any((np.abs(distance) < NEAR * size) & where, axis=1)
+
+    def _product(self, x, name):
+        """``x``, (T, inputs), times the named matrix: (T, outputs)."""
+        rounding, format = self._rounding, self._checkpoint.format_of(name).name
+        by_input = self._config.tensors[name].kind.by_input
+        matrix = rounded(self._read(name), rounding.weights.get(format))
+        if grid := (rounding.by_input if by_input else rounding.by_output).get(format):
+            self._mark(x, grid(x) / 2 - np.abs(x - rounded(x, grid)), where=x != 0)
+            x = rounded(x, grid)
+        return x @ (matrix if by_input else matrix.T)
+
+    def _activate(self, x, activation, threshold=0.0):
+        if activation in SPARSE_ACTIVATIONS:
+            self._mark(x, x - threshold)
+        return ffn.activate(x, activation, threshold) if activation else x
+
+    def _rotate(self, heads):
+        config = self._config
+        if not self._rounding.float32_angles:
+            return reference._rotate(config, heads.swapaxes(0, 1)).swapaxes(0, 1)
+        rotations = rope.rotations(rope.frequencies(config), np.arange(len(heads)), config.rope_gain)
+        (cos, sin), (a, b) = np.split(rotations[:, None], 2, axis=-1), np.split(heads, 2, axis=-1)
+        return np.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
+
+    def _attention(self, layer, x):
+        config, prefix = self._config, f"layers.{layer}."
+        qkv = self._product(x, prefix + "qkv") + self._bias(prefix + "qkv_bias")
+        heads = qkv.reshape(len(x), -1, config.head_dim)
+        q, k, v = np.split(heads, [config.n_heads, config.n_heads + config.n_kv_heads], axis=1)
+        if config.qk_norm:
+            q, k = self._norm(q, prefix + "query_norm"), self._norm(k, prefix + "key_norm")
+        q, own = self._rotate(q), np.concatenate([self._rotate(k), v], axis=1)
+        self.keys_and_values.append(own)
+        cache = rounded(own, self._rounding.cache) if self._cache is None else self._cache[layer]
+        k, v = np.split(np.repeat(cache, config.n_heads // config.n_kv_heads, axis=1).swapaxes(0, 1), 2)
+
+        back = np.arange(len(x))[:, None] - np.arange(len(x))
+        seen = (back >= 0) & (back < config.window(layer))
+        scores = np.where(seen, q.swapaxes(0, 1) @ k.swapaxes(1, 2) / np.sqrt(config.head_dim), -np.inf)
+        shares = np.exp(scores - scores.max(axis=-1, keepdims=True))  # (heads, T, T)
+        mixed = np.concatenate(shares / shares.sum(axis=-1, keepdims=True) @ v, axis=1)
+        return self._product(mixed, prefix + "attention_out") + self._bias(prefix + "attention_out_bias")
+
+    def _feed_forward(self, layer, x):
+        config, prefix = self._config, f"layers.{layer}."
+        if config.standard_gate:
+            g = self._product(x, prefix + "gate")
+        else:
+            latent = self._norm(self._product(x, prefix + "gate_v"), prefix + "gate_gain", LOPA_EPS)
+            g = self._product(latent, prefix + "gate_u") + x[:, np.arange(config.d_ff) % config.d_model]
+        gated = self._activate(g, config.activation, self._read(prefix + "threshold"))
+        lifted = self._activate(self._product(x, prefix + "up"), config.up_activation)
+        routed = self._route(x, prefix + "router") if config.experts else np.ones_like(gated)
+        self.gates += np.sum(routed != 0, axis=1)
+        self.dead_gates += np.sum((routed != 0) & (gated == 0), axis=1)
+        return self._product(routed * gated * lifted, prefix + "down")
+
+    def _route(self, x, router):
+        """The weight of each unit's expert, (T, H)."""
+        experts, logits = self._config.experts, self._product(x, router)
+        if experts.active < experts.count:
+            ranked = -np.sort(-logits, axis=1)
+            self._mark(logits, ranked[:, [experts.active - 1]] - ranked[:, [experts.active]])
+        if experts.scores == "rs+":
+            self._mark(logits, logits)
+        weights = moe.Router(self._read(router), experts.active, experts.normalise, experts.scores)(x)
+        return np.repeat(weights, self._config.d_ff // experts.count, axis=1)
