@@ -1,6 +1,5 @@
 """`convert`: write a model as a cast file, in any weight format."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,7 @@ def convert(model: Source, out: Source, dtype: str | None = None, *, progress: b
     """
     source = locate(model)
     checkpoint = open_checkpoint(source)
-    checkpoint = replace(checkpoint, format=weight_format(dtype or checkpoint.format.name))
+    checkpoint = checkpoint.in_format(weight_format(dtype or checkpoint.format.name))
     path = output_path(out, source, stored_bytes(checkpoint))
     return {"out": str(path), "dtype": checkpoint.format.name, "bytes": save(path, checkpoint, progress)}
 

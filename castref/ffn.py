@@ -6,12 +6,13 @@ It computes in float64 and rounds once, to the float type of ``x``.
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-__all__ = ["ACTIVATIONS", "LoPAGate", "activate", "dense_forward", "gate_activations", "sparse_forward"]
+__all__ = ["ACTIVATIONS", "LoPAGate", "activate", "dense_forward", "gate_activations", "sparse_forward", "thin"]
 
 
 def _silu(g: np.ndarray) -> np.ndarray:
@@ -84,17 +85,31 @@ def activate(g: ArrayLike, activation: str = "rs+", threshold: ArrayLike = 0.0) 
     return _SMOOTH[activation](g)
 
 
+def thin(values: ArrayLike, threshold: ArrayLike) -> np.ndarray:
+    """Float64 values with 0 wherever the magnitude is at or below the threshold. NaN stays NaN.
+
+    The threshold is a number, one for each entry of the last axis, or one for each value.
+    """
+    values = _wide(_real("values", values))
+    return np.where(np.abs(values) <= _thresholds("the threshold", threshold, values.shape), 0.0, values)
+
+
 def gate_activations(
-    x: ArrayLike, gate: ArrayLike | LoPAGate, *, activation: str = "rs+", threshold: ArrayLike = 0.0
+    x: ArrayLike,
+    gate: ArrayLike | LoPAGate,
+    *,
+    activation: str = "rs+",
+    threshold: ArrayLike = 0.0,
+    gate_bias: ArrayLike = 0.0,
 ) -> np.ndarray:
     """``A(gate @ x)`` in float64, (..., H). Its share of exact zeros is the layer's sparsity."""
     x = _wide(_real("x", x))
     gate = gate if isinstance(gate, LoPAGate) else _real("gate", gate)
     if len(gate.shape) != 2 or x.shape[-1:] != gate.shape[1:]:
         raise ValueError(f"expected x (..., D) and gate (H, D); got x {x.shape} and gate {gate.shape}")
-    if np.shape(threshold) not in ((), gate.shape[:1]):
-        raise ValueError(f"threshold must be a number or have shape ({gate.shape[0]},); got {np.shape(threshold)}")
-    return activate(gate(x) if isinstance(gate, LoPAGate) else x @ _wide(gate).T, activation, threshold)
+    threshold = _per_entry("threshold", threshold, gate.shape[0])
+    g = gate(x) if isinstance(gate, LoPAGate) else x @ _wide(gate).T
+    return activate(g + _per_entry("gate_bias", gate_bias, gate.shape[0]), activation, threshold)
 
 
 def dense_forward(
@@ -106,12 +121,20 @@ def dense_forward(
     activation: str = "rs+",
     up_activation: str | None = None,
     threshold: ArrayLike = 0.0,
+    input_threshold: ArrayLike = 0.0,
+    activation_threshold: ArrayLike = 0.0,
+    product_threshold: ArrayLike = 0.0,
+    gate_bias: ArrayLike = 0.0,
+    up_bias: ArrayLike = 0.0,
+    down_bias: ArrayLike = 0.0,
 ) -> np.ndarray:
     """The layer computed with every weight. The arguments are those of `sparse_forward`."""
     x, up, down = _checked(x, gate, up, down, up_activation)
-    gated = gate_activations(x, gate, activation=activation, threshold=threshold)
-    hidden = gated * _second(_wide(x) @ _wide(up).T, up_activation)
-    return _like(hidden @ _wide(down).T, x)
+    at_x, at_g, at_p = _site_thresholds(x, len(up), input_threshold, activation_threshold, product_threshold)
+    gated = gate_activations(thin(x, at_x), gate, activation=activation, threshold=threshold, gate_bias=gate_bias)
+    lifted = _second(_wide(x) @ _wide(up).T + _per_entry("up_bias", up_bias, len(up)), up_activation)
+    product = thin(thin(gated, at_g) * lifted, at_p)
+    return _like(product @ _wide(down).T + _per_entry("down_bias", down_bias, len(down)), x)
 
 
 def sparse_forward(
@@ -123,29 +146,75 @@ def sparse_forward(
     activation: str = "rs+",
     up_activation: str | None = None,
     threshold: ArrayLike = 0.0,
+    input_threshold: ArrayLike = 0.0,
+    activation_threshold: ArrayLike = 0.0,
+    product_threshold: ArrayLike = 0.0,
+    gate_bias: ArrayLike = 0.0,
+    up_bias: ArrayLike = 0.0,
+    down_bias: ArrayLike = 0.0,
 ) -> np.ndarray:
-    """The layer computed gate first, without touching the weights of a token's dead units.
+    """The layer computed gate first, without touching a weight that a token's zeros spare.
 
     Args:
         x: (..., D). The result has its shape and float type (float64 for integers).
-        gate: (H, D), or a `LoPAGate`.
+        gate: (H, D), or a `LoPAGate`. Column i, or that of LoPA's v, is not read where the gate's input i is zero.
         up: (H, D). Row j is not read where the gate gives unit j an exact zero.
-        down: (D, H). Column j is not read where the gate or ``up_activation`` gives an exact zero.
+        down: (D, H). Column j is not read where unit j's product is an exact zero.
         activation: one of `ACTIVATIONS`.
         up_activation: the second activation, applied to ``up @ x`` at threshold 0; None is the identity.
         threshold: a number or (H,). A unit is dead where its gate is at or below it; NaN is never dead.
+        input_threshold: site X. It acts on x for the gate alone, as in `thin`: a number, (D,) or (..., D).
+        activation_threshold: site G, likewise on the gate's activation: a number, (H,) or (..., H).
+        product_threshold: site P, likewise on the gated product.
+        gate_bias, up_bias, down_bias: a number, or one for each output of that matrix.
     """
     x, up, down = _checked(x, gate, up, down, up_activation)
-    gated = gate_activations(x, gate, activation=activation, threshold=threshold)
+    at_x, at_g, at_p = _site_thresholds(x, len(up), input_threshold, activation_threshold, product_threshold)
+    up_bias, down_bias = _per_entry("up_bias", up_bias, len(up)), _per_entry("down_bias", down_bias, len(down))
+    gate = gate if isinstance(gate, LoPAGate) else _real("gate", gate)
+    options: dict[str, Any] = {"activation": activation, "threshold": threshold, "gate_bias": gate_bias}
+    gate_activations(np.zeros((0, x.shape[-1])), gate, **options)  # checks these, even if there is no token
     y = np.empty(x.shape)
     for token in np.ndindex(x.shape[:-1]):
-        live_rows = np.flatnonzero(gated[token])
-        lifted = _second(_wide(up[live_rows]) @ _wide(x[token]), up_activation)
-        if up_activation is not None:
-            kept = (lifted != 0) | np.isnan(gated[token][live_rows])
-            live_rows, lifted = live_rows[kept], lifted[kept]
-        y[token] = _wide(down[:, live_rows]) @ (gated[token][live_rows] * lifted)
+        gate_input = thin(x[token], at_x[token])
+        gated = thin(gate_activations(gate_input, _with_columns(gate, gate_input != 0), **options), at_g[token])
+        live_rows = np.flatnonzero(gated)
+        lifted = _second(_wide(up[live_rows]) @ _wide(x[token]) + up_bias[live_rows], up_activation)
+        product = thin(gated[live_rows] * lifted, at_p[token][live_rows])
+        y[token] = _wide(down[:, live_rows[product != 0]]) @ product[product != 0] + down_bias
     return _like(y, x)
+
+
+def _with_columns(gate: np.ndarray | LoPAGate, live: np.ndarray) -> np.ndarray | LoPAGate:
+    """The gate with zeros in place of the weights of the inputs that are not live."""
+    if isinstance(gate, LoPAGate):
+        return replace(gate, v=np.where(live, gate.v, 0))
+    return gate if live.all() else np.where(live, gate, 0)
+
+
+def _site_thresholds(x: np.ndarray, d_ff: int, at_x: ArrayLike, at_g: ArrayLike, at_p: ArrayLike) -> list[np.ndarray]:
+    """The thresholds of the sites X, G and P, each with the shape of the values there."""
+    units = (*x.shape[:-1], d_ff)
+    return [
+        _thresholds("input_threshold", at_x, x.shape),
+        _thresholds("activation_threshold", at_g, units),
+        _thresholds("product_threshold", at_p, units),
+    ]
+
+
+def _thresholds(name: str, threshold: ArrayLike, shape: tuple[int, ...]) -> np.ndarray:
+    threshold = _wide(_real(name, threshold))
+    if threshold.shape not in ((), shape[-1:], shape):
+        raise ValueError(f"{name} must be a number or have shape {shape[-1:]} or {shape}; got {threshold.shape}")
+    if not np.all(threshold >= 0):
+        raise ValueError(f"{name} must be 0 or more; got {np.min(threshold)}")
+    return np.broadcast_to(threshold, shape)
+
+
+def _per_entry(name: str, values: ArrayLike, count: int) -> np.ndarray:
+    if np.shape(values) not in ((), (count,)):
+        raise ValueError(f"{name} must be a number or have shape ({count},); got {np.shape(values)}")
+    return np.broadcast_to(_wide(_real(name, values)), count)
 
 
 def _second(lifted: np.ndarray, up_activation: str | None) -> np.ndarray:

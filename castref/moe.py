@@ -53,7 +53,8 @@ def sparse_forward(
     """The layer, without touching an expert that a token did not choose, or the dead units of one that it did.
 
     ``gate`` and ``up`` are (E, H, D), ``down`` is (E, D, H), and ``threshold`` a number or (E, H). The rest is as for
-    `castref.ffn.sparse_forward`.
+    `castref.ffn.sparse_forward`, with (E, H) for (H,). The router reads x whole, ``product_threshold`` acts on the
+    product times its expert's weight, and ``down_bias`` is added once.
     """
     return _mixed(x, router, (gate, up, down), threshold, options, sparse=True)
 
@@ -90,10 +91,20 @@ def _mixed(
             f"{count} experts need gate and up (E, H, D), down (E, D, H) and threshold () or (E, H); "
             f"got {gate.shape}, {up.shape}, {down.shape} and {np.shape(threshold)}"
         )
-    y, thresholds = np.zeros(given.shape), np.broadcast_to(threshold, gate.shape[:2])
+    y = np.zeros(given.shape) + options.pop("down_bias", 0.0)
+    of_units = {name: options.pop(name, 0.0) for name in ("gate_bias", "up_bias")} | {"threshold": threshold}
+    at_x = np.broadcast_to(options.pop("input_threshold", 0.0), given.shape)
+    at_g, at_p = (
+        np.broadcast_to(options.pop(name, 0.0), (*weights.shape, gate.shape[1]))
+        for name in ("activation_threshold", "product_threshold")
+    )
+    forward = ffn.sparse_forward if sparse else ffn.dense_forward
     for expert in range(count):
         tokens = (weights[..., expert] != 0) | (not sparse)
-        layer = (given[tokens].astype(np.float64), gate[expert], up[expert], down[expert])
-        forward = ffn.sparse_forward if sparse else ffn.dense_forward
-        y[tokens] += weights[tokens][:, expert, None] * forward(*layer, threshold=thresholds[expert], **options)
+        weight = weights[tokens][:, expert, None]
+        own: dict[str, Any] = {name: np.broadcast_to(value, gate.shape[:2])[expert] for name, value in of_units.items()}
+        own |= {"input_threshold": at_x[tokens], "activation_threshold": at_g[tokens][:, expert]}
+        own["product_threshold"] = at_p[tokens][:, expert] / np.where(weight > 0, weight, 1)
+        chosen = given[tokens].astype(np.float64)
+        y[tokens] += weight * forward(chosen, gate[expert], up[expert], down[expert], **own | options)
     return y if given.dtype.kind in "biu" else y.astype(given.dtype)

@@ -5,6 +5,7 @@ file and hands over the config and the weights. T is the number of tokens, D the
 """
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -42,7 +43,15 @@ def logits(model: Source | Checkpoint, token_ids: ArrayLike) -> np.ndarray:
         w = weights(layer)
         x = x + _attention(config, w, _rms_norm(config, x, w["attention_norm"]), config.window(layer))
         x = x + _feed_forward(config, w, _rms_norm(config, x, w["ffn_norm"]))
-    return _rms_norm(config, x, ends["final_norm"]) @ ends[config.head_name].T
+    return _head(config, ends, _rms_norm(config, x, ends["final_norm"]))
+
+
+def _thresholds(config: ModelConfig, w: Weights, name: str, tokens: int) -> np.ndarray:
+    """A site's thresholds for each token. Zeros thin nothing, and position 0 has them if the config says so."""
+    if not config.thinned:
+        return np.zeros(())
+    thinned = np.arange(tokens) >= (1 if config.first_unthinned else 0)
+    return np.where(thinned[:, None], w[name], 0)
 
 
 def _rms_norm(config: ModelConfig, x: np.ndarray, gain: np.ndarray) -> np.ndarray:
@@ -51,6 +60,7 @@ def _rms_norm(config: ModelConfig, x: np.ndarray, gain: np.ndarray) -> np.ndarra
 
 def _attention(config: ModelConfig, w: Weights, x: np.ndarray, window: int) -> np.ndarray:
     """Grouped-query attention, in which a token sees the last ``window`` positions up to its own."""
+    x = ffn.thin(x, _thresholds(config, w, "attention_input_threshold", len(x)))
     qkv = x @ w["qkv"].T + w.get("qkv_bias", 0)
     heads = qkv.reshape(len(x), config.n_heads + 2 * config.n_kv_heads, config.head_dim).swapaxes(0, 1)
     q, k, v = np.split(heads, [config.n_heads, config.n_heads + config.n_kv_heads])  # each (heads, T, head_dim)
@@ -67,7 +77,8 @@ def _attention(config: ModelConfig, w: Weights, x: np.ndarray, window: int) -> n
         scores = np.where(seen, q[head] @ k[shared].T / np.sqrt(config.head_dim), -np.inf)
         shares = np.exp(scores - scores.max(axis=1, keepdims=True, initial=-np.inf))
         mixed.append(shares / shares.sum(axis=1, keepdims=True) @ v[shared])
-    return np.concatenate(mixed, axis=1) @ w["attention_out"].T + w.get("attention_out_bias", 0)
+    out = ffn.thin(np.concatenate(mixed, axis=1), _thresholds(config, w, "attention_output_threshold", len(x)))
+    return out @ w["attention_out"].T + w.get("attention_out_bias", 0)
 
 
 def _rotate(config: ModelConfig, heads: np.ndarray) -> np.ndarray:
@@ -103,19 +114,31 @@ def _radians_per_position(config: ModelConfig) -> np.ndarray:
 
 def _feed_forward(config: ModelConfig, w: Weights, x: np.ndarray) -> np.ndarray:
     """``down (A(gate x) * B(up x))``, as `castref.ffn` states it, or a mixture of such layers."""
-    if experts := config.experts:
+    options: dict[str, Any] = {"threshold": w["threshold"]}
+    if config.ffn_bias:
+        options |= {name: w[name] for name in ("gate_bias", "up_bias", "down_bias")}
+    if config.thinned:
+        sites = ("input_threshold", "activation_threshold", "product_threshold")
+        options |= {name: _thresholds(config, w, name, len(x)) for name in sites}
+    if experts := config.experts:  # each is an equal run of the units
+        for name in options.keys() - {"input_threshold", "down_bias"}:
+            options[name] = np.stack(np.split(options[name], experts.count, axis=-1), axis=-2)
+        gate, up, down = (np.stack(np.split(w[name], experts.count)) for name in ("gate", "up", "down"))
         router = moe.Router(w["router"], experts.active, experts.normalise, experts.scores)
-        gate, up, down = (w[name].reshape(experts.count, -1, config.d_model) for name in ("gate", "up", "down"))
-        threshold = w["threshold"].reshape(experts.count, -1)
-        return moe.dense_forward(
-            x, router, gate, up, down.swapaxes(1, 2), activation=config.activation, threshold=threshold
+        return moe.dense_forward(x, router, gate, up, down.mT, activation=config.activation, **options)
+    options |= {"activation": config.activation, "up_activation": config.up_activation}
+    if config.gate_rank:
+        return ffn.dense_forward(
+            x, ffn.LoPAGate(w["gate_u"], w["gate_v"], w["gate_gain"]), w["up"], w["down"].T, **options
         )
-    return ffn.dense_forward(
-        x,
-        w["gate"] if config.standard_gate else ffn.LoPAGate(w["gate_u"], w["gate_v"], w["gate_gain"]),
-        w["up"],
-        w["down"].T,
-        activation=config.activation,
-        up_activation=config.up_activation,
-        threshold=w["threshold"],
-    )
+    return ffn.dense_forward(x, w["gate"], w["up"], w["down"].T, **options)
+
+
+def _head(config: ModelConfig, w: Weights, x: np.ndarray) -> np.ndarray:
+    """A head in two passes keeps rough scores, but for the best ``exact_rows`` and any that tie with the last."""
+    exact = x @ w[config.head_name].T
+    if config.exact_rows is None:
+        return exact
+    rough = x @ w["rough_head"].T + w["rough_head_bias"]
+    last = np.sort(rough, axis=1)[:, -config.exact_rows, None]
+    return np.where(rough >= last, exact, rough + x @ w["head_mean"][:, None])

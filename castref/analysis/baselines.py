@@ -6,7 +6,6 @@ They run on the trainer's forward pass: it gives their NLL and their count of mu
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -34,7 +33,7 @@ Pruner = Callable[[int, str, Array], Array]  # (layer, site, its values by token
 def network_of(model: Model) -> Network:
     if model.config.experts:
         raise CastrefError("the baselines do not support a mixture of experts")
-    require_memory("scoring a baseline", stored_bytes(replace(model.checkpoint, format=F32)))
+    require_memory("scoring a baseline", stored_bytes(model.checkpoint.in_format(F32)))
     ops = open_ops(model.device, getattr(model.decoder, "threads", None))
     return Network(Parameters(ops, model.config, model.checkpoint.read_float))
 

@@ -1,7 +1,6 @@
 """How often each unit of a model fires on a text."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -32,7 +31,7 @@ def measure_firing(
     checkpoint: Checkpoint, windows: Iterable[np.ndarray], device: str, threads: int | None
 ) -> dict[str, Any]:
     """The sparsity on the windows, and for each layer its own and the number of its units that never fire."""
-    require_memory("finding each layer's sparsity", stored_bytes(replace(checkpoint, format=F32)))
+    require_memory("finding each layer's sparsity", stored_bytes(checkpoint.in_format(F32)))
     config, ops = checkpoint.config, open_ops(device, threads)
     network = Network(Parameters(ops, config, checkpoint.read_float))
     firing = _Firing(ops.xp.zeros((config.n_layers, config.d_ff), np.int64))

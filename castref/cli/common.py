@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-DTYPES = ("f32", "bf16", "int8", "int4")
+DTYPES = ("f32", "bf16", "int8", "int5", "int4")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 

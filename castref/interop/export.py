@@ -3,7 +3,6 @@
 import json
 import shutil
 import uuid
-from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -32,7 +31,7 @@ def export(model: Source, out: Source) -> dict[str, Any]:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise CastrefError(f"{folder} exists and is not an empty folder; give a new name")
     checkpoint = open_checkpoint(model)
-    checkpoint = replace(checkpoint, format=BF16 if checkpoint.format is BF16 else F32)
+    checkpoint = checkpoint.in_format(BF16 if checkpoint.format is BF16 else F32)
     partial = folder.with_name(f".{folder.name[:100]}.{uuid.uuid4().hex[:8]}.partial")
     output_path(partial, None, stored_bytes(checkpoint))
     try:

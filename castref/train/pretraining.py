@@ -86,7 +86,7 @@ class _Pretraining(Job[Options]):
         self.path = output_path(out, None, stored_bytes(self.result) + 2 * planning.state_bytes(config, recipe))
         self.undecayed = None
         if options.undecayed is not None:
-            self.undecayed = output_path(options.undecayed, None, stored_bytes(replace(self.result, format=F32)))
+            self.undecayed = output_path(options.undecayed, None, stored_bytes(self.result.in_format(F32)))
             if self.undecayed.resolve() == self.path.resolve():
                 raise CastrefError(f"the undecayed checkpoint needs another name than {self.path}")
         self.file, self.log = self.open_records(self.undecayed)
@@ -121,7 +121,7 @@ class _Pretraining(Job[Options]):
 
         def keep_undecayed() -> None:
             if trainer.done == max(1, held_steps(plan.steps)):
-                write(self.undecayed, replace(self.result, format=F32))
+                write(self.undecayed, self.result.in_format(F32))
 
         shape = f"{config.n_layers} layers, D {config.d_model}, H {config.d_ff}, {config.vocab_size:,} tokens known"
         self.say(f"pretraining {count:,} parameters ({shape}) on {self.ops.device}: {self.settings['tokens']:,} tokens")

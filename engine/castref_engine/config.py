@@ -95,13 +95,25 @@ class ModelConfig:
     qk_norm: bool = False  # an RMSNorm on each query and key head, before its rotation
     windows: tuple[int | None, ...] | None = None  # for each layer, the latest positions that it sees; None is all
     experts: Experts | None = None
+    ffn_bias: bool = False
+    thinned: bool = False  # whether thresholds zero the small entries at five sites of each layer
+    first_unthinned: bool = False  # whether position 0, which is attention's sink, passes those thresholds whole
+    exact_rows: int | None = None  # with a head in two passes, the rows that the second scores
 
     def __post_init__(self) -> None:
         for name, limit in LIMITS.items():
             check_integer(name, getattr(self, name), 1, limit)
         check_number("norm_eps", self.norm_eps, 0, 1)
         check_number("rope_theta", self.rope_theta, 1, 1e30)
-        for name in ("tied_embeddings", "qkv_bias", "attention_out_bias", "qk_norm"):
+        for name in (
+            "tied_embeddings",
+            "qkv_bias",
+            "attention_out_bias",
+            "qk_norm",
+            "ffn_bias",
+            "thinned",
+            "first_unthinned",
+        ):
             check_choice(name, getattr(self, name), (True, False))
         if self.windows is not None and len(self.windows) != self.n_layers:
             raise CastrefError(f"{self.n_layers} layers need as many windows; got {len(self.windows)}")
@@ -111,6 +123,8 @@ class ModelConfig:
         check_choice("up_activation", self.up_activation, (None, *ACTIVATIONS))
         if self.gate_rank is not None:
             check_integer("gate_rank", self.gate_rank, 1, LIMITS["d_model"])
+        if self.exact_rows is not None:
+            check_integer("exact_rows", self.exact_rows, 1, self.vocab_size)
         if self.n_heads % self.n_kv_heads:
             raise CastrefError(f"{self.n_heads} query heads cannot share {self.n_kv_heads} KV heads evenly")
         if self.experts and (self.gate_rank or self.up_activation or self.d_ff % self.experts.count):
@@ -157,6 +171,22 @@ class ModelConfig:
         return slice(0, q), slice(q, q + kv), slice(q + kv, q + 2 * kv)
 
     @property
+    def unit_weights(self) -> int:
+        """The weights of one hidden unit: its rows of the gate, of ``up`` and of ``down``."""
+        return (self.gate_rank or self.d_model) + 2 * self.d_model
+
+    @property
+    def unitless_weights(self) -> int:
+        """The weights of one layer's matrices that belong to no hidden unit: attention's, a router's and LoPA's V."""
+        return sum(spec.size for spec in self.layer_tensors(0) if spec.is_matrix and not spec.split)
+
+    @property
+    def dense_weights(self) -> int:
+        """The layers' weights that a token reads if no zero spares any. Of a mixture, the experts taken count."""
+        units = self.expert_units * (self.experts.active if self.experts else 1)
+        return self.n_layers * (self.unitless_weights + units * self.unit_weights)
+
+    @property
     def rope_gain(self) -> float:
         return float(self.rope_scaling.attention_factor) if self.rope_scaling else 1.0
 
@@ -176,11 +206,14 @@ class ModelConfig:
         return self._specs(IN_EACH_LAYER, layer)
 
     def _specs(self, table: Mapping[str, Kind], layer: int | None) -> list[TensorSpec]:
-        return [
-            TensorSpec(part, layer, tuple(getattr(self, size) for size in kind.sizes), kind)
-            for part, kind in table.items()
-            if kind.when is None or getattr(self, kind.when)
-        ]
+        specs = []
+        for part, kind in table.items():
+            if kind.when is None or getattr(self, kind.when):
+                spec = TensorSpec(part, layer, tuple(getattr(self, size) for size in kind.sizes), kind)
+                if self.thinned and kind.thinned_by:
+                    spec = spec._replace(transposed_runs=self.n_experts if spec.split else 1)
+                specs.append(spec)
+        return specs
 
     def layer_shapes(self) -> dict[str, tuple[int, ...]]:
         """The shapes of one layer's tensors, by their names in the table."""

@@ -9,30 +9,47 @@ from typing import Generic, Self, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from castref_engine.config import ModelConfig
+from castref_engine.checkpoint.base import Checkpoint
 from castref_engine.errors import CastrefError, check_integer
 from castref_engine.sampling import Sampling
 
 
 class Sequence(ABC):
-    """The KV cache of one text, and a tally of the gates that its tokens have passed."""
+    """The KV cache of one text, and a tally of what its tokens have needed since it was last truncated."""
 
     def __init__(self, decoder: "Decoder", dense: bool) -> None:
         self.decoder, self.dense = decoder, dense
         self.length = 0
+        self._start_tally()
+
+    def _start_tally(self) -> None:
+        self.tallied = 0  # tokens
         self.gates = self.dead_gates = 0
+        self.live_weights = 0  # of the layers' matrices, that no zero spared; a dense run counts the same
         self.ffn_bytes = 0  # of weights read beyond `Decoder.fixed_bytes`, shared evenly among tokens computed together
 
     @property
     def sparsity(self) -> float:
         return self.dead_gates / max(self.gates, 1)
 
-    def advance(self, tokens: int, dead_gates: int, routed: int, ffn_bytes: int) -> None:
-        """For the decoder, once it has added tokens to the cache. Of a mixture, only ``routed`` gates were computed."""
+    @property
+    def read(self) -> float:
+        """The mean share that a token needed of the layers' weights that the source model reads for it."""
+        return self.live_weights / (max(self.tallied, 1) * self.decoder.source_weights)
+
+    def advance(self, tokens: int, dead_gates: int, routed: int, ffn_bytes: int, spared: int = 0) -> None:
+        """For the decoder, once it has added tokens to the cache. Of a mixture, only ``routed`` gates were computed.
+
+        A dead gate spares its rows of ``up`` and ``down``. ``spared`` counts the weights that any other zeros spare.
+        """
         config = self.decoder.config
+        gates = routed if config.experts else tokens * config.n_layers * config.d_ff
+        whole = tokens * self.decoder.unitless_weights + gates * config.unit_weights
         self.length += tokens
-        self.gates += routed if config.experts else tokens * config.n_layers * config.d_ff
+        self.tallied += tokens
+        self.gates += gates
         self.dead_gates += dead_gates
+        self.live_weights += whole - 2 * config.d_model * dead_gates - spared
         self.ffn_bytes += ffn_bytes
 
     @abstractmethod
@@ -43,7 +60,7 @@ class Sequence(ABC):
         """Forget the tokens from ``length`` on, and start the tally again."""
         check_integer("the length to keep", length, 0, self.length)
         self.length = length
-        self.gates = self.dead_gates = self.ffn_bytes = 0
+        self._start_tally()
 
 
 S = TypeVar("S", bound=Sequence)
@@ -58,8 +75,11 @@ class Decoder(ABC, Generic[S]):
     fixed_bytes: int  # weights that every token reads whole: all but up, down and the experts
     cache_bytes: int  # for each position
 
-    def __init__(self, config: ModelConfig, context: int | None) -> None:
-        self.config, self.context = config, config.max_context if context is None else context
+    def __init__(self, checkpoint: Checkpoint, context: int | None) -> None:
+        self.config = config = checkpoint.config
+        self.context = config.max_context if context is None else context
+        self.source_weights = checkpoint.source_weights
+        self.unitless_weights = config.n_layers * config.unitless_weights
         check_integer("context", self.context, 1)
         if self.context > config.max_context:
             raise CastrefError(f"a context of {self.context:,} is more than the model's {config.max_context:,}")

@@ -4,10 +4,13 @@ import math
 from enum import Enum
 from typing import NamedTuple
 
+import numpy as np
+
 
 class Role(Enum):
     EMBEDDING = "embedding"
     HEAD = "head"
+    ROUGH_HEAD = "rough_head"
     ATTENTION = "attention"
     ROUTER = "router"
     GATE = "gate"
@@ -26,6 +29,7 @@ class Kind(NamedTuple):
     when: str | None = None  # the model has this tensor if that is set; None is always
     by_input: bool = False  # whether a row holds the weights of one input, and not those of one output
     writes_residual: bool = False  # whether its product is added to the residual stream
+    thinned_by: str | None = None  # the threshold whose zeros spare some of its inputs' weights
 
 
 _D, _H = "d_model", "d_ff"
@@ -34,25 +38,40 @@ BEFORE_LAYERS = {"embedding": Kind(("vocab_size", _D), Role.EMBEDDING)}
 # Resume files lay their buffer out in this order, so a new line must not change the order of the others.
 IN_EACH_LAYER = {
     "attention_norm": Kind((_D,), Role.GAIN),
-    "qkv": Kind(("qkv_size", _D), Role.ATTENTION),
-    "attention_out": Kind((_D, "query_size"), Role.ATTENTION, writes_residual=True),
+    "qkv": Kind(("qkv_size", _D), Role.ATTENTION, thinned_by="attention_input_threshold"),
+    "attention_out": Kind(
+        (_D, "query_size"), Role.ATTENTION, writes_residual=True, thinned_by="attention_output_threshold"
+    ),
     "ffn_norm": Kind((_D,), Role.GAIN),
     "qkv_bias": Kind(("qkv_size",), Role.BIAS, "qkv_bias"),
     "attention_out_bias": Kind((_D,), Role.BIAS, "attention_out_bias"),
     "query_norm": Kind(("head_dim",), Role.GAIN, "qk_norm"),
     "key_norm": Kind(("head_dim",), Role.GAIN, "qk_norm"),
     "router": Kind(("n_experts", _D), Role.ROUTER, "experts"),
-    "gate": Kind((_H, _D), Role.GATE, "standard_gate"),
-    "gate_v": Kind(("gate_rank", _D), Role.GATE, "gate_rank"),
+    "gate": Kind((_H, _D), Role.GATE, "standard_gate", thinned_by="input_threshold"),
+    "gate_v": Kind(("gate_rank", _D), Role.GATE, "gate_rank", thinned_by="input_threshold"),
     "gate_gain": Kind(("gate_rank",), Role.GAIN, "gate_rank"),
     "gate_u": Kind((_H, "gate_rank"), Role.GATE, "gate_rank"),
     "threshold": Kind((_H,), Role.THRESHOLD),
     "up": Kind((_H, _D), Role.UP),
     "down": Kind((_H, _D), Role.DOWN, by_input=True, writes_residual=True),  # a unit is one row here too
+    "gate_bias": Kind((_H,), Role.BIAS, "ffn_bias"),
+    "up_bias": Kind((_H,), Role.BIAS, "ffn_bias"),
+    "down_bias": Kind((_D,), Role.BIAS, "ffn_bias"),  # of the whole layer, also in a mixture
+    # The sites A, O, X, G and P. An entry whose magnitude is at or below its threshold becomes zero.
+    "attention_input_threshold": Kind((_D,), Role.THRESHOLD, "thinned"),
+    "attention_output_threshold": Kind(("query_size",), Role.THRESHOLD, "thinned"),
+    "input_threshold": Kind((_D,), Role.THRESHOLD, "thinned"),
+    "activation_threshold": Kind((_H,), Role.THRESHOLD, "thinned"),
+    "product_threshold": Kind((_H,), Role.THRESHOLD, "thinned"),
 }
 AFTER_LAYERS = {
     "final_norm": Kind((_D,), Role.GAIN),
     "head": Kind(("vocab_size", _D), Role.HEAD, "separate_head"),
+    # The first pass of a head in two: about the head less its mean row, in few bits.
+    "rough_head": Kind(("vocab_size", _D), Role.ROUGH_HEAD, "exact_rows"),
+    "rough_head_bias": Kind(("vocab_size",), Role.ROUGH_HEAD, "exact_rows"),
+    "head_mean": Kind((_D,), Role.ROUGH_HEAD, "exact_rows"),
 }
 
 
@@ -63,6 +82,9 @@ class TensorSpec(NamedTuple):
     layer: int | None
     shape: tuple[int, ...]
     kind: Kind
+    # A thinned model stores a matrix with a row for each input, so that a zero spares a whole row. Its rows are cut
+    # into this many runs, one for each expert, and each is transposed. 0 is a tensor that is stored as it is.
+    transposed_runs: int = 0
 
     @property
     def name(self) -> str:
@@ -87,10 +109,32 @@ class TensorSpec(NamedTuple):
 
     @property
     def trained(self) -> bool:
-        """Whether it has a gradient, and so counts as a parameter. Thresholds are steered instead."""
-        return self.role is not Role.THRESHOLD
+        """Whether it has a gradient, and so counts as a parameter. Thresholds and a rough head are fitted."""
+        return self.role not in (Role.THRESHOLD, Role.ROUGH_HEAD)
 
     @property
     def split(self) -> bool:
         """Whether its first axis runs over the FFN's units, which experts divide and ranks share."""
         return self.kind.sizes[0] == _H
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        runs = self.transposed_runs
+        return (runs * self.shape[1], self.shape[0] // runs) if runs else self.shape
+
+    def to_stored(self, values: np.ndarray) -> np.ndarray:
+        """Values of `shape`, as `stored_shape`."""
+        return transpose_runs(values, self.transposed_runs) if self.transposed_runs else values
+
+    def from_stored(self, values: np.ndarray) -> np.ndarray:
+        """Values of `stored_shape`, as `shape`."""
+        return transpose_runs(values, self.transposed_runs) if self.transposed_runs else values
+
+
+def transpose_runs(matrix: np.ndarray, runs: int = 1) -> np.ndarray:
+    """A contiguous copy in which each of so many equal runs of rows is transposed."""
+    stack = matrix.reshape(runs, -1, matrix.shape[1])
+    out = np.empty((runs, stack.shape[2], stack.shape[1]), matrix.dtype)
+    for start in range(0, stack.shape[1], 32):  # so few rows at a time stay in the cache, whatever their length
+        out[:, :, start : start + 32] = stack[:, start : start + 32].swapaxes(1, 2)
+    return out.reshape(-1, stack.shape[1])

@@ -37,7 +37,7 @@ class CudaDecoder(Decoder[CudaSequence]):
     device, chunk = "cuda", 512
 
     def __init__(self, checkpoint: Checkpoint, context: int | None = None, runtime: Runtime | None = None) -> None:
-        super().__init__(checkpoint.config, context)
+        super().__init__(checkpoint, context)
         self.runtime = runtime = runtime or cuda_runtime()
         self.description = f"cuda ({runtime.name})"
         with runtime.in_use():

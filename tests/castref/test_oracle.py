@@ -96,3 +96,21 @@ def test_speedups_of_the_paper():
     assert flops.multiply_adds(2560, 9787, 0.9, rank=400)[:2] == pytest.approx((4.9e6, 2.5e6), rel=0.01)
     with pytest.raises(ValueError, match="sparsity"):
         flops.speedup(8, 8, 1.5)
+
+
+def test_each_site_zeroes_magnitudes_up_to_its_threshold_and_spares_their_weights():
+    nan = np.nan
+    gate = [[nan, 1, 0], [nan, -1, 0], [nan, 0, 1], [nan, 1, 1]]  # gives 2, -2, 3, 5, and then its bias
+    up = [[nan, nan, nan], [nan, nan, nan], [-2, 0, 0], [1, 1, 1]]  # gives -2 and 6, from the whole input
+    down = [[nan, nan, nan, 1], [nan, nan, nan, 0], [nan, nan, nan, -1]]
+    options = {"activation": "relu", "input_threshold": 1, "activation_threshold": [2, 0, 0, 0], "product_threshold": 6}
+    options |= {"gate_bias": [0, 0, 0, 1], "up_bias": [0, 0, 0, 2], "down_bias": 0.5}
+    assert sparse_forward([1, 2, 3], gate, up, down, **options).tolist() == [48.5, 0.5, -47.5]
+    assert dense_forward([1, 2, 3], *map(np.nan_to_num, (gate, up, down)), **options).tolist() == [48.5, 0.5, -47.5]
+
+
+@pytest.mark.parametrize("name", ["input_threshold", "activation_threshold", "product_threshold"])
+@pytest.mark.parametrize("value", [-1, np.nan, [1, 2]])
+def test_a_site_s_bad_threshold_is_refused_by_name(name, value):
+    with pytest.raises(ValueError, match=name):
+        sparse_forward(np.ones(3), np.ones((4, 3)), np.ones((4, 3)), np.ones((3, 4)), **{name: value})

@@ -9,7 +9,7 @@ import numpy as np
 from castref.train.ops.activations import Array
 from castref.train.ops.plain import Ops
 from castref_engine.checkpoint.base import Checkpoint, Tensor
-from castref_engine.checkpoint.formats import F32, GroupedFormat, Matrix, WeightFormat
+from castref_engine.checkpoint.formats import GroupedFormat, WeightFormat
 from castref_engine.config import ModelConfig
 from castref_engine.memory import round_up
 from castref_engine.tensors import TensorSpec
@@ -98,8 +98,7 @@ class Parameters:
         def source(name: str) -> Tensor:
             spec = self.config.tensors[name]
             values = self.master[name] if spec.trained else self.thresholds[spec.layer]
-            values = self.ops.to_host(values).astype(np.float32, copy=False)
-            return Matrix.encode(values, F32) if values.ndim == 2 else values
+            return self.ops.to_host(values).astype(np.float32, copy=False)
 
         return replace(like, config=self.config, source=source)
 

@@ -1,12 +1,12 @@
 """A model as its parts, whichever file they came from or go to."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from castref_engine.checkpoint.formats import F32, INT4, INT8, Matrix, WeightFormat
+from castref_engine.checkpoint.formats import F32, INT4, INT8, GroupedFormat, Matrix, WeightFormat
 from castref_engine.config import SPARSE_ACTIVATIONS, ModelConfig
 from castref_engine.errors import CastrefError, check_integer
 from castref_engine.tensors import Role
@@ -38,43 +38,59 @@ class Checkpoint:
 
     config: ModelConfig
     format: WeightFormat
-    source: Callable[[str], Tensor]  # by the names of `ModelConfig.tensors`, in any format
+    # By the names of `ModelConfig.tensors`: a `Matrix` of its stored shape in any format, or floats of its plain shape.
+    source: Callable[[str], Tensor]
     text: TextAssets = field(default_factory=TextAssets)
     casting: Mapping[str, Any] | None = None  # how the model was cast, if it was
+    formats: Mapping[str, WeightFormat] = field(default_factory=dict)  # of matrices that do not follow `format`
 
     def __post_init__(self) -> None:
         if not isinstance(self.casting, Mapping | None):
             raise CastrefError(f"the record of a model's casting must be a JSON object; got {self.casting!r:.80}")
+        for name in self.formats:
+            if name not in self.config.tensors or not self.config.tensors[name].quantised:
+                raise CastrefError(f"a format is given for {name!r:.80}, which is no matrix that takes one")
+        check_integer("the source's weights", self.source_weights, 1)
+
+    @property
+    def source_weights(self) -> int:
+        """The layers' weights that a token reads in the model that this was cast from: the whole that read is of."""
+        return (self.casting or {}).get("source_weights", self.config.dense_weights)
+
+    def in_format(self, format: WeightFormat) -> "Checkpoint":
+        """The same model, with every matrix following that format."""
+        return replace(self, format=format, formats={})
 
     def format_of(self, name: str) -> WeightFormat:
-        if not self.config.tensors[name].quantised:
+        spec = self.config.tensors[name]
+        if not spec.quantised:
             return F32
+        if name in self.formats or not isinstance(self.format, GroupedFormat):
+            return self.formats.get(name, self.format)
+        if spec.role is Role.ROUGH_HEAD:
+            return INT4
         # The head's errors reach the logits with nothing to average them out, so it keeps 8 bits.
-        return INT8 if self.format is INT4 and name == self.config.head_name else self.format
+        return INT8 if name == self.config.head_name else self.format
 
     def read(self, name: str) -> Tensor:
-        """A tensor, in this checkpoint's format."""
-        tensor = self.source(name)
+        """A tensor as it is stored: a matrix in this checkpoint's format, and of its stored shape."""
+        tensor, spec = self.source(name), self.config.tensors[name]
         if isinstance(tensor, Matrix):
             return tensor.to(self.format_of(name))
-        if self.config.tensors[name].role is Role.THRESHOLD:
-            if not np.all(tensor >= 0):
-                raise CastrefError(f"{name} must be 0 or more; it holds {tensor.min()}")
-            if self.config.activation not in SPARSE_ACTIVATIONS and tensor.any():
-                raise CastrefError(f"{name} is set, but {self.config.activation!r} takes no threshold")
+        if spec.is_matrix:
+            return Matrix.encode(spec.to_stored(tensor), F32).to(self.format_of(name))
+        if spec.role is Role.THRESHOLD and not np.all(tensor >= 0):
+            raise CastrefError(f"{name} must be 0 or more; it holds {tensor.min()}")
+        if spec.part == "threshold" and self.config.activation not in SPARSE_ACTIVATIONS and tensor.any():
+            raise CastrefError(f"{name} is set, but {self.config.activation!r} takes no threshold")
         return tensor
 
     def read_float(self, name: str) -> np.ndarray:
-        """A tensor's values as float32."""
+        """A tensor's values as float32, of its plain shape."""
         tensor = self.read(name)
-        return tensor.decode() if isinstance(tensor, Matrix) else tensor
+        return self.config.tensors[name].from_stored(tensor.decode()) if isinstance(tensor, Matrix) else tensor
 
 
 def from_arrays(arrays: Mapping[str, np.ndarray]) -> Callable[[str], Tensor]:
     """A `Checkpoint.source` over float arrays."""
-
-    def source(name: str) -> Tensor:
-        values = arrays[name].astype(np.float32, copy=False)
-        return Matrix.encode(values, F32) if values.ndim == 2 else values
-
-    return source
+    return lambda name: arrays[name].astype(np.float32, copy=False)

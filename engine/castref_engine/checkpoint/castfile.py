@@ -13,7 +13,7 @@ from castref_engine.checkpoint.tensorfile import Layout, TensorFile, write_tenso
 from castref_engine.config import ModelConfig
 from castref_engine.errors import CastrefError, check_integer
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _METADATA_KEY = "castref"
 _TOKENIZER = "tokenizer"  # a tensor of bytes: megabytes of JSON would slow every reader of the header
 
@@ -23,13 +23,24 @@ def layouts_of(checkpoint: Checkpoint) -> dict[str, Layout]:
     layouts = {}
     for name, spec in checkpoint.config.tensors.items():
         format = checkpoint.format_of(name)
-        layouts[name] = Layout(format.dtype, (*spec.shape[:-1], format.width(spec.shape[-1])))
+        layouts[name] = Layout(format.dtype, (*spec.stored_shape[:-1], format.width(spec.stored_shape[-1])))
     return layouts
 
 
 def stored_bytes(checkpoint: Checkpoint) -> int:
     """The size of the model's tensors, on disk and in memory."""
     return sum(layout.nbytes for layout in layouts_of(checkpoint).values())
+
+
+def bytes_per_token(checkpoint: Checkpoint, read: float) -> int:
+    """About the bytes of weights that decoding a token takes, at that read."""
+    config, layouts = checkpoint.config, layouts_of(checkpoint)
+    matrices = [spec for spec in config.tensors.values() if spec.is_matrix and spec.layer is not None]
+    weight_bytes = sum(layouts[spec.name].nbytes for spec in matrices) / sum(spec.size for spec in matrices)
+    head: float = layouts[config.head_name].nbytes
+    if config.exact_rows:
+        head = layouts["rough_head"].nbytes + head * config.exact_rows / config.vocab_size
+    return round(read * checkpoint.source_weights * weight_bytes + head)
 
 
 def write_cast_file(path: Path, checkpoint: Checkpoint, on_written: Callable[[int], object] = lambda size: None) -> int:
@@ -47,10 +58,12 @@ def write_cast_file(path: Path, checkpoint: Checkpoint, on_written: Callable[[in
         on_written(tensor.nbytes)
         return tensor.data if isinstance(tensor, Matrix) else tensor
 
+    formats = {name: checkpoint.format_of(name) for name, spec in checkpoint.config.tensors.items() if spec.quantised}
     description = {
         "version": FORMAT_VERSION,
         "config": checkpoint.config.to_dict(),
         "dtype": checkpoint.format.name,
+        "formats": {name: format.name for name, format in formats.items() if format is not checkpoint.format},
         "chat_template": text.chat_template,
         "special_tokens": dict(text.special_tokens),
         "bos_id": text.bos_id,
@@ -67,7 +80,7 @@ def open_cast_file(path: Path) -> Checkpoint:
 
     def source(name: str) -> Tensor:
         array = file.read(name)
-        return Matrix(checkpoint.format_of(name), array, shapes[name][1]) if array.ndim == 2 else array
+        return Matrix(checkpoint.format_of(name), array, specs[name].stored_shape[1]) if array.ndim == 2 else array
 
     try:
         checkpoint = _described(json.loads(file.metadata[_METADATA_KEY]), source)
@@ -79,7 +92,7 @@ def open_cast_file(path: Path) -> Checkpoint:
     except (KeyError, TypeError, ValueError, AttributeError, RecursionError) as error:
         raise CastrefError(f"{path} has a damaged description ({error!r})") from None
 
-    shapes, expected = checkpoint.config.tensor_shapes(), layouts_of(checkpoint)
+    specs, expected = checkpoint.config.tensors, layouts_of(checkpoint)
     if unknown := sorted(set(file.names) - {*expected, _TOKENIZER}):
         raise CastrefError(f"{path} holds the unknown tensor {unknown[0]}")
     for name, layout in expected.items():
@@ -104,4 +117,5 @@ def _described(description: dict, source: Callable[[str], Tensor]) -> Checkpoint
         end_ids=tuple(description["end_ids"]),
     )
     config, format = ModelConfig.from_dict(description["config"]), weight_format(description["dtype"])
-    return Checkpoint(config, format, source, text, description["casting"])
+    formats = {name: weight_format(dtype) for name, dtype in description["formats"].items()} if version > 1 else {}
+    return Checkpoint(config, format, source, text, description["casting"], formats)

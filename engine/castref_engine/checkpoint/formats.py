@@ -9,6 +9,9 @@ from castref_engine.errors import CastrefError, check_choice
 from castref_engine.memory import aligned_zeros, round_up
 
 GROUP = 32  # consecutive weights of a row that share a scale
+# The column of its group that each bit of a word of fifth bits belongs to. Byte b of that word goes with byte b of
+# each of the group's four words of low bits, so that one shift and one mask put four bits in their places.
+FIFTH_BIT_COLUMNS = [8 * word + 2 * byte + half for byte in range(4) for word in range(4) for half in range(2)]
 _IMPORTANCE_FLOOR = 0.4  # of a group's mean square: how much the error of even a zero weight counts
 _BLOCK_VALUES = 1 << 16  # the quantiser makes many passes, so it works on pieces that stay in the cache
 
@@ -75,7 +78,9 @@ class FloatFormat(WeightFormat):
 class GroupedFormat(WeightFormat):
     """A row is one bf16 scale per group, then unsigned codes: ``weight = (code - zero) * scale``.
 
-    Codes are packed from the low bits up, and the last group is filled with zero weights.
+    Codes of 8 bits take a byte. Otherwise their low four bits go two to a byte, the even column first. Fifth bits
+    follow those of the whole row, as a 32-bit word for each group; see `FIFTH_BIT_COLUMNS`. The last group is filled
+    with zero weights.
     """
 
     dtype = np.dtype(np.uint8)
@@ -83,7 +88,7 @@ class GroupedFormat(WeightFormat):
     def __init__(self, bits: int, activation_levels: int, extremes: tuple[float, ...]) -> None:
         self.name, self.bits, self.zero = f"int{bits}", bits, 1 << (bits - 1)
         # Activations share a scale as far as one 32-bit word of codes reaches.
-        self.activation_group, self.activation_levels = 32 // bits, activation_levels
+        self.activation_group, self.activation_levels = 4 if bits == 8 else 8, activation_levels
         self.extremes = extremes  # the levels that the quantiser tries for a group's largest weight
 
     def width(self, columns: int) -> int:
@@ -94,21 +99,32 @@ class GroupedFormat(WeightFormat):
         stored = np.empty((rows, self.width(columns)), np.uint8)
         step = max(1, _BLOCK_VALUES // columns)
         for start in range(0, rows, step):
-            stored[start : start + step] = self.pack(*self._quantise(values[start : start + step]))
+            block = values[start : start + step]
+            # One group to a column, so that every reduction is a sum of whole rows.
+            groups = np.ascontiguousarray(_grouped(block, GROUP).reshape(-1, GROUP).T)
+            scales = self._choose_scales(groups)
+            codes = (self._levels(groups, from_bf16(scales)) + self.zero).astype(np.uint8)
+            stored[start : start + step] = self.pack(scales.reshape(len(block), -1), codes.T.reshape(len(block), -1))
         return stored
 
     def decode(self, stored: np.ndarray, columns: int) -> np.ndarray:
         scales, codes = self.unpack(stored, columns)
-        if self.bits == 4:
-            codes = np.stack([codes & 15, codes >> 4], axis=-1)
+        if self.bits < 8:
+            nibbles, fifths = np.split(codes, [scales.shape[1] * GROUP // 2], axis=1)
+            codes = np.stack([nibbles & 15, nibbles >> 4], axis=-1).reshape(*scales.shape, GROUP)
+            if self.bits == 5:
+                bits = np.unpackbits(fifths, axis=1, bitorder="little").reshape(codes.shape)
+                codes |= bits[..., np.argsort(FIFTH_BIT_COLUMNS)] << 4
         levels = codes.reshape(*scales.shape, GROUP).astype(np.float32) - self.zero
         return (levels * from_bf16(scales)[..., None]).reshape(len(stored), -1)[:, :columns]
 
     def pack(self, scales: np.ndarray, codes: np.ndarray) -> np.ndarray:
         """Stored rows from (rows, groups) bf16 scales and (rows, groups * GROUP) codes, one to a byte."""
-        if self.bits == 4:
-            codes = codes[:, 0::2] | codes[:, 1::2] << 4
-        return np.concatenate([scales.view(np.uint8), codes], axis=1)
+        parts = [codes if self.bits == 8 else codes[:, 0::2] & 15 | codes[:, 1::2] << 4]
+        if self.bits == 5:
+            bits = codes.reshape(len(codes), -1, GROUP)[..., FIFTH_BIT_COLUMNS] >> 4
+            parts.append(np.packbits(bits.reshape(codes.shape), axis=1, bitorder="little"))
+        return np.concatenate([scales.view(np.uint8), *parts], axis=1)
 
     def unpack(self, stored: np.ndarray, columns: int) -> tuple[np.ndarray, np.ndarray]:
         """Views of the stored rows: their bf16 scales, and the bytes that hold their codes."""
@@ -121,14 +137,12 @@ class GroupedFormat(WeightFormat):
         scale = largest / np.float32(self.activation_levels)
         return (np.rint(groups / scale) * scale).reshape(*x.shape[:-1], -1)[..., : x.shape[-1]]
 
-    def _quantise(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Per group, the candidate scale with the least error, and the codes under it.
+    def _choose_scales(self, groups: np.ndarray) -> np.ndarray:
+        """For each column of (GROUP, groups) weights, the candidate bf16 scale with the least error.
 
         A weight's squared error counts for more the larger the weight is. Plain squared error would clip the large
         weights, which matter most.
         """
-        # One group to a column, so that every reduction below is a sum of whole rows.
-        groups = np.ascontiguousarray(_grouped(values, GROUP).reshape(-1, GROUP).T)
         high, low = groups.max(axis=0), groups.min(axis=0)
         extreme = np.where(high > -low, high, low)
         if not np.isfinite(extreme).all():
@@ -140,9 +154,7 @@ class GroupedFormat(WeightFormat):
         for scale in from_bf16(candidates):
             miss = self._levels(groups, scale) * scale - groups
             errors.append(np.einsum("ij,ij,ij->j", miss, miss, importance))
-        scales = np.take_along_axis(candidates, np.argmin(errors, axis=0)[None], axis=0)[0]
-        codes = (self._levels(groups, from_bf16(scales)) + self.zero).astype(np.uint8)
-        return scales.reshape(len(values), -1), codes.T.reshape(len(values), -1)
+        return np.take_along_axis(candidates, np.argmin(errors, axis=0)[None], axis=0)[0]
 
     def _levels(self, groups: np.ndarray, scale: np.ndarray) -> np.ndarray:
         levels = groups / np.where(scale == 0, np.float32(1), scale)
@@ -160,9 +172,10 @@ F32 = FloatFormat("f32", np.float32)
 BF16 = FloatFormat("bf16", np.uint16)
 # x86 without VNNI adds pairs of byte products in 16 bits, which 255 * 63 * 2 just fits.
 INT8 = GroupedFormat(8, activation_levels=63, extremes=(127.0,))
+INT5 = GroupedFormat(5, activation_levels=127, extremes=(16.0, 15.0, 15.5, 14.5, 16.5, 17.0))
 INT4 = GroupedFormat(4, activation_levels=127, extremes=(8.0, 7.0, 7.5, 7.75, 8.25, 8.5))
 
-FORMATS: dict[str, WeightFormat] = {format.name: format for format in (F32, BF16, INT8, INT4)}
+FORMATS: dict[str, WeightFormat] = {format.name: format for format in (F32, BF16, INT8, INT5, INT4)}
 
 
 def weight_format(name: str) -> WeightFormat:

@@ -14,6 +14,7 @@ from castref_engine.checkpoint.hfconfig import read_config
 from castref_engine.checkpoint.tensorfile import LFS_POINTER, Layout, TensorFile
 from castref_engine.config import ModelConfig
 from castref_engine.errors import CastrefError, CastrefWarning
+from castref_engine.tensors import transpose_runs
 
 _SINGLE_FILE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
@@ -61,9 +62,9 @@ def open_folder(folder: Path) -> Checkpoint:
         if not spec.is_matrix:
             return np.concatenate([as_float32(part) for part in parts])
         parts = [part if part.dtype == format.dtype else as_float32(part) for part in parts]
-        parts = [part.T if spec.kind.by_input else part for part in parts]
+        parts = [transpose_runs(part) if spec.kind.by_input else part for part in parts]
         values = parts[0] if len(parts) == 1 else np.concatenate(parts)
-        return Matrix(format, np.ascontiguousarray(values), spec.shape[1])
+        return Matrix(format, spec.to_stored(values), spec.stored_shape[1])
 
     casting = stated.get("casting") if stated["model_type"] == "castref" else None
     return Checkpoint(config, format, source, _read_text_assets(folder, stated), casting)

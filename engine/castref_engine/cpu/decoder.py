@@ -35,7 +35,7 @@ class CpuDecoder(Decoder[PagedSequence]):
         self, checkpoint: Checkpoint, threads: int | None = None, context: int | None = None, world: World = ALONE
     ) -> None:
         """Ranks share the FFNs' units. Each must make the same calls, and gets the same results."""
-        super().__init__(checkpoint.config, context)
+        super().__init__(checkpoint, context)
         config, self._world = self.config, world
         shared = sum(layout.nbytes for name, layout in layouts_of(checkpoint).items() if config.tensors[name].split)
         own_bytes = stored_bytes(checkpoint) - shared + shared // world.size
