@@ -40,6 +40,8 @@ class ShimRuntime:
         assert size == len(packed), f"{launch.kernel} takes {size} bytes of arguments, not {len(packed)}"
 
     def record(self, launches):
+        for launch in launches:
+            launch.packed()  # a real runtime also refuses wrong arguments while it records
         return lambda: [self.launch(launch) for launch in launches]
 
     def capture(self, work):

@@ -11,9 +11,10 @@ class CudaBandwidth:
         runtime = self._runtime = cuda_runtime()
         with runtime.in_use():
             data = runtime.xp.zeros(size, np.uint8)
-        read = Launch("measure.read_memory", 32, 4 * runtime.multiprocessors, 512, (data, size // 16, data))
+        arguments = {"data": data, "count": size // 16, "out": data}
+        read = Launch("measure.read_memory", 32, 4 * runtime.multiprocessors, 512, arguments)
         self._read, self._bytes = runtime.record([read] * 2), 2 * size
 
     def __call__(self) -> float:
-        """Bytes a second."""
+        """The bytes that the device reads in a second."""
         return self._bytes / self._runtime.seconds(self._read)

@@ -6,7 +6,7 @@ from ctypes import c_int, c_int64, c_void_p
 from typing import Any
 
 from castref_engine.errors import CastrefError
-from castref_gpu.launch import Array, address
+from castref_gpu.records import Array, address
 
 _TYPES = {"float32": 0, "uint16": 14}  # CUDA_R_32F, CUDA_R_16BF
 _COMPUTE_32F, _DEFAULT_ALGORITHM = 68, -1

@@ -14,7 +14,8 @@ from castref_engine.kvcache import PagedSequence
 from castref_engine.sampling import Sampling, broken_logits
 from castref_gpu.feedforward import COUNTS
 from castref_gpu.forward import PAGE, Forward
-from castref_gpu.launch import Launch, address
+from castref_gpu.launch import Launch
+from castref_gpu.records import address
 from castref_gpu.runtime import Runtime, cuda_runtime
 
 _SCRATCH_BYTES = 512 << 20  # beside the weights, for prefill and a first page
@@ -131,12 +132,12 @@ class CudaDecoder(Decoder[CudaSequence]):
         return self._graphs[dense, timed]
 
     def _stamped(self, launches: list[Launch]) -> list[Launch]:
-        """With a reading of the clock before the first stage and after each."""
+        """The launches, with a reading of the clock before the first stage and after each."""
         runs = [list(run) for _, run in itertools.groupby(launches, lambda launch: launch.stage)]
         if not hasattr(self, "_stamps"):
             self._stages = [run[0].stage for run in runs]
             self._stamps = self.runtime.xp.zeros(len(runs) + 1, np.int64)
-        stamps = [Launch("measure.stamp", 32, 1, 32, (self._stamps[i:],)) for i in range(len(runs) + 1)]
+        stamps = [Launch("measure.stamp", 32, 1, 32, {"nanoseconds": self._stamps[i:]}) for i in range(len(runs) + 1)]
         return [launch for run, stamp in zip([[], *runs], stamps, strict=True) for launch in (*run, stamp)]
 
     def _run_together(self, sequence: CudaSequence, tokens: np.ndarray, outputs: int) -> np.ndarray:

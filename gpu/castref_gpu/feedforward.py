@@ -5,7 +5,8 @@ import numpy as np
 from castref_engine.config import LOPA_EPS, Experts
 from castref_engine.feedforward import FeedForwardWeights
 from castref_engine.memory import round_up
-from castref_gpu.launch import Array, Launch
+from castref_gpu.launch import Launch
+from castref_gpu.records import Array
 from castref_gpu.runtime import Runtime, cuda_runtime
 from castref_gpu.weights import DeviceFeedForward, DeviceMatrix, Input, buffer
 
@@ -18,7 +19,7 @@ _EARLY_ATTENTION_OUT_BYTES = 99_000  # memory is idle while attention runs
 
 
 def _blocks(runtime: Runtime, rows: int) -> tuple[int, int]:
-    """Blocks, and the most rows in one. Blocks come in whole waves, so that all end together."""
+    """The number of blocks for ``rows``, and the most rows in one. Whole waves of blocks end together."""
     wave = runtime.multiprocessors
     blocks = wave * -(-rows // (wave * min(THREADS, runtime.max_threads)))
     return blocks, -(-rows // blocks)
@@ -47,26 +48,45 @@ def projection(
     early, shared = _early_rows(runtime, matrix, rows, wanted, _staged_floats(matrix) + rows * _segments(matrix))
     warps = max(8, -(-rows // 4) * _segments(matrix))  # one for each tile; fewer leave room for the next launch
     threads = min(32 * warps, THREADS, runtime.max_threads)
-    return Launch(
-        "project.project", matrix.bits, blocks, threads, (x, matrix.fields, bias, out, add, rows, early), shared, stage
-    )
+    arguments = {
+        "x": x.fields,
+        "weights": matrix.fields,
+        "bias": bias,
+        "out": out,
+        "add": add,
+        "block_rows": rows,
+        "early_rows": early,
+    }
+    return Launch("project.project", matrix.bits, blocks, threads, arguments, shared, stage)
 
 
 def add_partials(runtime: Runtime, partials: Array, out: Array, size: int) -> Launch:
     """Adds the sum of the rows of ``partials`` to the first ``size`` of ``out``."""
-    blocks, arguments = max(partials.shape[1] // 32, runtime.multiprocessors), (partials, partials.shape, out, size)
+    count, columns = partials.shape
+    blocks = max(columns // 32, runtime.multiprocessors)
+    arguments = {"partials": partials, "count": count, "columns": columns, "out": out, "size": size}
     return Launch("ffn.add_partials", 16, blocks, min(256, runtime.max_threads), arguments, 0, "ffn")
 
 
 def routing(runtime: Runtime, experts: Experts, units: int, scores: Array, chosen: Array, counts: Array) -> Launch:
-    choice = (experts.count, experts.active, experts.normalise, experts.scores == "softmax", units)
-    threads, arguments = min(round_up(experts.count, 32), 256, runtime.max_threads), (scores, scores.shape[1], choice)
+    threads = min(round_up(experts.count, 32), 256, runtime.max_threads)
+    arguments = {
+        "scores": scores,
+        "stride": scores.shape[1],
+        "count": experts.count,
+        "active": experts.active,
+        "normalise": experts.normalise,
+        "softmax": experts.scores == "softmax",
+        "units": units,
+        "chosen": chosen,
+        "counts": counts,
+    }
     shared = 8 * (experts.count + 4)  # see route.cu
-    return Launch("route.route", 32, len(scores), threads, (arguments, chosen, counts), shared, "ffn")
+    return Launch("route.route", 32, len(scores), threads, arguments, shared, "ffn")
 
 
 class FeedForwardLauncher:
-    """Holds the scratch that layers of one shape share."""
+    """Builds the launches of feed-forward layers of one shape, and holds the scratch that they share."""
 
     def __init__(self, runtime: Runtime, like: DeviceFeedForward) -> None:
         self._runtime = runtime
@@ -96,10 +116,25 @@ class FeedForwardLauncher:
             first = [projection(runtime, "ffn", x, layer.router, self._latent), route]
         if runtime.overlap:  # or a launch that starts early could put two blocks on one multiprocessor
             shared = max(shared, runtime.max_shared // 2 + 4096)
-        weights = (gate.fields, up.fields, layer.down.fields, layer.threshold)
-        options = (layer.activations, layer.can_skip and not dense, self._rows, early)
-        mixture = (self._chosen, self._latent, layer.expert_units, self._expert_blocks)
-        arguments = (x, latent, weights, self._partials, self.counts, options, mixture)
+        arguments = {
+            "x": x.fields,
+            "latent": latent.fields,
+            "gate": gate.fields,
+            "up": up.fields,
+            "down": layer.down.fields,
+            "threshold": layer.threshold,
+            "partials": self._partials,
+            "counts": self.counts,
+            "activation": layer.activation,
+            "up_activation": layer.up_activation,
+            "skip": layer.can_skip and not dense,
+            "block_rows": self._rows,
+            "early_rows": early,
+            "chosen": self._chosen,
+            "expert_weights": self._latent,
+            "expert_units": layer.expert_units,
+            "expert_blocks": self._expert_blocks,
+        }
         kernel = "ffn.mix_experts" if layer.experts else "ffn.feed_forward"
         return [
             *first,

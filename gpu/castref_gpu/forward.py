@@ -9,18 +9,19 @@ from castref_engine.checkpoint.base import Checkpoint
 from castref_engine.memory import round_up
 from castref_engine.sampling import Sampling
 from castref_gpu.feedforward import COUNTS, THREADS, FeedForwardLauncher, projection
-from castref_gpu.launch import BITS, Launch
+from castref_gpu.launch import BITS, Launch, request_record
 from castref_gpu.prefill import Prefill
+from castref_gpu.records import Address
 from castref_gpu.runtime import Runtime
 from castref_gpu.weights import DeviceLayer, DeviceMatrix, Input, buffer, upload_vector
 
 PAGE = 128  # positions, as in attention.cu
-_REQUEST_WORDS = 7  # as in common.cuh
+_TOKEN = np.dtype([("id", np.int64), ("draw", np.float64)])  # one for each token follows the request; see begin.cu
 
 
 class Forward:
     def __init__(self, runtime: Runtime, checkpoint: Checkpoint, chunk: int) -> None:
-        """A run takes up to ``chunk`` tokens."""
+        """Upload the model, and allocate buffers for runs of up to ``chunk`` tokens."""
         self._runtime, self._config, self._chunk = runtime, checkpoint.config, chunk
         self._upload(checkpoint)
         self._allocate(BITS[checkpoint.format.name])
@@ -32,9 +33,7 @@ class Forward:
         self._head = self._embedding if config.tied_embeddings else DeviceMatrix.upload(runtime, read("head"))
         self._final_norm = upload_vector(runtime, read("final_norm"))
         self._layers = [
-            DeviceLayer.upload(
-                runtime, config, {name: read(f"layers.{index}.{name}") for name in config.layer_shapes()}
-            )
+            DeviceLayer.upload(runtime, config, {spec.part: read(spec.name) for spec in config.layer_tensors(index)})
             for index in range(config.n_layers)
         ]
         self.fixed_bytes = self._head.nbytes
@@ -47,14 +46,16 @@ class Forward:
         self._cache_bits, self._width = max(bits, 16), round_up(config.head_dim, 8)
         self.cache_bytes = config.n_layers * config.n_kv_heads * 2 * self._width * self._cache_bits // 8
         self._splits = max(1, min(32, 4 * runtime.multiprocessors // config.n_heads))
-        self._host_request = runtime.pinned(_REQUEST_WORDS + 2 * self._chunk)
+        request_words = request_record().words
+        self._host_request = runtime.pinned(request_words + 2 * self._chunk)
+        self._host_tokens = self._host_request[request_words:].view(_TOKEN)  # (chunk,)
         self.reply = runtime.pinned(COUNTS + self._chunk)
-        self._request, self._draws = xp.zeros(_REQUEST_WORDS, np.int64), xp.zeros(self._chunk, np.float64)
+        self._request, self._draws = xp.zeros(request_words, np.int64), xp.zeros(self._chunk, np.float64)
         self._rates = xp.array(rope.frequencies(config))
         self._rotations = xp.zeros((self._chunk, config.head_dim), np.float32)
         self._residual = buffer(runtime, self._chunk, config.d_model)
-        self._qkv = buffer(runtime, self._chunk, config.layer_shapes()["qkv"][0])
-        self._mixed = buffer(runtime, self._chunk, config.n_heads * config.head_dim)
+        self._qkv = buffer(runtime, self._chunk, config.qkv_size)
+        self._mixed = buffer(runtime, self._chunk, config.query_size)
         self._split_parts = xp.zeros((config.n_heads, self._splits, self._width + 2), np.float32)
         self._arrived = xp.zeros(config.n_heads, np.uint32)
         self.logits, self._weights = buffer(runtime, 2, config.vocab_size)
@@ -64,11 +65,20 @@ class Forward:
 
     def ask(self, position: int, table: int, spread: int, tokens: np.ndarray, sampling: Sampling, draws: Any) -> None:
         """Write the next run's request, which is `Request` of common.cuh and then each token with its draw."""
-        request, size = self._host_request, self._config.vocab_size
-        request[:5] = (position, table, spread, min(sampling.top_k, size), min(sampling.vocabulary or size, size))
-        request[5:_REQUEST_WORDS].view(np.float64)[:] = sampling.temperature, sampling.top_p
-        pairs = request[_REQUEST_WORDS:].reshape(-1, 2)[: len(tokens)]
-        pairs[:, 0], pairs.view(np.float64)[:, 1] = tokens, draws
+        size, record = self._config.vocab_size, request_record()
+        request = {
+            "position": position,
+            "pages": Address(table),
+            "spread": spread,
+            "top_k": min(sampling.top_k, size),
+            "vocabulary": min(sampling.vocabulary or size, size),
+            "temperature": float(sampling.temperature),
+            "top_p": float(sampling.top_p),
+        }
+        self._host_request[: record.words] = np.frombuffer(record.pack(request, "begin.begin"), np.int64)
+        asked = self._host_tokens[: len(tokens)]
+        asked["id"] = tokens
+        asked["draw"] = draws
 
     def step_launches(self, dense: bool) -> list[Launch]:
         runtime, residual = self._runtime, self._residual
@@ -89,11 +99,22 @@ class Forward:
 
     def sampler(self, logits: Any, weights: Any) -> Launch:
         threads = self._runtime.max_threads
-        arguments = (self._request, logits, weights, logits.shape[1], self._draws, self.counts, self.reply)
+        arguments = {
+            "request": self._request,
+            "logits": logits,
+            "weights": weights,
+            "stride": logits.shape[1],
+            "draws": self._draws,
+            "counts": self.counts,
+            "reply": self.reply,
+        }
         return Launch("sample.sample", 32, len(logits), threads, arguments, 8 * threads, "sampling")
 
     def run_together(self, count: int, outputs: int, *, apart: bool = False) -> Any:
-        """The tokens asked for, of one sequence unless ``apart``, through cuBLAS. Returns the last ones' logits."""
+        """Run the ``count`` tokens given to `ask` through cuBLAS, and return the logits of the last ``outputs``.
+
+        They follow each other in one sequence, or with ``apart`` each has its own.
+        """
         runtime, config, prefill, residual = self._runtime, self._config, self._prefill, self._residual[:count]
         runtime.launch(self._begin(count))
         for index, layer in enumerate(self._layers):
@@ -114,28 +135,47 @@ class Forward:
         return Input(values, gain, self._config.d_model, float(self._config.norm_eps))
 
     def _begin(self, tokens: int) -> Launch:
-        arguments = (
-            self._host_request,
-            self._request,
-            self._draws,
-            self.counts,
-            self._embedding.fields,
-            self._residual,
-        )
-        rotary = (self._rates, self._rotations, self._config.head_dim, self._config.rope_gain)
+        arguments = {
+            "host_request": self._host_request,
+            "request": self._request,
+            "draws": self._draws,
+            "counts": self.counts,
+            "embedding": self._embedding.fields,
+            "residual": self._residual,
+            "rates": self._rates,
+            "rotations": self._rotations,
+            "head_dim": self._config.head_dim,
+            "gain": self._config.rope_gain,
+        }
         threads = min(THREADS, self._runtime.max_threads)
-        return Launch("begin.begin", self._embedding.bits, tokens, threads, (arguments, rotary), stage="embedding")
+        return Launch("begin.begin", self._embedding.bits, tokens, threads, arguments, stage="embedding")
 
     def _attention(self, layer: int, tokens: int, *, write: bool, attend: bool) -> Launch:
         config, splits = self._config, self._splits if tokens == 1 else 1
         # Many small blocks hide each other's waits, but a block needs a thread for every 16 bytes of a head.
         threads = min(128 if tokens > 1 and self._width <= 512 else 256, self._runtime.max_threads)
-        buffers = (self._qkv, self._qkv.shape[1], self._rotations, self._mixed, self._mixed.shape[1])
-        heads = (config.n_heads, config.n_kv_heads, config.head_dim, self._width)
-        offset = PAGE * self.cache_bytes // config.n_layers * layer
-        norms = (self._layers[layer].query_norm, self._layers[layer].key_norm, float(config.norm_eps))
-        options = (offset, config.window(layer), norms, splits, write, attend)
-        arguments = (self._request, buffers, self._split_parts, self._arrived, heads, options)
+        arguments = {
+            "request": self._request,
+            "qkv": self._qkv,
+            "qkv_stride": self._qkv.shape[1],
+            "rotations": self._rotations,
+            "out": self._mixed,
+            "out_stride": self._mixed.shape[1],
+            "partials": self._split_parts,
+            "arrived": self._arrived,
+            "n_heads": config.n_heads,
+            "n_kv_heads": config.n_kv_heads,
+            "head_dim": config.head_dim,
+            "width": self._width,
+            "layer_offset": PAGE * self.cache_bytes // config.n_layers * layer,
+            "window": config.window(layer),
+            "query_gain": self._layers[layer].query_norm,
+            "key_gain": self._layers[layer].key_norm,
+            "eps": float(config.norm_eps),
+            "splits": splits,
+            "write": write,
+            "attend": attend,
+        }
         shared = 4 * (self._width + 8 * threads)
         return Launch(
             "attention.attention",

@@ -1,14 +1,11 @@
 """A kernel launch as plain data, and the source that it names."""
 
+import functools
 import re
-import struct
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
-
-Array = Any  # on the device
+from castref_gpu.records import Fields, Record
 
 KERNELS = Path(__file__).parent / "kernels"
 BITS = {"f32": 32, "bf16": 16, "int8": 8, "int4": 4}
@@ -19,7 +16,7 @@ class Launch(NamedTuple):
     bits: int  # the BITS that the file is compiled with
     blocks: int
     threads: int
-    arguments: tuple[Any, ...]  # the fields of its struct: arrays, None, numbers and tuples of these
+    arguments: Fields  # every field of the struct that the kernel takes, by name
     shared: int = 0  # bytes
     stage: str = ""  # what its time is reported under
     # The percentage of a multiprocessor's memory to keep as shared while launches overlap. The rest is the L1 cache,
@@ -28,23 +25,25 @@ class Launch(NamedTuple):
     overlaps: bool = True  # false makes it, and so all later ones, start only when all earlier ones have ended
 
     def packed(self) -> bytes:
-        return b"".join(_words(self.arguments))
+        """The bytes of the kernel's struct. Arguments that do not match it raise a TypeError."""
+        return kernel_record(self.kernel).pack(self.arguments, self.kernel)
 
 
-def address(array: Array) -> int:
-    return array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr
+@functools.cache
+def kernel_record(kernel: str) -> Record:
+    """The layout of the struct that "file.function" takes. It is the same for every BITS."""
+    file, function = kernel.split(".")
+    code = source(file, 32)
+    signature = re.search(rf"^KERNEL\(.*?\) {function}\((\w+)", code, re.MULTILINE)
+    if not signature:
+        raise ValueError(f"{file}.cu has no kernel {function}")
+    return Record(signature[1], code)
 
 
-def _words(fields: tuple[Any, ...]) -> Iterator[bytes]:
-    for field in fields:
-        if isinstance(field, tuple):
-            yield from _words(field)
-        elif isinstance(field, float):
-            yield struct.pack("d", field)
-        elif field is None or isinstance(field, int | np.integer):
-            yield struct.pack("q", field or 0)
-        else:
-            yield struct.pack("q", address(field))
+@functools.cache
+def request_record() -> Record:
+    """The layout of `Request` in common.cuh."""
+    return Record("Request", (KERNELS / "common.cuh").read_text("utf-8"))
 
 
 def source(file: str, bits: int) -> str:

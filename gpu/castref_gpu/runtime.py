@@ -13,7 +13,8 @@ import numpy as np
 
 from castref_engine.errors import CastrefError
 from castref_gpu.cublas import Cublas
-from castref_gpu.launch import Array, Launch, source
+from castref_gpu.launch import Launch, source
+from castref_gpu.records import Array
 
 _INSTALL = "`pip install '.[cuda12]'` in castref's checkout, or `'castref[cuda12] @ git+URL'` (cuda13 for CUDA 13)"
 _MAX_SHARED_OPT_IN = 97  # CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
@@ -143,7 +144,7 @@ class Runtime:
     def seconds(self, work: Callable[[], None]) -> float:
         """How long the device takes over ``work``."""
         start, stop = self.xp.cuda.Event(), self.xp.cuda.Event()
-        self.launch(Launch("measure.idle", 32, 1, 32, (100_000,)))  # meanwhile the host submits the work
+        self.launch(Launch("measure.idle", 32, 1, 32, {"nanoseconds": 100_000}))  # while the host submits the work
         start.record()
         work()
         stop.record()
@@ -186,7 +187,7 @@ def cuda_runtime() -> Runtime:
             f"CuPy finds no usable GPU ({_brief(error)}); install NVIDIA's driver, or use --device cpu"
         ) from None
     try:
-        runtime.kernel(Launch("measure.stamp", 32, 1, 32, ()))
+        runtime.kernel(Launch("measure.stamp", 32, 1, 32, {"nanoseconds": None}))
     except Exception as error:  # CuPy raises several types for a library or header that it cannot find
         raise CastrefError(f"CuPy cannot compile kernels ({_brief(error)}); NVRTC comes with {_INSTALL}") from None
     return runtime

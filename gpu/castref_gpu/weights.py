@@ -8,7 +8,8 @@ from castref_engine.checkpoint.formats import GROUP, GroupedFormat, Matrix
 from castref_engine.config import Experts, ModelConfig, activation_codes
 from castref_engine.feedforward import FeedForwardWeights
 from castref_engine.memory import round_up
-from castref_gpu.launch import BITS, Array
+from castref_gpu.launch import BITS
+from castref_gpu.records import Array, Fields
 from castref_gpu.runtime import Runtime
 
 
@@ -38,9 +39,9 @@ class DeviceMatrix(NamedTuple):
         return round_up(self.size, GROUP)
 
     @property
-    def fields(self) -> tuple[Array, int, int, int]:
-        """The kernels' ``Matrix``."""
-        return self.data, self.data.shape[1], self.rows, self.columns
+    def fields(self) -> Fields:
+        """This matrix as the struct ``Matrix`` of formats.cuh."""
+        return {"data": self.data, "stride": self.data.shape[1], "rows": self.rows, "columns": self.columns}
 
 
 def upload_vector(runtime: Runtime, vector: np.ndarray | None) -> Array:
@@ -48,17 +49,22 @@ def upload_vector(runtime: Runtime, vector: np.ndarray | None) -> Array:
 
 
 def buffer(runtime: Runtime, rows: int, columns: int, dtype: type = np.float32) -> Array:
-    """Zeros, with rows as long as those of a matrix that takes them. The padding must stay zero."""
+    """A device array of zeros, with rows padded like those of a matrix. The padding must stay zero."""
     return runtime.xp.zeros((rows, round_up(columns, GROUP)), dtype)
 
 
 class Input(NamedTuple):
-    """The kernels' ``Input``. With a gain, the values pass through an RMSNorm."""
+    """The input of a matrix product. With a gain, the values pass through an RMSNorm."""
 
     values: Array | None
     gain: Array | None
     size: int
     eps: float = 0.0
+
+    @property
+    def fields(self) -> Fields:
+        """This input as the struct ``Input`` of matvec.cuh."""
+        return self._asdict()
 
 
 class DeviceFeedForward(NamedTuple):
@@ -66,7 +72,8 @@ class DeviceFeedForward(NamedTuple):
     up: DeviceMatrix
     down: DeviceMatrix
     threshold: Array
-    activations: tuple[int, int]  # as the kernels' enum
+    activation: int  # as the kernels' enum
+    up_activation: int
     gate_v: DeviceMatrix | None
     gate_gain: Array | None
     can_skip: bool
@@ -83,7 +90,7 @@ class DeviceFeedForward(NamedTuple):
             up,
             down,
             upload_vector(runtime, layer.threshold),
-            activation_codes(layer.activation, layer.up_activation),
+            *activation_codes(layer.activation, layer.up_activation),
             None if layer.gate_v is None else DeviceMatrix.upload(runtime, layer.gate_v),
             upload_vector(runtime, layer.gate_gain),
             layer.can_skip,
@@ -107,7 +114,7 @@ class DeviceLayer(NamedTuple):
 
     @classmethod
     def upload(cls, runtime: Runtime, config: ModelConfig, parts: dict[str, Any]) -> "DeviceLayer":
-        """From tensors by their names in `ModelConfig.layer_shapes`."""
+        """Copy one layer to the device. ``parts`` has its tensors by `TensorSpec.part`."""
         fields: dict[str, Any] = {name: DeviceMatrix.upload(runtime, parts[name]) for name in ("qkv", "attention_out")}
         fields["ffn"] = DeviceFeedForward.upload(runtime, FeedForwardWeights.read(config, parts.__getitem__))
         return cls(

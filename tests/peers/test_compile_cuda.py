@@ -1,11 +1,12 @@
 """Every CUDA kernel compiles with NVRTC, the compiler that CuPy uses. It needs no GPU."""
 
 import ctypes
+import re
 from importlib.metadata import files
 
 import pytest
 
-from castref_gpu.launch import BITS, KERNELS, source
+from castref_gpu.launch import BITS, KERNELS, kernel_record, source
 
 
 @pytest.fixture(scope="module")
@@ -16,13 +17,22 @@ def nvrtc():
     return library
 
 
+def size_checks(file, text):
+    """C++ that compiles only if each kernel's struct is as large as the record that Python packs for it."""
+    return "".join(
+        f'static_assert(sizeof({struct}) == {8 * kernel_record(f"{file}.{name}").words}, "{name}");\n'
+        for name, struct in re.findall(r"^KERNEL\(.*?\) (\w+)\((\S+) p\)", text, re.MULTILINE)
+    )
+
+
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
 @pytest.mark.parametrize("file", sorted(path.stem for path in KERNELS.glob("*.cu")))
 def test_compiles_without_warnings(nvrtc, file, architecture):
     by_format = "formats.cuh" in (text := (KERNELS / f"{file}.cu").read_text()) or "matvec.cuh" in text
     for bits in [32, 16] if file == "attention" else BITS.values() if by_format else [32]:
+        code = source(file, bits) + size_checks(file, text)
         program, log = ctypes.c_void_p(), ctypes.create_string_buffer(1 << 20)
-        assert nvrtc.nvrtcCreateProgram(ctypes.byref(program), source(file, bits).encode(), None, 0, None, None) == 0
+        assert nvrtc.nvrtcCreateProgram(ctypes.byref(program), code.encode(), None, 0, None, None) == 0
         options = (ctypes.c_char_p * 2)(b"--std=c++17", f"--gpu-architecture={architecture}".encode())
         status = nvrtc.nvrtcCompileProgram(program, len(options), options)
         nvrtc.nvrtcGetProgramLog(program, log)

@@ -16,6 +16,7 @@ from castref_engine.config import ModelConfig, activation_codes
 from castref_engine.memory import round_up
 from castref_gpu.feedforward import add_partials
 from castref_gpu.launch import Launch
+from castref_gpu.records import Fields
 from castref_gpu.runtime import Runtime
 
 _BF16 = np.uint16
@@ -37,18 +38,18 @@ class CudaOps(FusedOps):
     def release(self) -> None:
         self._runtime.free_bytes()
 
-    def _run(self, kernel: str, blocks: int, *arguments: Any, shared: int = 0, threads: int = 0) -> None:
+    def _run(self, kernel: str, blocks: int, arguments: Fields, *, shared: int = 0, threads: int = 0) -> None:
         self._runtime.launch(Launch(kernel, 16, blocks, threads or self._threads, arguments, shared))
 
     def _blocks_for(self, threads: int) -> int:
         return max(1, min(4 * self._wave, -(-threads // self._threads)))
 
     def _threads_for(self, row: int) -> int:
-        """For a block that takes one row, five values to a thread at a time."""
+        """The threads of a block that takes one row of that length, five values to a thread at a time."""
         return min(self._threads, round_up(-(-row // 5), 32))
 
     def repeatable(self, function: Callable[[Array], Any]) -> Callable[[Array], Any]:
-        """A pass is some 2,000 small launches, so from its second call on it is one graph."""
+        """Wrap a pass so that, from its second call on, it replays as one graph instead of some 2,000 launches."""
         graphs: dict[tuple[int, ...], Any] = {}
 
         def replay(tokens: Array) -> Any:
@@ -69,12 +70,14 @@ class CudaOps(FusedOps):
 
     def operand(self, x: Array, out: Array | None = None) -> Array:
         out = self.xp.empty(x.shape, _BF16) if out is None else out
-        self._run("train_layers.narrow", self._blocks_for(x.size // 8), self.xp.ascontiguousarray(x), out, x.size)
+        arguments = {"x": self.xp.ascontiguousarray(x), "out": out, "count": x.size}
+        self._run("train_layers.narrow", self._blocks_for(x.size // 8), arguments)
         return out
 
     def copy(self, x: Array) -> Array:
         out = self._empty(x.shape)
-        self._run("train_layers.copy", self._blocks_for(x.size // 8), self.xp.ascontiguousarray(x), out, x.size)
+        arguments = {"x": self.xp.ascontiguousarray(x), "out": out, "count": x.size}
+        self._run("train_layers.copy", self._blocks_for(x.size // 8), arguments)
         return out
 
     def wide(self, x: Array) -> Array:
@@ -85,9 +88,8 @@ class CudaOps(FusedOps):
 
     def rms_norm(self, x: Array, gain: Array, eps: float) -> Array:
         out, size = self.xp.empty(x.shape, _BF16), x.shape[1]
-        self._run(
-            "prefill.prepare", len(x), x, gain, size, float(eps), size, out, None, threads=self._threads_for(size)
-        )
+        arguments = {"x": x, "gain": gain, "size": size, "eps": float(eps), "stride": size, "out": out, "exact": None}
+        self._run("prefill.prepare", len(x), arguments, threads=self._threads_for(size))
         return out
 
     def rms_norm_backward(self, d_y: Array, x: Array, gain: Array, eps: float, d_gain: Array, d_x: Array) -> None:
@@ -95,105 +97,231 @@ class CudaOps(FusedOps):
         warps = max(1, min(self._threads // 32, self._runtime.max_shared // (16 * size)))  # four blocks must fit
         blocks = min(-(-rows // warps), self._wave)
         parts = self.xp.empty((blocks, stride := round_up(size, 32)), np.float32)
-        arguments = (d_y, x, gain, rows, size, float(eps), d_x, parts, stride)
-        self._run("train_layers.rms_norm_backward", blocks, *arguments, shared=4 * size * warps, threads=32 * warps)
+        arguments = {
+            "d_y": d_y,
+            "x": x,
+            "gain": gain,
+            "rows": rows,
+            "size": size,
+            "eps": float(eps),
+            "d_x": d_x,
+            "d_gain_parts": parts,
+            "stride": stride,
+        }
+        self._run("train_layers.rms_norm_backward", blocks, arguments, shared=4 * size * warps, threads=32 * warps)
         self._runtime.launch(add_partials(self._runtime, parts, d_gain, size))
 
     def _move_heads(
         self, by_token: Array, by_head: Array, rotations: Array, rotate: bool, scale: float, split: bool
     ) -> None:
         (length, size), stride = rotations.shape, by_token.strides[0] // by_token.itemsize
-        shape = (len(by_token), length, by_token.shape[1] // size, size)
-        ends = (by_token, by_head) if split else (by_head, by_token)
-        arguments = (ends, stride, shape, rotations if rotate else None, scale, split)
-        self._run("train_layers.move_heads", self._blocks_for(32 * len(by_token)), *arguments)
+        source, target = (by_token, by_head) if split else (by_head, by_token)
+        arguments = {
+            "source": source,
+            "target": target,
+            "stride": stride,
+            "tokens": len(by_token),
+            "length": length,
+            "heads": by_token.shape[1] // size,
+            "head_dim": size,
+            "rotations": rotations if rotate else None,
+            "scale": scale,
+            "split": split,
+        }
+        self._run("train_layers.move_heads", self._blocks_for(32 * len(by_token)), arguments)
 
     def _softmax(self, scores: Array, window: int) -> Array:
-        weights, shape = self.xp.empty(scores.shape, _BF16), scores.reshape(-1, scores.shape[2]).shape
-        self._run("train_layers.causal_softmax", self._blocks_for(32 * shape[0]), scores, weights, None, shape, window)
+        weights = self.xp.empty(scores.shape, _BF16)
+        rows, length = scores.reshape(-1, scores.shape[2]).shape
+        arguments = {
+            "scores": scores,
+            "weights": weights,
+            "d_scores": None,
+            "rows": rows,
+            "length": length,
+            "window": window,
+        }
+        self._run("train_layers.causal_softmax", self._blocks_for(32 * rows), arguments)
         return weights
 
     def _softmax_backward(self, d_weights: Array, weights: Array) -> Array:
-        d_scores, shape = self.xp.empty_like(weights), weights.reshape(-1, weights.shape[2]).shape
-        arguments = (d_weights, weights, d_scores, shape, shape[1])
-        self._run("train_layers.causal_softmax_backward", self._blocks_for(32 * shape[0]), *arguments)
+        d_scores = self.xp.empty_like(weights)
+        rows, length = weights.reshape(-1, weights.shape[2]).shape
+        arguments = {
+            "scores": d_weights,
+            "weights": weights,
+            "d_scores": d_scores,
+            "rows": rows,
+            "length": length,
+            "window": length,
+        }
+        self._run("train_layers.causal_softmax_backward", self._blocks_for(32 * rows), arguments)
         return d_scores
 
     def gate(self, config: ModelConfig, g: Array, u: Array, threshold: Array) -> tuple[Array, Array]:
         hidden, dead, d_ff = self.xp.empty(g.shape, _BF16), self.xp.zeros((), np.int64), config.d_ff
-        arguments = (g, u, hidden, d_ff, d_ff, (None, 0, 0), self._per_unit(threshold, d_ff), dead)
-        kinds = activation_codes(config.activation, config.up_activation)
-        self._run("prefill.gate_product", len(g), *arguments, kinds, (None, 0, 0))
+        activation, up_activation = activation_codes(config.activation, config.up_activation)
+        arguments = {
+            "g": g,
+            "u": u,
+            "hidden": hidden,
+            "d_ff": d_ff,
+            "stride": d_ff,
+            "x": None,
+            "d_model": 0,
+            "x_stride": 0,
+            "threshold": self._per_unit(threshold, d_ff),
+            "counts": dead,
+            "activation": activation,
+            "up_activation": up_activation,
+            "expert_weights": None,
+            "experts_stride": 0,
+            "expert_units": 0,
+        }
+        self._run("prefill.gate_product", len(g), arguments)
         return hidden, dead
 
     def gate_backward(
         self, config: ModelConfig, d_hidden: Array, g: Array, u: Array, threshold: Array, d_gated: Array | None
     ) -> tuple[Array, Array]:
         d_g, d_u = self.xp.empty((2, *g.shape), _BF16)
-        arguments = (d_hidden, g, u, d_gated, self._per_unit(threshold, config.d_ff), config.d_ff)
-        self._run(
-            "train_layers.gate_backward",
-            len(g),
-            *arguments,
-            activation_codes(config.activation, config.up_activation),
-            d_g,
-            d_u,
-        )
+        activation, up_activation = activation_codes(config.activation, config.up_activation)
+        arguments = {
+            "d_hidden": d_hidden,
+            "g": g,
+            "u": u,
+            "d_gated": d_gated,
+            "threshold": self._per_unit(threshold, config.d_ff),
+            "d_ff": config.d_ff,
+            "activation": activation,
+            "up_activation": up_activation,
+            "d_g": d_g,
+            "d_u": d_u,
+        }
+        self._run("train_layers.gate_backward", len(g), arguments)
         return d_g, d_u
 
     def add_unit_costs(self, config: ModelConfig, d_hidden: Array, u: Array, costs: Array) -> None:
-        parts = self.xp.empty((min(len(u), self._wave), round_up(config.d_ff, 32)), np.float32)
-        second = activation_codes(config.activation, config.up_activation)[1]
-        self._run("train_layers.unit_costs", len(parts), d_hidden, u, u.shape, second, parts, parts.shape[1])
+        rows, d_ff = u.shape
+        parts = self.xp.empty((min(rows, self._wave), round_up(config.d_ff, 32)), np.float32)
+        _, up_activation = activation_codes(config.activation, config.up_activation)
+        arguments = {
+            "d_hidden": d_hidden,
+            "u": u,
+            "rows": rows,
+            "d_ff": d_ff,
+            "up_activation": up_activation,
+            "parts": parts,
+            "stride": parts.shape[1],
+        }
+        self._run("train_layers.unit_costs", len(parts), arguments)
         self._runtime.launch(add_partials(self._runtime, parts, costs, config.d_ff))
 
     def count_scores(self, config: ModelConfig, g: Array, weights: Array, histogram: Array) -> None:
-        arguments = (g, weights, g.shape, activation_codes(config.activation, None)[0], FIRST_BIN, BINS, histogram)
+        rows, d_ff = g.shape
+        activation, _ = activation_codes(config.activation, None)
+        arguments = {
+            "g": g,
+            "weights": weights,
+            "rows": rows,
+            "d_ff": d_ff,
+            "activation": activation,
+            "first_bin": FIRST_BIN,
+            "bins": BINS,
+            "histogram": histogram,
+        }
         blocks, threads = self._runtime.multiprocessors, self._runtime.max_threads  # few, since each adds every bin
-        self._run("train_layers.count_scores", blocks, *arguments, shared=4 * BINS, threads=threads)
+        self._run("train_layers.count_scores", blocks, arguments, shared=4 * BINS, threads=threads)
 
-    def _row_loss(self, kernel: str, x: Array, *arguments: Any, threads: int = 0) -> tuple[Array, Array]:
+    def _row_loss(self, kernel: str, x: Array, inputs: Fields, threads: int) -> tuple[Array, Array]:
+        """Run a loss kernel with one block for each row of ``x``. Returns the summed loss and its gradient."""
         values, gradient = self.xp.empty(len(x), np.float32), self.xp.empty_like(x)
-        self._run(f"train_updates.{kernel}", len(x), x, *arguments, values, gradient, threads=threads)
+        arguments = {**inputs, "size": x.shape[1], "values": values, "gradient": gradient}
+        self._run(f"train_updates.{kernel}", len(x), arguments, threads=threads)
         return values.sum(), gradient
 
     def cross_entropy(self, logits: Array, targets: Array) -> tuple[Array, Array]:
-        arguments = (None, targets.astype(np.int64), logits.shape[1])
-        return self._row_loss("logit_loss", logits, *arguments, threads=self._runtime.max_threads)
+        inputs = {"logits": logits, "teacher": None, "targets": targets.astype(np.int64)}
+        return self._row_loss("logit_loss", logits, inputs, self._runtime.max_threads)
 
     def divergence(self, logits: Array, teacher_logits: Array) -> tuple[Array, Array]:
-        return self._row_loss(
-            "logit_loss", logits, teacher_logits, None, logits.shape[1], threads=self._runtime.max_threads
-        )
+        inputs = {"logits": logits, "teacher": teacher_logits, "targets": None}
+        return self._row_loss("logit_loss", logits, inputs, self._runtime.max_threads)
 
     def relative_error(self, error: Array, weighted: Array, target: Array, weight: float) -> tuple[Array, Array]:
-        size = error.shape[1]
-        return self._row_loss(
-            "relative_error", error, weighted, target, size, float(weight), threads=self._threads_for(size)
-        )
+        inputs = {"error": error, "weighted": weighted, "target": target, "weight": float(weight)}
+        return self._row_loss("relative_error", error, inputs, self._threads_for(error.shape[1]))
 
     def square_sums(self, rows: Array) -> Array:
         blocks = max(1, self._blocks_for(rows.size) // len(rows))
         out = self.xp.empty((len(rows), blocks), np.float64)
-        self._run("train_updates.square_sums", out.size, rows, rows.strides[0] // 4, rows.shape[1], blocks, out)
+        arguments = {
+            "values": rows,
+            "stride": rows.strides[0] // 4,
+            "size": rows.shape[1],
+            "blocks": blocks,
+            "out": out,
+        }
+        self._run("train_updates.square_sums", out.size, arguments)
         return out.sum(axis=1)
 
     def adamw(self, values: Array, gradient: Array, mean: Array, square: Array, step: AdamStep) -> None:
-        arguments = (values, gradient, mean, square, len(values), *self._adam_numbers(step))
-        self._run("train_updates.adamw", self._blocks_for(len(values)), *arguments)
+        gradient_scale, beta1, beta2, eps, kept, step_size, square_scale = self._adam_numbers(step)
+        arguments = {
+            "values": values,
+            "gradient": gradient,
+            "mean": mean,
+            "square": square,
+            "count": len(values),
+            "gradient_scale": gradient_scale,
+            "beta1": beta1,
+            "beta2": beta2,
+            "eps": eps,
+            "kept": kept,
+            "step_size": step_size,
+            "square_scale": square_scale,
+        }
+        self._run("train_updates.adamw", self._blocks_for(len(values)), arguments)
 
     def nesterov(self, gradient: Array, momentum: Array, step: AdamStep) -> None:
-        arguments = (gradient, momentum, len(gradient), float(step.gradient_scale), float(step.beta1))
-        self._run("train_updates.nesterov", self._blocks_for(len(gradient)), *arguments)
+        arguments = {
+            "gradient": gradient,
+            "momentum": momentum,
+            "count": len(gradient),
+            "gradient_scale": float(step.gradient_scale),
+            "beta": float(step.beta1),
+        }
+        self._run("train_updates.nesterov", self._blocks_for(len(gradient)), arguments)
 
     def blend(self, stack: Array, scale: Array, diagonal: float = 0.0) -> Array:
-        out, scales = self.xp.empty(stack.shape, _BF16), (None, scale) if isinstance(scale, float) else (scale, 0.0)
-        arguments = (stack, stack.strides[0] // 4, stack.shape, scales, float(diagonal), out)
-        self._run("train_updates.blend", self._blocks_for(32 * stack.shape[0] * stack.shape[1]), *arguments)
+        out = self.xp.empty(stack.shape, _BF16)
+        count, rows, columns = stack.shape
+        scales, common_scale = (None, scale) if isinstance(scale, float) else (scale, 0.0)
+        arguments = {
+            "stack": stack,
+            "stride": stack.strides[0] // 4,
+            "count": count,
+            "rows": rows,
+            "columns": columns,
+            "scales": scales,
+            "scale": common_scale,
+            "diagonal": float(diagonal),
+            "out": out,
+        }
+        self._run("train_updates.blend", self._blocks_for(32 * count * rows), arguments)
         return out
 
     def quantise(self, matrix: Array, format: GroupedFormat, out: Array) -> None:
         if format.name not in self._extremes:
             self._extremes[format.name] = self.xp.asarray(format.extremes, np.float32)
-        arguments = (matrix, out, matrix.shape, format.zero, self._extremes[format.name], len(format.extremes))
-        self._run("train_updates.quantise", self._blocks_for(matrix.size), *arguments)
+        rows, columns = matrix.shape
+        arguments = {
+            "values": matrix,
+            "out": out,
+            "rows": rows,
+            "columns": columns,
+            "zero": format.zero,
+            "extremes": self._extremes[format.name],
+            "tries": len(format.extremes),
+        }
+        self._run("train_updates.quantise", self._blocks_for(matrix.size), arguments)

@@ -13,19 +13,25 @@ typedef bf16 Element;
 
 struct Attention {
     const Request* request;
-    const float* qkv;
+    const float* qkv;         // (T, qkv_stride)
     i64 qkv_stride;
-    const float* rotations;  // (T, head_dim): cosines, then sines
-    float* out;
+    const float* rotations;   // (T, head_dim): cosines, then sines
+    float* out;               // (T, out_stride)
     i64 out_stride;
-    float* partials;  // (heads, splits, width + 2): mixed values, their largest score, their weights' sum
-    u32* arrived;     // (heads,) splits that are done
-    i64 n_heads, n_kv_heads, head_dim, width, layer_offset;
-    i64 window;                          // the positions that a token sees, its own among them
-    const float *query_gain, *key_gain;  // of the heads' RMSNorm, or null
+    float* partials;          // (heads, splits, width + 2): mixed values, their largest score, their weights' sum
+    u32* arrived;             // (heads,) splits that are done
+    i64 n_heads;
+    i64 n_kv_heads;
+    i64 head_dim;
+    i64 width;                // head_dim, rounded up to 8
+    i64 layer_offset;         // bytes from a page's start to this layer
+    i64 window;               // the positions that a token sees, its own among them
+    const float* query_gain;  // (head_dim,) of the heads' RMSNorm, or null
+    const float* key_gain;    // (head_dim,) or null
     double eps;
-    i64 splits;         // more than one only for a single token
-    i64 write, attend;  // several tokens need a launch for each, since they read each other's keys
+    i64 splits;               // more than one only for a single token
+    i64 write;                // whether to store keys and values
+    i64 attend;               // several tokens write and attend in separate launches, since they read each other's keys
 };
 
 // A query or key head, after its norm if it has one. Every warp finds the scale, which saves a barrier.

@@ -4,14 +4,14 @@
 struct Begin {
     const Request* host_request;  // followed by each token's id and draw
     Request* request;
-    i64* draws;  // (T,) the bits of doubles
-    u64* counts;
+    i64* draws;                   // (T,) the bits of doubles
+    u64* counts;                  // (COUNTS,)
     Matrix embedding;
-    float* residual;  // (T, columns)
-    const float* rates;
-    float* rotations;  // (T, head_dim)
+    float* residual;              // (T, columns)
+    const float* rates;           // (head_dim / 2,)
+    float* rotations;             // (T, head_dim)
     i64 head_dim;
-    double gain;  // of the rotations
+    double gain;                  // of the rotations
 };
 
 KERNEL(512, 1) begin(Begin p) {

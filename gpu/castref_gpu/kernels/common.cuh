@@ -1,4 +1,5 @@
-// What every kernel uses. Each takes one struct of 8-byte fields, in the order that its Python caller lists them.
+// What every kernel uses. Each takes one struct of 8-byte fields. records.py reads these structs from the source
+// and fills them by name, so they declare one field a line (a pointer, i64, INT, double or struct) before any method.
 // Grids and blocks have one dimension, and blocks are whole warps. No float is ever added atomically.
 #pragma once
 
@@ -150,9 +151,11 @@ enum Count { DEAD, UP_ROWS, DOWN_ROWS, ROUTED, COUNTS };
 
 // What the host asks of one run. `begin` copies it to the device, so that a graph can be replayed for any sequence.
 struct Request {
-    i64 position;  // of the first token
-    char* const* pages;
-    i64 spread;  // 0 if the tokens follow each other; else each has its own sequence, of so many pages
-    i64 top_k, vocabulary;
-    double temperature, top_p;
+    i64 position;        // of the first token
+    char* const* pages;  // (pages,) the KV cache's page table
+    i64 spread;          // 0 if the tokens follow each other; else each has its own sequence, of so many pages
+    i64 top_k;
+    i64 vocabulary;
+    double temperature;
+    double top_p;
 };

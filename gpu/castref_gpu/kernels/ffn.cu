@@ -4,16 +4,23 @@
 #include "matvec.cuh"
 
 struct FeedForward {
-    Input x, latent;  // latent is LoPA's V x, with null values for a standard gate
-    Matrix gate, up, down;
-    const float* threshold;
-    float* partials;  // (blocks, columns)
-    u64* counts;
-    INT activation, up_activation, skip;
-    INT block_rows, early_rows;  // of the gate; see `Slice`
-    const int* chosen;           // for a mixture, as `route` lists them; each has its own run of blocks
-    const float* expert_weights;
-    INT expert_units, expert_blocks;
+    Input x;
+    Input latent;                 // LoPA's V x, with null values for a standard gate
+    Matrix gate;
+    Matrix up;
+    Matrix down;
+    const float* threshold;       // (d_ff,)
+    float* partials;              // (blocks, columns)
+    u64* counts;                  // (COUNTS,)
+    INT activation;
+    INT up_activation;
+    INT skip;
+    INT block_rows;               // of the gate; see `Slice`
+    INT early_rows;               // likewise
+    const int* chosen;            // (active,) for a mixture, as `route` lists them; each has its own run of blocks
+    const float* expert_weights;  // (experts,)
+    INT expert_units;
+    INT expert_blocks;
 };
 
 // Lists the rows and values of the threads that keep theirs, in thread order. Returns how many there are.
@@ -107,9 +114,10 @@ KERNEL(512, 2) mix_experts(FeedForward p) { add_units<true>(p); }
 
 struct PartialSums {
     const float* partials;  // (count, columns)
-    INT count, columns;
-    float* out;
-    INT size;  // of the columns that are not padding
+    INT count;
+    INT columns;
+    float* out;             // (size,)
+    INT size;               // of the columns that are not padding
 };
 
 // A block adds up 32 columns. It is small, so that the next launches can already sit beside it.

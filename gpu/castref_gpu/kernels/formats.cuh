@@ -7,8 +7,10 @@ constexpr int PER_WORD = 32 / BITS;
 constexpr bool SCALED = BITS <= 8;
 
 struct Matrix {
-    const char* data;
-    INT stride, rows, columns;  // stride in bytes; columns filled up with zeros to a multiple of 32
+    const char* data;  // (rows, stride)
+    INT stride;        // in bytes
+    INT rows;
+    INT columns;       // filled up with zeros to a multiple of 32
 
     INLINE const char* row(int index) const { return data + u64(u32(index)) * u32(stride); }
 };

@@ -9,8 +9,8 @@ constexpr int SEGMENT_VECTORS = 32 * SEGMENT_LOADS;
 typedef Packet<4> Vector;
 
 struct Input {
-    const float* values;  // filled up with zeros like a matrix's columns, and so is the gain
-    const float* gain;    // null for no RMSNorm
+    const float* values;  // (size,) filled up with zeros like a matrix's columns
+    const float* gain;    // (size,) filled up likewise, or null for no RMSNorm
     INT size;
     double eps;
 };

@@ -2,9 +2,9 @@
 #include "common.cuh"
 
 struct Read {
-    const uint4* data;
+    const uint4* data;  // (count,)
     i64 count;
-    u32* out;
+    u32* out;           // (1,)
 };
 
 KERNEL(512, 4) read_memory(Read p) {
@@ -27,7 +27,7 @@ INLINE u64 clock_now() {
 }
 
 struct Stamp {
-    u64* nanoseconds;
+    u64* nanoseconds;  // (1,)
 };
 
 KERNEL(32, 1) stamp(Stamp p) {

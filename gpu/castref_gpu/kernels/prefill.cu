@@ -23,13 +23,13 @@ KERNEL(512, 2) widen(Widen p) {
 }
 
 struct Prepare {
-    const float* x;     // (T, stride), and so are the results
-    const float* gain;  // null for no RMSNorm
+    const float* x;     // (T, stride)
+    const float* gain;  // (size,) or null for no RMSNorm
     i64 size;
     double eps;
     i64 stride;
-    Operand* out;
-    float* exact;  // or null
+    Operand* out;       // (T, stride)
+    float* exact;       // (T, stride) or null
 };
 
 KERNEL(512, 2) prepare(Prepare p) {
@@ -45,16 +45,21 @@ KERNEL(512, 2) prepare(Prepare p) {
 }
 
 struct GateProduct {
-    const float *g, *u;  // (T, stride), and so is hidden
-    Operand* hidden;
-    i64 d_ff, stride;
-    const float* x;  // (T, x_stride) for LoPA's G x, or null
-    i64 d_model, x_stride;
-    const float* threshold;
-    u64* counts;
-    i64 activation, up_activation;
+    const float* g;               // (T, stride)
+    const float* u;               // (T, stride)
+    Operand* hidden;              // (T, stride)
+    i64 d_ff;
+    i64 stride;
+    const float* x;               // (T, x_stride) for LoPA's G x, or null
+    i64 d_model;
+    i64 x_stride;
+    const float* threshold;       // (d_ff,)
+    u64* counts;                  // (COUNTS,)
+    i64 activation;
+    i64 up_activation;
     const float* expert_weights;  // (T, experts_stride) for a mixture, or null
-    i64 experts_stride, expert_units;
+    i64 experts_stride;
+    i64 expert_units;
 };
 
 KERNEL(512, 2) gate_product(GateProduct p) {

@@ -4,10 +4,11 @@
 struct Projection {
     Input x;
     Matrix weights;
-    const float* bias;  // or null
-    float* out;
+    const float* bias;  // (rows,) or null
+    float* out;         // (rows,)
     INT add;
-    INT block_rows, early_rows;  // see `Slice`
+    INT block_rows;     // see `Slice`
+    INT early_rows;     // see `Slice`
 };
 
 template <bool ALONE> INLINE void add_rows(const Projection& p) {

@@ -4,10 +4,13 @@
 struct Route {
     float* scores;  // (T, stride)
     i64 stride;
-    INT count, active, normalise, softmax;
-    INT units;    // of an expert
-    int* chosen;  // (active,) for a single token, or null. They are in order, and -1 after the last.
-    u64* counts;
+    INT count;
+    INT active;
+    INT normalise;
+    INT softmax;
+    INT units;      // of an expert
+    int* chosen;    // (active,) for a single token, or null. They are in order, and -1 after the last.
+    u64* counts;    // (COUNTS,)
 };
 
 KERNEL(256, 4) route(Route p) {

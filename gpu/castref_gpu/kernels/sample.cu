@@ -4,12 +4,12 @@
 
 struct Sample {
     const Request* request;
-    const float* logits;
-    float* weights;  // scratch, as long as the logits
+    const float* logits;  // (T, stride)
+    float* weights;       // (T, stride) scratch
     i64 stride;
-    const double* draws;
-    const u64* counts;
-    i64* reply;  // pinned: the counts; then each token, or -1 if its logits are not finite
+    const double* draws;  // (T,)
+    const u64* counts;    // (COUNTS,)
+    i64* reply;           // (COUNTS + T,) pinned: the counts; then each token, or -1 if its logits are not finite
 };
 
 // An integer that sorts as the float does, with NaN above all.

@@ -2,8 +2,8 @@
 #include "common.cuh"
 
 template <class T> struct Convert {
-    const float* x;
-    T* out;
+    const float* x;  // (count,)
+    T* out;          // (count,)
     i64 count;
 
     INLINE void run() const {
@@ -15,10 +15,13 @@ KERNEL(256, 4) narrow(Convert<bf16> p) { p.run(); }
 KERNEL(256, 4) copy(Convert<float> p) { p.run(); }
 
 struct NormBackward {
-    const float *d_y, *x, *gain;
-    i64 rows, size;
+    const float* d_y;     // (rows, size)
+    const float* x;       // (rows, size)
+    const float* gain;    // (size,)
+    i64 rows;
+    i64 size;
     double eps;
-    float* d_x;
+    float* d_x;           // (rows, size)
     float* d_gain_parts;  // (blocks, stride)
     i64 stride;
 };
@@ -50,12 +53,16 @@ KERNEL(256, 4) rms_norm_backward(NormBackward p) {
 
 // Moves heads between (B * T, stride) and (B, heads, T, head_dim), with the rotary embedding or its inverse.
 struct MoveHeads {
-    const float* source;
-    bf16* target;
-    i64 stride, tokens, length, heads, head_dim;
-    const float* rotations;  // or null
+    const float* source;     // (tokens, stride) if split, else (B, heads, length, head_dim)
+    bf16* target;            // the other of those shapes
+    i64 stride;
+    i64 tokens;
+    i64 length;
+    i64 heads;
+    i64 head_dim;
+    const float* rotations;  // (length, head_dim) or null
     double scale;
-    i64 split;  // from tokens to heads, rotating forwards; or back
+    i64 split;               // from tokens to heads, rotating forwards; or back
 };
 
 KERNEL(256, 4) move_heads(MoveHeads p) {
@@ -85,10 +92,12 @@ KERNEL(256, 4) move_heads(MoveHeads p) {
 
 // A warp takes a row. Row r is the query at position r % length, and sees `window` keys up to its own.
 struct Softmax {
-    const float* scores;  // or, backwards, the gradient for the weights
-    bf16* weights;
-    bf16* d_scores;
-    i64 rows, length, window;
+    const float* scores;  // (rows, length); backwards, the gradient for the weights
+    bf16* weights;        // (rows, length)
+    bf16* d_scores;       // (rows, length); null forwards
+    i64 rows;
+    i64 length;
+    i64 window;
 };
 
 KERNEL(256, 6) causal_softmax(Softmax p) {
@@ -131,10 +140,16 @@ INLINE float slope(int kind, float g, float threshold) {
 }
 
 struct GateBackward {
-    const float *d_hidden, *g, *u, *d_gated;  // (N, d_ff); d_gated may be null
-    const float* threshold;
-    i64 d_ff, activation, up_activation;
-    bf16 *d_g, *d_u;
+    const float* d_hidden;   // (N, d_ff)
+    const float* g;          // (N, d_ff)
+    const float* u;          // (N, d_ff)
+    const float* d_gated;    // (N, d_ff) or null
+    const float* threshold;  // (d_ff,)
+    i64 d_ff;
+    i64 activation;
+    i64 up_activation;
+    bf16* d_g;               // (N, d_ff)
+    bf16* d_u;               // (N, d_ff)
 };
 
 KERNEL(256, 4) gate_backward(GateBackward p) {
@@ -149,9 +164,12 @@ KERNEL(256, 4) gate_backward(GateBackward p) {
 }
 
 struct UnitCosts {
-    const float *d_hidden, *u;
-    INT rows, d_ff, up_activation;
-    float* parts;  // (blocks, stride)
+    const float* d_hidden;  // (rows, d_ff)
+    const float* u;         // (rows, d_ff)
+    INT rows;
+    INT d_ff;
+    INT up_activation;
+    float* parts;           // (blocks, stride)
     INT stride;
 };
 
@@ -170,9 +188,14 @@ KERNEL(256, 4) unit_costs(UnitCosts p) {
 }
 
 struct CountScores {
-    const float *g, *weights;
-    INT rows, d_ff, activation, first_bin, bins;
-    u64* histogram;
+    const float* g;        // (rows, d_ff)
+    const float* weights;  // (d_ff,)
+    INT rows;
+    INT d_ff;
+    INT activation;
+    INT first_bin;
+    INT bins;
+    u64* histogram;        // (bins,)
 };
 
 KERNEL(1024, 1) count_scores(CountScores p) {

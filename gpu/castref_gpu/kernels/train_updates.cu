@@ -3,10 +3,12 @@
 
 // A block takes a token. With a teacher this is the KL divergence from it, and otherwise the cross-entropy.
 struct LogitLoss {
-    const float *logits, *teacher;
-    const i64* targets;
+    const float* logits;   // (N, size)
+    const float* teacher;  // (N, size) or null
+    const i64* targets;    // (N,) or null with a teacher
     i64 size;
-    float *values, *gradient;
+    float* values;         // (N,)
+    float* gradient;       // (N, size)
 };
 
 // The log of the sum of exponentials, in one pass over memory.
@@ -38,10 +40,13 @@ KERNEL(1024, 1) logit_loss(LogitLoss p) {
 }
 
 struct RelativeError {
-    const float *error, *weighted, *target;
+    const float* error;     // (N, size)
+    const float* weighted;  // (N, size)
+    const float* target;    // (N, size)
     i64 size;
     double weight;
-    float *values, *gradient;
+    float* values;          // (N,)
+    float* gradient;        // (N, size)
 };
 
 KERNEL(256, 4) relative_error(RelativeError p) {
@@ -57,9 +62,11 @@ KERNEL(256, 4) relative_error(RelativeError p) {
 
 // Row by row, so that a stack of matrices gets a sum for each. `out` is (rows, blocks to a row).
 struct SquareSums {
-    const float* values;
-    i64 stride, size, blocks;
-    double* out;
+    const float* values;  // (rows, stride)
+    i64 stride;
+    i64 size;
+    i64 blocks;
+    double* out;          // (rows, blocks)
 };
 
 KERNEL(256, 4) square_sums(SquareSums p) {
@@ -73,11 +80,18 @@ KERNEL(256, 4) square_sums(SquareSums p) {
 }
 
 struct Adam {
-    float* values;
-    const float* gradient;
-    float *mean, *square;
+    float* values;          // (count,)
+    const float* gradient;  // (count,)
+    float* mean;            // (count,)
+    float* square;          // (count,)
     i64 count;
-    double gradient_scale, beta1, beta2, eps, kept, step_size, square_scale;
+    double gradient_scale;
+    double beta1;
+    double beta2;
+    double eps;
+    double kept;
+    double step_size;
+    double square_scale;
 };
 
 KERNEL(256, 4) adamw(Adam p) {
@@ -92,9 +106,11 @@ KERNEL(256, 4) adamw(Adam p) {
 }
 
 struct Nesterov {
-    float *gradient, *momentum;
+    float* gradient;  // (count,)
+    float* momentum;  // (count,)
     i64 count;
-    double gradient_scale, beta;
+    double gradient_scale;
+    double beta;
 };
 
 KERNEL(256, 4) nesterov(Nesterov p) {
@@ -108,12 +124,15 @@ KERNEL(256, 4) nesterov(Nesterov p) {
 
 // A warp takes a row of a stack of matrices.
 struct Blend {
-    const float* stack;
-    i64 stride;  // between matrices
-    INT count, rows, columns;
-    const float* scales;  // one for each matrix, or null
-    double scale, diagonal;
-    bf16* out;
+    const float* stack;   // (count, rows, columns)
+    i64 stride;           // between matrices
+    INT count;
+    INT rows;
+    INT columns;
+    const float* scales;  // (count,) or null to use `scale`
+    double scale;
+    double diagonal;
+    bf16* out;            // (count, rows, columns)
 };
 
 KERNEL(256, 4) blend(Blend p) {
@@ -129,10 +148,12 @@ KERNEL(256, 4) blend(Blend p) {
 
 // What castref_engine.checkpoint.formats.GroupedFormat makes of each weight. A warp takes a group of 32.
 struct Quantise {
-    const float* values;
-    bf16* out;
-    i64 rows, columns, zero;
-    const float* extremes;  // the levels to try for a group's largest weight
+    const float* values;    // (rows, columns)
+    bf16* out;              // (rows, columns)
+    i64 rows;
+    i64 columns;
+    i64 zero;
+    const float* extremes;  // (tries,) the levels to try for a group's largest weight
     i64 tries;
 };
 

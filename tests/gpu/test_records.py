@@ -1,0 +1,65 @@
+"""Launch arguments are packed by name, and refused unless they match the kernel's struct."""
+
+import re
+import struct
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from castref_gpu.launch import Launch, kernel_record, request_record
+from castref_gpu.records import Address, Record
+
+HOST = np.zeros(4, np.float32)
+DEVICE = SimpleNamespace(data=SimpleNamespace(ptr=1 << 46))  # as CuPy gives an array's address
+X = {"eps": 0.5, "size": np.int64(4), "gain": None, "values": HOST}
+WEIGHTS = {"data": DEVICE, "stride": 128, "rows": 3, "columns": 32}
+GOOD = {"early_rows": -1, "block_rows": 2, "add": True, "out": Address(64), "bias": None, "weights": WEIGHTS, "x": X}
+
+
+def pack(arguments):
+    return Launch("project.project", 32, 1, 32, arguments).packed()
+
+
+def test_fields_take_the_order_of_the_struct():
+    words = struct.unpack("3qd9q", pack(GOOD))
+    assert words == (HOST.ctypes.data, 0, 4, 0.5, 1 << 46, 128, 3, 32, 0, 64, 1, 2, -1)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({name: value for name, value in GOOD.items() if name != "bias"}, "field `bias` is missing"),
+        (GOOD | {"biass": None}, "struct Projection has no field `biass`"),
+        (GOOD | {"x": {"values": HOST, "gain": None, "size": 4}}, "field `x.eps` is missing"),
+        (GOOD | {"out": 64}, "field `out` takes an array or None; got int"),
+        (GOOD | {"out": np.float32(1)}, "field `out` takes an array or None; got float32"),
+        (GOOD | {"block_rows": 2.0}, "field `block_rows` takes an integer; got float"),
+        (GOOD | {"block_rows": None}, "field `block_rows` takes an integer; got NoneType"),
+        (GOOD | {"block_rows": HOST}, "field `block_rows` takes an integer; got ndarray"),
+        (GOOD | {"x": X | {"eps": 0}}, "field `x.eps` takes a float; got int"),
+        (GOOD | {"weights": (DEVICE, 128, 3, 32)}, "field `weights` takes the fields of struct Matrix by name"),
+    ],
+)
+def test_a_mismatch_names_the_kernel_and_the_field(arguments, message):
+    with pytest.raises(TypeError, match=re.escape(f"project.project: {message}")):
+        pack(arguments)
+
+
+def test_a_request_is_checked_too():
+    with pytest.raises(TypeError, match="field `pages` is missing"):
+        request_record().pack({"position": 0}, "begin.begin")
+
+
+def test_an_unknown_kernel_is_refused():
+    with pytest.raises(ValueError, match="has no kernel absent"):
+        kernel_record("project.absent")
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [("i64 a, b;", "one field a line"), ("i64 a[2];", "one field a line"), ("float a;", "Odd.a must be a pointer")],
+)
+def test_a_struct_that_is_not_one_word_a_line_is_refused(line, message):
+    with pytest.raises(ValueError, match=message):
+        Record("Odd", f"struct Odd {{\n    {line}\n}};\n")
