@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
-from castref_engine.checkpoint.formats import GROUP, INT4, INT8, GroupedFormat
+from castref_engine.checkpoint.formats import GROUP, INT4, INT5, INT8, GroupedFormat
 from castref_engine.cpu.simd.target import Target
 from castref_engine.cpu.simd.vectors import F32, I8, I16, I32, ROUNDER, Emitter, Value
 from castref_engine.memory import CACHE_LINE
@@ -109,8 +109,9 @@ class GroupedCodec(Codec):
     """Integer codes. Activations are rounded to bytes, with a scale for each word, for the integer dot."""
 
     def __init__(self, format: GroupedFormat) -> None:
-        self.format, self.planes = format, 32 // format.bits
-        self._parts = 8 // format.bits  # vectors of bytes that a step's codes unpack to
+        self.format = format
+        self._parts = 1 if format.bits == 8 else 2  # vectors of bytes that a step's codes unpack to
+        self.planes = 4 * self._parts
         self.tile_tokens = {16: 1, 32: 4}
 
     def prepared_vectors(self, e: Emitter) -> int:
@@ -123,6 +124,27 @@ class GroupedCodec(Codec):
         with e.loop(columns // GROUP * 2, CACHE_LINE) as offset:
             e.prefetch(row + offset)
         e.prefetch(self.words_at(row, columns, Step(columns - 1, None)))
+        if self.format.bits == 5:
+            with e.loop(columns // 8, CACHE_LINE) as offset:
+                e.prefetch(self.fifths_at(row, columns, offset * 8))
+            e.prefetch(self.fifths_at(row, columns, columns - 1))
+
+    def fifths_at(self, row: Value, columns: Value, column: Value) -> Value:
+        return self.words_at(row, columns, Step(columns, None)) + column // 8
+
+    def _codes(self, e: Emitter, row: Value, columns: Value, step: Step, words: Value) -> list[Value]:
+        """The step's codes, one to a byte: all of them, or those of the even columns and those of the odd."""
+        if self._parts == 1:
+            return [words]
+        even, odd = words & 0x0F0F0F0F, words >> 4 & 0x0F0F0F0F
+        if self.format.bits == 4:
+            return [even, odd]
+        groups = e.lanes // 4
+        mask = None if step.remaining is None else e.below(step.remaining // GROUP, groups)
+        fifths = e.load(self.fifths_at(row, columns, step.column), I32, groups, mask)
+        fifths = fifths.pick([lane // 4 for lane in range(e.lanes)])
+        fifths = fifths >> e.constant([lane % 4 * 2 for lane in range(e.lanes)], I32)
+        return [even | fifths << 4 & 0x10101010, odd | fifths << 3 & 0x10101010]
 
     def _load(self, e: Emitter, row: Value, columns: Value, step: Step) -> tuple[Value, Value]:
         """The step's words, and each word's scale."""
@@ -141,12 +163,14 @@ class GroupedCodec(Codec):
     def widen(self, e: Emitter, row: Value, columns: Value, step: Step) -> list[Value]:
         words, scales = self._load(e, row, columns, step)
         bits, weights = self.format.bits, []
-        for half in (words, words >> 16):
-            for shift in range(0, 16, bits):
-                # Under this exponent the code's lowest bit, where it lies, is worth one.
-                exponent = 23 - shift
-                raised = (half & ((1 << bits) - 1 << shift) | (127 + exponent << 23)).view(F32)
-                weights.append((raised - float(2**exponent + self.format.zero)) * scales)
+        parts = self._codes(e, row, columns, step, words) if bits == 5 else [words]
+        for upper in (False, True):
+            for shift in range(0, 16, 4 if bits == 4 else 8):
+                for part in parts:
+                    # Under this exponent the code's lowest bit, where it lies, is worth one.
+                    half, exponent = part >> 16 if upper else part, 23 - shift
+                    raised = (half & ((1 << bits) - 1 << shift) | (127 + exponent << 23)).view(F32)
+                    weights.append((raised - float(2**exponent + self.format.zero)) * scales)
         return weights
 
     def prepare(self, e: Emitter, values: Value) -> list[Value]:
@@ -165,7 +189,7 @@ class GroupedCodec(Codec):
     def operands(self, e: Emitter, row: Value, columns: Value, step: Step) -> list[Value]:
         words, scales = self._load(e, row, columns, step)
         if self._parts == 2:
-            return [words & 0x0F0F0F0F, words >> 4 & 0x0F0F0F0F, scales]
+            return [*self._codes(e, row, columns, step, words), scales]
         return [(words.view(I8) ^ -128).view(I32) if self._flips(e) else words, scales]
 
     def multiply_add(self, e: Emitter, total: Value, weights: list[Value], x: list[Value]) -> Value:
@@ -181,4 +205,5 @@ class GroupedCodec(Codec):
 
 
 FLOAT_CODECS = {"f32": FloatCodec(1), "bf16": FloatCodec(2)}
-CODECS: dict[str, Codec] = {**FLOAT_CODECS, "int8": GroupedCodec(INT8), "int4": GroupedCodec(INT4)}
+GROUPED_CODECS = {format.name: GroupedCodec(format) for format in (INT8, INT5, INT4)}
+CODECS: dict[str, Codec] = {**FLOAT_CODECS, **GROUPED_CODECS}

@@ -81,7 +81,7 @@ class Value:
     def __lshift__(self, bits: int) -> "Value":
         return self._apply("", "shl", bits)
 
-    def __rshift__(self, bits: int) -> "Value":
+    def __rshift__(self, bits: "Operand") -> "Value":
         return self._apply("", "ashr", bits)
 
     def _compare(self, relation: str, other: "Operand") -> "Value":
