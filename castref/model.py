@@ -23,6 +23,7 @@ from castref_engine.world import ALONE, World
 Prompt = str | Sequence[Mapping[str, str]]
 
 DEMO = Path(__file__).parent / "demo/demo.safetensors"
+RUINOUS_KL = 1.0  # nats a token
 
 
 def load(
@@ -43,7 +44,20 @@ def load(
             CastrefWarning,
             stacklevel=2,
         )
+    warn_if_ruined(source, (checkpoint.casting or {}).get("quality"))
     return Model(checkpoint, device, threads, context, world_of(comm))
+
+
+def warn_if_ruined(name: object, quality: object) -> None:
+    """Warn if a cast's ``quality`` record, which may come from any file, has a KL above `RUINOUS_KL`."""
+    kl = quality.get("kl") if isinstance(quality, Mapping) else None
+    if isinstance(kl, float) and kl > RUINOUS_KL:
+        warnings.warn(
+            f"{name} is ruined: its KL from the original is {kl:.2f}, and above {RUINOUS_KL:g} little of the model is "
+            "left; cast the original again with a higher --read, more bits or more --tokens",
+            CastrefWarning,
+            stacklevel=3,
+        )
 
 
 class Model:

@@ -1,7 +1,8 @@
 """Cuts a text into windows of tokens, and scores a decoder on them."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,9 @@ from castref_engine.sampling import broken_logits
 
 DEFAULT_CONTEXT = 512
 _PIECE = 1 << 18  # characters tokenised at once
+_BLOCK = 1 << 16  # logits scored at once: so few that every pass after the first finds them in the cache
+
+Logits = Callable[[np.ndarray], Iterable[np.ndarray]]  # from a window's T inputs to (rows, vocab) pieces, T rows in all
 
 
 def text_windows(tokenizer: Tokenizer, text: Sources, context: int, max_tokens: int | None) -> Iterator[np.ndarray]:
@@ -35,26 +39,123 @@ def text_windows(tokenizer: Tokenizer, text: Sources, context: int, max_tokens: 
         yield pending
 
 
-def score_windows(decoder: Decoder, windows: Iterable[np.ndarray], *, dense: bool = False) -> dict[str, Any]:
-    total, scored, gates, dead_gates, config = 0.0, 0, 0, 0, decoder.config
-    sequence = decoder.new_sequence(dense=dense)
+def logits_of(decoder: Decoder) -> Logits:
+    """What `score_windows` takes as ``against``, to compare with this decoder."""
+    return lambda tokens: decoder.score(decoder.new_sequence(), tokens)
+
+
+def score_windows(
+    decoder: Decoder, windows: Iterable[np.ndarray], *, dense: bool = False, against: Logits | None = None
+) -> dict[str, Any]:
+    """The decoder's ``nll``, ``perplexity``, ``sparsity`` and ``read``, over the ``tokens`` that follow another.
+
+    ``against`` gives the original's logits for a window's inputs, in pieces of any height, which are left unchanged.
+    It adds the means ``kl`` (from the original's distribution), ``top1``, ``nll_against`` and ``nll_rise``. Those and
+    ``nll`` then have standard errors, named as in ``kl_se``; see `standard_error`.
+    """
+    config, sequence = decoder.config, decoder.new_sequence(dense=dense)
+    sums, lengths = [], []  # of each window
+    gates, dead_gates, read = 0, 0, 0.0
     for window in windows:
         sequence.truncate(0)
-        for logits in decoder.score(sequence, window[:-1]):
-            targets = window[sequence.length - len(logits) + 1 : sequence.length + 1]
-            if not np.isfinite(logits).all():
-                raise broken_logits()
-            logits -= logits.max(axis=1, keepdims=True)
-            total -= logits[np.arange(len(logits)), targets].sum(dtype=np.float64)
-            total += np.log(np.exp(logits, out=logits).sum(axis=1)).sum(dtype=np.float64)
-        scored += len(window) - 1
+        original = None if against is None else against(window[:-1])
+        sums.append(_window_sums(decoder.score(sequence, window[:-1]), original, window[1:]))
+        lengths.append(len(window) - 1)
         gates, dead_gates = gates + sequence.gates, dead_gates + sequence.dead_gates
-    nll = float(total / scored)
-    result = {
-        "nll": nll,
-        "perplexity": math.exp(min(nll, 700)),
+        read += sequence.read * lengths[-1]
+    scored = sum(lengths)
+    totals = {name: np.array([window[name] for window in sums]) for name in sums[0]}
+    means = {name: float(values.sum() / scored) for name, values in totals.items()}
+    result: dict[str, Any] = {
+        "nll": means["nll"],
+        "perplexity": math.exp(min(means["nll"], 700)),
         "sparsity": dead_gates / max(gates, 1),
+        "read": read / scored,
         "tokens": scored,
     }
-    experts = gates / (scored * config.n_layers * config.expert_units)
-    return result | ({"experts_per_token": experts} if config.experts else {})
+    if config.experts:
+        result["experts_per_token"] = gates / (scored * config.n_layers * config.expert_units)
+    if against is not None:
+        for name, values in totals.items():
+            result |= {name: means[name], f"{name}_se": standard_error(values, np.array(lengths))}
+    return result
+
+
+def standard_error(sums: np.ndarray, lengths: np.ndarray) -> float | None:
+    """The standard error of a mean over tokens, from each window's sum and length. One window gives None.
+
+    A window's tokens share a subject and a context, so they are not independent. Each window counts as one sample
+    instead, weighted by its length: the cluster-robust estimate.
+    """
+    count = len(sums)
+    if count < 2:
+        return None
+    residuals = sums - lengths * sums.sum() / lengths.sum()
+    return float(np.sqrt(count / (count - 1) * np.sum(residuals**2)) / lengths.sum())
+
+
+def _window_sums(
+    pieces: Iterable[np.ndarray], original: Iterable[np.ndarray] | None, targets: np.ndarray
+) -> dict[str, float]:
+    """Each figure of `_token_figures`, added up over a window."""
+    original_rows = chain.from_iterable(original if original is not None else ())
+    sums: dict[str, float] = {}
+    done = 0
+    for piece in pieces:
+        height = max(1, _BLOCK // piece.shape[1])
+        for start in range(0, len(piece), height):
+            logits = piece[start : start + height]
+            beside = None if original is None else _next_rows(original_rows, logits)
+            for name, values in _token_figures(logits, beside, targets[done : done + len(logits)]).items():
+                sums[name] = sums.get(name, 0.0) + float(values.sum(dtype=np.float64))
+            done += len(logits)
+    if next(original_rows, None) is not None:
+        raise _mismatch()
+    return sums
+
+
+def _next_rows(rows: Iterator[np.ndarray], like: np.ndarray) -> np.ndarray:
+    """A copy of as many rows as ``like`` has."""
+    block = np.empty_like(like)
+    for place in block:
+        row = next(rows, None)
+        if row is None or row.shape != place.shape:
+            raise _mismatch()
+        place[:] = row
+    return block
+
+
+def _mismatch() -> CastrefError:
+    return CastrefError("the original must give one row of logits for each token, as wide as the model's vocabulary")
+
+
+def _token_figures(logits: np.ndarray, original: np.ndarray | None, targets: np.ndarray) -> dict[str, np.ndarray]:
+    """(rows,) figures by name, from (rows, vocab) logits, which are overwritten."""
+    rows = np.arange(len(logits))
+    best = _shift_to_best(logits)
+    log_total = np.log(np.exp(logits).sum(axis=1), dtype=np.float64)
+    nll = log_total - logits[rows, targets]
+    if original is None:
+        return {"nll": nll}
+    original_best = _shift_to_best(original)
+    weights = np.exp(original)
+    original_total = weights.sum(axis=1).astype(np.float64)
+    nll_against = np.log(original_total) - original[rows, targets]
+    gaps = np.subtract(original, logits, out=original)
+    kl = np.einsum("tv,tv->t", weights, gaps) / original_total + log_total - np.log(original_total)
+    return {
+        "nll": nll,
+        "nll_against": nll_against,
+        "nll_rise": nll - nll_against,
+        "kl": np.maximum(kl, 0),  # rounding can take it just below
+        "top1": best == original_best,
+    }
+
+
+def _shift_to_best(logits: np.ndarray) -> np.ndarray:
+    """Subtract each row's largest logit in place, and return where it was."""
+    if not np.isfinite(logits).all():
+        raise broken_logits()
+    best = logits.argmax(axis=1)
+    logits -= logits[np.arange(len(logits)), best, None]
+    return best
