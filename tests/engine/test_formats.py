@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from ml_dtypes import bfloat16
 
-from castref_engine.checkpoint.formats import BF16, INT4, INT8, Matrix
+from castref_engine.checkpoint.formats import BF16, INT4, INT8, Matrix, from_bf16
 from castref_engine.errors import CastrefError
 
 grouped = pytest.mark.parametrize("format", [INT8, INT4], ids=lambda format: format.name)
@@ -18,13 +18,28 @@ def matrices(draw):
 
 @grouped
 @given(values=matrices())
-def test_a_group_s_error_is_within_half_a_step(format, values):
+def test_each_weight_takes_the_nearest_level_of_a_scale_that_fits_its_group(format, values):
     matrix = Matrix.encode(values, format)
     assert matrix.nbytes == len(values) * -(-values.shape[1] // 32) * (2 + 4 * format.bits)
-    for start in range(0, values.shape[1], 32):
+    scales = from_bf16(format.unpack(matrix.data, matrix.columns)[0]).astype(np.float64)
+    for start, scale in zip(range(0, values.shape[1], 32), scales.T, strict=True):
         group, stored = (x[:, start : start + 32].astype(np.float64) for x in (values, matrix.decode()))
-        step = np.abs(group).max(axis=1) / (format.zero - 1)
-        assert np.all(np.sqrt(np.mean((stored - group) ** 2, axis=1)) <= 0.51 * step)
+        levels = scale[:, None, None] * np.arange(-format.zero, format.zero)
+        least = np.abs(group[..., None] - levels).min(axis=-1)
+        assert np.all(np.abs(stored - group) <= least + 1e-4 * np.abs(scale[:, None]))
+        largest = np.abs(group).max(axis=1)
+        assert np.all(np.abs(scale) * (format.zero - 1) <= 1.004 * largest)  # a bf16 is within 0.4%
+        assert np.all(np.abs(scale) * (format.zero + 0.5) >= 0.996 * largest)
+
+
+@pytest.mark.parametrize(("format", "bound"), [(INT8, 0.29), (INT4, 0.248)], ids=["int8", "int4"])
+def test_the_mean_error_is_that_of_rounding_or_less(format, bound):
+    """Rounding leaves 0.289 of a step, the root of 1/12. int4 gains on that by its search for a scale."""
+    values = np.random.default_rng(0).standard_normal((2048, 32), np.float32)
+    step = np.abs(values).max(axis=1, keepdims=True) / (format.zero - 1)
+    error = (Matrix.encode(values, format).decode() - values) / step
+    assert np.sqrt(np.mean(error**2)) < bound
+    assert abs(error.mean()) < 0.005
 
 
 @grouped
