@@ -7,7 +7,8 @@ import numpy as np
 import tiny
 import twin
 from castref import reference
-from castref_engine.checkpoint.formats import as_float32
+from castref_engine.checkpoint.base import Checkpoint, from_arrays
+from castref_engine.checkpoint.formats import FORMATS, as_float32
 from castref_engine.config import Experts, RopeScaling
 from castref_engine.cpu.simd.target import HOST
 
@@ -28,7 +29,6 @@ CONFIGS = {
     "one-kv-head": tiny.config(n_heads=11, n_kv_heads=1, head_dim=2, rope_scaling=RopeScaling("llama3", 8.0, 32)),
 }
 TIGHT = 1e-5  # a token's error against the twin, relative to its root mean square, in any format
-MOSTLY = 0.6  # the share of tokens that must be tight. With bf16 products all are near a jump, and some cross it.
 
 
 def tokens(count, seed=0):
@@ -102,7 +102,8 @@ def assert_matches_twin(checkpoint, ids, sequence, logits, prefilled):
         dead_gates += run.dead_gates[positions].sum()
 
     assert error[~near_jump].max(initial=0) < TIGHT
-    assert np.mean(error < TIGHT) >= MOSTLY
+    # With bf16 products nearly every token is near a jump, but only one or two in a hundred cross it.
+    assert np.sum(error >= TIGHT) <= 3 + len(ids) // 12
     # Crossing a rounding moves a token little, unless that in turn trips a threshold or the router.
     assert np.sum(error > 0.03) <= 1 + len(ids) // 50
     assert error.max() < 1
@@ -128,6 +129,22 @@ def check_matches_reference(open_decoder, config, dtype, length, steps):
         rows = [decoder.prefill(sequence, ids[:-steps])]
         rows += [decoder.decode([sequence], [token])[0] for token in ids[-steps:]]
         judge(sequence, np.stack(rows), length - steps)
+
+
+def check_thresholds_keep_their_precision(open_decoder, dtype):
+    """Random gates seldom lie near a threshold. Here all lie 1e-4 from theirs, and every format holds them exactly."""
+    config, gate = tiny.config(n_layers=1, norm_eps=1e-12), 127 / 128
+    arrays, dead = tiny.arrays(config), np.arange(config.d_ff) % 3 == 0
+    arrays["embedding"][:] = arrays["layers.0.ffn_norm"][:] = 1
+    arrays["layers.0.attention_out"][:] = arrays["layers.0.gate"][:] = 0
+    arrays["layers.0.gate"][:, 0] = gate
+    arrays["layers.0.threshold"] = gate + np.where(dead, 1e-4, -1e-4)
+    decoder = open_decoder(Checkpoint(config, FORMATS[dtype], from_arrays(arrays)))
+    sequence = decoder.new_sequence()
+    decoder.prefill(sequence, tokens(5))
+    assert sequence.dead_gates == 5 * dead.sum()
+    decoder.decode([sequence], [0])
+    assert sequence.dead_gates == 6 * dead.sum()
 
 
 def check_batch_equals_alone(open_decoder, config, dtype, lengths):

@@ -54,3 +54,14 @@ def check(open_layer, case):
     assert np.array_equal(y, open_layer([poisoned])(case.x))
     assert np.array_equal(y, np.concatenate([layer(x[None]) for x in case.x]))
     assert np.isnan(layer(case.x * np.nan)).all()
+
+
+def check_the_earlier_expert_wins_a_tie(open_layer):
+    """Each expert has one unit, which writes to a column of its own. The router's logits are exact integers."""
+    x, logits = np.eye(1, 5, dtype=np.float32), np.array([1, 2, 3, 2, 2])
+    ones, down, router = (Matrix.encode(values, F32) for values in (np.ones((5, 5)), np.eye(5), logits[:, None] * x))
+    for active, taken in [(2, [1, 2]), (3, [1, 2, 3])]:
+        weights = FeedForwardWeights(
+            ones, ones, down, np.zeros(5, np.float32), router=router, experts=Experts(5, active)
+        )
+        assert np.flatnonzero(open_layer([weights])(x)[0] > 0).tolist() == taken

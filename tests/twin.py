@@ -52,12 +52,12 @@ EXACT = Rounding(float32_angles=False)
 
 def on_cpu(dtype, bf16_products):
     floats = {"bf16": bf16} if bf16_products else {}
-    integers = {"int8": levels(63, group=4), "int4": levels(127, group=8)}
+    integers = {"int8": levels(63, group=4), "int5": levels(127, group=8), "int4": levels(127, group=8)}
     return Rounding(by_output=floats | integers, by_input=floats, cache=None if dtype == "f32" else bf16)
 
 
 def on_cuda(dtype, prefill):
-    operands = dict.fromkeys(["bf16", "int8", "int4"], bf16) if prefill else {}
+    operands = dict.fromkeys(["bf16", "int8", "int5", "int4"], bf16) if prefill else {}
     return Rounding(by_output=operands, by_input=operands, weights=operands, cache=None if dtype == "f32" else bf16)
 
 

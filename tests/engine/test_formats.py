@@ -4,10 +4,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from ml_dtypes import bfloat16
 
-from castref_engine.checkpoint.formats import BF16, INT4, INT8, Matrix, from_bf16
+from castref_engine.checkpoint.formats import BF16, INT4, INT5, INT8, Matrix, from_bf16
 from castref_engine.errors import CastrefError
 
-grouped = pytest.mark.parametrize("format", [INT8, INT4], ids=lambda format: format.name)
+grouped = pytest.mark.parametrize("format", [INT8, INT5, INT4], ids=lambda format: format.name)
 
 
 @st.composite
@@ -28,13 +28,15 @@ def test_each_weight_takes_the_nearest_level_of_a_scale_that_fits_its_group(form
         least = np.abs(group[..., None] - levels).min(axis=-1)
         assert np.all(np.abs(stored - group) <= least + 1e-4 * np.abs(scale[:, None]))
         largest = np.abs(group).max(axis=1)
-        assert np.all(np.abs(scale) * (format.zero - 1) <= 1.004 * largest)  # a bf16 is within 0.4%
-        assert np.all(np.abs(scale) * (format.zero + 0.5) >= 0.996 * largest)
+        assert np.all(np.abs(scale) * min(format.extremes) <= 1.004 * largest)  # a bf16 is within 0.4%
+        assert np.all(np.abs(scale) * max(format.extremes) >= 0.996 * largest)
 
 
-@pytest.mark.parametrize(("format", "bound"), [(INT8, 0.29), (INT4, 0.248)], ids=["int8", "int4"])
+@pytest.mark.parametrize(
+    ("format", "bound"), [(INT8, 0.29), (INT5, 0.264), (INT4, 0.248)], ids=["int8", "int5", "int4"]
+)
 def test_the_mean_error_is_that_of_rounding_or_less(format, bound):
-    """Rounding leaves 0.289 of a step, the root of 1/12. int4 gains on that by its search for a scale."""
+    """Rounding leaves 0.289 of a step, the root of 1/12. The narrow formats gain on that by a search for a scale."""
     values = np.random.default_rng(0).standard_normal((2048, 32), np.float32)
     step = np.abs(values).max(axis=1, keepdims=True) / (format.zero - 1)
     error = (Matrix.encode(values, format).decode() - values) / step

@@ -58,6 +58,10 @@ def test_a_mixture_equals_the_oracle_and_reads_only_its_experts_live_units(dtype
     mixture_cases.check(opener(threads), data.draw(mixture_cases.cases(dtype, rounds=rounds(dtype))))
 
 
+def test_the_earlier_expert_wins_a_tie():
+    mixture_cases.check_the_earlier_expert_wins_a_tie(opener(2))
+
+
 @every_format
 @pytest.mark.parametrize("threads", [1, 3])
 def test_ties_nan_and_all_live_or_dead(dtype, threads):
@@ -80,6 +84,11 @@ def test_decoder_matches_the_reference(name, dtype):
     threads = 1 + len(name + dtype) % 5
     config = decoder_cases.CONFIGS[name]
     decoder_cases.check_matches_reference(partial(CpuDecoder, threads=threads), config, dtype, 140, 20)
+
+
+@every_format
+def test_thresholds_keep_their_precision(dtype):
+    decoder_cases.check_thresholds_keep_their_precision(partial(CpuDecoder, threads=2), dtype)
 
 
 @every_format

@@ -19,7 +19,7 @@ def test_without_rounding_it_is_the_reference(name, dtype):
     assert np.abs(twin.Twin(checkpoint, IDS).logits - reference.logits(checkpoint, IDS)).max() < 1e-12
 
 
-@pytest.mark.parametrize("dtype", ["bf16", "int8", "int4"])
+@pytest.mark.parametrize("dtype", ["bf16", "int8", "int5", "int4"])
 def test_it_rounds_activations_as_the_format_says(dtype):
     x = np.random.default_rng(0).standard_normal((5, 37), np.float32)
     found = twin.rounded(x.astype(np.float64), twin.on_cpu(dtype, bf16_products=True).by_output[dtype])

@@ -50,6 +50,10 @@ def test_a_mixture_equals_the_oracle_and_reads_only_its_experts_live_units(runti
     mixture_cases.check(partial(CudaFeedForward, runtime=runtime), case)
 
 
+def test_the_earlier_expert_wins_a_tie(runtime):
+    mixture_cases.check_the_earlier_expert_wins_a_tie(partial(CudaFeedForward, runtime=runtime))
+
+
 @every_format
 def test_ties_nan_and_all_live_or_dead(runtime, dtype):
     ffn_cases.check_ties_and_extremes(partial(CudaFeedForward, runtime=runtime), dtype)
@@ -76,6 +80,17 @@ def test_decoder_matches_the_reference(runtime, name, dtype):
     decoder_cases.check_matches_reference(
         partial(CudaDecoder, runtime=runtime), decoder_cases.CONFIGS[name], dtype, length, 5
     )
+
+
+def test_a_bf16_cache_goes_on_over_pages(runtime):
+    """The shim's other long runs have an f32 cache. The decode steps here cross into the second page."""
+    config = decoder_cases.CONFIGS["windows-biases-norms"]
+    decoder_cases.check_matches_reference(partial(CudaDecoder, runtime=runtime), config, "int4", 134, 8)
+
+
+@pytest.mark.parametrize("dtype", ["f32", "bf16", "int8", "int4"])
+def test_thresholds_keep_their_precision(runtime, dtype):
+    decoder_cases.check_thresholds_keep_their_precision(partial(CudaDecoder, runtime=runtime), dtype)
 
 
 def test_prefill_goes_on_over_chunks(runtime, monkeypatch):
