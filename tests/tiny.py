@@ -28,6 +28,14 @@ HF_CONFIG = {
     "bos_token_id": 256,
     "eos_token_id": 257,
 }
+# The largest threshold of each site. These zero about a third of its entries.
+SITE_THRESHOLDS = {
+    "attention_input_threshold": 0.9,
+    "attention_output_threshold": 0.7,
+    "input_threshold": 0.9,
+    "activation_threshold": 0.25,
+    "product_threshold": 0.2,
+}
 
 
 def config(**changes):
@@ -35,20 +43,39 @@ def config(**changes):
     return ModelConfig(**sizes | {"head_dim": 10, "max_context": 600, "activation": "rs+"} | changes)
 
 
-def arrays(config, seed=0, threshold=0.0):
+def thinned_config(**changes):
+    """All that a light cast has: five sites, biases and a head in two passes."""
+    biases = {"qkv_bias": True, "attention_out_bias": True, "ffn_bias": True}
+    light = {"activation": "silu", "thinned": True, "first_unthinned": True, "exact_rows": 9}
+    return config(**light | biases | changes)
+
+
+def arrays(config, seed=0, threshold=0.0, thinning=1.0):
+    """``threshold`` is the largest of a sparse activation's. ``thinning`` scales those of the five sites."""
     random, result = np.random.default_rng(seed), {}
     for name, spec in config.tensors.items():
         shape = spec.shape
         values = random.standard_normal(shape)
-        if spec.role is Role.THRESHOLD:
+        if spec.part in SITE_THRESHOLDS:
+            result[name] = random.random(shape) * SITE_THRESHOLDS[spec.part] * thinning
+        elif spec.role is Role.THRESHOLD:
             result[name] = random.random(shape) * threshold * (config.activation in SPARSE_ACTIVATIONS)
+        elif spec.part in ("gate_bias", "up_bias", "down_bias", "rough_head_bias"):
+            result[name] = 0.2 * values
         else:
             result[name] = values / np.sqrt(shape[1]) if len(shape) == 2 else 1 + 0.2 * values
+    if config.exact_rows:
+        head = result[config.head_name]
+        result["head_mean"] = head.mean(axis=0)
+        result["rough_head"] = head - result["head_mean"] + 0.1 * result["rough_head"]
     return result
 
 
-def checkpoint(config, dtype="f32", **options):
-    return Checkpoint(config, FORMATS[dtype], from_arrays(arrays(config, **options)))
+def checkpoint(config, dtype="f32", formats=None, **options):
+    """``formats`` names a dtype for some matrices: by their whole names, or by their part for every layer."""
+    dtypes = {name: (formats or {}).get(name, (formats or {}).get(spec.part)) for name, spec in config.tensors.items()}
+    own = {name: FORMATS[dtype] for name, dtype in dtypes.items() if dtype}
+    return Checkpoint(config, FORMATS[dtype], from_arrays(arrays(config, **options)), formats=own)
 
 
 def network(checkpoint, ops=None):

@@ -6,56 +6,90 @@ from typing import Any
 
 import numpy as np
 
-from castref_engine.checkpoint.formats import Matrix
+from castref_engine.checkpoint.formats import GROUP, GroupedFormat, Matrix
 from castref_engine.config import ACTIVATIONS, SPARSE_ACTIVATIONS, Experts, ModelConfig
 from castref_engine.errors import CastrefError, check_choice
+from castref_engine.memory import round_up
 from castref_engine.world import World
+
+_BIASES = ("gate_bias", "up_bias", "down_bias")
+_SITES = ("input_threshold", "activation_threshold", "product_threshold")
+_UNIT_VECTORS = ("threshold", "gate_bias", "up_bias", "activation_threshold", "product_threshold")
 
 
 @dataclass(frozen=True, eq=False)
 class FeedForwardWeights:
-    """An FFN's tensors, whose shapes are checked against each other here since kernels check nothing."""
+    """An FFN's tensors as they are stored. Their shapes are checked here, since kernels check nothing."""
 
-    gate: Matrix  # (H, D), or LoPA's U (H, r)
+    gate: Matrix  # (H, D), or LoPA's U (H, r). If a standard gate is thinned, (D, units) for each expert in turn.
     up: Matrix  # (H, D)
     down: Matrix  # (H, D)
     threshold: np.ndarray  # (H,)
     activation: str = "rs+"
     up_activation: str | None = None
-    gate_v: Matrix | None = None  # (r, D)
+    gate_v: Matrix | None = None  # (r, D), or (D, r) if thinned
     gate_gain: np.ndarray | None = None  # (r,)
     router: Matrix | None = None  # (E, D)
     experts: Experts | None = None
     first_unit: int = 0  # these are the units from there on, of a layer that has `whole_units`
     whole_units: int | None = None
+    gate_bias: np.ndarray | None = None  # (H,); a layer has all three biases or none
+    up_bias: np.ndarray | None = None  # (H,)
+    down_bias: np.ndarray | None = None  # (D,)
+    input_threshold: np.ndarray | None = None  # (D,), site X; a layer has all three sites or none
+    activation_threshold: np.ndarray | None = None  # (H,), site G
+    product_threshold: np.ndarray | None = None  # (H,), site P
 
     def __post_init__(self) -> None:
         check_choice("activation", self.activation, ACTIVATIONS)
         check_choice("up_activation", self.up_activation, (None, *ACTIVATIONS))
-        (d_ff, d_model), inner = self.up.shape, self.gate.columns
-        found = [
-            part.shape
-            for part in (self.gate, self.down, self.threshold, self.gate_v, self.gate_gain)
-            if part is not None
-        ]
-        if self.gate_v is None:
-            expected = [(d_ff, d_model), (d_ff, d_model), (d_ff,)]
-        else:
-            expected = [(d_ff, inner), (d_ff, d_model), (d_ff,), (inner, d_model), (inner,)]
-        if found != expected or len({matrix.format for matrix in self.matrices}) > 1:
-            raise CastrefError(f"an FFN with up {self.up.shape} needs {expected} in one format; got {found}")
+        d_ff, d_model = self.up.shape
         if (self.router and self.router.shape) != (self.experts and (self.experts.count, d_model)):
             raise CastrefError(f"{self.experts} needs a router of width {d_model} with a row for each expert")
         if self.experts and (self.gate_v or (self.whole_units or d_ff) % self.experts.count):
             raise CastrefError("experts must be of equal width, with a standard gate")
+        for name, expected in self._shapes().items():
+            if (found := getattr(getattr(self, name), "shape", None)) != expected:
+                raise CastrefError(f"an FFN with up {self.up.shape} needs {name} {expected}; got {found}")
+
+    def _shapes(self) -> dict[str, tuple[int, ...] | None]:
+        """The shape that each part must have, given that of ``up``. None is a part that must be missing."""
+        (d_ff, d_model), rank = self.up.shape, self.gate.columns
+        shapes: dict[str, tuple[int, ...] | None] = {"down": (d_ff, d_model), "threshold": (d_ff,), "gate_gain": None}
+        if self.gate_v:
+            v = (d_model, rank) if self.thinned else (rank, d_model)
+            shapes |= {"gate": (d_ff, rank), "gate_v": v, "gate_gain": (rank,)}
+        elif not self.thinned:
+            shapes["gate"] = (d_ff, d_model)
+        elif self.experts:
+            shapes["gate"] = (d_ff // self.expert_units * d_model, self.expert_units)
+        else:
+            columns = _whole_groups(self.first_unit, self.first_unit + d_ff, self.expert_units)
+            shapes["gate"] = (d_model, columns.stop - columns.start)
+        for names in (_BIASES, _SITES):
+            if any(getattr(self, name) is not None for name in names):
+                shapes |= {name: (d_ff,) if name in _UNIT_VECTORS else (d_model,) for name in names}
+        return shapes
 
     @classmethod
     def read(cls, config: ModelConfig, part: Callable[[str], Any]) -> "FeedForwardWeights":
         """Gather the FFN's weights from a layer's tensors, which ``part`` gives by their names in the table."""
-        rest = (part("up"), part("down"), part("threshold"), config.activation, config.up_activation)
-        if config.gate_rank is None:
-            return cls(part("gate"), *rest, router=part("router") if config.experts else None, experts=config.experts)
-        return cls(part("gate_u"), *rest, part("gate_v"), part("gate_gain"))
+        optional = config.layer_shapes().keys() & {"gate_v", "gate_gain", "router", *_BIASES, *_SITES}
+        return cls(
+            gate=part("gate" if config.standard_gate else "gate_u"),
+            activation=config.activation,
+            up_activation=config.up_activation,
+            experts=config.experts,
+            **{name: part(name) for name in ("up", "down", "threshold", *sorted(optional))},
+        )
+
+    @property
+    def thinned(self) -> bool:
+        return self.input_threshold is not None
+
+    @property
+    def can_skip(self) -> bool:
+        return self.thinned or self.activation in SPARSE_ACTIVATIONS or self.up_activation in SPARSE_ACTIVATIONS
 
     @property
     def matrices(self) -> list[Matrix]:
@@ -64,12 +98,21 @@ class FeedForwardWeights:
     @property
     def expert_units(self) -> int:
         """The hidden units of one expert, or of the whole layer if it is no mixture."""
-        return (self.whole_units or len(self.threshold)) // (self.experts.count if self.experts else 1)
+        return (self.whole_units or len(self.up.data)) // (self.experts.count if self.experts else 1)
 
     @property
     def gate_bytes(self) -> int:
-        """What every token reads: the gate, or of a mixture the router."""
-        return self.router.nbytes if self.router else sum(matrix.nbytes for matrix in self.matrices[:-2])
+        """What every token reads, whatever its zeros: a router, or the parts of the gate that are not thinned."""
+        if self.router:
+            return self.router.nbytes
+        if self.gate_v:
+            return self.gate.nbytes + (0 if self.thinned else self.gate_v.nbytes)
+        return 0 if self.thinned else self.gate.nbytes
+
+    @property
+    def first_gate_column(self) -> int:
+        """The column of ``first_unit`` in a gate whose rows are inputs, which ranks cut only between groups."""
+        return 0 if self.experts else self.first_unit % GROUP
 
     def share(self, world: World) -> "FeedForwardWeights":
         """A copy of this rank's units alone. Experts stay whole."""
@@ -79,11 +122,55 @@ class FeedForwardWeights:
         if (count := len(self.threshold) // size) < world.size:
             raise CastrefError(f"{world.size} ranks cannot share a layer's {count} {kind}; start fewer")
         own = world.share(count)
-        rows = slice(own.start * size, own.stop * size)
-        parts: dict[str, Any] = {name: getattr(self, name).copy_of(rows) for name in ("gate", "up", "down")}
-        where: dict[str, Any] = {"first_unit": rows.start, "whole_units": len(self.threshold)}
-        return replace(self, threshold=self.threshold[rows], **parts, **where)
+        part = self._units(own.start * size, own.stop * size)
+        copies: dict[str, Any] = {name: getattr(part, name).copy_of(slice(None)) for name in ("gate", "up", "down")}
+        return replace(part, **copies)
 
-    @property
-    def can_skip(self) -> bool:
-        return self.activation in SPARSE_ACTIVATIONS or self.up_activation in SPARSE_ACTIVATIONS
+    def each_expert(self) -> list["FeedForwardWeights"]:
+        """Views of the experts that are here, one by one. A layer that is no mixture gives itself."""
+        if not self.experts:
+            return [self]
+        size = self.expert_units
+        return [self._units(start, start + size) for start in range(0, len(self.threshold), size)]
+
+    def _units(self, start: int, stop: int) -> "FeedForwardWeights":
+        """A run of the units, which in a mixture must be whole experts."""
+        units, d_model, size = slice(start, stop), self.up.columns, self.expert_units
+        if self.gate_v or not self.thinned:
+            gate = _rows(self.gate, units)
+        elif self.experts:
+            gate = _rows(self.gate, slice(start // size * d_model, stop // size * d_model))
+        else:
+            gate = _columns(self.gate, _whole_groups(start, stop, size))
+        vectors = {name: getattr(self, name)[units] for name in _UNIT_VECTORS if getattr(self, name) is not None}
+        return replace(
+            self,
+            gate=gate,
+            up=_rows(self.up, units),
+            down=_rows(self.down, units),
+            first_unit=self.first_unit + start,
+            whole_units=self.whole_units or len(self.threshold),
+            **vectors,
+        )
+
+
+def _whole_groups(start: int, stop: int, columns: int) -> slice:
+    """A run of a matrix's columns, widened to the groups that it touches."""
+    return slice(start // GROUP * GROUP, min(round_up(stop, GROUP), columns))
+
+
+def _rows(matrix: Matrix, rows: slice) -> Matrix:
+    return Matrix(matrix.format, matrix.data[rows], matrix.columns)
+
+
+def _columns(matrix: Matrix, columns: slice) -> Matrix:
+    """Whole groups of a matrix's columns, with the same scales and codes."""
+    format, count = matrix.format, columns.stop - columns.start
+    if not isinstance(format, GroupedFormat):
+        return Matrix(format, matrix.data[:, columns], count)
+    groups, first, stop = (round_up(column, GROUP) // GROUP for column in (matrix.columns, columns.start, columns.stop))
+    # A row is a few sections, each with so many bytes for every group: scales, then codes, then any fifth bits.
+    sizes = (2, GROUP // 2, GROUP // 8) if format.bits == 5 else (2, GROUP * format.bits // 8)
+    sections = np.split(matrix.data, groups * np.cumsum(sizes[:-1]), axis=1)
+    kept = [section[:, first * size : stop * size] for section, size in zip(sections, sizes, strict=True)]
+    return Matrix(format, np.concatenate(kept, axis=1), count)

@@ -1,27 +1,29 @@
 """The CPU decoder. Prefill, decode and batches are one program, run on one or more tokens."""
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from castref_engine import rope
 from castref_engine.checkpoint.base import Checkpoint
 from castref_engine.checkpoint.castfile import layouts_of, stored_bytes
-from castref_engine.checkpoint.formats import BF16, F32
+from castref_engine.checkpoint.formats import BF16, F32, Matrix
+from castref_engine.cpu.head import Head
 from castref_engine.cpu.kernels.attention import Attention, Heads, attend, rotate_and_store
 from castref_engine.cpu.kernels.exchange import Exchange
 from castref_engine.cpu.kernels.matrix import MIX_WIDTH, mix_kernel
 from castref_engine.cpu.kernels.project import Input
-from castref_engine.cpu.kernels.workspace import OUTPUTS, TOKENS, Workspace
+from castref_engine.cpu.kernels.workspace import BYTES, DENSE, OUTPUTS, TOKENS, Workspace
 from castref_engine.cpu.runtime.records import Packed, Rows, padded
-from castref_engine.cpu.runtime.team import Step, Team
-from castref_engine.cpu.steps import FeedForwardSteps, describe, programs, projection
+from castref_engine.cpu.runtime.team import Program, Step, Team
+from castref_engine.cpu.steps import FeedForwardSteps, describe, projection, summed_gates, thinned_product
 from castref_engine.errors import check_integer
 from castref_engine.feedforward import FeedForwardWeights
 from castref_engine.host import MAX_THREADS, default_threads, require_memory
 from castref_engine.interface import Decoder
 from castref_engine.kvcache import PAGE, PagedSequence
 from castref_engine.memory import aligned_zeros, round_up
+from castref_engine.tensors import IN_EACH_LAYER
 from castref_engine.world import ALONE, World
 
 _CHUNK = 64  # enough arithmetic for each weight to hide its reading; more would push activations out of L2
@@ -46,20 +48,31 @@ class CpuDecoder(Decoder[PagedSequence]):
         self.threads = threads
         self.description = describe(threads) + f" on each of {world.size} ranks" * (world.size > 1)
 
-        rank = config.gate_rank or 1
-        widest = max(config.d_model, config.query_size, rank)
-        self.chunk = max(4, min(_CHUNK, _SCRATCH_BYTES // (threads * 12 * widest)))
+        widest_input, widest_sum = max(config.d_model, config.query_size, config.gate_rank or 1), config.d_model
+        if config.thinned:
+            gates = summed_gates(config.gate_rank or config.d_ff, config.experts)
+            widest_sum = max(widest_sum, config.qkv_size, gates)
+        token_bytes = 4 * (2 * widest_input + max(widest_input, widest_sum))
+        self.chunk = max(4, min(_CHUNK, _SCRATCH_BYTES // (threads * token_bytes)))
         tallest = max(shape[0] for shape in config.tensor_shapes().values())
         self._space = Workspace.allocate(
-            threads, self.chunk, d_model=config.d_model, widest=widest, rank=rank, tallest=tallest
+            threads, self.chunk, widest_input=widest_input, widest_sum=widest_sum, tallest=tallest
         )
         self._residual = Rows.zeros(self.chunk, config.d_model)
-        self._logits = Rows.zeros(self.chunk, config.vocab_size)
+        self._delta = Rows.zeros(self.chunk, config.d_model)
         self._rates = rope.frequencies(config)
         self._attention = self._attention_arguments(checkpoint)
         residual, counts = self._residual.data, self._space.counts
         self._exchange = Exchange(lambda: world.add_up(residual[: counts[TOKENS]]))
-        self._programs = programs(self._steps(checkpoint))
+        self._embedding = cast(Matrix, checkpoint.read("embedding"))
+        self.fixed_bytes = 0
+        steps = self._layer_steps(checkpoint)
+        self._head = None  # the first rank alone reads the head, and so its logits are everyone's
+        if world.rank == 0:
+            self._head = Head(checkpoint, self._embedding, self._space, self._residual)
+            self.fixed_bytes += self._head.fixed_bytes
+            steps += self._head.steps
+        self._program = Program(steps)
         self._team = Team(threads)
 
     def _attention_arguments(self, checkpoint: Checkpoint) -> Attention:
@@ -92,43 +105,49 @@ class CpuDecoder(Decoder[PagedSequence]):
             mix=mix_kernel(format.name),
         )
 
-    def _steps(self, checkpoint: Checkpoint) -> list[Step]:
-        config, space, residual = self.config, self._space, self._residual
-        delta, ffn_steps = Rows.zeros(self.chunk, config.d_model), None
-        read: Any = checkpoint.read
-
-        def normed(gain: np.ndarray) -> Input:
-            return Input.of(residual, gain, config.norm_eps)
-
-        self._embedding = read("embedding")
-        head = self._embedding if config.tied_embeddings or self._world.rank else read("head")
-        self.fixed_bytes, steps = head.nbytes, []
+    def _layer_steps(self, checkpoint: Checkpoint) -> list[Step]:
+        """The steps of every layer. What they read whatever the token is added to `fixed_bytes`."""
+        config, residual = self.config, self._residual
+        steps: list[Step] = []
+        ffn_steps = None
         for layer in range(config.n_layers):
-            parts = {spec.part: read(spec.name) for spec in config.layer_tensors(layer)}
+            parts: dict[str, Any] = {spec.part: checkpoint.read(spec.name) for spec in config.layer_tensors(layer)}
             ffn = FeedForwardWeights.read(config, parts.__getitem__).share(self._world)
-            ffn_steps = ffn_steps or FeedForwardSteps(space, ffn)
-            attention = self._attention._replace(
-                layer_offset=PAGE * self.cache_bytes // config.n_layers * layer,
-                window=config.window(layer),
-                query_gain=padded(parts.get("query_norm")),
-                key_gain=padded(parts.get("key_norm")),
-            )
-            x = normed(parts["attention_norm"])
-            mixed = Input.of(attention.out)
-            out_bias = parts.get("attention_out_bias")
-            steps += [
-                projection("qkv", space, x, parts["qkv"], attention.qkv, bias=parts.get("qkv_bias")),
-                Step("attention", rotate_and_store, attention),
-                Step("attention", attend, attention),
-                projection("attention_out", space, mixed, parts["attention_out"], delta, residual, bias=out_bias),
-                *ffn_steps(ffn, normed(parts["ffn_norm"]), residual),
-                *[self._exchange.step] * (self._world.size > 1),
-            ]
-            self.fixed_bytes += parts["qkv"].nbytes + parts["attention_out"].nbytes + ffn.gate_bytes
-            self._row_bytes = ffn.up.nbytes // ffn.up.shape[0]
-        if self._world.rank:  # the first rank alone reads the head, and so its logits are everyone's
-            return steps
-        return [*steps, projection("head", space, normed(read("final_norm")), head, self._logits, count=OUTPUTS)]
+            ffn_steps = ffn_steps or FeedForwardSteps(self._space, ffn)
+            steps += self._attention_steps(layer, parts)
+            steps += ffn_steps(ffn, Input.of(residual, parts["ffn_norm"], config.norm_eps), residual)
+            if self._world.size > 1:
+                steps.append(self._exchange.step)
+            self.fixed_bytes += ffn.gate_bytes
+            if not config.thinned:
+                self.fixed_bytes += parts["qkv"].nbytes + parts["attention_out"].nbytes
+        return steps
+
+    def _attention_steps(self, layer: int, parts: dict[str, Any]) -> list[Step]:
+        config, space, residual = self.config, self._space, self._residual
+        attention = self._attention._replace(
+            layer_offset=PAGE * self.cache_bytes // config.n_layers * layer,
+            window=config.window(layer),
+            query_gain=padded(parts.get("query_norm")),
+            key_gain=padded(parts.get("key_norm")),
+        )
+
+        def product(name: str, x: Input, out: Rows, *, add: bool) -> list[Step]:
+            matrix, bias, site = parts[name], parts.get(f"{name}_bias"), IN_EACH_LAYER[name].thinned_by
+            if site in parts:
+                # Every rank computes attention, so the first alone counts what its zeros spare.
+                spares = 0 if self._world.rank else matrix.columns
+                return thinned_product(name, space, x, parts[site], matrix, out, spares=spares, bias=bias, add=add)
+            if add:
+                return [projection(name, space, x, matrix, self._delta, out, bias=bias)]
+            return [projection(name, space, x, matrix, out, bias=bias)]
+
+        return [
+            *product("qkv", Input.of(residual, parts["attention_norm"], config.norm_eps), attention.qkv, add=False),
+            Step("attention", rotate_and_store, attention),
+            Step("attention", attend, attention),
+            *product("attention_out", Input.of(attention.out), residual, add=True),
+        ]
 
     def new_sequence(self, *, dense: bool = False) -> PagedSequence:
         return PagedSequence(self, dense)
@@ -144,17 +163,22 @@ class CpuDecoder(Decoder[PagedSequence]):
         rotations = rope.rotations(self._rates, attention.positions[:count], config.rope_gain)
         attention.rotations.data[:count, : config.head_dim] = rotations
         self._residual.data[:count, : config.d_model] = self._embedding.decode(tokens)
-        self._space.counts[[TOKENS, OUTPUTS]] = count, outputs
+        self._space.counts[[TOKENS, OUTPUTS, DENSE]] = count, outputs, sequences[0].dense
+        if config.first_unthinned:
+            self._space.unthinned[:count] = attention.positions[:count] == 0
 
-        self._team.run(self._programs[sequences[0].dense], self.stage_seconds)
+        self._team.run(self._program, self.stage_seconds)
+        if self._head:
+            logits = self._head.finish(self._team, self.stage_seconds)
+        else:
+            logits = np.zeros((outputs, config.vocab_size), np.float32)
 
-        counts, logits = self._space.take_counts(count), self._logits.data[:outputs, : config.vocab_size].copy()
+        tallies, traffic = self._space.take_counts(count)
         if self._world.size > 1:
             self._exchange.check()
-            for array in (*counts, logits):
-                self._world.add_up(array)
-        dead, routed, rows_read = counts
-        ffn_bytes = int(rows_read.sum() + routed.sum()) * self._row_bytes // count
-        for sequence, dead_gates, units in zip(sequences, dead.tolist(), routed.tolist(), strict=True):
-            sequence.advance(1, dead_gates, units, ffn_bytes)
+            self._world.add_up(tallies)
+            self._world.add_up(logits)
+        bytes_each = int(traffic[BYTES]) // count  # of this rank, as `fixed_bytes` are
+        for sequence, (dead_gates, routed, spared) in zip(sequences, tallies.tolist(), strict=True):
+            sequence.advance(1, dead_gates, routed, bytes_each, spared)
         return logits

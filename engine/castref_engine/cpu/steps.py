@@ -5,16 +5,20 @@ import time
 import numpy as np
 
 from castref_engine.checkpoint.formats import Matrix
-from castref_engine.config import LOPA_EPS, MAX_EXPERTS, activation_codes
-from castref_engine.cpu.kernels.ffn import FeedForward, PartialSums, add_partials, feed_forward
+from castref_engine.config import LOPA_EPS, MAX_EXPERTS, Experts, activation_codes
+from castref_engine.cpu.kernels.ffn import FeedForward, Gate, feed_forward
 from castref_engine.cpu.kernels.matrix import Weights
-from castref_engine.cpu.kernels.mixture import Mixture, Routing, mix_experts, route
+from castref_engine.cpu.kernels.mixture import Mixture, Routing, mix_experts, route, sum_expert_gates
+from castref_engine.cpu.kernels.partials import PartialSums, add_partials
 from castref_engine.cpu.kernels.project import Input, Projection, project
-from castref_engine.cpu.kernels.workspace import TOKENS, Gathered, Workspace
+from castref_engine.cpu.kernels.thinned import ThinnedProduct, sum_live_inputs
+from castref_engine.cpu.kernels.tiles import PANEL_COLUMNS
+from castref_engine.cpu.kernels.workspace import DEAD, DENSE, DOWN_ROWS, TOKENS, UP_ROWS, Workspace
 from castref_engine.cpu.runtime.records import Packed, Rows, padded
 from castref_engine.cpu.runtime.team import Program, Step, Team
 from castref_engine.cpu.simd.target import HOST
 from castref_engine.feedforward import FeedForwardWeights
+from castref_engine.memory import round_up
 
 
 def describe(threads: int) -> str:
@@ -36,75 +40,152 @@ def projection(
     return Step(stage, project, Projection(space, x, *weights, out, add_to or out, add_to is not None, count))
 
 
+def thinned_product(
+    stage: str,
+    space: Workspace,
+    x: Input,
+    threshold: np.ndarray,
+    matrix: Matrix,
+    out: Rows,
+    *,
+    spares: int,
+    bias: np.ndarray | None = None,
+    add: bool = False,
+) -> list[Step]:
+    """Steps that put the product of a thinned ``x`` and an (inputs, outputs) matrix in ``out``, or add it there."""
+    weights = Weights.of(matrix)
+    return [
+        Step(stage, sum_live_inputs, ThinnedProduct(space, x, padded(threshold), weights, spares)),
+        _total(stage, space, out, weights.columns, weights.planes, bias, add=add),
+    ]
+
+
+def _total(
+    stage: str, space: Workspace, out: Rows, columns: int, planes: int, bias: np.ndarray | None, *, add: bool
+) -> Step:
+    return Step(stage, add_partials, PartialSums(space, out, columns, planes, bias is not None, padded(bias), not add))
+
+
+def summed_gates(outputs: int, experts: Experts | None) -> int:
+    """The columns of the sum at site X, for a gate with so many outputs. A mixture has a part for each expert taken."""
+    return experts.active * round_up(outputs // experts.count, PANEL_COLUMNS) if experts else outputs
+
+
+def _early_columns(layer: FeedForwardWeights) -> int:
+    """How many values a token has for the gate before the FFN's own step: LoPA's V x, or a thinned layer's gates."""
+    if layer.gate_v:
+        return layer.gate.columns
+    if not layer.thinned:
+        return 1
+    return summed_gates(layer.gate.columns * (layer.experts.count if layer.experts else 1), layer.experts)
+
+
 class FeedForwardSteps:
     """Holds the scratch that layers of one shape share."""
 
     def __init__(self, space: Workspace, like: FeedForwardWeights) -> None:
-        self._space, scratch = space, space.scratch.records
-        first = like.router or like.gate_v
-        self._latent, self._taken = (Rows.zeros(len(scratch[0].dead), first.shape[0] if first else 1) for _ in range(2))
-        self._gathered = Packed(*map(Gathered.beside, scratch if like.experts else ()))
+        tokens, experts = len(space.unthinned), like.experts.count if like.experts else 1
+        self._space = space
+        self._early = Rows.zeros(tokens, _early_columns(like))
+        self._scores = Rows.zeros(tokens, experts)
+        self._taken = Rows.zeros(tokens, experts)
+        self._gathered = Packed(*(scratch.for_experts() for scratch in space.scratch.records if like.experts))
 
     def __call__(self, layer: FeedForwardWeights, x: Input, add_to: Rows) -> list[Step]:
         """Steps that add the layer's output to ``add_to``. Of ranks that share a layer, only the first keeps that."""
-        space, latent, (gate, up, down) = self._space, self._latent, map(Weights.of, (layer.gate, layer.up, layer.down))
+        parts = [self._arguments(part, x) for part in layer.each_expert()]
+        if layer.experts:
+            steps = self._mixture(layer, layer.experts, x, parts)
+        else:
+            steps = [*self._before_gate(layer, x), Step("ffn", feed_forward, parts[0])]
+        down, is_first = parts[0].down, layer.first_unit == 0
+        bias = layer.down_bias if is_first else None
+        return [*steps, _total("ffn", self._space, add_to, down.columns, down.planes, bias, add=is_first)]
+
+    def _arguments(self, layer: FeedForwardWeights, x: Input) -> FeedForward:
+        up, lopa = Weights.of(layer.up), layer.gate_v is not None
+        given = layer.thinned and not lopa
+        gate = up if given else Weights.of(layer.gate)  # a record cannot hold None
         activation, up_activation = activation_codes(layer.activation, layer.up_activation)
-        arguments = FeedForward(
-            space,
+        return FeedForward(
+            self._space,
             x,
-            lopa=layer.gate_v is not None,
-            latent=Input.of(latent, layer.gate_gain, LOPA_EPS),
-            gate=gate,
+            Gate(
+                given=given,
+                x=Input.of(self._early, layer.gate_gain, LOPA_EPS) if lopa or given else x,
+                first_column=layer.first_gate_column,
+                weights=gate,
+                prepared_apart=lopa or gate.prepare != up.prepare,
+                lopa=lopa,
+                row_bytes=gate.stride if layer.experts else 0,
+            ),
             up=up,
-            down=down,
+            down=Weights.of(layer.down),
             threshold=padded(layer.threshold),
             activation=activation,
             up_activation=up_activation,
-            skip=layer.can_skip,
+            biased=layer.gate_bias is not None,
+            gate_bias=padded(layer.gate_bias),
+            up_bias=padded(layer.up_bias),
+            thinned=layer.thinned,
+            input_threshold=padded(layer.input_threshold if lopa else None),
+            activation_threshold=padded(layer.activation_threshold),
+            product_threshold=padded(layer.product_threshold),
+            can_skip=layer.can_skip,
             first_unit=layer.first_unit,
         )
-        steps = [Step("ffn", feed_forward, arguments)]
-        if experts := layer.experts:
-            choice = (experts.count, experts.active, experts.normalise, experts.scores == "softmax")
-            steps = [
-                Step("ffn", route, Routing(space, latent, self._taken, *choice)),
-                Step("ffn", mix_experts, Mixture(arguments, latent, layer.expert_units, self._gathered)),
+
+    def _before_gate(self, layer: FeedForwardWeights, x: Input) -> list[Step]:
+        space, threshold = self._space, layer.input_threshold
+        if threshold is None:
+            return [projection("ffn", space, x, layer.gate_v, self._early)] if layer.gate_v else []
+        if layer.gate_v:  # every rank has all of V, so the first alone counts it
+            spares = 0 if layer.first_unit else layer.gate_v.columns
+            return thinned_product("ffn", space, x, threshold, layer.gate_v, self._early, spares=spares)
+        return thinned_product("ffn", space, x, threshold, layer.gate, self._early, spares=len(layer.threshold))
+
+    def _mixture(self, layer: FeedForwardWeights, experts: Experts, x: Input, parts: list[FeedForward]) -> list[Step]:
+        assert layer.router is not None
+        space, units = self._space, layer.expert_units
+        choice = (experts.count, experts.active, experts.normalise, experts.scores == "softmax")
+        steps = [
+            projection("ffn", space, x, layer.router, self._scores),
+            Step("ffn", route, Routing(space, self._scores, self._taken, *choice)),
+        ]
+        mixture = Mixture(
+            space,
+            experts=Packed(*parts),
+            own_experts=len(parts),
+            first_expert=layer.first_unit // units,
+            weights=self._scores,
+            parts=experts.active,
+            part_columns=round_up(units, PANEL_COLUMNS),
+            gathered=self._gathered,
+        )
+        if layer.thinned:
+            threshold = padded(layer.input_threshold)
+            gates = [ThinnedProduct(space, x, threshold, Weights.of(each.gate), units) for each in layer.each_expert()]
+            steps += [
+                Step("ffn", sum_expert_gates, mixture._replace(experts=Packed(*gates))),
+                _total("ffn", space, self._early, _early_columns(layer), gates[0].weights.planes, None, add=False),
             ]
-        if first := layer.router or layer.gate_v:
-            steps.insert(0, projection("ffn", space, x, first, latent))
-        sums = PartialSums(space, add_to, down.columns, down.planes, replace=layer.first_unit > 0)
-        return [*steps, Step("ffn", add_partials, sums)]
-
-
-def _without_skip(step: Step) -> Step:
-    if step.kernel is mix_experts:
-        return step._replace(arguments=step.arguments._replace(layer=step.arguments.layer._replace(skip=False)))
-    return step._replace(arguments=step.arguments._replace(skip=False)) if step.kernel is feed_forward else step
-
-
-def programs(steps: list[Step]) -> dict[bool, Program]:
-    """The steps as programs, by whether dead units' weights are read too."""
-    return {False: Program(steps), True: Program(list(map(_without_skip, steps)))}
+        return [*steps, Step("ffn", mix_experts, mixture)]
 
 
 class CpuFeedForward:
     """Runs layers of one shape on their own, each on the same input, for tests and benchmarks."""
 
     def __init__(self, layers: list[FeedForwardWeights], threads: int, tokens: int = 1) -> None:
-        (d_ff, self._d_model), rank = layers[0].up.shape, layers[0].gate.columns
+        (d_ff, self._d_model), early = layers[0].up.shape, _early_columns(layers[0])
         if len({tuple(matrix.shape for matrix in layer.matrices) for layer in layers}) > 1:
             raise ValueError("the layers must have one shape")
+        widest = max(self._d_model, early)
         self._space = Workspace.allocate(
-            threads,
-            tokens,
-            d_model=self._d_model,
-            widest=max(self._d_model, rank),
-            rank=rank,
-            tallest=max(d_ff, rank, MAX_EXPERTS),
+            threads, tokens, widest_input=widest, widest_sum=widest, tallest=max(d_ff, widest, MAX_EXPERTS)
         )
         self._x, self._y = (Rows.zeros(tokens, self._d_model) for _ in range(2))
         steps, x = FeedForwardSteps(self._space, layers[0]), Input.of(self._x)
-        self._programs = programs([step for layer in layers for step in steps(layer, x, self._y)])
+        self._program = Program([step for layer in layers for step in steps(layer, x, self._y)])
         self._team = Team(threads)
         self.description, self.seconds = describe(threads), 0.0  # the time of the last call's kernels
 
@@ -112,13 +193,13 @@ class CpuFeedForward:
         """The sum of the layers' outputs for ``x``, (T, D)."""
         self._x.data[: len(x), : self._d_model] = x
         self._y.data[:] = 0
-        self._space.counts[TOKENS] = len(x)
+        self._space.counts[[TOKENS, DENSE]] = len(x), dense
         started = time.perf_counter()
-        self._team.run(self._programs[dense])
+        self._team.run(self._program)
         self.seconds = time.perf_counter() - started
         return self._y.data[: len(x), : self._d_model].copy()
 
     def take_counts(self) -> tuple[int, int, int]:
         """Zeros of the gates, rows of up read and rows of down read, since the last time."""
-        dead, _, (up_rows, down_rows) = self._space.take_counts(len(self._x.data))
-        return int(dead.sum()), int(up_rows), int(down_rows)
+        tallies, traffic = self._space.take_counts(len(self._x.data))
+        return int(tallies[:, DEAD].sum()), int(traffic[UP_ROWS]), int(traffic[DOWN_ROWS])

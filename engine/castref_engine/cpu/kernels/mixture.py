@@ -1,16 +1,19 @@
-"""The feed-forward step for a mixture of experts.
+"""The feed-forward steps for a mixture of experts.
 
-Each thread owns the same slice of every expert's units. It gathers the tokens that chose an expert, and runs them
-as `castref_engine.cpu.kernels.ffn` does. A token's sum goes through its experts in their order, whatever is beside it.
+Each thread owns the same slice of every expert. It gathers the tokens that chose an expert, and runs them as a plain
+layer's step does. A token's sum goes through its experts in their order, whatever is beside it.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
-from castref_engine.cpu.kernels.ffn import FeedForward, add_units, clear_partials
-from castref_engine.cpu.kernels.project import LINE_FLOATS, prepare_input
-from castref_engine.cpu.kernels.workspace import TOKENS, Workspace
+from castref_engine.cpu.kernels.ffn import add_units, prepare_inputs
+from castref_engine.cpu.kernels.live import ROW_BLOCK, copy, tally_of
+from castref_engine.cpu.kernels.partials import clear_partials, summed_columns
+from castref_engine.cpu.kernels.project import normalised
+from castref_engine.cpu.kernels.thinned import add_inputs
+from castref_engine.cpu.kernels.workspace import ROUTED, TOKENS, Scratch, Workspace
 from castref_engine.cpu.runtime.pointers import at
 from castref_engine.cpu.runtime.records import Packed, Rows, helper, row, share
 
@@ -26,10 +29,15 @@ class Routing(NamedTuple):
 
 
 class Mixture(NamedTuple):
-    layer: FeedForward
+    space: Workspace
+    experts: Packed  # for each that this process has: a `FeedForward`, or the `ThinnedProduct` of its gate
+    own_experts: int  # how many those are
+    first_expert: int  # their place among all
     weights: Rows  # (T, E)
-    units: int  # of an expert
-    gathered: Packed  # a `Gathered` for each thread
+    # A token's row of given gates has a part for each expert that it takes, and not for all.
+    parts: int
+    part_columns: int
+    gathered: Packed  # a second `Scratch` for each thread
 
 
 def route(arguments: Packed, thread: int, threads: int) -> None:
@@ -55,34 +63,62 @@ def route(arguments: Packed, thread: int, threads: int) -> None:
             scores[expert] = np.nan if broken else scores[expert] / (total if step.softmax else 1.0)
 
 
-def mix_experts(arguments: Packed, thread: int, threads: int) -> None:
+def sum_expert_gates(arguments: Packed, thread: int, threads: int) -> None:
+    """Site X in a mixture: partial sums of the gates of the experts that each token takes."""
     step = arguments[0]
-    layer, own = step.layer, step.gathered[thread]
-    scratch, tokens = layer.space.scratch[thread], layer.space.counts[TOKENS]
-    clear_partials(scratch, tokens)
-    first, stop = share(step.units, thread, threads, LINE_FLOATS)
+    scratch, own, tokens = step.space.scratch[thread], step.gathered[thread], step.space.counts[TOKENS]
+    clear_partials(scratch, tokens, step.parts * step.part_columns)
+    like = step.experts[0]
+    first, stop = share(like.weights.rows, thread, threads, ROW_BLOCK)
     if first >= stop:
         return
-    x = prepare_input(layer.x, 0, tokens, layer.up, scratch.normed, scratch.prepared)
-    for base in range(0, layer.up.rows, step.units):
-        count, weights = 0, at(step.weights.data, (layer.first_unit + base) // step.units)
-        for token in range(tokens):
-            if weights[token * step.weights.stride] != 0:
-                own.tokens[count], own.weights[count] = token, weights[token * step.weights.stride]
-                _copy_row(scratch.prepared, token, own.scratch.prepared, count)
-                _copy_row(scratch.partial, token, own.scratch.partial, count)
-                own.scratch.dead[count] = 0
-                count += 1
+    x = normalised(like.x, 0, tokens, like.weights.rows, scratch.normed)
+    for expert in range(step.own_experts):
+        count = _gather_tokens(step, expert, own)
         if count:
-            add_units(layer, own.scratch, x, count, base + first, base + stop, True, own.weights)
+            clear_partials(own, count, step.part_columns)
+            add_inputs(step.experts[expert], own, x, count, first, stop)
         for index in range(count):
-            _copy_row(own.scratch.partial, index, scratch.partial, own.tokens[index])
-            scratch.dead[own.tokens[index]] += own.scratch.dead[index]
-            scratch.routed[own.tokens[index]] += stop - first
+            part = at(row(scratch.partial, own.tokens[index]), own.gate_starts[index])
+            copy(row(own.partial, index), part, step.part_columns)
+
+
+def mix_experts(arguments: Packed, thread: int, threads: int) -> None:
+    step = arguments[0]
+    scratch, own, tokens = step.space.scratch[thread], step.gathered[thread], step.space.counts[TOKENS]
+    like = step.experts[0]
+    clear_partials(scratch, tokens, like.down.columns)
+    first, stop = share(like.up.rows, thread, threads, ROW_BLOCK)
+    if first >= stop:
+        return
+    x, summed = prepare_inputs(like, scratch, tokens), summed_columns(like.down.columns)
+    for expert in range(step.own_experts):
+        count = _gather_tokens(step, expert, own)
+        for index in range(count):
+            token = own.tokens[index]
+            copy(row(scratch.prepared, token), row(own.prepared, index), own.prepared.stride)
+            if like.gate.prepared_apart:
+                copy(row(scratch.prepared_gate, token), row(own.prepared_gate, index), own.prepared_gate.stride)
+            copy(row(scratch.partial, token), row(own.partial, index), summed)
+        if count:
+            add_units(step.experts[expert], own, x, count, first, stop)
+        for index in range(count):
+            copy(row(own.partial, index), row(scratch.partial, own.tokens[index]), summed)
+            tally_of(own, index)[ROUTED] += stop - first
 
 
 @helper
-def _copy_row(source: Rows, index: int, target: Rows, place: int) -> None:
-    values, out = row(source, index), row(target, place)
-    for column in range(source.stride):
-        out[column] = values[column]
+def _gather_tokens(step: Mixture, expert: int, batch: Scratch) -> int:
+    """Make ``batch`` the tokens that chose one of this process's experts. Returns how many they are."""
+    count = 0
+    for token in range(step.space.counts[TOKENS]):
+        weights = at(row(step.weights, token), step.first_expert)
+        if weights[expert] != 0:
+            part = 0
+            for earlier in range(expert):
+                part += weights[earlier] != 0
+            batch.tokens[count], batch.weights[count] = token, weights[expert]
+            # A router that gives NaN takes every expert, which is more than there are parts.
+            batch.gate_starts[count] = min(part, step.parts - 1) * step.part_columns
+            count += 1
+    return count

@@ -38,16 +38,23 @@ class Projection(NamedTuple):
 
 
 @helper
-def prepare_input(x: Input, first: int, tokens: int, weights: Weights, normed: Rows, prepared: Rows) -> Rows:
-    """Make tokens ready for `dot`, and return their values. Every thread does so, which saves a barrier."""
+def normalised(x: Input, first: int, tokens: int, columns: int, normed: Rows) -> Rows:
+    """The values of the tokens from ``first``. Every thread works them out for itself, which saves a barrier."""
     values = Rows(row(x.values, first), x.values.stride)
+    if not x.normalise:
+        return values
     for token in range(tokens):
-        source = row(values, token)
-        if x.normalise:
-            normalise_row(source, x.gain, weights.columns, np.float32(x.eps), row(normed, token))
-            source = row(normed, token)
-        prepare(weights, source, row(prepared, token))
-    return normed if x.normalise else values
+        normalise_row(row(values, token), x.gain, columns, np.float32(x.eps), row(normed, token))
+    return normed
+
+
+@helper
+def prepare_input(x: Input, first: int, tokens: int, weights: Weights, normed: Rows, prepared: Rows) -> Rows:
+    """Make tokens ready for `dot`, and return their values."""
+    values = normalised(x, first, tokens, weights.columns, normed)
+    for token in range(tokens):
+        prepare(weights, row(values, token), row(prepared, token))
+    return values
 
 
 def project(arguments: Packed, thread: int, threads: int) -> None:

@@ -1,0 +1,37 @@
+"""The second pass of a head in two: the exact scores of each token's listed rows."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from castref_engine.cpu.kernels.matrix import Weights, dot
+from castref_engine.cpu.kernels.project import Input, prepare_input
+from castref_engine.cpu.kernels.tiles import TILE_ROWS
+from castref_engine.cpu.kernels.workspace import BYTES, HELD_VALUES, OUTPUTS, TOKENS, Workspace
+from castref_engine.cpu.runtime.pointers import at
+from castref_engine.cpu.runtime.records import Packed, Rows, row, share
+
+
+class Rescoring(NamedTuple):
+    space: Workspace
+    x: Input
+    head: Weights  # (vocab, D)
+    best_rows: np.ndarray  # every token's list, one after another
+    list_starts: np.ndarray  # (T + 1,)
+    logits: Rows  # (T, vocab)
+
+
+def rescore(arguments: Packed, thread: int, threads: int) -> None:
+    step = arguments[0]
+    space, scratch = step.space, step.space.scratch[thread]
+    outputs = space.counts[OUTPUTS]
+    prepare_input(step.x, space.counts[TOKENS] - outputs, outputs, step.head, scratch.normed, scratch.prepared)
+    for token in range(outputs):
+        x, logits = Rows(row(scratch.prepared, token), scratch.prepared.stride), row(step.logits, token)
+        first, stop = share(step.list_starts[token + 1] - step.list_starts[token], thread, threads, TILE_ROWS)
+        for start in range(first, stop, HELD_VALUES):
+            rows, count = at(step.best_rows, step.list_starts[token] + start), min(HELD_VALUES, stop - start)
+            dot(step.head, rows, count, x, 1, Rows(scratch.lifted, HELD_VALUES))
+            scratch.traffic[BYTES] += count * step.head.stride
+            for i in range(count):
+                logits[rows[i]] = scratch.lifted[i]
