@@ -3,6 +3,8 @@
 import json
 import shutil
 import uuid
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -30,8 +32,7 @@ def export(model: Source, out: Source) -> dict[str, Any]:
     folder = Path(out).expanduser().resolve()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise CastrefError(f"{folder} exists and is not an empty folder; give a new name")
-    checkpoint = open_checkpoint(model)
-    checkpoint = checkpoint.in_format(BF16 if checkpoint.format is BF16 else F32)
+    checkpoint = _in_floats(open_checkpoint(model))
     partial = folder.with_name(f".{folder.name[:100]}.{uuid.uuid4().hex[:8]}.partial")
     output_path(partial, None, stored_bytes(checkpoint))
     try:
@@ -45,6 +46,16 @@ def export(model: Source, out: Source) -> dict[str, Any]:
     finally:
         shutil.rmtree(partial, ignore_errors=True)
     return {"out": str(folder), "dtype": checkpoint.format.name, "bytes": size}
+
+
+def _in_floats(checkpoint: Checkpoint) -> Checkpoint:
+    """The same weights in the narrowest float format that holds them all."""
+    formats = {checkpoint.format_of(name) for name, spec in checkpoint.config.tensors.items() if spec.quantised}
+    format, casting = BF16 if formats == {BF16} else F32, checkpoint.casting
+    if formats != {format} and casting and isinstance(quality := casting.get("quality"), Mapping):
+        # The function is the same, so the other figures hold.
+        casting = {**casting, "quality": {key: quality[key] for key in quality if key != "bytes_per_token"}}
+    return replace(checkpoint.in_format(format), casting=casting)
 
 
 def _texts(checkpoint: Checkpoint) -> dict[str, str]:
@@ -66,7 +77,7 @@ def _texts(checkpoint: Checkpoint) -> dict[str, str]:
 
 
 def _write_weights(path: Path, checkpoint: Checkpoint) -> int:
-    layouts, places, read = {}, {}, lru_cache(1)(checkpoint.read)
+    layouts, places = {}, {}
     for spec in checkpoint.config.tensors.values():
         start = 0
         for theirs, shape in FAMILIES["castref"].their_tensors(checkpoint.config, spec).items():
@@ -74,9 +85,14 @@ def _write_weights(path: Path, checkpoint: Checkpoint) -> int:
             places[theirs] = spec, slice(start, start + shape[0])
             start += shape[0]
 
+    @lru_cache(1)  # several of their tensors may come from one of ours
+    def read(name: str) -> np.ndarray:
+        tensor = checkpoint.read(name)
+        return checkpoint.config.tensors[name].from_stored(tensor.data) if isinstance(tensor, Matrix) else tensor
+
     def produce(theirs: str) -> np.ndarray:
         spec, rows = places[theirs]
-        values = tensor.data if isinstance(tensor := read(spec.name), Matrix) else tensor
+        values = read(spec.name)
         return values.T if spec.kind.by_input else values[rows]
 
     return write_tensors(path, layouts, produce, {"format": "pt"})

@@ -11,6 +11,7 @@ from safetensors.numpy import load_file, save_file
 
 import castref
 import tiny
+from castref import reference
 from castref_engine.checkpoint.castfile import FORMAT_VERSION, write_cast_file
 from castref_engine.checkpoint.formats import FORMATS, Matrix
 from castref_engine.checkpoint.sources import open_checkpoint
@@ -44,7 +45,23 @@ def test_files_of_every_version_open_whole(version):
     model = castref.load(FIXTURES / f"version{version}/chat.safetensors", "cpu")
     assert model.tokenizer.encode_chat(expected["messages"]) == expected["tokens"]
     assert model.logits(expected["tokens"])[-1] == pytest.approx(expected["logits"], abs=0.1)
+    assert reference.logits(model.checkpoint, expected["tokens"])[-1] == pytest.approx(expected["logits"], abs=2e-3)
     assert (model.casting, model.tokenizer.end_ids) == (expected["casting"], {257})
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_exports_of_every_version_give_their_logits(version):
+    folder = FIXTURES / f"version{version}/export"
+    with np.load(folder.with_suffix(".npz")) as kept:
+        assert castref.load(folder, "cpu").logits(kept["tokens"]) == pytest.approx(kept["logits"], abs=1e-4)
+
+
+def test_each_matrix_keeps_its_format_even_a_head_that_has_the_file_s(tmp_path):
+    formats = {"embedding": FORMATS["int5"], "rough_head": FORMATS["int5"], "layers.1.up": FORMATS["bf16"]}
+    source = replace(tiny.checkpoint(tiny.config(exact_rows=3), "int5"), formats=formats)
+    write_cast_file(tmp_path / "cast", source)
+    assert_same(back := open_checkpoint(tmp_path / "cast"), source)
+    assert back.formats == formats
 
 
 @pytest.mark.parametrize(
@@ -57,6 +74,18 @@ def test_files_of_every_version_open_whole(version):
         (lambda tensors, about: tensors.pop("layers.1.up"), "lacks the tensor layers.1.up"),
         (lambda tensors, about: tensors.update(extra=np.ones(1)), "unknown tensor extra"),
         (lambda tensors, about: tensors["layers.0.threshold"].fill(-1), "must be 0 or more"),
+        (lambda tensors, about: about.pop("formats"), "formats must be a JSON object"),
+        (lambda tensors, about: about.update(formats=["int4"]), "formats must be a JSON object"),
+        (lambda tensors, about: about.update(formats={"layers.0.up": "int3"}), "format for layers.0.up: 'int3'"),
+        (lambda tensors, about: about.update(formats={"layers.0.up": [4]}), r"format for layers.0.up: \[4\]"),
+        (lambda tensors, about: about.update(formats={"layers.9.up": "int4"}), "'layers.9.up', which is no matrix"),
+        (lambda tensors, about: about.update(formats={"final_norm": "int4"}), "'final_norm', which is no matrix"),
+        (lambda tensors, about: about.update(formats={"layers.0.up": "int4"}), "layers.0.up is float32 .* needs uint8"),
+        (lambda tensors, about: about["config"].update(thinned="yes"), "unsupported thinned 'yes'"),
+        (lambda tensors, about: about["config"].update(first_unthinned=None), "unsupported first_unthinned"),
+        (lambda tensors, about: about["config"].update(ffn_bias=True), "lacks the tensor layers.0.gate_bias"),
+        (lambda tensors, about: about["config"].update(exact_rows=265), "exact_rows must be .* from 1 to 264"),
+        (lambda tensors, about: about["config"].update(exact_rows=5), "lacks the tensor rough_head"),
     ],
 )
 def test_a_damaged_cast_file_is_refused(folder, tmp_path, damage, message):
@@ -204,11 +233,22 @@ def test_a_model_that_is_sparse_already_skips_with_no_casting(tmp_path, activati
     assert sparse.ffn_bytes == pytest.approx((1 - sparse.sparsity) * dense.ffn_bytes)
 
 
-def test_an_export_is_read_back_whole_and_replaces_nothing(tmp_path):
-    source = open_checkpoint(FIXTURES / "version1/chat.safetensors")
-    castref.export(FIXTURES / "version1/chat.safetensors", tmp_path / "out")
-    assert_same(back := open_checkpoint(tmp_path / "out"), replace(source, format=FORMATS["f32"]))
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_an_export_is_read_back_whole_and_replaces_nothing(tmp_path, version):
+    path = FIXTURES / f"version{version}/chat.safetensors"
+    castref.export(path, tmp_path / "out")
+    source = open_checkpoint(path)
+    assert_same(back := open_checkpoint(tmp_path / "out"), source.in_format(FORMATS["f32"]))
+    source.casting.get("quality", {}).pop("bytes_per_token", None)  # the one figure that floats change
     assert back.casting == source.casting
     with pytest.raises(CastrefError, match="not an empty folder"):
         castref.export(tmp_path / "out", tmp_path / "out")
     assert [path.name for path in tmp_path.iterdir()] == ["out"]
+
+
+@pytest.mark.parametrize(("formats", "dtype"), [({}, "bf16"), ({"layers.0.qkv": FORMATS["int8"]}, "f32")])
+def test_an_export_is_in_bf16_only_if_that_holds_every_weight(tmp_path, formats, dtype):
+    source = replace(tiny.checkpoint(tiny.config(thinned=True), "bf16", threshold=0.3), formats=formats)
+    write_cast_file(tmp_path / "cast", source)
+    assert castref.export(tmp_path / "cast", tmp_path / "out")["dtype"] == dtype
+    assert_same(open_checkpoint(tmp_path / "out"), open_checkpoint(tmp_path / "cast").in_format(FORMATS[dtype]))

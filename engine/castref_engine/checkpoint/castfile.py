@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from castref_engine.checkpoint.base import Checkpoint, Tensor, TextAssets
-from castref_engine.checkpoint.formats import Matrix, weight_format
+from castref_engine.checkpoint.formats import FORMATS, Matrix, WeightFormat, weight_format
 from castref_engine.checkpoint.tensorfile import Layout, TensorFile, write_tensors
 from castref_engine.config import ModelConfig
-from castref_engine.errors import CastrefError, check_integer
+from castref_engine.errors import CastrefError, check_choice, check_integer
 
 FORMAT_VERSION = 2
 _METADATA_KEY = "castref"
@@ -37,10 +37,17 @@ def bytes_per_token(checkpoint: Checkpoint, read: float) -> int:
     config, layouts = checkpoint.config, layouts_of(checkpoint)
     matrices = [spec for spec in config.tensors.values() if spec.is_matrix and spec.layer is not None]
     weight_bytes = sum(layouts[spec.name].nbytes for spec in matrices) / sum(spec.size for spec in matrices)
-    head: float = layouts[config.head_name].nbytes
-    if config.exact_rows:
-        head = layouts["rough_head"].nbytes + head * config.exact_rows / config.vocab_size
-    return round(read * checkpoint.source_weights * weight_bytes + head)
+    check_integer("the source's weights", checkpoint.source_weights, 1, 1 << 53)  # which a float holds
+    return round(read * checkpoint.source_weights * weight_bytes + head_bytes(checkpoint))
+
+
+def head_bytes(checkpoint: Checkpoint) -> float:
+    """The bytes that the head reads for a token: all of it, or in two passes its rough copy and the best rows."""
+    config, layouts = checkpoint.config, layouts_of(checkpoint)
+    exact = layouts[config.head_name].nbytes
+    if config.exact_rows is None:
+        return exact
+    return layouts["rough_head"].nbytes + exact * config.exact_rows / config.vocab_size
 
 
 def write_cast_file(path: Path, checkpoint: Checkpoint, on_written: Callable[[int], object] = lambda size: None) -> int:
@@ -59,11 +66,13 @@ def write_cast_file(path: Path, checkpoint: Checkpoint, on_written: Callable[[in
         return tensor.data if isinstance(tensor, Matrix) else tensor
 
     formats = {name: checkpoint.format_of(name) for name, spec in checkpoint.config.tensors.items() if spec.quantised}
+    # A head left out here would be read as int8, even if it was given the file's own format.
+    stated = [name for name in formats if name in checkpoint.formats or formats[name] is not checkpoint.format]
     description = {
         "version": FORMAT_VERSION,
         "config": checkpoint.config.to_dict(),
         "dtype": checkpoint.format.name,
-        "formats": {name: format.name for name, format in formats.items() if format is not checkpoint.format},
+        "formats": {name: formats[name].name for name in stated},
         "chat_template": text.chat_template,
         "special_tokens": dict(text.special_tokens),
         "bos_id": text.bos_id,
@@ -117,5 +126,13 @@ def _described(description: dict, source: Callable[[str], Tensor]) -> Checkpoint
         end_ids=tuple(description["end_ids"]),
     )
     config, format = ModelConfig.from_dict(description["config"]), weight_format(description["dtype"])
-    formats = {name: weight_format(dtype) for name, dtype in description["formats"].items()} if version > 1 else {}
+    formats = _formats(description.get("formats")) if version > 1 else {}
     return Checkpoint(config, format, source, text, description["casting"], formats)
+
+
+def _formats(stated: object) -> dict[str, WeightFormat]:
+    if not isinstance(stated, dict):
+        raise CastrefError(f"formats must be a JSON object from matrices to their formats; got {stated!r:.80}")
+    for name, dtype in stated.items():
+        check_choice(f"format for {name:.80}:", dtype, FORMATS)
+    return {name: FORMATS[dtype] for name, dtype in stated.items()}

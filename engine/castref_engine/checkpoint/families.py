@@ -41,6 +41,7 @@ class Family:
     defaults: Values  # what transformers assumes where config.json is silent
     features: Callable[[Values], dict[str, Any]]  # the fields of `ModelConfig` that families read differently
     tensors: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # names that differ from Llama's
+    thinned_tensors: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # and again in a thinned model
 
     def values(self, stated: Values) -> dict[str, Any]:
         """A null does not bring the default back: it means no window, or as many KV heads as query heads."""
@@ -50,6 +51,8 @@ class Family:
     def their_tensors(self, config: ModelConfig, spec: TensorSpec) -> dict[str, tuple[int, ...]]:
         """The names and shapes of the tensors that make up ours, in order. Theirs have a row for each output."""
         names = self.tensors.get(spec.part) or _TENSORS[spec.part]
+        if config.thinned:
+            names = self.thinned_tensors.get(spec.part, names)
         if names and "{}" in names[0]:
             names = tuple(map(names[0].format, range(config.n_experts)))
         if spec.kind.sizes[0] == "qkv_size":
@@ -112,13 +115,43 @@ def _expert_tensors(block: str, *names: str) -> dict[str, tuple[str, ...]]:
     }
 
 
+# The fields of `ModelConfig` that an export's config.json has under their own names. Those that it lacks keep their
+# defaults, so that earlier exports load.
+EXPORTED_FIELDS = (
+    "qk_norm",
+    "qkv_bias",
+    "attention_out_bias",
+    "gate_rank",
+    "up_activation",
+    "ffn_bias",
+    "thinned",
+    "first_unthinned",
+    "exact_rows",
+)
+
+
 def _exported(values: Values) -> dict[str, Any]:
-    own = {key: values.get(key) for key in ("qk_norm", "attention_out_bias", "gate_rank", "up_activation")}
-    return _window_by_layer(values) | own | {"qkv_bias": values.get("qkv_bias")}
+    return _window_by_layer(values) | {key: values[key] for key in EXPORTED_FIELDS if key in values}
 
 
-_EXPORTED_TENSORS = {"threshold": ("mlp.threshold",), "gate_gain": ("mlp.gate_norm.weight",)}
-_EXPORTED_TENSORS |= {name: (f"mlp.{name}.weight",) for name in ("gate_u", "gate_v")}
+_EXPORTED_TENSORS = {
+    "gate_v": ("mlp.gate_v.weight",),
+    "gate_gain": ("mlp.gate_norm.weight",),
+    "gate_u": ("mlp.gate_u.weight",),
+    "threshold": ("mlp.threshold",),
+    "gate_bias": ("mlp.gate_bias",),
+    "up_bias": ("mlp.up_proj.bias",),
+    "down_bias": ("mlp.down_proj.bias",),
+    "attention_input_threshold": ("attention_input_threshold",),
+    "attention_output_threshold": ("attention_output_threshold",),
+    "input_threshold": ("mlp.input_threshold",),
+    "activation_threshold": ("mlp.activation_threshold",),
+    "product_threshold": ("mlp.product_threshold",),
+    "rough_head": ("lm_head.rough_weight",),
+    "rough_head_bias": ("lm_head.rough_bias",),
+    "head_mean": ("lm_head.mean",),
+}
+_THINNED_TENSORS = {"attention_out": ("attention_out.weight",), "attention_out_bias": ("attention_out.bias",)}
 _LLAMA = Family({"max_position_embeddings": 2048}, _biases)
 _QWEN = {"max_position_embeddings": 32_768, "num_key_value_heads": 32, "sliding_window": 4096, "max_window_layers": 28}
 
@@ -143,5 +176,5 @@ FAMILIES = {
         _qwen3_moe,
         _expert_tensors("mlp", "gate_proj", "up_proj", "down_proj"),
     ),
-    "castref": Family(_QWEN, _exported, _EXPORTED_TENSORS),  # what `castref export` writes
+    "castref": Family(_QWEN, _exported, _EXPORTED_TENSORS, _THINNED_TENSORS),  # what `castref export` writes
 }

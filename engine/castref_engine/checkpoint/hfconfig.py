@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from castref_engine.checkpoint.families import FAMILIES, Family, Values
+from castref_engine.checkpoint.families import EXPORTED_FIELDS, FAMILIES, Family, Values
 from castref_engine.config import ACTIVATIONS, LIMITS, ModelConfig, RopeScaling
 from castref_engine.errors import CastrefError, check_choice, check_integer, check_number
 
@@ -85,11 +85,11 @@ def write_config(config: ModelConfig) -> dict[str, Any]:
     if scaling := config.rope_scaling:
         rope |= {"rope_type": scaling.kind, "factor": scaling.factor}
         rope |= {theirs: getattr(scaling, ours) for theirs, ours in _SCALING_KEYS[scaling.kind].items()}
-    own = ("head_dim", "qk_norm", "qkv_bias", "attention_out_bias", "gate_rank", "up_activation")
     return {
         "model_type": "castref",
         **{theirs: getattr(config, ours) for ours, theirs in _SIZES.items()},
-        **{key: getattr(config, key) for key in own},
+        **{key: getattr(config, key) for key in EXPORTED_FIELDS},
+        "head_dim": config.head_dim,
         "num_key_value_heads": config.n_kv_heads,
         "rms_norm_eps": float(config.norm_eps),
         "rope_parameters": rope,
