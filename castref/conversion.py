@@ -1,9 +1,11 @@
 """`convert`: write a model as a cast file, in any weight format."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from castref.progress import progress_bar
+from castref.quality import without_figures
 from castref_engine.checkpoint.base import Checkpoint
 from castref_engine.checkpoint.castfile import stored_bytes, write_cast_file
 from castref_engine.checkpoint.formats import weight_format
@@ -11,15 +13,20 @@ from castref_engine.checkpoint.sources import Source, locate, open_checkpoint, o
 
 
 def convert(model: Source, out: Source, dtype: str | None = None, *, progress: bool = False) -> dict[str, Any]:
-    """Write ``model`` to ``out`` a tensor at a time, as "f32", "bf16", "int8", "int4" or its own format.
+    """Write ``model`` to ``out`` a tensor at a time, as "f32", "bf16", "int8", "int5", "int4" or its own format.
 
-    Returns ``out``, ``dtype`` and the file's ``bytes``.
+    Each weight is rounded with no calibration. In the model's own format every matrix stays as it is. In another, all
+    follow the new one, and the figures of a cast's quality are dropped.
+
+    Returns ``out``, ``dtype``, ``source_dtype`` and the file's ``bytes``.
     """
     source = locate(model)
     checkpoint = open_checkpoint(source)
-    checkpoint = checkpoint.in_format(weight_format(dtype or checkpoint.format.name))
+    own, format = checkpoint.format, weight_format(dtype or checkpoint.format.name)
+    if format is not own:
+        checkpoint = replace(checkpoint.in_format(format), casting=without_figures(checkpoint.casting))
     path = output_path(out, source, stored_bytes(checkpoint))
-    return {"out": str(path), "dtype": checkpoint.format.name, "bytes": save(path, checkpoint, progress)}
+    return {"out": str(path), "dtype": format.name, "source_dtype": own.name, "bytes": save(path, checkpoint, progress)}
 
 
 def save(path: Path, checkpoint: Checkpoint, progress: bool) -> int:

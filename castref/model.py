@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 
 from castref.devices import open_decoder
 from castref.mpi import world_of
+from castref.quality import RUINOUS_KL, is_ruined, sound_figures
 from castref.text.generation import Generation
 from castref.text.tokenizer import Tokenizer
 from castref_engine.checkpoint.base import Checkpoint
@@ -23,7 +24,6 @@ from castref_engine.world import ALONE, World
 Prompt = str | Sequence[Mapping[str, str]]
 
 DEMO = Path(__file__).parent / "demo/demo.safetensors"
-RUINOUS_KL = 1.0  # nats a token
 
 
 def load(
@@ -50,11 +50,12 @@ def load(
 
 def warn_if_ruined(name: object, quality: object) -> None:
     """Warn if a cast's ``quality`` record, which may come from any file, has a KL above `RUINOUS_KL`."""
-    kl = quality.get("kl") if isinstance(quality, Mapping) else None
-    if isinstance(kl, float) and kl > RUINOUS_KL:
+    if is_ruined(quality):
+        kl = sound_figures(quality).get("kl")
+        measured = "" if kl is None else f"{kl:.2f}, "
         warnings.warn(
-            f"{name} is ruined: its KL from the original is {kl:.2f}, and above {RUINOUS_KL:g} little of the model is "
-            "left; cast the original again with a higher --read, more bits or more --tokens",
+            f"{name} is ruined: its cast's KL from the original is {measured}above {RUINOUS_KL:g}; "
+            "cast the original again with a higher --read, more bits or more --tokens",
             CastrefWarning,
             stacklevel=3,
         )
@@ -114,7 +115,7 @@ class Model:
             top_p: sample from the likeliest tokens that hold this share of the probability.
             stop: end before the first of these strings.
             ignore_eos: go on past the model's end tokens.
-            dense: read the dead units' weights too, for comparison.
+            dense: read the weights that zeros spare too, for comparison.
         """
         options = {"max_tokens": max_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p}
         ids, sequence = self.encode(prompt, chat=chat), self.decoder.new_sequence(dense=dense)

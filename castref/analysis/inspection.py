@@ -1,17 +1,24 @@
 """`inspect`: what a model holds, where its bytes are, and how its units fire."""
 
+from collections import Counter
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from castref import extras
 from castref.devices import choose_device
+from castref.model import Model
+from castref.quality import sound_figures
 from castref.text.corpus import Sources
-from castref.text.scoring import DEFAULT_CONTEXT, text_windows
+from castref.text.scoring import DEFAULT_CONTEXT, score_windows, text_windows
 from castref.text.tokenizer import Tokenizer
 from castref_engine.checkpoint.base import Checkpoint
-from castref_engine.checkpoint.castfile import layouts_of
+from castref_engine.checkpoint.castfile import bytes_per_token, head_bytes, layouts_of
 from castref_engine.checkpoint.sources import Source, open_checkpoint
+from castref_engine.config import SPARSE_ACTIVATIONS
 from castref_engine.errors import CastrefError, check_integer, check_number
+from castref_engine.tensors import Role
 
 _DEFAULT_SPARSITY = 0.9
 
@@ -28,10 +35,11 @@ def inspect(
     device: str = "auto",
     threads: int | None = None,
 ) -> dict[str, Any]:
-    """Describe a model. With ``text``, add each layer's sparsity and the units that never fire on it.
+    """Describe a model. With ``text``, add the ``read``, each layer's sparsity and the units that never fire on it.
 
     ``speedup_limit`` is the ratio of the weights that decoding reads, dense to sparse, at ``sparsity``: by default
-    the measured one, or that of the cast, or 0.9. ``plot`` names a picture to draw, with a training ``log`` if given.
+    the measured one, or that of the cast, or 0.9. A thinned model's follows from its read, measured or recorded, and
+    is None with neither. ``plot`` names a picture to draw, with a training ``log`` if given.
     """
     check_integer("max_tokens", max_tokens, 2)
     check_number("sparsity", sparsity or 0, 0, 1)
@@ -44,20 +52,33 @@ def inspect(
         picture, steps = plots.picture_path(plot), None if log is None else plots.read_log(log)
     checkpoint = open_checkpoint(model)
     config, assets = checkpoint.config, checkpoint.text
+    if config.thinned and sparsity is not None:
+        raise CastrefError(
+            f"{model} is thinned, so its read sets its speed-up and no sparsity does; give --text instead"
+        )
     result: dict[str, Any] = {"model": str(model), "dtype": checkpoint.format.name, "config": config.to_dict()}
     result |= {"tokenizer": assets.tokenizer is not None, "chat_template": assets.chat_template is not None}
     parts = _parts(checkpoint)
     totals = {key: sum(part[key] for part in parts.values()) for key in ("parameters", "bytes")}
     report: dict[str, Any] = result | totals | {"parts": parts, "casting": checkpoint.casting}
+    quality = sound_figures((checkpoint.casting or {}).get("quality"))
+    report |= {"quality": quality or None, "formats": _formats(checkpoint), "thresholds": _thresholds(checkpoint)}
     if text is not None:
         check_integer("context", context := context or min(DEFAULT_CONTEXT, config.max_context), 2, config.max_context)
-        windows = text_windows(Tokenizer(assets, config.vocab_size), text, context, max_tokens)
+        windows = list(text_windows(Tokenizer(assets, config.vocab_size), text, context, max_tokens))
         from castref.analysis.firing import measure_firing  # which needs the trainer
 
-        report |= measure_firing(checkpoint, windows, choose_device(device, threads), threads)
-    if sparsity is None:
-        sparsity = _expected_sparsity(checkpoint, report.get("sparsity", 0))
-    report |= _limits(checkpoint, sparsity)
+        device = choose_device(device, threads)
+        report |= measure_firing(checkpoint, windows, device, threads)
+        report["read"] = score_windows(Model(checkpoint, device, threads, context).decoder, windows)["read"]
+    read = report.get("read", quality.get("read"))
+    report |= {"assumed_read": read, "bytes_per_token": None if read is None else bytes_per_token(checkpoint, read)}
+    if config.thinned:
+        dense = bytes_per_token(checkpoint, config.dense_weights / checkpoint.source_weights)
+        report["speedup_limit"] = None if read is None else dense / report["bytes_per_token"]
+    else:
+        expected = _expected_sparsity(checkpoint, report.get("sparsity", 0))
+        report |= _gate_limits(checkpoint, expected if sparsity is None else sparsity)
     if plot is not None:
         plots.draw_inspection(picture, report, steps)
     return report
@@ -80,18 +101,45 @@ def _parts(checkpoint: Checkpoint) -> dict[str, dict[str, int]]:
     return parts
 
 
-def _limits(checkpoint: Checkpoint, sparsity: float) -> dict[str, float]:
+def _formats(checkpoint: Checkpoint) -> dict[str, dict[str, int]]:
+    """For each part, how many of its matrices are in each format."""
+    counts: dict[str, Counter[str]] = {}
+    for spec in checkpoint.config.tensors.values():
+        if spec.is_matrix:
+            counts.setdefault(spec.role.value, Counter())[checkpoint.format_of(spec.name).name] += 1
+    return {part: dict(count.most_common()) for part, count in counts.items()}
+
+
+def _thresholds(checkpoint: Checkpoint) -> dict[str, dict[str, float]]:
+    """The least, the median and the largest of each kind of threshold that acts in the model, over all layers."""
+    config, found = checkpoint.config, {}
+    for spec in config.layer_tensors(0):
+        if spec.role is Role.THRESHOLD and (spec.part != "threshold" or config.activation in SPARSE_ACTIVATIONS):
+            layers = [checkpoint.read_float(f"layers.{layer}.{spec.part}") for layer in range(config.n_layers)]
+            values = np.nan_to_num(layers).astype(np.float64)  # a threshold may be infinite, which JSON cannot say
+            found[spec.part] = {
+                "min": values.min().item(),
+                "median": np.median(values).item(),
+                "max": values.max().item(),
+            }
+    return found
+
+
+def _gate_limits(checkpoint: Checkpoint, sparsity: float) -> dict[str, float]:
+    """The speed-ups that dead gates alone allow."""
     config = checkpoint.config
 
     def read(checkpoint: Checkpoint, sparsity: float) -> float:
         size = {name: part["bytes"] for name, part in _parts(checkpoint).items()}
-        fixed = size[config.head_name] + size["attention"] + size.get("router", 0)
+        fixed = head_bytes(checkpoint) + size["attention"] + size.get("router", 0)
         taken = config.experts.active / config.experts.count if config.experts else 1
         return fixed + taken * (size["gate"] + (1 - sparsity) * (size["up"] + size["down"]))
 
     dense = read(checkpoint, 0)
     limits = {"assumed_sparsity": sparsity, "speedup_limit": dense / read(checkpoint, sparsity)}
     if not (config.gate_rank or config.experts):
-        lopa = replace(checkpoint, config=replace(config, gate_rank=max(1, config.d_model // 8)))
+        with_lopa = replace(config, gate_rank=max(1, config.d_model // 8))
+        formats = {name: format for name, format in checkpoint.formats.items() if name in with_lopa.tensors}
+        lopa = replace(checkpoint, config=with_lopa, formats=formats)
         limits["lopa_speedup_limit"] = dense / read(lopa, sparsity)
     return limits

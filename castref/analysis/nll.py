@@ -1,11 +1,14 @@
-"""`evaluate`: the negative log-likelihood of a text, and the sparsity on it."""
+"""`evaluate`: the negative log-likelihood of a text, the read on it, and the loss from an original."""
 
+import json
 from typing import Any
+
+import tokenizers
 
 from castref.model import Model, load
 from castref.progress import progress_bar
 from castref.text.corpus import Sources, corpus_files
-from castref.text.scoring import DEFAULT_CONTEXT, score_windows, text_windows
+from castref.text.scoring import DEFAULT_CONTEXT, logits_of, score_windows, text_windows
 from castref_engine.checkpoint.sources import Source
 from castref_engine.errors import CastrefError, check_integer, check_number
 
@@ -14,6 +17,7 @@ def evaluate(
     model: Source | Model,
     text: Sources,
     *,
+    against: Source | Model | None = None,
     context: int | None = None,
     max_tokens: int | None = None,
     dense: bool = False,
@@ -29,7 +33,10 @@ def evaluate(
     """Score the first ``max_tokens`` of the text files in windows of ``context`` that do not overlap.
 
     No special token is added, and each window's first token is not scored. Returns ``nll`` in nats a token,
-    ``perplexity``, ``sparsity``, the ``tokens`` scored, ``context`` and ``device``.
+    ``perplexity``, ``sparsity``, ``read``, the ``tokens`` scored, ``context`` and ``device``.
+
+    ``against`` is the original, which must have the same tokenizer. It adds ``kl`` in nats a token, ``top1``,
+    ``nll_against`` and ``nll_rise``, and standard errors of those and of ``nll``, named as in ``kl_se``.
 
     ``top_p`` or ``teal`` scores a baseline that needs no training, and adds its ``flop_speedup``; see docs/lopa.md.
     """
@@ -40,17 +47,24 @@ def evaluate(
         check_integer("context", context, 2)
     if (top_p_site and top_p is None) or (calibration_text and teal is None) or None not in (top_p, teal):
         raise CastrefError("give either top_p, with its site, or teal, with its calibration text")
+    if against is not None and (top_p is not None or teal is not None):
+        raise CastrefError("a baseline cannot be scored against an original; drop either against, or top_p and teal")
     check_number("teal", teal or 0, 0, 1)
     if not isinstance(model, Model):
         model = load(model, device, threads, context=context, comm=comm)
-    check_integer(
-        "context", context := context or min(DEFAULT_CONTEXT, model.decoder.context), 2, model.decoder.context
-    )
+    longest, original = model.decoder.context, None
+    if against is not None:
+        if not isinstance(against, Model):
+            against = load(against, model.device, threads, comm=comm)
+        _check_comparable(model, against)
+        longest, original = min(longest, against.decoder.context), logits_of(against.decoder)
+    check_integer("context", context := context or min(DEFAULT_CONTEXT, longest), 2, longest)
     windows = text_windows(model.tokenizer, text, context, max_tokens)
     total = None if max_tokens is None else -(-max_tokens // context)
     with progress_bar(progress, "scoring", iterable=windows, total=total, unit="window", delay=2, leave=False) as shown:
         if top_p is None and teal is None:
-            return score_windows(model.decoder, shown, dense=dense) | {"context": context, "device": model.device}
+            scored = score_windows(model.decoder, shown, dense=dense, against=original)
+            return scored | {"context": context, "device": model.device}
         from castref.analysis import baselines  # which needs the trainer
 
         network = baselines.network_of(model)
@@ -61,3 +75,24 @@ def evaluate(
                 network, teal or 0, text_windows(model.tokenizer, calibration_text or text, context, None)
             )
         return baselines.score_pruned(network, shown, prune) | {"context": context, "device": model.device}
+
+
+def _check_comparable(model: Model, original: Model) -> None:
+    """Logits can be compared only if each column stands for the same token in both."""
+    cure = "give the model that this one was cast from"
+    ours, theirs = model.config.vocab_size, original.config.vocab_size
+    if ours != theirs:
+        raise CastrefError(f"the original has a vocabulary of {theirs:,}, and the model one of {ours:,}; {cure}")
+    if not original.has_tokenizer:
+        raise CastrefError(f"the original has no tokenizer to show that its tokens are the model's; {cure}")
+    same_file = model.checkpoint.text.tokenizer == original.checkpoint.text.tokenizer
+    if not same_file and _tokenizer_rules(model) != _tokenizer_rules(original):
+        raise CastrefError(f"the original has another tokenizer than the model; {cure}")
+
+
+def _tokenizer_rules(model: Model) -> list[Any]:
+    """What decides a text's tokens, in the same form however the tokenizer's file was written."""
+    size = model.tokenizer.size  # which also refuses a file that cannot be read
+    parsed = tokenizers.Tokenizer.from_str(model.checkpoint.text.tokenizer)
+    parts = json.loads(parsed.to_str())
+    return [size, parsed.get_vocab(), parts["normalizer"], parts["pre_tokenizer"], parts["model"]]

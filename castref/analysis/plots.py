@@ -42,9 +42,11 @@ def draw_inspection(path: Path, report: dict[str, Any], steps: dict[str, list[fl
     axes = next(panels)
     axes.barh(list(report["parts"]), [part["bytes"] / 1e6 for part in report["parts"].values()], color=_BLUE)
     axes.invert_yaxis()
-    axes.set(title=f"Weights in {report['dtype']}", xlabel="MB")
+    dtypes = sorted({dtype for counts in report["formats"].values() for dtype in counts})
+    axes.set(title=f"Weights in {', '.join(dtypes)}", xlabel="MB")
     if "layers" in report:
-        _by_layer(next(panels), report, "sparsity", f"Sparsity on {report['tokens']:,} tokens").set_ylim(0, 1)
+        title = f"Sparsity on {report['tokens']:,} tokens; read {report['read']:.2f}"
+        _by_layer(next(panels), report, "sparsity", title).set_ylim(0, 1)
         axes = _by_layer(next(panels), report, "never_fire", f"Units that never fire, of {report['config']['d_ff']:,}")
         axes.set_ylim(0, max(1, axes.get_ylim()[1]))
         axes.yaxis.set_major_locator(MaxNLocator("auto", integer=True))

@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from castref.cli.common import DTYPES, add_command, add_model, options, show
+from castref.cli.common import DTYPES, add_command, add_model, options, report, show
 
 
 def register(commands: Any) -> None:
@@ -17,4 +17,7 @@ def register(commands: Any) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from castref.conversion import convert
 
-    show(arguments, convert(**options(arguments), progress=True), "wrote {out}: {dtype}, {bytes:,} bytes")
+    result = convert(**options(arguments), progress=True)
+    show(arguments, result, "wrote {out}: {dtype}, {bytes:,} bytes")
+    if (dtype := result["dtype"]) in ("int4", "int5") and dtype != result["source_dtype"]:
+        report("note", f"this rounding is not calibrated; `castref cast --read 1 --dtype {dtype}` does better")

@@ -8,11 +8,14 @@ from castref.cli.common import add_command, add_context, add_device, add_model, 
 
 def register(commands: Any) -> None:
     example = "castref evaluate --model cast.safetensors --text book.txt --context 512 --max-tokens 8192"
-    parser = add_command(commands, "evaluate", run, "measure a model's NLL and sparsity on a text", example)
+    parser = add_command(commands, "evaluate", run, "measure a model's NLL and read on a text", example)
     add_model(parser)
     parser.add_argument("--text", required=True, help="a text or JSONL file, or a folder")
+    parser.add_argument(
+        "--against", metavar="ORIGINAL", help="also measure the loss from this model: a file, a folder or a hub id"
+    )
     parser.add_argument("--max-tokens", type=int, help="score only the first so many (default: all)")
-    parser.add_argument("--dense", action="store_true", help="read dead units' weights too, for comparison")
+    parser.add_argument("--dense", action="store_true", help="read the weights that zeros spare too, for comparison")
     group = parser.add_argument_group("baselines that need no training")
     group.add_argument(
         "--top-p", type=float, help="keep a token's largest FFN activations, up to this share of their sum"
@@ -29,6 +32,19 @@ def register(commands: Any) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from castref.analysis.nll import evaluate
 
-    text = "NLL {nll:.4f}, perplexity {perplexity:.2f}, sparsity {sparsity:.4f}, over {tokens:,} tokens on {device}"
     result = evaluate(**options(arguments), progress=True)
-    show(arguments, result, text + "; {flop_speedup:.2f}x fewer FLOPs in the FFNs" * ("flop_speedup" in result))
+    text = "NLL {nll:.4f}, perplexity {perplexity:.2f}, sparsity {sparsity:.4f}, "
+    if "read" in result:
+        text += "read {read:.4f}, "
+    text += "over {tokens:,} tokens on {device}"
+    if "flop_speedup" in result:
+        text += "; {flop_speedup:.2f}x fewer FLOPs in the FFNs"
+    if "kl" in result:
+        rise, kl, top1 = (_with_error(result, key) for key in ("nll_rise", "kl", "top1"))
+        text += f"\nagainst the original's NLL of {result['nll_against']:.4f}: rise {rise}, KL {kl}, top-1 {top1}"
+    show(arguments, result, text)
+
+
+def _with_error(result: dict[str, Any], key: str) -> str:
+    error = result[f"{key}_se"]
+    return f"{result[key]:.4f}" if error is None else f"{result[key]:.4f} +/- {error:.4f}"

@@ -25,7 +25,7 @@ def register(commands: Any) -> None:
     parser.add_argument("--chat", action="store_true", help="send the prompt through the model's chat template")
     common.add_sampling(parser, 128)
     parser.add_argument("--ignore-eos", action="store_true", help="go on past the model's end tokens")
-    parser.add_argument("--dense", action="store_true", help="read dead units' weights too, for comparison")
+    parser.add_argument("--dense", action="store_true", help="read the weights that zeros spare too, for comparison")
     common.add_device(parser)
     common.add_context(parser, "the model's limit")
 
@@ -49,6 +49,8 @@ def run(arguments: argparse.Namespace) -> None:
     summary = generation.summary()
     print(json.dumps(summary) if arguments.json else "", flush=True)
     parts = [f"{len(generation.tokens)} tokens"]
+    if summary["read"] is not None:
+        parts.append(f"read {summary['read']:.3f}")
     parts += [
         f"{stage} {rate:.1f} tok/s" for stage in ("decode", "prefill") if (rate := summary[f"{stage}_tokens_per_s"])
     ]

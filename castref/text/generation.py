@@ -72,13 +72,14 @@ class Generation(Completion, Iterator[str]):
         super().__init__(tokenizer, prompt, sequence.decoder.context, **options)
         self._sequence, self.cached_tokens = sequence, sequence.length
         self._seconds = [0.0, 0.0]  # prefill, decode
+        self._decode_bytes = 0.0
 
     def __next__(self) -> str:
         sequence, decoder = self._sequence, self._sequence.decoder
         while self.finish_reason is None:
             started = time.perf_counter()
             if self.tokens:
-                token = decoder.sample(sequence, self.tokens[-1], self.sampling, self.draw())
+                token = self._decode()
             else:
                 token = self.sampling.choose(decoder.prefill(sequence, self.prompt[sequence.length :]), self.draw())
             self._seconds[bool(self.tokens)] += time.perf_counter() - started
@@ -86,17 +87,31 @@ class Generation(Completion, Iterator[str]):
                 return piece
         raise StopIteration
 
+    def _decode(self) -> int:
+        """Choose the token after the last, and count the bytes of weights and KV cache that were read for it."""
+        sequence, decoder = self._sequence, self._sequence.decoder
+        before = sequence.ffn_bytes
+        token = decoder.sample(sequence, self.tokens[-1], self.sampling, self.draw())
+        self._decode_bytes += decoder.fixed_bytes + sequence.ffn_bytes - before + decoder.cache_bytes * sequence.length
+        return token
+
     def summary(self) -> dict[str, Any]:
-        """What `castref generate --json` prints. A rate is None if there was nothing to time."""
+        """What `castref generate --json` prints. A figure is None if there was nothing to measure.
+
+        ``sparsity`` and ``read`` count the prompt too; ``bytes_per_token`` counts only the decode steps.
+        """
         prefill, decode = self._seconds
+        steps = len(self.tokens) - 1  # the first token comes from the prefill
         return {
             "text": self.text,
             "tokens": self.tokens,
             "finish_reason": self.finish_reason,
             "prompt_tokens": len(self.prompt),
             "sparsity": self._sequence.sparsity,
+            "read": self._sequence.read if self.tokens else None,
+            "bytes_per_token": self._decode_bytes / steps if steps > 0 else None,
             "prefill_tokens_per_s": (len(self.prompt) - self.cached_tokens) / prefill if prefill else None,
-            "decode_tokens_per_s": (len(self.tokens) - 1) / decode if decode else None,
+            "decode_tokens_per_s": steps / decode if decode else None,
             "device": self._sequence.decoder.device,
         }
 

@@ -1,0 +1,51 @@
+"""The record of what a cast cost, which its file keeps. Anyone may have written it, so nothing in it is trusted."""
+
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any
+
+RUINOUS_KL = 1.0  # nats a token
+
+_LARGEST = {
+    "read": 1e3,  # above 1 where a cast adds weights to its source's
+    "sparsity": 1.0,
+    "kl": 1e30,
+    "top1": 1.0,
+    "nll": 1e30,
+    "nll_against": 1e30,
+    "bytes_per_token": 1e18,
+    "tokens": 1e18,
+}
+
+
+def sound_figures(quality: object) -> dict[str, Any]:
+    """The entries of a quality record that have the right type and range, and ``ruined``. Empty for no record."""
+    if not isinstance(quality, Mapping):
+        return {}
+    figures = {
+        name: quality[name]
+        for name, largest in _LARGEST.items()
+        if _is_number(quality.get(name)) and 0 <= quality[name] <= largest
+    }
+    if isinstance(quality.get("text"), str):
+        figures["text"] = quality["text"]
+    return figures | {"ruined": is_ruined(quality)}
+
+
+def is_ruined(quality: object) -> bool:
+    """Whether the record has a KL above `RUINOUS_KL` or NaN, or the mark that `without_figures` leaves for one."""
+    if not isinstance(quality, Mapping):
+        return False
+    return quality.get("ruined") is True or (_is_number(quality.get("kl")) and not quality["kl"] <= RUINOUS_KL)
+
+
+def without_figures(casting: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
+    """A cast's record once its weights are in another format: no figure was measured on those, but none mends ruin."""
+    if casting is None:
+        return None
+    kept = {key: value for key, value in casting.items() if key != "quality"}
+    return kept | {"quality": {"ruined": True}} if is_ruined(casting.get("quality")) else kept
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool)
