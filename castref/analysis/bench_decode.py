@@ -70,9 +70,9 @@ class DecodeTimer:
     def bytes_per_token(self) -> float:
         """Of weights and KV cache in the last pass. A batch reads its weights once, but each its own cache."""
         batch = len(self.sequences)
-        ffn = sum(sequence.ffn_bytes for sequence in self.sequences) / (batch * self.steps)
+        varying = sum(sequence.varying_bytes for sequence in self.sequences) / (batch * self.steps)
         cache = self._decoder.cache_bytes * (self._start + (self.steps + 1) / 2)
-        return self._decoder.fixed_bytes / self._decoder.shared_by(batch) + ffn + cache
+        return self._decoder.fixed_bytes / self._decoder.shared_by(batch) + varying + cache
 
 
 def bench_decode(
@@ -91,6 +91,7 @@ def bench_decode(
 ) -> dict[str, Any]:
     """Time a model, or ``synthetic`` weights of a named shape with ``gate``, ``rank``, ``dtype`` and ``sparsity``.
 
+    With ``read`` in place of ``sparsity``, the synthetic model is thinned at five sites as a light cast is.
     Rates are medians over ``rounds``. A model that can skip is also run dense, in turns.
     """
     for name, value, least in (
@@ -102,7 +103,7 @@ def bench_decode(
         check_integer(name, value, least)
     check_integer("batch", batch, 1, 1024)
     if (model is None) == (synthetic is None) or (model is not None and shape):
-        raise CastrefError("give either a model, or a synthetic shape with its gate, rank, dtype and sparsity")
+        raise CastrefError("give either a model, or a synthetic shape with its gate, rank, dtype, sparsity or read")
     if model is None:
         loaded = Model(_synthetic(str(synthetic), **shape), device, threads, None, world_of(comm))
     else:
@@ -111,7 +112,8 @@ def bench_decode(
     check_integer("context", context, 2, decoder.context)
     timer, prefill = DecodeTimer(loaded, context, min(steps, context - 1), batch), min(prefill, decoder.context)
     read_memory = open_bandwidth(decoder.device, getattr(decoder, "threads", None))
-    modes = {"dense_": True, "": False} if loaded.config.activation in SPARSE_ACTIVATIONS else {"": False}
+    can_skip = loaded.config.thinned or loaded.config.activation in SPARSE_ACTIVATIONS
+    modes = {"dense_": True, "": False} if can_skip else {"": False}
 
     samples: dict[str, list[float]] = {}
     for _ in range(rounds):
@@ -139,6 +141,7 @@ def bench_decode(
     return result | {
         "stage_ms": {stage: 1e3 * spent / timer.steps for stage, spent in decoder.stage_seconds.items()},
         "sparsity": sum(sequence.sparsity for sequence in timer.sequences) / batch,
+        "read": sum(sequence.read for sequence in timer.sequences) / batch,
         "weights": "synthetic" if model is None else str(model),
         "dtype": loaded.dtype,
         "context": context,
@@ -154,9 +157,15 @@ def _synthetic(
     gate: str = "standard",
     rank: int | None = None,
     dtype: str = "bf16",
-    sparsity: float = 0.9,
+    sparsity: float | None = None,
+    read: float | None = None,
 ) -> Checkpoint:
     check_choice("synthetic shape", name, shapes.SHAPES)
+    if read is not None:
+        if (gate, rank, sparsity) != ("standard", None, None):
+            raise CastrefError("a synthetic model with a read has a standard gate; leave out gate, rank and sparsity")
+        return shapes.thinned_checkpoint(shapes.SHAPES[name], weight_format(dtype), read)
+    sparsity = 0.9 if sparsity is None else sparsity
     check_number("a synthetic model's sparsity", sparsity, 0.5, 1)
     config = shapes.with_gate(shapes.SHAPES[name], gate, rank, None)
     return shapes.checkpoint(config, weight_format(dtype), sparsity)

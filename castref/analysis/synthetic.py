@@ -1,4 +1,4 @@
-"""Random weights with a chosen sparsity, for timing shapes that no cast model has. They compute nothing useful."""
+"""Random weights with a chosen sparsity or read, for timing shapes that no cast has. They compute nothing useful."""
 
 import math
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from statistics import NormalDist
 
 import numpy as np
 
-from castref import flops
+from castref import ffn, flops
 from castref_engine.checkpoint.base import Checkpoint, Tensor
 from castref_engine.checkpoint.formats import Matrix, WeightFormat
 from castref_engine.config import ModelConfig
@@ -23,6 +23,11 @@ SHAPES = {
 }
 _DISTINCT_ROWS = 509  # of matrices whose values do not decide which rows are read
 _DISTINCT_GATES = 16_381
+_EXACT_ROWS = 512
+# A thinned model's qkv is so much larger. Each head then takes about one position's value, so that the size of
+# attention's output, and with it the share that site O leaves, hardly depends on the length of the text.
+_SHARPNESS = 4.0
+_MIXED_SIZE = 0.9  # of that output, as a share of a value's
 
 
 def with_gate(config: ModelConfig, gate: str, rank: int | None, up_activation: str | None) -> ModelConfig:
@@ -52,33 +57,81 @@ def inputs(config: ModelConfig, sparsity: float) -> Iterator[np.ndarray]:
 
 
 def checkpoint(config: ModelConfig, format: WeightFormat, sparsity: float) -> Checkpoint:
-    """Every layer has the same rows in another order, in memory of its own."""
+    """A model whose sparse activation leaves about that share of its gates dead."""
     check_number("sparsity", sparsity, 0, 1)
+    return _random_checkpoint(config, format, {"threshold": max(0.0, _gate_quantile(config, sparsity))})
+
+
+def thinned_checkpoint(shape: ModelConfig, format: WeightFormat, read: float) -> Checkpoint:
+    """A model with all the parts of a light cast, of whose layers a token reads about that share."""
+    check_number("a synthetic model's read", read, 0.05, 1)
+    config = replace(
+        shape,
+        activation="silu",
+        qkv_bias=True,
+        attention_out_bias=True,
+        ffn_bias=True,
+        thinned=True,
+        first_unthinned=True,
+        exact_rows=min(_EXACT_ROWS, shape.vocab_size),
+    )
+    return _random_checkpoint(config, format, {"threshold": 0.0, **_site_thresholds(read)})
+
+
+def _site_thresholds(read: float) -> dict[str, float]:
+    """Thresholds for normal values, found on a sample. As in a real cast, more of up is read than of down."""
+
+    def leaving(live: float, values: np.ndarray) -> float:
+        return float(np.quantile(np.abs(values), 1 - live)) if live < 1 else 0.0
+
+    x, g, lifted = np.random.default_rng(0).standard_normal((3, 1 << 16))
+    lead = 0.3 * min(read, 1 - read)
+    at_input = leaving(read, x)
+    kept = float(ffn.thin(x, at_input).std())  # the size of a product with a thinned input
+    gated = ffn.activate(kept * g, "silu")
+    at_gate = leaving(read + lead, gated)
+    return {
+        "attention_input_threshold": at_input,
+        "attention_output_threshold": at_input * kept * _SHARPNESS * _MIXED_SIZE,
+        "input_threshold": at_input,
+        "activation_threshold": at_gate,
+        "product_threshold": leaving(read - lead, ffn.thin(gated, at_gate) * lifted),
+    }
+
+
+def _random_checkpoint(config: ModelConfig, format: WeightFormat, thresholds: dict[str, float]) -> Checkpoint:
+    """Every layer has the same rows in another order, in memory of its own."""
     random = np.random.default_rng(0)
     pools: dict[str, np.ndarray] = {}
 
     def pool(spec: TensorSpec) -> np.ndarray:
-        rows, columns = spec.shape
+        (rows, columns), width = spec.stored_shape, spec.shape[1]
         distinct = _DISTINCT_GATES if spec.role is Role.GATE else _DISTINCT_ROWS
         values = random.standard_normal((min(rows, distinct), columns), np.float32)
-        if spec.part in ("gate", "gate_v"):  # so that an input's mean reaches each gate with a weight of one
+        if spec.part in ("gate", "gate_v") and not config.thinned:
+            # An input's mean then reaches each gate with a weight of one.
             values -= values.mean(axis=1, keepdims=True) - (spec.part == "gate") / math.sqrt(columns)
         # Small outputs leave the residual stream near the embedding, and so different for each token.
         size = 0.1 if spec.kind.writes_residual else 1
-        scale = 1 if spec.role is Role.EMBEDDING else size / math.sqrt(columns)
+        if config.thinned and spec.role is Role.ATTENTION:
+            size *= _SHARPNESS if spec.part == "qkv" else 1 / _SHARPNESS
+        scale = 1 if spec.role is Role.EMBEDDING else size / math.sqrt(width)
         return result.format_of(spec.name).encode(values * np.float32(scale))
 
     def source(name: str) -> Tensor:
         spec = config.tensors[name]
+        if spec.part == "rough_head_bias":  # or the copies of a row would tie, and all be scored exactly
+            return random.standard_normal(spec.shape, np.float32)
+        if spec.role is Role.THRESHOLD:
+            return np.full(spec.shape, thresholds[spec.part], np.float32)
         if not spec.is_matrix:
-            value = max(0.0, _gate_quantile(config, sparsity)) if spec.role is Role.THRESHOLD else 1
-            return np.full(spec.shape, value, np.float32)
+            return np.full(spec.shape, 1 if spec.role is Role.GAIN else 0, np.float32)
         if spec.part not in pools:
             pools[spec.part] = pool(spec)
-        rows = pools[spec.part]
-        data = aligned_zeros((spec.shape[0], rows.shape[1]), rows.dtype)
-        np.take(rows, random.permutation(spec.shape[0]), axis=0, out=data, mode="wrap")
-        return Matrix(result.format_of(name), data, spec.shape[1])
+        rows, (height, columns) = pools[spec.part], spec.stored_shape
+        data = aligned_zeros((height, rows.shape[1]), rows.dtype)
+        np.take(rows, random.permutation(height), axis=0, out=data, mode="wrap")
+        return Matrix(result.format_of(name), data, columns)
 
     result = Checkpoint(config, format, source)
     return result

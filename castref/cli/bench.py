@@ -36,6 +36,8 @@ def register(commands: Any) -> None:
         weights.add_argument("--rank", type=int, help="of the LoPA gate (default: an eighth of the model's width)")
         weights.add_argument("--dtype", choices=DTYPES, help="default: bf16")
         weights.add_argument("--sparsity", type=float, help="default: 0.9")
+        if parser is decode:
+            weights.add_argument("--read", type=float, help="instead, thin five sites to read this share of the layers")
         add_device(parser)
 
 
@@ -56,7 +58,9 @@ def run_decode(arguments: argparse.Namespace) -> None:
     from castref.analysis.bench_decode import bench_decode
 
     result = bench_decode(**options(arguments))
-    lines = ["{weights}: {dtype}, sparsity {sparsity:.3f}, context {context}, batch {batch}, on {hardware}"]
+    lines = [
+        "{weights}: {dtype}, sparsity {sparsity:.3f}, read {read:.3f}, context {context}, batch {batch}, on {hardware}"
+    ]
     for label, prefix in (("sparse", ""), ("dense", "dense_")) if "speedup" in result else (("dense", ""),):
         prefill, decode, size, rate, share = (
             result[prefix + key]
