@@ -28,6 +28,16 @@ CONFIGS = {
     "cast-router": tiny.config(d_ff=3 * 70, experts=Experts(3, 3, False, "rs+"), activation="silu"),
     "one-kv-head": tiny.config(n_heads=11, n_kv_heads=1, head_dim=2, rope_scaling=RopeScaling("llama3", 8.0, 32)),
 }
+# What whole-model casts add. Rows of 70 and more span several of the blocks that threads and ranks share.
+CAST_CONFIGS = {
+    "thinned": tiny.thinned_config(d_model=70, d_ff=171),
+    "thinned-bare": tiny.config(thinned=True, d_model=33, tied_embeddings=False),
+    "thinned-lopa": tiny.thinned_config(gate_rank=7, activation="rs+", up_activation="rs+", d_model=33, d_ff=150),
+    "thinned-experts": tiny.thinned_config(d_model=45, d_ff=5 * 37, experts=Experts(5, 2), tied_embeddings=False),
+    "biases-two-passes": tiny.config(ffn_bias=True, exact_rows=1, d_ff=3 * 37, experts=Experts(3, 2)),
+}
+MIXED_FORMATS = {"layers.0.qkv": "int4", "attention_out": "bf16", "layers.1.up": "int5", "layers.0.down": "f32"}
+MIXED_FORMATS |= {"layers.0.gate": "bf16", "layers.1.gate": "int4", "gate_v": "f32", "gate_u": "int4"}
 TIGHT = 1e-5  # a token's error against the twin, relative to its root mean square, in any format
 
 
@@ -88,7 +98,7 @@ def assert_matches_twin(checkpoint, ids, sequence, logits, prefilled):
     assert sequence.length == len(ids)
     cache = cache_of(sequence, dtype)
     error, near_jump = np.full(len(ids), np.nan), np.zeros(len(ids), bool)
-    gates = dead_gates = 0
+    gates = dead_gates = live_weights = 0
     for rounding, positions in _roundings(sequence.decoder, dtype, len(ids), prefilled):
         run = twin.Twin(checkpoint, ids, rounding, cache)
         exact = np.stack(run.keys_and_values)
@@ -100,6 +110,7 @@ def assert_matches_twin(checkpoint, ids, sequence, logits, prefilled):
         error[positions], near_jump[positions] = own[positions], run.near_jump[positions]
         gates += run.gates[positions].sum()
         dead_gates += run.dead_gates[positions].sum()
+        live_weights += run.live_weights[positions].sum()
 
     assert error[~near_jump].max(initial=0) < TIGHT
     # With bf16 products nearly every token is near a jump, but only one or two in a hundred cross it.
@@ -110,11 +121,13 @@ def assert_matches_twin(checkpoint, ids, sequence, logits, prefilled):
     slack = 0.005 * gates if near_jump.any() else 0
     assert abs(sequence.gates - gates) <= slack
     assert abs(sequence.dead_gates - dead_gates) <= slack
+    if sequence.decoder.device == "cpu":
+        assert abs(sequence.live_weights - live_weights) <= slack * checkpoint.config.unit_weights
 
 
-def check_matches_reference(open_decoder, config, dtype, length, steps):
+def check_matches_reference(open_decoder, config, dtype, length, steps, formats=None):
     """Scoring, and prefill followed by decode, sparse and dense: against the twin, and in f32 the reference too."""
-    checkpoint, ids = tiny.checkpoint(config, dtype, threshold=0.5), tokens(length)
+    checkpoint, ids = tiny.checkpoint(config, dtype, formats, threshold=0.5), tokens(length)
     decoder = open_decoder(checkpoint)
 
     def judge(sequence, logits, prefilled):

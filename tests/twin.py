@@ -70,12 +70,19 @@ class Twin:
         self.gates = np.zeros(len(ids), int)
         self.dead_gates = np.zeros(len(ids), int)
         self.keys_and_values = []  # as ``cache``, before rounding
+        self.needed_rows = {}  # by a matrix's name, (T, stored rows): whether no zero of that token spares the row
 
         x = self._read("embedding")[ids]  # (T, D)
         for layer in range(self._config.n_layers):
             x = x + self._attention(layer, self._norm(x, f"layers.{layer}.attention_norm"))
             x = x + self._feed_forward(layer, self._norm(x, f"layers.{layer}.ffn_norm"))
-        self.logits = self._product(self._norm(x, "final_norm"), self._config.head_name)  # (T, vocab)
+        self.logits = self._head(self._norm(x, "final_norm"))  # (T, vocab)
+
+    @property
+    def live_weights(self):
+        """(T,): the weights in the rows of the layers' matrices that each token needs."""
+        specs = [spec for spec in self._config.tensors.values() if spec.is_matrix and spec.layer is not None]
+        return sum(self.needed_rows[spec.name].sum(axis=1) * spec.stored_shape[1] for spec in specs)
 
     def _read(self, name):
         return self._checkpoint.read_float(name).astype(np.float64)
@@ -94,12 +101,24 @@ class Twin:
     def _product(self, x, name):
         """``x``, (T, inputs), times the named matrix: (T, outputs)."""
         rounding, format = self._rounding, self._checkpoint.format_of(name).name
-        by_input = self._config.tensors[name].kind.by_input
+        spec = self._config.tensors[name]
+        by_input = spec.kind.by_input or spec.transposed_runs > 0
+        every_row = np.ones((len(x), spec.shape[0]), bool)
+        self.needed_rows[name] = np.tile(x != 0, spec.transposed_runs or 1) if by_input else every_row
         matrix = rounded(self._read(name), rounding.weights.get(format))
         if grid := (rounding.by_input if by_input else rounding.by_output).get(format):
             self._mark(x, grid(x) / 2 - np.abs(x - rounded(x, grid)), where=x != 0)
             x = rounded(x, grid)
-        return x @ (matrix if by_input else matrix.T)
+        return x @ (matrix if spec.kind.by_input else matrix.T)
+
+    def _thin(self, x, site):
+        if not self._config.thinned:
+            return x
+        thresholds = np.tile(self._read(site), (len(x), 1))
+        if self._config.first_unthinned:
+            thresholds[0] = 0
+        self._mark(x, np.abs(x) - thresholds, where=x != 0)
+        return ffn.thin(x, thresholds)
 
     def _activate(self, x, activation, threshold=0.0):
         if activation in SPARSE_ACTIVATIONS:
@@ -116,6 +135,7 @@ class Twin:
 
     def _attention(self, layer, x):
         config, prefix = self._config, f"layers.{layer}."
+        x = self._thin(x, prefix + "attention_input_threshold")
         qkv = self._product(x, prefix + "qkv") + self._bias(prefix + "qkv_bias")
         heads = qkv.reshape(len(x), -1, config.head_dim)
         q, k, v = np.split(heads, [config.n_heads, config.n_heads + config.n_kv_heads], axis=1)
@@ -131,21 +151,42 @@ class Twin:
         scores = np.where(seen, q.swapaxes(0, 1) @ k.swapaxes(1, 2) / np.sqrt(config.head_dim), -np.inf)
         shares = np.exp(scores - scores.max(axis=-1, keepdims=True))  # (heads, T, T)
         mixed = np.concatenate(shares / shares.sum(axis=-1, keepdims=True) @ v, axis=1)
+        mixed = self._thin(mixed, prefix + "attention_output_threshold")
         return self._product(mixed, prefix + "attention_out") + self._bias(prefix + "attention_out_bias")
 
     def _feed_forward(self, layer, x):
         config, prefix = self._config, f"layers.{layer}."
+        gate_input = self._thin(x, prefix + "input_threshold")
         if config.standard_gate:
-            g = self._product(x, prefix + "gate")
+            g = self._product(gate_input, prefix + "gate")
         else:
-            latent = self._norm(self._product(x, prefix + "gate_v"), prefix + "gate_gain", LOPA_EPS)
-            g = self._product(latent, prefix + "gate_u") + x[:, np.arange(config.d_ff) % config.d_model]
-        gated = self._activate(g, config.activation, self._read(prefix + "threshold"))
-        lifted = self._activate(self._product(x, prefix + "up"), config.up_activation)
+            latent = self._norm(self._product(gate_input, prefix + "gate_v"), prefix + "gate_gain", LOPA_EPS)
+            g = self._product(latent, prefix + "gate_u") + gate_input[:, np.arange(config.d_ff) % config.d_model]
+        gated = self._activate(
+            g + self._bias(prefix + "gate_bias"), config.activation, self._read(prefix + "threshold")
+        )
+        gated = self._thin(gated, prefix + "activation_threshold")
+        lifted = self._activate(self._product(x, prefix + "up") + self._bias(prefix + "up_bias"), config.up_activation)
         routed = self._route(x, prefix + "router") if config.experts else np.ones_like(gated)
         self.gates += np.sum(routed != 0, axis=1)
         self.dead_gates += np.sum((routed != 0) & (gated == 0), axis=1)
-        return self._product(routed * gated * lifted, prefix + "down")
+        self.needed_rows[prefix + "up"] = routed * gated != 0
+        if config.experts:
+            taken, rows = routed[:, :: config.expert_units] != 0, self.needed_rows[prefix + "gate"]
+            rows &= np.repeat(taken, rows.shape[1] // config.n_experts, axis=1)
+        product = self._thin(routed * gated * lifted, prefix + "product_threshold")
+        return self._product(product, prefix + "down") + self._bias(prefix + "down_bias")
+
+    def _head(self, x):
+        config = self._config
+        exact = self._product(x, config.head_name)
+        if config.exact_rows is None:
+            return exact
+        rough = self._product(x, "rough_head") + self._read("rough_head_bias")
+        last = np.sort(rough, axis=1)[:, -config.exact_rows, None]
+        self._mark(rough, rough - last, where=rough < last)
+        self.needed_rows[config.head_name] = rough >= last
+        return np.where(rough >= last, exact, rough + x @ self._read("head_mean")[:, None])
 
     def _route(self, x, router):
         """The weight of each unit's expert, (T, H)."""

@@ -90,9 +90,10 @@ class Generation(Completion, Iterator[str]):
     def _decode(self) -> int:
         """Choose the token after the last, and count the bytes of weights and KV cache that were read for it."""
         sequence, decoder = self._sequence, self._sequence.decoder
-        before = sequence.ffn_bytes
+        before = sequence.varying_bytes
         token = decoder.sample(sequence, self.tokens[-1], self.sampling, self.draw())
-        self._decode_bytes += decoder.fixed_bytes + sequence.ffn_bytes - before + decoder.cache_bytes * sequence.length
+        weight_bytes = decoder.fixed_bytes + sequence.varying_bytes - before
+        self._decode_bytes += weight_bytes + decoder.cache_bytes * sequence.length
         return token
 
     def summary(self) -> dict[str, Any]:

@@ -26,7 +26,8 @@ class Sequence(ABC):
         self.tallied = 0  # tokens
         self.gates = self.dead_gates = 0
         self.live_weights = 0  # of the layers' matrices, that no zero spared; a dense run counts the same
-        self.ffn_bytes = 0  # of weights read beyond `Decoder.fixed_bytes`, shared evenly among tokens computed together
+        # Of weights that this process read beyond `Decoder.fixed_bytes`, shared evenly among tokens computed together.
+        self.varying_bytes = 0
 
     @property
     def sparsity(self) -> float:
@@ -37,7 +38,7 @@ class Sequence(ABC):
         """The mean share that a token needed of the layers' weights that the source model reads for it."""
         return self.live_weights / (max(self.tallied, 1) * self.decoder.source_weights)
 
-    def advance(self, tokens: int, dead_gates: int, routed: int, ffn_bytes: int, spared: int = 0) -> None:
+    def advance(self, tokens: int, dead_gates: int, routed: int, varying_bytes: int, spared: int = 0) -> None:
         """For the decoder, once it has added tokens to the cache. Of a mixture, only ``routed`` gates were computed.
 
         A dead gate spares its rows of ``up`` and ``down``. ``spared`` counts the weights that any other zeros spare.
@@ -50,7 +51,7 @@ class Sequence(ABC):
         self.gates += gates
         self.dead_gates += dead_gates
         self.live_weights += whole - 2 * config.d_model * dead_gates - spared
-        self.ffn_bytes += ffn_bytes
+        self.varying_bytes += varying_bytes
 
     @abstractmethod
     def fork(self, length: int) -> Self:
@@ -72,7 +73,7 @@ class Decoder(ABC, Generic[S]):
     device: str  # "cpu" or "cuda"
     description: str  # the device in words
     chunk: int  # the most tokens that `_run` takes
-    fixed_bytes: int  # weights that every token reads whole: all but up, down and the experts
+    fixed_bytes: int  # of the matrices that this process reads whole for every token, whatever its zeros and experts
     cache_bytes: int  # for each position
 
     def __init__(self, checkpoint: Checkpoint, context: int | None) -> None:

@@ -230,7 +230,7 @@ def test_a_model_that_is_sparse_already_skips_with_no_casting(tmp_path, activati
     sparse, dense = (model.decoder.new_sequence(dense=flag) for flag in (False, True))
     assert np.array_equal(*(model.decoder.decode([sequence], [5]) for sequence in (sparse, dense)))
     assert sparse.sparsity > 0.3
-    assert sparse.ffn_bytes == pytest.approx((1 - sparse.sparsity) * dense.ffn_bytes)
+    assert sparse.varying_bytes == pytest.approx((1 - sparse.sparsity) * dense.varying_bytes)
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))

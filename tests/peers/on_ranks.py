@@ -16,20 +16,22 @@ from castref_engine.config import Experts
 from castref_engine.world import ALONE
 
 WORLD = world_of(MPI.COMM_WORLD)
+CONFIGS = decoder_cases.CONFIGS | decoder_cases.CAST_CONFIGS
 
 
 def check_decoding(name, dtype):
-    checkpoint, ids = tiny.checkpoint(decoder_cases.CONFIGS[name], dtype, threshold=0.5), decoder_cases.tokens(70)
+    checkpoint, ids = tiny.checkpoint(CONFIGS[name], dtype, threshold=0.5), decoder_cases.tokens(70)
     results = []
     for world in (WORLD, ALONE):
         decoder = Model(checkpoint, "cpu", 1 + (world is ALONE), None, world).decoder
         sequence = decoder.new_sequence()
         logits = [*decoder.score(sequence, ids[:67]), *(decoder.decode([sequence], [token]) for token in ids[67:])]
-        results.append((np.concatenate(logits), sequence.sparsity, decoder.fixed_bytes))
-    (logits, sparsity, held), (expected, expected_sparsity, whole) = results
+        results.append((np.concatenate(logits), sequence, decoder.fixed_bytes * 70 + sequence.varying_bytes))
+    (logits, sequence, own_bytes), (expected, alone, whole_bytes) = results
     assert np.quantile(np.abs(logits - expected), 0.9) < (1e-5 if dtype == "f32" else 0.02), name
-    assert abs(sparsity - expected_sparsity) < 0.002
-    assert held < whole or checkpoint.config.experts
+    assert abs(sequence.sparsity - alone.sparsity) < 0.002
+    assert abs(sequence.read - alone.read) <= (0 if dtype == "f32" else 0.005), name
+    assert own_bytes < whole_bytes
     assert all(np.array_equal(logits, theirs) for theirs in WORLD.gather(logits))
 
 
@@ -47,7 +49,7 @@ def check_training(recipe, windows, experts=None):
         np.testing.assert_allclose(found, expected, rtol=1e-6, atol=1e-7, equal_nan=False)
 
 
-for name in ("grouped", "lopa", "experts", "cast-router"):
+for name in ("grouped", "lopa", "experts", "cast-router", *decoder_cases.CAST_CONFIGS):
     for dtype in ("f32", "int4"):
         check_decoding(name, dtype)
 check_training(Recipe.named("distill"), 5)

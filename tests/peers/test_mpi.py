@@ -35,7 +35,8 @@ Trainer.step = failing
 
 
 def launch(ranks, *words):
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
+    paths = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
     command = [MPIEXEC, "-n", str(ranks), sys.executable, *map(str, words)]
     return subprocess.run(
         command, capture_output=True, text=True, timeout=300, env=environment, stdin=subprocess.DEVNULL

@@ -13,7 +13,7 @@ from castref_engine.cpu.kernels.rescore import Rescoring, rescore
 from castref_engine.cpu.kernels.workspace import OUTPUTS, Workspace
 from castref_engine.cpu.runtime.records import Rows
 from castref_engine.cpu.runtime.team import Program, Step, Team
-from castref_engine.cpu.steps import projection
+from castref_engine.cpu.steps import projection, row_bytes
 
 
 class Head:
@@ -41,7 +41,9 @@ class Head:
         # Ties can put every row on a list. Memory that no list reaches is never touched.
         self._best_rows = np.zeros(tokens * config.vocab_size, np.int32)
         self._list_starts = np.zeros(tokens + 1, np.int64)
-        arguments = Rescoring(space, x, Weights.of(head), self._best_rows, self._list_starts, self._logits)
+        arguments = Rescoring(
+            space, x, Weights.of(head), row_bytes(head), self._best_rows, self._list_starts, self._logits
+        )
         self._second_pass = Program([Step("head", rescore, arguments)])
 
     def finish(self, team: Team, stage_seconds: dict[str, float] | None) -> np.ndarray:

@@ -25,6 +25,11 @@ def describe(threads: int) -> str:
     return f"cpu ({HOST.name}, {threads} thread{'s' * (threads > 1)})"
 
 
+def row_bytes(matrix: Matrix) -> int:
+    """The size of a row in the file, which is what counts as read, however the kernels pad it."""
+    return matrix.nbytes // matrix.shape[0]
+
+
 def projection(
     stage: str,
     space: Workspace,
@@ -55,7 +60,7 @@ def thinned_product(
     """Steps that put the product of a thinned ``x`` and an (inputs, outputs) matrix in ``out``, or add it there."""
     weights = Weights.of(matrix)
     return [
-        Step(stage, sum_live_inputs, ThinnedProduct(space, x, padded(threshold), weights, spares)),
+        Step(stage, sum_live_inputs, ThinnedProduct(space, x, padded(threshold), weights, row_bytes(matrix), spares)),
         _total(stage, space, out, weights.columns, weights.planes, bias, add=add),
     ]
 
@@ -117,10 +122,12 @@ class FeedForwardSteps:
                 weights=gate,
                 prepared_apart=lopa or gate.prepare != up.prepare,
                 lopa=lopa,
-                row_bytes=gate.stride if layer.experts else 0,
+                row_bytes=row_bytes(layer.gate) if layer.experts else 0,
             ),
             up=up,
             down=Weights.of(layer.down),
+            up_row_bytes=row_bytes(layer.up),
+            down_row_bytes=row_bytes(layer.down),
             threshold=padded(layer.threshold),
             activation=activation,
             up_activation=up_activation,
@@ -164,7 +171,10 @@ class FeedForwardSteps:
         )
         if layer.thinned:
             threshold = padded(layer.input_threshold)
-            gates = [ThinnedProduct(space, x, threshold, Weights.of(each.gate), units) for each in layer.each_expert()]
+            gates = [
+                ThinnedProduct(space, x, threshold, Weights.of(each.gate), row_bytes(each.gate), units)
+                for each in layer.each_expert()
+            ]
             steps += [
                 Step("ffn", sum_expert_gates, mixture._replace(experts=Packed(*gates))),
                 _total("ffn", space, self._early, _early_columns(layer), gates[0].weights.planes, None, add=False),

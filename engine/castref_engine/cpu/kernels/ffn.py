@@ -62,6 +62,8 @@ class FeedForward(NamedTuple):
     gate: Gate
     up: Weights  # (H, D)
     down: Weights  # (H, D)
+    up_row_bytes: int
+    down_row_bytes: int
     threshold: np.ndarray  # (H,)
     activation: int  # a place in `ACTIVATIONS`
     up_activation: int  # likewise, or `IDENTITY`
@@ -145,7 +147,7 @@ def _up_and_down(
     if skip:
         count, rows = keep_live(gated, tokens, rows, count, scratch), scratch.live_rows
     scratch.traffic[UP_ROWS] += count
-    scratch.traffic[BYTES] += count * step.up.stride
+    scratch.traffic[BYTES] += count * step.up_row_bytes
     dot(step.up, rows, count, Rows(row(scratch.prepared, first), scratch.prepared.stride), tokens, lifted)
     if step.biased:
         _gather(step.up_bias, rows, count, scratch.live_biases)
@@ -167,7 +169,7 @@ def _up_and_down(
     if skip and has_more_zeros:
         count = keep_live(lifted, tokens, rows, count, scratch)
     scratch.traffic[DOWN_ROWS] += count
-    scratch.traffic[BYTES] += count * step.down.stride
+    scratch.traffic[BYTES] += count * step.down_row_bytes
     sums = Rows(row(scratch.partial, first), scratch.partial.stride)
     combine(step.down, rows, count, lifted, tokens, sums, scratch.panel)
 

@@ -16,6 +16,7 @@ class Rescoring(NamedTuple):
     space: Workspace
     x: Input
     head: Weights  # (vocab, D)
+    row_bytes: int
     best_rows: np.ndarray  # every token's list, one after another
     list_starts: np.ndarray  # (T + 1,)
     logits: Rows  # (T, vocab)
@@ -32,6 +33,6 @@ def rescore(arguments: Packed, thread: int, threads: int) -> None:
         for start in range(first, stop, HELD_VALUES):
             rows, count = at(step.best_rows, step.list_starts[token] + start), min(HELD_VALUES, stop - start)
             dot(step.head, rows, count, x, 1, Rows(scratch.lifted, HELD_VALUES))
-            scratch.traffic[BYTES] += count * step.head.stride
+            scratch.traffic[BYTES] += count * step.row_bytes
             for i in range(count):
                 logits[rows[i]] = scratch.lifted[i]

@@ -32,6 +32,7 @@ class ThinnedProduct(NamedTuple):
     x: Input
     threshold: np.ndarray  # (inputs,)
     weights: Weights  # (inputs, outputs)
+    row_bytes: int
     spares: int  # what a zero adds to its token's tally: the weights of its row that no other rank counts
 
 
@@ -65,6 +66,6 @@ def add_inputs(step: ThinnedProduct, scratch: Scratch, x: Rows, tokens: int, fir
             own, rows, count = Rows(row(factors, token), factors.stride), at(space.every_row, start), inputs
             if skip:
                 count, rows = keep_live(own, together, rows, count, scratch), scratch.live_rows
-            scratch.traffic[BYTES] += count * step.weights.stride
+            scratch.traffic[BYTES] += count * step.row_bytes
             sums = Rows(row(scratch.partial, token), scratch.partial.stride)
             combine(step.weights, rows, count, own, together, sums, scratch.panel)
