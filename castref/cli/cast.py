@@ -3,14 +3,18 @@
 import argparse
 from typing import Any
 
-from castref.cli.common import DTYPES, add_command, add_model, add_training, options, show
+from castref.cli.common import DTYPES, add_command, add_model, add_training, options, report, show
 
 
 def register(commands: Any) -> None:
-    example = "castref cast --model HuggingFaceTB/SmolLM2-135M --sparsity 0.9 --out cast.safetensors"
-    parser = add_command(commands, "cast", run, "retrain a model so that most of its gates are zero", example)
+    example = "castref cast --model HuggingFaceTB/SmolLM2-360M-Instruct --read 0.6 --dtype int4 --out cast.safetensors"
+    parser = add_command(commands, "cast", run, "make a model skip weights, so that it decodes faster", example)
     add_model(parser)
     parser.add_argument("--out", required=True, help="the cast file to write")
+    goal = parser.add_argument_group("the goal, of which at most one is given")
+    goal.add_argument("--read", type=float, help="a light cast that reads this share of the weights; 1 only quantises")
+    goal.add_argument("--max-kl", type=float, help="the fastest light cast within this KL, in nats a token")
+    goal.add_argument("--sparsity", type=float, help="a gate-only cast with this share of zeros (default: 0.9)")
     parser.add_argument(
         "--data",
         nargs="+",
@@ -18,21 +22,26 @@ def register(commands: Any) -> None:
         help="text or JSONL files, or folders (default: the model samples its own text)",
     )
     parser.add_argument(
-        "--sampled", type=float, help="the share of its own text beside --data (default: 0.25 with distill)"
+        "--sampled", type=float, help="the share of its own text beside --data (default: 0.25 with light or distill)"
     )
-    parser.add_argument("--sparsity", type=float, help="the share of zeros to reach (default: 0.9)")
     parser.add_argument(
         "--tokens",
         type=int,
-        help="how many to train on; 0 only sets the thresholds (default: 131072 on the CPU, 4194304 on CUDA)",
+        help="how many to train on; 0 trains nothing (default, on the CPU and on CUDA: 16384 and 131072 for a light "
+        "cast, 131072 and 4194304 for a gate-only one)",
     )
     parser.add_argument("--minutes", type=float, help="instead, as many tokens as fit in about this time")
-    parser.add_argument("--recipe", choices=("distill", "paper", "swap", "relu", "dense"), help="default: distill")
+    parser.add_argument(
+        "--recipe",
+        choices=("light", "distill", "paper", "swap", "relu", "dense"),
+        help="default: light with --read or --max-kl, and otherwise distill",
+    )
     parser.add_argument("--l1", type=float, help="the first weight of the paper recipe's penalty (default: 0.001)")
     parser.add_argument(
         "--dtype",
         choices=DTYPES,
-        help="the weight format to write; int8 and int4 are trained for (default: the source's)",
+        help="the weight format to write; quantised ones are calibrated or trained for "
+        "(default: the source's, or with --max-kl the fastest)",
     )
     parser.add_argument(
         "--gate", choices=("standard", "lopa"), help="lopa fits a low-rank gate (default: the source's)"
@@ -46,5 +55,11 @@ def register(commands: Any) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from castref.train.casting import cast
 
-    text = "wrote {out}: sparsity {sparsity:.3f}, NLL {nll_before:.3f} before and {nll_after:.3f} after, on {eval_text}"
-    show(arguments, cast(**options(arguments), progress=True), text)
+    given = options(arguments)
+    if not given.keys() & {"read", "max_kl", "recipe"}:
+        report("note", "this casts only the gate; `--read 0.6 --dtype int4` loses far less, and takes less time")
+    text = (
+        "wrote {out}: {dtype}, read {read:.3f}, sparsity {sparsity:.3f}, {bytes_per_token:,} bytes a token; "
+        "KL {kl:.3f}, top-1 {top1:.3f}, NLL {nll_before:.3f} before and {nll_after:.3f} after, on {eval_text}"
+    )
+    show(arguments, cast(**given, progress=True), text)

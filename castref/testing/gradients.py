@@ -50,7 +50,8 @@ def _random_network(config: ModelConfig, random: np.random.Generator) -> Network
     def values(name: str) -> np.ndarray:
         spec = config.tensors[name]
         if spec.role is Role.THRESHOLD:
-            return random.random(spec.shape) * 0.5 * (config.activation in SPARSE_ACTIVATIONS)
+            takes_none = spec.part == "threshold" and config.activation not in SPARSE_ACTIVATIONS
+            return random.random(spec.shape) * (0 if takes_none else 0.5)
         normal = random.standard_normal(spec.shape)
         return normal / np.sqrt(normal.shape[1]) if normal.ndim == 2 else 1 + 0.2 * normal
 

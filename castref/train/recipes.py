@@ -8,7 +8,7 @@ from castref.train.losses import CrossEntropy, Divergence, Loss, ResidualMatch
 from castref.train.ops.activations import Array
 from castref.train.ops.plain import Ops
 from castref_engine.config import ACTIVATIONS, SPARSE_ACTIVATIONS
-from castref_engine.errors import CastrefError, check_choice, check_number
+from castref_engine.errors import CastrefError, check_choice, check_integer, check_number
 
 _WARM_UP = 20  # steps
 
@@ -87,6 +87,11 @@ class Recipe:
     def needs_teacher(self) -> bool:
         return any(loss.needs_teacher for loss in self.losses)
 
+    @property
+    def built_in_losses(self) -> bool:
+        """Whether all losses are castref's own, which never wait for a device, so that a pass can be replayed."""
+        return all(type(loss).__module__ == Loss.__module__ for loss in self.losses)
+
     def on(self, device: str) -> "Recipe":
         """With the optimiser chosen."""
         return replace(self, optimiser="muon" if device == "cuda" else "adamw") if self.optimiser == "auto" else self
@@ -107,6 +112,26 @@ class Recipe:
         return values | named | {"losses": losses}
 
 
+@dataclass(frozen=True)
+class LightRecipe(Recipe):
+    """A cast that keeps the matrices, apart from rounding them, and tunes only the biases and the norms' gains.
+
+    ``relative_rate`` is the peak rate of a bias, as a share of the usual size of the outputs that it is added to.
+    """
+
+    gain_rate: float = 1e-3  # the peak rate of a gain, as a share of its own size
+    damping: float = 0.05  # of GPTQ: the share of the inputs' median energy that is added to each one's
+    exact_rows: int = 512  # that the second pass of a quantised model's head scores; 0 keeps the head in one pass
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_number("gain_rate", self.gain_rate, 0)
+        check_number("damping", self.damping, 1e-6)
+        check_integer("exact_rows", self.exact_rows, 0)
+        if self.activation or self.control or self.train_embeddings or self.weight_decay or self.optimiser != "adamw":
+            raise CastrefError("a light recipe takes no activation, control, optimiser, weight decay or embeddings")
+
+
 RECIPES = {
     recipe.name: recipe
     for recipe in (
@@ -119,6 +144,13 @@ RECIPES = {
             relative_rate=5e-3,
             attention_rate=2.0,
             optimiser="auto",
+        ),
+        LightRecipe(
+            "light",
+            (Divergence(), ResidualMatch(20.0, whitening=0.0)),
+            activation=None,
+            schedule=linear_decay,
+            relative_rate=1e-3,
         ),
         Recipe("paper", (CrossEntropy(),), control="l1"),
         Recipe("swap", (CrossEntropy(),)),

@@ -156,6 +156,11 @@ class ModelConfig:
         return self.d_ff // self.n_experts
 
     @property
+    def active_units(self) -> int:
+        """The hidden units of the experts that a token takes, or of the whole FFN if it is no mixture."""
+        return self.expert_units * (self.experts.active if self.experts else 1)
+
+    @property
     def query_size(self) -> int:
         """The entries of all query heads together, and so of attention's output."""
         return self.n_heads * self.head_dim
@@ -183,8 +188,7 @@ class ModelConfig:
     @property
     def dense_weights(self) -> int:
         """The layers' weights that a token reads if no zero spares any. Of a mixture, the experts taken count."""
-        units = self.expert_units * (self.experts.active if self.experts else 1)
-        return self.n_layers * (self.unitless_weights + units * self.unit_weights)
+        return self.n_layers * (self.unitless_weights + self.active_units * self.unit_weights)
 
     @property
     def rope_gain(self) -> float:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from castref.text.tokenizer import Tokenizer
-from castref.train.recipes import Recipe
+from castref.train.recipes import LightRecipe, Recipe
 from castref.train.runs.job import TrainingOptions
 from castref_engine.checkpoint.base import Checkpoint
 from castref_engine.checkpoint.sources import Source
@@ -13,7 +13,11 @@ from castref_engine.config import Experts, ModelConfig
 from castref_engine.errors import CastrefError, CastrefWarning, check_number
 
 _SAMPLED_SHARE = 0.25
+_GOALS = ("read", "max_kl", "sparsity")
+_GATE_ONLY = ("sparsity", "gate", "rank", "up_activation", "router_sparsity", "active_experts")
 _SPANS = {
+    "read": (0.05, 1),
+    "max_kl": (1e-4, 10),
     "sampled": (0, 1),
     "sparsity": (0, 0.999),
     "router_sparsity": (0, 0.999),
@@ -29,11 +33,13 @@ class Options(TrainingOptions):
     sparsity: float | None = None
     minutes: float | None = None
     sampled: float | None = None
-    recipe: str | Recipe = "distill"
+    recipe: str | Recipe | None = None  # "light" with `read` or `max_kl`, and otherwise "distill"
     l1: float | None = None
     up_activation: str | None = None
     router_sparsity: float | None = None
     teacher: Source | None = None
+    read: float | None = None
+    max_kl: float | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -44,12 +50,30 @@ class Options(TrainingOptions):
             raise CastrefError("give the budget as tokens or as minutes, not both")
         if self.data is None and self.sampled not in (None, 1):
             raise CastrefError(f"only {self.sampled} of the text is to be sampled; give the rest with --data")
+        if len(goals := self._given(_GOALS)) > 1:
+            raise CastrefError(f"{' and '.join(goals)} exclude each other; give one")
+        recipe = self.recipe_on("cpu")
+        if self.l1 is not None and recipe.control != "l1":
+            raise CastrefError(f"the recipe {recipe.name} has no L1 penalty; leave out l1, or use the recipe paper")
+        if self.light and (unused := self._given(_GATE_ONLY)):
+            raise CastrefError(f"a light cast takes no {unused[0]}; make that cast first, and then cast it lightly")
+        if not self.light and (unused := self._given(("read", "max_kl"))):
+            raise CastrefError(f"the recipe {recipe.name} casts only the gate, so it takes no {unused[0]}; use light")
+
+    def _given(self, names: tuple[str, ...]) -> list[str]:
+        return [f"--{name.replace('_', '-')}" for name in names if getattr(self, name) is not None]
+
+    @property
+    def light(self) -> bool:
+        return isinstance(self.recipe_on("cpu"), LightRecipe)
 
     def recipe_on(self, device: str, *, new_gate: bool = False) -> Recipe:
-        """The recipe to run on a device. A new gate's settings apply on CUDA alone: on the CPU they do harm."""
+        """The recipe for a device. Only CUDA takes the settings for a new gate: with the CPU's budget they do harm."""
         if isinstance(self.recipe, Recipe):
             return self.recipe.on(device)
-        return Recipe.named(self.recipe, new_gate=new_gate and device == "cuda").on(device)
+        usual = "distill" if self.read is None and self.max_kl is None else "light"
+        name = usual if self.recipe is None else self.recipe
+        return Recipe.named(name, new_gate=new_gate and device == "cuda").on(device)
 
     def sampled_share(self, recipe: Recipe, source: Checkpoint) -> float:
         """The share of the training text that the original model writes."""

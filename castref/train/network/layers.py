@@ -20,6 +20,12 @@ class AttentionPass(NamedTuple):
     raw_heads: list[Array]  # queries and keys before their norms, if they have any: (N * heads, head_dim)
 
 
+def _add_weight_gradient(ops: Ops, d_w: Weights, name: str, by_row: Array, by_column: Array) -> None:
+    """Add the tokens' outer products to a matrix's gradient. A frozen matrix has none."""
+    if name in d_w:
+        ops.matmul(by_row.T, by_column, d_w[name])
+
+
 def _normed_heads(config: ModelConfig) -> list[tuple[str, slice]]:
     return list(zip(("query_norm", "key_norm"), config.qkv_rows, strict=False)) if config.qk_norm else []
 
@@ -52,7 +58,7 @@ def attention_backward(
 ) -> None:
     """Turns ``d_x`` from the gradient for the block's output into that for its input, in place."""
     d_y = ops.operand(d_x)
-    ops.matmul(d_y.T, saved.mixed, d_w["attention_out"])
+    _add_weight_gradient(ops, d_w, "attention_out", d_y, saved.mixed)
     d_mixed = hooks.backward(ops, Site.ATTENTION_OUTPUT, ops.matmul(d_y, w["attention_out"]), saved.mixed)
     d_qkv = ops.attention_backward(config, d_mixed, saved.inner, rotations)
     if config.attention_out_bias:
@@ -63,7 +69,7 @@ def attention_backward(
         d_qkv[:, columns] = ops.operand(d_raw).reshape(len(d_x), -1)
     if config.qkv_bias:
         d_w["qkv_bias"][...] += ops.wide(d_qkv).sum(axis=0)
-    ops.matmul(d_qkv.T, saved.normed, d_w["qkv"])
+    _add_weight_gradient(ops, d_w, "qkv", d_qkv, saved.normed)
     d_normed = hooks.backward(ops, Site.ATTENTION_INPUT, ops.matmul(d_qkv, w["qkv"]), saved.normed)
     ops.rms_norm_backward(d_normed, saved.x, w["attention_norm"], config.norm_eps, d_w["attention_norm"], d_x)
 
@@ -99,6 +105,9 @@ def feed_forward(
     gate_input = hooks.operand(ops, Site.GATE_INPUT, normed)
     g, latent = _gate_forward(ops, config, w, gate_input)
     u, gates, routed = ops.matmul(normed, w["up"].T), g.size, None
+    if config.ffn_bias:
+        g += w["gate_bias"]
+        u += w["up_bias"]
     if config.experts:
         g, u, routed = route(ops, config.experts, ops.matmul(normed, w["router"].T), g, u)
         gates = (routed.weights != 0).sum() * config.expert_units
@@ -109,7 +118,8 @@ def feed_forward(
     hidden = hooks.operand(ops, Site.PRODUCT, hidden)
     dead = dead - (g.size - gates) if routed else dead
     saved = FeedForwardPass(x, normed, gate_input, latent, g, u, threshold, hidden, dead, gates, routed)
-    return ops.matmul(hidden, w["down"], ops.copy(x)), saved
+    y = x + w["down_bias"] if config.ffn_bias else ops.copy(x)
+    return ops.matmul(hidden, w["down"], y), saved
 
 
 def feed_forward_backward(
@@ -128,7 +138,7 @@ def feed_forward_backward(
     ``d_gated`` and ``d_logits`` are any further gradients for the gate's outputs and the router's logits.
     """
     d_y = ops.operand(d_x)
-    ops.matmul(saved.hidden.T, d_y, d_w["down"])
+    _add_weight_gradient(ops, d_w, "down", saved.hidden, d_y)
     d_hidden = ops.matmul(d_y, w["down"].T)
     if hooks.watches(Site.ACTIVATION):
         lifted = saved.u if config.up_activation is None else activate(config.up_activation, saved.u)
@@ -138,10 +148,14 @@ def feed_forward_backward(
     if config.experts and saved.routed:
         d_routed, d_u = route_backward(config.experts, saved.routed, ops.wide(d_u))
         d_logits, d_u = ops.operand(d_routed if d_logits is None else d_routed + d_logits), ops.operand(d_u)
-    ops.matmul(d_u.T, saved.normed, d_w["up"])
+    if config.ffn_bias:
+        d_w["down_bias"][...] += d_x.sum(axis=0)
+        d_w["gate_bias"][...] += ops.wide(d_g).sum(axis=0)
+        d_w["up_bias"][...] += ops.wide(d_u).sum(axis=0)
+    _add_weight_gradient(ops, d_w, "up", d_u, saved.normed)
     d_normed = ops.matmul(d_u, w["up"])
     if d_logits is not None:
-        ops.matmul(d_logits.T, saved.normed, d_w["router"])
+        _add_weight_gradient(ops, d_w, "router", d_logits, saved.normed)
         ops.matmul(d_logits, w["router"], d_normed)
     if hooks.wants(Site.GATE_INPUT):
         d_gate_input = _gate_backward(ops, config, w, d_w, saved, d_g, None)
@@ -170,15 +184,15 @@ def _gate_backward(
 ) -> Array:
     """The gradient for the gate's input, added in place to ``add_to`` if that is given."""
     if saved.latent is None:
-        ops.matmul(d_g.T, saved.gate_input, d_w["gate"])
+        _add_weight_gradient(ops, d_w, "gate", d_g, saved.gate_input)
         return ops.matmul(d_g, w["gate"], add_to)
     raw, latent = saved.latent
     d_input = ops.xp.zeros_like(saved.x) if add_to is None else add_to
     for start in range(0, config.d_ff, config.d_model):
         d_input[:, : config.d_ff - start] += ops.wide(d_g[:, start : start + config.d_model])
-    ops.matmul(d_g.T, latent, d_w["gate_u"])
+    _add_weight_gradient(ops, d_w, "gate_u", d_g, latent)
     d_raw = ops.xp.zeros_like(raw)
     ops.rms_norm_backward(ops.matmul(d_g, w["gate_u"]), raw, w["gate_gain"], LOPA_EPS, d_w["gate_gain"], d_raw)
     d_raw = ops.operand(d_raw)
-    ops.matmul(d_raw.T, saved.gate_input, d_w["gate_v"])
+    _add_weight_gradient(ops, d_w, "gate_v", d_raw, saved.gate_input)
     return ops.matmul(d_raw, w["gate_v"], d_input)

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from castref.train.network.thinning import Thinning
 from castref.train.ops.activations import Array
 from castref.train.ops.plain import Ops
 from castref_engine.checkpoint.base import Checkpoint, Tensor
@@ -50,6 +51,7 @@ class Parameters:
             view[...] = ops.xp.asarray(read(name))
         thresholds = [read(f"layers.{layer}.threshold") for layer in range(config.n_layers)]
         self.thresholds = ops.xp.asarray(np.stack(thresholds), ops.dtype)  # (layers, H)
+        self.thinning = Thinning(ops, config, read)
 
         # What the forward pass reads: gains as they are, and matrices in the products' type.
         same = ops.operand_dtype == ops.dtype and not self._formats
@@ -86,6 +88,9 @@ class Parameters:
         elif self._operands is not self.values:
             self.ops.operand(self.values[:size], self._operands[:size])
 
+    def layer(self, index: int) -> Mapping[str, Array]:
+        return self.layers[index]
+
     def embed(self, tokens: Array) -> Array:
         return self.ops.wide(self.working["embedding"][tokens])
 
@@ -95,10 +100,11 @@ class Parameters:
     def as_checkpoint(self, like: Checkpoint) -> Checkpoint:
         """These weights, with the format and the tokenizer of ``like``."""
 
+        arrays = self.master | self.thinning.tensors()
+        arrays |= {f"layers.{layer}.threshold": row for layer, row in enumerate(self.thresholds)}
+
         def source(name: str) -> Tensor:
-            spec = self.config.tensors[name]
-            values = self.master[name] if spec.trained else self.thresholds[spec.layer]
-            return self.ops.to_host(values).astype(np.float32, copy=False)
+            return self.ops.to_host(arrays[name]).astype(np.float32, copy=False)
 
         return replace(like, config=self.config, source=source)
 

@@ -2,16 +2,19 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from castref.train.losses import Loss, Term
 from castref.train.network import layers
+from castref.train.network.frozen import FrozenWeights
 from castref.train.network.hooks import Hook, LayerHooks
 from castref.train.network.parameters import Parameters, Views
 from castref.train.ops.activations import Array, activate
+from castref.train.ops.plain import Ops
 from castref_engine import rope
+from castref_engine.config import ModelConfig
 
 ThresholdRule = Callable[[int, Array], Array]  # (layer, the gate's pre-activations) to its thresholds
 
@@ -24,9 +27,16 @@ class Pass(NamedTuple):
     saved: list[tuple[layers.AttentionPass, layers.FeedForwardPass]]  # empty unless asked for
 
 
-class Network:
-    def __init__(self, parameters: Parameters) -> None:
-        self.parameters, self.ops, self.config = parameters, parameters.ops, parameters.config
+Weights = TypeVar("Weights", Parameters, FrozenWeights)
+
+
+class Network(Generic[Weights]):
+    """A model's layers, with any thresholds that it has. Its head is the exact one, also if it has a rough head."""
+
+    def __init__(self, parameters: Weights) -> None:
+        self.parameters: Weights = parameters
+        self.ops: Ops = parameters.ops
+        self.config: ModelConfig = parameters.config
         self._rotations: dict[int, Array] = {}
 
     def rotations(self, length: int) -> Array:
@@ -51,6 +61,18 @@ class Network:
                 result.saved.append((attention, ffn))
         return result
 
+    def last_residual(self, tokens: Array) -> Array:
+        """The (N, D) stream that (B, T) tokens leave after the last layer. No earlier one is kept."""
+        x = self.parameters.embed(tokens.ravel())
+        for layer in range(self.config.n_layers):
+            x = self.layer(layer, x, tokens.shape[1], layers.fixed(self.parameters.thresholds[layer]))[0]
+        return x
+
+    def logits(self, x: Array) -> Iterator[Array]:
+        """The logits of rows of the last residual, in pieces, since they are by far the largest array."""
+        size = self.ops.head_tokens
+        return (self.head(x[start : start + size])[0] for start in range(0, len(x), size))
+
     def residuals(self, batches: Iterable[np.ndarray]) -> Iterator[list[Array]]:
         """For each batch of (B, T + 1) tokens, the stream after each layer."""
         return (self.forward(self.ops.xp.asarray(batch[:, :-1])).residuals[1:] for batch in batches)
@@ -60,7 +82,7 @@ class Network:
     ) -> tuple[Array, layers.AttentionPass, layers.FeedForwardPass]:
         """Run one layer on the (N, D) residual stream of sequences of that length."""
         x, attention = self.attend(layer, x, length, hooks)
-        w, at_sites = self.parameters.layers[layer], self._hooks(layer, length, hooks)
+        w, at_sites = self.parameters.layer(layer), self._hooks(layer, length, hooks)
         x, ffn = layers.feed_forward(self.ops, self.config, w, x, threshold_for, at_sites)
         return x, attention, ffn
 
@@ -68,12 +90,12 @@ class Network:
         self, layer: int, x: Array, length: int, hooks: Sequence[Hook] = ()
     ) -> tuple[Array, layers.AttentionPass]:
         """Run the first half of a layer, its attention, on sequences of that length."""
-        w, at_sites = self.parameters.layers[layer], self._hooks(layer, length, hooks)
+        w, at_sites = self.parameters.layer(layer), self._hooks(layer, length, hooks)
         rotations, window = self.rotations(length), self.config.window(layer)
         return layers.attention_forward(self.ops, self.config, w, x, rotations, window, at_sites)
 
     def _hooks(self, layer: int, length: int, hooks: Sequence[Hook]) -> LayerHooks:
-        return LayerHooks(hooks, layer, length)
+        return LayerHooks([self.parameters.thinning, *hooks], layer, length)
 
     def head(self, x: Array) -> tuple[Array, Array]:
         """The logits of rows of the last residual, and those rows after the final norm."""
@@ -108,7 +130,7 @@ class Network:
         )
         penalised = any(type(loss).on_gate is not Loss.on_gate for loss in losses)
         for layer in reversed(range(count)):
-            w, d_w, after = self.parameters.layers[layer], gradient.layer(layer), run.residuals[layer + 1]
+            w, d_w, after = self.parameters.layer(layer), gradient.layer(layer), run.residuals[layer + 1]
             terms = (loss.on_residual(ops, layer, count, after, targets[layer + 1]) for loss in losses)
             d_x = _add_terms(terms, values, d_x)
             if recompute:

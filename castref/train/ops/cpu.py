@@ -10,12 +10,14 @@ import numpy as np
 from castref.train.ops.activations import Array
 from castref.train.ops.fused import FusedOps
 from castref.train.ops.plain import BINS, FIRST_BIN, AdamStep
+from castref_engine.checkpoint.formats import BF16, F32, GROUP, Matrix
 from castref_engine.config import ModelConfig
 from castref_engine.cpu.runtime.team import Team
 from castref_engine.cpu.training import layers as train_layers
+from castref_engine.cpu.training import thinning
 from castref_engine.cpu.training import updates as train_updates
 from castref_engine.cpu.training.gemm import Gemm
-from castref_engine.memory import aligned_zeros
+from castref_engine.memory import aligned_zeros, round_up
 
 
 class CpuOps(FusedOps):
@@ -48,6 +50,31 @@ class CpuOps(FusedOps):
 
     def _multiply(self, a: Array, b: Array, out: Array, add: bool) -> None:
         self._gemm(a, b, out, add)
+
+    def widen(self, matrix: Matrix) -> Array:
+        if matrix.format is F32:
+            return matrix.data[:, : matrix.columns]
+        if matrix.format is BF16 and matrix.columns % GROUP:  # the kernel would read past the end of its rows
+            return matrix.decode()
+        data, out = np.ascontiguousarray(matrix.data), self._empty((len(matrix.data), round_up(matrix.columns, GROUP)))
+        thinning.widen(self._team, matrix.format.name, *out.shape, data, data.strides[0], out)
+        return out[:, : matrix.columns]
+
+    def thin(self, x: Array, threshold: Array, first_thinned: int) -> tuple[Array, Array]:
+        (sequences, length, size), out = x.shape, self._empty(x.shape)
+        live = np.empty(sequences * length, np.float32)
+        thinning.thin(self._team, len(live), size, length, first_thinned, _floats(x), _floats(threshold), out, live)
+        return out, live.astype(np.int64).sum()
+
+    def where_live(self, values: Array, live: Array, dead: float) -> Array:
+        out = self._empty(live.shape)
+        thinning.where_live(self._team, *out.shape, _floats(values, live), _floats(live), dead, out)
+        return out
+
+    def activate(self, name: str, g: Array, threshold: Array) -> Array:
+        out = self._empty(g.shape)
+        thinning.activate_rows(self._team, name, *g.shape, _floats(g), self._per_unit(threshold, g.shape[1]), out)
+        return out
 
     def rms_norm(self, x: Array, gain: Array, eps: float) -> Array:
         out = self._empty(x.shape)

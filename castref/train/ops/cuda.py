@@ -24,6 +24,7 @@ _BF16 = np.uint16
 
 class CudaOps(FusedOps):
     device, head_tokens = "cuda", 2048
+    holds_frozen_weights = True  # sending them to the card for each pass would take far longer than the pass
 
     def __init__(self, runtime: Runtime) -> None:
         super().__init__(np.float32, runtime.xp)

@@ -34,6 +34,7 @@ class AdamStep(NamedTuple):
 class Ops:
     device = "cpu"
     head_tokens = 256  # whose logits are held at once
+    holds_frozen_weights = False  # whether they are widened once, and not each time that a layer runs
 
     def __init__(self, dtype: Any = np.float32, xp: Any = np) -> None:
         self.xp, self.dtype = xp, np.dtype(dtype)
@@ -75,6 +76,19 @@ class Ops:
             return a @ b
         add_to += a @ b
         return add_to
+
+    def widen(self, matrix: Matrix) -> Array:
+        """A stored matrix in the type that `matmul` takes."""
+        return self.operand(self.xp.asarray(matrix.decode(), self.dtype))
+
+    def thin(self, x: Array, threshold: Array, first_thinned: int) -> tuple[Array, Array]:
+        """(B, T, entries) with zeros for magnitudes up to the threshold, and the number of entries that are not zero.
+
+        Positions before ``first_thinned`` pass whole.
+        """
+        thinned = np.where(abs(x) <= threshold, x.dtype.type(0), x)
+        thinned[:, :first_thinned] = x[:, :first_thinned]
+        return thinned, (thinned != 0).sum()
 
     def where_live(self, values: Array, live: Array, dead: float) -> Array:
         """An array with ``live`` where the values are not zero, and ``dead`` where they are."""

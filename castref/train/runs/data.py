@@ -4,7 +4,7 @@ import hashlib
 import heapq
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -120,13 +120,23 @@ def sampling_bytes(config: ModelConfig, length: int, device: str) -> int:
 class SampledText:
     """Text that the original model writes itself, as it is needed.
 
-    With a chat template, every other window opens a conversation, and the model writes both of its sides.
+    With a chat template, every other window opens a conversation, and the model writes both of its sides. With
+    prompts, two windows in three continue one of those, and the third opens a conversation or a document.
     """
 
     description = "held-out text sampled from the original model"
     fingerprint = "sampled"
 
-    def __init__(self, model: Model, length: int, wanted: int, held_out: int, seed: int, world: World = ALONE) -> None:
+    def __init__(
+        self,
+        model: Model,
+        length: int,
+        wanted: int,
+        held_out: int,
+        seed: int,
+        world: World = ALONE,
+        prompts: Sequence[str] = (),
+    ) -> None:
         """Ranks share the sampling, so all must ask for the same windows."""
         self._world, tokenizer = world, model.tokenizer
         if tokenizer.start_id is None:
@@ -141,6 +151,7 @@ class SampledText:
             self._openings = [[tokenizer.start_id], *filter(None, [tokenizer.chat_opening()[: length // 2]])]
         except CastrefError as error:
             raise CastrefError(f"{error}; to cast without sampled text, give --data and --sampled 0") from None
+        self._prompts = [ids[: length // 2] for ids in tokenizer.encode_text(prompts)]
         self._ready: tuple[int, np.ndarray] = (-1, np.zeros(0))
 
     def windows(self, start: int, count: int) -> np.ndarray:
@@ -169,11 +180,19 @@ class SampledText:
             self._sample(0, range(self._pool), length)
         return (time.perf_counter() - started) / (self._pool * length)
 
+    def _opening(self, stream: int, number: int) -> list[int]:
+        if not self._prompts:
+            return self._openings[number % len(self._openings)]
+        if number % 3 == 0:
+            return self._openings[-1]
+        # Held-out windows start halfway down the list.
+        return self._prompts[(number - number // 3 + stream * len(self._prompts) // 2) % len(self._prompts)]
+
     def _sample(self, stream: int, numbers: range, length: int) -> np.ndarray:
         draws = np.stack([np.random.default_rng([self._seed, stream, number]).random(length) for number in numbers])
         windows = np.full((len(numbers), length + 1), -1, np.int64)
         for window, number in zip(windows, numbers, strict=True):
-            opening = self._openings[number % len(self._openings)][:length]
+            opening = self._opening(stream, number)[:length]
             window[: len(opening)] = opening
         own, result = self._world.share(len(windows)), np.zeros_like(windows)
         if own.start < own.stop:

@@ -1,11 +1,14 @@
 """The file beside an unfinished run's output, from which it can go on."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from castref.train.ops.activations import Array
+from castref.train.ops.plain import Ops
 from castref.train.steps.trainer import Trainer
 from castref_engine.checkpoint.tensorfile import Layout, TensorFile, remove_partial_files, write_tensors
 from castref_engine.errors import CastrefError
@@ -70,14 +73,23 @@ class ResumeFile:
             trainer.student.parameters.refresh(len(trainer.arrays["values"]))
 
     def save(self, trainer: Trainer) -> None:
+        arrays = trainer.arrays if trainer.done else {}  # before the first step, the source has it all
+        self.write(arrays, trainer.student.ops, trainer.done, trainer.l1)
+
+    def write(self, arrays: Mapping[str, Array], ops: Ops, done: int, l1: float = 0.0) -> None:
+        """Replace the file with one that holds these arrays, from after so many steps."""
         if self._world.rank:
             return
-        arrays = trainer.arrays if trainer.done else {}  # before the first step, the source has it all
         layouts = {name: Layout(np.dtype(array.dtype), array.shape) for name, array in arrays.items()}
-        state = {"version": RESUME_VERSION, "settings": self._settings, "done": trainer.done, "l1": trainer.l1}
-        write_tensors(
-            self.path, layouts, lambda name: trainer.student.ops.to_host(arrays[name]), {_KEY: json.dumps(state)}
-        )
+        state = {"version": RESUME_VERSION, "settings": self._settings, "done": done, "l1": l1}
+        write_tensors(self.path, layouts, lambda name: ops.to_host(arrays[name]), {_KEY: json.dumps(state)})
+
+    def read(self) -> tuple[dict[str, np.ndarray], int]:
+        """The arrays and the steps that `write` last wrote; none, unless the run is being resumed."""
+        if self._state is None:
+            return {}, 0
+        file = TensorFile(self.path)
+        return {name: file.read(name) for name in file.names}, self._state["done"]
 
     def remove(self) -> None:
         if not self._world.rank:

@@ -77,8 +77,7 @@ class Trainer:
             )
             return value, sum(run.dead), sum(run.gates)
 
-        built_in = all(type(loss).__module__ == GateL1.__module__ for loss in recipe.losses)
-        self._pass = student.ops.repeatable(add_gradient) if built_in else add_gradient
+        self._pass = student.ops.repeatable(add_gradient) if recipe.built_in_losses else add_gradient
 
     @property
     def arrays(self) -> dict[str, Array]:

@@ -1,0 +1,110 @@
+"""`--max-kl`: the format and the level of the fastest cast within a loss."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from castref.train.light.worth import LEVEL_SPAN, Level
+from castref.train.network.frozen import FrozenWeights
+from castref.train.network.transformer import Network
+from castref.train.ops.activations import Array
+from castref_engine.checkpoint.base import Checkpoint
+from castref_engine.checkpoint.formats import INT4, INT5, INT8, GroupedFormat, WeightFormat
+from castref_engine.errors import CastrefError
+
+# Shares of the KL that are left in a finished cast, as measured on SmolLM2.
+_AFTER_CALIBRATION = 0.33  # of that of plain rounding
+_AFTER_TUNING = 0.85  # of that of thinning
+_QUANTISED_KL = 0.003  # of the head in two passes and of rounded activations, in any quantised format
+_LADDER_STEP = 1.0  # between the levels that are tried
+_SEARCH_ROUNDS, _CLOSE_ENOUGH = 8, 0.93
+
+
+class Choice(NamedTuple):
+    format: WeightFormat
+    level: float
+    read: float
+
+
+class Probe:
+    """Measures networks against the teacher on one batch of (B, T + 1) tokens. Every rank runs all of it."""
+
+    def __init__(self, teacher: Network, batch: np.ndarray, on_pass: Callable[[], object]) -> None:
+        self._teacher, self._on_pass, self._tokens = teacher, on_pass, teacher.ops.xp.asarray(batch[:, :-1])
+        self._theirs = teacher.last_residual(self._tokens)
+
+    def kl(self, network: Network) -> float:
+        pairs = zip(
+            network.logits(network.last_residual(self._tokens)), self._teacher.logits(self._theirs), strict=True
+        )
+        total = sum(float(network.ops.divergence(ours, theirs)[0]) for ours, theirs in pairs)
+        self._on_pass()
+        return max(total / self._tokens.size, 1e-9)
+
+
+def choose(
+    student: Network, source: Checkpoint, level: Level, probe: Probe, max_kl: float, given: WeightFormat | None
+) -> Choice:
+    """Estimate, before any calibration, which format and level read the fewest bytes within ``max_kl``."""
+    level.set(-LEVEL_SPAN)
+    start = probe.kl(student)  # not zero if the source is itself a cast
+    if start >= max_kl:
+        raise CastrefError(f"the model's KL from its original is already {start:.3f}; give a --max-kl above that")
+    formats = [INT4, INT5, INT8, *([] if isinstance(source.format, GroupedFormat) else [source.format])]
+    costs = dict.fromkeys([*formats, given or INT8], 0.0)
+    if given is None or isinstance(given, GroupedFormat):
+        plain = probe.kl(Network(FrozenWeights.of(student.ops, source.in_format(INT4)))) - start
+        for grouped in (INT4, INT5, INT8):  # each further bit quarters the squared error
+            costs[grouped] = _QUANTISED_KL + _AFTER_CALIBRATION * max(plain, 0) / 4 ** (grouped.bits - 4)
+    fitting = [format for format, cost in costs.items() if start + cost < max_kl]
+    if not fitting or (given and given not in fitting):
+        format = given or INT8
+        raise CastrefError(
+            f"{format.name} alone costs a KL of about {start + costs[format]:.3f}, more than the {max_kl} asked for; "
+            f"give --dtype {fitting[0].name if fitting else 'bf16'}, or a larger --max-kl"
+        )
+    levels, reads, kls = _ladder(student, level, probe, start, max_kl)
+    choices = []
+    for format in [given] if given else fitting:
+        left = math.log((max_kl - start - costs[format]) / _AFTER_TUNING)
+        choices.append(Choice(format, *(float(np.interp(left, np.log(kls), each)) for each in (levels, reads))))
+    return min(choices, key=lambda choice: choice.read * choice.format.width(1024) * choice.format.dtype.itemsize)
+
+
+def _ladder(student: Network, level: Level, probe: Probe, start: float, max_kl: float) -> Sequence[Array]:
+    """Rising levels, with the read at each and the KL that thinning adds, from far below ``max_kl`` to above it."""
+
+    def rungs(first: float, step: float) -> Iterator[tuple[float, float, float]]:
+        for value in np.arange(first, math.copysign(LEVEL_SPAN, step), step).tolist():
+            level.set(value)
+            level.take_read()
+            added = max(probe.kl(student) - start, 1e-9)
+            yield value, level.take_read(), added
+            if added > max_kl / _AFTER_TUNING if step > 0 else added < max_kl / 4:
+                return
+
+    found = list(rungs(-1.0, -_LADDER_STEP))[::-1]
+    if found[-1][2] <= max_kl / _AFTER_TUNING:
+        found += rungs(-1.0 + _LADDER_STEP, _LADDER_STEP)
+    levels, reads, kls = np.array(found).T
+    return levels, reads, np.maximum.accumulate(kls)
+
+
+def search(kl_at: Callable[[float], float], level: float, max_kl: float) -> float:
+    """The highest level found whose KL is within ``max_kl``, or the lowest of all if even that one's is not."""
+    aim = max_kl * (1 + _CLOSE_ENOUGH) / 2
+    tried: dict[float, float] = {}
+    for _ in range(_SEARCH_ROUNDS):
+        kl = tried[level] = max(kl_at(level), 1e-9)
+        if _CLOSE_ENOUGH * max_kl <= kl <= max_kl:
+            break
+        slope = 0.8  # of the KL's logarithm: thinning's own is about 1.2, and rounding's share does not move
+        if len(tried) > 1:
+            other = min((each for each in tried if each != level), key=lambda each: abs(math.log(tried[each] / aim)))
+            slope = max(math.log(kl / tried[other]) / (level - other), 0.02)
+        level = float(np.clip(level + np.clip(math.log(aim / kl) / slope, -4, 4), -LEVEL_SPAN, LEVEL_SPAN))
+        if level in tried:
+            break
+    return max((each for each, kl in tried.items() if kl <= max_kl), default=-LEVEL_SPAN)

@@ -1,0 +1,112 @@
+"""Shapes a light cast to its budget and its machine, before any work is done."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from castref.train.ops.plain import Ops
+from castref.train.runs.data import sampling_bytes
+from castref.train.steps.trainer import Plan
+from castref_engine.checkpoint.base import Checkpoint
+from castref_engine.checkpoint.castfile import stored_bytes
+from castref_engine.checkpoint.formats import GroupedFormat
+from castref_engine.errors import CastrefError
+from castref_engine.host import require_memory
+from castref_engine.tensors import Role
+from castref_engine.world import World
+
+DEFAULT_TOKENS = {"cpu": 16_384, "cuda": 131_072}
+_STEP_TOKENS = 512  # up to a budget of 65,536
+_MICRO_TOKENS = {"cpu": 512, "cuda": 2048}
+_LEAST_TOKENS, _SETTLING_TOKENS, _ROUNDING_TOKENS = 1024, 2048, 65_536
+_MARGIN, _INTERPRETER_BYTES = 1.15, 400 << 20
+
+
+class Windows(NamedTuple):
+    """How many of the text's first windows each stage takes."""
+
+    sampled: int
+    measuring: int
+    settling: int
+    rounding: int
+
+
+class Work(NamedTuple):
+    """What each stage takes, in the time of one token's forward pass. It only paces the progress bar."""
+
+    sampling: float
+    measuring: float
+    steering: float
+    rounding: float
+    tuning: float
+    judging: float
+
+
+def make_plan(tokens: int, length: int, rate: float, device: str) -> Plan:
+    """The tuning steps. A step doubles as the budget grows fourfold."""
+    step_tokens = _STEP_TOKENS << sum(tokens > 65_536 * 4**power for power in range(3))
+    windows = max(1, min(step_tokens, tokens) // length)
+    micro_windows = min(windows, max(1, _MICRO_TOKENS[device] // length))
+    return Plan(-(-tokens // (windows * length)), windows, length, micro_windows, rate, 0.0)
+
+
+def windows_of(plan: Plan, calibrated: bool) -> Windows:
+    """``calibrated`` says whether the layers' rounding needs text, and not the rough head's alone."""
+    count = max(plan.steps * plan.windows, -(-_LEAST_TOKENS // plan.length))
+
+    def at_most(tokens: int) -> int:
+        return min(count, max(1, tokens // plan.length))
+
+    measuring = at_most(min(max(count * plan.length // 4, 4096), 16_384))
+    return Windows(count, measuring, at_most(_SETTLING_TOKENS), at_most(_ROUNDING_TOKENS) if calibrated else measuring)
+
+
+def work_of(plan: Plan, sampled_share: float, held_out_tokens: int, searching: bool) -> Work:
+    """``searching`` says whether the level is searched for by its KL."""
+    windows, length = windows_of(plan, calibrated=True), plan.length
+    return Work(
+        sampling=1.3 * sampled_share * windows.sampled * length,
+        measuring=2.5 * windows.measuring * length,
+        steering=(8 if searching else 3) * windows.settling * length,
+        rounding=2.0 * windows.rounding * length + 8000,
+        tuning=3.3 * plan.steps * plan.step_tokens,
+        judging=(6 if searching else 2.5) * held_out_tokens,
+    )
+
+
+def fit_memory(plan: Plan, source: Checkpoint, result: Checkpoint, sampled: bool, ops: Ops, world: World) -> Plan:
+    """The fastest way of running the plan that fits. A job that does not fit at all is refused."""
+    limit, copies = ops.memory_limit(), world.local_size if ops.device == "cpu" else 1
+    if ops.device == "cuda":  # the host holds the rounded weights, and the head in float32 while it is rounded
+        require_memory(
+            "this cast", world.local_size * (stored_bytes(result) + 12 * source.config.tensors["embedding"].size)
+        )
+    for option in (plan, replace(plan, recompute=True), replace(plan, recompute=True, micro_windows=1)):
+        needed = copies * memory_bytes(option, source, result, sampled, ops)
+        if limit is None or needed <= limit:
+            return option
+    where = "the GPU has" if ops.device == "cuda" else "this system allows"
+    raise CastrefError(
+        f"this cast needs about {needed / 1e9:.1f} GB of memory, but {where} {(limit or 0) / 1e9:.1f} GB; "
+        f"cast on a larger machine, and decode here"
+    )
+
+
+def memory_bytes(plan: Plan, source: Checkpoint, result: Checkpoint, sampled: bool, ops: Ops) -> int:
+    """An estimate of the peak on the device, which is that of the hungriest stage."""
+    config, operand = source.config, ops.operand_dtype.itemsize
+    layer = sum(spec.size for spec in config.layer_tensors(0))
+    ends = sum(spec.size for spec in config.tensors.values() if spec.role in (Role.EMBEDDING, Role.HEAD))
+    if ops.holds_frozen_weights:
+        held = operand * (ends + 2 * config.n_layers * layer)
+    else:
+        held = operand * (ends + 2 * layer) + (stored_bytes(result) if isinstance(result.format, GroupedFormat) else 0)
+
+    tokens, streams = plan.micro_windows * plan.length, windows_of(plan, True).rounding * plan.length * config.d_model
+    saved = 5 * config.d_model + 5 * config.query_size + config.n_heads * plan.length + 4 * config.d_ff
+    per_token = (3 if plan.recompute else config.n_layers + 3) * saved + 2 * config.n_layers * config.d_model
+    tuning = 4 * tokens * per_token + 20 * min(tokens, ops.head_tokens) * config.vocab_size
+    factorising = (4 * config.n_experts + 28) * max(config.expert_units, config.d_model) ** 2
+    rounding = 4 * streams + max(factorising, 12 * config.vocab_size * config.d_model)
+    judging = stored_bytes(result) if ops.device == "cpu" else 2 * config.n_layers * layer
+    sampling = stored_bytes(source) + (sampling_bytes(config, plan.length, ops.device) if sampled else 0)
+    return _INTERPRETER_BYTES + int(max(sampling, held + _MARGIN * max(tuning, rounding, judging)))

@@ -1,0 +1,119 @@
+"""Rounds a student a layer at a time, on the inputs that each matrix really gets."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from castref.train.light.gptq import Calibration, round_input_major, round_output_major
+from castref.train.light.student import Student
+from castref.train.network import layers
+from castref.train.ops.activations import Array
+from castref.train.ops.plain import Ops
+from castref_engine.checkpoint.base import Checkpoint, Tensor
+from castref_engine.checkpoint.formats import INT8, GroupedFormat, Matrix
+from castref_engine.tensors import Role, TensorSpec
+from castref_engine.world import World
+
+_LONGEST_INPUT = 3.0  # times the usual length. Attention's sinks are far longer, and would be all that counts
+
+
+class Rounding:
+    def __init__(
+        self, student: Student, result: Checkpoint, batches: Sequence[np.ndarray], damping: float, world: World
+    ) -> None:
+        """``result`` has the formats to round to, and ``batches`` are this rank's (B, T + 1) tokens."""
+        self._student, self._result, self._damping, self._world = student, result, damping, world
+        self._network, self._ops = student.network, student.network.ops
+        self._lengths = [batch.shape[1] - 1 for batch in batches]
+        embed = self._network.parameters.embed
+        self._streams = [embed(self._ops.xp.asarray(batch[:, :-1].ravel())) for batch in batches]  # each (N, D)
+
+    def round_layer(self, layer: int) -> dict[str, Tensor]:
+        """The next layer's matrices as they will be stored. `advance` must follow."""
+        specs = [spec for spec in self._result.config.layer_tensors(layer) if spec.quantised]
+        # At 8 bits, calibration has nothing to gain.
+        moments = self._moments(layer, [spec for spec in specs if self._result.format_of(spec.name) is not INT8])
+        return {spec.name: self._round(spec, moments.pop(spec.part, None)) for spec in specs}
+
+    def advance(self, layer: int) -> None:
+        """Pass the text through that layer, so that the next is calibrated on what rounded layers give it."""
+        for index, (x, _, _) in enumerate(self._passes(layer)):
+            self._streams[index] = x
+
+    def round_ends(self) -> dict[str, Tensor]:
+        """The embedding, the head and any rough head, once the text has passed every layer."""
+        config, source = self._result.config, self._student.source
+        ends = [spec for spec in config.tensors.values() if spec.role in (Role.EMBEDDING, Role.HEAD)]
+        tensors: dict[str, Tensor] = {spec.name: self._round(spec, None) for spec in ends}
+        if not config.exact_rows:
+            return tensors
+        mean, covariance = self._hidden_statistics()
+        head = source.read_float(config.head_name)
+        tensors["head_mean"] = mean_row = head.mean(axis=0, dtype=np.float64).astype(np.float32)
+        head = head - mean_row  # which moves all logits alike
+        format = self._result.format_of("rough_head")
+        assert isinstance(format, GroupedFormat)
+        rough = round_output_major(head, Calibration.of(self._ops, covariance, self._damping), format)
+        head -= rough.decode()
+        return tensors | {"rough_head": rough, "rough_head_bias": head @ mean}
+
+    def _passes(self, layer: int) -> Iterator[tuple[Array, layers.AttentionPass, layers.FeedForwardPass]]:
+        thresholds = layers.fixed(self._network.parameters.thresholds[layer])
+        for x, length in zip(self._streams, self._lengths, strict=True):
+            yield self._network.layer(layer, x, length, thresholds)
+
+    def _moments(self, layer: int, specs: list[TensorSpec]) -> dict[str, Array]:
+        """For each matrix, the sums of its inputs' products: (1, inputs, inputs), or one for each expert's `down`."""
+        ops, config, moments = self._ops, self._network.config, {}
+        for spec in specs:
+            runs, size = (config.n_experts, config.expert_units) if spec.kind.by_input else (1, spec.shape[1])
+            moments[spec.part] = ops.xp.zeros((runs, size, size), ops.dtype)
+        for _, attention, ffn in self._passes(layer) if specs else ():
+            inputs = {"qkv": attention.normed, "attention_out": attention.mixed, "up": ffn.normed, "down": ffn.hidden}
+            inputs |= {"gate": ffn.gate_input, "gate_v": ffn.gate_input, "gate_u": ffn.latent and ffn.latent[1]}
+            for part, totals in moments.items():
+                for x, total in zip(np.split(_shortened(ops, inputs[part]), len(totals), axis=1), totals, strict=True):
+                    x = ops.operand(ops.xp.ascontiguousarray(x))
+                    ops.matmul(x.T, x, total)
+        for totals in moments.values():
+            self._world.add_up(totals)
+        return moments
+
+    def _round(self, spec: TensorSpec, moments: Array | None) -> Matrix:
+        format, weights = self._result.format_of(spec.name), self._student.source.read_float(spec.name)
+        if moments is None:
+            return Matrix.encode(spec.to_stored(weights), format)
+        assert isinstance(format, GroupedFormat)
+        calibrations = [Calibration.of(self._ops, each, self._damping) for each in moments]
+        if not spec.kind.by_input and not spec.transposed_runs:
+            return round_output_major(weights, calibrations[0], format)
+        runs = np.split(spec.to_stored(weights), spec.transposed_runs or len(calibrations))
+        calibrations *= len(runs) // len(calibrations)  # the experts' gates all read the same input
+        parts = [round_input_major(run, each, format) for run, each in zip(runs, calibrations, strict=True)]
+        return Matrix(format, np.concatenate([part.data for part in parts]), spec.stored_shape[1])
+
+    def _hidden_statistics(self) -> tuple[np.ndarray, Array]:
+        """The mean of what the head reads, on the host, and the sums of the products of its deviations."""
+        ops, config, gain = self._ops, self._network.config, self._network.parameters.working["final_norm"]
+
+        def hidden() -> Iterator[Array]:
+            return (ops.wide(ops.rms_norm(x, gain, config.norm_eps)) for x in self._streams)
+
+        sums, moments = ops.xp.zeros(config.d_model, ops.dtype), ops.xp.zeros((config.d_model,) * 2, ops.dtype)
+        for x in hidden():
+            sums += x.sum(axis=0)
+        self._world.add_up(sums)
+        mean = sums / sum(self._world.gather(sum(map(len, self._streams))))
+        for x in hidden():
+            x = ops.operand(x - mean)
+            ops.matmul(x.T, x, moments)
+        self._world.add_up(moments)
+        return ops.to_host(mean).astype(np.float32), moments
+
+
+def _shortened(ops: Ops, operand: Array) -> Array:
+    """(N, entries) inputs as floats, with the longest scaled down."""
+    x = ops.wide(operand)
+    lengths = np.sqrt(np.square(x).sum(axis=1, keepdims=True)) + 1e-30
+    usual = np.exp(np.log(lengths + 1e-6 * lengths.mean()).mean())  # a geometric mean, which the sinks hardly move
+    return x * np.minimum(_LONGEST_INPUT * usual / lengths, 1)

@@ -1,0 +1,252 @@
+"""The stages of a light cast, in order: sample, measure, steer, round, tune and judge."""
+
+import time
+import warnings
+from collections.abc import Iterator
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+
+from castref.progress import StageBar
+from castref.train.casts.base import Cast
+from castref.train.casts.options import Options
+from castref.train.light import choice, plan, worth
+from castref.train.light.prompts import PROMPTS
+from castref.train.light.rounding import Rounding
+from castref.train.light.state import State
+from castref.train.light.student import Student, light_checkpoint
+from castref.train.light.tuning import Tuner
+from castref.train.network.frozen import FrozenMatrices, FrozenWeights
+from castref.train.network.transformer import Network
+from castref.train.recipes import LightRecipe
+from castref.train.runs import job
+from castref_engine.checkpoint.base import Checkpoint
+from castref_engine.checkpoint.castfile import stored_bytes
+from castref_engine.checkpoint.formats import FORMATS, INT8, GroupedFormat, WeightFormat, weight_format
+from castref_engine.checkpoint.sources import Source
+from castref_engine.errors import CastrefError, CastrefWarning
+from castref_engine.tensors import Role
+
+DEFAULT_READ = 0.6
+_STEERING_SHARE = 0.2  # of a step's error in the read that the next step corrects, at the peak rate
+_WINDOWS_AT_ONCE = 64  # between two chances to save the sampled text
+_READ_SLACK = 0.04
+
+
+class LightCast(Cast):
+    def __init__(self, model: Source, out: Source, options: Options) -> None:
+        super().__init__(model, out, options)
+        recipe = options.recipe_on(self.ops.device)
+        assert isinstance(recipe, LightRecipe)
+        self.recipe, self.sampled = recipe, options.sampled_share(recipe, self.source)
+        self.read = options.read or DEFAULT_READ  # with max_kl, an estimate takes its place
+        self.thinned = self.read < 1
+        # With max_kl and no dtype, the format is chosen later. Memory and disk are checked for the largest likely one.
+        usual = INT8 if options.max_kl else self.source.format
+        self.result = self._light(weight_format(options.dtype or usual.name))
+        tokens = plan.DEFAULT_TOKENS[self.ops.device] if options.tokens is None else options.tokens
+        self._plan_for(tokens)
+        self.open_files(3 * stored_bytes(self.result))  # a resume file is written beside the one before it
+        self.settings |= {"recipe": recipe.describe(), "lr": self.plan.rate, "dtype": options.dtype}
+        self.settings |= {"read": None if options.max_kl else self.read, "max_kl": options.max_kl}
+        self.settings["tokens"] = tokens if options.minutes is None else self.file.tokens
+        self.file.bind(self.settings)
+
+    def _light(self, format: WeightFormat) -> Checkpoint:
+        return light_checkpoint(self.source, format, self.thinned, self.recipe.exact_rows)
+
+    def _plan_for(self, tokens: int) -> None:
+        rate = self.recipe.relative_rate if self.options.lr is None else self.options.lr
+        steps = plan.make_plan(tokens, self.length, rate, self.ops.device)
+        self.plan = plan.fit_memory(steps, self.source, self.result, self.sampled > 0, self.ops, self.world)
+        self.work = plan.work_of(self.plan, self.sampled, job.HELD_OUT_TOKENS, self.options.max_kl is not None)
+
+    def run(self) -> dict[str, Any]:
+        if self.options.minutes:
+            self.settings["tokens"] = self.file.tokens or self._tokens_in(60 * self.options.minutes)
+            self._plan_for(self.settings["tokens"])
+        self.state, started = State(self.file, self.ops), time.monotonic()
+        tokens = self.plan.steps * self.plan.step_tokens
+        self.say(f"light cast on {self.ops.device}, with {tokens:,} tokens")
+        with StageBar(self.shown, sum(self.work)) as self.bar:
+            self.text = self._sample()
+            try:
+                checkpoint, scored = self._cast(self.record(tokens=tokens))
+            except KeyboardInterrupt:
+                self._stop()
+                raise
+        report = self.finish(checkpoint, scored)
+        self._warn_if_missed(scored)
+        return report | {"training_seconds": time.monotonic() - started}
+
+    def _stop(self) -> None:
+        self.state.save()
+        self.bar.say(f"stopped; the same command with --resume goes on from {self.file.path}")
+
+    def _tokens_in(self, seconds: float) -> int:
+        """The budget that takes about that long, by the time of a forward pass. It is at least one step."""
+        network = Network(FrozenWeights.of(self.ops, self.source))
+        tokens = self.ops.xp.zeros((self.plan.micro_windows, self.length), np.int64)
+        for _ in range(2):  # the first compiles
+            started = time.perf_counter()
+            for logits in network.logits(network.last_residual(tokens)):
+                float(logits[0, 0])  # which waits for the device
+        affordable = self.world.first(seconds * self.world.size * tokens.size / (time.perf_counter() - started))
+        budget, searching = self.length, self.options.max_kl is not None
+        while True:
+            more = plan.make_plan(budget + budget // 8 + self.length, self.length, 0.0, self.ops.device)
+            if sum(plan.work_of(more, self.sampled, job.HELD_OUT_TOKENS, searching)) > affordable:
+                return budget
+            budget = more.steps * more.step_tokens
+
+    def _sample(self) -> np.ndarray:
+        """All (windows, T + 1) tokens of the run. The original's decoder is in memory only meanwhile."""
+        self.bar.stage("reading text" if self.options.data else "sampling text", self.work.sampling)
+        count = plan.windows_of(self.plan, True).sampled
+        text = self.open_text(self.open_model(self.original), count, prompts=PROMPTS)
+        windows = np.zeros((0, self.length + 1), np.int32)
+        if "text" in self.state:
+            windows = self.state.get("text", (-1, 4 * (self.length + 1)), np.uint8).view(np.int32)
+        try:
+            while len(windows) < count:
+                more = text.windows(len(windows), min(_WINDOWS_AT_ONCE, count - len(windows)))
+                windows = np.concatenate([windows, more.astype(np.int32)])
+                self.state.add({"text": windows.view(np.uint8)})
+                self.bar.advance(self.work.sampling * len(more) / count)
+        except KeyboardInterrupt:
+            self._stop()
+            raise
+        return windows.astype(np.int64)
+
+    def _batches(self, stop: int, start: int = 0) -> list[np.ndarray]:
+        """This rank's share of those windows, in micro-batches."""
+        own, size = self.text[start:stop][self.world.share(stop - start)], self.plan.micro_windows
+        return [own[first : first + size] for first in range(0, len(own), size)]
+
+    def _cast(self, record: dict[str, Any]) -> tuple[Checkpoint, dict[str, Any]]:
+        ops, source = self.ops, self.source
+        matrices = FrozenMatrices(ops, source)
+        plain = Network(FrozenWeights(ops, source.config, matrices, source.read_float))
+        self.teacher = plain if self.original is source else Network(FrozenWeights.of(ops, self.original))
+        self.student = Student(ops, source, matrices, self.result.config)
+        measures = self._measure(plain)
+        self.level = worth.Level(self.student.network, measures, source.source_weights, self.world)
+        if self.thinned:
+            self._steer()
+        if isinstance(self.result.format, GroupedFormat):
+            self._round()
+        if self.plan.steps:
+            self._tune(measures)
+        return self._judge(record | {"dtype": self.result.format.name})
+
+    def _measure(self, network: Network) -> worth.Measures:
+        self.bar.stage("measuring", self.work.measuring)
+        shapes = worth.site_shapes(network.config)
+        names = [{site: f"{kind}.{site.value}" for site in shapes} for kind in worth.Measures._fields]
+        if any(name not in self.state for name in names[0].values()):
+            batches = self.bar.each(self._batches(plan.windows_of(self.plan, True).measuring))
+            found = worth.measure(network, batches, self.world, self.plan.recompute)
+            self.state.add({named[site]: each[site] for named, each in zip(names, found, strict=True) for site in each})
+            self.ops.release()
+        return worth.Measures(*({site: self.state.get(named[site], shapes[site]) for site in named} for named in names))
+
+    def _steer(self) -> None:
+        """Set the level that the matrices are rounded at, and with max_kl the format and the read to hold."""
+        self.bar.stage("setting thresholds", self.work.steering)
+        count, max_kl = plan.windows_of(self.plan, True).settling, self.options.max_kl
+        on_pass = partial(self.bar.advance, count * self.length)
+        if "first_level" not in self.state and max_kl:
+            probe = choice.Probe(self.teacher, self.text[:count], on_pass)
+            given = self.result.format if self.options.dtype else None
+            try:
+                chosen = choice.choose(self.student.network, self.source, self.level, probe, max_kl, given)
+            except CastrefError:
+                self.file.remove()  # the run cannot go on, and its file would stand in the way of the next
+                raise
+            format = np.frombuffer(chosen.format.name.encode(), np.uint8)
+            self.state.add({"first_level": chosen.level, "read": chosen.read, "format": format})
+        elif "first_level" not in self.state:
+            self.level.set(0.0)
+            self.level.settle(self._batches(count), self.read, on_pass)
+            self.state.add({"first_level": self.level.value})
+        self.level.set(self.state.number("first_level"))
+        if max_kl:
+            name = self.state.get("format", (-1,), np.uint8).tobytes().decode(errors="replace")
+            self.read, self.result = self.state.number("read"), self._light(weight_format(name))
+            self.bar.say(f"a KL of {max_kl} allows {name} at a read of about {self.read:.2f}")
+
+    def _round(self) -> None:
+        self.bar.stage("rounding", self.work.rounding)
+        config, state, result = self.result.config, self.state, self.result
+        names: dict[int | None, list[str]] = {}
+        for spec in config.tensors.values():
+            if spec.quantised or spec.role is Role.ROUGH_HEAD:
+                names.setdefault(spec.layer, []).append(spec.name)
+        if "embedding" in state:  # which comes last
+            self.student.keep(state.tensors(result, [name for each in names.values() for name in each]))
+            return
+        batches = self._batches(plan.windows_of(self.plan, calibrated=result.format is not INT8).rounding)
+        rounding = Rounding(self.student, result, batches, self.recipe.damping, self.world)
+        for layer in self.bar.each(range(config.n_layers)):
+            if names[layer][0] not in state:
+                state.add(rounding.round_layer(layer))
+            self.student.keep(state.tensors(result, names[layer]))
+            rounding.advance(layer)
+        self.ops.release()
+        state.add(rounding.round_ends())
+        self.student.keep(state.tensors(result, names[None]))
+
+    def _tune(self, measures: worth.Measures) -> None:
+        self.bar.stage("tuning", self.work.tuning)
+        ops, state, steps = self.ops, self.state, self.plan
+        tuner = Tuner(self.student.network, self.teacher, self.recipe, measures, steps, self.world)
+        if state.steps:
+            for name, array in tuner.state.items():
+                array[:] = ops.xp.asarray(state.get(name, array.shape))
+            tuner.apply()
+            self.level.set(state.number("level"))
+        self.log.keep(state.steps)
+        self.level.take_read()
+        for done in range(state.steps, steps.steps):
+            report = tuner.step(done, self._batches((done + 1) * steps.windows, done * steps.windows))
+            if self.thinned:
+                share = _STEERING_SHARE * self.recipe.schedule(done, steps.steps)
+                self.level.nudge(self.level.take_read(), self.read, share)
+            self.log.add(report)
+            arrays = {name: ops.to_host(array).copy() for name, array in tuner.state.items()}
+            state.add({**arrays, "level": self.level.value}, done + 1)
+            self.bar.advance(self.work.tuning / steps.steps)
+
+    def _judge(self, record: dict[str, Any]) -> tuple[Checkpoint, dict[str, Any]]:
+        """The finished cast and its figures. With max_kl, the level is first searched for on the held-out text."""
+        self.bar.stage("scoring", self.work.judging)
+        ops, teacher = self.ops, self.teacher
+
+        @cache
+        def last_residual(tokens: tuple[int, ...]) -> Any:
+            return teacher.last_residual(ops.xp.asarray([tokens]))
+
+        def against(tokens: np.ndarray) -> Iterator[np.ndarray]:
+            self.bar.advance(2 * len(tokens))
+            return map(ops.to_host, teacher.logits(last_residual(tuple(tokens.tolist()))))
+
+        @cache
+        def judged(level: float) -> tuple[Checkpoint, dict[str, Any]]:
+            self.level.set(level)
+            checkpoint = self.student.as_checkpoint(self.result, record)
+            return checkpoint, self.judge(checkpoint, against)
+
+        if self.options.max_kl is None:
+            return judged(self.level.value)
+        return judged(choice.search(lambda level: judged(level)[1]["kl"], self.level.value, self.options.max_kl))
+
+    def _warn_if_missed(self, scored: dict[str, Any]) -> None:
+        max_kl, message = self.options.max_kl, None
+        if max_kl and scored["kl"] > max_kl:
+            wider = list(FORMATS)[max(list(FORMATS.values()).index(self.result.format) - 1, 0)]
+            message = f"even with nothing skipped the KL is {scored['kl']:.3f}, above {max_kl}; give --dtype {wider}"
+        elif not max_kl and scored["read"] > self.read + _READ_SLACK:
+            message = f"the read on held-out text is {scored['read']:.3f}, above {self.read}; give --data more like it"
+        if message:
+            warnings.warn(message, CastrefWarning, stacklevel=4)

@@ -1,0 +1,68 @@
+"""What a light cast has finished so far, and the saving of that for a resumed run."""
+
+import time
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from castref.train.ops.plain import Ops
+from castref.train.runs import loop
+from castref.train.runs.resume import ResumeFile
+from castref_engine.checkpoint.base import Checkpoint, Tensor
+from castref_engine.checkpoint.castfile import layouts_of
+from castref_engine.checkpoint.formats import Matrix
+from castref_engine.errors import CastrefError
+
+
+class State:
+    """Named host arrays, which change only when a piece of work is whole. So it can be saved at any moment."""
+
+    def __init__(self, file: ResumeFile, ops: Ops) -> None:
+        self._file, self._ops = file, ops
+        self._whole = file.read()  # the arrays and the tuning steps, which one assignment replaces together
+        self._saved_at = time.monotonic()
+
+    @property
+    def steps(self) -> int:
+        return self._whole[1]
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._whole[0]
+
+    def get(self, name: str, shape: tuple[int, ...], dtype: type | np.dtype = np.float32) -> np.ndarray:
+        """An array that was added. -1 in its shape stands for any length."""
+        array = self._whole[0].get(name, np.zeros(()))
+        fits = array.ndim == len(shape) and all(
+            want in (-1, have) for want, have in zip(shape, array.shape, strict=True)
+        )
+        if not fits or array.dtype != dtype:
+            raise CastrefError(f"{self._file.path} is damaged ({name} has the wrong size); delete it to start over")
+        return array
+
+    def number(self, name: str) -> float:
+        return float(self.get(name, (1,))[0])
+
+    def tensors(self, like: Checkpoint, names: Iterable[str]) -> dict[str, Tensor]:
+        """Tensors that were added, as that checkpoint stores them."""
+        layouts = layouts_of(like)
+        found: dict[str, Tensor] = {}
+        for name in names:
+            spec, array = like.config.tensors[name], self.get(name, layouts[name].shape, layouts[name].dtype)
+            found[name] = Matrix(like.format_of(name), array, spec.stored_shape[1]) if spec.is_matrix else array
+        return found
+
+    def add(self, values: Mapping[str, Tensor | float], steps: int = 0) -> None:
+        """Add the results of a piece of work, which must not change afterwards. Saves now and then."""
+        self._whole = self._whole[0] | {name: _as_array(value) for name, value in values.items()}, steps or self.steps
+        if time.monotonic() - self._saved_at > loop.SAVE_SECONDS:
+            self.save()
+
+    def save(self) -> None:
+        self._file.write(self._whole[0], self._ops, self.steps)
+        self._saved_at = time.monotonic()
+
+
+def _as_array(value: Tensor | float) -> np.ndarray:
+    if isinstance(value, Matrix):
+        return value.data
+    return value if isinstance(value, np.ndarray) else np.array([value], np.float32)

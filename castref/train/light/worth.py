@@ -1,0 +1,128 @@
+"""What each entry is worth, and the one level that decides which entries are kept.
+
+Zeroing an entry x raises the loss by about ``F x^2 / 2``, where F is the mean square of the loss's gradient for it.
+Keeping it costs the weights that it reads. So it lives where ``F x^2 > exp(level) * cost``, with one level for the
+whole model, and every site and layer gives up its least useful weights first.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from castref.train.losses import CrossEntropy
+from castref.train.network.hooks import Hook, Site
+from castref.train.network.thinning import THRESHOLD_PARTS, weights_per_entry
+from castref.train.network.transformer import Network
+from castref.train.ops.activations import Array
+from castref_engine.config import ModelConfig
+from castref_engine.sampling import broken_logits
+from castref_engine.world import World
+
+_SHARED_WORTH = 0.05  # of its site's mean, for every entry: one that the text never lit is not worthless
+_UNIT_COST = 1.5  # a live unit reads its row of `up`, and about half the time its row of `down`
+_READ_PER_LEVEL = 0.1  # about how fast the read falls as the level rises
+_SETTLING_ROUNDS, _SETTLED = 6, 0.002
+LEVEL_SPAN = 12.0  # this far from the first level, next to nothing or next to everything is thinned
+
+
+class Measures(NamedTuple):
+    """Each is (layers, entries) for a site, as a mean over tokens. Position 0 is left out."""
+
+    worth: dict[Site, np.ndarray]  # F
+    energy: dict[Site, np.ndarray]  # x^2
+
+
+def site_shapes(config: ModelConfig) -> dict[Site, tuple[int, int]]:
+    """For each site, the layers and the entries."""
+    shapes = replace(config, thinned=True).layer_shapes()
+    return {site: (config.n_layers, shapes[part][0]) for site, part in THRESHOLD_PARTS.items()}
+
+
+class _Measuring(Hook):
+    sites = tuple(THRESHOLD_PARTS)
+
+    def __init__(self, network: Network) -> None:
+        shapes = site_shapes(network.config)
+        self.sums = {site: network.ops.xp.zeros((3, *shape), np.float64) for site, shape in shapes.items()}
+        self.passes = 0  # through the first layer, which may be run again for the backward pass
+
+    def values(self, layer: int, site: Site, values: Array) -> Array:
+        self.sums[site][0, layer] += np.square(values[:, 1:]).mean(axis=(0, 1))
+        self.passes += layer == 0 and site is Site.PRODUCT
+        return values
+
+    def gradient(self, layer: int, site: Site, gradient: Array) -> None:
+        squares = np.square(gradient[:, 1:])
+        by_token = squares.mean(axis=2, keepdims=True)
+        # A few tokens have most of the gradient, so each gets an equal say in how it is spread over the entries.
+        self.sums[site][1, layer] += (squares / (by_token + 1e-30)).mean(axis=(0, 1))
+        self.sums[site][2, layer] += by_token.mean()
+
+
+def measure(network: Network, batches: Iterable[np.ndarray], world: World, recompute: bool) -> Measures:
+    """From this rank's batches of (B, T + 1) tokens, through a network of frozen weights."""
+    ops, config, hook, count = network.ops, network.config, _Measuring(network), 0
+    unused = network.parameters.views(ops.xp.zeros_like(network.parameters.values))
+    with np.errstate(all="ignore"):
+        for batch in batches:
+            network.add_gradient(ops.xp.asarray(batch), [CrossEntropy()], unused, recompute=recompute, hooks=[hook])
+            count += 1
+    count, passes = np.sum(world.gather((count, hook.passes)), axis=0)
+    result = Measures({}, {})
+    for site, sums in hook.sums.items():
+        world.add_up(sums)
+        energy, shares, size = ops.to_host(sums)
+        if not np.isfinite([energy, shares, size]).all():
+            raise broken_logits()
+        worth = (shares / count * (1 - _SHARED_WORTH) + _SHARED_WORTH) * size / count
+        if site is Site.ACTIVATION:  # it has a gradient only where its expert is taken
+            worth *= config.d_ff / config.active_units
+        result.worth[site] = np.maximum(worth, 1e-30).astype(np.float32)
+        result.energy[site] = (energy / passes).astype(np.float32)
+    return result
+
+
+class Level:
+    """Sets a thinned network's thresholds. A level of 0 thins an entry of the usual size and worth."""
+
+    def __init__(self, network: Network, measures: Measures, source_weights: int, world: World) -> None:
+        self._network, self._source_weights, self._world = network, source_weights, world
+        costs: dict[Site, float] = dict(weights_per_entry(network.config))
+        costs[Site.ACTIVATION] *= _UNIT_COST
+        prices = {site: cost / measures.worth[site].astype(np.float64) for site, cost in costs.items()}
+        usual = np.mean([np.log((measures.energy[site] / prices[site]).mean(axis=1) + 1e-60) for site in prices])
+        xp, dtype = network.ops.xp, network.ops.dtype
+        self._at_zero = {site: xp.asarray(np.sqrt(np.exp(usual) * price), dtype) for site, price in prices.items()}
+        self.value = -LEVEL_SPAN
+
+    def set(self, value: float) -> None:
+        self.value = float(np.float32(np.clip(value, -LEVEL_SPAN, LEVEL_SPAN)))  # as a resume file holds it
+        factor = 0.0 if self.value == -LEVEL_SPAN else float(np.exp(self.value / 2))
+        for site, thresholds in self._network.parameters.thinning.thresholds.items():
+            thresholds[...] = self._at_zero[site] * factor
+
+    def take_read(self) -> float:
+        """The read of the network's passes since the last call."""
+        return self._network.parameters.thinning.take_weights_read(self._world) / self._source_weights
+
+    def nudge(self, read: float, goal: float, share: float) -> None:
+        """Go that share of the way to the level at which the read that was just seen would be the goal."""
+        self.set(self.value + share * (read - goal) / _READ_PER_LEVEL)
+
+    def settle(self, batches: Sequence[np.ndarray], goal: float, on_pass: Callable[[], object]) -> None:
+        """Move the level until this rank's batches of (B, T + 1) tokens, with the others', have that read."""
+        slope, last = _READ_PER_LEVEL, None
+        for _ in range(_SETTLING_ROUNDS):
+            self.take_read()
+            for batch in batches:
+                self._network.last_residual(self._network.ops.xp.asarray(batch[:, :-1]))
+            on_pass()
+            read, level = self.take_read(), self.value
+            if last is not None and level != last[1]:
+                slope = max((last[0] - read) / (level - last[1]), _READ_PER_LEVEL / 20)
+            self.set(level + float(np.clip((read - goal) / slope, -4, 4)))
+            if abs(read - goal) < (_SETTLED if last is None else 5 * _SETTLED):  # a secant step from here is exact
+                return
+            last = read, level

@@ -1,0 +1,88 @@
+"""Weights whose matrices are not trained. They stay as they are stored, and are widened a layer at a time."""
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from castref.train.network.parameters import Views
+from castref.train.network.thinning import Thinning
+from castref.train.ops.activations import Array
+from castref.train.ops.plain import Ops
+from castref_engine.checkpoint.base import Checkpoint
+from castref_engine.checkpoint.formats import Matrix
+from castref_engine.config import ModelConfig
+from castref_engine.tensors import Role, TensorSpec
+
+
+class FrozenMatrices:
+    """A checkpoint's matrices as operands. On the CPU, those of the layers are read from its file for each use."""
+
+    def __init__(self, ops: Ops, checkpoint: Checkpoint) -> None:
+        self._ops, self._checkpoint = ops, checkpoint
+        self._held: dict[str, Array] = {}
+
+    def __call__(self, name: str) -> Array:
+        if name in self._held:
+            return self._held[name]
+        spec, matrix = self._checkpoint.config.tensors[name], self._checkpoint.read(name)
+        assert isinstance(matrix, Matrix)
+        operand = plain_operand(self._ops, spec, matrix)
+        if spec.layer is None or self._ops.holds_frozen_weights:
+            self._held[name] = operand
+        return operand
+
+
+def plain_operand(ops: Ops, spec: TensorSpec, matrix: Matrix) -> Array:
+    """A stored matrix as an operand of its plain shape."""
+    operand = ops.widen(matrix)
+    if spec.transposed_runs:  # a view, unless there are experts
+        operand = operand.reshape(spec.transposed_runs, -1, matrix.columns).swapaxes(1, 2).reshape(spec.shape)
+    return ops.xp.ascontiguousarray(operand) if ops.holds_frozen_weights else operand
+
+
+class FrozenWeights:
+    """What a `Network` runs on in place of `Parameters`. The gains and the biases are views of one buffer."""
+
+    def __init__(
+        self, ops: Ops, config: ModelConfig, matrices: Callable[[str], Array], read: Callable[[str], np.ndarray]
+    ) -> None:
+        """``matrices`` gives operands by name, and ``read`` the values of the vectors."""
+        self.ops, self.config, self._matrices = ops, config, matrices
+        self._vectors = [spec for spec in config.tensors.values() if spec.trained and not spec.is_matrix]
+        self.values = ops.xp.asarray(np.concatenate([read(spec.name) for spec in self._vectors]), ops.dtype)
+        self.working = self.views(self.values)
+        for spec in config.tensors.values():
+            if spec.role in (Role.EMBEDDING, Role.HEAD):
+                self.working[spec.name] = matrices(spec.name)
+        thresholds = [read(f"layers.{layer}.threshold") for layer in range(config.n_layers)]
+        self.thresholds = ops.xp.asarray(np.stack(thresholds), ops.dtype)  # (layers, H)
+        self.thinning = Thinning(ops, config, read)
+        self._latest: tuple[int, Mapping[str, Array]] | None = None
+
+    @classmethod
+    def of(cls, ops: Ops, checkpoint: Checkpoint) -> "FrozenWeights":
+        return cls(ops, checkpoint.config, FrozenMatrices(ops, checkpoint), checkpoint.read_float)
+
+    def views(self, buffer: Array) -> Views:
+        """Named views of a buffer that is laid out like `values`."""
+        views, start = Views(), 0
+        for spec in self._vectors:
+            views[spec.name] = buffer[start : start + spec.size]
+            start += spec.size
+        return views
+
+    def layer(self, index: int) -> Mapping[str, Array]:
+        """One layer's tensors. Only the latest layer is kept."""
+        if self._latest is None or self._latest[0] != index:
+            self.forget_layer()  # first, so that the new one can take its memory
+            specs = [spec for spec in self.config.layer_tensors(index) if spec.trained]
+            parts = {s.part: self._matrices(s.name) if s.is_matrix else self.working[s.name] for s in specs}
+            self._latest = index, parts
+        return self._latest[1]
+
+    def forget_layer(self) -> None:
+        """Call this when a matrix has changed."""
+        self._latest = None
+
+    def embed(self, tokens: Array) -> Array:
+        return self.ops.wide(self.working["embedding"][tokens])

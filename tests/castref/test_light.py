@@ -1,0 +1,181 @@
+"""The light cast, from the command to the file."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import castref
+import tiny
+from castref import CastrefError, CastrefWarning, reference
+from castref.train.light import choice
+from castref.train.light.rounding import Rounding
+from castref.train.light.tuning import Tuner
+from castref_engine.checkpoint.base import Checkpoint, TextAssets, from_arrays
+from castref_engine.checkpoint.castfile import write_cast_file
+from castref_engine.checkpoint.formats import F32
+from castref_engine.checkpoint.sources import open_checkpoint
+from castref_engine.config import Experts
+
+pytestmark = pytest.mark.usefixtures("short_steps")
+
+IDS = np.random.default_rng(0).integers(258, size=40)
+TWO_PASSES = replace(castref.Recipe.named("light"), exact_rows=16)
+SHAPES = {
+    "lopa": {"gate_rank": 7, "up_activation": "silu", "tied_embeddings": False},
+    "experts": {"d_ff": 3 * 37, "experts": Experts(3, 2), "qk_norm": True},
+    "sparse": {"activation": "rs+", "qkv_bias": True},
+}
+
+
+def model_file(path, **changes):
+    config = tiny.config(**{"vocab_size": 258, "activation": "silu"} | changes)
+    text = TextAssets(tiny.byte_tokenizer().to_str(), bos_id=256, end_ids=(257,))
+    write_cast_file(path, Checkpoint(config, F32, from_arrays(tiny.arrays(config)), text))
+    return path
+
+
+def test_the_command_casts_with_no_corpus_and_the_file_keeps_what_evaluate_finds(run, folder, corpus, tmp_path):
+    out = tmp_path / "cast.safetensors"
+    flags = ["--read", 0.7, "--dtype", "int4", "--tokens", 2048, "--context", 32, "--device", "cpu"]
+    made = run("cast", "--model", folder, "--out", out, *flags, "--eval-text", corpus, "--json")
+    found = castref.evaluate(out, corpus, against=folder, max_tokens=2048, context=320, device="cpu")
+    recorded = castref.inspect(out)["casting"]["quality"]
+    for key in ("read", "kl", "top1"):
+        assert made[key] == recorded[key] == pytest.approx(found[key], abs=1e-3)
+    assert (made["recipe"], made["dtype"]) == ("light", "int4")
+    assert made["nll_before"] == pytest.approx(found["nll_against"], abs=1e-4)
+    assert not out.with_name(out.name + ".resume").exists()
+
+
+@pytest.mark.parametrize("name", ["plain", *SHAPES])
+def test_each_shape_reaches_its_read_and_decodes_as_the_reference(cast, tmp_path, name):
+    model = model_file(tmp_path / "source.safetensors", **SHAPES.get(name, {}))
+    made = cast(model=model, read=0.6, data=None)
+    assert made["read"] == pytest.approx(0.6, abs=0.02)
+    config = open_checkpoint(made["out"]).config
+    assert (config.thinned, config.first_unthinned, config.exact_rows) == (True, True, None)
+    errors = np.abs(castref.load(made["out"], "cpu").logits(IDS) - reference.logits(made["out"], IDS)).max(axis=1)
+    assert np.median(errors) < 1e-4  # rounding may flip an entry, which later tokens feel a little
+
+
+@pytest.mark.parametrize("name", ["plain", *SHAPES])
+def test_calibrated_rounding_beats_plain_rounding(cast, corpus, tmp_path, name):
+    model = model_file(tmp_path / "source.safetensors", **SHAPES.get(name, {}))
+    plain = castref.convert(model, tmp_path / "plain.safetensors", "int4")["out"]
+    plain_kl = castref.evaluate(plain, corpus, against=model, max_tokens=2048, device="cpu")["kl"]
+    for read in (1, 0.999):  # the second stores matrices with a row for each input
+        made = cast(model=model, read=read, dtype="int4", sampled=0, eval_text=corpus, recipe=TWO_PASSES)
+        assert made["kl"] < 0.75 * plain_kl
+        config = open_checkpoint(made["out"]).config
+        assert (config.thinned, config.exact_rows) == (read < 1, 16)
+
+
+def test_less_read_costs_more_and_tuning_wins_some_back(cast):
+    kls = {read: cast(read=read, sampled=0, lr=0.01)["kl"] for read in (1, 0.8, 0.5)}
+    assert kls[1] < 1e-3 < kls[0.8] < kls[0.5] / 2
+    assert kls[0.5] < 0.97 * cast(read=0.5, sampled=0, lr=0)["kl"]
+
+
+def test_max_kl_is_met_closely_and_a_looser_one_reads_fewer_bytes(cast):
+    tight, loose = (cast(max_kl=limit, sampled=0) for limit in (0.01, 0.1))
+    assert 0.009 < tight["kl"] <= 0.01
+    assert 0.09 < loose["kl"] <= 0.1
+    assert loose["bytes_per_token"] < tight["bytes_per_token"]
+    assert loose["dtype"] in ("int4", "int5")
+
+
+def test_a_format_that_loses_too_much_is_refused_before_rounding_and_another_is_named(cast, monkeypatch, tmp_path):
+    monkeypatch.setattr(Rounding, "round_layer", None)
+    with pytest.raises(CastrefError, match=r"int4 alone costs a KL of about .* give --dtype f32"):
+        cast(max_kl=0.002, dtype="int4", sampled=0)
+    assert cast(max_kl=0.002, dtype="f32", sampled=0)["kl"] <= 0.002  # nothing is left in its way
+
+
+@pytest.mark.parametrize(("floor", "start"), [(0.0, -6.0), (0.0, 5.0), (0.08, 0.0)])
+def test_the_search_ends_just_within_the_limit(floor, start):
+    def kl_at(level):
+        return floor + 0.05 * np.exp(1.2 * level)
+
+    assert 0.093 <= kl_at(choice.search(kl_at, start, 0.1)) <= 0.1
+
+
+def test_a_ruined_cast_says_so_when_it_is_made_and_when_it_is_loaded(cast, tmp_path):
+    tensors = tiny.hf_tensors()
+    tensors["model.norm.weight"] *= 8
+    with pytest.warns(CastrefWarning, match="ruined"):
+        made = cast(model=tiny.write_model_folder(tmp_path / "sharp", tensors), read=0.05, sampled=0, tokens=0)
+    with pytest.warns(CastrefWarning, match="ruined"):
+        castref.load(made["out"], "cpu")
+
+
+@pytest.mark.parametrize("goal", [{"read": 0.7, "dtype": "int5"}, {"max_kl": 0.1}], ids=str)
+@pytest.mark.parametrize(("owner", "method"), [(Rounding, "round_layer"), (Tuner, "step")])
+def test_a_resumed_cast_writes_the_bytes_of_an_unbroken_one(cast, monkeypatch, tmp_path, goal, owner, method):
+    options, original, calls = goal | {"recipe": TWO_PASSES, "log": tmp_path / "log"}, getattr(owner, method), []
+    cast("whole.safetensors", **options)
+    log = (tmp_path / "log").read_text()
+
+    def interrupted(self, index, *rest):
+        calls.append(index)
+        if calls == [0, 1]:
+            raise KeyboardInterrupt
+        return original(self, index, *rest)
+
+    monkeypatch.setattr(owner, method, interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        cast(**options)
+    with pytest.raises(CastrefError, match="another seed"):
+        cast(**options, resume=True, seed=1)
+    cast(**options, resume=True)
+    assert calls[:3] == [0, 1, 1]
+    assert (tmp_path / "cast.safetensors").read_bytes() == (tmp_path / "whole.safetensors").read_bytes()
+    assert (tmp_path / "log").read_text() == log
+    assert [json.loads(line)["step"] for line in log.splitlines()] == [1, 2, 3, 4]
+
+
+def test_minutes_set_the_budget(cast):
+    assert cast(read=0.7, sampled=0, tokens=None, minutes=0.001)["tokens"] >= 32
+
+
+def test_a_job_that_does_not_fit_is_refused_before_any_text_is_read(cast, monkeypatch):
+    monkeypatch.setattr("castref.train.ops.plain.memory_limit", lambda: 100 << 20)
+    monkeypatch.setattr("castref.train.casts.base.CorpusText", None)
+    with pytest.raises(CastrefError, match=r"needs about 0\.\d GB of memory, but this system allows 0\.1 GB"):
+        cast(read=0.6)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"read": 0.6, "max_kl": 0.1}, "--read and --max-kl exclude"),
+        ({"read": 0.6, "sparsity": 0.9}, "--read and --sparsity exclude"),
+        ({"read": 60}, "read must be a number from 0.05 to 1"),
+        ({"max_kl": float("nan")}, "max_kl must be"),
+        ({"read": 0.6, "recipe": "paper"}, "takes no --read"),
+        ({"recipe": "light", "gate": "lopa"}, "takes no --gate"),
+        ({"read": 0.6, "l1": 0.1}, "no L1 penalty"),
+    ],
+)
+def test_options_that_do_not_go_together_are_refused(cast, options, message):
+    with pytest.raises(CastrefError, match=message):
+        cast(**options)
+
+
+def test_a_gate_only_cast_can_be_cast_lightly_but_a_light_one_is_final(cast):
+    gate_only = cast("gate.safetensors", sparsity=0.6, sampled=0)
+    light = cast(model=gate_only["out"], read=0.55, sampled=0)
+    assert light["read"] == pytest.approx(0.55, abs=0.02)
+    assert light["read"] < gate_only["read"] < 1
+    assert light["nll_before"] == pytest.approx(gate_only["nll_before"], abs=1e-4)  # both are the original's
+    with pytest.raises(CastrefError, match="already a light cast"):
+        cast("again.safetensors", model=light["out"], read=0.5)
+
+
+def test_a_cast_with_neither_goal_says_that_read_does_better(run, folder, corpus, tmp_path):
+    flags = ["--data", corpus, "--tokens", 0, "--context", 32, "--device", "cpu"]
+    out, err = run("cast", "--model", folder, "--out", tmp_path / "cast.safetensors", *flags)
+    assert "--read 0.6" in err
+    assert "KL" in out
+    assert not open_checkpoint(tmp_path / "cast.safetensors").config.thinned
