@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 
 from castref_engine.checkpoint.base import Checkpoint
-from castref_engine.checkpoint.castfile import stored_bytes
 from castref_engine.errors import CastrefError
 from castref_engine.interface import Decoder
 from castref_engine.kvcache import PagedSequence
 from castref_engine.sampling import Sampling, broken_logits
-from castref_gpu.feedforward import COUNTS
+from castref_gpu.feedforward import COUNTS, Counts
 from castref_gpu.forward import PAGE, Forward
 from castref_gpu.launch import Launch
 from castref_gpu.records import address
 from castref_gpu.runtime import Runtime, cuda_runtime
+from castref_gpu.widening import describe_widening, held_bytes
 
 _SCRATCH_BYTES = 512 << 20  # beside the weights, for prefill and a first page
 _GREEDY = Sampling(temperature=0)
@@ -40,12 +40,14 @@ class CudaDecoder(Decoder[CudaSequence]):
     def __init__(self, checkpoint: Checkpoint, context: int | None = None, runtime: Runtime | None = None) -> None:
         super().__init__(checkpoint, context)
         self.runtime = runtime = runtime or cuda_runtime()
-        self.description = f"cuda ({runtime.name})"
+        widening = describe_widening(checkpoint)
+        self.description = f"cuda ({runtime.name}; {widening})" if widening else f"cuda ({runtime.name})"
         with runtime.in_use():
-            if (needed := stored_bytes(checkpoint) + _SCRATCH_BYTES) > (free := runtime.free_bytes()):
+            if (needed := held_bytes(checkpoint) + _SCRATCH_BYTES) > (free := runtime.free_bytes()):
+                cure = f"that is with {widening}, so" if widening else "convert it to int8 or int4, or"
                 raise CastrefError(
                     f"the model needs {needed / 1e9:.1f} GB, but the {runtime.name} has {free / 1e9:.1f} GB free; "
-                    f"convert it to int8 or int4, or use --device cpu"
+                    f"{cure} use --device cpu"
                 )
             self._forward = Forward(runtime, checkpoint, self.chunk)
             self.fixed_bytes, self.cache_bytes = self._forward.fixed_bytes, self._forward.cache_bytes
@@ -109,8 +111,10 @@ class CudaDecoder(Decoder[CudaSequence]):
                     raise broken_logits()
                 given[:] = np.where(given < 0, chosen, given)
 
-    def _advance(self, sequence: CudaSequence, tokens: int, dead: int, routed: int, rows_read: int) -> None:
-        sequence.advance(tokens, dead, routed, rows_read * self._forward.row_bytes)
+    def _advance(self, sequence: CudaSequence, tokens: int, counts: Counts, unit_rows: int) -> None:
+        """Tally a run that read ``unit_rows`` rows of the FFNs beyond `fixed_bytes`."""
+        bytes_read = unit_rows * self._forward.unit_row_bytes + counts.head_rows * self._forward.head_row_bytes
+        sequence.advance(tokens, counts.dead, counts.routed, bytes_read, counts.spared)
 
     def _step(self, sequence: CudaSequence, token: np.ndarray, sampling: Sampling, draw: float) -> int:
         self._forward.ask(sequence.length, sequence.page_table(sequence.length + 1), 0, token, sampling, draw)
@@ -118,8 +122,9 @@ class CudaDecoder(Decoder[CudaSequence]):
             self._graph(sequence.dense, self.stage_seconds is not None)()
         finally:  # even after Ctrl-C, the request must not change under a running graph
             self.runtime.synchronise()
-        dead, up_rows, down_rows, routed, chosen = self._forward.reply[: COUNTS + 1].tolist()
-        self._advance(sequence, 1, dead, routed, up_rows + down_rows + routed)
+        *tallies, chosen = self._forward.reply[: COUNTS + 1].tolist()
+        counts = Counts(*tallies)
+        self._advance(sequence, 1, counts, counts.up_rows + counts.down_rows + counts.routed)
         if self.stage_seconds is not None:
             for stage, spent in zip(self._stages, np.diff(self.runtime.download(self._stamps)), strict=True):
                 self.stage_seconds[stage] = self.stage_seconds.get(stage, 0.0) + float(spent) / 1e9
@@ -143,6 +148,6 @@ class CudaDecoder(Decoder[CudaSequence]):
     def _run_together(self, sequence: CudaSequence, tokens: np.ndarray, outputs: int) -> np.ndarray:
         self._forward.ask(sequence.length, sequence.page_table(sequence.length + len(tokens)), 0, tokens, _GREEDY, 0.0)
         logits, config = self._forward.run_together(len(tokens), outputs), self.config
-        dead, _, _, routed = self.runtime.download(self._forward.counts).tolist()
-        self._advance(sequence, len(tokens), dead, routed, (3 if config.experts else 2) * config.n_layers * config.d_ff)
+        counts = Counts(*self.runtime.download(self._forward.counts).tolist())
+        self._advance(sequence, len(tokens), counts, (3 if config.experts else 2) * config.n_layers * config.d_ff)
         return self.runtime.download(logits)

@@ -1,21 +1,36 @@
 """The launches of one token's projections and feed-forward layers."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from castref_engine.config import LOPA_EPS, Experts
 from castref_engine.feedforward import FeedForwardWeights
 from castref_engine.memory import round_up
-from castref_gpu.launch import Launch
+from castref_gpu.launch import THREADS, Launch
 from castref_gpu.records import Array
 from castref_gpu.runtime import Runtime, cuda_runtime
+from castref_gpu.sites import Sites
 from castref_gpu.weights import DeviceFeedForward, DeviceMatrix, Input, buffer
 
-THREADS = 512
-COUNTS = 4  # as in common.cuh: zeros of the gates, rows of up read, rows of down read, units of the experts taken
 _SEGMENT_BYTES = 1024  # of a row, as in matvec.cuh
 # What a block copies to shared memory before its input exists. More would crowd out the L1 cache.
 _EARLY_GATE_BYTES, _EARLY_PROJECTION_BYTES = 60_000, 33_000
 _EARLY_ATTENTION_OUT_BYTES = 99_000  # memory is idle while attention runs
+
+
+class Counts(NamedTuple):
+    """What a run tallies, as `Count` of common.cuh."""
+
+    dead: int
+    up_rows: int
+    down_rows: int
+    routed: int
+    spared: int
+    head_rows: int
+
+
+COUNTS = len(Counts._fields)
 
 
 def _blocks(runtime: Runtime, rows: int) -> tuple[int, int]:
@@ -88,8 +103,8 @@ def routing(runtime: Runtime, experts: Experts, units: int, scores: Array, chose
 class FeedForwardLauncher:
     """Builds the launches of feed-forward layers of one shape, and holds the scratch that they share."""
 
-    def __init__(self, runtime: Runtime, like: DeviceFeedForward) -> None:
-        self._runtime = runtime
+    def __init__(self, runtime: Runtime, like: DeviceFeedForward, sites: Sites) -> None:
+        self._runtime, self._sites = runtime, sites
         self._blocks, self._rows = _blocks(runtime, like.up.rows)
         self._expert_blocks, active = 0, like.experts.active if like.experts else 1
         if like.experts:  # each of a token's experts gets an equal part of the waves
@@ -98,22 +113,25 @@ class FeedForwardLauncher:
             self._blocks, self._rows = active * self._expert_blocks, -(-like.expert_units // self._expert_blocks)
         self._partials, self._chosen = buffer(runtime, self._blocks, like.up.size), runtime.xp.zeros(active, np.int32)
         self._latent = buffer(runtime, 1, like.router.rows if like.router else like.gate.size)  # or the router's scores
-        self.counts = runtime.xp.zeros(COUNTS, np.uint64)
 
     def launches(self, layer: DeviceFeedForward, x: Input, add_to: Array, dense: bool) -> list[Launch]:
         runtime, gate, up, threads = self._runtime, layer.gate, layer.up, min(THREADS, self._runtime.max_threads)
-        first, latent = [], Input(None, None, 0)
+        first, counts = [], self._sites.counts
+        if layer.router and layer.experts:
+            route = routing(runtime, layer.experts, layer.expert_units, self._latent, self._chosen, counts)
+            first += [projection(runtime, "ffn", x, layer.router, self._latent), route]
+        thinning, gate_x = self._sites.thin_gate_input(x, layer, self._latent)
+        first += thinning
+        latent = gate_x if thinning else Input(None, None, 0)
         if layer.gate_v is not None:
-            first = [projection(runtime, "ffn", x, layer.gate_v, self._latent)]
+            to_latent = projection(runtime, "ffn", gate_x, layer.gate_v, self._latent)
             if gate.bits == 16:  # the other formats are faster without
-                first = [first[0]._replace(kernel="project.project_first", carve_out=44)]
+                to_latent = to_latent._replace(kernel="project.project_first", carve_out=44)
+            first.append(to_latent)
             latent = Input(self._latent, layer.gate_gain, gate.size, LOPA_EPS)
-        floats = _staged_floats(up) + len(first) * _staged_floats(gate) + 2 * threads
+        floats = _staged_floats(up) + (0 if latent.values is None else _staged_floats(gate)) + 2 * threads
         floats += self._rows * max(_segments(gate), _segments(up))
         early, shared = _early_rows(runtime, gate, self._rows, _EARLY_GATE_BYTES * (not layer.experts), floats)
-        if layer.router and layer.experts:
-            route = routing(runtime, layer.experts, layer.expert_units, self._latent, self._chosen, self.counts)
-            first = [projection(runtime, "ffn", x, layer.router, self._latent), route]
         if runtime.overlap:  # or a launch that starts early could put two blocks on one multiprocessor
             shared = max(shared, runtime.max_shared // 2 + 4096)
         arguments = {
@@ -124,7 +142,7 @@ class FeedForwardLauncher:
             "down": layer.down.fields,
             "threshold": layer.threshold,
             "partials": self._partials,
-            "counts": self.counts,
+            "counts": counts,
             "activation": layer.activation,
             "up_activation": layer.up_activation,
             "skip": layer.can_skip and not dense,
@@ -134,8 +152,17 @@ class FeedForwardLauncher:
             "expert_weights": self._latent,
             "expert_units": layer.expert_units,
             "expert_blocks": self._expert_blocks,
+            "gate_bias": layer.gate_bias,
+            "up_bias": layer.up_bias,
+            "down_bias": layer.down_bias,
+            "thinned_x": gate_x.values if thinning else None,
+            "activation_threshold": layer.activation_threshold,
+            "product_threshold": layer.product_threshold,
+            "sink": self._sites.sink,
         }
         kernel = "ffn.mix_experts" if layer.experts else "ffn.feed_forward"
+        if thinning or layer.gate_bias is not None:
+            kernel += "_cast"
         return [
             *first,
             Launch(kernel, up.bits, self._blocks, threads, arguments, shared, "ffn"),
@@ -153,9 +180,10 @@ class CudaFeedForward:
         self.description, self.seconds = f"cuda ({runtime.name})", 0.0
         with runtime.in_use():
             uploaded = [DeviceFeedForward.upload(runtime, layer) for layer in layers]
-        self._size, self._launcher = uploaded[0].up.size, FeedForwardLauncher(runtime, uploaded[0])
+        self._size, self._counts = uploaded[0].up.size, runtime.xp.zeros(COUNTS, np.uint64)
+        self._launcher = FeedForwardLauncher(runtime, uploaded[0], Sites(runtime, self._counts, None, 1))
         self._x, self._y = buffer(runtime, 2, self._size)
-        x = Input(self._x, None, self._size)
+        x = Input(self._x[None], None, self._size)
         self._graphs = {
             dense: runtime.record(
                 [each for layer in uploaded for each in self._launcher.launches(layer, x, self._y, dense)]
@@ -172,6 +200,6 @@ class CudaFeedForward:
         return np.stack(rows)
 
     def take_counts(self) -> tuple[int, ...]:
-        counts = self._runtime.download(self._launcher.counts)
-        self._launcher.counts[:] = 0
+        counts = self._runtime.download(self._counts)
+        self._counts[:] = 0
         return tuple(counts[:3].tolist())

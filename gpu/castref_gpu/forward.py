@@ -8,12 +8,15 @@ from castref_engine import rope
 from castref_engine.checkpoint.base import Checkpoint
 from castref_engine.memory import round_up
 from castref_engine.sampling import Sampling
-from castref_gpu.feedforward import COUNTS, THREADS, FeedForwardLauncher, projection
-from castref_gpu.launch import BITS, Launch, request_record
+from castref_gpu.feedforward import COUNTS, FeedForwardLauncher, projection
+from castref_gpu.head import Head
+from castref_gpu.launch import BITS, THREADS, Launch, request_record
 from castref_gpu.prefill import Prefill
 from castref_gpu.records import Address
 from castref_gpu.runtime import Runtime
+from castref_gpu.sites import Sites, Thinned
 from castref_gpu.weights import DeviceLayer, DeviceMatrix, Input, buffer, upload_vector
+from castref_gpu.widening import held_formats
 
 PAGE = 128  # positions, as in attention.cu
 _TOKEN = np.dtype([("id", np.int64), ("draw", np.float64)])  # one for each token follows the request; see begin.cu
@@ -30,13 +33,15 @@ class Forward:
         runtime, config = self._runtime, self._config
         read: Any = checkpoint.read
         self._embedding = DeviceMatrix.upload(runtime, read("embedding"))
-        self._head = self._embedding if config.tied_embeddings else DeviceMatrix.upload(runtime, read("head"))
+        self._head = Head(runtime, checkpoint, self._embedding, self._chunk)
         self._final_norm = upload_vector(runtime, read("final_norm"))
-        self._layers = [
-            DeviceLayer.upload(runtime, config, {spec.part: read(spec.name) for spec in config.layer_tensors(index)})
-            for index in range(config.n_layers)
-        ]
-        self.fixed_bytes = self._head.nbytes
+        unit_bits = BITS[held_formats(checkpoint)["layers.0.up"].name]
+        self._layers = []
+        for index in range(config.n_layers):
+            parts = {spec.part: read(spec.name) for spec in config.layer_tensors(index)}
+            self._layers.append(DeviceLayer.upload(runtime, config, parts, unit_bits))
+        self.unit_row_bytes, self.head_row_bytes = self._layers[0].ffn.up.nbytes // config.d_ff, self._head.row_bytes
+        self.fixed_bytes = self._head.first_pass.nbytes
         self.fixed_bytes += sum(
             each.qkv.nbytes + each.attention_out.nbytes + each.ffn.gate_bytes for each in self._layers
         )
@@ -59,9 +64,10 @@ class Forward:
         self._split_parts = xp.zeros((config.n_heads, self._splits, self._width + 2), np.float32)
         self._arrived = xp.zeros(config.n_heads, np.uint32)
         self.logits, self._weights = buffer(runtime, 2, config.vocab_size)
-        self._ffn = FeedForwardLauncher(runtime, self._layers[0].ffn)
-        self.counts, self.row_bytes = self._ffn.counts, self._layers[0].ffn.up.nbytes // config.d_ff
-        self._prefill = Prefill(runtime, config, bits, self._chunk)
+        self.counts = xp.zeros(COUNTS, np.uint64)
+        self._sites = Sites(runtime, self.counts, self._request if config.first_unthinned else None, self._chunk)
+        self._ffn = FeedForwardLauncher(runtime, self._layers[0].ffn, self._sites)
+        self._prefill = Prefill(runtime, config, self._sites, self._chunk)
 
     def ask(self, position: int, table: int, spread: int, tokens: np.ndarray, sampling: Sampling, draws: Any) -> None:
         """Write the next run's request, which is `Request` of common.cuh and then each token with its draw."""
@@ -81,21 +87,24 @@ class Forward:
         asked["draw"] = draws
 
     def step_launches(self, dense: bool) -> list[Launch]:
-        runtime, residual = self._runtime, self._residual
+        runtime, residual, head = self._runtime, self._residual[:1], self._head
         launches = [self._begin(1)]
         for index, layer in enumerate(self._layers):
-            x, mixed = self._normed(residual, layer.attention_norm), Input(self._mixed, None, layer.attention_out.size)
+            (thin_x, x), (thin_mixed, mixed) = self._attention_inputs(layer, 1)
             launches += [
+                *thin_x,
                 projection(runtime, "qkv", x, layer.qkv, self._qkv, layer.qkv_bias),
                 self._attention(index, 1, write=True, attend=True),
+                *thin_mixed,
                 projection(
                     runtime, "attention_out", mixed, layer.attention_out, residual, layer.attention_out_bias, add=True
                 ),
                 *self._ffn.launches(layer.ffn, self._normed(residual, layer.ffn_norm), residual, dense),
             ]
         launches[1] = launches[1]._replace(overlaps=False)  # attention reads what `begin` wrote before it waits
-        head = projection(runtime, "head", self._normed(residual, self._final_norm), self._head, self.logits)
-        return [*launches, head, self.sampler(self.logits[None], self._weights)]
+        x, logits = self._normed(residual, self._final_norm), self.logits[None]
+        launches.append(projection(runtime, "head", x, head.first_pass, logits, head.bias))
+        return [*launches, *head.second_pass(self._sites, x, logits), self.sampler(logits, self._weights)]
 
     def sampler(self, logits: Any, weights: Any) -> Launch:
         threads = self._runtime.max_threads
@@ -118,18 +127,31 @@ class Forward:
         runtime, config, prefill, residual = self._runtime, self._config, self._prefill, self._residual[:count]
         runtime.launch(self._begin(count))
         for index, layer in enumerate(self._layers):
-            x = prefill.prepare(self._normed(residual, layer.attention_norm))
+            site_a, site_o = self._attention_inputs(layer, count)
+            x = prefill.prepare(prefill.thin(site_a), layer.qkv)
             prefill.project(x, layer.qkv, self._qkv[:count], layer.qkv_bias)
             runtime.launch(self._attention(index, count, write=True, attend=apart))
             if not apart:
                 runtime.launch(self._attention(index, count, write=False, attend=True))
-            mixed = prefill.prepare(Input(self._mixed[:count], None, layer.attention_out.size))
+            mixed = prefill.prepare(prefill.thin(site_o), layer.attention_out)
             prefill.project(mixed, layer.attention_out, residual, layer.attention_out_bias, add=True)
-            prefill.feed_forward(layer.ffn, self._normed(residual, layer.ffn_norm), residual, self.counts)
+            prefill.feed_forward(layer.ffn, self._normed(residual, layer.ffn_norm), residual)
         logits = runtime.xp.empty((outputs, config.vocab_size), np.float32)
         if outputs:
-            prefill.project(prefill.prepare(self._normed(residual[-outputs:], self._final_norm)), self._head, logits)
+            last, head = self._normed(residual[-outputs:], self._final_norm), self._head
+            prefill.project(prefill.prepare(last, head.first_pass), head.first_pass, logits, head.bias)
+            for launch in head.second_pass(self._sites, last, logits):
+                runtime.launch(launch)
         return logits
+
+    def _attention_inputs(self, layer: DeviceLayer, tokens: int) -> tuple[Thinned, Thinned]:
+        """The inputs of ``qkv`` and of ``attention_out``, which are the sites A and O."""
+        x = self._normed(self._residual[:tokens], layer.attention_norm)
+        mixed = Input(self._mixed[:tokens], None, layer.attention_out.size)
+        return (
+            self._sites.thin("qkv", x, layer.attention_input_threshold, layer.qkv.rows),
+            self._sites.thin("attention_out", mixed, layer.attention_output_threshold, layer.attention_out.rows),
+        )
 
     def _normed(self, values: Any, gain: Any) -> Input:
         return Input(values, gain, self._config.d_model, float(self._config.norm_eps))

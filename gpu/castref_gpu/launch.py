@@ -8,7 +8,8 @@ from typing import NamedTuple
 from castref_gpu.records import Fields, Record
 
 KERNELS = Path(__file__).parent / "kernels"
-BITS = {"f32": 32, "bf16": 16, "int8": 8, "int4": 4}
+BITS = {"f32": 32, "bf16": 16, "int8": 8, "int5": 8, "int4": 4}  # on the device, where int5 becomes int8
+THREADS = 512
 
 
 class Launch(NamedTuple):

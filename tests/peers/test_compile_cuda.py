@@ -29,7 +29,7 @@ def size_checks(file, text):
 @pytest.mark.parametrize("file", sorted(path.stem for path in KERNELS.glob("*.cu")))
 def test_compiles_without_warnings(nvrtc, file, architecture):
     by_format = "formats.cuh" in (text := (KERNELS / f"{file}.cu").read_text()) or "matvec.cuh" in text
-    for bits in [32, 16] if file == "attention" else BITS.values() if by_format else [32]:
+    for bits in [32, 16] if file == "attention" else set(BITS.values()) if by_format else [32]:
         code = source(file, bits) + size_checks(file, text)
         program, log = ctypes.c_void_p(), ctypes.create_string_buffer(1 << 20)
         assert nvrtc.nvrtcCreateProgram(ctypes.byref(program), code.encode(), None, 0, None, None) == 0

@@ -146,8 +146,12 @@ INLINE float activate(int kind, float g, float threshold) {
     return __fdividef(g, 1 + __expf(kind == GELU_TANH ? -1.59576912f * g * (1 + 0.044715f * g * g) : -g));
 }
 
-// What a run tallies: zeros of the gates, rows of up and of down that were read, and units of the experts taken.
-enum Count { DEAD, UP_ROWS, DOWN_ROWS, ROUTED, COUNTS };
+// What a site leaves of a value. NaN stays NaN here too.
+INLINE float thinned(float value, float threshold) { return fabsf(value) <= threshold ? 0 : value; }
+
+// What a run tallies: zeros of the gates, rows of up and of down that were read, units of the experts taken, weights
+// that zeros other than the gates' spare, and rows that a head's second pass read.
+enum Count { DEAD, UP_ROWS, DOWN_ROWS, ROUTED, SPARED, HEAD_ROWS, COUNTS };
 
 // What the host asks of one run. `begin` copies it to the device, so that a graph can be replayed for any sequence.
 struct Request {
@@ -159,3 +163,8 @@ struct Request {
     double temperature;
     double top_p;
 };
+
+// Whether no site thins this token of the run. `sink` is the run's request, or null if position 0 is thinned too.
+INLINE bool passes_whole(const Request* sink, int token) {
+    return sink && sink->position + (sink->spread ? 0 : token) == 0;
+}

@@ -5,7 +5,7 @@
 
 struct FeedForward {
     Input x;
-    Input latent;                 // LoPA's V x, with null values for a standard gate
+    Input latent;                 // the gate's input if that is not x: LoPA's V x, or x thinned; else null values
     Matrix gate;
     Matrix up;
     Matrix down;
@@ -21,6 +21,14 @@ struct FeedForward {
     const float* expert_weights;  // (experts,)
     INT expert_units;
     INT expert_blocks;
+    // Only the kernels for whole-model casts read the rest. Each may be null.
+    const float* gate_bias;             // (d_ff,)
+    const float* up_bias;               // (d_ff,)
+    const float* down_bias;             // (d_model,)
+    const float* thinned_x;             // (d_model,) after its norm and site X
+    const float* activation_threshold;  // (d_ff,) site G
+    const float* product_threshold;     // (d_ff,) site P
+    const Request* sink;                // see `passes_whole`
 };
 
 // Lists the rows and values of the threads that keep theirs, in thread order. Returns how many there are.
@@ -63,15 +71,16 @@ INLINE void block_combine(const Matrix& m, const int* rows, const float* factors
     }
 }
 
-template <bool MIXTURE> INLINE void add_units(const FeedForward& p) {
+// CAST adds biases and thresholds. It is a separate kernel, so that other models spend no registers on them.
+template <bool MIXTURE, bool CAST> INLINE void add_units(const FeedForward& p) {
     Slice units(p.gate, p.block_rows, p.early_rows, shared_memory);
-    bool lopa = p.latent.values, mine = threadIdx.x < units.count;
-    Staged x(p.up.columns, units.end()), gate_input(p.gate.columns, lopa ? x.end() : x.quads);
+    bool own_input = p.latent.values, mine = threadIdx.x < units.count;
+    Staged x(p.up.columns, units.end()), gate_input(p.gate.columns, own_input ? x.end() : x.quads);
     int *rows = (int*)gate_input.end(), unit = units.start + threadIdx.x;
     float *values = (float*)rows + blockDim.x, *partials = values + blockDim.x;
 
     release_next();
-    units.fetch_early(lopa ? p.latent : p.x);
+    units.fetch_early(own_input ? p.latent : p.x);
     float threshold = mine && !MIXTURE ? p.threshold[unit] : 0, weight = 1;
     await_previous();
     if (MIXTURE) {
@@ -81,7 +90,7 @@ template <bool MIXTURE> INLINE void add_units(const FeedForward& p) {
         mine = threadIdx.x < units.count;
         if (mine) threshold = p.threshold[unit], weight = p.expert_weights[expert];
     }
-    if (lopa) gate_input.fill(p.latent, p.gate.columns);
+    if (own_input) gate_input.fill(p.latent, p.gate.columns);
     x.fill(p.x, p.up.columns);
     units.await_early();
     // LoPA's rows can be too short for two loads from each lane.
@@ -89,16 +98,31 @@ template <bool MIXTURE> INLINE void add_units(const FeedForward& p) {
                   ? block_dot<1>(units, p.gate.columns, gate_input, partials)
                   : block_dot<2>(units, p.gate.columns, gate_input, partials);
     float x_scale = x.scale(p.x);
-    g = lopa ? g * gate_input.scale(p.latent) + x.at(u32(unit) % u32(p.x.size)) * x_scale : g * x_scale;
+    if (CAST && p.thinned_x) {
+        bool lopa = p.latent.gain;
+        g = g * gate_input.scale(p.latent) + (lopa ? p.thinned_x[u32(unit) % u32(p.x.size)] : 0);
+    } else {
+        g = own_input ? g * gate_input.scale(p.latent) + x.at(u32(unit) % u32(p.x.size)) * x_scale : g * x_scale;
+    }
+    if (CAST && mine && p.gate_bias) g += p.gate_bias[unit];
     float gated = mine ? activate(p.activation, g, threshold) : 0;
+    bool thins = CAST && p.thinned_x && !passes_whole(p.sink, 0);
+    if (thins && mine) gated = thinned(gated, p.activation_threshold[unit]);
     u32 dead = __ballot_sync(ALL_LANES, mine && gated == 0);
     if (MIXTURE) gated *= weight;
 
     int live = compact(mine && (gated != 0 || !p.skip), unit, gated, rows, values), kept = live;
     float lifted = block_dot<2>(Listed{p.up, rows, live}, p.up.columns, x, partials) * x_scale;
     mine = threadIdx.x < live;
+    if (CAST && mine && p.up_bias) lifted += p.up_bias[rows[threadIdx.x]];
     float hidden = mine && values[threadIdx.x] != 0 ? values[threadIdx.x] * activate(p.up_activation, lifted, 0) : 0;
-    if (p.skip && p.up_activation != IDENTITY) {
+    if (thins && mine) hidden = thinned(hidden, p.product_threshold[rows[threadIdx.x]]);
+    bool more_zeros = thins || p.up_activation != IDENTITY;
+    if (more_zeros) {
+        u32 late = __ballot_sync(ALL_LANES, mine && values[threadIdx.x] != 0 && hidden == 0);
+        if (LANE == 0 && late) atomicAdd(p.counts + SPARED, u64(__popc(late)) * p.x.size);
+    }
+    if (p.skip && more_zeros) {
         kept = compact(hidden != 0, mine ? rows[threadIdx.x] : 0, hidden, rows, values);
     } else {
         values[threadIdx.x] = hidden;
@@ -107,10 +131,16 @@ template <bool MIXTURE> INLINE void add_units(const FeedForward& p) {
     if (LANE == 0 && dead) atomicAdd(p.counts + DEAD, u64(__popc(dead)));
     if (threadIdx.x == 0) atomicAdd(p.counts + UP_ROWS, u64(live)), atomicAdd(p.counts + DOWN_ROWS, u64(kept));
     block_combine(p.down, rows, values, kept, p.partials + blockIdx.x * p.down.columns);
+    if (CAST && p.down_bias && blockIdx.x == 0) {
+        __syncthreads();
+        FOR_THREADS(i, p.x.size) p.partials[i] += p.down_bias[i];
+    }
 }
 
-KERNEL(512, 2) feed_forward(FeedForward p) { add_units<false>(p); }
-KERNEL(512, 2) mix_experts(FeedForward p) { add_units<true>(p); }
+KERNEL(512, 2) feed_forward(FeedForward p) { add_units<false, false>(p); }
+KERNEL(512, 2) mix_experts(FeedForward p) { add_units<true, false>(p); }
+KERNEL(512, 2) feed_forward_cast(FeedForward p) { add_units<false, true>(p); }
+KERNEL(512, 2) mix_experts_cast(FeedForward p) { add_units<true, true>(p); }
 
 struct PartialSums {
     const float* partials;  // (count, columns)

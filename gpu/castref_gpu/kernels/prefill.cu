@@ -1,4 +1,4 @@
-// What prefill needs around cuBLAS's products. These take f32 for an f32 model, and bf16 for any other.
+// What prefill needs around cuBLAS's products. These take f32 for an f32 matrix, and bf16 for any other.
 #include "formats.cuh"
 
 #if BITS == 32
@@ -60,20 +60,31 @@ struct GateProduct {
     const float* expert_weights;  // (T, experts_stride) for a mixture, or null
     i64 experts_stride;
     i64 expert_units;
+    const float* activation_threshold;  // (d_ff,) site G, or null for a layer that is not thinned
+    const float* product_threshold;     // (d_ff,) site P, likewise
+    const Request* sink;                // see `passes_whole`
 };
 
 KERNEL(512, 2) gate_product(GateProduct p) {
     i64 row = blockIdx.x * p.stride;
-    int dead = 0;
+    int dead = 0, late = 0;  // zeros of the gate, and those that only the product has
+    bool thins = p.activation_threshold && !passes_whole(p.sink, blockIdx.x);
     auto load = [&](int i) { return float4{p.g[row + i], p.u[row + i], p.threshold[i]}; };
     across_block<6>(p.d_ff, load, [&](int i, float4 v) {
         float g = v.x + (p.x ? p.x[blockIdx.x * p.x_stride + i % int(p.d_model)] : 0);
         float gated = activate(p.activation, g, v.z);
+        if (thins) gated = thinned(gated, p.activation_threshold[i]);
         float weight = p.expert_weights ? p.expert_weights[blockIdx.x * p.experts_stride + i / int(p.expert_units)] : 1;
         bool live = weight != 0 && gated != 0;
-        store(p.hidden + row + i, live ? weight * gated * activate(p.up_activation, v.y, 0) : 0);
+        float hidden = live ? weight * gated * activate(p.up_activation, v.y, 0) : 0;
+        if (thins) hidden = thinned(hidden, p.product_threshold[i]);
+        store(p.hidden + row + i, hidden);
+        late += live && hidden == 0;
         dead += weight != 0 && !live;
     });
     dead = block_reduce(dead, Sum());
     if (threadIdx.x == 0) atomicAdd(p.counts + DEAD, u64(dead));
+    if (!thins && p.up_activation == IDENTITY) return;
+    late = block_reduce(late, Sum());
+    if (threadIdx.x == 0) atomicAdd(p.counts + SPARED, u64(late) * p.d_model);
 }

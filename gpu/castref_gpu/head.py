@@ -1,0 +1,53 @@
+"""The head on the device, in one pass or in two."""
+
+from typing import Any
+
+import numpy as np
+
+from castref_engine.checkpoint.base import Checkpoint
+from castref_gpu.launch import Launch
+from castref_gpu.records import Array
+from castref_gpu.runtime import Runtime
+from castref_gpu.sites import Sites
+from castref_gpu.weights import DeviceMatrix, Input, upload_vector
+
+
+class Head:
+    """The product with `first_pass`, plus `bias`, scores every row. `second_pass` then makes logits of the scores."""
+
+    def __init__(self, runtime: Runtime, checkpoint: Checkpoint, embedding: DeviceMatrix, chunk: int) -> None:
+        config = checkpoint.config
+        read: Any = checkpoint.read
+        self._runtime, self._exact_rows = runtime, config.exact_rows
+        self._exact = embedding if config.tied_embeddings else DeviceMatrix.upload(runtime, read("head"))
+        self.row_bytes = self._exact.nbytes // config.vocab_size
+        self.first_pass, self.bias = self._exact, None
+        if config.exact_rows:
+            self.first_pass = DeviceMatrix.upload(runtime, read("rough_head"))
+            self.bias = upload_vector(runtime, read("rough_head_bias"))
+            self._mean = upload_vector(runtime, read("head_mean"))
+            self._floors = runtime.xp.zeros(chunk, np.uint32)
+            self._mean_scores = runtime.xp.zeros(chunk, np.float32)
+
+    def second_pass(self, sites: Sites, x: Input, scores: Array) -> list[Launch]:
+        """The launches that finish (T, vocab or more) scores in place. A head in one pass has none."""
+        if not self._exact_rows:
+            return []
+        launches, normed = sites.normalise("head", x)
+        (tokens, stride), head, most_threads = scores.shape, self._exact, self._runtime.max_threads
+        threads = min(256, most_threads)
+        token_blocks = -(-head.rows // threads)
+        both = {"stride": stride, "x": normed.values, "floors": self._floors, "mean_scores": self._mean_scores}
+        cut = {
+            "rough": scores,
+            "vocab_size": head.rows,
+            "exact_rows": self._exact_rows,
+            "x_stride": head.columns,
+            "mean": self._mean,
+        }
+        rescore = {"head": head.fields, "logits": scores, "counts": sites.counts, "token_blocks": token_blocks}
+        return [
+            *launches,
+            Launch("head.find_cut", head.bits, tokens, most_threads, both | cut, 0, "head"),
+            Launch("head.rescore", head.bits, tokens * token_blocks, threads, both | rescore, 0, "head"),
+        ]

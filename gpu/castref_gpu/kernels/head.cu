@@ -1,0 +1,67 @@
+// The second pass of a head in two. It turns rough scores into logits, in place. BITS is the exact head's.
+#include "formats.cuh"
+#include "select.cuh"
+
+struct Cut {
+    const float* rough;  // (T, stride)
+    i64 stride;
+    INT vocab_size;
+    INT exact_rows;
+    const float* x;      // (T, x_stride) after the final norm
+    i64 x_stride;
+    const float* mean;   // (x_stride,) the head's mean row, filled up with zeros
+    u32* floors;         // (T,) the `ordered` score of the last of the best rows
+    float* mean_scores;  // (T,)
+};
+
+// One token a block.
+KERNEL(1024, 1) find_cut(Cut p) {
+    release_next();
+    await_previous();
+    u32 floor = highest_floor(p.rough + blockIdx.x * p.stride, p.vocab_size, p.exact_rows, One());
+    float score = 0;
+    FOR_THREADS(i, p.x_stride) score += p.x[blockIdx.x * p.x_stride + i] * p.mean[i];
+    score = block_reduce(score, Sum());
+    if (threadIdx.x == 0) p.floors[blockIdx.x] = floor, p.mean_scores[blockIdx.x] = score;
+}
+
+struct Rescore {
+    Matrix head;
+    float* logits;             // (T, stride)
+    i64 stride;
+    const float* x;            // (T, columns) after the final norm
+    const u32* floors;         // (T,)
+    const float* mean_scores;  // (T,)
+    u64* counts;               // (COUNTS,)
+    INT token_blocks;          // enough for a thread to each row
+};
+
+// A warp scores the best of its 32 rows in turn. They lie far apart, since likely tokens have neighbouring ids.
+KERNEL(256, 4) rescore(Rescore p) {
+    release_next();
+    await_previous();
+    int token = blockIdx.x / p.token_blocks, first = blockIdx.x % p.token_blocks * WARPS + WARP;
+    int apart = p.token_blocks * WARPS, own = first + LANE * apart;
+    float* logits = p.logits + token * p.stride;
+    const float* x = p.x + i64(token) * p.head.columns;
+    bool mine = own < p.head.rows;
+    float rough = mine ? logits[own] : 0, logit = rough + p.mean_scores[token];
+    u32 best = __ballot_sync(ALL_LANES, mine && rough == rough && ordered(rough) >= p.floors[token]);
+#pragma unroll 1
+    for (int lane = 0; lane < 32; lane++) {
+        if (!(best >> lane & 1)) continue;
+        float sum = 0;
+        for (int index = LANE; index < p.head.columns / Packet<4>::VALUES; index += 32) {
+            Packet<4> weights;
+            weights.load(p.head.row(first + lane * apart), p.head.columns, index);
+            float dot = 0;
+#pragma unroll
+            for (int j = 0; j < Packet<4>::VALUES; j++) dot += weights.level(j) * x[index * Packet<4>::VALUES + j];
+            sum += dot * weights.scale();
+        }
+        sum = warp_reduce(sum, Sum());
+        if (LANE == lane) logit = sum;
+    }
+    if (mine) logits[own] = logit;
+    if (LANE == 0 && best) atomicAdd(p.counts + HEAD_ROWS, u64(__popc(best)));
+}
