@@ -1,8 +1,8 @@
 """Which matrices the device holds in more bits than the file does, because no kernel reads them as they are."""
 
 from castref_engine.checkpoint.base import Checkpoint
-from castref_engine.checkpoint.formats import BF16, F32, INT4, INT8, WeightFormat
 from castref_engine.checkpoint.castfile import stored_bytes
+from castref_engine.checkpoint.formats import BF16, F32, INT4, INT8, WeightFormat
 from castref_gpu.launch import BITS
 
 _UNIT_PARTS = ("gate", "gate_u", "up", "down")  # one kernel reads these, so they need one format

@@ -1,0 +1,158 @@
+"""What whole-model casts add, on CUDA: five sites, biases, the head in two passes, and matrices that are widened."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import decoder_cases
+import tiny
+import twin
+from castref import reference
+from castref.train.ops.cuda import CudaOps
+from castref_engine.checkpoint.base import Checkpoint, from_arrays
+from castref_engine.checkpoint.castfile import stored_bytes
+from castref_engine.checkpoint.formats import BF16, F32, FORMATS, INT5, Matrix
+from castref_engine.errors import CastrefError
+from castref_engine.interface import Decoder
+from castref_engine.sampling import Sampling
+from castref_engine.tensors import transpose_runs
+from castref_gpu import widening
+from castref_gpu.decoder import CudaDecoder
+from castref_gpu.weights import DeviceMatrix
+from decoder_cases import CAST_CONFIGS, CONFIGS, MIXED_FORMATS
+
+
+def as_held(checkpoint):
+    """The model as the twin must see it: widening to bf16 rounds weights, and prefill rounds by the held format."""
+    config, held = checkpoint.config, widening.held_formats(checkpoint)
+    if config.exact_rows:
+        held[config.head_name] = F32  # the second pass rounds nothing
+    floats = {name: format for name, format in held.items() if format in (F32, BF16) and config.tensors[name].quantised}
+
+    def source(name):
+        return checkpoint.read_float(name) if name in floats else checkpoint.read(name)
+
+    return replace(checkpoint, source=source, formats={**checkpoint.formats, **floats})
+
+
+def check(runtime, config, dtype, formats=None, length=9, steps=3):
+    """Scoring, prefill and then decode, and dense decode from position 0."""
+    checkpoint, ids = tiny.checkpoint(config, dtype, formats, threshold=0.5), decoder_cases.tokens(length)
+    decoder, held = CudaDecoder(checkpoint, runtime=runtime), as_held(checkpoint)
+    for prefilled, dense in ((length, False), (length - steps, False), (0, True)):
+        sequence = decoder.new_sequence(dense=dense)
+        if prefilled == length:
+            rows = list(np.concatenate(list(decoder.score(sequence, ids))))
+        else:
+            rows = [decoder.prefill(sequence, ids[:prefilled])] if prefilled else []
+        own = ids if prefilled else ids[:steps]
+        rows += [decoder.decode([sequence], [token])[0] for token in own[prefilled:]]
+        decoder_cases.assert_matches_twin(held, own, sequence, np.stack(rows), prefilled)
+        if dtype == "f32" and not formats:
+            decoder_cases.assert_close(np.stack(rows), reference.logits(checkpoint, own)[-len(rows) :])
+            assert sequence.live_weights == twin.Twin(checkpoint, own).live_weights.sum()
+
+
+@pytest.mark.parametrize("dtype", ["f32", "int5", "mixed"])
+@pytest.mark.parametrize("name", CAST_CONFIGS)
+def test_a_cast_matches_the_reference(runtime, name, dtype):
+    if dtype == "mixed":
+        check(runtime, CAST_CONFIGS[name], "int8", MIXED_FORMATS)
+    else:
+        check(runtime, CAST_CONFIGS[name], dtype)
+
+
+@pytest.mark.parametrize("formats", [{"layers.1.up": "int5", "gate_v": "f32"}, {"down": "bf16", "qkv": "f32"}])
+def test_a_model_without_sites_takes_a_format_for_each_matrix(runtime, formats):
+    check(runtime, CONFIGS["lopa"], "int4", formats)
+
+
+def test_a_second_activation_s_zeros_count_as_spared(runtime):
+    check(runtime, CONFIGS["lopa"], "f32")
+
+
+def test_only_position_0_passes_whole_when_prefill_goes_on_over_chunks(runtime, monkeypatch):
+    monkeypatch.setattr(CudaDecoder, "chunk", 4)
+    check(runtime, tiny.thinned_config(), "f32", length=11)
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "int4"])
+def test_wide_rows_and_a_large_vocabulary(runtime, dtype):
+    sizes = {"d_ff": 13, "vocab_size": 301} if runtime.xp is np else {"d_ff": 3001, "vocab_size": 70_001}
+    config = tiny.thinned_config(d_model=1101, n_layers=1, exact_rows=200, **sizes)
+    check(runtime, config, dtype, length=4, steps=2)
+
+
+@pytest.mark.parametrize("runs", [0, 1, 3])
+@pytest.mark.parametrize("dtype", FORMATS)
+def test_widening_gives_the_weights_that_the_host_decodes(runtime, dtype, runs):
+    matrix = Matrix.encode(np.random.default_rng(0).standard_normal((15, 77)), FORMATS[dtype])
+    values = transpose_runs(matrix.decode(), runs) if runs else matrix.decode()
+    for bits, format in ((16, BF16), (32, F32))[dtype == "f32" :]:
+        found = DeviceMatrix.upload(runtime, matrix, bits, runs)
+        expected = DeviceMatrix.upload(runtime, Matrix.encode(values, format))
+        assert found[1:] == expected[1:]
+        assert np.array_equal(*(runtime.download(each.data).view(format.dtype) for each in (found, expected)))
+
+
+def test_rows_that_tie_with_the_last_of_the_best_are_exact_too(runtime):
+    config = tiny.config(exact_rows=2, n_layers=1)
+    arrays = tiny.arrays(config)
+    arrays["rough_head"][:] = 0
+    arrays["rough_head_bias"] = -(np.arange(config.vocab_size) // 5.0)
+    checkpoint = Checkpoint(config, F32, from_arrays(arrays))
+    decoder = CudaDecoder(checkpoint, runtime=runtime)
+    decoder_cases.assert_close(decoder.decode([decoder.new_sequence()], [3]), reference.logits(checkpoint, [3]))
+
+
+def test_sampling_on_the_device_follows_both_passes_alone_and_in_bulk(runtime):
+    checkpoint, sampling = tiny.checkpoint(tiny.thinned_config()), Sampling(1.0, top_k=20)
+    decoder, draws = CudaDecoder(checkpoint, runtime=runtime), np.random.default_rng(0).random((3, 4))
+    together = np.full((3, 5), -1)
+    together[:, 0] = [1, 2, 3]
+    alone = together.copy()
+    decoder.complete(together, sampling, draws)
+    Decoder.complete(decoder, alone, sampling, draws)
+    assert together.tolist() == alone.tolist()
+    sequence = decoder.new_sequence()
+    sampled = [decoder.sample(sequence, token, sampling, draw) for token, draw in zip(alone[0], draws[0], strict=False)]
+    assert sampled == alone[0, 1:].tolist()
+
+
+def test_each_thinned_sequence_of_a_batch_has_the_bits_of_its_run_alone(runtime):
+    decoder_cases.check_batch_equals_alone(
+        lambda checkpoint: CudaDecoder(checkpoint, runtime=runtime), tiny.thinned_config(), "int4", [1, 4]
+    )
+
+
+def test_bytes_are_counted_as_the_device_holds_them(runtime):
+    config = tiny.thinned_config(d_model=64)
+    checkpoint = tiny.checkpoint(config, "int4")
+    decoder = CudaDecoder(checkpoint, runtime=runtime)
+    assert "int4 matrices widened to bf16" in decoder.description
+    sequence = decoder.new_sequence()
+    decoder.prefill(sequence, [1, 2])
+    sequence.truncate(2)
+    decoder.decode([sequence], [3])
+    needed = twin.Twin(as_held(checkpoint), [1, 2, 3], cache=decoder_cases.cache_of(sequence, "int4")).needed_rows
+    unit_rows = sum(rows[2].sum() for name, rows in needed.items() if name.endswith((".up", ".down")))
+    assert sequence.varying_bytes == 2 * 64 * unit_rows + config.exact_rows * 2 * 34
+    whole_rows = config.n_layers * (config.qkv_size + config.query_size + config.d_ff)
+    assert decoder.fixed_bytes == 2 * 64 * whole_rows + config.vocab_size * 2 * 18
+
+
+def test_the_memory_check_counts_the_widening(runtime, monkeypatch):
+    checkpoint = tiny.checkpoint(tiny.thinned_config(), "int4")
+    monkeypatch.setattr("castref_gpu.decoder._SCRATCH_BYTES", 0)
+    monkeypatch.setattr(runtime, "free_bytes", lambda: stored_bytes(checkpoint))
+    with pytest.raises(CastrefError, match="with int4 matrices widened to bf16, so use --device cpu"):
+        CudaDecoder(checkpoint, runtime=runtime)
+
+
+def test_the_trainer_rounds_to_int5_as_the_file_does(runtime):
+    ops, values = CudaOps(runtime), np.random.default_rng(0).standard_normal((9, 77)).astype(np.float32)
+    out = ops.xp.empty(values.shape, ops.operand_dtype)
+    ops.quantise(ops.xp.asarray(values), INT5, out)
+    expected = Matrix.encode(values, INT5).decode()
+    np.testing.assert_allclose(ops.to_host(ops.wide(out)), expected, 2**-8, equal_nan=False)
