@@ -7,7 +7,7 @@ import pytest
 from llvmlite import ir
 
 from castref_engine.config import ACTIVATIONS
-from castref_engine.cpu.kernels import bandwidth, elementwise, tiles  # noqa: F401
+from castref_engine.cpu.kernels import bandwidth, elementwise, partials, tiles  # noqa: F401
 from castref_engine.cpu.kernels.codecs import CODECS, FLOAT_CODECS
 from castref_engine.cpu.simd.primitive import PRIMITIVES
 from castref_engine.cpu.simd.target import target_for
@@ -16,6 +16,7 @@ from castref_engine.cpu.training import gemm, layers, updates  # noqa: F401
 from castref_engine.cpu.training.bulk import BULK_KERNELS
 
 CONSTANTS = {"format": CODECS, "name": ACTIVATIONS, "tokens": [1], "height": [6], "size": [64]}
+CONSTANTS["planes"] = {codec.planes for codec in CODECS.values()}
 BULK_CONSTANTS = {"pack_left": ["rows", "columns"], "multiply": ["rows columns", "columns rows"]}
 BULK_CONSTANTS |= {"move_heads": ["split rotary"], "unit_costs": ["identity"], "count_scores": ["rs+"]}
 BULK_CONSTANTS |= {"gate": ["rs+ identity"], "gate_backward": ["gelu gelu_tanh"]}

@@ -5,6 +5,8 @@ from functools import partial
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import decoder_cases
 import ffn_cases
@@ -17,6 +19,7 @@ from castref.cli import main
 from castref_engine.checkpoint.base import Checkpoint, from_arrays
 from castref_engine.checkpoint.formats import F32, FORMATS
 from castref_engine.cpu.decoder import CpuDecoder
+from castref_engine.cpu.head import best_rows
 from castref_engine.cpu.simd.target import HOST
 from castref_engine.errors import CastrefError
 from decoder_cases import CAST_CONFIGS, CONFIGS, MIXED_FORMATS
@@ -115,6 +118,12 @@ def test_thresholds_of_zero_read_everything_and_huge_ones_nothing():
         logits, sequence = stepped(CpuDecoder(checkpoint, 2), ids)
         decoder_cases.assert_close(logits, reference.logits(checkpoint, ids))
         assert sequence.read == read
+
+
+@given(scores=st.lists(st.integers(-40, 40), min_size=1, max_size=200), count=st.integers(1, 20))
+def test_the_best_rows_are_those_of_a_sort(scores, count):
+    scores, count = np.float32(scores), min(count, len(scores))
+    assert best_rows(scores, count).tolist() == np.flatnonzero(scores >= np.sort(scores)[-count]).tolist()
 
 
 @pytest.mark.parametrize("tied_rows", [30, 20_011])

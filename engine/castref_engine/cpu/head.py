@@ -1,6 +1,7 @@
 """From the last layer's output to logits, in one pass or in two."""
 
 import time
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,8 @@ from castref_engine.cpu.kernels.workspace import OUTPUTS, Workspace
 from castref_engine.cpu.runtime.records import Rows
 from castref_engine.cpu.runtime.team import Program, Step, Team
 from castref_engine.cpu.steps import projection, row_bytes
+
+_GROUPS_A_ROW = 4
 
 
 class Head:
@@ -41,28 +44,38 @@ class Head:
         # Ties can put every row on a list. Memory that no list reaches is never touched.
         self._best_rows = np.zeros(tokens * config.vocab_size, np.int32)
         self._list_starts = np.zeros(tokens + 1, np.int64)
-        arguments = Rescoring(
-            space, x, Weights.of(head), row_bytes(head), self._best_rows, self._list_starts, self._logits
-        )
+        self._exact_scores = np.zeros(tokens * config.vocab_size, np.float32)
+        lists = (self._best_rows, self._list_starts, self._exact_scores)
+        arguments = Rescoring(space, x, Weights.of(head), row_bytes(head), *lists)
         self._second_pass = Program([Step("head", rescore, arguments)])
 
     def finish(self, team: Team, stage_seconds: dict[str, float] | None) -> np.ndarray:
         """The logits of the run that just ended, (outputs, vocab)."""
-        logits = self._logits.data[: self._space.counts[OUTPUTS], : self._vocab_size]
-        if self._exact_rows and len(logits):
-            started = time.perf_counter()
-            self._list_best_rows(logits, self._exact_rows)
-            logits += self._mean_scores.data[: len(logits), :1]
-            team.run(self._second_pass)
-            if stage_seconds is not None:
-                stage_seconds["head"] += time.perf_counter() - started
-        return logits.copy()
+        scores = self._logits.data[: self._space.counts[OUTPUTS], : self._vocab_size]
+        if self._exact_rows is None or len(scores) == 0:
+            return scores.copy()
+        started = time.perf_counter()
+        lists = [best_rows(rough, self._exact_rows) for rough in scores]
+        starts = [0, *accumulate(map(len, lists))]
+        self._list_starts[: len(starts)] = starts
+        self._best_rows[: starts[-1]] = np.concatenate(lists)
+        team.run(self._second_pass)
+        logits = scores + self._mean_scores.data[: len(scores), :1]
+        for token, rows in enumerate(lists):
+            logits[token][rows] = self._exact_scores[starts[token] : starts[token + 1]]
+        if stage_seconds is not None:
+            stage_seconds["head"] += time.perf_counter() - started
+        return logits
 
-    def _list_best_rows(self, rough: np.ndarray, count: int) -> None:
-        """List each token's best ``count`` rows, and any that tie with the last of them."""
-        start = 0
-        for token, scores in enumerate(rough):
-            best = np.flatnonzero(scores >= np.partition(scores, -count)[-count])
-            self._best_rows[start : start + len(best)] = best
-            start += len(best)
-            self._list_starts[token + 1] = start
+
+def best_rows(scores: np.ndarray, count: int) -> np.ndarray:
+    """The places of the highest ``count`` scores and of any that tie with the last of them, in order."""
+    # A partition of every score is slow. The maxima of a few times `count` groups are some of the scores, so their
+    # own count-th highest is a floor, and few scores that pass it are not among the best.
+    groups = min(_GROUPS_A_ROW * count, len(scores))
+    maxima = scores[: len(scores) // groups * groups].reshape(-1, groups).max(axis=0)
+    rows = np.flatnonzero(scores >= np.partition(maxima, -count)[-count])
+    if len(rows) <= count:
+        return rows
+    passed = scores[rows]
+    return rows[passed >= np.partition(passed, -count)[-count]]

@@ -9,7 +9,7 @@ from castref_engine.config import LOPA_EPS, MAX_EXPERTS, Experts, activation_cod
 from castref_engine.cpu.kernels.ffn import FeedForward, Gate, feed_forward
 from castref_engine.cpu.kernels.matrix import Weights
 from castref_engine.cpu.kernels.mixture import Mixture, Routing, mix_experts, route, sum_expert_gates
-from castref_engine.cpu.kernels.partials import PartialSums, add_partials
+from castref_engine.cpu.kernels.partials import PartialSums, add_partials, total_kernel
 from castref_engine.cpu.kernels.project import Input, Projection, project
 from castref_engine.cpu.kernels.thinned import ThinnedProduct, sum_live_inputs
 from castref_engine.cpu.kernels.tiles import PANEL_COLUMNS
@@ -68,7 +68,8 @@ def thinned_product(
 def _total(
     stage: str, space: Workspace, out: Rows, columns: int, planes: int, bias: np.ndarray | None, *, add: bool
 ) -> Step:
-    return Step(stage, add_partials, PartialSums(space, out, columns, planes, bias is not None, padded(bias), not add))
+    bias = space.zeros if bias is None else padded(bias)
+    return Step(stage, add_partials, PartialSums(space, out, columns, planes, total_kernel(planes), bias, add))
 
 
 def summed_gates(outputs: int, experts: Experts | None) -> int:

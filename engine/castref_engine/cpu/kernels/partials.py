@@ -1,15 +1,22 @@
 """Threads that split the rows of a sum each keep a partial sum. A step of its own adds those in thread order."""
 
+from __future__ import annotations
+
+import functools
 from typing import NamedTuple
 
 import numpy as np
+from numba import int64
 
 from castref_engine.cpu.kernels.project import LINE_FLOATS
 from castref_engine.cpu.kernels.tiles import PANEL_COLUMNS
 from castref_engine.cpu.kernels.workspace import TOKENS, Scratch, Workspace
-from castref_engine.cpu.runtime.pointers import at
+from castref_engine.cpu.runtime.compiler import compile_kernel
+from castref_engine.cpu.runtime.pointers import at, call
 from castref_engine.cpu.runtime.records import Packed, Rows, helper, row, share
+from castref_engine.cpu.simd.primitive import Address, primitive
 from castref_engine.cpu.simd.target import HOST
+from castref_engine.cpu.simd.vectors import BYTE_POINTER, Emitter, Value, Variable
 
 _LANES = HOST.lanes
 
@@ -19,9 +26,9 @@ class PartialSums(NamedTuple):
     out: Rows
     columns: int
     planes: int
-    biased: bool
+    total: int  # `total_kernel` for those planes
     bias: np.ndarray  # (columns,)
-    replace: bool  # whether `out` starts again from zero
+    add: bool  # whether the total is added to `out`, or replaces it
 
 
 @helper
@@ -39,27 +46,60 @@ def clear_partials(scratch: Scratch, tokens: int, columns: int) -> None:
 
 
 def add_partials(arguments: Packed, thread: int, threads: int) -> None:
-    """Add every thread's partial sum and the bias to ``out``, and so go from plane order back to the columns' own."""
     step = arguments[0]
-    scratch, planes, size = step.space.scratch, step.planes, step.planes * _LANES
-    start, stop = share(step.columns, thread, threads, max(size, LINE_FLOATS))
-    count = stop - start
-    for token in range(step.space.counts[TOKENS]):
-        total, out = at(row(scratch[0].partial, token), start), at(row(step.out, token), start)
-        for other in range(1, threads):
-            partial = at(row(scratch[other].partial, token), start)
-            for index in range((count + size - 1) // size * size):
-                total[index] += partial[index]
-        if step.replace:
-            for column in range(count):
-                out[column] = 0
-        for base in range(0, count, size):
-            for plane in range(planes):
-                for lane in range(_LANES):
-                    column = base + lane * planes + plane
-                    if column < count:
-                        out[column] += total[base + plane * _LANES + lane]
-        if step.biased:
-            bias = at(step.bias, start)
-            for column in range(count):
-                out[column] += bias[column]
+    space, stride = step.space, step.space.scratch[thread].partial.stride
+    start, stop = share(step.columns, thread, threads, max(step.planes * _LANES, LINE_FLOATS))
+    for token in range(space.counts[TOKENS]):
+        out = at(row(step.out, token), start)
+        partials = (space.partials, threads, 4 * (token * stride + start), stop - start)
+        call(step.total, partials + (out if step.add else space.zeros, at(step.bias, start), out))  # noqa: RUF005
+
+
+@functools.cache
+def total_kernel(planes: int) -> int:
+    """The address of `total_row` for a format with so many planes."""
+
+    def total(partials: int, threads: int, offset: int, columns: int, before: int, bias: int, out: int) -> None:
+        total_row(planes, partials, threads, offset, columns, before, bias, out)
+
+    return compile_kernel(total, *[int64] * 7, variant=str(planes)).address
+
+
+@primitive
+def total_row(
+    e: Emitter,
+    planes: int,
+    partials: Address,
+    threads: Value,
+    offset: Value,
+    columns: Value,
+    before: Address,
+    bias: Address,
+    out: Address,
+) -> None:
+    """``out = before + the threads' sums + bias``, going from plane order back to the columns' own.
+
+    ``partials`` lists where each thread's sums lie, less ``offset`` bytes. Those are only read, since a write would
+    take their cache lines from their owner. The padding of ``out`` becomes zero, as a norm needs it.
+    """
+    size = e.target.vector_bytes
+    with e.loop(columns, planes * e.lanes) as column:
+        totals = [Variable(e.constant(0.0)) for _ in range(planes)]
+        with e.loop(threads) as thread:
+            sums = e.load_scalar(partials + thread * 8, BYTE_POINTER) + offset + column * 4
+            for plane, total in enumerate(totals):
+                total.value = total.value + e.load(sums + plane * size)
+        for index, values in enumerate(_interleaved([total.value for total in totals])):
+            first = column + index * e.lanes
+            result = e.load(before + first * 4) + values + e.load(bias + first * 4)
+            e.store(out + first * 4, e.constant(0.0).unless(e.below(columns - first), result))
+
+
+def _interleaved(vectors: list[Value]) -> list[Value]:
+    """Lane 0 of every vector, then lane 1 of every vector, and so on, as that many vectors again."""
+    lanes, half = len(vectors[0]), len(vectors) // 2
+    zipped = [lane + side for lane in range(lanes) for side in (0, lanes)]
+    for _ in range(half.bit_length()):
+        pairs = zip(vectors[:half], vectors[half:], strict=True)
+        vectors = [a.pick(order, b) for a, b in pairs for order in (zipped[:lanes], zipped[lanes:])]
+    return vectors

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from castref_engine.cpu.kernels.live import copy
 from castref_engine.cpu.kernels.matrix import Weights, dot
 from castref_engine.cpu.kernels.project import Input, prepare_input
 from castref_engine.cpu.kernels.tiles import TILE_ROWS
@@ -19,7 +20,7 @@ class Rescoring(NamedTuple):
     row_bytes: int
     best_rows: np.ndarray  # every token's list, one after another
     list_starts: np.ndarray  # (T + 1,)
-    logits: Rows  # (T, vocab)
+    scores: np.ndarray  # one for each of `best_rows`
 
 
 def rescore(arguments: Packed, thread: int, threads: int) -> None:
@@ -28,11 +29,11 @@ def rescore(arguments: Packed, thread: int, threads: int) -> None:
     outputs = space.counts[OUTPUTS]
     prepare_input(step.x, space.counts[TOKENS] - outputs, outputs, step.head, scratch.normed, scratch.prepared)
     for token in range(outputs):
-        x, logits = Rows(row(scratch.prepared, token), scratch.prepared.stride), row(step.logits, token)
-        first, stop = share(step.list_starts[token + 1] - step.list_starts[token], thread, threads, TILE_ROWS)
-        for start in range(first, stop, HELD_VALUES):
-            rows, count = at(step.best_rows, step.list_starts[token] + start), min(HELD_VALUES, stop - start)
-            dot(step.head, rows, count, x, 1, Rows(scratch.lifted, HELD_VALUES))
+        x, listed = Rows(row(scratch.prepared, token), scratch.prepared.stride), step.list_starts[token]
+        first, stop = share(step.list_starts[token + 1] - listed, thread, threads, TILE_ROWS)
+        for start in range(listed + first, listed + stop, HELD_VALUES):
+            count = min(HELD_VALUES, listed + stop - start)
+            # `dot` may write past its count, which in `scores` would reach the next token's.
+            dot(step.head, at(step.best_rows, start), count, x, 1, Rows(scratch.lifted, HELD_VALUES))
+            copy(scratch.lifted, at(step.scores, start), count)
             scratch.traffic[BYTES] += count * step.row_bytes
-            for i in range(count):
-                logits[rows[i]] = scratch.lifted[i]

@@ -60,7 +60,8 @@ class Workspace(NamedTuple):
     counts: np.ndarray
     unthinned: np.ndarray  # (T,) 1 for a token that passes every site whole
     every_row: np.ndarray  # 0, 1, 2, ...: the row list of a dense product
-    zeros: np.ndarray  # as many as an input or `Scratch.gated` has entries
+    zeros: np.ndarray  # as many as an input, a sum or `Scratch.gated` has entries
+    partials: np.ndarray  # the address of every thread's `Scratch.partial`
     tallies: np.ndarray  # every thread's `Scratch.tally`
     traffic: np.ndarray  # every thread's `Scratch.traffic`
     scratch: Packed  # a `Scratch` for each thread
@@ -96,7 +97,8 @@ class Workspace(NamedTuple):
             counts=np.zeros(3, np.int64),
             unthinned=np.zeros(tokens, np.int64),
             every_row=np.arange(tallest, dtype=np.int32),
-            zeros=aligned_zeros((max(room, widest_input),)),
+            zeros=Rows.zeros(1, max(room, widest_input, widest_sum)).data[0],
+            partials=np.array([own.partial.data.ctypes.data for own in scratch], np.int64),
             tallies=tallies,
             traffic=traffic,
             scratch=Packed(*scratch),
