@@ -14,11 +14,13 @@ from castref_engine.checkpoint.base import Checkpoint, from_arrays
 from castref_engine.checkpoint.castfile import stored_bytes
 from castref_engine.checkpoint.formats import BF16, F32, FORMATS, INT5, Matrix
 from castref_engine.errors import CastrefError
+from castref_engine.feedforward import FeedForwardWeights
 from castref_engine.interface import Decoder
 from castref_engine.sampling import Sampling
 from castref_engine.tensors import transpose_runs
 from castref_gpu import widening
 from castref_gpu.decoder import CudaDecoder
+from castref_gpu.feedforward import CudaFeedForward
 from castref_gpu.weights import DeviceMatrix
 from decoder_cases import CAST_CONFIGS, CONFIGS, MIXED_FORMATS
 
@@ -156,3 +158,20 @@ def test_the_trainer_rounds_to_int5_as_the_file_does(runtime):
     ops.quantise(ops.xp.asarray(values), INT5, out)
     expected = Matrix.encode(values, INT5).decode()
     np.testing.assert_allclose(ops.to_host(ops.wide(out)), expected, 2**-8, equal_nan=False)
+
+
+@pytest.mark.parametrize("name", ["thinned", "thinned-lopa", "thinned-experts"])
+def test_a_thinned_layer_runs_on_its_own(runtime, name):
+    """Outside a decoder there are no positions, so every token is thinned."""
+    config = replace(CAST_CONFIGS[name], first_unthinned=False)
+    checkpoint, x = tiny.checkpoint(config), np.random.default_rng(0).standard_normal((2, config.d_model))
+    layer = FeedForwardWeights.read(config, lambda part: checkpoint.read(f"layers.0.{part}"))
+    plain = {spec.part: checkpoint.read_float(spec.name) for spec in config.layer_tensors(0)}
+    decoder_cases.assert_close(CudaFeedForward([layer], runtime)(x), reference._feed_forward(config, plain, x))
+
+
+def test_a_cast_s_stages_are_timed_without_changing_the_result(runtime):
+    decoder = CudaDecoder(tiny.checkpoint(tiny.thinned_config(first_unthinned=False)), runtime=runtime)
+    plain, decoder.stage_seconds = decoder.decode([decoder.new_sequence()], [1]), {}
+    assert np.array_equal(plain, decoder.decode([decoder.new_sequence()], [1]))
+    assert set(decoder.stage_seconds) == {"embedding", "qkv", "attention", "attention_out", "ffn", "head", "sampling"}
