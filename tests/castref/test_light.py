@@ -179,3 +179,15 @@ def test_a_cast_with_neither_goal_says_that_read_does_better(run, folder, corpus
     assert "--read 0.6" in err
     assert "KL" in out
     assert not open_checkpoint(tmp_path / "cast.safetensors").config.thinned
+
+
+def test_a_cast_on_the_gpu_s_kernels_is_as_good_as_one_on_the_cpu(cast, runtime, monkeypatch):
+    monkeypatch.setattr("castref.train.runs.job.HELD_OUT_TOKENS", 256)
+    options = {"read": 0.7, "dtype": "int4", "tokens": 1536, "sampled": 0, "recipe": TWO_PASSES}
+    on_cpu = cast(**options)
+    for module in ("runtime", "decoder"):
+        monkeypatch.setattr(f"castref_gpu.{module}.cuda_runtime", lambda: runtime)
+    on_gpu = cast(**options, device="cuda")
+    assert on_gpu["device"] == "cuda"
+    assert on_gpu["read"] == pytest.approx(on_cpu["read"], abs=0.01)
+    assert on_gpu["kl"] == pytest.approx(on_cpu["kl"], rel=0.25)

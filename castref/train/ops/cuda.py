@@ -178,6 +178,9 @@ class CudaOps(FusedOps):
             "expert_weights": None,
             "experts_stride": 0,
             "expert_units": 0,
+            "activation_threshold": None,  # the trainer thins through its hooks
+            "product_threshold": None,
+            "sink": None,
         }
         self._run("prefill.gate_product", len(g), arguments)
         return hidden, dead
