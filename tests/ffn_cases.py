@@ -6,7 +6,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 from castref import ffn, testing
-from castref_engine.checkpoint.formats import FORMATS, GroupedFormat, Matrix
+from castref_engine.checkpoint.formats import FORMATS, GROUP, ROW_BLOCK, GroupedFormat, Matrix, from_bf16
 from castref_engine.feedforward import FeedForwardWeights
 
 SPARSE = ("relu", "rs+")
@@ -34,6 +34,27 @@ class Case:
         if isinstance(format, GroupedFormat):
             return testing.Tolerance(latent_peak=0.5 / format.activation_levels, round_input=format.round_activations)
         return testing.Tolerance(operands=testing.TOLERANCES["bf16"].operands, round_input=format.round_activations)
+
+    def down_error(self, unit_weights=1.0):
+        """(T, D): the most that rounding int4's or int5's factors may add. test_combine.py holds that more tightly."""
+        plain, down = self.decoded(), self.weights.down
+        error = np.zeros(self.x.shape)
+        if not self.rounds or down.format.name not in ("int4", "int5"):
+            return error
+        g, g_error = plain.gate_values(self.tolerance)
+        gated = np.abs(ffn.activate(g, plain.activation, plain.threshold))
+        gated += 1.2 * g_error * ((gated != 0) | (plain.activation not in SPARSE))  # no activation is steeper
+        lifted = self.tolerance.round_input(self.x) @ np.float64(plain.up).T
+        hidden = gated * np.abs(ffn.activate(lifted, plain.up_activation) if plain.up_activation else lifted)
+        hidden *= unit_weights  # (T, H)
+        scales = from_bf16(down.format.unpack(down.data, down.columns)[0])
+        scales = np.abs(np.repeat(scales, GROUP, axis=1)[:, : down.columns])  # (H, D)
+        levels = np.abs(plain.down.T) / np.where(scales == 0, 1, scales)
+        for expert in np.split(np.arange(len(scales)), self.weights.experts.count if self.weights.experts else 1):
+            for block in np.split(expert, range(ROW_BLOCK, len(expert), ROW_BLOCK)):
+                half_step = (hidden[:, block, None] * scales[block]).max(axis=1) / 254
+                error += half_step * ((hidden[:, block] != 0) @ levels[block])
+        return error
 
     def poisoned(self):
         up, down = self.decoded().needed_rows(self.tolerance)
@@ -63,9 +84,15 @@ def cases(draw, dtype, *, rounds, max_tokens=9, activations=(*ffn.ACTIVATIONS, "
     return case
 
 
-def assert_matches(y, case):
+def assert_within(y, plain, tolerance, further_error):
+    """`castref.testing.Case.check`, once ``y`` is moved towards its bounds by up to a further error."""
     assert np.isfinite(y).all()
-    case.decoded().check(y, case.tolerance)
+    nearest = np.clip(y, *plain.bounds(tolerance))
+    plain.check(np.where(np.abs(y - nearest) <= further_error, nearest, y), tolerance)
+
+
+def assert_matches(y, case):
+    assert_within(y, case.decoded(), case.tolerance, case.down_error())
 
 
 def check_equals_oracle(open_layer, case):
@@ -82,18 +109,18 @@ def check_dead_weights_are_not_read(open_layer, case):
     assert np.array_equal(clean, poisoned)
 
 
-def _integer_case(dtype, gates, threshold):
+def _integer_case(dtype, gates, threshold, rounds=False):
     """Units whose gates are exactly ``gates``, in every format."""
     gate = np.zeros((len(gates), 5))
     gate[:, 0] = gates
     ones, format = np.ones_like(gate), FORMATS[dtype]
     matrices = (Matrix.encode(values, format) for values in (gate, ones, ones))
     weights = FeedForwardWeights(*matrices, np.full(len(gates), threshold, np.float32), "relu")
-    return Case(weights, np.array([[1, 0, 0, 0, 0]], np.float32), rounds=False)
+    return Case(weights, np.array([[1, 0, 0, 0, 0]], np.float32), rounds)
 
 
-def check_ties_and_extremes(open_layer, dtype):
-    everything = _integer_case(dtype, [1, 2, 4, 2, 1, 8, 4], 0)
+def check_ties_and_extremes(open_layer, dtype, rounds=False):
+    everything = _integer_case(dtype, [1, 2, 4, 2, 1, 8, 4], 0, rounds)
     layer = open_layer([everything.weights])
     assert_matches(layer(everything.x), everything)
     assert layer.take_counts() == (0, 7, 7)

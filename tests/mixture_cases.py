@@ -44,10 +44,9 @@ def check(open_layer, case):
     layer = open_layer([w])
     y = layer(case.x)
     for found in (y, layer(case.x, dense=True)):
-        assert np.isfinite(found).all()
-        for x, row, scale in zip(case.x, found, by_unit, strict=True):
+        for x, row, scale, error in zip(case.x, found, by_unit, case.down_error(by_unit), strict=True):
             tolerance = replace(case.tolerance, operands=case.tolerance.operands + 2e-5)  # the router's own rounding
-            replace(plain, x=x[None], down=plain.down * scale).check(row[None], tolerance)
+            ffn_cases.assert_within(row[None], replace(plain, x=x[None], down=plain.down * scale), tolerance, error)
     taken, (live, _) = by_unit.any(axis=0), plain.needed_rows(case.tolerance)
     up, down = (ffn_cases.with_nan(matrix, ~(taken & live)) for matrix in (w.up, w.down))
     poisoned = replace(w, gate=ffn_cases.with_nan(w.gate, ~taken), up=up, down=down)

@@ -12,6 +12,7 @@ import numpy as np
 
 from castref import ffn, moe, reference
 from castref_engine import rope
+from castref_engine.checkpoint.formats import GROUP, ROW_BLOCK, from_bf16
 from castref_engine.config import LOPA_EPS, SPARSE_ACTIVATIONS
 
 NEAR = 1e-5  # of a token's root mean square: well beyond what sums in float32 move a value
@@ -43,6 +44,7 @@ class Rounding(NamedTuple):
     by_output: Mapping[str, Grid] = {}  # activations that meet a matrix whose rows are outputs
     by_input: Mapping[str, Grid] = {}  # activations that meet one whose rows are inputs
     weights: Mapping[str, Grid] = {}  # once more, after they are decoded
+    with_scales: Mapping[str, Grid] = {}  # in place of `by_input`: such activations times one group's scales
     cache: Grid | None = None
     float32_angles: bool = True  # of RoPE
 
@@ -53,7 +55,8 @@ EXACT = Rounding(float32_angles=False)
 def on_cpu(dtype, bf16_products):
     floats = {"bf16": bf16} if bf16_products else {}
     integers = {"int8": levels(63, group=4), "int5": levels(127, group=8), "int4": levels(127, group=8)}
-    return Rounding(by_output=floats | integers, by_input=floats, cache=None if dtype == "f32" else bf16)
+    blocks, cache = dict.fromkeys(["int5", "int4"], levels(127, group=ROW_BLOCK)), None if dtype == "f32" else bf16
+    return Rounding(by_output=floats | integers, by_input=floats, with_scales=blocks, cache=cache)
 
 
 def on_cuda(dtype, prefill):
@@ -105,11 +108,29 @@ class Twin:
         by_input = spec.kind.by_input or spec.transposed_runs > 0
         every_row = np.ones((len(x), spec.shape[0]), bool)
         self.needed_rows[name] = np.tile(x != 0, spec.transposed_runs or 1) if by_input else every_row
+        if by_input and format in rounding.with_scales:
+            return self._sum_of_rows(x, name, rounding.with_scales[format])
         matrix = rounded(self._read(name), rounding.weights.get(format))
         if grid := (rounding.by_input if by_input else rounding.by_output).get(format):
             self._mark(x, grid(x) / 2 - np.abs(x - rounded(x, grid)), where=x != 0)
             x = rounded(x, grid)
         return x @ (matrix if spec.kind.by_input else matrix.T)
+
+    def _sum_of_rows(self, x, name, grid):
+        """`_product` for a matrix whose stored rows are inputs. Every expert's rows are rounded on their own."""
+        stored, spec = self._checkpoint.read(name), self._config.tensors[name]
+        runs = spec.transposed_runs or self._config.n_experts or 1
+        scales = np.split(np.float64(from_bf16(stored.format.unpack(stored.data, stored.columns)[0])), runs)
+        inputs, sums = [x] * runs if spec.transposed_runs else np.split(x, runs, axis=1), []
+        for own_x, own_scales, weights in zip(inputs, scales, np.split(stored.decode(), runs), strict=True):
+            groups = []
+            for group, scale in enumerate(own_scales.T):
+                factors = own_x * scale  # (T, rows)
+                self._mark(factors, grid(factors) / 2 - np.abs(factors - rounded(factors, grid)), where=factors != 0)
+                codes = weights[:, group * GROUP : (group + 1) * GROUP] / np.where(scale == 0, 1, scale)[:, None]
+                groups.append(rounded(factors, grid) @ codes)
+            sums.append(np.hstack(groups))
+        return np.hstack(sums) if spec.transposed_runs else sum(sums)
 
     def _thin(self, x, site):
         if not self._config.thinned:

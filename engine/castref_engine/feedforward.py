@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from castref_engine.checkpoint.formats import GROUP, GroupedFormat, Matrix
+from castref_engine.checkpoint.formats import GROUP, ROW_BLOCK, GroupedFormat, Matrix
 from castref_engine.config import ACTIVATIONS, SPARSE_ACTIVATIONS, Experts, ModelConfig
 from castref_engine.errors import CastrefError, check_choice
 from castref_engine.memory import round_up
@@ -121,8 +121,11 @@ class FeedForwardWeights:
         size, kind = (self.expert_units, "experts") if self.experts else (1, "hidden units")
         if (count := len(self.threshold) // size) < world.size:
             raise CastrefError(f"{world.size} ranks cannot share a layer's {count} {kind}; start fewer")
+        # Where each can have one, ranks take whole blocks of rows, so that they round as a single process does.
+        if not self.experts and (blocks := round_up(count, ROW_BLOCK) // ROW_BLOCK) >= world.size:
+            size, count = ROW_BLOCK, blocks
         own = world.share(count)
-        part = self._units(own.start * size, own.stop * size)
+        part = self._units(own.start * size, min(own.stop * size, len(self.threshold)))
         copies: dict[str, Any] = {name: getattr(part, name).copy_of(slice(None)) for name in ("gate", "up", "down")}
         return replace(part, **copies)
 

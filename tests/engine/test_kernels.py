@@ -65,7 +65,7 @@ def test_the_earlier_expert_wins_a_tie():
 @every_format
 @pytest.mark.parametrize("threads", [1, 3])
 def test_ties_nan_and_all_live_or_dead(dtype, threads):
-    ffn_cases.check_ties_and_extremes(opener(threads), dtype)
+    ffn_cases.check_ties_and_extremes(opener(threads), dtype, rounds=dtype in ("int4", "int5"))
 
 
 @pytest.mark.parametrize("activation", ffn.ACTIVATIONS)

@@ -7,8 +7,8 @@ import pytest
 from llvmlite import ir
 
 from castref_engine.config import ACTIVATIONS
-from castref_engine.cpu.kernels import bandwidth, elementwise, partials, tiles  # noqa: F401
-from castref_engine.cpu.kernels.codecs import CODECS, FLOAT_CODECS
+from castref_engine.cpu.kernels import bandwidth, blocks, elementwise, partials, tiles  # noqa: F401
+from castref_engine.cpu.kernels.codecs import CODECS, FLOAT_CODECS, NIBBLE_CODECS, WIDENED_CODECS
 from castref_engine.cpu.simd.primitive import PRIMITIVES
 from castref_engine.cpu.simd.target import target_for
 from castref_engine.cpu.simd.vectors import F32, I64
@@ -16,7 +16,8 @@ from castref_engine.cpu.training import gemm, layers, updates  # noqa: F401
 from castref_engine.cpu.training.bulk import BULK_KERNELS
 
 CONSTANTS = {"format": CODECS, "name": ACTIVATIONS, "tokens": [1], "height": [6], "size": [64]}
-CONSTANTS["planes"] = {codec.planes for codec in CODECS.values()}
+OWN_FORMATS = {"mix_tile": FLOAT_CODECS, "spread_tile": WIDENED_CODECS, "widen_row": WIDENED_CODECS}
+OWN_FORMATS |= {"spread_block": NIBBLE_CODECS, "mix_block": NIBBLE_CODECS}
 BULK_CONSTANTS = {"pack_left": ["rows", "columns"], "multiply": ["rows columns", "columns rows"]}
 BULK_CONSTANTS |= {"move_heads": ["split rotary"], "unit_costs": ["identity"], "count_scores": ["rs+"]}
 BULK_CONSTANTS |= {"gate": ["rs+ identity"], "gate_backward": ["gelu gelu_tanh"]}
@@ -27,8 +28,8 @@ def module_of_primitives(target):
     module = ir.Module()
     for primitive in PRIMITIVES:
         choices = {name: CONSTANTS[name] for name, kind in primitive.kinds.items() if kind in ("str", "int")}
-        if primitive.emit.__name__ == "mix_tile":
-            choices["format"] = FLOAT_CODECS
+        if primitive.emit.__name__ in OWN_FORMATS:
+            choices["format"] = OWN_FORMATS[primitive.emit.__name__]
         if primitive.emit.__name__ in ("pair_rows", "pair_factors") and not target.pair_dot:
             continue
         for values in itertools.product(*choices.values()):

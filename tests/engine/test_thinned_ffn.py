@@ -141,12 +141,13 @@ def test_integers_that_tie_with_their_thresholds_become_zero(
 
 
 @pytest.mark.parametrize("dtype", FORMATS)
-def test_a_rank_keeps_only_the_groups_of_the_gate_that_hold_its_units(dtype):
-    whole, world = stored_layer(tiny.checkpoint(layer_config(5, 205), dtype)), World()
+@pytest.mark.parametrize("kept", [[(0, 64), (64, 128), (128, 205)], [(0, 32), (0, 60), (32, 60)]])
+def test_a_rank_keeps_only_the_groups_of_the_gate_that_hold_its_units(dtype, kept):
+    whole, world = stored_layer(tiny.checkpoint(layer_config(5, kept[-1][1]), dtype)), World()
     world.size = 3
-    for rank, columns in enumerate([slice(0, 96), slice(64, 160), slice(128, 205)]):
+    for rank, (start, stop) in enumerate(kept):
         world.rank = rank
-        assert np.array_equal(whole.share(world).gate.decode(), whole.gate.decode()[:, columns])
+        assert np.array_equal(whole.share(world).gate.decode(), whole.gate.decode()[:, start:stop])
 
 
 @pytest.mark.parametrize("changes", [{"up_bias": None}, {"product_threshold": np.zeros(6)}, dict.fromkeys(SITES)])

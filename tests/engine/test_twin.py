@@ -33,4 +33,6 @@ def test_many_tokens_are_clear_of_every_jump(name, dtype, least):
     """Marked tokens are judged more leniently, so marking all would weaken the decoders' tests unseen."""
     checkpoint = tiny.checkpoint(CONFIGS[name], dtype, threshold=0.5)
     run = twin.Twin(checkpoint, IDS, twin.on_cpu(dtype, bf16_products=False))
+    if dtype == "int4" and CONFIGS[name].thinned:  # each input of four matrices is rounded anew for every group
+        least /= 3
     assert np.mean(~run.near_jump) > least

@@ -20,7 +20,10 @@ CONFIGS = decoder_cases.CONFIGS | decoder_cases.CAST_CONFIGS
 
 
 def check_decoding(name, dtype):
-    checkpoint, ids = tiny.checkpoint(CONFIGS[name], dtype, threshold=0.5), decoder_cases.tokens(70)
+    config = CONFIGS[name]
+    if dtype == "int4" and not config.experts:  # ranks round as one process does only if each has a block of units
+        config = replace(config, d_ff=max(config.d_ff, 77))
+    checkpoint, ids = tiny.checkpoint(config, dtype, threshold=0.5), decoder_cases.tokens(70)
     results = []
     for world in (WORLD, ALONE):
         decoder = Model(checkpoint, "cpu", 1 + (world is ALONE), None, world).decoder

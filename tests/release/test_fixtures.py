@@ -19,7 +19,8 @@ FIXTURES = Path(__file__).parent.parent / "fixtures/version1"
 # The most that a logit may differ by; their root mean square is about 1. In f32 only the order of sums depends on the
 # processor. The other formats round the KV cache and the activations, and a sum's last bit can tip such a rounding.
 # Only a processor with AVX-512 bf16 rounds the activations of a bf16 model, which moves its logits by 0.02.
-TOLERANCES = {"f32": 1e-4, "bf16": 0.05, "int8": 0.02, "int4": 0.02}
+# Release 0.1.0 took int4's down in floats. Rounding its factors to bytes moves the logits by up to 0.045.
+TOLERANCES = {"f32": 1e-4, "bf16": 0.05, "int8": 0.02, "int4": 0.07}
 MODELS = {
     "f32.safetensors": "f32",
     "bf16.safetensors": "bf16",

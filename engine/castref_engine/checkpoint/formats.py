@@ -9,6 +9,7 @@ from castref_engine.errors import CastrefError, check_choice
 from castref_engine.memory import aligned_zeros, round_up
 
 GROUP = 32  # consecutive weights of a row that share a scale
+ROW_BLOCK = 32  # consecutive rows whose factors the CPU rounds together, where it adds rows up in integers
 # The column of its group that each bit of a word of fifth bits belongs to. Byte b of that word goes with byte b of
 # each of the group's four words of low bits, so that one shift and one mask put four bits in their places.
 FIFTH_BIT_COLUMNS = [8 * word + 2 * byte + half for byte in range(4) for word in range(4) for half in range(2)]
@@ -136,6 +137,20 @@ class GroupedFormat(WeightFormat):
         largest = np.maximum(np.abs(groups).max(axis=-1, keepdims=True), np.float32(1e-30))
         scale = largest / np.float32(self.activation_levels)
         return (np.rint(groups / scale) * scale).reshape(*x.shape[:-1], -1)[..., : x.shape[-1]]
+
+    def round_factors(self, x: np.ndarray, scales: np.ndarray) -> np.ndarray:
+        """What the CPU kernels multiply int4 or int5 levels by, in a sum of rows with the factors ``x``.
+
+        For (..., rows) factors and (rows, groups) float scales, it gives (..., rows, groups) products. Those of a group
+        and a block of `ROW_BLOCK` rows are rounded to bytes that share a step. A zero factor ignores its scales.
+        """
+        x = np.asarray(x, np.float32)[..., None]
+        blocks = _grouped(np.where(x == 0, x, x * scales).swapaxes(-1, -2), ROW_BLOCK)  # (..., groups, blocks, rows)
+        peak = np.maximum(np.abs(blocks).max(axis=-1, keepdims=True), np.float32(1e-30))
+        # The kernels round the exact product, with a fused multiply-add.
+        levels = np.rint(blocks.astype(np.float64) * (np.float32(127) / peak)).astype(np.float32)
+        rounded = levels * (peak * np.float32(1 / 127))
+        return rounded.reshape(*blocks.shape[:-2], -1)[..., : len(scales)].swapaxes(-1, -2)
 
     def _choose_scales(self, groups: np.ndarray) -> np.ndarray:
         """For each column of (GROUP, groups) weights, the candidate bf16 scale with the least error.

@@ -61,15 +61,15 @@ def thinned_product(
     weights = Weights.of(matrix)
     return [
         Step(stage, sum_live_inputs, ThinnedProduct(space, x, padded(threshold), weights, row_bytes(matrix), spares)),
-        _total(stage, space, out, weights.columns, weights.planes, bias, add=add),
+        _total(stage, space, out, weights.columns, matrix.format.name, bias, add=add),
     ]
 
 
 def _total(
-    stage: str, space: Workspace, out: Rows, columns: int, planes: int, bias: np.ndarray | None, *, add: bool
+    stage: str, space: Workspace, out: Rows, columns: int, format: str, bias: np.ndarray | None, *, add: bool
 ) -> Step:
     bias = space.zeros if bias is None else padded(bias)
-    return Step(stage, add_partials, PartialSums(space, out, columns, planes, total_kernel(planes), bias, add))
+    return Step(stage, add_partials, PartialSums(space, out, columns, total_kernel(format), bias, add))
 
 
 def summed_gates(outputs: int, experts: Experts | None) -> int:
@@ -104,9 +104,9 @@ class FeedForwardSteps:
             steps = self._mixture(layer, layer.experts, x, parts)
         else:
             steps = [*self._before_gate(layer, x), Step("ffn", feed_forward, parts[0])]
-        down, is_first = parts[0].down, layer.first_unit == 0
+        down, is_first = layer.down, layer.first_unit == 0
         bias = layer.down_bias if is_first else None
-        return [*steps, _total("ffn", self._space, add_to, down.columns, down.planes, bias, add=is_first)]
+        return [*steps, _total("ffn", self._space, add_to, down.columns, down.format.name, bias, add=is_first)]
 
     def _arguments(self, layer: FeedForwardWeights, x: Input) -> FeedForward:
         up, lopa = Weights.of(layer.up), layer.gate_v is not None
@@ -178,7 +178,7 @@ class FeedForwardSteps:
             ]
             steps += [
                 Step("ffn", sum_expert_gates, mixture._replace(experts=Packed(*gates))),
-                _total("ffn", space, self._early, _early_columns(layer), gates[0].weights.planes, None, add=False),
+                _total("ffn", space, self._early, _early_columns(layer), layer.gate.format.name, None, add=False),
             ]
         return [*steps, Step("ffn", mix_experts, mixture)]
 

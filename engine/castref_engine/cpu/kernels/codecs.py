@@ -17,6 +17,8 @@ from castref_engine.cpu.simd.target import Target
 from castref_engine.cpu.simd.vectors import F32, I8, I16, I32, ROUNDER, Emitter, Value
 from castref_engine.memory import CACHE_LINE
 
+QUAD = 4  # rows whose codes for one column fill a word, at a byte each
+
 
 class Step(NamedTuple):
     column: Value  # its first column
@@ -49,6 +51,14 @@ class Codec(ABC):
         """Whether products go two at a time through `Emitter.pair_dot`, which rounds the activations to bf16."""
         return False
 
+    def in_column_order(self, sums: list[Value]) -> list[Value]:
+        """Reorder the vectors of a step of a sum of rows, which are planes."""
+        lanes, half = len(sums[0]), len(sums) // 2
+        for _ in range(half.bit_length()):
+            woven = [a.weave(b) for a, b in zip(sums[:half], sums[half:], strict=True)]
+            sums = [both.pick(range(start, start + lanes)) for both in woven for start in (0, lanes)]
+        return sums
+
     def split(self, values: Value) -> list[Value]:
         """A step's activations, by plane."""
         return [values.pick(range(plane, len(values), self.planes)) for plane in range(self.planes)]
@@ -56,10 +66,6 @@ class Codec(ABC):
     @abstractmethod
     def prepared_vectors(self, e: Emitter) -> int:
         """What `prepare` makes of one step's activations."""
-
-    @abstractmethod
-    def widen(self, e: Emitter, row: Value, columns: Value, step: Step) -> list[Value]:
-        """The step's weights, exactly, as one float vector a plane."""
 
     @abstractmethod
     def prepare(self, e: Emitter, values: Value) -> list[Value]:
@@ -87,6 +93,7 @@ class FloatCodec(Codec):
         return 1 if self.paired(e.target) else self.planes
 
     def widen(self, e: Emitter, row: Value, columns: Value, step: Step) -> list[Value]:
+        """The step's weights as one float vector a plane."""
         return self.widen_words(e.load(self.words_at(row, columns, step), I32))
 
     def widen_words(self, words: Value) -> list[Value]:
@@ -124,32 +131,15 @@ class GroupedCodec(Codec):
         with e.loop(columns // GROUP * 2, CACHE_LINE) as offset:
             e.prefetch(row + offset)
         e.prefetch(self.words_at(row, columns, Step(columns - 1, None)))
-        if self.format.bits == 5:
-            with e.loop(columns // 8, CACHE_LINE) as offset:
-                e.prefetch(self.fifths_at(row, columns, offset * 8))
-            e.prefetch(self.fifths_at(row, columns, columns - 1))
 
-    def fifths_at(self, row: Value, columns: Value, column: Value) -> Value:
-        return self.words_at(row, columns, Step(columns, None)) + column // 8
+    def _mask(self, e: Emitter, step: Step) -> Value | None:
+        return None if step.remaining is None else e.below(step.remaining // self.planes)
 
-    def _codes(self, e: Emitter, row: Value, columns: Value, step: Step, words: Value) -> list[Value]:
-        """The step's codes, one to a byte: all of them, or those of the even columns and those of the odd."""
-        if self._parts == 1:
-            return [words]
-        even, odd = words & 0x0F0F0F0F, words >> 4 & 0x0F0F0F0F
-        if self.format.bits == 4:
-            return [even, odd]
-        groups = e.lanes // 4
-        mask = None if step.remaining is None else e.below(step.remaining // GROUP, groups)
-        fifths = e.load(self.fifths_at(row, columns, step.column), I32, groups, mask)
-        fifths = fifths.pick([lane // 4 for lane in range(e.lanes)])
-        fifths = fifths >> e.constant([lane % 4 * 2 for lane in range(e.lanes)], I32)
-        return [even | fifths << 4 & 0x10101010, odd | fifths << 3 & 0x10101010]
+    def _words(self, e: Emitter, row: Value, columns: Value, step: Step) -> Value:
+        return e.load(self.words_at(row, columns, step), I32, mask=self._mask(e, step))
 
-    def _load(self, e: Emitter, row: Value, columns: Value, step: Step) -> tuple[Value, Value]:
-        """The step's words, and each word's scale."""
-        mask = None if step.remaining is None else e.below(step.remaining // self.planes)
-        words = e.load(self.words_at(row, columns, step), I32, mask=mask)
+    def _scales(self, e: Emitter, row: Value, step: Step) -> Value:
+        """The scale of each word of the step."""
         groups = max(1, e.lanes * self.planes // GROUP)
         # With the scales in every part of the vector, one shuffle within parts puts each in its lanes.
         packed = e.load_scalar(row + step.column // GROUP * 2, ir.IntType(16 * groups))
@@ -157,21 +147,8 @@ class GroupedCodec(Codec):
         order: list[int] = []
         for lane in range(e.lanes):
             order += [len(halves), lane // 4 * 8 + lane * self.planes // GROUP]
-        scales = halves.pick(order).view(F32)
-        return words, scales if mask is None else e.constant(0.0).unless(mask, scales)
-
-    def widen(self, e: Emitter, row: Value, columns: Value, step: Step) -> list[Value]:
-        words, scales = self._load(e, row, columns, step)
-        bits, weights = self.format.bits, []
-        parts = self._codes(e, row, columns, step, words) if bits == 5 else [words]
-        for upper in (False, True):
-            for shift in range(0, 16, 4 if bits == 4 else 8):
-                for part in parts:
-                    # Under this exponent the code's lowest bit, where it lies, is worth one.
-                    half, exponent = part >> 16 if upper else part, 23 - shift
-                    raised = (half & ((1 << bits) - 1 << shift) | (127 + exponent << 23)).view(F32)
-                    weights.append((raised - float(2**exponent + self.format.zero)) * scales)
-        return weights
+        scales, mask = halves.pick(order).view(F32), self._mask(e, step)
+        return scales if mask is None else e.constant(0.0).unless(mask, scales)
 
     def prepare(self, e: Emitter, values: Value) -> list[Value]:
         planes = self.split(values)
@@ -186,12 +163,6 @@ class GroupedCodec(Codec):
         offset = reduce(Value.__add__, levels) * (0 if self._flips(e) else -self.format.zero)
         return [*(part.view(F32) for part in parts), offset.view(F32), scale]
 
-    def operands(self, e: Emitter, row: Value, columns: Value, step: Step) -> list[Value]:
-        words, scales = self._load(e, row, columns, step)
-        if self._parts == 2:
-            return [*self._codes(e, row, columns, step, words), scales]
-        return [(words.view(I8) ^ -128).view(I32) if self._flips(e) else words, scales]
-
     def multiply_add(self, e: Emitter, total: Value, weights: list[Value], x: list[Value]) -> Value:
         *parts, offset, scale = x
         dots = offset.view(I32)
@@ -204,6 +175,94 @@ class GroupedCodec(Codec):
         return e.target.signed_codes and self._parts == 1
 
 
+class ByteCodec(GroupedCodec):
+    """int8."""
+
+    def operands(self, e: Emitter, row: Value, columns: Value, step: Step) -> list[Value]:
+        words = self._words(e, row, columns, step)
+        return [(words.view(I8) ^ -128).view(I32) if self._flips(e) else words, self._scales(e, row, step)]
+
+    def widen(self, e: Emitter, row: Value, columns: Value, step: Step) -> list[Value]:
+        """The step's weights as one float vector a plane. A code times a bf16 is exact, and so is every weight."""
+        codes, scales = self._words(e, row, columns, step).view(I8), self._scales(e, row, step)
+        offset, weights = scales * -float(self.format.zero), []
+        for plane in range(self.planes):
+            order = [len(codes) if byte else 4 * lane + plane for lane in range(e.lanes) for byte in range(4)]
+            weights.append(e.fma(codes.pick(order).view(I32).to(F32), scales, offset))
+        return weights
+
+
+class NibbleCodec(GroupedCodec):
+    """int4 and int5. Their rows are never widened to floats, but summed in integers; see `blocks`."""
+
+    def prefetch_rest(self, e: Emitter, row: Value, columns: Value) -> None:
+        super().prefetch_rest(e, row, columns)
+        if self.format.bits == 5:
+            with e.loop(columns, 8 * CACHE_LINE) as column:
+                e.prefetch(self._fifths_at(row, columns, column))
+            e.prefetch(self._fifths_at(row, columns, columns - 1))
+
+    def in_column_order(self, sums: list[Value]) -> list[Value]:
+        """Reorder the vectors of a step of a sum of rows, which are in the order of `interleave`."""
+        lanes, ordered = len(sums[0]), []
+        words = [even.weave(odd) for even, odd in zip(sums[::2], sums[1::2], strict=True)]  # (4, groups * 8)
+        for start in range(0, self.planes * lanes, lanes):
+            word = start // 8 % 4  # a vector of 16 columns also takes the next word's
+            order = [i // 8 * 2 * lanes + start // GROUP * 8 + (start + i) % 8 for i in range(lanes)]
+            ordered.append(words[word].pick(order, words[(word + 1) % 4]))
+        return ordered
+
+    def operands(self, e: Emitter, row: Value, columns: Value, step: Step) -> list[Value]:
+        codes = _nibbles(self._words(e, row, columns, step))
+        if self.format.bits == 5:
+            fifths = self._fifths(e, row, columns, step).pick([lane // 4 for lane in range(e.lanes)])
+            fifths = fifths >> e.constant([lane % 4 * 2 for lane in range(e.lanes)], I32)
+            codes = [_with_fifths(nibbles, fifths, half) for half, nibbles in enumerate(codes)]
+        return [*codes, self._scales(e, row, step)]
+
+    def interleave(self, e: Emitter, rows: list[Value], columns: Value, step: Step) -> list[Value]:
+        """Eight vectors whose words each hold four rows' codes for one column.
+
+        Part g of vector 2w has the even columns of word w of the step's group g, and vector 2w + 1 the odd ones.
+        """
+        a, b, c, d = (self._words(e, row, columns, step).view(I8) for row in rows)
+        codes = []
+        for upper in (False, True):
+            first, second = a.zip(b, upper).view(I16), c.zip(d, upper).view(I16)
+            codes += _nibbles(first.zip(second, False).view(I32)) + _nibbles(first.zip(second, True).view(I32))
+        if self.format.bits == 4:
+            return codes
+        a, b, c, d = (self._fifths(e, row, columns, step).view(I8) for row in rows)
+        fifths = a.weave(b).view(I16).weave(c.weave(d).view(I16)).view(I32)
+        return [_with_fifths(nibbles, fifths, bit) for bit, nibbles in enumerate(codes)]
+
+    def chunk_scales(self, e: Emitter, row: Value, columns: Value, column: Value) -> Value:
+        """The scales of a vector of groups, from that of ``column``. Past the row's last group they are zero."""
+        address, mask = row + column // GROUP * 2, e.below((columns - column) // GROUP)
+        # Only AVX-512 can mask 16-bit lanes, and only its vectors of scales are longer than the shortest row.
+        halves = e.load(address, I16, mask=mask if e.lanes == 16 else None)
+        return e.constant(0.0).unless(mask, (halves.to(I32) << 16).view(F32))
+
+    def _fifths_at(self, row: Value, columns: Value, column: Value) -> Value:
+        return self.words_at(row, columns, Step(columns, None)) + column // 8
+
+    def _fifths(self, e: Emitter, row: Value, columns: Value, step: Step) -> Value:
+        """A word of fifth bits for each group of the step."""
+        groups = e.lanes // 4
+        mask = None if step.remaining is None else e.below(step.remaining // GROUP, groups)
+        return e.load(self._fifths_at(row, columns, step.column), I32, groups, mask)
+
+
+def _nibbles(words: Value) -> list[Value]:
+    return [words & 0x0F0F0F0F, words >> 4 & 0x0F0F0F0F]
+
+
+def _with_fifths(nibbles: Value, fifths: Value, bit: int) -> Value:
+    """Bytes that hold a nibble each, with one bit of each byte of ``fifths`` above it."""
+    return nibbles | (fifths << 4 - bit if bit <= 4 else fifths >> bit - 4) & 0x10101010
+
+
 FLOAT_CODECS = {"f32": FloatCodec(1), "bf16": FloatCodec(2)}
-GROUPED_CODECS = {format.name: GroupedCodec(format) for format in (INT8, INT5, INT4)}
-CODECS: dict[str, Codec] = {**FLOAT_CODECS, **GROUPED_CODECS}
+WIDENED_CODECS: dict[str, FloatCodec | ByteCodec] = {**FLOAT_CODECS, "int8": ByteCodec(INT8)}
+NIBBLE_CODECS = {"int5": NibbleCodec(INT5), "int4": NibbleCodec(INT4)}
+CODECS: dict[str, Codec] = {**WIDENED_CODECS, **NIBBLE_CODECS}

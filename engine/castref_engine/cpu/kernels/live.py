@@ -2,21 +2,22 @@
 
 import numpy as np
 
+from castref_engine.checkpoint.formats import ROW_BLOCK
 from castref_engine.cpu.kernels.project import LINE_FLOATS
 from castref_engine.cpu.kernels.workspace import HELD_VALUES, TALLY_SIZE, Scratch, Workspace
 from castref_engine.cpu.runtime.pointers import at
 from castref_engine.cpu.runtime.records import Rows, helper, row
 
-# `combine` may round the factors of so many consecutive rows together. Runs of rows start on a multiple of it, so
-# that a token's bits do not depend on where a batch cuts them.
-ROW_BLOCK = 32
 # A product for one token costs about this many times its share of a product for many.
 _LONE_TOKEN_COST = 3
 
 
 @helper
 def held_rows(values: np.ndarray, tokens: int) -> tuple[int, Rows]:
-    """How many rows of a matrix a thread takes at once for so many tokens, and ``values`` laid out for that."""
+    """How many rows of a matrix a thread takes at once for so many tokens, and ``values`` laid out for that.
+
+    Runs of rows start on a multiple of `ROW_BLOCK`, so that a token's bits do not depend on where a batch cuts them.
+    """
     count = max(HELD_VALUES // tokens // ROW_BLOCK, 1) * ROW_BLOCK
     return count, Rows(values, count + LINE_FLOATS)
 

@@ -4,6 +4,7 @@ Only these functions are compiled for each format. The steps call them through t
 """
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,8 @@ from numba import float32, int32, int64
 from numba.types import CPointer
 
 from castref_engine.checkpoint.formats import GROUP, Matrix
-from castref_engine.cpu.kernels.codecs import CODECS
+from castref_engine.cpu.kernels.codecs import CODECS, NIBBLE_CODECS
+from castref_engine.cpu.kernels.integer_sums import combine_blocks
 from castref_engine.cpu.kernels.tiles import (
     PANEL_COLUMNS,
     TILE_ROWS,
@@ -47,7 +49,6 @@ class Weights(NamedTuple):
     rows: int
     columns: int
     stored_columns: int  # a whole number of groups
-    planes: int
     prepare: int
     dot: int
     combine: int
@@ -62,7 +63,7 @@ class Weights(NamedTuple):
             data = aligned_zeros((rows, format.width(stored_columns)), format.dtype)
             data[:, : matrix.data.shape[1]] = matrix.data
         data = data.view(np.uint8)
-        layout = (data.ctypes.data, data.shape[1], rows, columns, stored_columns, CODECS[format.name].planes)
+        layout = (data.ctypes.data, data.shape[1], rows, columns, stored_columns)
         mix = mix_kernel("pairs" if CODECS[format.name].paired(HOST) else "f32")
         return cls(data, *layout, *_format_kernels(format.name), mix)
 
@@ -84,9 +85,9 @@ def dot(weights: Weights, rows: np.ndarray, count: int, x: Rows, tokens: int, ou
 def combine(
     weights: Weights, rows: np.ndarray, count: int, factors: Rows, tokens: int, out: Rows, panel: np.ndarray
 ) -> None:
-    """``out[t] += factors[t, i] * weights[rows[i]]`` in the order of i. The columns are in plane order.
+    """``out[t] += factors[t, i] * weights[rows[i]]`` in the order of i, with the columns in the format's own order.
 
-    It may overwrite the factors.
+    The rows must ascend, and a block of `ROW_BLOCK` must not be split between calls. It may overwrite the factors.
     """
     listed = (weights.address, weights.stride, weights.stored_columns, rows, count)
     rest = (factors.data, factors.stride, tokens, out.data, out.stride, panel, weights.mix)
@@ -100,8 +101,7 @@ def _rows_ahead(stride: int) -> int:
 
 @functools.cache
 def _format_kernels(format: str) -> tuple[int, int, int]:
-    wide, paired = CODECS[format].tile_tokens[HOST.registers], CODECS[format].paired(HOST)
-    panel_rows = PANEL_ROWS << paired
+    wide = CODECS[format].tile_tokens[HOST.registers]
 
     def prepare_one(x: np.ndarray, columns: int, prepared: np.ndarray) -> None:
         prepare_row(format, x, columns, prepared)
@@ -133,6 +133,20 @@ def _format_kernels(format: str) -> tuple[int, int, int]:
                         format, 1, data, stride, columns, rows, first, ahead, count, xs, x_stride, outs, out_stride
                     )
                     token += 1
+
+    combine_rows = combine_blocks(format) if format in NIBBLE_CODECS else _combine_widened(format)
+    strided = (_FLOATS, int64, int64, _FLOATS, int64)
+    return (
+        compile_kernel(prepare_one, _FLOATS, int64, _FLOATS, variant=format).address,
+        compile_kernel(dot_rows, *_LISTED_ROWS, *strided, variant=format).address,
+        compile_kernel(combine_rows, *_LISTED_ROWS, *strided, _FLOATS, int64, variant=format).address,
+    )
+
+
+def _combine_widened(format: str) -> Callable[..., None]:
+    """`combine` for a format whose weights are widened to floats, to be compiled."""
+    paired, step = CODECS[format].paired(HOST), CODECS[format].planes * HOST.lanes
+    panel_rows = PANEL_ROWS << paired
 
     def combine_rows(
         data: int,
@@ -178,13 +192,7 @@ def _format_kernels(format: str) -> tuple[int, int, int]:
                 call(mix, operands + (at(out, start), out_stride, ahead, piece))  # noqa: RUF005
                 ahead += piece
 
-    step = CODECS[format].planes * HOST.lanes
-    strided = (_FLOATS, int64, int64, _FLOATS, int64)
-    return (
-        compile_kernel(prepare_one, _FLOATS, int64, _FLOATS, variant=format).address,
-        compile_kernel(dot_rows, *_LISTED_ROWS, *strided, variant=format).address,
-        compile_kernel(combine_rows, *_LISTED_ROWS, *strided, _FLOATS, int64, variant=format).address,
-    )
+    return combine_rows
 
 
 @functools.cache

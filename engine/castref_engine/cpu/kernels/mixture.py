@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from castref_engine.checkpoint.formats import ROW_BLOCK
 from castref_engine.cpu.kernels.ffn import add_units, prepare_inputs
-from castref_engine.cpu.kernels.live import ROW_BLOCK, copy, tally_of
+from castref_engine.cpu.kernels.live import copy, tally_of
 from castref_engine.cpu.kernels.partials import clear_partials, summed_columns
 from castref_engine.cpu.kernels.project import normalised
 from castref_engine.cpu.kernels.thinned import add_inputs

@@ -8,32 +8,28 @@ from typing import NamedTuple
 import numpy as np
 from numba import int64
 
-from castref_engine.cpu.kernels.project import LINE_FLOATS
+from castref_engine.cpu.kernels.codecs import CODECS
 from castref_engine.cpu.kernels.tiles import PANEL_COLUMNS
 from castref_engine.cpu.kernels.workspace import TOKENS, Scratch, Workspace
 from castref_engine.cpu.runtime.compiler import compile_kernel
 from castref_engine.cpu.runtime.pointers import at, call
 from castref_engine.cpu.runtime.records import Packed, Rows, helper, row, share
 from castref_engine.cpu.simd.primitive import Address, primitive
-from castref_engine.cpu.simd.target import HOST
 from castref_engine.cpu.simd.vectors import BYTE_POINTER, Emitter, Value, Variable
-
-_LANES = HOST.lanes
 
 
 class PartialSums(NamedTuple):
     space: Workspace
     out: Rows
     columns: int
-    planes: int
-    total: int  # `total_kernel` for those planes
+    total: int  # `total_kernel` for the format of the rows that were summed
     bias: np.ndarray  # (columns,)
     add: bool  # whether the total is added to `out`, or replaces it
 
 
 @helper
 def summed_columns(columns: int) -> int:
-    """The entries of a partial sum that hold so many columns, in the plane order of any format."""
+    """The entries of a partial sum that hold so many columns, in the order of any format."""
     return (columns + PANEL_COLUMNS - 1) // PANEL_COLUMNS * PANEL_COLUMNS
 
 
@@ -48,7 +44,7 @@ def clear_partials(scratch: Scratch, tokens: int, columns: int) -> None:
 def add_partials(arguments: Packed, thread: int, threads: int) -> None:
     step = arguments[0]
     space, stride = step.space, step.space.scratch[thread].partial.stride
-    start, stop = share(step.columns, thread, threads, max(step.planes * _LANES, LINE_FLOATS))
+    start, stop = share(step.columns, thread, threads, PANEL_COLUMNS)
     for token in range(space.counts[TOKENS]):
         out = at(row(step.out, token), start)
         partials = (space.partials, threads, 4 * (token * stride + start), stop - start)
@@ -56,19 +52,19 @@ def add_partials(arguments: Packed, thread: int, threads: int) -> None:
 
 
 @functools.cache
-def total_kernel(planes: int) -> int:
-    """The address of `total_row` for a format with so many planes."""
+def total_kernel(format: str) -> int:
+    """The address of `total_row` for a format."""
 
     def total(partials: int, threads: int, offset: int, columns: int, before: int, bias: int, out: int) -> None:
-        total_row(planes, partials, threads, offset, columns, before, bias, out)
+        total_row(format, partials, threads, offset, columns, before, bias, out)
 
-    return compile_kernel(total, *[int64] * 7, variant=str(planes)).address
+    return compile_kernel(total, *[int64] * 7, variant=format).address
 
 
 @primitive
 def total_row(
     e: Emitter,
-    planes: int,
+    format: str,
     partials: Address,
     threads: Value,
     offset: Value,
@@ -77,29 +73,19 @@ def total_row(
     bias: Address,
     out: Address,
 ) -> None:
-    """``out = before + the threads' sums + bias``, going from plane order back to the columns' own.
+    """``out = before + the threads' sums + bias``, going from the format's order back to the columns' own.
 
     ``partials`` lists where each thread's sums lie, less ``offset`` bytes. Those are only read, since a write would
     take their cache lines from their owner. The padding of ``out`` becomes zero, as a norm needs it.
     """
-    size = e.target.vector_bytes
-    with e.loop(columns, planes * e.lanes) as column:
-        totals = [Variable(e.constant(0.0)) for _ in range(planes)]
+    codec, size = CODECS[format], e.target.vector_bytes
+    with e.loop(columns, codec.planes * e.lanes) as column:
+        totals = [Variable(e.constant(0.0)) for _ in range(codec.planes)]
         with e.loop(threads) as thread:
             sums = e.load_scalar(partials + thread * 8, BYTE_POINTER) + offset + column * 4
             for plane, total in enumerate(totals):
                 total.value = total.value + e.load(sums + plane * size)
-        for index, values in enumerate(_interleaved([total.value for total in totals])):
+        for index, values in enumerate(codec.in_column_order([total.value for total in totals])):
             first = column + index * e.lanes
             result = e.load(before + first * 4) + values + e.load(bias + first * 4)
             e.store(out + first * 4, e.constant(0.0).unless(e.below(columns - first), result))
-
-
-def _interleaved(vectors: list[Value]) -> list[Value]:
-    """Lane 0 of every vector, then lane 1 of every vector, and so on, as that many vectors again."""
-    lanes, half = len(vectors[0]), len(vectors) // 2
-    zipped = [lane + side for lane in range(lanes) for side in (0, lanes)]
-    for _ in range(half.bit_length()):
-        pairs = zip(vectors[:half], vectors[half:], strict=True)
-        vectors = [a.pick(order, b) for a, b in pairs for order in (zipped[:lanes], zipped[lanes:])]
-    return vectors

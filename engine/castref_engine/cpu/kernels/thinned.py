@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from castref_engine.checkpoint.formats import ROW_BLOCK
 from castref_engine.cpu.kernels.live import (
-    ROW_BLOCK,
     copy,
     count_live,
     held_rows,

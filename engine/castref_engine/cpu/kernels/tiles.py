@@ -6,7 +6,7 @@ of the tokens computed beside it. Strides are in bytes.
 
 from __future__ import annotations
 
-from castref_engine.cpu.kernels.codecs import CODECS, FLOAT_CODECS
+from castref_engine.cpu.kernels.codecs import CODECS, FLOAT_CODECS, WIDENED_CODECS
 from castref_engine.cpu.simd.primitive import Address, primitive
 from castref_engine.cpu.simd.target import Target
 from castref_engine.cpu.simd.vectors import F32, I32, I64, Emitter, Value, Variable
@@ -97,7 +97,7 @@ def spread_tile(
     out: Address,
 ) -> None:
     """``out += factors[first + i] * row rows[first + i]`` for one token, in plane order."""
-    codec = CODECS[format]
+    codec = WIDENED_CODECS[format]
     current, coming = (_listed(e, data, stride, rows, start, count) for start in (first, ahead))
     loaded = e.load(factors + first * 4, F32, TILE_ROWS, e.below(count - first, TILE_ROWS))
     if codec.paired(e.target):  # as `pair_factors` rounds them
@@ -119,7 +119,7 @@ def spread_tile(
 @primitive
 def widen_row(e: Emitter, format: str, row: Address, columns: Value, start: Value, stop: Value, out: Address) -> None:
     """Columns ``start`` to ``stop`` of a row as floats, in plane order."""
-    codec = CODECS[format]
+    codec = WIDENED_CODECS[format]
     for step in codec.steps(e, stop, start):
         for plane, weights in enumerate(codec.widen(e, row, columns, step)):
             e.store(out + (step.column - start + plane * e.lanes) * 4, weights)

@@ -29,7 +29,7 @@ class Scratch(NamedTuple):
     normed: Rows  # (T, widest input)
     prepared: Rows  # (T, widest input), in a format's own form
     prepared_gate: Rows  # likewise, for a gate whose input or format is not that of up
-    partial: Rows  # (T, widest sum): this thread's share of a sum of rows, in plane order
+    partial: Rows  # (T, widest sum): this thread's share of a sum of rows, in its format's order
     gated: np.ndarray  # (T, rows)
     lifted: np.ndarray  # (T, rows)
     alive: np.ndarray  # (rows,) whether any token has the row live

@@ -19,13 +19,14 @@ def at(typing: Any, pointer: Any, index: Any) -> Any:
 
 @intrinsic
 def pointer_to(typing: Any, address: Any, element: Any) -> Any:
-    """An integer address as a pointer to elements of a NumPy type."""
-    result = types.CPointer(element.instance_type)
+    """An integer address, or another pointer, as a pointer to elements of a NumPy type."""
+    result, is_pointer = types.CPointer(element.instance_type), isinstance(address, types.CPointer)
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.inttoptr(args[0], context.get_value_type(result))
+        convert = builder.bitcast if is_pointer else builder.inttoptr
+        return convert(args[0], context.get_value_type(result))
 
-    return result(types.int64, element), build
+    return result(address if is_pointer else types.int64, element), build
 
 
 @intrinsic

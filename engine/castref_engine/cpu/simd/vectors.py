@@ -97,6 +97,14 @@ class Value:
     def is_nan(self) -> "Value":
         return Value(self.builder, self.builder.fcmp_unordered("uno", self.raw, self.raw))
 
+    def is_zero(self) -> "Value":
+        return self._compare("==", 0)
+
+    def any(self) -> "Value":
+        """Whether a condition holds in some lane."""
+        bits = self.builder.bitcast(self.raw, ir.IntType(len(self)))
+        return Value(self.builder, self.builder.icmp_unsigned("!=", bits, bits.type(0)))
+
     def unless(self, condition: "Value", other: "Operand") -> "Value":
         """``other`` where the condition holds, and this value elsewhere."""
         return Value(self.builder, self.builder.select(condition.raw, self.like(other), self.raw))
@@ -125,6 +133,16 @@ class Value:
         """A vector of the listed lanes. The lanes of ``other`` are numbered after this vector's own."""
         order = ir.Constant(ir.VectorType(I32, len(lanes)), list(lanes))
         return Value(self.builder, self.builder.shuffle_vector(self.raw, self.like(other), order))
+
+    def zip(self, other: "Value", upper: bool) -> "Value":
+        """Alternate the lanes of two vectors, from the lower or the upper half of each 128-bit part."""
+        half = 64 // _bits(self.element)
+        lanes = [lane for lane in range(len(self)) if lane // half % 2 == upper]
+        return self.pick([lane + side for lane in lanes for side in (0, len(self))], other)
+
+    def weave(self, other: "Value") -> "Value":
+        """Alternate all the lanes of two vectors, in one of twice the length."""
+        return self.pick([lane + side for lane in range(len(self)) for side in (0, len(self))], other)
 
 
 Operand = Value | int | float
@@ -180,6 +198,22 @@ class Emitter:
         pointer = self.builder.bitcast(address.raw, kind.as_pointer())
         return Value(self.builder, self.builder.load(pointer, align=1))
 
+    def load_by_part(self, address: Value, first: Value) -> Value:
+        """Load consecutive words, each into all four lanes of a 128-bit part. ``first`` is a multiple of the parts."""
+        parts = [lane // 4 for lane in range(self.lanes)]
+        if self.lanes != 8:
+            return self.load(address + first * 4, I32, self.lanes // 4).pick(parts)
+        # Given a constant order, LLVM would shuffle across the parts, which AMD's processors do slowly.
+        words = self.load(address + (first & -4) * 4, F32, 4).pick([0, 1, 2, 3] * 2)
+        order = self.splat(first.to(I32)) + self.constant(parts, I32)
+        return self.call("llvm.x86.avx.vpermilvar.ps.256", words.type, words.raw, order.raw).view(I32)
+
+    def stack_vectors(self, count: int) -> Value:
+        """The address of room for some vectors, which lasts as long as the function that this is part of."""
+        room = cgutils.alloca_once(self.builder, ir.ArrayType(I8, count * self.target.vector_bytes))
+        room.align = self.target.vector_bytes
+        return Value(self.builder, self.builder.bitcast(room, BYTE_POINTER))
+
     def store(self, address: Value, value: Value, mask: Value | None = None) -> None:
         if mask is None:
             self.builder.store(value.raw, self.builder.bitcast(address.raw, value.type.as_pointer()), align=1)
@@ -192,10 +226,17 @@ class Emitter:
         self.call("llvm.prefetch.p0", ir.VoidType(), address.raw, I32(0), I32(2), I32(1))
 
     @contextmanager
-    def loop(self, stop: Value, step: int = 1, start: Value | None = None) -> Iterator[Value]:
+    def loop(self, stop: Value, step: int = 1, start: Value | None = None, *, unroll: bool = True) -> Iterator[Value]:
+        """``unroll`` lets LLVM unroll it, which only adds branches and spills to a loop of a few long turns."""
         first = I64(0) if start is None else start.raw
         with cgutils.for_range_slice(self.builder, first, stop.raw, I64(step)) as (index, _):
             yield Value(self.builder, index)
+            last_block = self.builder.block
+        if not unroll:
+            module = self.builder.module
+            node = ir.MDValue(module, [module.add_metadata(["llvm.loop.unroll.disable"])], str(len(module.metadata)))
+            node.operands = (node, *node.operands)  # LLVM knows a loop's node by its naming itself first
+            last_block.terminator.set_metadata("llvm.loop", node)
 
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:
@@ -213,21 +254,38 @@ class Emitter:
 
     def byte_dot(self, total: Value, codes: Value, levels: Value) -> Value:
         """Add the four products of each lane's bytes to ``total``. See `Target.signed_codes`."""
-        kind, bits = self.target.byte_dot, 32 * self.lanes
-        if kind == "vnni":
-            return self.call(f"llvm.x86.avx512.vpdpbusd.{bits}", total.type, total.raw, codes.raw, levels.raw)
-        if kind == "sdot":
+        if self.target.byte_dot == "vnni":
+            name = f"llvm.x86.avx512.vpdpbusd.{32 * self.lanes}"
+            return self.call(name, total.type, total.raw, codes.raw, levels.raw)
+        if self.target.byte_dot == "sdot":
             name = "llvm.aarch64.neon.sdot.v4i32.v16i8"
             return self.call(name, total.type, total.raw, codes.view(I8).raw, levels.view(I8).raw)
-        if kind == "maddubs":
-            family, size = ("avx512", ".512") if bits == 512 else ("avx2", "")
-            first, second = ("pmaddubs.w", "pmaddw.d") if bits == 512 else ("pmadd.ub.sw", "pmadd.wd")
-            halves = ir.VectorType(I16, 2 * self.lanes)
-            pairs = self.call(f"llvm.x86.{family}.{first}{size}", halves, codes.view(I8).raw, levels.view(I8).raw)
-            return total + self.call(f"llvm.x86.{family}.{second}{size}", total.type, pairs.raw, pairs.like(1))
+        return total + self.whole_total(self._byte_pairs(codes, levels))
+
+    def short_total(self) -> Value:
+        """Zeros for `short_dot` to add to."""
+        return self.constant(0, I32).view(I32 if self.target.byte_dot in ("vnni", "sdot") else I16)
+
+    def short_dot(self, total: Value, codes: Value, levels: Value) -> Value:
+        """A cheaper `byte_dot`, for sums in which the share of each half of a lane ends up within 16 bits."""
+        return total + self._byte_pairs(codes, levels) if total.element == I16 else self.byte_dot(total, codes, levels)
+
+    def whole_total(self, total: Value) -> Value:
+        """A total of `short_dot` as one integer a lane."""
+        if total.element == I32:
+            return total
+        if self.target.byte_dot == "maddubs":
+            name = "llvm.x86.avx512.pmaddw.d.512" if self.lanes == 16 else "llvm.x86.avx2.pmadd.wd"
+            return self.call(name, ir.VectorType(I32, self.lanes), total.raw, total.like(1))
+        return (total.view(I32) << 16 >> 16) + (total.view(I32) >> 16)
+
+    def _byte_pairs(self, codes: Value, levels: Value) -> Value:
+        """The sums of neighbouring bytes' products, in 16 bits."""
         a, b = codes.view(I16), levels.view(I16)
-        pairs = ((a << 8 >> 8) * (b << 8 >> 8) + (a >> 8) * (b >> 8)).view(I32)
-        return total + (pairs << 16 >> 16) + (pairs >> 16)
+        if self.target.byte_dot == "maddubs":
+            name = "llvm.x86.avx512.pmaddubs.w.512" if self.lanes == 16 else "llvm.x86.avx2.pmadd.ub.sw"
+            return self.call(name, a.type, codes.view(I8).raw, levels.view(I8).raw)
+        return (a << 8 >> 8) * (b << 8 >> 8) + (a >> 8) * (b >> 8)
 
     def pairs(self, low: Value, high: Value) -> Value:
         """Words that hold two floats, each rounded to the nearest bf16, ties to even."""
