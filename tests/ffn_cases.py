@@ -64,7 +64,7 @@ class Case:
 def with_nan(matrix, rows):
     data = matrix.data.copy()
     data.view(np.uint8)[rows] = 0xFF  # NaN as a float, and as a scale
-    return Matrix(matrix.format, data, matrix.columns)
+    return replace(matrix, data=data)
 
 
 @st.composite

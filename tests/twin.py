@@ -6,6 +6,7 @@ cache, which keeps one token's jump from reaching all later ones.
 """
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -122,14 +123,15 @@ class Twin:
         runs = spec.transposed_runs or self._config.n_experts or 1
         scales = np.split(np.float64(from_bf16(stored.format.unpack(stored.data, stored.columns)[0])), runs)
         inputs, sums = [x] * runs if spec.transposed_runs else np.split(x, runs, axis=1), []
-        for own_x, own_scales, weights in zip(inputs, scales, np.split(stored.decode(), runs), strict=True):
+        unscaled = np.split(replace(stored, column_scales=None).decode(), runs)
+        for own_x, own_scales, weights in zip(inputs, scales, unscaled, strict=True):
             groups = []
             for group, scale in enumerate(own_scales.T):
                 factors = own_x * scale  # (T, rows)
                 self._mark(factors, grid(factors) / 2 - np.abs(factors - rounded(factors, grid)), where=factors != 0)
                 codes = weights[:, group * GROUP : (group + 1) * GROUP] / np.where(scale == 0, 1, scale)[:, None]
                 groups.append(rounded(factors, grid) @ codes)
-            sums.append(np.hstack(groups))
+            sums.append(np.hstack(groups) * (1 if stored.column_scales is None else stored.column_scales))
         return np.hstack(sums) if spec.transposed_runs else sum(sums)
 
     def _thin(self, x, site):

@@ -14,7 +14,7 @@ from castref.text.corpus import Sources
 from castref.text.scoring import DEFAULT_CONTEXT, score_windows, text_windows
 from castref.text.tokenizer import Tokenizer
 from castref_engine.checkpoint.base import Checkpoint
-from castref_engine.checkpoint.castfile import bytes_per_token, head_bytes, layouts_of
+from castref_engine.checkpoint.castfile import COLUMN_SCALES, bytes_per_token, head_bytes, layouts_of
 from castref_engine.checkpoint.sources import Source, open_checkpoint
 from castref_engine.config import SPARSE_ACTIVATIONS
 from castref_engine.errors import CastrefError, check_integer, check_number
@@ -98,6 +98,8 @@ def _parts(checkpoint: Checkpoint) -> dict[str, dict[str, int]]:
         part = parts.setdefault(spec.role.value if spec.is_matrix else "vectors", {"parameters": 0, "bytes": 0})
         part["parameters"] += spec.size if spec.trained else 0
         part["bytes"] += layouts[spec.name].nbytes
+        if checkpoint.has_column_scales(spec.name):
+            part["bytes"] += layouts[spec.name + COLUMN_SCALES].nbytes
     return parts
 
 

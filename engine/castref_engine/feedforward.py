@@ -163,17 +163,18 @@ def _whole_groups(start: int, stop: int, columns: int) -> slice:
 
 
 def _rows(matrix: Matrix, rows: slice) -> Matrix:
-    return Matrix(matrix.format, matrix.data[rows], matrix.columns)
+    return replace(matrix, data=matrix.data[rows])
 
 
 def _columns(matrix: Matrix, columns: slice) -> Matrix:
     """Whole groups of a matrix's columns, with the same scales and codes."""
     format, count = matrix.format, columns.stop - columns.start
+    scales = None if matrix.column_scales is None else matrix.column_scales[columns]
     if not isinstance(format, GroupedFormat):
-        return Matrix(format, matrix.data[:, columns], count)
+        return Matrix(format, matrix.data[:, columns], count, scales)
     groups, first, stop = (round_up(column, GROUP) // GROUP for column in (matrix.columns, columns.start, columns.stop))
     # A row is a few sections, each with so many bytes for every group: scales, then codes, then any fifth bits.
     sizes = (2, GROUP // 2, GROUP // 8) if format.bits == 5 else (2, GROUP * format.bits // 8)
     sections = np.split(matrix.data, groups * np.cumsum(sizes[:-1]), axis=1)
     kept = [section[:, first * size : stop * size] for section, size in zip(sections, sizes, strict=True)]
-    return Matrix(format, np.concatenate(kept, axis=1), count)
+    return Matrix(format, np.concatenate(kept, axis=1), count, scales)

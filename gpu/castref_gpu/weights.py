@@ -23,7 +23,7 @@ class DeviceMatrix(NamedTuple):
     @classmethod
     def upload(cls, runtime: Runtime, matrix: Matrix, bits: int = 0, runs: int = 0) -> "DeviceMatrix":
         """Copy a matrix to the device, in ``bits`` or more. ``runs`` is its `TensorSpec.transposed_runs`."""
-        bits = max(bits, least_bits(matrix.format, runs > 0))
+        bits = max(bits, _least_bits(matrix, runs))
         if runs or FORMAT_OF_BITS[bits] is not matrix.format:
             return cls._converted(runtime, matrix, bits, runs)
         rows, stride = matrix.data.view(np.uint8), _stride(bits, matrix.columns)
@@ -45,6 +45,7 @@ class DeviceMatrix(NamedTuple):
             "stored": stored,
             "stored_stride": stored.shape[1],
             "stored_bits": format.bits if isinstance(format, GroupedFormat) else 8 * format.dtype.itemsize,
+            "column_scales": upload_vector(runtime, matrix.column_scales),
             "rows": rows,
             "columns": columns,
             "runs": runs,
@@ -67,6 +68,10 @@ class DeviceMatrix(NamedTuple):
     def fields(self) -> Fields:
         """This matrix as the struct ``Matrix`` of formats.cuh."""
         return {"data": self.data, "stride": self.data.shape[1], "rows": self.rows, "columns": self.columns}
+
+
+def _least_bits(matrix: Matrix, runs: int) -> int:
+    return least_bits(matrix.format, runs > 0, matrix.column_scales is not None)
 
 
 def _stride(bits: int, columns: int) -> int:
@@ -121,7 +126,7 @@ class DeviceFeedForward(NamedTuple):
         """Copy a layer to the device, with the gate, ``up`` and ``down`` in one format, of ``bits`` or more."""
         gate_runs = len(layer.gate.data) // layer.up.columns if layer.thinned and not layer.gate_v else 0
         units = {"gate": (layer.gate, gate_runs), "up": (layer.up, 0), "down": (layer.down, 0)}
-        bits = max(bits, *(least_bits(matrix.format, runs > 0) for matrix, runs in units.values()))
+        bits = max(bits, *(_least_bits(matrix, runs) for matrix, runs in units.values()))
         fields: dict[str, Any] = {
             name: DeviceMatrix.upload(runtime, matrix, bits, runs) for name, (matrix, runs) in units.items()
         }

@@ -9,15 +9,20 @@ _UNIT_PARTS = ("gate", "gate_u", "up", "down")  # one kernel reads these, so the
 FORMAT_OF_BITS = {32: F32, 16: BF16, 8: INT8, 4: INT4}
 
 
-def least_bits(format: WeightFormat, transposed: bool) -> int:
-    """The kernels need a row for each output, and a group's scale cannot follow its weights through a transposition."""
-    return max(BITS[format.name], 16) if transposed else BITS[format.name]
+def least_bits(format: WeightFormat, transposed: bool, column_scaled: bool) -> int:
+    """The kernels read no column scales, and a group's scale cannot follow its weights through a transposition."""
+    return max(BITS[format.name], 16) if transposed or column_scaled else BITS[format.name]
 
 
 def held_formats(checkpoint: Checkpoint) -> dict[str, WeightFormat]:
     """Each matrix's format on the device. All layers' units share one, so their rows are of one size."""
     specs = [spec for spec in checkpoint.config.tensors.values() if spec.is_matrix]
-    bits = {spec.name: least_bits(checkpoint.format_of(spec.name), spec.transposed_runs > 0) for spec in specs}
+    bits = {
+        spec.name: least_bits(
+            checkpoint.format_of(spec.name), spec.transposed_runs > 0, checkpoint.has_column_scales(spec.name)
+        )
+        for spec in specs
+    }
     units = [spec.name for spec in specs if spec.part in _UNIT_PARTS]
     bits |= dict.fromkeys(units, max(bits[name] for name in units))
     return {name: FORMAT_OF_BITS[count] for name, count in bits.items()}

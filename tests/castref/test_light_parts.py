@@ -58,7 +58,11 @@ def test_gptq_is_the_textbook_s_and_beats_plain_rounding(format, input_major, in
     moments = x.T @ x
     calibration = Calibration.of(PLAIN, moments.astype(np.float32), 0.05)
     stored = weights if input_major else weights.T
-    matrix = (round_input_major if input_major else round_output_major)(stored, calibration, format)
+    matrix = (
+        round_input_major(stored, [calibration], format, False)
+        if input_major
+        else round_output_major(stored, calibration, format)
+    )
     steps = np.repeat(from_bf16(format.unpack(matrix.data, matrix.columns)[0]), GROUP, axis=1)[:, : matrix.columns]
     ours, steps, plain = (
         a if input_major else a.T for a in (matrix.decode(), steps, Matrix.encode(stored, format).decode())
@@ -68,12 +72,24 @@ def test_gptq_is_the_textbook_s_and_beats_plain_rounding(format, input_major, in
     assert np.std(x @ (ours - weights)) < (0.7 if inputs > 1 else 1.2) * np.std(x @ (plain - weights))
 
 
+def test_gptq_gives_experts_the_column_scales_of_plain_rounding_and_gains_by_them():
+    random = np.random.default_rng(0)
+    x, weights = correlated(random, 500, 45), np.float32(random.standard_normal((90, 70)) * random.lognormal(size=70))
+    calibrations = [Calibration.of(PLAIN, np.float32(x.T @ x), 0.05)] * 2
+    without, scaled = (round_input_major(weights, calibrations, INT4, each) for each in (False, True))
+    plain = Matrix.encode(weights, FORMATS["f32"]).to(INT4, column_scaled=True)
+    assert scaled.column_scales == pytest.approx(plain.column_scales)
+    errors = [np.std(x @ (matrix.decode() - weights).reshape(2, 45, 70)) for matrix in (scaled, without, plain)]
+    assert errors[0] < 0.8 * min(errors[1:])
+
+
 def test_gptq_takes_inputs_that_were_never_lit_and_weights_of_zero():
     weights = np.random.default_rng(0).standard_normal((40, 40)).astype(np.float32)
     weights[3], weights[:, 5] = 0, 0
     calibration = Calibration.of(PLAIN, np.zeros((40, 40), np.float32), 0.05)
-    for rounder in (round_input_major, round_output_major):
-        rounded = rounder(weights, calibration, INT4).decode()
+    by_input = [round_input_major(weights, [calibration], INT4, column_scaled) for column_scaled in (False, True)]
+    for matrix in (*by_input, round_output_major(weights, calibration, INT4)):
+        rounded = matrix.decode()
         assert np.std(rounded - weights) < 0.1
         assert not rounded[3].any()
 
@@ -112,6 +128,9 @@ def test_frozen_weights_get_the_vectors_gradients_that_trained_ones_get(name, dt
 def test_widening_gives_the_weights_that_a_format_defines(format, rows, columns, seed):
     matrix = Matrix.encode(np.random.default_rng(seed).standard_normal((rows, columns)).astype(np.float32), format)
     assert np.array_equal(FUSED.widen(matrix), matrix.decode())
+    if format in (INT4, INT5):
+        scaled = matrix.to(FORMATS["f32"]).to(format, column_scaled=True)
+        assert np.array_equal(FUSED.widen(scaled), scaled.decode())
 
 
 @given(st.integers(1, 3), st.integers(1, 4), testing.sizes(70), st.sampled_from([0, 1, 9]), st.integers(0, 1), seeds)

@@ -127,7 +127,8 @@ def test_convert_keeps_what_stays_true_and_says_what_rounds_better(run, tmp_path
     assert "cast --read 1 --dtype int4" in err
     assert smaller.casting == {"recipe": {"name": "light"}, "tokens": 0}
     name = "layers.0.attention_out"
-    assert np.array_equal(smaller.read(name).data, INT4.encode(open_checkpoint(LIGHT).read(name).decode()))
+    rounded = smaller.read(name)
+    assert np.array_equal(rounded.data, INT4.encode(open_checkpoint(LIGHT).read(name).decode() / rounded.column_scales))
 
 
 def test_inspect_shows_the_parts_of_a_light_cast(run):

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from castref import testing
 from castref_engine.checkpoint.formats import FORMATS, ROW_BLOCK, Matrix, from_bf16, to_bf16
 from castref_engine.cpu.kernels.matrix import PANEL_ROWS, Weights, combine
-from castref_engine.cpu.kernels.partials import total_kernel
+from castref_engine.cpu.kernels.partials import total_kernel, total_scales
 from castref_engine.cpu.kernels.tiles import PANEL_COLUMNS
 from castref_engine.cpu.runtime.records import Rows
 from castref_engine.cpu.runtime.team import Program, Step, Team
@@ -49,11 +49,12 @@ def combined(matrix, x, *runs):
         steps.append(Step("sum", add_rows, Sum(weights, np.int32(rows), len(rows), factors, len(x), out, panel)))
     Team(1).run(Program(steps))
     assert not out.data[:, round_up(matrix.columns, PANEL_COLUMNS) :].any()
-    total = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 7)(total_kernel(matrix.format.name))
+    total = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 8)(total_kernel(matrix.format.name))
     ordered, zeros = np.zeros_like(out.data), np.zeros_like(out.data[0])
     for sums, own in zip(out.data, ordered, strict=True):
         partials = np.array([sums.ctypes.data])
-        total(partials.ctypes.data, 1, 0, matrix.columns, zeros.ctypes.data, zeros.ctypes.data, own.ctypes.data)
+        vectors = (zeros, total_scales(matrix, matrix.columns), zeros, own)
+        total(partials.ctypes.data, 1, 0, matrix.columns, *(vector.ctypes.data for vector in vectors))
     return ordered[:, : matrix.columns]
 
 

@@ -140,6 +140,16 @@ def test_integers_that_tie_with_their_thresholds_become_zero(
         assert layer.take_counts() == (np.sum(gated == 0), np.count_nonzero(gated), np.count_nonzero(product))
 
 
+@pytest.mark.parametrize("dtype", ["int4", "int5"])
+@pytest.mark.parametrize("changes", [{}, {"gate_rank": 37}, {"experts": Experts(5, 3)}], ids=str)
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_column_scales_reach_every_thread_rank_and_expert(dtype, changes, ranks):
+    checkpoint = tiny.checkpoint(layer_config(141, 205, activation="silu", **changes), dtype, thinning=0)
+    x = np.random.default_rng(0).standard_normal((5, 141), np.float32)
+    expected = reference._feed_forward(checkpoint.config, plain_parts(checkpoint), x)
+    assert np.std(computed(checkpoint, x, 2, ranks) - expected) < 0.03 * np.std(expected)
+
+
 @pytest.mark.parametrize("dtype", FORMATS)
 @pytest.mark.parametrize("kept", [[(0, 64), (64, 128), (128, 205)], [(0, 32), (0, 60), (32, 60)]])
 def test_a_rank_keeps_only_the_groups_of_the_gate_that_hold_its_units(dtype, kept):

@@ -89,7 +89,8 @@ def test_wide_rows_and_a_large_vocabulary(runtime, dtype):
 @pytest.mark.parametrize("runs", [0, 1, 3])
 @pytest.mark.parametrize("dtype", FORMATS)
 def test_widening_gives_the_weights_that_the_host_decodes(runtime, dtype, runs):
-    matrix = Matrix.encode(np.random.default_rng(0).standard_normal((15, 77)), FORMATS[dtype])
+    matrix = Matrix.encode(np.random.default_rng(0).standard_normal((15, 77)), F32)
+    matrix = matrix.to(FORMATS[dtype], column_scaled=dtype in ("int4", "int5") and runs != 1)
     values = transpose_runs(matrix.decode(), runs) if runs else matrix.decode()
     for bits, format in ((16, BF16), (32, F32))[dtype == "f32" :]:
         found = DeviceMatrix.upload(runtime, matrix, bits, runs)

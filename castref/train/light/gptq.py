@@ -4,14 +4,14 @@ The inputs' weights are rounded one input after another, and later ones make up 
 as the inputs are correlated. Arrays here have a row for each input.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from castref.train.ops.activations import Array
 from castref.train.ops.plain import Ops
-from castref_engine.checkpoint.formats import GROUP, GroupedFormat, Matrix, from_bf16, to_bf16
+from castref_engine.checkpoint.formats import GROUP, GroupedFormat, Matrix, choose_column_scales, from_bf16, to_bf16
 from castref_engine.errors import CastrefError
 from castref_engine.memory import round_up
 from castref_engine.tensors import transpose_runs
@@ -49,18 +49,30 @@ class Calibration(NamedTuple):
         return cls(energy, order, ops.to_host(ops.xp.ascontiguousarray(factor[::-1, ::-1].T, np.float32)))
 
 
-def round_input_major(weights: np.ndarray, calibration: Calibration, format: GroupedFormat) -> Matrix:
-    """Store (inputs, outputs) weights as they are. A row's scales are chosen when its turn comes."""
-    inputs, outputs = weights.shape
+def round_input_major(
+    weights: np.ndarray, calibrations: Sequence[Calibration], format: GroupedFormat, column_scaled: bool
+) -> Matrix:
+    """Store (inputs, outputs) weights as they are. Each calibration is that of an equal run of rows: an expert's."""
+    runs = np.split(weights, len(calibrations))
+    scales = choose_column_scales(runs) if column_scaled else None
+    stored = [
+        _round_inputs(run if scales is None else run / scales, calibration, format)
+        for run, calibration in zip(runs, calibrations, strict=True)
+    ]
+    return Matrix(format, np.concatenate(stored), weights.shape[1], scales)
+
+
+def _round_inputs(weights: np.ndarray, calibration: Calibration, format: GroupedFormat) -> np.ndarray:
+    """The stored rows. A row's scales are chosen when its turn comes."""
     padded = _whole_groups(weights)
-    scales = np.empty((inputs, padded.shape[1] // GROUP), np.uint16)
+    scales = np.empty((len(weights), padded.shape[1] // GROUP), np.uint16)
 
     def steps_for(row: int, values: np.ndarray) -> np.ndarray:
         scales[row] = _choose_scales(values.reshape(-1, GROUP), format)
         return np.repeat(from_bf16(scales[row]), GROUP)
 
     codes = _round_rows(padded, calibration, format, steps_for)
-    return Matrix(format, format.pack(scales, codes), outputs)
+    return format.pack(scales, codes)
 
 
 def round_output_major(weights: np.ndarray, calibration: Calibration, format: GroupedFormat) -> Matrix:

@@ -87,10 +87,9 @@ class Rounding:
         calibrations = [Calibration.of(self._ops, each, self._damping) for each in moments]
         if not spec.kind.by_input and not spec.transposed_runs:
             return round_output_major(weights, calibrations[0], format)
-        runs = np.split(spec.to_stored(weights), spec.transposed_runs or len(calibrations))
-        calibrations *= len(runs) // len(calibrations)  # the experts' gates all read the same input
-        parts = [round_input_major(run, each, format) for run, each in zip(runs, calibrations, strict=True)]
-        return Matrix(format, np.concatenate([part.data for part in parts]), spec.stored_shape[1])
+        calibrations *= spec.transposed_runs or 1  # the experts' gates all read the same input
+        column_scaled = self._result.has_column_scales(spec.name)
+        return round_input_major(spec.to_stored(weights), calibrations, format, column_scaled)
 
     def _hidden_statistics(self) -> tuple[np.ndarray, Array]:
         """The mean of what the head reads, on the host, and the sums of the products of its deviations."""

@@ -9,8 +9,7 @@ from castref.train.ops.plain import Ops
 from castref.train.runs import loop
 from castref.train.runs.resume import ResumeFile
 from castref_engine.checkpoint.base import Checkpoint, Tensor
-from castref_engine.checkpoint.castfile import layouts_of
-from castref_engine.checkpoint.formats import Matrix
+from castref_engine.checkpoint.castfile import layouts_of, stored_arrays, stored_tensor
 from castref_engine.errors import CastrefError
 
 
@@ -45,24 +44,21 @@ class State:
     def tensors(self, like: Checkpoint, names: Iterable[str]) -> dict[str, Tensor]:
         """Tensors that were added, as that checkpoint stores them."""
         layouts = layouts_of(like)
-        found: dict[str, Tensor] = {}
-        for name in names:
-            spec, array = like.config.tensors[name], self.get(name, layouts[name].shape, layouts[name].dtype)
-            found[name] = Matrix(like.format_of(name), array, spec.stored_shape[1]) if spec.is_matrix else array
-        return found
+
+        def read(name: str) -> np.ndarray:
+            return self.get(name, layouts[name].shape, layouts[name].dtype)
+
+        return {name: stored_tensor(like, name, read) for name in names}
 
     def add(self, values: Mapping[str, Tensor | float], steps: int = 0) -> None:
         """Add the results of a piece of work, which must not change afterwards. Saves now and then."""
-        self._whole = self._whole[0] | {name: _as_array(value) for name, value in values.items()}, steps or self.steps
+        arrays = dict(self._whole[0])
+        for name, value in values.items():
+            arrays |= stored_arrays(name, value if isinstance(value, Tensor) else np.array([value], np.float32))
+        self._whole = arrays, steps or self.steps
         if time.monotonic() - self._saved_at > loop.SAVE_SECONDS:
             self.save()
 
     def save(self) -> None:
         self._file.write(self._whole[0], self._ops, self.steps)
         self._saved_at = time.monotonic()
-
-
-def _as_array(value: Tensor | float) -> np.ndarray:
-    if isinstance(value, Matrix):
-        return value.data
-    return value if isinstance(value, np.ndarray) else np.array([value], np.float32)

@@ -58,7 +58,10 @@ class CpuOps(FusedOps):
             return matrix.decode()
         data, out = np.ascontiguousarray(matrix.data), self._empty((len(matrix.data), round_up(matrix.columns, GROUP)))
         thinning.widen(self._team, matrix.format.name, *out.shape, data, data.strides[0], out)
-        return out[:, : matrix.columns]
+        weights = out[:, : matrix.columns]
+        if matrix.column_scales is not None:
+            weights *= matrix.column_scales
+        return weights
 
     def thin(self, x: Array, threshold: Array, first_thinned: int) -> tuple[Array, Array]:
         (sequences, length, size), out = x.shape, self._empty(x.shape)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from castref_engine.checkpoint.formats import F32, INT4, INT8, GroupedFormat, Matrix, WeightFormat
+from castref_engine.checkpoint.formats import F32, INT4, INT5, INT8, GroupedFormat, Matrix, WeightFormat
 from castref_engine.config import SPARSE_ACTIVATIONS, ModelConfig
 from castref_engine.errors import CastrefError, check_integer
 from castref_engine.tensors import Role
@@ -72,13 +72,19 @@ class Checkpoint:
         # The head's errors reach the logits with nothing to average them out, so it keeps 8 bits.
         return INT8 if name == self.config.head_name else self.format
 
+    def has_column_scales(self, name: str) -> bool:
+        """Whether a tensor is an int4 or int5 matrix of a thinned model with a row for each input."""
+        spec = self.config.tensors[name]
+        by_input = spec.kind.by_input or spec.transposed_runs > 0
+        return self.config.thinned and by_input and self.format_of(name) in (INT4, INT5)
+
     def read(self, name: str) -> Tensor:
         """A tensor as it is stored: a matrix in this checkpoint's format, and of its stored shape."""
         tensor, spec = self.source(name), self.config.tensors[name]
         if isinstance(tensor, Matrix):
-            return tensor.to(self.format_of(name))
+            return tensor.to(self.format_of(name), self.has_column_scales(name))
         if spec.is_matrix:
-            return Matrix.encode(spec.to_stored(tensor), F32).to(self.format_of(name))
+            return Matrix.encode(spec.to_stored(tensor), F32).to(self.format_of(name), self.has_column_scales(name))
         if spec.role is Role.THRESHOLD and not np.all(tensor >= 0):
             raise CastrefError(f"{name} must be 0 or more; it holds {tensor.min()}")
         if spec.part == "threshold" and self.config.activation not in SPARSE_ACTIVATIONS and tensor.any():

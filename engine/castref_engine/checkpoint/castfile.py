@@ -16,15 +16,36 @@ from castref_engine.errors import CastrefError, check_choice, check_integer
 FORMAT_VERSION = 2
 _METADATA_KEY = "castref"
 _TOKENIZER = "tokenizer"  # a tensor of bytes: megabytes of JSON would slow every reader of the header
+COLUMN_SCALES = ".column_scales"  # follows a matrix's name, to give that of its `Matrix.column_scales`
 
 
 def layouts_of(checkpoint: Checkpoint) -> dict[str, Layout]:
-    """How each of the model's tensors is stored."""
+    """How each of the model's tensors is stored, and the column scales of those that have them."""
     layouts = {}
     for name, spec in checkpoint.config.tensors.items():
         format = checkpoint.format_of(name)
         layouts[name] = Layout(format.dtype, (*spec.stored_shape[:-1], format.width(spec.stored_shape[-1])))
+        if checkpoint.has_column_scales(name):
+            layouts[name + COLUMN_SCALES] = Layout(np.dtype(np.float32), spec.stored_shape[1:])
     return layouts
+
+
+def stored_arrays(name: str, tensor: Tensor) -> dict[str, np.ndarray]:
+    """The arrays that a file holds for a tensor, by their names in `layouts_of`."""
+    if not isinstance(tensor, Matrix):
+        return {name: tensor}
+    if tensor.column_scales is None:
+        return {name: tensor.data}
+    return {name: tensor.data, name + COLUMN_SCALES: tensor.column_scales}
+
+
+def stored_tensor(checkpoint: Checkpoint, name: str, read: Callable[[str], np.ndarray]) -> Tensor:
+    """One of a checkpoint's tensors, from the arrays of `stored_arrays`, which ``read`` gives by name."""
+    spec = checkpoint.config.tensors[name]
+    if not spec.is_matrix:
+        return read(name)
+    scales = read(name + COLUMN_SCALES) if checkpoint.has_column_scales(name) else None
+    return Matrix(checkpoint.format_of(name), read(name), spec.stored_shape[1], scales)
 
 
 def stored_bytes(checkpoint: Checkpoint) -> int:
@@ -58,12 +79,16 @@ def write_cast_file(path: Path, checkpoint: Checkpoint, on_written: Callable[[in
     if text.tokenizer is not None:
         layouts[_TOKENIZER] = Layout(tokenizer.dtype, tokenizer.shape)
 
+    waiting: dict[str, np.ndarray] = {}  # a matrix and its column scales are made together, and written apart
+
     def produce(name: str) -> np.ndarray:
         if name == _TOKENIZER:
             return tokenizer
-        tensor = checkpoint.read(name)
-        on_written(tensor.nbytes)
-        return tensor.data if isinstance(tensor, Matrix) else tensor
+        if name not in waiting:
+            owner = name.removesuffix(COLUMN_SCALES)
+            waiting.update(stored_arrays(owner, checkpoint.read(owner)))
+        on_written(waiting[name].nbytes)
+        return waiting.pop(name)
 
     formats = {name: checkpoint.format_of(name) for name, spec in checkpoint.config.tensors.items() if spec.quantised}
     # A head left out here would be read as int8, even if it was given the file's own format.
@@ -88,8 +113,7 @@ def open_cast_file(path: Path) -> Checkpoint:
         raise CastrefError(f"{path} is not a cast file; for a Hugging Face checkpoint, give its folder")
 
     def source(name: str) -> Tensor:
-        array = file.read(name)
-        return Matrix(checkpoint.format_of(name), array, specs[name].stored_shape[1]) if array.ndim == 2 else array
+        return stored_tensor(checkpoint, name, file.read)
 
     try:
         checkpoint = _described(json.loads(file.metadata[_METADATA_KEY]), source)
@@ -101,7 +125,7 @@ def open_cast_file(path: Path) -> Checkpoint:
     except (KeyError, TypeError, ValueError, AttributeError, RecursionError) as error:
         raise CastrefError(f"{path} has a damaged description ({error!r})") from None
 
-    specs, expected = checkpoint.config.tensors, layouts_of(checkpoint)
+    expected = layouts_of(checkpoint)
     if unknown := sorted(set(file.names) - {*expected, _TOKENIZER}):
         raise CastrefError(f"{path} holds the unknown tensor {unknown[0]}")
     for name, layout in expected.items():

@@ -1,7 +1,8 @@
 """How a matrix is stored. These NumPy versions define each format; the kernels are tested against them."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -198,6 +199,22 @@ def weight_format(name: str) -> WeightFormat:
     return FORMATS[name]
 
 
+def choose_column_scales(blocks: Iterable[np.ndarray]) -> np.ndarray:
+    """Each column's root mean square, once every row is divided by its own. ``blocks`` are runs of a matrix's rows.
+
+    Where rows are inputs, a group spans outputs of very different sizes, and the small ones would get few levels.
+    """
+    sums, rows = [], 0
+    with np.errstate(invalid="ignore"):  # the encoder refuses weights that are not finite
+        for block in blocks:
+            squares = np.square(block, dtype=np.float64)
+            by_row = squares.mean(axis=1)
+            sums.append(1 / np.where(by_row > 0, by_row, 1) @ squares)
+            rows += len(block)
+    scales = np.sqrt(np.sum(sums, axis=0) / rows).astype(np.float32)
+    return np.where(np.isfinite(scales) & (scales > 0), scales, np.float32(1))
+
+
 @dataclass(frozen=True, eq=False)
 class Matrix:
     """A matrix in its stored format."""
@@ -205,6 +222,7 @@ class Matrix:
     format: WeightFormat
     data: np.ndarray  # (rows, format.width(columns))
     columns: int
+    column_scales: np.ndarray | None = None  # (columns,) float32 factors of the weights that the rows stand for
 
     def __post_init__(self) -> None:
         if self.data.dtype != self.format.dtype or self.data.shape[1:] != (self.format.width(self.columns),):
@@ -226,18 +244,27 @@ class Matrix:
 
     def decode(self, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
         """Some or all of the rows, as float32."""
-        return self.format.decode(self.data[rows], self.columns)
+        values = self.format.decode(self.data[rows], self.columns)
+        return values if self.column_scales is None else values * self.column_scales
 
     def copy_of(self, rows: slice) -> "Matrix":
         data = aligned_zeros(self.data[rows].shape, self.data.dtype)
         data[:] = self.data[rows]
-        return Matrix(self.format, data, self.columns)
+        return replace(self, data=data)
 
-    def to(self, format: WeightFormat) -> "Matrix":
-        if format is self.format:
+    def to(self, format: WeightFormat, column_scaled: bool = False) -> "Matrix":
+        """The matrix in a format, with or without column scales. Codes that can stay are not rounded again."""
+        if format is self.format and column_scaled == (self.column_scales is not None):
             return self
+        if format is self.format and column_scaled:
+            return replace(self, column_scales=np.ones(self.columns, np.float32))
+        scales = choose_column_scales(map(self.decode, self._blocks())) if column_scaled else None
         data = np.empty((len(self.data), format.width(self.columns)), format.dtype)
-        step = max(1, 64 * _BLOCK_VALUES // self.columns)  # never the whole matrix in float32
-        for start in range(0, len(data), step):
-            data[start : start + step] = format.encode(self.decode(slice(start, start + step)))
-        return Matrix(format, data, self.columns)
+        for rows in self._blocks():
+            data[rows] = format.encode(self.decode(rows) if scales is None else self.decode(rows) / scales)
+        return Matrix(format, data, self.columns, scales)
+
+    def _blocks(self) -> Iterator[slice]:
+        """Runs of rows, so that the whole matrix is never in float32."""
+        step = max(1, 64 * _BLOCK_VALUES // self.columns)
+        return (slice(start, start + step) for start in range(0, len(self.data), step))

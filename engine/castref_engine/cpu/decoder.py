@@ -39,7 +39,8 @@ class CpuDecoder(Decoder[PagedSequence]):
         """Ranks share the FFNs' units. Each must make the same calls, and gets the same results."""
         super().__init__(checkpoint, context)
         config, self._world = self.config, world
-        shared = sum(layout.nbytes for name, layout in layouts_of(checkpoint).items() if config.tensors[name].split)
+        layouts = layouts_of(checkpoint)
+        shared = sum(layouts[name].nbytes for name, spec in config.tensors.items() if spec.split)
         own_bytes = stored_bytes(checkpoint) - shared + shared // world.size
         require_memory("the model", own_bytes * world.local_size)
         if threads is None:

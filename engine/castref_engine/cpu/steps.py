@@ -9,7 +9,7 @@ from castref_engine.config import LOPA_EPS, MAX_EXPERTS, Experts, activation_cod
 from castref_engine.cpu.kernels.ffn import FeedForward, Gate, feed_forward
 from castref_engine.cpu.kernels.matrix import Weights
 from castref_engine.cpu.kernels.mixture import Mixture, Routing, mix_experts, route, sum_expert_gates
-from castref_engine.cpu.kernels.partials import PartialSums, add_partials, total_kernel
+from castref_engine.cpu.kernels.partials import PartialSums, add_partials, total_kernel, total_scales
 from castref_engine.cpu.kernels.project import Input, Projection, project
 from castref_engine.cpu.kernels.thinned import ThinnedProduct, sum_live_inputs
 from castref_engine.cpu.kernels.tiles import PANEL_COLUMNS
@@ -61,15 +61,16 @@ def thinned_product(
     weights = Weights.of(matrix)
     return [
         Step(stage, sum_live_inputs, ThinnedProduct(space, x, padded(threshold), weights, row_bytes(matrix), spares)),
-        _total(stage, space, out, weights.columns, matrix.format.name, bias, add=add),
+        _total(stage, space, out, weights.columns, matrix, bias, add=add),
     ]
 
 
 def _total(
-    stage: str, space: Workspace, out: Rows, columns: int, format: str, bias: np.ndarray | None, *, add: bool
+    stage: str, space: Workspace, out: Rows, columns: int, matrix: Matrix, bias: np.ndarray | None, *, add: bool
 ) -> Step:
     bias = space.zeros if bias is None else padded(bias)
-    return Step(stage, add_partials, PartialSums(space, out, columns, total_kernel(format), bias, add))
+    total, scales = total_kernel(matrix.format.name), total_scales(matrix, columns)
+    return Step(stage, add_partials, PartialSums(space, out, columns, total, scales, bias, add))
 
 
 def summed_gates(outputs: int, experts: Experts | None) -> int:
@@ -106,7 +107,7 @@ class FeedForwardSteps:
             steps = [*self._before_gate(layer, x), Step("ffn", feed_forward, parts[0])]
         down, is_first = layer.down, layer.first_unit == 0
         bias = layer.down_bias if is_first else None
-        return [*steps, _total("ffn", self._space, add_to, down.columns, down.format.name, bias, add=is_first)]
+        return [*steps, _total("ffn", self._space, add_to, down.columns, down, bias, add=is_first)]
 
     def _arguments(self, layer: FeedForwardWeights, x: Input) -> FeedForward:
         up, lopa = Weights.of(layer.up), layer.gate_v is not None
@@ -178,7 +179,7 @@ class FeedForwardSteps:
             ]
             steps += [
                 Step("ffn", sum_expert_gates, mixture._replace(experts=Packed(*gates))),
-                _total("ffn", space, self._early, _early_columns(layer), layer.gate.format.name, None, add=False),
+                _total("ffn", space, self._early, _early_columns(layer), layer.gate, None, add=False),
             ]
         return [*steps, Step("ffn", mix_experts, mixture)]
 

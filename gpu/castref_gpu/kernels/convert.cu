@@ -6,6 +6,7 @@ struct Convert {
     const unsigned char* stored;  // (rows, stored_stride)
     i64 stored_stride;
     i64 stored_bits;
+    const float* column_scales;   // (columns,) or null; only for a result of 16 or 32 bits
     INT rows;
     INT columns;
     INT runs;                     // of rows, each to be transposed; 0 for no transposition
@@ -37,6 +38,7 @@ KERNEL(512, 2) convert(Convert p) {
         float value = p.stored_bits == 32   ? ((const float*)stored)[column]
                       : p.stored_bits == 16 ? to_float(halves[column])
                                             : level * to_float(halves[column / 32]);
+        if (p.column_scales) value *= p.column_scales[column];
         int out_row = row, out_column = column;
         if (p.runs) {
             int inputs = p.rows / p.runs;

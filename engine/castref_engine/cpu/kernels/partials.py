@@ -8,12 +8,13 @@ from typing import NamedTuple
 import numpy as np
 from numba import int64
 
+from castref_engine.checkpoint.formats import Matrix
 from castref_engine.cpu.kernels.codecs import CODECS
 from castref_engine.cpu.kernels.tiles import PANEL_COLUMNS
 from castref_engine.cpu.kernels.workspace import TOKENS, Scratch, Workspace
 from castref_engine.cpu.runtime.compiler import compile_kernel
 from castref_engine.cpu.runtime.pointers import at, call
-from castref_engine.cpu.runtime.records import Packed, Rows, helper, row, share
+from castref_engine.cpu.runtime.records import Packed, Rows, helper, padded, row, share
 from castref_engine.cpu.simd.primitive import Address, primitive
 from castref_engine.cpu.simd.vectors import BYTE_POINTER, Emitter, Value, Variable
 
@@ -23,8 +24,18 @@ class PartialSums(NamedTuple):
     out: Rows
     columns: int
     total: int  # `total_kernel` for the format of the rows that were summed
+    scales: np.ndarray  # (columns,), from `total_scales`
     bias: np.ndarray  # (columns,)
     add: bool  # whether the total is added to `out`, or replaces it
+
+
+def total_scales(matrix: Matrix, columns: int) -> np.ndarray:
+    """The factor for each column of a sum of the matrix's rows.
+
+    The sum of a mixture's gates is wider than the matrix: it has a part of whole panels for each expert taken.
+    """
+    scales = np.ones(matrix.columns) if matrix.column_scales is None else matrix.column_scales
+    return padded(np.resize(np.pad(scales, (0, -len(scales) % PANEL_COLUMNS)), columns))
 
 
 @helper
@@ -48,17 +59,20 @@ def add_partials(arguments: Packed, thread: int, threads: int) -> None:
     for token in range(space.counts[TOKENS]):
         out = at(row(step.out, token), start)
         partials = (space.partials, threads, 4 * (token * stride + start), stop - start)
-        call(step.total, partials + (out if step.add else space.zeros, at(step.bias, start), out))  # noqa: RUF005
+        vectors = (out if step.add else space.zeros, at(step.scales, start), at(step.bias, start), out)
+        call(step.total, partials + vectors)
 
 
 @functools.cache
 def total_kernel(format: str) -> int:
     """The address of `total_row` for a format."""
 
-    def total(partials: int, threads: int, offset: int, columns: int, before: int, bias: int, out: int) -> None:
-        total_row(format, partials, threads, offset, columns, before, bias, out)
+    def total(
+        partials: int, threads: int, offset: int, columns: int, before: int, scales: int, bias: int, out: int
+    ) -> None:
+        total_row(format, partials, threads, offset, columns, before, scales, bias, out)
 
-    return compile_kernel(total, *[int64] * 7, variant=format).address
+    return compile_kernel(total, *[int64] * 8, variant=format).address
 
 
 @primitive
@@ -70,10 +84,11 @@ def total_row(
     offset: Value,
     columns: Value,
     before: Address,
+    scales: Address,
     bias: Address,
     out: Address,
 ) -> None:
-    """``out = before + the threads' sums + bias``, going from the format's order back to the columns' own.
+    """``out = before + the threads' sums * scales + bias``, going from the format's order back to the columns' own.
 
     ``partials`` lists where each thread's sums lie, less ``offset`` bytes. Those are only read, since a write would
     take their cache lines from their owner. The padding of ``out`` becomes zero, as a norm needs it.
@@ -87,5 +102,5 @@ def total_row(
                 total.value = total.value + e.load(sums + plane * size)
         for index, values in enumerate(codec.in_column_order([total.value for total in totals])):
             first = column + index * e.lanes
-            result = e.load(before + first * 4) + values + e.load(bias + first * 4)
+            result = e.load(before + first * 4) + values * e.load(scales + first * 4) + e.load(bias + first * 4)
             e.store(out + first * 4, e.constant(0.0).unless(e.below(columns - first), result))
