@@ -1,46 +1,35 @@
-"""Writes a castref checkpoint as GGUF files, so that llama.cpp runs the same weights."""
+"""Writes a castref checkpoint as a GGUF file and reads one back, so that both engines can run the same weights."""
 
-import ctypes
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import gguf
-import llama_cpp
 import numpy as np
 
 from castref_engine.checkpoint.base import Checkpoint
-from castref_engine.checkpoint.formats import BF16
+from castref_engine.checkpoint.formats import BF16, F32
+from castref_engine.config import ModelConfig
+from castref_engine.errors import CastrefError
 
-TYPES = {"bf16": "BF16", "int8": "Q8_0", "int4": "Q4_0"}
-
-
-def gguf_file(checkpoint: Checkpoint, stem: Path, dtype: str) -> Path:
-    """The file for the counterpart of one of castref's formats; made if it is not there yet."""
-    path = stem.with_name(f"{stem.name}-{TYPES[dtype]}.gguf")
-    if not path.exists():
-        partial = path.with_suffix(".partial")
-        if dtype == "bf16":
-            _write_bf16(checkpoint, partial)
-        else:
-            options = llama_cpp.llama_model_quantize_default_params()
-            options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{TYPES[dtype]}")
-            # By default the head's type depends on the model's width; 8 bits is what castref keeps.
-            options.output_tensor_type = options.token_embedding_type = llama_cpp.GGML_TYPE_Q8_0
-            source = gguf_file(checkpoint, stem, "bf16")
-            if llama_cpp.llama_model_quantize(bytes(source), bytes(partial), ctypes.byref(options)):
-                raise RuntimeError(f"llama.cpp could not quantise {source}")
-        partial.replace(path)
-    return path
+# castref's name of each tensor that GGUF stores in the same shape and order, and GGUF's.
+_OUTSIDE_LAYERS = {"embedding": "token_embd", "final_norm": "output_norm"}
+_IN_LAYERS = {
+    "attention_norm": "attn_norm",
+    "attention_out": "attn_output",
+    "ffn_norm": "ffn_norm",
+    "gate": "ffn_gate",
+    "up": "ffn_up",
+}
 
 
-def weight_bytes(path: Path) -> int:
-    return sum(int(tensor.n_bytes) for tensor in gguf.GGUFReader(path).tensors)
-
-
-def _write_bf16(checkpoint: Checkpoint, path: Path) -> None:
+def write_twin(checkpoint: Checkpoint, path: Path) -> None:
+    """Write the model in BF16, with its tokenizer."""
     config = checkpoint.config
-    if config.activation != "silu" or config.rope_scaling or not config.tied_embeddings:
-        raise ValueError("only a plain SmolLM2-like model can be written as GGUF here")
+    parts = {spec.part for spec in config.tensors.values()}
+    plain = parts == {*_OUTSIDE_LAYERS, *_IN_LAYERS, "qkv", "down", "threshold"}
+    if not plain or config.activation != "silu" or config.rope_scaling or checkpoint.text.tokenizer is None:
+        raise CastrefError("only a plain SmolLM2-like model can be written as GGUF here; give such an original")
     writer = gguf.GGUFWriter(path, "llama", use_temp_file=True)
     writer.add_context_length(config.max_context)
     writer.add_embedding_length(config.d_model)
@@ -51,11 +40,7 @@ def _write_bf16(checkpoint: Checkpoint, path: Path) -> None:
     writer.add_rope_freq_base(config.rope_theta)
     writer.add_rope_dimension_count(config.head_dim)
     writer.add_layer_norm_rms_eps(config.norm_eps)
-    tokenizer = json.loads(checkpoint.text.tokenizer)["model"]
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("smollm")
-    writer.add_token_list(sorted(tokenizer["vocab"], key=tokenizer["vocab"].get))
-    writer.add_token_merges([pair if isinstance(pair, str) else " ".join(pair) for pair in tokenizer["merges"]])
+    _add_tokenizer(writer, checkpoint)
 
     def add(name: str, values: np.ndarray) -> None:
         if values.ndim == 1:
@@ -65,21 +50,72 @@ def _write_bf16(checkpoint: Checkpoint, path: Path) -> None:
                 f"{name}.weight", BF16.encode(values).view(np.uint8), raw_dtype=gguf.GGMLQuantizationType.BF16
             )
 
-    def interleaved(rows: np.ndarray) -> np.ndarray:
-        """llama.cpp rotates neighbouring entries of a head, where castref rotates its two halves."""
-        return rows.reshape(-1, 2, config.head_dim // 2, config.d_model).swapaxes(1, 2).reshape(rows.shape)
-
-    add("token_embd", checkpoint.read_float("embedding"))
-    add("output_norm", checkpoint.read_float("final_norm"))
+    for ours, theirs in _OUTSIDE_LAYERS.items():
+        add(theirs, checkpoint.read_float(ours))
+    edges = np.cumsum([config.n_heads, config.n_kv_heads]) * config.head_dim
     for layer in range(config.n_layers):
-        ours = {name: checkpoint.read_float(f"layers.{layer}.{name}") for name in config.layer_shapes()}
-        q, k, v = np.split(ours["qkv"], np.cumsum([config.n_heads, config.n_kv_heads]) * config.head_dim)
-        theirs = {"attn_q": interleaved(q), "attn_k": interleaved(k), "attn_v": v, "attn_output": ours["attention_out"]}
-        theirs |= {"attn_norm": ours["attention_norm"], "ffn_norm": ours["ffn_norm"]}
-        theirs |= {"ffn_gate": ours["gate"], "ffn_up": ours["up"], "ffn_down": ours["down"].T}
-        for name, values in theirs.items():
-            add(f"blk.{layer}.{name}", values)
+        q, k, v = np.split(checkpoint.read_float(f"layers.{layer}.qkv"), edges)
+        add(f"blk.{layer}.attn_q", _interleaved(q, config))
+        add(f"blk.{layer}.attn_k", _interleaved(k, config))
+        add(f"blk.{layer}.attn_v", v)
+        add(f"blk.{layer}.ffn_down", checkpoint.read_float(f"layers.{layer}.down").T)
+        for ours, theirs in _IN_LAYERS.items():
+            add(f"blk.{layer}.{theirs}", checkpoint.read_float(f"layers.{layer}.{ours}"))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def read_twin(original: Checkpoint, path: Path) -> Checkpoint:
+    """The original with the weights of a GGUF file of it, all of whose tensors must be F32."""
+    config, tensors = original.config, {tensor.name: tensor.data for tensor in gguf.GGUFReader(path).tensors}
+    if any(values.dtype != np.float32 for values in tensors.values()):
+        raise CastrefError(
+            f"{path} has tensors that are not F32; use a build whose llama-quantize can undo its formats"
+        )
+
+    def source(name: str) -> np.ndarray:
+        spec = config.tensors[name]
+
+        def theirs(part: str) -> np.ndarray:
+            return np.asarray(tensors[f"{part}.weight" if spec.layer is None else f"blk.{spec.layer}.{part}.weight"])
+
+        if spec.part == "threshold":
+            return original.read_float(name)
+        if spec.part == "qkv":
+            q, k = (_in_halves(theirs(part), config) for part in ("attn_q", "attn_k"))
+            return np.concatenate([q, k, theirs("attn_v")])
+        if spec.part == "down":
+            return np.ascontiguousarray(theirs("ffn_down").T)
+        return theirs((_OUTSIDE_LAYERS | _IN_LAYERS)[spec.part])
+
+    return replace(original.in_format(F32), source=source)
+
+
+def header_bytes(path: Path) -> int:
+    """What precedes the tensors, which is mostly the tokenizer."""
+    return int(gguf.GGUFReader(path).data_offset)
+
+
+def _add_tokenizer(writer: gguf.GGUFWriter, checkpoint: Checkpoint) -> None:
+    tokenizer = json.loads(checkpoint.text.tokenizer or "")
+    vocabulary, merges = tokenizer["model"]["vocab"], tokenizer["model"]["merges"]
+    special = {token["content"] for token in tokenizer["added_tokens"] if token["special"]}
+    tokens = sorted(vocabulary, key=vocabulary.get)
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(tokens)
+    writer.add_token_types([gguf.TokenType.CONTROL if token in special else gguf.TokenType.NORMAL for token in tokens])
+    writer.add_token_merges([pair if isinstance(pair, str) else " ".join(pair) for pair in merges])
+    writer.add_add_bos_token(False)
+
+
+def _interleaved(rows: np.ndarray, config: ModelConfig) -> np.ndarray:
+    """llama.cpp rotates neighbouring entries of a head, where castref rotates its two halves."""
+    return rows.reshape(-1, 2, config.head_dim // 2, config.d_model).swapaxes(1, 2).reshape(rows.shape)
+
+
+def _in_halves(rows: np.ndarray, config: ModelConfig) -> np.ndarray:
+    """The inverse of `_interleaved`."""
+    return rows.reshape(-1, config.head_dim // 2, 2, config.d_model).swapaxes(1, 2).reshape(rows.shape)

@@ -1,11 +1,17 @@
-"""Draws the plots of docs/performance.md from the records in docs/figures."""
+"""Draws the plots of the README and docs/performance.md from the records in docs/figures.
 
+python tools/plot_figures.py            # all of them
+python tools/plot_figures.py peers.png  # the README's, from the lines of compare_llama_cpp.py in peers.jsonl
+"""
+
+import argparse
 import json
 from functools import partial
 from pathlib import Path
 
 import matplotlib.pyplot as plt
 import numpy as np
+from plot_peers import nll_against_speed
 
 from castref import flops
 
@@ -64,16 +70,30 @@ def quality_against_speed(axes: plt.Axes, file: str, original: str) -> None:
     axes.set(title=f"{original} on {runs[0]['hardware']}, with peak memory")
 
 
-if __name__ == "__main__":
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", nargs="*", help="the pictures to draw (default: all)")
+    parser.add_argument("--peers", type=Path, default=FIGURES / "peers.jsonl", help="the records of peers.png")
+    parser.add_argument("--context", type=int, default=64, help="of the decode in peers.png")
+    parser.add_argument("--out", type=Path, default=FIGURES, help="the folder for the pictures")
+    arguments = parser.parse_args()
     plots = {
         "speedup.png": speedup_against_sparsity,
         "roofline.png": roofline,
         "models.png": partial(quality_against_speed, file="models.jsonl", original="SmolLM2-135M"),
         "sibling.png": partial(quality_against_speed, file="sibling.jsonl", original="SmolLM2-360M-Instruct"),
+        "peers.png": partial(nll_against_speed, file=arguments.peers, context=arguments.context),
     }
-    for name, draw in plots.items():
+    if unknown := set(arguments.names) - set(plots):
+        parser.error(f"there is no picture {unknown.pop()}; choose from {', '.join(plots)}")
+    for name in arguments.names or plots:
         figure, axes = plt.subplots(figsize=(7, 4.2), layout="constrained")
-        draw(axes)
+        plots[name](axes)
         axes.grid(alpha=0.25)
-        axes.legend(frameon=False, fontsize=9)
-        figure.savefig(FIGURES / name, dpi=110)
+        if axes.get_legend() is None:
+            axes.legend(frameon=False, fontsize=9)
+        figure.savefig(arguments.out / name, dpi=200 if name == "peers.png" else 110)
+
+
+if __name__ == "__main__":
+    main()
