@@ -27,14 +27,14 @@ def register(commands: Any) -> None:
     parser.add_argument(
         "--tokens",
         type=int,
-        help="how many to train on; 0 trains nothing (default, on the CPU and on CUDA: 16384 and 131072 for a light "
-        "cast, 131072 and 4194304 for a gate-only one)",
+        help="how many to train on; 0 trains nothing (default: 131072 on the CPU, 4194304 on CUDA; "
+        "for a light cast, 16384 and 131072)",
     )
     parser.add_argument("--minutes", type=float, help="instead, as many tokens as fit in about this time")
     parser.add_argument(
         "--recipe",
         choices=("light", "distill", "paper", "swap", "relu", "dense"),
-        help="default: light with --read or --max-kl, and otherwise distill",
+        help="default: distill, or light with --read or --max-kl",
     )
     parser.add_argument("--l1", type=float, help="the first weight of the paper recipe's penalty (default: 0.001)")
     parser.add_argument(

@@ -1,6 +1,7 @@
 """The baselines of `evaluate`, and `inspect`."""
 
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,6 +12,8 @@ import tiny
 from castref import CastrefError
 from castref.analysis import baselines
 from castref.model import DEMO
+from castref_engine.checkpoint.castfile import write_cast_file
+from castref_engine.checkpoint.sources import open_checkpoint
 
 
 @pytest.fixture(scope="module")
@@ -47,6 +50,15 @@ def test_teal_reaches_its_sparsity_at_every_projection(score, run, folder, corpu
     for options in ({"teal": 0.5, "top_p": 0.5}, {"top_p_site": "input"}, {"teal": 2}, {"top_p": -1}):
         with pytest.raises(CastrefError, match=r"top_p|teal"):
             score(**options)
+
+
+@pytest.mark.parametrize("options", [{"top_p": 0.9}, {"teal": 0.4}], ids=str)
+@pytest.mark.parametrize("part", [{"thinned": True}, {"exact_rows": 9}], ids=str)
+def test_the_baselines_refuse_a_light_cast(folder, corpus, tmp_path, options, part):
+    checkpoint = tiny.checkpoint(tiny.config(vocab_size=258, **part))
+    write_cast_file(tmp_path / "cast", replace(checkpoint, text=open_checkpoint(folder).text))
+    with pytest.raises(CastrefError, match="do not support a light cast; give the model that it was made from"):
+        castref.evaluate(tmp_path / "cast", corpus, max_tokens=99, device="cpu", **options)
 
 
 def test_inspect_counts_what_the_checkpoint_holds(run, folder):

@@ -155,6 +155,10 @@ def test_inspect_measures_a_read_that_no_record_gives(run, corpus, tmp_path):
     report = castref.inspect(path, text=corpus, max_tokens=300, plot=tmp_path / "a.svg", device="cpu")
     scored = castref.evaluate(path, corpus, max_tokens=300, device="cpu")
     assert report["read"] == report["assumed_read"] == scored["read"] < 0.9
+    assert report["sparsity"] == pytest.approx(scored["sparsity"], abs=0.005)
+    assert scored["sparsity"] > 0.05
+    shown = run("inspect", "--model", path, "--text", corpus, "--max-tokens", 300, "--device", "cpu", "--json")
+    assert (shown["read"], shown["sparsity"]) == (report["read"], report["sparsity"])
     assert report["speedup_limit"] > 1
 
 
