@@ -16,6 +16,7 @@ from castref_engine.checkpoint.base import Checkpoint, TextAssets, from_arrays
 from castref_engine.checkpoint.castfile import write_cast_file
 from castref_engine.checkpoint.formats import F32
 from castref_engine.checkpoint.sources import open_checkpoint
+from castref_engine.checkpoint.tensorfile import TensorFile
 from castref_engine.config import Experts
 
 pytestmark = pytest.mark.usefixtures("short_steps")
@@ -133,6 +134,37 @@ def test_a_resumed_cast_writes_the_bytes_of_an_unbroken_one(cast, monkeypatch, t
     assert (tmp_path / "cast.safetensors").read_bytes() == (tmp_path / "whole.safetensors").read_bytes()
     assert (tmp_path / "log").read_text() == log
     assert [json.loads(line)["step"] for line in log.splitlines()] == [1, 2, 3, 4]
+
+
+def flip_a_weight(path):
+    whole = bytearray(path.read_bytes())
+    whole[whole.index(TensorFile(path).read("layers.0.down").tobytes()) + 5] ^= 1
+    return whole
+
+
+@pytest.mark.parametrize(
+    "damaged",
+    [
+        flip_a_weight,
+        lambda path: path.read_bytes()[:-9],
+        lambda path: b"",
+        lambda path: path.read_bytes().replace(b'"layers.0.down"', b'"layers.0.dawn"'),
+        lambda path: path.read_bytes().replace(rb"\"done\": 0", rb"\"done\": 3"),
+    ],
+    ids=["weight", "cut", "empty", "name", "steps"],
+)
+def test_a_damaged_resume_file_is_refused_with_its_cure(cast, monkeypatch, tmp_path, damaged):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    options, path = {"read": 0.7, "dtype": "int4", "sampled": 0, "tokens": 512}, tmp_path / "cast.safetensors.resume"
+    with monkeypatch.context() as patch:
+        patch.setattr(Tuner, "step", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            cast(**options)
+    path.write_bytes(damaged(path))
+    with pytest.raises(CastrefError, match=r"\.resume is .*damaged.*; delete it to start over"):
+        cast(**options, resume=True)
 
 
 def test_minutes_set_the_budget(cast):

@@ -8,7 +8,9 @@ from hypothesis import strategies as st
 import decoder_cases
 import tiny
 from castref import reference, testing
+from castref.train.light.choice import Probe
 from castref.train.light.gptq import Calibration, round_input_major, round_output_major
+from castref.train.light.worth import measure
 from castref.train.losses import CrossEntropy
 from castref.train.network.frozen import FrozenWeights
 from castref.train.network.transformer import Network
@@ -18,7 +20,7 @@ from castref.train.recipes import Recipe
 from castref_engine.checkpoint.formats import FORMATS, GROUP, INT4, INT5, Matrix, from_bf16
 from castref_engine.config import ACTIVATIONS, Experts
 from castref_engine.cpu.decoder import CpuDecoder
-from castref_engine.world import ALONE
+from castref_engine.world import ALONE, World
 
 PLAIN, FUSED = Ops(), CpuOps(2)
 THINNED = {"thinned": True, "first_unthinned": True, "ffn_bias": True, "qkv_bias": True, "activation": "silu"}
@@ -81,6 +83,21 @@ def test_gptq_gives_experts_the_column_scales_of_plain_rounding_and_gains_by_the
     assert scaled.column_scales == pytest.approx(plain.column_scales)
     errors = [np.std(x @ (matrix.decode() - weights).reshape(2, 45, 70)) for matrix in (scaled, without, plain)]
     assert errors[0] < 0.8 * min(errors[1:])
+
+
+def test_ranks_that_round_differently_choose_by_the_first_one_s_kl(monkeypatch):
+    network, world = tiny.network(tiny.checkpoint(tiny.config())), World()
+    monkeypatch.setattr(world, "gather", lambda own: [0.25 * (len(IDS) - 1), own])
+    assert Probe(network, IDS[None], lambda: None, world).kl(network) == 0.25
+
+
+def test_measures_do_not_depend_on_how_the_windows_are_divided():
+    network = Network(FrozenWeights.of(Ops(np.float64), tiny.checkpoint(tiny.config(activation="silu"))))
+    windows = np.random.default_rng(0).integers(67, size=(5, 9))
+    whole, uneven = (measure(network, batches, ALONE, False) for batches in ([windows], [windows[:1], windows[1:]]))
+    for site, worth in whole.worth.items():
+        assert uneven.worth[site] == pytest.approx(worth, rel=1e-5)
+        assert uneven.energy[site] == pytest.approx(whole.energy[site], rel=1e-5)
 
 
 def test_gptq_takes_inputs_that_were_never_lit_and_weights_of_zero():

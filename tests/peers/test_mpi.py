@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import castref
+import tiny
 from castref.model import DEMO
 from castref_engine.checkpoint.sources import open_checkpoint
 
@@ -31,6 +32,21 @@ def failing(self, windows):
         {}
     return step(self, windows)
 Trainer.step = failing
+"""
+TWO_PASSES = """
+from castref.train.light import run, student
+run.light_checkpoint = lambda source, format, thinned, exact_rows: student.light_checkpoint(source, format, thinned, 16)
+"""
+LIGHT_FAULT = """
+import os, signal
+from mpi4py import MPI
+from castref.train.light.run import Rounding, Tuner
+work = {0}
+def failing(self, index, *rest):
+    if index == 1 and MPI.COMM_WORLD.rank == 0:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return work(self, index, *rest)
+{0} = failing
 """
 
 
@@ -88,6 +104,31 @@ def test_a_dead_rank_ends_the_job_and_other_ranks_resume_it(folder, tmp_path, fa
     assert [json.loads(line)["step"] for line in log.read_text().splitlines()] == list(range(1, 9))
     assert_alike(out, alone)
     assert {path.name for path in tmp_path.iterdir()} == {out.name, alone.name, log.name}
+
+
+@pytest.mark.parametrize(
+    ("ranks", "goal", "context", "broken"),
+    [
+        ((2, 3), ("--read", 0.7, "--dtype", "int4"), 32, "Rounding.round_layer"),
+        ((3, 2), ("--max-kl", 0.1), 32, "Tuner.step"),
+        ((3, 3), ("--read", 0.7, "--dtype", "int5"), 512, "Tuner.step"),  # two windows in all, and one in a step
+    ],
+    ids=["read", "max-kl", "idle-ranks"],
+)
+def test_a_light_cast_resumes_and_comes_close_to_one_process_s(corpus, tmp_path, ranks, goal, context, broken):
+    model, short = tiny.write_model_folder(tmp_path / "model", max_position_embeddings=512), SHORT + TWO_PASSES
+    out, alone, log = tmp_path / "cast.safetensors", tmp_path / "alone.safetensors", tmp_path / "log"
+    flags = ("cast", "--model", model, *goal, "--tokens", 1024, "--context", context, "--eval-text", corpus, "--json")
+    child = castref_on(ranks[0], *flags, "--out", out, "--log", log, before=short + LIGHT_FAULT.format(broken))
+    assert (child.returncode != 0, out.exists()) == (True, False)
+    resumed = result_of(castref_on(ranks[1], *flags, "--out", out, "--log", log, "--resume", before=short))
+    expected = result_of(castref_on(1, *flags, "--out", alone, before=short))
+    assert resumed["dtype"] == expected["dtype"]
+    assert resumed["read"] == pytest.approx(expected["read"], abs=0.01)
+    assert resumed["kl"] == pytest.approx(expected["kl"], rel=0.1)
+    steps = [json.loads(line)["step"] for line in log.read_text().splitlines()]
+    assert steps == [1, 2]
+    assert set(tmp_path.iterdir()) == {model, out, alone, log}
 
 
 def test_pretraining_a_mixture(corpus, tmp_path):

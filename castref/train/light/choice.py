@@ -13,6 +13,7 @@ from castref.train.ops.activations import Array
 from castref_engine.checkpoint.base import Checkpoint
 from castref_engine.checkpoint.formats import INT4, INT5, INT8, GroupedFormat, WeightFormat
 from castref_engine.errors import CastrefError
+from castref_engine.world import World
 
 # Shares of the KL that are left in a finished cast, as measured on SmolLM2.
 _AFTER_CALIBRATION = 0.33  # of that of plain rounding
@@ -29,11 +30,14 @@ class Choice(NamedTuple):
 
 
 class Probe:
-    """Measures networks against the teacher on one batch of (B, T + 1) tokens. Every rank runs all of it."""
+    """Measures networks against the teacher on one batch of (B, T + 1) tokens.
 
-    def __init__(self, teacher: Network, batch: np.ndarray, on_pass: Callable[[], object]) -> None:
+    Every rank runs all of it, and takes the first rank's figure: ranks on unlike processors must choose alike.
+    """
+
+    def __init__(self, teacher: Network, batch: np.ndarray, on_pass: Callable[[], object], world: World) -> None:
         self._teacher, self._on_pass, self._tokens = teacher, on_pass, teacher.ops.xp.asarray(batch[:, :-1])
-        self._theirs = teacher.last_residual(self._tokens)
+        self._theirs, self._world = teacher.last_residual(self._tokens), world
 
     def kl(self, network: Network) -> float:
         pairs = zip(
@@ -41,7 +45,7 @@ class Probe:
         )
         total = sum(float(network.ops.divergence(ours, theirs)[0]) for ours, theirs in pairs)
         self._on_pass()
-        return max(total / self._tokens.size, 1e-9)
+        return max(self._world.first(total) / self._tokens.size, 1e-9)
 
 
 def choose(

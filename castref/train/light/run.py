@@ -157,7 +157,7 @@ class LightCast(Cast):
         count, max_kl = plan.windows_of(self.plan, True).settling, self.options.max_kl
         on_pass = partial(self.bar.advance, count * self.length)
         if "first_level" not in self.state and max_kl:
-            probe = choice.Probe(self.teacher, self.text[:count], on_pass)
+            probe = choice.Probe(self.teacher, self.text[:count], on_pass, self.world)
             given = self.result.format if self.options.dtype else None
             try:
                 chosen = choice.choose(self.student.network, self.source, self.level, probe, max_kl, given)

@@ -1,6 +1,7 @@
 """What a light cast has finished so far, and the saving of that for a resumed run."""
 
 import time
+import zlib
 from collections.abc import Iterable, Mapping
 
 import numpy as np
@@ -12,13 +13,18 @@ from castref_engine.checkpoint.base import Checkpoint, Tensor
 from castref_engine.checkpoint.castfile import layouts_of, stored_arrays, stored_tensor
 from castref_engine.errors import CastrefError
 
+_CHECKSUM = "checksum"
+
 
 class State:
     """Named host arrays, which change only when a piece of work is whole. So it can be saved at any moment."""
 
     def __init__(self, file: ResumeFile, ops: Ops) -> None:
         self._file, self._ops = file, ops
-        self._whole = file.read()  # the arrays and the tuning steps, which one assignment replaces together
+        arrays, steps = file.read()
+        if (arrays or steps) and not np.array_equal(arrays.pop(_CHECKSUM, ()), _checksum(arrays, steps)):
+            raise CastrefError(f"{file.path} is damaged (its checksum is wrong); delete it to start over")
+        self._whole = arrays, steps  # the arrays and the tuning steps, which one assignment replaces together
         self._saved_at = time.monotonic()
 
     @property
@@ -60,5 +66,15 @@ class State:
             self.save()
 
     def save(self) -> None:
-        self._file.write(self._whole[0], self._ops, self.steps)
+        arrays, steps = self._whole
+        self._file.write(arrays | {_CHECKSUM: _checksum(arrays, steps)}, self._ops, steps)
         self._saved_at = time.monotonic()
+
+
+def _checksum(arrays: Mapping[str, np.ndarray], steps: int) -> np.ndarray:
+    """Four bytes. Rounded weights go from a resume file straight into the cast, where no damage would be noticed."""
+    total = zlib.crc32(str(steps).encode())
+    for name, array in sorted(arrays.items()):
+        total = zlib.crc32(f"{name} {array.dtype} {array.shape}".encode(), total)
+        total = zlib.crc32(np.ascontiguousarray(array).view(np.uint8).data, total)
+    return np.frombuffer(total.to_bytes(4, "little"), np.uint8)

@@ -41,24 +41,27 @@ def site_shapes(config: ModelConfig) -> dict[Site, tuple[int, int]]:
 
 
 class _Measuring(Hook):
+    """Sums over windows, so that each counts the same however ranks and batches divide them."""
+
     sites = tuple(THRESHOLD_PARTS)
 
     def __init__(self, network: Network) -> None:
         shapes = site_shapes(network.config)
         self.sums = {site: network.ops.xp.zeros((3, *shape), np.float64) for site, shape in shapes.items()}
-        self.passes = 0  # through the first layer, which may be run again for the backward pass
+        self.passes = 0  # of windows through the first layer, which may be run again for the backward pass
 
     def values(self, layer: int, site: Site, values: Array) -> Array:
-        self.sums[site][0, layer] += np.square(values[:, 1:]).mean(axis=(0, 1))
-        self.passes += layer == 0 and site is Site.PRODUCT
+        self.sums[site][0, layer] += np.square(values[:, 1:]).mean(axis=1).sum(axis=0)
+        if layer == 0 and site is Site.PRODUCT:
+            self.passes += len(values)
         return values
 
     def gradient(self, layer: int, site: Site, gradient: Array) -> None:
         squares = np.square(gradient[:, 1:])
         by_token = squares.mean(axis=2, keepdims=True)
         # A few tokens have most of the gradient, so each gets an equal say in how it is spread over the entries.
-        self.sums[site][1, layer] += (squares / (by_token + 1e-30)).mean(axis=(0, 1))
-        self.sums[site][2, layer] += by_token.mean()
+        self.sums[site][1, layer] += (squares / (by_token + 1e-30)).mean(axis=1).sum(axis=0)
+        self.sums[site][2, layer] += by_token.mean(axis=1).sum()
 
 
 def measure(network: Network, batches: Iterable[np.ndarray], world: World, recompute: bool) -> Measures:
@@ -68,7 +71,7 @@ def measure(network: Network, batches: Iterable[np.ndarray], world: World, recom
     with np.errstate(all="ignore"):
         for batch in batches:
             network.add_gradient(ops.xp.asarray(batch), [CrossEntropy()], unused, recompute=recompute, hooks=[hook])
-            count += 1
+            count += len(batch)
     count, passes = np.sum(world.gather((count, hook.passes)), axis=0)
     result = Measures({}, {})
     for site, sums in hook.sums.items():

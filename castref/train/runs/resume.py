@@ -35,7 +35,11 @@ class ResumeFile:
 
     def _read_state(self) -> dict[str, Any]:
         try:
-            state = json.loads(TensorFile(self.path).metadata[_KEY])
+            metadata = TensorFile(self.path).metadata
+        except CastrefError as error:
+            raise CastrefError(f"{error}; delete it to start over") from None
+        try:
+            state = json.loads(metadata[_KEY])
             if state["version"] > RESUME_VERSION:
                 raise CastrefError(f"{self.path} has version {state['version']}; upgrade castref to resume it")
             return {"settings": dict(state["settings"]), "done": int(state["done"]), "l1": float(state["l1"])}
