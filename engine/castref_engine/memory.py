@@ -9,6 +9,7 @@ from numpy.typing import DTypeLike
 
 CACHE_LINE = 64
 HUGE_PAGE = 2 << 20
+_SLAB = 64 << 20
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> np.ndarray:
@@ -27,6 +28,24 @@ def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> np.n
         raw, boundary = np.zeros(size + CACHE_LINE, np.uint8), CACHE_LINE
     start = -raw.ctypes.data % boundary
     return raw[start : start + size].view(dtype).reshape(shape)
+
+
+class Arena:
+    """Packs arrays side by side on huge pages. A small model's matrices are each too small for one of their own."""
+
+    def __init__(self) -> None:
+        self._free = np.zeros(0, np.uint8)
+
+    def hold(self, array: np.ndarray) -> np.ndarray:
+        """A copy that starts on a cache line, or the array itself if it is so large that it has its own huge pages."""
+        if array.nbytes > _SLAB // 4:
+            return array
+        if array.nbytes > len(self._free):
+            self._free = aligned_zeros((_SLAB,), np.uint8)  # what is never written takes no memory
+        copy = self._free[: array.nbytes].view(array.dtype).reshape(array.shape)
+        copy[...] = array
+        self._free = self._free[round_up(array.nbytes, CACHE_LINE) :]
+        return copy
 
 
 def round_up(value: int, multiple: int) -> int:

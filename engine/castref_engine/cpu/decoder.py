@@ -1,5 +1,6 @@
 """The CPU decoder. Prefill, decode and batches are one program, run on one or more tokens."""
 
+from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
@@ -22,7 +23,7 @@ from castref_engine.feedforward import FeedForwardWeights
 from castref_engine.host import MAX_THREADS, default_threads, require_memory
 from castref_engine.interface import Decoder
 from castref_engine.kvcache import PAGE, PagedSequence
-from castref_engine.memory import aligned_zeros, round_up
+from castref_engine.memory import Arena, aligned_zeros, round_up
 from castref_engine.tensors import IN_EACH_LAYER
 from castref_engine.world import ALONE, World
 
@@ -110,9 +111,12 @@ class CpuDecoder(Decoder[PagedSequence]):
         """The steps of every layer. What they read whatever the token is added to `fixed_bytes`."""
         config, residual = self.config, self._residual
         steps: list[Step] = []
-        ffn_steps = None
+        ffn_steps, arena = None, Arena()
         for layer in range(config.n_layers):
             parts: dict[str, Any] = {spec.part: checkpoint.read(spec.name) for spec in config.layer_tensors(layer)}
+            for spec in config.layer_tensors(layer):
+                if spec.is_matrix and not (spec.split and self._world.size > 1):  # a rank copies its own share
+                    parts[spec.part] = replace(parts[spec.part], data=arena.hold(parts[spec.part].data))
             ffn = FeedForwardWeights.read(config, parts.__getitem__).share(self._world)
             ffn_steps = ffn_steps or FeedForwardSteps(self._space, ffn)
             steps += self._attention_steps(layer, parts)

@@ -161,13 +161,19 @@ class GroupedCodec(Codec):
             for part in range(self._parts)
         ]
         offset = reduce(Value.__add__, levels) * (0 if self._flips(e) else -self.format.zero)
+        if self._parts == 2 and e.short_total().element == I16:
+            offset &= 0xFFFF
         return [*(part.view(F32) for part in parts), offset.view(F32), scale]
 
     def multiply_add(self, e: Emitter, total: Value, weights: list[Value], x: list[Value]) -> Value:
         *parts, offset, scale = x
-        dots = offset.view(I32)
-        for codes, levels in zip(weights, parts, strict=False):
-            dots = e.byte_dot(dots, codes, levels.view(I32))
+        if self._parts == 1:
+            dots = e.byte_dot(offset.view(I32), weights[0], parts[0].view(I32))
+        else:  # small codes' products are added in 16 bits, and the offset fits there too
+            dots = offset.view(e.short_total().element)
+            for codes, levels in zip(weights, parts, strict=False):
+                dots = e.short_dot(dots, codes, levels.view(I32))
+            dots = e.whole_total(dots)
         return e.fma(dots.to(F32), weights[-1] * scale, total)
 
     def _flips(self, e: Emitter) -> bool:

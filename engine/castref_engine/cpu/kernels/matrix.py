@@ -35,6 +35,7 @@ from castref_engine.memory import aligned_zeros, round_up
 PANEL_ROWS = 64  # a panel of widened weights is 32 KB, and stays in the first-level cache
 MIX_WIDTH = mix_width(HOST)
 _PREFETCH_BYTES = 4096  # how far reads run ahead of the arithmetic
+_STREAM_AHEAD = 2048  # likewise, in each of a dot product's four streams
 _SPREAD_TOKENS = 3  # up to this many tokens, widening for each costs less than a panel
 _FLOATS, _INDICES = CPointer(float32), CPointer(int32)
 _LISTED_ROWS = (int64, int64, int64, _INDICES, int64)  # data, stride, columns, rows, count
@@ -76,7 +77,7 @@ def prepare(weights: Weights, x: np.ndarray, prepared: np.ndarray) -> None:
 
 @helper
 def dot(weights: Weights, rows: np.ndarray, count: int, x: Rows, tokens: int, out: Rows) -> None:
-    """``out[t, i] = weights[rows[i]] . x[t]``. It may write up to the next multiple of four."""
+    """``out[t, i] = weights[rows[i]] . x[t]``."""
     listed = (weights.address, weights.stride, weights.stored_columns, rows, count)
     call(weights.dot, listed + (x.data, 4 * x.stride, tokens, out.data, 4 * out.stride))  # noqa: RUF005
 
@@ -118,8 +119,8 @@ def _format_kernels(format: str) -> tuple[int, int, int]:
         out: np.ndarray,
         out_stride: int,
     ) -> None:
-        distance = _rows_ahead(stride)
-        for first in range(0, count, TILE_ROWS):
+        distance = _STREAM_AHEAD // stride + 1
+        for first in range((count + TILE_ROWS - 1) // TILE_ROWS):
             token, ahead = 0, first + distance
             while token < tokens:
                 xs, outs = at(x, token * x_stride // 4), at(out, token * out_stride // 4)

@@ -69,8 +69,6 @@ def project(arguments: Packed, thread: int, threads: int) -> None:
     dot(step.weights, at(space.every_row, start), stop - start, scratch.prepared, tokens, out)
     for token in range(tokens):
         result, residual = row(step.out, token), row(step.residual, token)
-        for column in range(stop, (stop + 3) // 4 * 4):  # a norm may read this padding next
-            result[column] = 0
         if step.biased:
             for column in range(start, stop):
                 result[column] += step.bias[column]

@@ -9,7 +9,7 @@ from __future__ import annotations
 from castref_engine.cpu.kernels.codecs import CODECS, FLOAT_CODECS, WIDENED_CODECS
 from castref_engine.cpu.simd.primitive import Address, primitive
 from castref_engine.cpu.simd.target import Target
-from castref_engine.cpu.simd.vectors import F32, I32, I64, Emitter, Value, Variable
+from castref_engine.cpu.simd.vectors import F32, I32, I64, Emitter, Operand, Value, Variable
 from castref_engine.memory import CACHE_LINE
 
 # Four rows share each load of activations, and their four streams keep more reads in flight than one.
@@ -22,9 +22,12 @@ def mix_width(target: Target) -> int:
     return target.registers // 8 * target.lanes
 
 
-def _listed(e: Emitter, data: Value, stride: Value, rows: Value, first: Value, count: Value) -> list[Value]:
-    """The addresses of a tile's rows. Past the list's end its last row stands in, never an unlisted one."""
-    places = [(first + i).minimum(count - 1) for i in range(TILE_ROWS)]
+def _places(first: Value, count: Value, apart: Operand = 1) -> list[Value]:
+    """A tile's places in a list of rows. Past the list's end its last row stands in, never an unlisted one."""
+    return [(first + apart * i).minimum(count - 1) for i in range(TILE_ROWS)]
+
+
+def _addresses(e: Emitter, data: Value, stride: Value, rows: Value, places: list[Value]) -> list[Value]:
     return [data + e.load_scalar(rows + place * 4, I32).to(I64) * stride for place in places]
 
 
@@ -59,9 +62,14 @@ def dot_tile(
     out: Address,
     out_stride: Value,
 ) -> None:
-    """``out[t, first + i] = row rows[first + i] . x[t]``, while the rows from ``rows[ahead]`` are fetched."""
-    codec, size = CODECS[format], e.target.vector_bytes
-    current, coming = (_listed(e, data, stride, rows, start, count) for start in (first, ahead))
+    """``out[t, i] = row rows[i] . x[t]`` for the i at ``first`` in each quarter of the list.
+
+    Those at ``ahead`` are fetched meanwhile. The processor's own prefetcher follows one stream in a page, so rows from
+    distant parts of the list read over one and a half times as fast as neighbours.
+    """
+    codec, size, quarter = CODECS[format], e.target.vector_bytes, (count + (TILE_ROWS - 1)) // TILE_ROWS
+    places = _places(first, count, quarter)
+    current, coming = (_addresses(e, data, stride, rows, each) for each in (places, _places(ahead, count, quarter)))
     totals = [[Variable(e.constant(0.0)) for _ in current] for _ in range(tokens)]
     for row in coming if tokens == 1 else ():  # with many tokens, a few late lines cost less than these loops
         codec.prefetch_rest(e, row, columns)
@@ -79,7 +87,8 @@ def dot_tile(
         group = totals[base : base + together]
         sums = e.sums([total.value for token_totals in group for total in token_totals])
         for i in range(len(group)):
-            e.store(out + out_stride * (base + i) + first * 4, sums.pick(range(i * TILE_ROWS, (i + 1) * TILE_ROWS)))
+            for lane, place in enumerate(places, i * TILE_ROWS):
+                e.store(out + out_stride * (base + i) + place * 4, sums.pick([lane]))
 
 
 @primitive
@@ -98,7 +107,7 @@ def spread_tile(
 ) -> None:
     """``out += factors[first + i] * row rows[first + i]`` for one token, in plane order."""
     codec = WIDENED_CODECS[format]
-    current, coming = (_listed(e, data, stride, rows, start, count) for start in (first, ahead))
+    current, coming = (_addresses(e, data, stride, rows, _places(start, count)) for start in (first, ahead))
     loaded = e.load(factors + first * 4, F32, TILE_ROWS, e.below(count - first, TILE_ROWS))
     if codec.paired(e.target):  # as `pair_factors` rounds them
         loaded = (e.pairs(loaded, loaded) << 16).view(F32)
