@@ -119,7 +119,7 @@ class LightRecipe(Recipe):
     ``relative_rate`` is the peak rate of a bias, as a share of the usual size of the outputs that it is added to.
     """
 
-    gain_rate: float = 1e-3  # the peak rate of a gain, as a share of its own size
+    gain_rate: float = 1.5e-3  # the peak rate of a gain, as a share of its own size
     damping: float = 0.05  # of GPTQ: the share of the inputs' median energy that is added to each one's
     exact_rows: int = 512  # that the second pass of a quantised model's head scores; 0 keeps the head in one pass
 
@@ -150,7 +150,7 @@ RECIPES = {
             (Divergence(), ResidualMatch(20.0, whitening=0.0)),
             activation=None,
             schedule=linear_decay,
-            relative_rate=1e-3,
+            relative_rate=1.5e-3,
         ),
         Recipe("paper", (CrossEntropy(),), control="l1"),
         Recipe("swap", (CrossEntropy(),)),

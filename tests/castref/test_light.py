@@ -73,6 +73,15 @@ def test_calibrated_rounding_beats_plain_rounding(cast, corpus, tmp_path, name):
         assert (config.thinned, config.exact_rows) == (read < 1, 16)
 
 
+def test_a_wide_ffn_is_rounded_in_runs_which_costs_a_little(cast, tmp_path, monkeypatch):
+    options = {"model": model_file(tmp_path / "source.safetensors"), "read": 1, "dtype": "int4", "sampled": 0}
+    whole = cast(**options)["kl"]
+    monkeypatch.setattr("castref.train.light.rounding._LONGEST_RUN", 15)
+    in_runs = cast(**options)["kl"]
+    assert in_runs != whole
+    assert in_runs == pytest.approx(whole, rel=0.3)
+
+
 def test_less_read_costs_more_and_tuning_wins_some_back(cast):
     kls = {read: cast(read=read, sampled=0, lr=0.01)["kl"] for read in (1, 0.8, 0.5)}
     assert kls[1] < 1e-3 < kls[0.8] < kls[0.5] / 2

@@ -16,8 +16,8 @@ from castref_engine.errors import CastrefError
 from castref_engine.world import World
 
 # Shares of the KL that are left in a finished cast, as measured on SmolLM2.
-_AFTER_CALIBRATION = 0.33  # of that of plain rounding
-_AFTER_TUNING = 0.85  # of that of thinning
+_AFTER_CALIBRATION = 0.42  # of that of plain rounding
+_AFTER_TUNING = 0.9  # of that of thinning
 _QUANTISED_KL = 0.003  # of the head in two passes and of rounded activations, in any quantised format
 _LADDER_STEP = 1.0  # between the levels that are tried
 _SEARCH_ROUNDS, _CLOSE_ENOUGH = 8, 0.93

@@ -16,7 +16,7 @@ from castref_engine.errors import CastrefError
 from castref_engine.memory import round_up
 from castref_engine.tensors import transpose_runs
 
-_OWN_DAMPING = 0.01  # of each input's own energy
+_OWN_DAMPING = 0.03  # of each input's own energy
 _SHORTEST_RUN = 32  # of inputs; within one, errors are passed on a row at a time
 _OUTPUTS_AT_ONCE = 1 << 14  # bounds the memory that a head takes
 _CACHED_VALUES = 1 << 14
@@ -41,18 +41,18 @@ class Calibration(NamedTuple):
         order = np.argsort(-energy, kind="stable")
         # The moments as U D U', with U upper triangular, is a Cholesky factorisation in the reverse order.
         reverse = ops.xp.asarray(order[::-1].copy())
-        damped = moments[reverse][:, reverse].astype(np.float64)
+        damped = moments.take(reverse, axis=0).take(reverse, axis=1).astype(np.float64)
         ops.xp.fill_diagonal(damped, ops.xp.asarray(energy[order[::-1]]))
         factor = ops.xp.linalg.cholesky(damped)
         del damped
         factor /= factor.diagonal().copy()
-        return cls(energy, order, ops.to_host(ops.xp.ascontiguousarray(factor[::-1, ::-1].T, np.float32)))
+        return cls(energy, order, transpose_runs(ops.to_host(factor[::-1, ::-1].astype(np.float32))))
 
 
 def round_input_major(
     weights: np.ndarray, calibrations: Sequence[Calibration], format: GroupedFormat, column_scaled: bool
 ) -> Matrix:
-    """Store (inputs, outputs) weights as they are. Each calibration is that of an equal run of rows: an expert's."""
+    """Store (inputs, outputs) weights as they are. Each calibration is that of an equal run of rows."""
     runs = np.split(weights, len(calibrations))
     scales = choose_column_scales(runs) if column_scaled else None
     stored = [

@@ -67,7 +67,7 @@ def work_of(plan: Plan, sampled_share: float, held_out_tokens: int, searching: b
         sampling=1.3 * sampled_share * windows.sampled * length,
         measuring=2.5 * windows.measuring * length,
         steering=(8 if searching else 3) * windows.settling * length,
-        rounding=2.0 * windows.rounding * length + 8000,
+        rounding=1.5 * windows.rounding * length + 8000,
         tuning=3.3 * plan.steps * plan.step_tokens,
         judging=(6 if searching else 2.5) * held_out_tokens,
     )

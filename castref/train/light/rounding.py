@@ -11,9 +11,11 @@ from castref.train.ops.activations import Array
 from castref.train.ops.plain import Ops
 from castref_engine.checkpoint.base import Checkpoint, Tensor
 from castref_engine.checkpoint.formats import INT8, GroupedFormat, Matrix
+from castref_engine.config import ModelConfig
 from castref_engine.tensors import Role, TensorSpec
 from castref_engine.world import World
 
+_LONGEST_RUN = 8192  # of inputs. The work grows with its cube, and a short text says little of so many pairs
 _LONGEST_INPUT = 3.0  # times the usual length. Attention's sinks are far longer, and would be all that counts
 
 
@@ -29,16 +31,34 @@ class Rounding:
         self._streams = [embed(self._ops.xp.asarray(batch[:, :-1].ravel())) for batch in batches]  # each (N, D)
 
     def round_layer(self, layer: int) -> dict[str, Tensor]:
-        """The next layer's matrices as they will be stored. `advance` must follow."""
+        """Pass the text through the next layer, and return its matrices as they will be stored."""
         specs = [spec for spec in self._result.config.layer_tensors(layer) if spec.quantised]
         # At 8 bits, calibration has nothing to gain.
-        moments = self._moments(layer, [spec for spec in specs if self._result.format_of(spec.name) is not INT8])
+        moments = self.pass_layer(layer, [spec for spec in specs if self._result.format_of(spec.name) is not INT8])
         return {spec.name: self._round(spec, moments.pop(spec.part, None)) for spec in specs}
 
-    def advance(self, layer: int) -> None:
-        """Pass the text through that layer, so that the next is calibrated on what rounded layers give it."""
-        for index, (x, _, _) in enumerate(self._passes(layer)):
-            self._streams[index] = x
+    def pass_layer(self, layer: int, specs: Sequence[TensorSpec] = ()) -> dict[str, Array]:
+        """Pass the text through the next layer, thinned but not yet rounded.
+
+        Returns the sums of the products of those matrices' inputs, as (runs, inputs of a run, inputs of a run).
+        """
+        ops, moments = self._ops, {}
+        for spec in specs:
+            inputs = spec.shape[0 if spec.kind.by_input else 1]
+            runs = _runs_of_units(self._network.config) if spec.kind.by_input else 1
+            moments[spec.part] = ops.xp.zeros((runs, inputs // runs, inputs // runs), ops.dtype)
+        thresholds = layers.fixed(self._network.parameters.thresholds[layer])
+        for index, length in enumerate(self._lengths):
+            self._streams[index], attention, ffn = self._network.layer(layer, self._streams[index], length, thresholds)
+            seen = {"qkv": attention.normed, "attention_out": attention.mixed, "up": ffn.normed, "down": ffn.hidden}
+            seen |= {"gate": ffn.gate_input, "gate_v": ffn.gate_input, "gate_u": ffn.latent and ffn.latent[1]}
+            for part, totals in moments.items():
+                for x, total in zip(np.split(_shortened(ops, seen[part]), len(totals), axis=1), totals, strict=True):
+                    x = ops.operand(ops.xp.ascontiguousarray(x))
+                    ops.matmul(x.T, x, total)
+        for totals in moments.values():
+            self._world.add_up(totals)
+        return moments
 
     def round_ends(self) -> dict[str, Tensor]:
         """The embedding, the head and any rough head, once the text has passed every layer."""
@@ -56,28 +76,6 @@ class Rounding:
         rough = round_output_major(head, Calibration.of(self._ops, covariance, self._damping), format)
         head -= rough.decode()
         return tensors | {"rough_head": rough, "rough_head_bias": head @ mean}
-
-    def _passes(self, layer: int) -> Iterator[tuple[Array, layers.AttentionPass, layers.FeedForwardPass]]:
-        thresholds = layers.fixed(self._network.parameters.thresholds[layer])
-        for x, length in zip(self._streams, self._lengths, strict=True):
-            yield self._network.layer(layer, x, length, thresholds)
-
-    def _moments(self, layer: int, specs: list[TensorSpec]) -> dict[str, Array]:
-        """For each matrix, the sums of its inputs' products: (1, inputs, inputs), or one for each expert's `down`."""
-        ops, config, moments = self._ops, self._network.config, {}
-        for spec in specs:
-            runs, size = (config.n_experts, config.expert_units) if spec.kind.by_input else (1, spec.shape[1])
-            moments[spec.part] = ops.xp.zeros((runs, size, size), ops.dtype)
-        for _, attention, ffn in self._passes(layer) if specs else ():
-            inputs = {"qkv": attention.normed, "attention_out": attention.mixed, "up": ffn.normed, "down": ffn.hidden}
-            inputs |= {"gate": ffn.gate_input, "gate_v": ffn.gate_input, "gate_u": ffn.latent and ffn.latent[1]}
-            for part, totals in moments.items():
-                for x, total in zip(np.split(_shortened(ops, inputs[part]), len(totals), axis=1), totals, strict=True):
-                    x = ops.operand(ops.xp.ascontiguousarray(x))
-                    ops.matmul(x.T, x, total)
-        for totals in moments.values():
-            self._world.add_up(totals)
-        return moments
 
     def _round(self, spec: TensorSpec, moments: Array | None) -> Matrix:
         format, weights = self._result.format_of(spec.name), self._student.source.read_float(spec.name)
@@ -108,6 +106,13 @@ class Rounding:
             ops.matmul(x.T, x, moments)
         self._world.add_up(moments)
         return ops.to_host(mean).astype(np.float32), moments
+
+
+def _runs_of_units(config: ModelConfig) -> int:
+    """How many equal runs of `down`'s rows are rounded apart: each expert's, cut shorter where they divide evenly."""
+    fewest = -(-config.expert_units // _LONGEST_RUN)
+    cuts = next((count for count in range(fewest, 2 * fewest) if config.expert_units % count == 0), 1)
+    return config.n_experts * cuts
 
 
 def _shortened(ops: Ops, operand: Array) -> Array:

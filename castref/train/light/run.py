@@ -189,10 +189,11 @@ class LightCast(Cast):
         batches = self._batches(plan.windows_of(self.plan, calibrated=result.format is not INT8).rounding)
         rounding = Rounding(self.student, result, batches, self.recipe.damping, self.world)
         for layer in self.bar.each(range(config.n_layers)):
-            if names[layer][0] not in state:
+            if names[layer][0] in state:
+                rounding.pass_layer(layer)
+            else:
                 state.add(rounding.round_layer(layer))
             self.student.keep(state.tensors(result, names[layer]))
-            rounding.advance(layer)
         self.ops.release()
         state.add(rounding.round_ends())
         self.student.keep(state.tensors(result, names[None]))

@@ -1,0 +1,79 @@
+"""Makes one light cast, and scores it against the original on several texts. Prints a JSON line.
+
+    python tools/measure_light.py --model HuggingFaceTB/SmolLM2-135M --read 0.6 --dtype int4 --out cast.safetensors \\
+        --score wiki=wikitext2_valid.txt long=wikitext2_valid.txt:4096 code=argparse.py
+
+A text is scored on its first 8,192 tokens, in windows of 512 or of the length after a colon. A chat model is also
+scored on conversations that the original writes. With --synthetic, random weights of that shape are first written to
+--model, which shows the time and the memory of a cast and nothing of its quality.
+"""
+
+import argparse
+import json
+import resource
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import castref
+from castref.analysis import synthetic
+from castref.model import DEMO
+from castref.text.scoring import logits_of, score_windows
+from castref.train.runs.data import SampledText
+from castref_engine.checkpoint.castfile import write_cast_file
+from castref_engine.checkpoint.formats import BF16
+from castref_engine.checkpoint.sources import open_checkpoint
+from castref_engine.config import ModelConfig
+
+SHAPES = synthetic.SHAPES | {"8B": ModelConfig(128_256, 4096, 14_336, 32, 32, 8, 128, 8192, tied_embeddings=False)}
+TOKENS, WINDOW = 8192, 512
+FIGURES = ("nll", "nll_rise", "nll_rise_se", "kl", "top1", "read")
+OPTIONS = {"read": float, "max_kl": float, "dtype": str, "tokens": int, "data": str, "sampled": float}
+OPTIONS |= {"eval_text": str, "lr": float, "seed": int, "threads": int}
+
+
+def write_synthetic(path: Path, shape: str) -> None:
+    weights = synthetic.checkpoint(SHAPES[shape], BF16, sparsity=0.5)
+    write_cast_file(path, replace(weights, text=open_checkpoint(DEMO).text))
+
+
+def scores(arguments: argparse.Namespace) -> dict[str, dict]:
+    cast, original = (castref.load(name, arguments.device) for name in (arguments.out, arguments.model))
+    found = {}
+    for entry in arguments.score:
+        name, _, place = entry.partition("=")
+        path, _, window = place.partition(":")
+        found[name] = castref.evaluate(cast, path, context=int(window or WINDOW), max_tokens=TOKENS, against=original)
+    if original.tokenizer.chat_opening():
+        # Every other window opens a conversation. No cast is made with this seed.
+        windows = SampledText(original, WINDOW - 1, 0, 2 * TOKENS // WINDOW, seed=1 << 30).held_out()[1::2]
+        found["dialogues"] = score_windows(cast.decoder, windows, against=logits_of(original.decoder))
+    return {name: {key: round(figures[key], 4) for key in FIGURES} for name, figures in found.items()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", required=True)
+    parser.add_argument("--out", required=True)
+    parser.add_argument("--score", nargs="+", default=[], metavar="NAME=TEXT[:WINDOW]")
+    parser.add_argument("--synthetic", choices=SHAPES)
+    parser.add_argument("--device", default="auto")
+    for name, kind in OPTIONS.items():
+        parser.add_argument(f"--{name.replace('_', '-')}", type=kind, help="as for castref cast")
+    arguments = parser.parse_args()
+    if arguments.synthetic:
+        if Path(arguments.model).exists():
+            parser.error(f"{arguments.model} exists; give a new name for the synthetic weights")
+        write_synthetic(Path(arguments.model), arguments.synthetic)
+    options = {name: getattr(arguments, name) for name in OPTIONS if getattr(arguments, name) is not None}
+    started = time.monotonic()
+    made = castref.cast(arguments.model, arguments.out, device=arguments.device, progress=True, **options)
+    record = {"model": arguments.synthetic or Path(arguments.model).name, "options": options}
+    record["seconds"] = round(time.monotonic() - started)
+    record["peak_gb"] = round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9, 2)  # Linux counts KiB
+    record["held_out"] = {key: made[key] for key in ("device", "dtype", "tokens", "read", "kl", "bytes_per_token")}
+    print(json.dumps(record | (scores(arguments) if arguments.score else {})), flush=True)
+
+
+if __name__ == "__main__":
+    main()
