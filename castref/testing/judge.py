@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,6 +26,17 @@ class Tolerance:
 TOLERANCES = {"f32": Tolerance(), "f16": Tolerance(2.0**-11, 2.0**-11), "bf16": Tolerance(2.0**-8, 2.0**-8)}
 
 
+class _Units(NamedTuple):
+    """What a correct kernel may make of each token's units. All are (T, H)."""
+
+    g: np.ndarray  # the gate's pre-activations
+    product: np.ndarray  # 0 only for units that are surely dead
+    error: np.ndarray  # of the product
+    unsure: np.ndarray  # within rounding of a threshold, so live or dead
+    reads_up: np.ndarray
+    reads_down: np.ndarray
+
+
 @dataclass(frozen=True, repr=False)
 class Case:
     """The arguments of `castref.ffn.sparse_forward`, as NumPy arrays."""
@@ -37,6 +48,9 @@ class Case:
     threshold: np.ndarray  # (H,)
     activation: str = "rs+"
     up_activation: str | None = None
+    input_threshold: np.ndarray | float = 0.0  # site X: (D,) or (T, D)
+    activation_threshold: np.ndarray | float = 0.0  # site G: (H,) or (T, H)
+    product_threshold: np.ndarray | float = 0.0  # site P: likewise
 
     def __repr__(self) -> str:
         gate = f"LoPA of rank {len(self.gate.v)}" if isinstance(self.gate, ffn.LoPAGate) else "standard"
@@ -44,42 +58,48 @@ class Case:
 
     def gate_values(self, tolerance: Tolerance = TOLERANCES["f32"]) -> tuple[np.ndarray, np.ndarray]:
         """The gate's pre-activations, (T, H), and how far from them a correct kernel's may be."""
-        x = self._input(tolerance)
-        if not isinstance(self.gate, ffn.LoPAGate):
-            return _product(x, self.gate, tolerance)
-        u, v, gain, eps = (_float64(getattr(self.gate, name)) for name in ("u", "v", "gain", "eps"))
+        thinned, gate = ffn.thin(self.x, self.input_threshold).astype(self.x.dtype), self._gate_with(0.0)
+        x = self._input(thinned, tolerance)
+        if not isinstance(gate, ffn.LoPAGate):
+            return _product(x, gate, tolerance)
+        u, v, gain, eps = (_float64(getattr(gate, name)) for name in ("u", "v", "gain", "eps"))
         tiled, (raw, raw_error) = np.arange(len(u)) % x.shape[1], _product(x, v, tolerance)
         size = np.sqrt(np.mean(raw**2, axis=1, keepdims=True) + eps)
         latent, size_error = raw * gain / size, np.sqrt(np.mean(raw_error**2, axis=1, keepdims=True)) / size
         error = raw_error * np.abs(gain) / size + tolerance.latent_peak * np.abs(latent).max(axis=1, keepdims=True)
         error += (size_error + tolerance.results + tolerance.operands + 8 * _EPS) * np.abs(latent)
         low_rank, own_error = _product(latent, u, tolerance)
-        g = ffn.LoPAGate(u, v, gain, float(eps))(x) + (self.x - x)[:, tiled]  # G x takes no product, so no rounding
+        g = ffn.LoPAGate(u, v, gain, float(eps))(x) + (thinned - x)[:, tiled]  # G x takes no product, so no rounding
         return g, error @ np.abs(u).T + own_error + (tolerance.results + _EPS) * (np.abs(g) + np.abs(g - low_rank))
 
     def bounds(self, tolerance: Tolerance) -> tuple[np.ndarray, np.ndarray]:
         """The least and the most that a correct kernel may give. They are NaN where the oracle is."""
-        x, (g, g_error), rounding = self._input(tolerance), self.gate_values(tolerance), tolerance.results + 8 * _EPS
-        u, u_error = _product(x, self.up, tolerance)
-        down, threshold, unsure = _float64(self.down), self.threshold, np.zeros(g.shape, bool)
-        if self.activation in _JUMPING:
-            unsure = np.abs(g - threshold) <= g_error + tolerance.results * threshold
-            threshold = np.where(unsure, 0, threshold)  # they count as live here, and are made optional below
-        gated = ffn.activate(g, self.activation) * ~((g <= threshold) & (self.activation in _JUMPING))
-        lifted = u if self.up_activation is None else ffn.activate(u, self.up_activation)
-        read = (gated != 0) | unsure
-        gated_error = _STEEPEST * g_error + rounding * np.abs(g)
-        lifted_error = _STEEPEST * u_error + rounding * np.abs(u)
-        error = gated_error * (np.abs(lifted) + lifted_error) + np.abs(gated) * lifted_error
-        hidden = np.where(gated != 0, gated * lifted, 0)
-        error = np.where(read, error + (tolerance.operands + 32 * _EPS) * np.abs(hidden), 0)
-        known = np.abs(np.nan_to_num(down))
-
-        y = self._oracle(x, np.where(unsure, -1, g))
-        slack = np.nan_to_num(error) @ known.T + 1e-30
-        optional, reach = (hidden * unsure) @ np.nan_to_num(down).T, np.abs(hidden * unsure) @ known.T
+        units, down = self._units(tolerance), np.nan_to_num(_float64(self.down))
+        y = self._oracle(self._input(self.x, tolerance), units.g, units.unsure)
+        slack = np.nan_to_num(units.error) @ np.abs(down).T + 1e-30
+        doubtful = units.product * units.unsure
+        optional, reach = doubtful @ down.T, np.abs(doubtful) @ np.abs(down).T
         low, high = y + (optional - reach) / 2 - slack, y + (optional + reach) / 2 + slack
         return low - tolerance.results * np.abs(low), high + tolerance.results * np.abs(high)
+
+    def _units(self, tolerance: Tolerance) -> _Units:
+        (g, g_error), rounding = self.gate_values(tolerance), tolerance.results + 8 * _EPS
+        u, u_error = _product(self._input(self.x, tolerance), self.up, tolerance)
+        gated, gated_error = ffn.activate(g, self.activation), _STEEPEST * g_error + rounding * np.abs(g)
+        dead, unsure = _thinned(gated, gated_error, self.activation_threshold, tolerance)
+        if self.activation in _JUMPING:
+            near = np.abs(g - self.threshold) <= g_error + tolerance.results * self.threshold
+            dead, unsure = dead | (g <= self.threshold) & ~near, unsure | near
+        lifted = u if self.up_activation is None else ffn.activate(u, self.up_activation)
+        lifted_error = _STEEPEST * u_error + rounding * np.abs(u)
+        product = np.where(gated != 0, gated * lifted, 0)
+        error = gated_error * (np.abs(lifted) + lifted_error) + np.abs(gated) * lifted_error
+        error += (tolerance.operands + 32 * _EPS) * np.abs(product)
+        small, near = _thinned(product, error, self.product_threshold, tolerance)
+        reads_up, dead = ~dead, dead | small
+        zero = dead | (u + u_error < 0) & (self.up_activation in _JUMPING)
+        product, error = np.where(dead, 0, product), np.where(dead, 0, error)
+        return _Units(g, product, error, (unsure | near) & ~dead, reads_up, ~zero)
 
     def check(self, y: Any, tolerance: Tolerance | str | None = None) -> None:
         """Raise AssertionError unless a correct kernel may give ``y``. The tolerance defaults to that of its type."""
@@ -99,25 +119,37 @@ class Case:
 
     def needed_rows(self, tolerance: Tolerance = TOLERANCES["f32"]) -> tuple[np.ndarray, np.ndarray]:
         """For each unit, whether some token may need its weights in ``up``, and in ``down``."""
-        (g, g_error), (u, u_error) = self.gate_values(tolerance), _product(self._input(tolerance), self.up, tolerance)
-        live = ~(g + g_error < self.threshold * (1 - tolerance.results)) | (self.activation not in _JUMPING)
-        return live.any(axis=0), (live & ~((u + u_error < 0) & (self.up_activation in _JUMPING))).any(axis=0)
+        units = self._units(tolerance)
+        return units.reads_up.sum(axis=0) > 0, units.reads_down.sum(axis=0) > 0
 
     def poisoned(self, tolerance: Tolerance = TOLERANCES["f32"]) -> "Case":
         """With NaN in every weight that no token needs. A kernel that skips them gives what it gave before."""
-        up, down = self.needed_rows(tolerance)
-        return replace(self, up=np.where(up[:, None], self.up, np.nan), down=np.where(down, self.down, np.nan))
+        needs_up, needs_down = self.needed_rows(tolerance)
+        up, down = np.where(needs_up[:, None], self.up, np.nan), np.where(needs_down, self.down, np.nan)
+        return replace(self, gate=self._gate_with(np.nan), up=up, down=down)
 
-    def _input(self, tolerance: Tolerance) -> np.ndarray:
-        return _float64(tolerance.round_input(self.x) if tolerance.round_input else self.x)
+    def _gate_with(self, filler: float) -> np.ndarray | ffn.LoPAGate:
+        """The gate with that value in the columns which site X spares for every token."""
+        spared = ((np.abs(self.x) <= self.input_threshold) & (np.asarray(self.input_threshold) > 0)).all(axis=0)
+        if isinstance(self.gate, ffn.LoPAGate):
+            return replace(self.gate, v=np.where(spared, filler, self.gate.v))
+        return np.where(spared, filler, self.gate)
 
-    def _oracle(self, x: np.ndarray, g: np.ndarray) -> np.ndarray:
+    @staticmethod
+    def _input(x: np.ndarray, tolerance: Tolerance) -> np.ndarray:
+        return _float64(tolerance.round_input(x) if tolerance.round_input else x)
+
+    def _oracle(self, x: np.ndarray, g: np.ndarray, left_out: np.ndarray) -> np.ndarray:
         """`sparse_forward` with given pre-activations: each token's are a gate's weights for an extra input of 1."""
         gate, up = np.zeros((len(self.up), x.shape[1] + 1)), np.pad(_float64(self.up), ((0, 0), (0, 1)))
         down, rows = np.pad(_float64(self.down), ((0, 1), (0, 0))), []
-        options: dict[str, Any] = {name: getattr(self, name) for name in ("activation", "up_activation", "threshold")}
-        for token, values in zip(x, g, strict=True):
-            gate[:, -1] = values
+        names = ("activation", "up_activation", "threshold")
+        options: dict[str, Any] = {name: getattr(self, name) for name in names}
+        at_g = np.where(left_out, np.inf, self.activation_threshold)
+        at_p = np.broadcast_to(self.product_threshold, g.shape)
+        for index, token in enumerate(x):
+            gate[:, -1] = g[index]
+            options |= {"activation_threshold": at_g[index], "product_threshold": at_p[index]}
             rows.append(ffn.sparse_forward(np.append(token, 1), gate, up, down, **options)[:-1])
         return np.reshape(rows, x.shape)
 
@@ -132,6 +164,9 @@ def assert_matches(
     activation: str = "rs+",
     up_activation: str | None = None,
     threshold: Any = 0.0,
+    input_threshold: Any = 0.0,
+    activation_threshold: Any = 0.0,
+    product_threshold: Any = 0.0,
     down_layout: str | None = None,
     tolerance: Tolerance | str | None = None,
 ) -> None:
@@ -152,13 +187,25 @@ def assert_matches(
     if down_layout not in ("DH", "HD") and (down_layout or down.shape[0] == down.shape[-1] > 1):
         raise ValueError(f'give down_layout, "DH" or "HD", for a down of {down.shape}; got {down_layout!r}')
     down = down.T if down_layout == "HD" or (down_layout is None and down.shape == up.shape) else down
-    ffn.sparse_forward(
-        x, gate, up, down, activation=activation, up_activation=up_activation, threshold=threshold
-    )  # checks
+    at_x, at_g, at_p = map(_float64, (input_threshold, activation_threshold, product_threshold))
+    options: dict[str, Any] = {"activation": activation, "up_activation": up_activation, "threshold": threshold}
+    options |= {"input_threshold": at_x, "activation_threshold": at_g, "product_threshold": at_p}
+    ffn.sparse_forward(x, gate, up, down, **options)  # checks the arguments
     if y.shape != x.shape:
         raise AssertionError(f"the output is {y.shape}, but should be {x.shape}")
     rows, threshold = x.reshape(-1, x.shape[-1]), np.broadcast_to(threshold, len(up))
-    Case(rows, gate, up, down, threshold, activation, up_activation).check(y.reshape(rows.shape), tolerance)
+    sites = (each.reshape(len(rows), -1) if each.ndim > 1 else each for each in (at_x, at_g, at_p))
+    Case(rows, gate, up, down, threshold, activation, up_activation, *sites).check(y.reshape(rows.shape), tolerance)
+
+
+def _thinned(
+    values: np.ndarray, error: np.ndarray, threshold: np.ndarray | float, tolerance: Tolerance
+) -> tuple[np.ndarray, np.ndarray]:
+    """Which values a site surely zeroes, and which it may. With a threshold of 0 a kernel need skip nothing."""
+    limit = _float64(threshold)
+    low, high = limit * (1 - tolerance.results), limit * (1 + tolerance.results)
+    surely = (limit > 0) & (np.abs(values) + error < low)
+    return surely, (limit > 0) & (np.abs(values) - error <= high) & ~surely
 
 
 def _product(x: np.ndarray, matrix: np.ndarray, tolerance: Tolerance) -> tuple[np.ndarray, np.ndarray]:

@@ -1,6 +1,8 @@
 """Hypothesis strategies for feed-forward layers."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from hypothesis import strategies as st
@@ -15,6 +17,7 @@ _ROUNDERS = {
     "f16": lambda values: values.astype(np.float16).astype(np.float32),
     "bf16": BF16.round_activations,
 }
+_SITES = {"X": "input_threshold", "G": "activation_threshold", "P": "product_threshold"}
 
 
 def sizes(largest: int, multiple: int = 1) -> st.SearchStrategy[int]:
@@ -36,11 +39,15 @@ def cases(
     max_tokens: int = 4,
     max_size: int = 300,
     multiple: int = 1,
+    sites: Sequence[str] = (),
 ) -> Case:
     """Layers from all live to all dead, as float32 arrays whose values ``dtype`` holds exactly.
 
     D and H are multiples of ``multiple``. Without ``thresholds`` every threshold is 0, as in the paper.
+    ``sites`` names those of "X", "G" and "P" that get thresholds too.
     """
+    for site in sites:
+        check_choice("site", site, _SITES)
     check_choice("dtype", dtype, _ROUNDERS)
     check_choice("gate", kind := draw(st.sampled_from(gates)), ("standard", "lopa"))
     d_model = draw(sizes(max_size, multiple))
@@ -61,4 +68,9 @@ def cases(
         x, gate = np.abs(x), sign * np.abs(matrix(d_ff, d_model))
     if thresholds and activation in ("relu", "rs+"):
         threshold = rounded(draw(st.sampled_from([0, 0.5, 1.3, 2.5, 100])) * random.uniform(0.8, 1.2, d_ff))
-    return Case(x, gate, matrix(d_ff, d_model), matrix(d_model, d_ff), threshold, activation, up_activation)
+    case = Case(x, gate, matrix(d_ff, d_model), matrix(d_model, d_ff), threshold, activation, up_activation)
+    at_sites: dict[str, Any] = {}
+    for site in sites:
+        size = draw(st.sampled_from([0.3, 0.1, 1, 0, 100]))
+        at_sites[_SITES[site]] = rounded(size * random.uniform(0.5, 1.5, d_model if site == "X" else d_ff))
+    return replace(case, **at_sites)

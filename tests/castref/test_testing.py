@@ -20,23 +20,28 @@ def kernel(case, dtype="f32", fault=None):
     def rounded(values):
         return np.asarray(values).astype(TYPES[dtype]).astype(np.float32)
 
-    x, gate = case.x, case.gate
+    def thin(values, site, threshold):
+        return np.where(np.abs(values) <= threshold * (0.8 if fault == site else 1), 0, values)
+
+    x, gate = thin(case.x, "X", case.input_threshold), case.gate
+    inputs = x.any(axis=0) | (fault == "reads gate")
     if isinstance(gate, ffn.LoPAGate):
-        raw = rounded(x @ np.float32(gate.v).T)
+        raw = rounded(x[:, inputs] @ np.float32(gate.v)[:, inputs].T)
         latent = raw / np.sqrt(np.mean(raw * raw, axis=1, keepdims=True) + 1e-6) * (1 if fault == "gain" else gate.gain)
         tiled = np.minimum(np.arange(len(gate.u)), x.shape[1] - 1) if fault == "tiling" else np.arange(len(gate.u))
         g = rounded(rounded(rounded(latent) @ np.float32(gate.u).T) + x[:, tiled % x.shape[1]])
     else:
-        g = rounded(x @ gate.T)
+        g = rounded(x[:, inputs] @ gate[:, inputs].T)
     threshold = case.threshold * (0.9 if fault == "threshold" else 1)
     gated = rounded(ffn.activate(g, "relu" if fault == "activation" else case.activation, threshold))
-    rows = []
-    for token, gates in zip(x, gated, strict=True):
+    gated, rows = thin(gated, "G", case.activation_threshold), []
+    at_p = np.broadcast_to(case.product_threshold, len(case.up))
+    for token, gates in zip(x if fault == "thins up" else case.x, gated, strict=True):
         live = np.flatnonzero(gates if fault != "reads dead" else gates + 1e-30)[: -1 if fault == "last unit" else None]
         lifted = rounded(case.up[live] @ token)
         lifted = lifted if case.up_activation is None else rounded(ffn.activate(lifted, case.up_activation))
-        hidden = rounded(gates[live] * lifted)
-        kept = (hidden != 0) | (case.up_activation is None)
+        hidden = thin(rounded(gates[live] * lifted), "P", at_p[live])
+        kept = (hidden != 0) | (fault == "reads down")
         rows.append(case.down[:, live[kept]] @ hidden[kept])
     y = np.stack(rows)
     if fault in ("tail", "NaN") and x.shape[1] % 8:
@@ -52,7 +57,8 @@ def run(case, dtype, fault=None):
 @pytest.mark.parametrize("dtype", TYPES)
 @given(data=st.data())
 def test_a_correct_kernel_passes(dtype, data):
-    run(data.draw(testing.cases(dtype=dtype, **EVERY_KIND)), dtype)
+    sites = data.draw(st.sampled_from(["", "XGP", "X", "G", "P"]))
+    run(data.draw(testing.cases(dtype=dtype, sites=sites, **EVERY_KIND)), dtype)
 
 
 @pytest.mark.parametrize("dtype", ["f32", "bf16"])
@@ -67,6 +73,48 @@ def test_a_broken_kernel_is_caught(dtype, fault):
 
     with pytest.raises(AssertionError, match="outputs are wrong"):
         check()
+
+
+@pytest.mark.parametrize(
+    ("site", "fault"),
+    [
+        ("X", "X"),
+        ("X", "thins up"),
+        ("X", "reads gate"),
+        ("G", "G"),
+        ("G", "reads dead"),
+        ("P", "P"),
+        ("P", "reads down"),
+    ],
+)
+def test_a_kernel_that_is_broken_at_a_site_is_caught(site, fault):
+    @settings(phases=[Phase.generate])
+    @given(testing.cases(dtype="bf16", activations=("silu",), sites=[site], max_size=20))
+    def check(case):
+        run(case, "bf16", fault)
+
+    with pytest.raises(AssertionError, match="outputs are wrong"):
+        check()
+
+
+@pytest.mark.parametrize("name", ["input_threshold", "activation_threshold", "product_threshold"])
+def test_own_tensors_with_a_threshold_for_each_token_at_a_site(name):
+    layer = list(map(np.random.default_rng(0).standard_normal, [(2, 3, 5), (9, 5), (9, 5), (5, 9)]))
+    for threshold in (0.6, np.random.default_rng(1).random((2, 3, 5 if name == "input_threshold" else 9))):
+        y = ffn.dense_forward(*layer, activation="silu", **{name: threshold})
+        testing.assert_matches(y, *layer, activation="silu", **{name: threshold})
+        with pytest.raises(AssertionError, match="outputs are wrong"):
+            testing.assert_matches(y, *layer, activation="silu")
+
+
+@pytest.mark.parametrize("name", ["activation_threshold", "product_threshold"])
+def test_a_value_within_rounding_of_a_site_s_threshold_may_go_either_way(name):
+    one = np.ones((1, 1), np.float32)
+    near, below, above = (testing.Case(*[one] * 4, np.zeros(1), "relu", **{name: at}) for at in (1, 0.999, 1.001))
+    near.check(one), near.check(0 * one)
+    for wrong, output in ((below, 0 * one), (above, one)):
+        with pytest.raises(AssertionError):
+            wrong.check(output)
 
 
 @given(testing.cases())
