@@ -14,6 +14,7 @@ from castref_engine.errors import CastrefError
 
 _COMMANDS = ("generate", "cast", "pretrain", "evaluate", "bench decode")
 _LEAD_SECONDS = 5  # that the first rank gets to report an error which all of them met, or to save on Ctrl-C
+_FORWARDING_SECONDS = 0.5  # for mpiexec to pass on the last of stderr, which an abort would discard
 
 
 @contextmanager
@@ -44,4 +45,5 @@ def end_all(arguments: argparse.Namespace, status: int) -> None:
         if sys.exception():
             traceback.print_exc()
         sys.stderr.flush()
+        time.sleep(_FORWARDING_SECONDS)
         arguments.comm.Abort(status)
