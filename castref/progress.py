@@ -1,5 +1,6 @@
 """Progress bars, on stderr."""
 
+import io
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, Self, TypeVar
@@ -9,10 +10,23 @@ from tqdm import tqdm
 Item = TypeVar("Item")
 
 
+class _Lines(io.TextIOBase):
+    """Gives each drawing of a bar a line of stderr, since a log's viewer shows nothing until a line ends."""
+
+    def __init__(self) -> None:
+        self._last = ""
+
+    def write(self, text: str) -> int:
+        if (line := text.strip()) not in ("", self._last):
+            print(line, file=sys.stderr, flush=True)
+            self._last = line
+        return len(text)
+
+
 def progress_bar(shown: bool, description: str, **options: Any) -> tqdm:
-    """A terminal gets a live bar, and a log an update now and then."""
-    interval = 0.5 if shown and sys.stderr.isatty() else 10
-    return tqdm(desc=description, mininterval=interval, maxinterval=60, disable=not shown, **options)
+    """A terminal gets a live bar, and a log a line now and then."""
+    options |= {"mininterval": 0.5} if shown and sys.stderr.isatty() else {"mininterval": 10, "file": _Lines()}
+    return tqdm(desc=description, maxinterval=60, disable=not shown, **options)
 
 
 class StageBar:
@@ -20,10 +34,8 @@ class StageBar:
 
     def __init__(self, shown: bool, total: float) -> None:
         layout = "{desc}: {percentage:3.0f}%|{bar}| {elapsed} gone, about {remaining} left"
-        self._shown, self._bar = (
-            shown,
-            progress_bar(shown, "", total=total, bar_format=layout, smoothing=0.02, miniters=0),
-        )
+        self._shown = shown
+        self._bar = progress_bar(shown, "starting", total=total, bar_format=layout, smoothing=0.02, miniters=0)
         self._start = self._work = self._done = 0.0  # of the stage under way
 
     def __enter__(self) -> Self:

@@ -11,6 +11,7 @@ import tiny
 from castref import CastrefError, CastrefWarning, reference
 from castref.train.light import choice
 from castref.train.light.rounding import Rounding
+from castref.train.light.run import LightCast
 from castref.train.light.tuning import Tuner
 from castref_engine.checkpoint.base import Checkpoint, TextAssets, from_arrays
 from castref_engine.checkpoint.castfile import write_cast_file
@@ -103,6 +104,67 @@ def test_a_format_that_loses_too_much_is_refused_before_rounding_and_another_is_
     assert cast(max_kl=0.002, dtype="f32", sampled=0)["kl"] <= 0.002  # nothing is left in its way
 
 
+def test_a_format_whose_estimate_is_a_little_high_is_tried(cast):
+    assert cast(max_kl=0.0025, dtype="int8", sampled=0, tokens=512)["kl"] <= 0.0025
+
+
+def test_a_quantised_source_gets_a_format_for_any_limit(cast, folder, tmp_path):
+    source = castref.convert(folder, tmp_path / "int4.safetensors", "int4")["out"]
+    assert cast(model=source, max_kl=0.002, sampled=0, tokens=0)["kl"] <= 0.002
+
+
+def test_a_limit_that_is_missed_or_judged_on_few_tokens_is_warned_of(cast, monkeypatch, tmp_path):
+    monkeypatch.setattr(choice, "_AFTER_CALIBRATION", 0.0)
+    (short := tmp_path / "short.txt").write_text(tiny.prose(20))
+    with pytest.warns(CastrefWarning) as caught:
+        made = cast(max_kl=0.004, dtype="int4", sampled=0, tokens=512, eval_text=short)
+    missed, rough = (str(each.message) for each in caught)
+    assert f"the KL is {made['kl']:.3g}, above 0.004; give --dtype int5" in missed
+    assert f"only {made['eval_tokens']} held-out tokens" in rough
+
+
+def test_tuning_that_breaks_the_limit_is_left_out(cast):
+    made = cast(max_kl=0.01, dtype="f32", sampled=0, tokens=512, lr=10)
+    assert (made["kl"] <= 0.01, made["read"] < 0.9, made["tokens"]) == (True, True, 0)
+
+
+def fail_with(error):
+    def failing(*_):
+        raise error
+
+    return failing
+
+
+def test_a_run_that_cannot_or_need_not_be_resumed_leaves_nothing_in_the_way(cast, monkeypatch, tmp_path):
+    monkeypatch.setattr("castref.train.runs.loop.SAVE_SECONDS", -1)
+    with monkeypatch.context() as patch:
+        patch.setattr("castref.train.runs.data.CorpusText.windows", fail_with(KeyboardInterrupt))
+        with pytest.raises(KeyboardInterrupt):
+            cast(read=0.7, sampled=0)
+    with pytest.raises(CastrefError, match="lower --lr"):
+        cast(read=0.7, sampled=0, recipe=replace(TWO_PASSES, gain_rate=1e38))
+    assert not list(tmp_path.glob("*.resume"))
+
+
+@pytest.mark.parametrize(("method", "error"), [("judge", MemoryError), ("write", KeyboardInterrupt)])
+def test_a_cast_that_is_stopped_at_its_end_resumes_there(cast, monkeypatch, method, error):
+    options = {"read": 0.7, "sampled": 0, "tokens": 512}
+    with monkeypatch.context() as patch:
+        patch.setattr(LightCast, method, fail_with(error))
+        with pytest.raises(error):
+            cast(**options)
+    monkeypatch.setattr(Tuner, "step", None)
+    assert cast(**options, resume=True)["tokens"] == 512
+
+
+def test_a_gate_only_cast_outlives_a_failure_of_its_scoring(cast, monkeypatch, tmp_path):
+    monkeypatch.setattr("castref.train.casts.base.Cast.judge", fail_with(MemoryError))
+    with pytest.raises(MemoryError):
+        cast(sampled=0, tokens=256)
+    assert open_checkpoint(tmp_path / "cast.safetensors").casting["tokens"] == 256
+    assert not list(tmp_path.glob("*.resume"))
+
+
 @pytest.mark.parametrize(("floor", "start"), [(0.0, -6.0), (0.0, 5.0), (0.08, 0.0)])
 def test_the_search_ends_just_within_the_limit(floor, start):
     def kl_at(level):
@@ -163,17 +225,21 @@ def flip_a_weight(path):
     ids=["weight", "cut", "empty", "name", "steps"],
 )
 def test_a_damaged_resume_file_is_refused_with_its_cure(cast, monkeypatch, tmp_path, damaged):
-    def interrupted(*_):
-        raise KeyboardInterrupt
-
     options, path = {"read": 0.7, "dtype": "int4", "sampled": 0, "tokens": 512}, tmp_path / "cast.safetensors.resume"
     with monkeypatch.context() as patch:
-        patch.setattr(Tuner, "step", interrupted)
+        patch.setattr(Tuner, "step", fail_with(KeyboardInterrupt))
         with pytest.raises(KeyboardInterrupt):
             cast(**options)
     path.write_bytes(damaged(path))
     with pytest.raises(CastrefError, match=r"\.resume is .*damaged.*; delete it to start over"):
         cast(**options, resume=True)
+
+
+def test_a_log_gets_the_progress_in_whole_lines(cast, capsys):
+    cast(read=0.7, sampled=0, tokens=512, progress=True)
+    err = capsys.readouterr().err
+    assert "\r" not in err
+    assert {"measuring", "tuning", "scoring"} <= {line.partition(":")[0] for line in err.split("\n")}
 
 
 def test_minutes_set_the_budget(cast):

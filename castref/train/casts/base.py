@@ -8,6 +8,7 @@ from castref.model import Model, warn_if_ruined
 from castref.text.scoring import Logits, score_windows
 from castref.train.casts.options import Options
 from castref.train.casts.teachers import find_teacher, fingerprint
+from castref.train.recipes import Recipe
 from castref.train.runs import job
 from castref.train.runs.data import CorpusText, MixedText, SampledText, Text
 from castref.train.runs.job import Job
@@ -18,7 +19,7 @@ from castref_engine.checkpoint.castfile import bytes_per_token
 from castref_engine.checkpoint.sources import Source, locate, open_checkpoint, output_path
 from castref_engine.errors import CastrefError, check_integer
 
-_RECORDED = ("read", "sparsity", "kl", "top1", "nll", "nll_against", "tokens")
+_RECORDED = ("read", "sparsity", "kl", "top1", "nll", "nll_against", "tokens", "bytes_per_token")
 _REPORTED = ("read", "sparsity", "kl", "kl_se", "top1", "bytes_per_token", "experts_per_token")
 
 
@@ -38,7 +39,7 @@ class Cast(Job[Options]):
         self.sampled = 0.0  # the share of the text that the original writes
         self.eval_text = ""  # the held-out text, in words
 
-    def open_files(self, size: int) -> None:
+    def open_files(self, size: int, recipe: Recipe) -> None:
         """Check that so many bytes can be written, open the resume file and the log, and find the teacher."""
         self.path = output_path(self._out, self._source_path, size)
         self.file, self.log = self.open_records()
@@ -48,7 +49,9 @@ class Cast(Job[Options]):
             output_path(self._out, locate(self._teacher["name"]), 0)
             own = fingerprint(self.source)
         # What the result depends on. A resumed run must repeat it, and the file records it.
+        # The first difference is reported, so the recipe comes before the defaults that follow from it.
         self.settings: dict[str, Any] = {"model": own, "teacher": self._teacher["fingerprint"], "context": self.length}
+        self.settings["recipe"] = recipe.describe()
         self.settings |= {"sampled": self.sampled, "seed": self.options.seed, "minutes": self.options.minutes}
 
     def open_text(self, original: Model, windows: int, held_out_share: float = 1, prompts: Sequence[str] = ()) -> Text:
@@ -83,13 +86,15 @@ class Cast(Job[Options]):
             scored["bytes_per_token"] = bytes_per_token(checkpoint, scored["read"])
         return self.world.first(scored)
 
-    def finish(self, checkpoint: Checkpoint, scored: dict[str, Any]) -> dict[str, Any]:
-        """Write the cast with the figures of `judge`, and return those that `cast` reports."""
-        quality = {key: scored[key] for key in (*_RECORDED, "bytes_per_token")} | {"text": self.eval_text}
-        casting = {**(checkpoint.casting or {}), "quality": quality}
-        size = self.write(self.path, replace(checkpoint, casting=casting))
-        self.file.remove()
-        warn_if_ruined(str(self.path), quality)
+    def with_quality(self, checkpoint: Checkpoint, scored: dict[str, Any]) -> Checkpoint:
+        """The cast, with the figures of `judge` in its record."""
+        quality = {key: scored[key] for key in _RECORDED} | {"text": self.eval_text}
+        return replace(checkpoint, casting={**(checkpoint.casting or {}), "quality": quality})
+
+    def report(self, checkpoint: Checkpoint, scored: dict[str, Any], size: int) -> dict[str, Any]:
+        """What `cast` returns for a file of that size. A ruined cast is warned of."""
+        casting = checkpoint.casting or {}
+        warn_if_ruined(str(self.path), scored)
         report = {"out": str(self.path), "bytes": size, "dtype": checkpoint.format.name, "device": self.ops.device}
         report |= {"recipe": casting["recipe"]["name"], "tokens": casting["tokens"]}
         report |= {"nll_before": scored["nll_against"], "nll_after": scored["nll"]}

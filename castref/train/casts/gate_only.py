@@ -50,9 +50,10 @@ class GateOnlyCast(Cast):
         plan = replace(plan, router_sparsity=options.router_sparsity)
         beside = stored_bytes(source) + (self.sampled > 0) * sampling_bytes(config, self.length, self.ops.device)
         self.plan = planning.fit_memory(config, recipe, plan, self.ops, self.quantised, beside, self.world)
-        # A resume file is written beside the one before it.
-        self.open_files(stored_bytes(self.result) + 2 * planning.state_bytes(config, recipe) * (tokens > 0))
-        self.settings |= {"recipe": recipe.describe(), "sparsity": self.sparsity, "dtype": self.result.format.name}
+        # A resume file is written beside the one before it, and so is the scored result.
+        size = stored_bytes(self.result)
+        self.open_files(size + max(size, 2 * planning.state_bytes(config, recipe) * (tokens > 0)), recipe)
+        self.settings |= {"sparsity": self.sparsity, "dtype": self.result.format.name}
         self.settings |= {"rank": config.gate_rank, "up_activation": config.up_activation}
         self.settings |= {"step": plan.step_tokens, "lr": options.lr, "l1": options.l1}
         if config.experts:
@@ -62,8 +63,11 @@ class GateOnlyCast(Cast):
     def run(self) -> dict[str, Any]:
         checkpoint, seconds = self._train()
         self.ops.release()  # the networks' memory, before the original is opened again
+        # Written before it is scored too, so that no failure in the scoring can lose hours of training.
+        self.write(self.path, checkpoint)
+        self.file.remove()
         scored = self.judge(checkpoint, logits_of(self.open_model(self.original).decoder))
-        report = self.finish(checkpoint, scored)
+        report = self.report(checkpoint, scored, self.write(self.path, self.with_quality(checkpoint, scored)))
         self._warn_if_short(scored)
         return report | {"training_seconds": seconds}
 

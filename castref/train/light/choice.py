@@ -6,19 +6,22 @@ from typing import NamedTuple
 
 import numpy as np
 
+from castref.train.light.state import DeadEndError
 from castref.train.light.worth import LEVEL_SPAN, Level
 from castref.train.network.frozen import FrozenWeights
 from castref.train.network.transformer import Network
 from castref.train.ops.activations import Array
 from castref_engine.checkpoint.base import Checkpoint
-from castref_engine.checkpoint.formats import INT4, INT5, INT8, GroupedFormat, WeightFormat
-from castref_engine.errors import CastrefError
+from castref_engine.checkpoint.formats import BF16, INT4, INT5, INT8, GroupedFormat, WeightFormat
 from castref_engine.world import World
 
 # Shares of the KL that are left in a finished cast, as measured on SmolLM2.
 _AFTER_CALIBRATION = 0.42  # of that of plain rounding
 _AFTER_TUNING = 0.9  # of that of thinning
 _QUANTISED_KL = 0.003  # of the head in two passes and of rounded activations, in any quantised format
+_DOUBT = 1.5  # the factor by which the estimate for a format may be too high
+_WIDER: dict[WeightFormat, WeightFormat] = {INT4: INT5, INT5: INT8, INT8: BF16}
+_FEWEST_TOKENS = 256
 _LADDER_STEP = 1.0  # between the levels that are tried
 _SEARCH_ROUNDS, _CLOSE_ENOUGH = 8, 0.93
 
@@ -27,6 +30,7 @@ class Choice(NamedTuple):
     format: WeightFormat
     level: float
     read: float
+    floor: float  # the KL with nothing skipped
 
 
 class Probe:
@@ -55,25 +59,28 @@ def choose(
     level.set(-LEVEL_SPAN)
     start = probe.kl(student)  # not zero if the source is itself a cast
     if start >= max_kl:
-        raise CastrefError(f"the model's KL from its original is already {start:.3f}; give a --max-kl above that")
-    formats = [INT4, INT5, INT8, *([] if isinstance(source.format, GroupedFormat) else [source.format])]
-    costs = dict.fromkeys([*formats, given or INT8], 0.0)
+        raise DeadEndError(f"the model's KL from its original is already {start:.3g}; give a --max-kl above that")
+    unrounded = BF16 if isinstance(source.format, GroupedFormat) else source.format
+    costs = dict.fromkeys([INT4, INT5, INT8, unrounded, given or INT8], 0.0)
     if given is None or isinstance(given, GroupedFormat):
         plain = probe.kl(Network(FrozenWeights.of(student.ops, source.in_format(INT4)))) - start
         for grouped in (INT4, INT5, INT8):  # each further bit quarters the squared error
             costs[grouped] = _QUANTISED_KL + _AFTER_CALIBRATION * max(plain, 0) / 4 ** (grouped.bits - 4)
     fitting = [format for format, cost in costs.items() if start + cost < max_kl]
-    if not fitting or (given and given not in fitting):
-        format = given or INT8
-        raise CastrefError(
-            f"{format.name} alone costs a KL of about {start + costs[format]:.3f}, more than the {max_kl} asked for; "
-            f"give --dtype {fitting[0].name if fitting else 'bf16'}, or a larger --max-kl"
-        )
+    if given and given not in fitting:
+        # A format that was asked for gets the benefit of the doubt, since the held-out text judges it in the end.
+        sure_cost = costs[given] - (0 if student.config.exact_rows else _QUANTISED_KL)
+        if start + sure_cost / _DOUBT >= max_kl:
+            raise DeadEndError(
+                f"{given.name} alone costs a KL of about {start + costs[given]:.3g}, more than the {max_kl} asked for; "
+                f"give --dtype {fitting[0].name}, or a larger --max-kl"
+            )
     levels, reads, kls = _ladder(student, level, probe, start, max_kl)
     choices = []
     for format in [given] if given else fitting:
-        left = math.log((max_kl - start - costs[format]) / _AFTER_TUNING)
-        choices.append(Choice(format, *(float(np.interp(left, np.log(kls), each)) for each in (levels, reads))))
+        left = math.log(max(max_kl - start - costs[format], 1e-12) / _AFTER_TUNING)
+        value, read = (float(np.interp(left, np.log(kls), each)) for each in (levels, reads))
+        choices.append(Choice(format, value, read, start + costs[format]))
     return min(choices, key=lambda choice: choice.read * choice.format.width(1024) * choice.format.dtype.itemsize)
 
 
@@ -112,3 +119,12 @@ def search(kl_at: Callable[[float], float], level: float, max_kl: float) -> floa
         if level in tried:
             break
     return max((each for each, kl in tried.items() if kl <= max_kl), default=-LEVEL_SPAN)
+
+
+def shortfalls(kl: float, tokens: int, max_kl: float, format: WeightFormat) -> Iterator[str]:
+    """Warnings for a finished cast, whose KL was measured on so many tokens."""
+    if kl > max_kl:
+        wider = f"--dtype {_WIDER[format].name}, or " if format in _WIDER else ""
+        yield f"even with nothing skipped the KL is {kl:.3g}, above {max_kl}; give {wider}a larger --max-kl"
+    if tokens < _FEWEST_TOKENS:
+        yield f"only {tokens} held-out tokens judged the KL, so it is rough; give more --data or --eval-text"

@@ -1,8 +1,13 @@
 """Shapes a light cast to its budget and its machine, before any work is done."""
 
+import time
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
+from castref.train.network.transformer import Network
 from castref.train.ops.plain import Ops
 from castref.train.runs.data import sampling_bytes
 from castref.train.steps.trainer import Plan
@@ -31,7 +36,7 @@ class Windows(NamedTuple):
 
 
 class Work(NamedTuple):
-    """What each stage takes, in the time of one token's forward pass. It only paces the progress bar."""
+    """What each stage takes, in the time of one token's forward pass. It paces the bar and `--minutes`."""
 
     sampling: float
     measuring: float
@@ -71,6 +76,26 @@ def work_of(plan: Plan, sampled_share: float, held_out_tokens: int, searching: b
         tuning=3.3 * plan.steps * plan.step_tokens,
         judging=(6 if searching else 2.5) * held_out_tokens,
     )
+
+
+def forward_pace(network: Network, plan: Plan) -> float:
+    """The tokens a second of a forward pass."""
+    tokens = network.ops.xp.zeros((plan.micro_windows, plan.length), np.int64)
+    for _ in range(2):  # the first compiles
+        started = time.perf_counter()
+        for logits in network.logits(network.last_residual(tokens)):
+            float(logits[0, 0])  # which waits for the device
+    return tokens.size / (time.perf_counter() - started)
+
+
+def tokens_within(affordable: float, length: int, device: str, work: Callable[[Plan], Work]) -> int:
+    """About the largest budget whose work is affordable. It is at least one window."""
+    budget = length
+    while True:
+        more = make_plan(budget + budget // 8 + length, length, 0.0, device)
+        if sum(work(more)) > affordable:
+            return budget
+        budget = more.steps * more.step_tokens
 
 
 def fit_memory(plan: Plan, source: Checkpoint, result: Checkpoint, sampled: bool, ops: Ops, world: World) -> Plan:

@@ -19,13 +19,15 @@ from castref.train.light.student import Student, light_checkpoint
 from castref.train.light.tuning import Tuner
 from castref.train.network.frozen import FrozenMatrices, FrozenWeights
 from castref.train.network.transformer import Network
+from castref.train.ops.activations import Array
 from castref.train.recipes import LightRecipe
 from castref.train.runs import job
+from castref.train.steps.trainer import Plan
 from castref_engine.checkpoint.base import Checkpoint
 from castref_engine.checkpoint.castfile import stored_bytes
-from castref_engine.checkpoint.formats import FORMATS, INT8, GroupedFormat, WeightFormat, weight_format
+from castref_engine.checkpoint.formats import INT8, GroupedFormat, WeightFormat, weight_format
 from castref_engine.checkpoint.sources import Source
-from castref_engine.errors import CastrefError, CastrefWarning
+from castref_engine.errors import CastrefWarning
 from castref_engine.tensors import Role
 
 DEFAULT_READ = 0.6
@@ -47,8 +49,8 @@ class LightCast(Cast):
         self.result = self._light(weight_format(options.dtype or usual.name))
         tokens = plan.DEFAULT_TOKENS[self.ops.device] if options.tokens is None else options.tokens
         self._plan_for(tokens)
-        self.open_files(3 * stored_bytes(self.result))  # a resume file is written beside the one before it
-        self.settings |= {"recipe": recipe.describe(), "lr": self.plan.rate, "dtype": options.dtype}
+        self.open_files(3 * stored_bytes(self.result), recipe)  # a resume file is written beside the one before it
+        self.settings |= {"lr": self.plan.rate, "dtype": options.dtype}
         self.settings |= {"read": None if options.max_kl else self.read, "max_kl": options.max_kl}
         self.settings["tokens"] = tokens if options.minutes is None else self.file.tokens
         self.file.bind(self.settings)
@@ -60,7 +62,10 @@ class LightCast(Cast):
         rate = self.recipe.relative_rate if self.options.lr is None else self.options.lr
         steps = plan.make_plan(tokens, self.length, rate, self.ops.device)
         self.plan = plan.fit_memory(steps, self.source, self.result, self.sampled > 0, self.ops, self.world)
-        self.work = plan.work_of(self.plan, self.sampled, job.HELD_OUT_TOKENS, self.options.max_kl is not None)
+        self.work = self._work_of(self.plan)
+
+    def _work_of(self, steps: Plan) -> plan.Work:
+        return plan.work_of(steps, self.sampled, job.HELD_OUT_TOKENS, self.options.max_kl is not None)
 
     def run(self) -> dict[str, Any]:
         if self.options.minutes:
@@ -69,36 +74,21 @@ class LightCast(Cast):
         self.state, started = State(self.file, self.ops), time.monotonic()
         tokens = self.plan.steps * self.plan.step_tokens
         self.say(f"light cast on {self.ops.device}, with {tokens:,} tokens")
-        with StageBar(self.shown, sum(self.work)) as self.bar:
-            self.text = self._sample()
-            try:
+        with self.state.kept_if_stopped(self.say):
+            with StageBar(self.shown, sum(self.work)) as self.bar:
+                self.text = self._sample()
                 checkpoint, scored = self._cast(self.record(tokens=tokens))
-            except KeyboardInterrupt:
-                self._stop()
-                raise
-        report = self.finish(checkpoint, scored)
-        self._warn_if_missed(scored)
+            size = self.write(self.path, self.with_quality(checkpoint, scored))
+        self.file.remove()
+        report = self.report(checkpoint, scored, size)
+        for message in self._shortfalls(scored):
+            warnings.warn(message, CastrefWarning, stacklevel=3)
         return report | {"training_seconds": time.monotonic() - started}
 
-    def _stop(self) -> None:
-        self.state.save()
-        self.bar.say(f"stopped; the same command with --resume goes on from {self.file.path}")
-
     def _tokens_in(self, seconds: float) -> int:
-        """The budget that takes about that long, by the time of a forward pass. It is at least one step."""
-        network = Network(FrozenWeights.of(self.ops, self.source))
-        tokens = self.ops.xp.zeros((self.plan.micro_windows, self.length), np.int64)
-        for _ in range(2):  # the first compiles
-            started = time.perf_counter()
-            for logits in network.logits(network.last_residual(tokens)):
-                float(logits[0, 0])  # which waits for the device
-        affordable = self.world.first(seconds * self.world.size * tokens.size / (time.perf_counter() - started))
-        budget, searching = self.length, self.options.max_kl is not None
-        while True:
-            more = plan.make_plan(budget + budget // 8 + self.length, self.length, 0.0, self.ops.device)
-            if sum(plan.work_of(more, self.sampled, job.HELD_OUT_TOKENS, searching)) > affordable:
-                return budget
-            budget = more.steps * more.step_tokens
+        """The budget that takes about that long."""
+        pace = self.world.first(plan.forward_pace(Network(FrozenWeights.of(self.ops, self.source)), self.plan))
+        return plan.tokens_within(seconds * self.world.size * pace, self.length, self.ops.device, self._work_of)
 
     def _sample(self) -> np.ndarray:
         """All (windows, T + 1) tokens of the run. The original's decoder is in memory only meanwhile."""
@@ -108,15 +98,11 @@ class LightCast(Cast):
         windows = np.zeros((0, self.length + 1), np.int32)
         if "text" in self.state:
             windows = self.state.get("text", (-1, 4 * (self.length + 1)), np.uint8).view(np.int32)
-        try:
-            while len(windows) < count:
-                more = text.windows(len(windows), min(_WINDOWS_AT_ONCE, count - len(windows)))
-                windows = np.concatenate([windows, more.astype(np.int32)])
-                self.state.add({"text": windows.view(np.uint8)})
-                self.bar.advance(self.work.sampling * len(more) / count)
-        except KeyboardInterrupt:
-            self._stop()
-            raise
+        while len(windows) < count:
+            more = text.windows(len(windows), min(_WINDOWS_AT_ONCE, count - len(windows)))
+            windows = np.concatenate([windows, more.astype(np.int32)])
+            self.state.add({"text": windows.view(np.uint8)})
+            self.bar.advance(self.work.sampling * len(more) / count)
         return windows.astype(np.int64)
 
     def _batches(self, stop: int, start: int = 0) -> list[np.ndarray]:
@@ -136,9 +122,11 @@ class LightCast(Cast):
             self._steer()
         if isinstance(self.result.format, GroupedFormat):
             self._round()
+        untuned = self.student.network.parameters.values.copy()
+        self.log.keep(self.state.steps)
         if self.plan.steps:
             self._tune(measures)
-        return self._judge(record | {"dtype": self.result.format.name})
+        return self._judge(record | {"dtype": self.result.format.name}, untuned)
 
     def _measure(self, network: Network) -> worth.Measures:
         self.bar.stage("measuring", self.work.measuring)
@@ -159,11 +147,9 @@ class LightCast(Cast):
         if "first_level" not in self.state and max_kl:
             probe = choice.Probe(self.teacher, self.text[:count], on_pass, self.world)
             given = self.result.format if self.options.dtype else None
-            try:
-                chosen = choice.choose(self.student.network, self.source, self.level, probe, max_kl, given)
-            except CastrefError:
-                self.file.remove()  # the run cannot go on, and its file would stand in the way of the next
-                raise
+            chosen = choice.choose(self.student.network, self.source, self.level, probe, max_kl, given)
+            if chosen.floor >= max_kl:
+                self.bar.say(f"{chosen.format.name} alone costs a KL of about {chosen.floor:.3g}, so it may not fit")
             format = np.frombuffer(chosen.format.name.encode(), np.uint8)
             self.state.add({"first_level": chosen.level, "read": chosen.read, "format": format})
         elif "first_level" not in self.state:
@@ -207,7 +193,6 @@ class LightCast(Cast):
                 array[:] = ops.xp.asarray(state.get(name, array.shape))
             tuner.apply()
             self.level.set(state.number("level"))
-        self.log.keep(state.steps)
         self.level.take_read()
         for done in range(state.steps, steps.steps):
             report = tuner.step(done, self._batches((done + 1) * steps.windows, done * steps.windows))
@@ -219,13 +204,13 @@ class LightCast(Cast):
             state.add({**arrays, "level": self.level.value}, done + 1)
             self.bar.advance(self.work.tuning / steps.steps)
 
-    def _judge(self, record: dict[str, Any]) -> tuple[Checkpoint, dict[str, Any]]:
+    def _judge(self, record: dict[str, Any], untuned: Array) -> tuple[Checkpoint, dict[str, Any]]:
         """The finished cast and its figures. With max_kl, the level is first searched for on the held-out text."""
         self.bar.stage("scoring", self.work.judging)
         ops, teacher = self.ops, self.teacher
 
         @cache
-        def last_residual(tokens: tuple[int, ...]) -> Any:
+        def last_residual(tokens: tuple[int, ...]) -> Array:
             return teacher.last_residual(ops.xp.asarray([tokens]))
 
         def against(tokens: np.ndarray) -> Iterator[np.ndarray]:
@@ -238,16 +223,20 @@ class LightCast(Cast):
             checkpoint = self.student.as_checkpoint(self.result, record)
             return checkpoint, self.judge(checkpoint, against)
 
-        if self.options.max_kl is None:
+        if (max_kl := self.options.max_kl) is None:
             return judged(self.level.value)
-        return judged(choice.search(lambda level: judged(level)[1]["kl"], self.level.value, self.options.max_kl))
+        first = self.level.value
+        results = [judged(choice.search(lambda level: judged(level)[1]["kl"], first, max_kl))]
+        if results[0][1]["kl"] > max_kl and self.plan.steps:  # tuning's own noise can be more than a tight limit
+            self.bar.say(f"the tuned cast is above {max_kl}, so the untuned one is tried too")
+            self.student.network.parameters.values[:] = untuned
+            judged.cache_clear()
+            record = record | {"tokens": 0}
+            results.append(judged(choice.search(lambda level: judged(level)[1]["kl"], first, max_kl)))
+        return min(results, key=lambda result: result[1]["kl"])
 
-    def _warn_if_missed(self, scored: dict[str, Any]) -> None:
-        max_kl, message = self.options.max_kl, None
-        if max_kl and scored["kl"] > max_kl:
-            wider = list(FORMATS)[max(list(FORMATS.values()).index(self.result.format) - 1, 0)]
-            message = f"even with nothing skipped the KL is {scored['kl']:.3f}, above {max_kl}; give --dtype {wider}"
-        elif not max_kl and scored["read"] > self.read + _READ_SLACK:
-            message = f"the read on held-out text is {scored['read']:.3f}, above {self.read}; give --data more like it"
-        if message:
-            warnings.warn(message, CastrefWarning, stacklevel=4)
+    def _shortfalls(self, scored: dict[str, Any]) -> Iterator[str]:
+        if max_kl := self.options.max_kl:
+            yield from choice.shortfalls(scored["kl"], scored["tokens"], max_kl, self.result.format)
+        elif scored["read"] > self.read + _READ_SLACK:
+            yield f"the read on held-out text is {scored['read']:.3f}, above {self.read}; give --data more like it"

@@ -2,7 +2,8 @@
 
 import time
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -14,6 +15,10 @@ from castref_engine.checkpoint.castfile import layouts_of, stored_arrays, stored
 from castref_engine.errors import CastrefError
 
 _CHECKSUM = "checksum"
+
+
+class DeadEndError(CastrefError):
+    """A failure whose cure is another setting, so that the run can never be resumed."""
 
 
 class State:
@@ -64,6 +69,20 @@ class State:
         self._whole = arrays, steps or self.steps
         if time.monotonic() - self._saved_at > loop.SAVE_SECONDS:
             self.save()
+
+    @contextmanager
+    def kept_if_stopped(self, say: Callable[[str], None]) -> Iterator[None]:
+        """Save what a resumed run can use, and leave no other file to stand in the way of the next run."""
+        try:
+            yield
+        except DeadEndError:
+            self._file.remove()
+            raise
+        except (KeyboardInterrupt, MemoryError):
+            if self._whole[0]:
+                self.save()
+                say(f"stopped; the same command with --resume goes on from {self._file.path}")
+            raise
 
     def save(self) -> None:
         arrays, steps = self._whole

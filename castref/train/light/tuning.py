@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from castref.train.light.state import DeadEndError
 from castref.train.light.worth import Measures
 from castref.train.network.hooks import Site
 from castref.train.network.transformer import Network
@@ -12,7 +13,6 @@ from castref.train.ops.activations import Array
 from castref.train.ops.plain import AdamStep
 from castref.train.recipes import LightRecipe
 from castref.train.steps.trainer import Plan, Report
-from castref_engine.errors import CastrefError
 from castref_engine.tensors import Role
 from castref_engine.world import World
 
@@ -62,7 +62,7 @@ class Tuner:
             norm = math.sqrt(float(ops.square_sums(self._gradient[None])[0]))
         (loss, dead, gates), tokens = totals.tolist(), plan.step_tokens
         if not math.isfinite(loss + norm):
-            raise CastrefError(f"the loss or its gradient became NaN or infinite at step {done + 1}; lower --lr")
+            raise DeadEndError(f"the loss or its gradient became NaN or infinite at step {done + 1}; lower --lr")
         share = self._recipe.schedule(done, plan.steps)
         step = AdamStep(share, 1 / (norm + 1e-30), done + 1)  # every step's gradient counts the same
         ops.adamw(self.state["offsets"], self._gradient, self.state["mean"], self.state["square"], step)
