@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike
 CACHE_LINE = 64
 HUGE_PAGE = 2 << 20
 _SLAB = 64 << 20
+LARGEST_COPIED = _SLAB // 4  # into an `Arena`, so that little of a slab goes unused
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> np.ndarray:
@@ -38,7 +39,7 @@ class Arena:
 
     def hold(self, array: np.ndarray) -> np.ndarray:
         """A copy that starts on a cache line, or the array itself if it is so large that it has its own huge pages."""
-        if array.nbytes > _SLAB // 4:
+        if array.nbytes > LARGEST_COPIED:
             return array
         if array.nbytes > len(self._free):
             self._free = aligned_zeros((_SLAB,), np.uint8)  # what is never written takes no memory

@@ -18,7 +18,7 @@ from castref_engine.tensors import transpose_runs
 
 _OWN_DAMPING = 0.03  # of each input's own energy
 _SHORTEST_RUN = 32  # of inputs; within one, errors are passed on a row at a time
-_OUTPUTS_AT_ONCE = 1 << 14  # bounds the memory that a head takes
+OUTPUTS_AT_ONCE = 1 << 14  # bounds the memory that a tall matrix takes
 _CACHED_VALUES = 1 << 14
 
 
@@ -77,7 +77,7 @@ def _round_inputs(weights: np.ndarray, calibration: Calibration, format: Grouped
 
 def round_output_major(weights: np.ndarray, calibration: Calibration, format: GroupedFormat) -> Matrix:
     """Store (outputs, inputs) weights as they are. A group spans many turns, so scales are chosen beforehand."""
-    parts = np.split(weights, range(_OUTPUTS_AT_ONCE, len(weights), _OUTPUTS_AT_ONCE))
+    parts = np.split(weights, range(OUTPUTS_AT_ONCE, len(weights), OUTPUTS_AT_ONCE))
     stored = [_round_outputs(part, calibration, format) for part in parts]
     return Matrix(format, np.concatenate(stored), weights.shape[1])
 

@@ -7,22 +7,24 @@ from typing import NamedTuple
 
 import numpy as np
 
+from castref.train.light.gptq import OUTPUTS_AT_ONCE
 from castref.train.network.transformer import Network
 from castref.train.ops.plain import Ops
 from castref.train.runs.data import sampling_bytes
+from castref.train.steps.planning import first_that_fits
 from castref.train.steps.trainer import Plan
 from castref_engine.checkpoint.base import Checkpoint
-from castref_engine.checkpoint.castfile import stored_bytes
+from castref_engine.checkpoint.castfile import layouts_of, stored_bytes
 from castref_engine.checkpoint.formats import GroupedFormat
-from castref_engine.errors import CastrefError
 from castref_engine.host import require_memory
+from castref_engine.memory import LARGEST_COPIED
 from castref_engine.tensors import Role
 from castref_engine.world import World
 
 DEFAULT_TOKENS = {"cpu": 16_384, "cuda": 131_072}
 _STEP_TOKENS = 512  # up to a budget of 65,536
 _MICRO_TOKENS = {"cpu": 512, "cuda": 2048}
-_LEAST_TOKENS, _SETTLING_TOKENS, _ROUNDING_TOKENS = 1024, 2048, 131_072
+_LEAST_TOKENS, _SETTLING_TOKENS, _ROUNDING_TOKENS = 512, 2048, 131_072
 _MARGIN, _INTERPRETER_BYTES = 1.15, 400 << 20
 
 
@@ -100,20 +102,11 @@ def tokens_within(affordable: float, length: int, device: str, work: Callable[[P
 
 def fit_memory(plan: Plan, source: Checkpoint, result: Checkpoint, sampled: bool, ops: Ops, world: World) -> Plan:
     """The fastest way of running the plan that fits. A job that does not fit at all is refused."""
-    limit, copies = ops.memory_limit(), world.local_size if ops.device == "cpu" else 1
-    if ops.device == "cuda":  # the host holds the rounded weights, and the head in float32 while it is rounded
-        require_memory(
-            "this cast", world.local_size * (stored_bytes(result) + 12 * source.config.tensors["embedding"].size)
-        )
-    for option in (plan, replace(plan, recompute=True), replace(plan, recompute=True, micro_windows=1)):
-        needed = copies * memory_bytes(option, source, result, sampled, ops)
-        if limit is None or needed <= limit:
-            return option
-    where = "the GPU has" if ops.device == "cuda" else "this system allows"
-    raise CastrefError(
-        f"this cast needs about {needed / 1e9:.1f} GB of memory, but {where} {(limit or 0) / 1e9:.1f} GB; "
-        f"cast on a larger machine, and decode here"
-    )
+    if ops.device == "cuda":  # the host holds the rounded weights, and the embedding in float32 on its way there
+        on_host = stored_bytes(result) + 12 * source.config.tensors["embedding"].size
+        require_memory("this cast", world.local_size * on_host)
+    options = (plan, replace(plan, recompute=True), replace(plan, recompute=True, micro_windows=1))
+    return first_that_fits(options, lambda option: memory_bytes(option, source, result, sampled, ops), ops, world)
 
 
 def memory_bytes(plan: Plan, source: Checkpoint, result: Checkpoint, sampled: bool, ops: Ops) -> int:
@@ -131,7 +124,10 @@ def memory_bytes(plan: Plan, source: Checkpoint, result: Checkpoint, sampled: bo
     per_token = (3 if plan.recompute else config.n_layers + 3) * saved + 2 * config.n_layers * config.d_model
     tuning = 4 * tokens * per_token + 20 * min(tokens, ops.head_tokens) * config.vocab_size
     factorising = (4 * config.n_experts + 28) * max(config.expert_units, config.d_model) ** 2
-    rounding = 4 * streams + max(factorising, 12 * config.vocab_size * config.d_model)
-    judging = stored_bytes(result) if ops.device == "cpu" else 2 * config.n_layers * layer
+    rounding = 4 * streams + max(factorising, 24 * min(config.vocab_size, OUTPUTS_AT_ONCE) * config.d_model)
+    judging = 2 * config.n_layers * layer
+    if ops.device == "cpu":  # the decoder shares the large ones of the rounded matrices, and copies the rest
+        sizes = [layout.nbytes for layout in layouts_of(result).values()]
+        judging = sum(size for size in sizes if size <= LARGEST_COPIED or not isinstance(result.format, GroupedFormat))
     sampling = stored_bytes(source) + (sampling_bytes(config, plan.length, ops.device) if sampled else 0)
     return _INTERPRETER_BYTES + int(max(sampling, held + _MARGIN * max(tuning, rounding, judging)))

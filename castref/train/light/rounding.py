@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from castref.train.light.gptq import Calibration, round_input_major, round_output_major
+from castref.train.light.gptq import OUTPUTS_AT_ONCE, Calibration, round_input_major, round_output_major
 from castref.train.light.student import Student
 from castref.train.network import layers
 from castref.train.ops.activations import Array
@@ -62,20 +62,33 @@ class Rounding:
 
     def round_ends(self) -> dict[str, Tensor]:
         """The embedding, the head and any rough head, once the text has passed every layer."""
-        config, source = self._result.config, self._student.source
-        ends = [spec for spec in config.tensors.values() if spec.role in (Role.EMBEDDING, Role.HEAD)]
-        tensors: dict[str, Tensor] = {spec.name: self._round(spec, None) for spec in ends}
-        if not config.exact_rows:
-            return tensors
-        mean, covariance = self._hidden_statistics()
-        head = source.read_float(config.head_name)
-        tensors["head_mean"] = mean_row = head.mean(axis=0, dtype=np.float64).astype(np.float32)
-        head = head - mean_row  # which moves all logits alike
-        format = self._result.format_of("rough_head")
+        config = self._result.config
+        names = [spec.name for spec in config.tensors.values() if spec.role in (Role.EMBEDDING, Role.HEAD)]
+        tensors: dict[str, Tensor] = {name: self._stored(name).to(self._result.format_of(name)) for name in names}
+        return tensors | self._rough_head(self._stored(config.head_name)) if config.exact_rows else tensors
+
+    def _stored(self, name: str) -> Matrix:
+        matrix = self._student.source.read(name)
+        assert isinstance(matrix, Matrix)
+        return matrix
+
+    def _rough_head(self, head: Matrix) -> dict[str, Tensor]:
+        """The head less its mean row, which moves all logits alike. A bias makes it exact for the mean input."""
+        format, (vocab_size, d_model) = self._result.format_of("rough_head"), head.shape
         assert isinstance(format, GroupedFormat)
-        rough = round_output_major(head, Calibration.of(self._ops, covariance, self._damping), format)
-        head -= rough.decode()
-        return tensors | {"rough_head": rough, "rough_head_bias": head @ mean}
+        mean_input, covariance = self._hidden_statistics()
+        calibration = Calibration.of(self._ops, covariance, self._damping)
+        pieces = [slice(start, start + OUTPUTS_AT_ONCE) for start in range(0, vocab_size, OUTPUTS_AT_ONCE)]
+        totals = [head.decode(rows).sum(axis=0, dtype=np.float64) for rows in pieces]
+        mean_row = (np.sum(totals, axis=0) / vocab_size).astype(np.float32)
+        stored, biases = [], []
+        for rows in pieces:
+            centred = head.decode(rows) - mean_row
+            rough = round_output_major(centred, calibration, format)
+            stored.append(rough.data)
+            biases.append((centred - rough.decode()) @ mean_input)
+        rough = Matrix(format, np.concatenate(stored), d_model)
+        return {"rough_head": rough, "rough_head_bias": np.concatenate(biases), "head_mean": mean_row}
 
     def _round(self, spec: TensorSpec, moments: Array | None) -> Matrix:
         format, weights = self._result.format_of(spec.name), self._student.source.read_float(spec.name)

@@ -1,6 +1,7 @@
 """Shapes a run to its budget and its machine, before any work is done."""
 
 import time
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -65,13 +66,21 @@ def fit_memory(
     config: ModelConfig, recipe: Recipe, plan: Plan, ops: Ops, quantised: bool, beside: int, world: World = ALONE
 ) -> Plan:
     """The fastest way of running the plan that fits, with ``beside`` bytes taken by other things."""
-    limit, copies = ops.memory_limit(), world.local_size if ops.device == "cpu" else 1
     plan = replace(plan, micro_windows=min(plan.micro_windows, -(-plan.windows // world.size)))
     least = max(1, min(plan.micro_windows, _MICRO_TOKENS["cpu"] // plan.length))
     halved = [plan.micro_windows >> shift for shift in range(4) if plan.micro_windows >> shift >= least]
     options = [replace(plan, micro_windows=count) for count in halved]
-    for option in (*options, *(replace(plan, recompute=True, micro_windows=count) for count in (least, 1))):
-        needed = copies * (memory_bytes(config, recipe, option, ops, quantised) + beside)
+    options += [replace(plan, recompute=True, micro_windows=count) for count in (least, 1)]
+    return first_that_fits(
+        options, lambda each: memory_bytes(config, recipe, each, ops, quantised) + beside, ops, world
+    )
+
+
+def first_that_fits(options: Sequence[Plan], bytes_for: Callable[[Plan], int], ops: Ops, world: World) -> Plan:
+    """The first of the plans whose peak fits the device, beside any other ranks there. If none does, an error."""
+    limit, copies = ops.memory_limit(), world.local_size if ops.device == "cpu" else 1
+    for option in options:
+        needed = copies * bytes_for(option)
         if limit is None or needed <= limit:
             return option
     where = "the GPU has" if ops.device == "cuda" else "this system allows"
