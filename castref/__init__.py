@@ -1,4 +1,4 @@
-"""Cast a language model to sparse feed-forward layers, and decode it without reading the dead units."""
+"""Cast a language model so that it skips weights, and decode it without reading them."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -1,4 +1,4 @@
-"""The casts behind docs/casting.md, as JSON lines. Each is scored on the first 8,192 tokens of --text.
+"""The casts behind docs/gate-only.md, as JSON lines. Each is scored on the first 8,192 tokens of --text.
 
 python tools/measure_casts.py 1M 20M --model HuggingFaceTB/SmolLM2-135M --data prose --text wikitext2_valid.txt
 """

@@ -57,19 +57,6 @@ def roofline(axes: plt.Axes) -> None:
     axes.set(xlabel="MB read", ylabel="microseconds", title=title)
 
 
-def quality_against_speed(axes: plt.Axes, file: str, original: str) -> None:
-    runs = list(map(json.loads, (FIGURES / file).read_text().splitlines()))
-    for name, colour in zip(dict.fromkeys(run["model"] for run in runs), reversed(COLOURS.values()), strict=True):
-        own = [run for run in runs if run["model"] == name]
-        axes.plot([run["speed"] for run in own], [run["nll"] for run in own], "o-", color=colour, label=name)
-        for run in own:
-            label, offset = f"{run['dtype']}\n{run['peak_mb']} MB", (0, 7 if name.startswith("cast") else -22)
-            style = {"textcoords": "offset points", "fontsize": 8, "ha": "center", "color": colour}
-            axes.annotate(label, (run["speed"], run["nll"]), offset, **style)
-    axes.set(xlabel="decode speed over the original in bf16", ylabel="NLL", xmargin=0.2, ymargin=0.15)
-    axes.set(title=f"{original} on {runs[0]['hardware']}, with peak memory")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", help="the pictures to draw (default: all)")
@@ -80,8 +67,6 @@ def main() -> None:
     plots = {
         "speedup.png": speedup_against_sparsity,
         "roofline.png": roofline,
-        "models.png": partial(quality_against_speed, file="models.jsonl", original="SmolLM2-135M"),
-        "sibling.png": partial(quality_against_speed, file="sibling.jsonl", original="SmolLM2-360M-Instruct"),
         "peers.png": partial(nll_against_speed, file=arguments.peers, context=arguments.context),
     }
     if unknown := set(arguments.names) - set(plots):

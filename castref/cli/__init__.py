@@ -25,7 +25,7 @@ class _Parser(argparse.ArgumentParser):
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="castref",
-        description="Cast a language model to sparse feed-forward layers, and decode it faster.",
+        description="Cast a language model so that it skips weights, and decode it faster.",
         epilog="example: castref generate --model cast.safetensors --prompt 'The history of astronomy'",
     )
     parser.add_argument("--version", action="version", version=f"castref {__version__}")

@@ -9,7 +9,8 @@ from castref.cli import common
 
 _DEMO_NOTE = (
     "this is the tiny demonstration model, which writes English and knows nothing; cast a real one with "
-    "`castref cast --model HuggingFaceTB/SmolLM2-135M --out cast.safetensors`, and name that with --model"
+    "`castref cast --model HuggingFaceTB/SmolLM2-135M --read 0.6 --dtype int4 --out cast.safetensors`, "
+    "and name that with --model"
 )
 
 

@@ -28,7 +28,7 @@ _SPANS = {
 
 @dataclass(frozen=True, kw_only=True)
 class Options(TrainingOptions):
-    """The keywords of `cast`. docs/casting.md describes them."""
+    """The keywords of `cast`. docs/casting.md and docs/gate-only.md describe them."""
 
     sparsity: float | None = None
     minutes: float | None = None
