@@ -13,7 +13,6 @@ import decoder_cases
 import tiny
 from castref import reference
 from castref_engine import host
-from castref_engine.cpu import steps
 from castref_engine.cpu.decoder import CpuDecoder
 from castref_engine.cpu.runtime.pointers import call
 from castref_engine.cpu.runtime.team import Program, Step, Team, _Clock
@@ -46,11 +45,15 @@ def test_a_slow_worker_changes_nothing(monkeypatch, slow):
     expected, naps = decoder_cases.scored(CpuDecoder(CHECKPOINT, 3), IDS), []
     nap = _Clock(lambda thread: naps.append(time.sleep(0.01)))  # long enough for the others to fall asleep
     wait = Delay(ctypes.cast(nap, ctypes.c_void_p).value, slow)
-    monkeypatch.setattr(
-        steps, "Program", lambda plain: Program([s for step in plain for s in (Step("", delay, wait), step)])
-    )
+    made = []
+
+    def delayed(plain):
+        made.extend(plain)
+        return Program([each for step in plain for each in (Step("", delay, wait), step)])
+
+    monkeypatch.setattr("castref_engine.cpu.decoder.Program", delayed)
     assert np.array_equal(decoder_cases.scored(CpuDecoder(CHECKPOINT, 3), IDS), expected)
-    assert len(naps) == 7
+    assert len(naps) == len(made) >= 7
 
 
 class Relay(NamedTuple):
