@@ -19,6 +19,7 @@ from castref_engine.checkpoint.formats import F32
 from castref_engine.checkpoint.sources import open_checkpoint
 from castref_engine.checkpoint.tensorfile import TensorFile
 from castref_engine.config import Experts
+from castref_engine.memory import CACHE_LINE
 
 pytestmark = pytest.mark.usefixtures("short_steps")
 
@@ -298,3 +299,18 @@ def test_a_cast_on_the_gpu_s_kernels_is_as_good_as_one_on_the_cpu(cast, runtime,
     assert on_gpu["device"] == "cuda"
     assert on_gpu["read"] == pytest.approx(on_cpu["read"], abs=0.01)
     assert on_gpu["kl"] == pytest.approx(on_cpu["kl"], rel=0.25)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int4"])
+def test_scoring_makes_no_second_copy_of_the_rounded_matrices(cast, monkeypatch, dtype):
+    """The memory that a cast is allowed counts on this. The decoder copies what does not start on a cache line."""
+    judge, offsets = LightCast.judge, []
+
+    def watched(self, checkpoint, against):
+        names = [spec.name for spec in checkpoint.config.tensors.values() if spec.quantised]
+        offsets.extend(checkpoint.read(name).data.ctypes.data % CACHE_LINE for name in names)
+        return judge(self, checkpoint, against)
+
+    monkeypatch.setattr(LightCast, "judge", watched)
+    cast(read=0.7, dtype=dtype)
+    assert set(offsets) == {0}
