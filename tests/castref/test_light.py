@@ -1,6 +1,7 @@
 """The light cast, from the command to the file."""
 
 import json
+import weakref
 from dataclasses import replace
 
 import numpy as np
@@ -13,6 +14,7 @@ from castref.train.light import choice
 from castref.train.light.rounding import Rounding
 from castref.train.light.run import LightCast
 from castref.train.light.tuning import Tuner
+from castref.train.runs.resume import ResumeFile
 from castref_engine.checkpoint.base import Checkpoint, TextAssets, from_arrays
 from castref_engine.checkpoint.castfile import write_cast_file
 from castref_engine.checkpoint.formats import F32
@@ -314,3 +316,28 @@ def test_scoring_makes_no_second_copy_of_the_rounded_matrices(cast, monkeypatch,
     monkeypatch.setattr(LightCast, "judge", watched)
     cast(read=0.7, dtype=dtype)
     assert set(offsets) == {0}
+
+
+def test_a_resumed_run_frees_the_original_before_it_reads_its_rounded_matrices(cast, monkeypatch):
+    def stop(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(LightCast, "_tune", stop)
+        cast(read=0.7, dtype="int4", data=None)
+    decoders, seen, open_model, read = weakref.WeakSet(), [], LightCast.open_model, ResumeFile.read
+
+    def opened(self, checkpoint):
+        model = open_model(self, checkpoint)
+        decoders.add(model.decoder)
+        seen.append("opened")
+        return model
+
+    def watched(self):
+        seen.append(f"read beside {len(decoders)}")
+        return read(self)
+
+    monkeypatch.setattr(LightCast, "open_model", opened)
+    monkeypatch.setattr(ResumeFile, "read", watched)
+    cast(read=0.7, dtype="int4", data=None, resume=True)
+    assert seen == ["opened", "read beside 0", "opened"]

@@ -95,9 +95,13 @@ class LightCast(Cast):
         self.bar.stage("reading text" if self.options.data else "sampling text", self.work.sampling)
         count = plan.windows_of(self.plan, True).sampled
         text = self.open_text(self.open_model(self.original), count, prompts=PROMPTS)
+        row_bytes = 4 * (self.length + 1)
+        if self.file.shape("text") == (count, row_bytes):
+            del text  # and with it the original, which may not fit beside the rounded matrices of a resumed run
+            return self.state.get("text", (count, row_bytes), np.uint8).view(np.int32).astype(np.int64)
         windows = np.zeros((0, self.length + 1), np.int32)
         if "text" in self.state:
-            windows = self.state.get("text", (-1, 4 * (self.length + 1)), np.uint8).view(np.int32)
+            windows = self.state.get("text", (-1, row_bytes), np.uint8).view(np.int32)
         while len(windows) < count:
             more = text.windows(len(windows), min(_WINDOWS_AT_ONCE, count - len(windows)))
             windows = np.concatenate([windows, more.astype(np.int32)])

@@ -4,6 +4,7 @@ import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cached_property
 
 import numpy as np
 
@@ -27,11 +28,15 @@ class State:
 
     def __init__(self, file: ResumeFile, ops: Ops) -> None:
         self._file, self._ops = file, ops
-        arrays, steps = file.read()
-        if (arrays or steps) and not np.array_equal(arrays.pop(_CHECKSUM, ()), _checksum(arrays, steps)):
-            raise CastrefError(f"{file.path} is damaged (its checksum is wrong); delete it to start over")
-        self._whole = arrays, steps  # the arrays and the tuning steps, which one assignment replaces together
         self._saved_at = time.monotonic()
+
+    @cached_property
+    def _whole(self) -> tuple[dict[str, np.ndarray], int]:
+        """The arrays and the tuning steps, which one assignment replaces together. The first use reads the file."""
+        arrays, steps = self._file.read()
+        if (arrays or steps) and not np.array_equal(arrays.pop(_CHECKSUM, ()), _checksum(arrays, steps)):
+            raise CastrefError(f"{self._file.path} is damaged (its checksum is wrong); delete it to start over")
+        return arrays, steps
 
     @property
     def steps(self) -> int:
