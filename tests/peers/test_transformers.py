@@ -19,6 +19,7 @@ from castref_engine.checkpoint.families import FAMILIES
 from castref_engine.checkpoint.sources import open_checkpoint
 
 REAL = "HuggingFaceTB/SmolLM2-135M"
+REAL_CHAT = "HuggingFaceTB/SmolLM2-360M-Instruct"
 WINDOWS = np.random.default_rng(0).integers(101, size=(10, 3, 150))
 ORIGINAL = {"original_max_position_embeddings": 64}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, **ORIGINAL}
@@ -195,7 +196,5 @@ def test_smollm2_in_f32_gives_the_logits_and_greedy_text_of_transformers(tmp_pat
 
 def test_the_chat_template_gives_the_tokens_of_transformers():
     messages = [{"role": "user", "content": "Héllo\n there"}, {"role": "assistant", "content": "Hi"}] * 2
-    expected = AutoTokenizer.from_pretrained(f"{REAL}-Instruct").apply_chat_template(
-        messages, add_generation_prompt=True
-    )
-    assert castref.load(f"{REAL}-Instruct", "cpu").tokenizer.encode_chat(messages) == expected["input_ids"]
+    expected = AutoTokenizer.from_pretrained(REAL_CHAT).apply_chat_template(messages, add_generation_prompt=True)
+    assert castref.load(REAL_CHAT, "cpu").tokenizer.encode_chat(messages) == expected["input_ids"]
