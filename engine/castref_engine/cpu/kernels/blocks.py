@@ -20,15 +20,14 @@ from castref_engine.cpu.simd.vectors import BYTE_POINTER, F32, I32, ROUNDER, Emi
 from castref_engine.memory import CACHE_LINE
 
 STREAMS = 4  # of prefetches, each through its own part of the coming rows
-_QUADS = ROW_BLOCK // QUAD
+QUADS = ROW_BLOCK // QUAD
 # A token's rounded factors for a chunk, as vectors with a lane for each group: a word of levels for each quad, then
 # what the codes' zero takes off every sum, then the step.
-_OFFSET, _STEP, _ROUNDED_VECTORS = range(_QUADS, _QUADS + 3)
-_ROUNDED_TOKENS = 6  # that are rounded before any is used, so that their divisions overlap
+_OFFSET, _STEP, ROUNDED_VECTORS = range(QUADS, QUADS + 3)
 _LEVELS = 127.0
 
 
-class _Prefetcher:
+class Prefetcher:
     """Fetches the coming rows at an even pace, over a known number of turns.
 
     Prefetch instructions alone keep too few reads in flight, so the processor's own prefetcher must help. That follows
@@ -52,7 +51,7 @@ class _Prefetcher:
             self._position.value = position + self._pace
 
 
-class _Block:
+class Block:
     """Emits the work on one block. ``rows`` holds ``count`` addresses, and then the last again to fill a quad."""
 
     def __init__(self, e: Emitter, codec: NibbleCodec, rows: Value, count: Value, columns: Value) -> None:
@@ -144,69 +143,12 @@ def spread_block(
 ) -> None:
     """``out += factors[i] * rows[i]`` for one token, in the codec's order, while the coming rows are fetched."""
     codec = NIBBLE_CODECS[format]
-    block, rounded = _Block(e, codec, rows, count, columns), e.stack_vectors(_ROUNDED_VECTORS)
+    block, rounded = Block(e, codec, rows, count, columns), e.stack_vectors(ROUNDED_VECTORS)
     turns = (columns - 1) // block.chunk_columns + (columns - 1) // block.step_columns + 2
-    prefetcher = _Prefetcher(e, coming, depth, span, turns)
+    prefetcher = Prefetcher(e, coming, depth, span, turns)
     with e.loop(columns, block.chunk_columns) as chunk:
         prefetcher.take_turn()
         block.round_factors(factors, partial(block.scales, chunk), rounded)
         for step in codec.steps(e, columns.minimum(chunk + block.chunk_columns), chunk):
             prefetcher.take_turn()
             block.add_step(partial(block.codes, step), step.column - chunk, [rounded], [out + step.column * 4])
-
-
-@primitive
-def mix_block(
-    e: Emitter,
-    format: str,
-    rows: Address,
-    count: Value,
-    columns: Value,
-    factors: Address,
-    factor_stride: Value,
-    tokens: Value,
-    out: Address,
-    out_stride: Value,
-    panel: Address,
-    coming: Address,
-    depth: Value,
-    span: Value,
-) -> None:
-    """`spread_block` for many tokens. Each chunk's codes are interleaved once, into the panel."""
-    codec, size = NIBBLE_CODECS[format], e.target.vector_bytes
-    block, scales = _Block(e, codec, rows, count, columns), e.stack_vectors(ROW_BLOCK)
-    rounded, rounded_bytes = e.stack_vectors(_ROUNDED_TOKENS * _ROUNDED_VECTORS), _ROUNDED_VECTORS * size
-    tall = e.target.registers // codec.planes - 1  # the tokens whose sums the registers have room for
-    turns = ((columns - 1) // block.chunk_columns + 1) * tokens + (columns - 1) // block.step_columns + 1
-    prefetcher = _Prefetcher(e, coming, depth, span, turns)
-
-    def places(within: Value, quad: Value) -> list[Value]:
-        first = panel + (within // block.step_columns * _QUADS + quad) * (codec.planes * size)
-        return [first + index * size for index in range(codec.planes)]
-
-    def add_tile(chunk: Value, width: Value, first: Value, token: Value, height: int) -> None:
-        own = [rounded + (token + i) * rounded_bytes for i in range(height)]
-        with e.loop(width, block.step_columns, unroll=False) as within:
-            outs = [out + (first + token + i) * out_stride + (chunk + within) * 4 for i in range(height)]
-            block.add_step(lambda quad: [e.load(place, I32) for place in places(within, quad)], within, own, outs)
-
-    with e.loop(columns, block.chunk_columns) as chunk:
-        stop = columns.minimum(chunk + block.chunk_columns)
-        with e.loop(count) as index:
-            e.store(scales + index * size, block.scales(chunk, index))
-        for step in codec.steps(e, stop, chunk):
-            prefetcher.take_turn()
-            with e.loop(block.quads, unroll=False) as quad:
-                for place, vector in zip(places(step.column - chunk, quad), block.codes(step, quad), strict=True):
-                    e.store(place, vector)
-        with e.loop(tokens, _ROUNDED_TOKENS) as first:
-            held = (tokens - first).minimum(e.integer(_ROUNDED_TOKENS))
-            with e.loop(held, unroll=False) as token:
-                prefetcher.take_turn()
-                own_factors = factors + (first + token) * factor_stride
-                block.round_factors(own_factors, lambda i: e.load(scales + i * size), rounded + token * rounded_bytes)
-            with e.loop(held // tall * tall, tall, unroll=False) as token:
-                add_tile(chunk, stop - chunk, first, token, tall)
-            if tall > 1:
-                with e.loop(held, 1, held // tall * tall, unroll=False) as token:
-                    add_tile(chunk, stop - chunk, first, token, 1)

@@ -5,7 +5,8 @@ from collections.abc import Callable
 import numpy as np
 
 from castref_engine.checkpoint.formats import ROW_BLOCK
-from castref_engine.cpu.kernels.blocks import STREAMS, mix_block, spread_block
+from castref_engine.cpu.kernels.block_mixing import mix_block
+from castref_engine.cpu.kernels.blocks import STREAMS, spread_block
 from castref_engine.cpu.kernels.codecs import QUAD
 from castref_engine.cpu.runtime.pointers import at, pointer_to
 from castref_engine.cpu.runtime.records import helper
