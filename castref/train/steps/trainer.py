@@ -59,6 +59,7 @@ class Trainer:
         self._gradient = student.ops.xp.zeros(self._size, student.ops.dtype)
         self._optimiser = OPTIMISERS[recipe.on(student.ops.device).optimiser](parameters, self._size)
         self.done, self.l1 = 0, plan.l1
+        self.carried: dict[str, Array] = {}  # further state for the resume file, the same on every rank
         self.whole = True  # false while the state is partly of one step and partly of the next
 
         # What changes from step to step is kept in arrays, so that a device can replay the pass.
@@ -84,7 +85,8 @@ class Trainer:
         """The arrays that a resume file holds. With `done` and `l1`, they are all that a run needs to go on."""
         values = self.student.parameters.values[: self._size]
         router = {} if self.plan.router_sparsity is None else {"router_l1": self._router_l1}
-        return {"values": values} | router | self._optimiser.state | (self.budget.state if self.budget else {})
+        steering = self.carried | (self.budget.state if self.budget else {})
+        return {"values": values} | router | self._optimiser.state | steering
 
     def step(self, windows: np.ndarray) -> Report:
         """Train on (B, T + 1) tokens."""
