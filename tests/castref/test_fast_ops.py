@@ -104,6 +104,25 @@ def test_costs_and_scores_match_numpy(fast, changes):
     assert np.abs(results[0][1] - results[1][1]).max() <= 1  # a score at the edge of a bin
 
 
+@pytest.mark.parametrize("as_operand", [False, True])
+@pytest.mark.parametrize("size", [1, 77, 421])
+def test_the_sites_operations_match_numpy(fast, size, as_operand):
+    random, plain = np.random.default_rng(size), Ops()
+    x, other = random.integers(-4, 5, (2, 3, 5, size)).astype(np.float32)  # whole numbers, which tie
+    x[1, 2, 0], threshold = np.nan, random.integers(3, size=size).astype(np.float32)
+    given = fast.operand(fast.xp.asarray(x)) if as_operand else fast.xp.asarray(x)
+    thinned, live = fast.thin(given, fast.xp.asarray(threshold), 1)
+    expected, expected_live = plain.thin(x, threshold, 1)
+    assert np.array_equal(fast.to_host(fast.wide(thinned) if as_operand else thinned), expected, equal_nan=True)
+    assert int(live) == expected_live
+    rows, expected = other.reshape(15, size), expected.reshape(15, size)
+    chosen = fast.where_live(thinned.reshape(15, size), fast.xp.asarray(rows), -9.0)
+    assert np.array_equal(fast.to_host(chosen), plain.where_live(expected, rows, -9.0))
+    for name in ("rs+", "silu"):
+        found = fast.to_host(fast.activate(name, fast.xp.asarray(rows), fast.xp.asarray(threshold)))
+        np.testing.assert_allclose(found, plain.activate(name, rows, threshold), 1e-4, equal_nan=False)
+
+
 @pytest.mark.parametrize("format", [INT8, INT4])
 def test_quantised_weights_are_those_of_the_file(fast, format):
     ops, values = fast, np.random.default_rng(0).standard_normal((9, 77)).astype(np.float32)

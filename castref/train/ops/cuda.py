@@ -82,7 +82,54 @@ class CudaOps(FusedOps):
         return out
 
     def wide(self, x: Array) -> Array:
-        return (x.astype(np.uint32) << 16).view(np.float32)
+        out = self._empty(x.shape)
+        arguments = {"x": self.xp.ascontiguousarray(x), "out": out, "count": x.size}
+        self._run("train_layers.widen", self._blocks_for(x.size // 8), arguments)
+        return out
+
+    def thin(self, x: Array, threshold: Array, first_thinned: int) -> tuple[Array, Array]:
+        (sequences, length, size), kernel = x.shape, "thin_operand" if x.dtype == _BF16 else "thin"
+        x = self._plain(x)
+        out, live = self._empty(x.shape, x.dtype), self.xp.zeros((), np.int64)
+        arguments = {
+            "x": x,
+            "threshold": self._plain(threshold),
+            "size": size,
+            "length": length,
+            "first_thinned": first_thinned,
+            "out": out,
+            "live": live,
+        }
+        self._run(f"train_sites.{kernel}", sequences * length, arguments, threads=self._threads_for(size))
+        return out, live
+
+    def where_live(self, values: Array, live: Array, dead: float) -> Array:
+        out, kernel = self._empty(live.shape), "where_operand_live" if values.dtype == _BF16 else "where_live"
+        arguments = {
+            "values": self._plain(values),
+            "live": self._plain(live),
+            "dead": float(dead),
+            "out": out,
+            "count": out.size,
+        }
+        self._run(f"train_sites.{kernel}", self._blocks_for(out.size // 6), arguments)
+        return out
+
+    def activate(self, name: str, g: Array, threshold: Array) -> Array:
+        out, size = self._empty(g.shape), g.shape[1]
+        arguments = {
+            "g": self._plain(g),
+            "threshold": self._per_unit(threshold, size),
+            "size": size,
+            "activation": activation_codes(name, None)[0],
+            "out": out,
+        }
+        self._run("train_sites.activate_rows", len(g), arguments, threads=self._threads_for(size))
+        return out
+
+    def _plain(self, x: Array) -> Array:
+        """The array as contiguous bf16 or float32, because kernels check nothing and a hook may give any array."""
+        return self.xp.ascontiguousarray(x, _BF16 if x.dtype == _BF16 else np.float32)
 
     def _multiply(self, a: Array, b: Array, out: Array, add: bool) -> None:
         self._runtime.matmul(a, b, out, add)

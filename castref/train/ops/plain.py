@@ -84,14 +84,14 @@ class Ops:
     def thin(self, x: Array, threshold: Array, first_thinned: int) -> tuple[Array, Array]:
         """(B, T, entries) with zeros for magnitudes up to the threshold, and the number of entries that are not zero.
 
-        Positions before ``first_thinned`` pass whole.
+        Positions before ``first_thinned`` pass whole. ``x`` may be an operand of `matmul`, and the result is then one.
         """
         thinned = np.where(abs(x) <= threshold, x.dtype.type(0), x)
         thinned[:, :first_thinned] = x[:, :first_thinned]
         return thinned, (thinned != 0).sum()
 
     def where_live(self, values: Array, live: Array, dead: float) -> Array:
-        """An array with ``live`` where the values are not zero, and ``dead`` where they are."""
+        """An array with ``live`` where the values, which may be an operand, are not zero, and ``dead`` elsewhere."""
         return np.where(values != 0, live, live.dtype.type(dead))
 
     def activate(self, name: str, g: Array, threshold: Array) -> Array:

@@ -14,6 +14,16 @@ template <class T> struct Convert {
 KERNEL(256, 4) narrow(Convert<bf16> p) { p.run(); }
 KERNEL(256, 4) copy(Convert<float> p) { p.run(); }
 
+struct Widen {
+    const bf16* x;  // (count,)
+    float* out;     // (count,)
+    i64 count;
+};
+
+KERNEL(256, 4) widen(Widen p) {
+    across_grid<8>(p.count, [&](i64 i) { return p.x[i]; }, [&](i64 i, bf16 value) { p.out[i] = to_float(value); });
+}
+
 struct NormBackward {
     const float* d_y;     // (rows, size)
     const float* x;       // (rows, size)
