@@ -12,6 +12,7 @@ import argparse
 import json
 import resource
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -37,14 +38,14 @@ def write_synthetic(path: Path, shape: str) -> None:
     write_cast_file(path, replace(weights, text=open_checkpoint(DEMO).text))
 
 
-def scores(arguments: argparse.Namespace) -> dict[str, dict]:
-    cast, original = (castref.load(name, arguments.device) for name in (arguments.out, arguments.model))
-    found = {}
-    for entry in arguments.score:
+def scores(file: str | Path, original: castref.Model, entries: Sequence[str], dialogues: bool = True) -> dict:
+    """A cast's figures on each of the texts, which are given as NAME=TEXT[:WINDOW]."""
+    cast, found = castref.load(file, original.device), {}
+    for entry in entries:
         name, _, place = entry.partition("=")
         path, _, window = place.partition(":")
         found[name] = castref.evaluate(cast, path, context=int(window or WINDOW), max_tokens=TOKENS, against=original)
-    if original.tokenizer.chat_opening():
+    if dialogues and original.tokenizer.chat_opening():
         # Every other window opens a conversation. No cast is made with this seed.
         windows = SampledText(original, WINDOW - 1, 0, 2 * TOKENS // WINDOW, seed=1 << 30).held_out()[1::2]
         found["dialogues"] = score_windows(cast.decoder, windows, against=logits_of(original.decoder))
@@ -72,7 +73,9 @@ def main() -> None:
     record["seconds"] = round(time.monotonic() - started)
     record["peak_gb"] = round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9, 2)  # Linux counts KiB
     record["held_out"] = {key: made[key] for key in ("device", "dtype", "tokens", "read", "kl", "bytes_per_token")}
-    print(json.dumps(record | (scores(arguments) if arguments.score else {})), flush=True)
+    if arguments.score:
+        record |= scores(arguments.out, castref.load(arguments.model, arguments.device), arguments.score)
+    print(json.dumps(record), flush=True)
 
 
 if __name__ == "__main__":

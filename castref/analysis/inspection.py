@@ -49,7 +49,7 @@ def inspect(
         extras.require("plot")
         from castref.analysis import plots
 
-        picture, steps = plots.picture_path(plot), None if log is None else plots.read_log(log)
+        picture, curves = plots.picture_path(plot), {} if log is None else plots.read_log(log)
     checkpoint = open_checkpoint(model)
     config, assets = checkpoint.config, checkpoint.text
     if config.thinned and sparsity is not None:
@@ -80,7 +80,7 @@ def inspect(
         expected = _expected_sparsity(checkpoint, report.get("sparsity", 0))
         report |= _gate_limits(checkpoint, expected if sparsity is None else sparsity)
     if plot is not None:
-        plots.draw_inspection(picture, report, steps)
+        plots.draw_inspection(picture, report, curves)
     return report
 
 

@@ -12,8 +12,20 @@ from castref_engine.checkpoint.sources import Source, output_path
 from castref_engine.errors import CastrefError
 
 _BLUE, _ORANGE = "#0072b2", "#d55e00"
-_CURVES = {"loss": "Training loss", "sparsity": "Training sparsity", "rate": "Learning rate"}
+_LINE_COLOURS = (_ORANGE, _BLUE, "#009e73", "#cc79a7", "#e69f00", "#000000")
+_OF_EVERY_STEP = ("loss", "sparsity", "rate")
+# For each panel, its lines' keys in the log and their labels. Only some steps of a deep cast have the later ones.
+_PANELS = {
+    "Training loss": {"loss": ""},
+    "Training sparsity": {"sparsity": ""},
+    "Learning rate": {"rate": ""},
+    "Held-out NLL": {"held_out_nll": ""},
+    "Held-out KL": {"held_out_kl": ""},
+    "Live share at each site": {f"live_{site}": site for site in "AOXGP"} | {"read": "read"},
+}
 _COLUMNS = 3
+
+Curves = dict[str, list[tuple[float, float]]]  # for each key of a log, the tokens and the value at the steps with it
 
 
 def picture_path(plot: Source) -> Path:
@@ -22,20 +34,25 @@ def picture_path(plot: Source) -> Path:
     return output_path(plot, None, 0)
 
 
-def read_log(log: Source) -> dict[str, list[float]]:
-    """The columns that are drawn. A last line that is still being written is left out."""
+def read_log(log: Source) -> Curves:
+    """The figures that are drawn. A last line that is still being written is left out."""
     try:
         steps = [json.loads(line) for line in Path(log).expanduser().read_bytes().split(b"\n")[:-1]]
-        columns = {key: [float(step[key]) for step in steps] for key in ("tokens", *_CURVES)}
+        curves = {
+            key: [(float(step["tokens"]), float(step[key])) for step in steps if key in _OF_EVERY_STEP or key in step]
+            for lines in _PANELS.values()
+            for key in lines
+        }
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise CastrefError(f"{log} is not a log that --log wrote ({error!r:.100})") from None
     if not steps:
         raise CastrefError(f"{log} has no steps yet")
-    return columns
+    return {key: points for key, points in curves.items() if points}
 
 
-def draw_inspection(path: Path, report: dict[str, Any], steps: dict[str, list[float]] | None) -> None:
-    count = 1 + 2 * ("layers" in report) + len(_CURVES) * (steps is not None)
+def draw_inspection(path: Path, report: dict[str, Any], curves: Curves) -> None:
+    logged = {title: lines for title, lines in _PANELS.items() if lines.keys() <= curves.keys()}
+    count = 1 + 2 * ("layers" in report) + len(logged)
     rows, columns = (2, 2) if count == 4 else (-(-count // _COLUMNS), min(count, _COLUMNS))
     figure = Figure(figsize=(0.8 + 3.9 * columns, 0.3 + 3.1 * rows), layout="constrained")
     panels = (figure.add_subplot(rows, columns, index + 1) for index in range(count))
@@ -50,9 +67,12 @@ def draw_inspection(path: Path, report: dict[str, Any], steps: dict[str, list[fl
         axes = _by_layer(next(panels), report, "never_fire", f"Units that never fire, of {report['config']['d_ff']:,}")
         axes.set_ylim(0, max(1, axes.get_ylim()[1]))
         axes.yaxis.set_major_locator(MaxNLocator("auto", integer=True))
-    for (key, title), axes in zip(_CURVES.items(), panels, strict=False):
-        assert steps is not None
-        axes.plot(steps["tokens"], steps[key], color=_ORANGE, linewidth=1.2)
+    for (title, lines), axes in zip(logged.items(), panels, strict=True):
+        for (key, label), colour in zip(lines.items(), _LINE_COLOURS, strict=False):
+            marker = None if key in _OF_EVERY_STEP else "."
+            axes.plot(*zip(*curves[key], strict=True), color=colour, linewidth=1.2, marker=marker, label=label)
+        if len(lines) > 1:
+            axes.legend(ncols=3, fontsize="small", frameon=False)
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.set(title=title, xlabel="tokens")
         axes.grid(alpha=0.25)

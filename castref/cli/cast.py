@@ -12,8 +12,8 @@ def register(commands: Any) -> None:
     add_model(parser)
     parser.add_argument("--out", required=True, help="the cast file to write")
     goal = parser.add_argument_group("the goal, of which at most one is given")
-    goal.add_argument("--read", type=float, help="a light cast that reads this share of the weights; 1 only quantises")
-    goal.add_argument("--max-kl", type=float, help="the fastest light cast within this KL, in nats a token")
+    goal.add_argument("--read", type=float, help="a cast that reads this share of the weights; 1 only quantises")
+    goal.add_argument("--max-kl", type=float, help="the fastest cast within this KL, in nats a token")
     goal.add_argument("--sparsity", type=float, help="a gate-only cast with this share of zeros (default: 0.9)")
     parser.add_argument(
         "--data",
@@ -34,7 +34,7 @@ def register(commands: Any) -> None:
     parser.add_argument(
         "--recipe",
         choices=("light", "distill", "paper", "swap", "relu", "dense"),
-        help="default: distill, or light with --read or --max-kl",
+        help="default: distill, or light with --read or --max-kl, where distill makes a deep cast",
     )
     parser.add_argument("--l1", type=float, help="the first weight of the paper recipe's penalty (default: 0.001)")
     parser.add_argument(
@@ -50,6 +50,10 @@ def register(commands: Any) -> None:
     parser.add_argument("--router-sparsity", type=float, help="also cast a mixture's router, to leave this share idle")
     parser.add_argument("--teacher", help="the original model (default: --model, or the one that it was cast from)")
     add_training(parser)
+    deep = parser.add_argument_group("for a deep cast")
+    deep.add_argument("--eval-every", type=int, help="tokens between the log's held-out figures (default: a twentieth)")
+    deep.add_argument("--snapshots", type=int, help="keep so many unrounded casts from along the run, beside --out")
+    deep.add_argument("--unrounded", metavar="FILE", help="also write the cast before rounding, to train it further")
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -6,6 +6,7 @@ from threadpoolctl import threadpool_limits
 
 from castref.train.casts.gate_only import GateOnlyCast
 from castref.train.casts.options import Options
+from castref.train.deep.run import DeepCast
 from castref.train.light.run import LightCast
 from castref_engine.checkpoint.sources import Source
 
@@ -13,11 +14,12 @@ from castref_engine.checkpoint.sources import Source
 def cast(model: Source, out: Source, **options: Any) -> dict[str, Any]:
     """Cast ``model`` and write it to ``out``. The keywords are the command's flags; see `Options`.
 
-    With ``read`` or ``max_kl`` this is a light cast, and with neither a gate-only one. Returns figures on held-out
-    text, which ``eval_text`` describes: ``read``, ``sparsity``, ``kl`` and ``top1`` against the original,
-    ``nll_before`` and ``nll_after``, and ``bytes_per_token``.
+    With ``read`` or ``max_kl`` this is a light cast, or with ``recipe="distill"`` a deep one. With neither it is a
+    gate-only cast. Returns figures on held-out text, which ``eval_text`` describes: ``read``, ``sparsity``, ``kl`` and
+    ``top1`` against the original, ``nll_before`` and ``nll_after``, and ``bytes_per_token``.
     """
     asked = Options(**options)
-    job = LightCast(model, out, asked) if asked.light else GateOnlyCast(model, out, asked)
+    kind = LightCast if asked.light else DeepCast if asked.deep else GateOnlyCast
+    job = kind(model, out, asked)
     with threadpool_limits(job.threads, "blas"):
         return job.run()

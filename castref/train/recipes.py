@@ -75,9 +75,14 @@ class Recipe:
             raise CastrefError(f"steering sparsity needs the activation rs+ or relu; got {self.activation!r}")
 
     @staticmethod
-    def named(name: str, *, new_gate: bool = False) -> "Recipe":
-        """With ``new_gate``, as Architecture Casting uses it on CUDA: a gate that was just fitted has more to learn."""
+    def named(name: str, *, new_gate: bool = False, deep: bool = False) -> "Recipe":
+        """With ``new_gate``, as Architecture Casting uses it on CUDA: a gate that was just fitted has more to learn.
+
+        With ``deep``, as a deep cast uses it, with the further fields of `DeepRecipe`.
+        """
         check_choice("recipe", name, RECIPES)
+        if deep:
+            return DeepRecipe.of(Recipe.named(name, new_gate=new_gate))
         if new_gate and name == "distill":
             losses = (Divergence(), ResidualMatch(150.0))
             return replace(RECIPES[name], losses=losses, relative_rate=7.5e-3, low_rank_rate=2.5)
@@ -130,6 +135,49 @@ class LightRecipe(Recipe):
         check_integer("exact_rows", self.exact_rows, 0)
         if self.activation or self.control or self.train_embeddings or self.weight_decay or self.optimiser != "adamw":
             raise CastrefError("a light recipe takes no activation, control, optimiser, weight decay or embeddings")
+
+
+@dataclass(frozen=True)
+class DeepRecipe(Recipe):
+    """A cast that retrains every weight while one level steers the thresholds of all five sites."""
+
+    ramp: float = 0.6  # the share of the run over which the read falls to its goal
+    headroom: float = 0.4  # it starts this share of the way from the goal to 1, or where the model already is
+    measuring_steps: int = 64  # between two measurements of what each entry is worth; 0 keeps the first
+    new_worth: float = 0.2  # the share that the latest measurement gets
+    prices: tuple[float, ...] = (1.0,) * 5  # of a weight read at A, O, X, G and P; a site at 0 is not thinned
+    step_tokens: int | None = None  # by default it follows the budget
+    damping: float = LightRecipe.damping
+    exact_rows: int = LightRecipe.exact_rows
+    tuning_rate: float = 1.5e-3  # of the biases and the gains after rounding, as in a light cast; 0 tunes nothing
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("ramp", "headroom", "new_worth"):
+            check_number(name, getattr(self, name), 0, 1)
+        check_integer("measuring_steps", self.measuring_steps, 0)
+        check_integer("step_tokens", 1 if self.step_tokens is None else self.step_tokens, 1)
+        check_number("tuning_rate", self.tuning_rate, 0)
+        check_number("damping", self.damping, 1e-6)
+        check_integer("exact_rows", self.exact_rows, 0)
+        if not isinstance(self.prices, tuple | list) or len(self.prices) != 5 or not any(self.prices):
+            raise CastrefError(f"give five prices, for A, O, X, G and P, and not all 0; got {self.prices!r}")
+        for price in self.prices:
+            check_number("a price", price, 0, 1e6)
+        if self.control:
+            raise CastrefError("a deep recipe steers its own thresholds, so it takes no control")
+
+    @classmethod
+    def of(cls, recipe: Recipe) -> "DeepRecipe":
+        """The deep form of a recipe that steers thresholds, as `distill` does."""
+        if isinstance(recipe, DeepRecipe):
+            return recipe
+        if recipe.control != "threshold":
+            raise CastrefError(
+                f"the recipe {recipe.name} takes no --read or --max-kl, as it sets no thresholds; use light or distill"
+            )
+        uncontrolled = replace(recipe, control=None, target=at_once)
+        return cls(**{field.name: getattr(uncontrolled, field.name) for field in fields(Recipe)})
 
 
 RECIPES = {

@@ -1,7 +1,6 @@
 """The light cast, from the command to the file."""
 
 import json
-import weakref
 from dataclasses import replace
 
 import numpy as np
@@ -9,15 +8,12 @@ import pytest
 
 import castref
 import tiny
+from cast_cases import IDS, fail_with, model_file
 from castref import CastrefError, CastrefWarning, reference
 from castref.train.light import choice
 from castref.train.light.rounding import Rounding
 from castref.train.light.run import LightCast
 from castref.train.light.tuning import Tuner
-from castref.train.runs.resume import ResumeFile
-from castref_engine.checkpoint.base import Checkpoint, TextAssets, from_arrays
-from castref_engine.checkpoint.castfile import write_cast_file
-from castref_engine.checkpoint.formats import F32
 from castref_engine.checkpoint.sources import open_checkpoint
 from castref_engine.checkpoint.tensorfile import TensorFile
 from castref_engine.config import Experts
@@ -25,20 +21,12 @@ from castref_engine.memory import CACHE_LINE
 
 pytestmark = pytest.mark.usefixtures("short_steps")
 
-IDS = np.random.default_rng(0).integers(258, size=40)
 TWO_PASSES = replace(castref.Recipe.named("light"), exact_rows=16)
 SHAPES = {
     "lopa": {"gate_rank": 7, "up_activation": "silu", "tied_embeddings": False},
     "experts": {"d_ff": 3 * 37, "experts": Experts(3, 2), "qk_norm": True},
     "sparse": {"activation": "rs+", "qkv_bias": True},
 }
-
-
-def model_file(path, **changes):
-    config = tiny.config(**{"vocab_size": 258, "activation": "silu"} | changes)
-    text = TextAssets(tiny.byte_tokenizer().to_str(), bos_id=256, end_ids=(257,))
-    write_cast_file(path, Checkpoint(config, F32, from_arrays(tiny.arrays(config)), text))
-    return path
 
 
 def test_the_command_casts_with_no_corpus_and_the_file_keeps_what_evaluate_finds(run, folder, corpus, tmp_path):
@@ -129,13 +117,6 @@ def test_a_limit_that_is_missed_or_judged_on_few_tokens_is_warned_of(cast, monke
 def test_tuning_that_breaks_the_limit_is_left_out(cast):
     made = cast(max_kl=0.01, dtype="f32", sampled=0, tokens=512, lr=10)
     assert (made["kl"] <= 0.01, made["read"] < 0.9, made["tokens"]) == (True, True, 0)
-
-
-def fail_with(error):
-    def failing(*_):
-        raise error
-
-    return failing
 
 
 def test_a_run_that_cannot_or_need_not_be_resumed_leaves_nothing_in_the_way(cast, monkeypatch, tmp_path):
@@ -318,26 +299,18 @@ def test_scoring_makes_no_second_copy_of_the_rounded_matrices(cast, monkeypatch,
     assert set(offsets) == {0}
 
 
-def test_a_resumed_run_frees_the_original_before_it_reads_its_rounded_matrices(cast, monkeypatch):
-    def stop(*_):
-        raise KeyboardInterrupt
-
+def test_a_resumed_run_that_has_its_text_does_not_open_the_original(cast, monkeypatch):
+    options = {"read": 0.7, "dtype": "int4", "data": None}
+    whole = cast("whole.safetensors", **options)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(LightCast, "_tune", stop)
-        cast(read=0.7, dtype="int4", data=None)
-    decoders, seen, open_model, read = weakref.WeakSet(), [], LightCast.open_model, ResumeFile.read
+        patch.setattr(LightCast, "_tune", fail_with(KeyboardInterrupt))
+        cast(**options)
+    thinned, open_model = [], LightCast.open_model
 
     def opened(self, checkpoint):
-        model = open_model(self, checkpoint)
-        decoders.add(model.decoder)
-        seen.append("opened")
-        return model
-
-    def watched(self):
-        seen.append(f"read beside {len(decoders)}")
-        return read(self)
+        thinned.append(checkpoint.config.thinned)
+        return open_model(self, checkpoint)
 
     monkeypatch.setattr(LightCast, "open_model", opened)
-    monkeypatch.setattr(ResumeFile, "read", watched)
-    cast(read=0.7, dtype="int4", data=None, resume=True)
-    assert seen == ["opened", "read beside 0", "opened"]
+    assert cast(**options, resume=True)["kl"] == whole["kl"]
+    assert thinned == [True]

@@ -120,7 +120,8 @@ def test_the_trainer_thins_as_the_reference_does_and_counts_as_the_decoder_does(
     for network in (tiny.network(checkpoint), Network(FrozenWeights.of(Ops(np.float64), checkpoint))):
         logits = np.concatenate(list(network.logits(network.last_residual(IDS[None]))))
         assert logits == pytest.approx(reference.logits(checkpoint, IDS), abs=2e-5)
-        weights = network.parameters.thinning.take_weights_read(ALONE)
+        thinning = network.parameters.thinning
+        weights = thinning.weights_read(thinning.take_live(ALONE))
         assert weights / checkpoint.source_weights == pytest.approx(sequence.read, abs=1e-3)
 
 

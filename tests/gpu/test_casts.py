@@ -1,10 +1,12 @@
 """What whole-model casts add, on CUDA: five sites, biases, the head in two passes, and matrices that are widened."""
 
+import json
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
+import castref
 import decoder_cases
 import tiny
 import twin
@@ -176,3 +178,23 @@ def test_a_cast_s_stages_are_timed_without_changing_the_result(runtime):
     plain, decoder.stage_seconds = decoder.decode([decoder.new_sequence()], [1]), {}
     assert np.array_equal(plain, decoder.decode([decoder.new_sequence()], [1]))
     assert set(decoder.stage_seconds) == {"embedding", "qkv", "attention", "attention_out", "ffn", "head", "sampling"}
+
+
+def test_a_deep_cast_is_as_good_as_one_on_the_cpu(runtime, folder, corpus, tmp_path, monkeypatch):
+    """Six steps, so that the pass is replayed after the thresholds have been steered, measured again and scored."""
+    monkeypatch.setattr("castref.train.runs.job.HELD_OUT_TOKENS", 256)
+    monkeypatch.setattr("castref.train.deep.steering.MEASURING_TOKENS", 128)
+    for module in ("runtime", "decoder"):
+        monkeypatch.setattr(f"castref_gpu.{module}.cuda_runtime", lambda: runtime)
+    changes = {"optimiser": "muon", "step_tokens": 64, "measuring_steps": 2, "exact_rows": 16}
+    options = {"read": 0.4, "dtype": "int4", "tokens": 384, "context": 32, "data": corpus, "sampled": 0}
+    options |= {"recipe": replace(castref.Recipe.named("distill", deep=True), **changes), "eval_every": 128}
+    found = []
+    for device in ("cpu", "cuda"):
+        log = tmp_path / f"{device}.jsonl"
+        made = castref.cast(folder, tmp_path / device, device=device, log=log, **options)
+        found.append((made, json.loads(log.read_text().splitlines()[-1])))
+    (on_cpu, cpu_line), (on_gpu, gpu_line) = found
+    assert on_gpu["device"] == "cuda"
+    assert (on_gpu["read"], gpu_line["read"]) == pytest.approx((on_cpu["read"], cpu_line["read"]), abs=0.01)
+    assert (on_gpu["kl"], gpu_line["held_out_kl"]) == pytest.approx((on_cpu["kl"], cpu_line["held_out_kl"]), rel=0.15)

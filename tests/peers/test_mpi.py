@@ -37,6 +37,12 @@ TWO_PASSES = """
 from castref.train.light import run, student
 run.light_checkpoint = lambda source, format, thinned, exact_rows: student.light_checkpoint(source, format, thinned, 16)
 """
+OFTEN_MEASURED = """
+from dataclasses import replace
+from castref.train.recipes import DeepRecipe
+usual = DeepRecipe.of
+DeepRecipe.of = lambda recipe: replace(usual(recipe), measuring_steps=2)
+"""
 LIGHT_FAULT = """
 import os, signal
 from mpi4py import MPI
@@ -129,6 +135,22 @@ def test_a_light_cast_resumes_and_comes_close_to_one_process_s(corpus, tmp_path,
     steps = [json.loads(line)["step"] for line in log.read_text().splitlines()]
     assert steps == [1, 2]
     assert set(tmp_path.iterdir()) == {model, out, alone, log}
+
+
+def test_a_deep_cast_resumes_on_other_ranks_and_comes_close_to_one_process_s(folder, corpus, tmp_path):
+    flags = ("cast", "--model", folder, "--read", 0.4, "--recipe", "distill", "--dtype", "int4", "--tokens", 1536)
+    flags += ("--context", 32, "--data", corpus, "--eval-every", 512, "--snapshots", 1, "--json")
+    shared, alone = (("--out", tmp_path / name, "--log", tmp_path / f"{name}.log") for name in ("shared", "alone"))
+    short = SHORT + OFTEN_MEASURED
+    child = castref_on(2, *flags, *shared, before=short + FAULT.format("os.kill(os.getpid(), signal.SIGKILL)"))
+    assert child.returncode != 0
+    resumed = result_of(castref_on(3, *flags, *shared, "--resume", before=short))
+    expected = result_of(castref_on(1, *flags, *alone, before=short))
+    assert resumed["read"] == pytest.approx(expected["read"], abs=0.01)
+    assert resumed["kl"] == pytest.approx(expected["kl"], rel=0.1)
+    ours, theirs = (json.loads(files[-1].read_text().splitlines()[-1]) for files in (shared, alone))
+    assert ours == pytest.approx(theirs, rel=0.1)
+    assert_alike(tmp_path / "shared.snapshot1", tmp_path / "alone.snapshot1")
 
 
 def test_pretraining_a_mixture(corpus, tmp_path):

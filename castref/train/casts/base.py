@@ -2,15 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
-from castref.model import Model, warn_if_ruined
+from castref.model import warn_if_ruined
 from castref.text.scoring import Logits, score_windows
+from castref.text.tokenizer import Tokenizer
 from castref.train.casts.options import Options
 from castref.train.casts.teachers import find_teacher, fingerprint
 from castref.train.recipes import Recipe
 from castref.train.runs import job
-from castref.train.runs.data import CorpusText, MixedText, SampledText, Text
+from castref.train.runs.data import CorpusText, MixedText, SampledText, Text, Writer
 from castref.train.runs.job import Job
 from castref.train.steps import planning
 from castref.version import __version__
@@ -18,21 +20,38 @@ from castref_engine.checkpoint.base import Checkpoint
 from castref_engine.checkpoint.castfile import bytes_per_token
 from castref_engine.checkpoint.sources import Source, locate, open_checkpoint, output_path
 from castref_engine.errors import CastrefError, check_integer
+from castref_engine.interface import Decoder
 
 _RECORDED = ("read", "sparsity", "kl", "top1", "nll", "nll_against", "tokens", "bytes_per_token")
 _REPORTED = ("read", "sparsity", "kl", "kl_se", "top1", "bytes_per_token", "experts_per_token")
+
+
+class UnopenedModel:
+    """A model whose decoder is opened only if text has to be sampled."""
+
+    def __init__(self, checkpoint: Checkpoint, owner: Job) -> None:
+        self._checkpoint, self._owner = checkpoint, owner
+        self.config, self.device = checkpoint.config, owner.ops.device
+        self.tokenizer = Tokenizer(checkpoint.text, self.config.vocab_size)
+
+    @cached_property
+    def decoder(self) -> Decoder:
+        return self._owner.open_model(self._checkpoint).decoder
 
 
 class Cast(Job[Options]):
     """Its constructor refuses all that can be refused quickly."""
 
     def __init__(self, model: Source, out: Source, options: Options) -> None:
-        super().__init__(options, out)
+        super().__init__(options, out, options.unrounded)
         self._model, self._out, self._source_path = model, out, locate(model)
         self.source = open_checkpoint(self._source_path)
         config = self.source.config
-        if config.thinned or config.exact_rows:
-            raise CastrefError(f"{model} is already a light cast; cast the model that it was made from instead")
+        if (config.thinned or config.exact_rows) and not options.deep:
+            raise CastrefError(
+                f"{model} is already a light cast or a deep one; cast the model that it was made from instead, "
+                "or train it further with --read and --recipe distill"
+            )
         if options.context is not None:
             check_integer("context", options.context, 2, config.max_context)
         self.length = options.context or min(planning.LENGTH, config.max_context)
@@ -54,7 +73,7 @@ class Cast(Job[Options]):
         self.settings["recipe"] = recipe.describe()
         self.settings |= {"sampled": self.sampled, "seed": self.options.seed, "minutes": self.options.minutes}
 
-    def open_text(self, original: Model, windows: int, held_out_share: float = 1, prompts: Sequence[str] = ()) -> Text:
+    def open_text(self, original: Writer, windows: int, held_out_share: float = 1, prompts: Sequence[str] = ()) -> Text:
         """So many windows of training text, of which sampled ones may start with the prompts. Sets `held_out` too."""
         options, length = self.options, self.length
         held_out = 0 if options.eval_text else max(1, int(job.HELD_OUT_TOKENS * held_out_share) // length)
@@ -69,7 +88,7 @@ class Cast(Job[Options]):
                 text = MixedText(text, own, self.sampled)
         self.settings["data"] = text.fingerprint
         self.file.bind(self.settings)
-        self.eval_text = self.hold_out(text, original.tokenizer, original.decoder.context)
+        self.eval_text = self.hold_out(text, original.tokenizer, original.config.max_context)
         return text
 
     def record(self, **fields: Any) -> dict[str, Any]:

@@ -5,16 +5,17 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from castref.text.tokenizer import Tokenizer
-from castref.train.recipes import LightRecipe, Recipe
+from castref.train.recipes import DeepRecipe, LightRecipe, Recipe
 from castref.train.runs.job import TrainingOptions
 from castref_engine.checkpoint.base import Checkpoint
 from castref_engine.checkpoint.sources import Source
 from castref_engine.config import Experts, ModelConfig
-from castref_engine.errors import CastrefError, CastrefWarning, check_number
+from castref_engine.errors import CastrefError, CastrefWarning, check_integer, check_number
 
 _SAMPLED_SHARE = 0.25
 _GOALS = ("read", "max_kl", "sparsity")
 _GATE_ONLY = ("sparsity", "gate", "rank", "up_activation", "router_sparsity", "active_experts")
+_DEEP_ONLY = ("eval_every", "snapshots", "unrounded")
 _SPANS = {
     "read": (0.05, 1),
     "max_kl": (1e-4, 10),
@@ -28,7 +29,7 @@ _SPANS = {
 
 @dataclass(frozen=True, kw_only=True)
 class Options(TrainingOptions):
-    """The keywords of `cast`. docs/casting.md and docs/gate-only.md describe them."""
+    """The keywords of `cast`. docs/casting.md, docs/deep.md and docs/gate-only.md describe them."""
 
     sparsity: float | None = None
     minutes: float | None = None
@@ -40,12 +41,18 @@ class Options(TrainingOptions):
     teacher: Source | None = None
     read: float | None = None
     max_kl: float | None = None
+    eval_every: int | None = None
+    snapshots: int | None = None
+    unrounded: Source | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         for name, span in _SPANS.items():
             if getattr(self, name) is not None:
                 check_number(name, getattr(self, name), *span)
+        for name, most in (("eval_every", 1 << 44), ("snapshots", 1000)):
+            if getattr(self, name) is not None:
+                check_integer(name, getattr(self, name), 1, most)
         if self.tokens is not None and self.minutes is not None:
             raise CastrefError("give the budget as tokens or as minutes, not both")
         if self.data is None and self.sampled not in (None, 1):
@@ -57,8 +64,14 @@ class Options(TrainingOptions):
             raise CastrefError(f"the recipe {recipe.name} has no L1 penalty; leave out l1, or use the recipe paper")
         if self.light and (unused := self._given(_GATE_ONLY)):
             raise CastrefError(f"a light cast takes no {unused[0]}; make that cast first, and then cast it lightly")
-        if not self.light and (unused := self._given(("read", "max_kl"))):
-            raise CastrefError(f"the recipe {recipe.name} casts only the gate, so it takes no {unused[0]}; use light")
+        if not self.deep and (unused := self._given(_DEEP_ONLY)):
+            raise CastrefError(f"only a deep cast takes {unused[0]}; give --read or --max-kl, and --recipe distill")
+        if self.deep and not self._given(("read", "max_kl")):
+            raise CastrefError("a deep recipe needs a goal; give --read or --max-kl")
+        if self.deep and self.router_sparsity is not None:
+            raise CastrefError("a deep cast takes no --router-sparsity; give --active-experts instead")
+        if self.eval_every is not None and self.log is None:
+            raise CastrefError("the figures of --eval-every go to the log; add --log")
 
     def _given(self, names: tuple[str, ...]) -> list[str]:
         return [f"--{name.replace('_', '-')}" for name in names if getattr(self, name) is not None]
@@ -67,13 +80,19 @@ class Options(TrainingOptions):
     def light(self) -> bool:
         return isinstance(self.recipe_on("cpu"), LightRecipe)
 
+    @property
+    def deep(self) -> bool:
+        return isinstance(self.recipe_on("cpu"), DeepRecipe)
+
     def recipe_on(self, device: str, *, new_gate: bool = False) -> Recipe:
         """The recipe for a device. Only CUDA takes the settings for a new gate: with the CPU's budget they do harm."""
-        if isinstance(self.recipe, Recipe):
-            return self.recipe.on(device)
-        usual = "distill" if self.read is None and self.max_kl is None else "light"
-        name = usual if self.recipe is None else self.recipe
-        return Recipe.named(name, new_gate=new_gate and device == "cuda").on(device)
+        thinned, recipe = self.read is not None or self.max_kl is not None, self.recipe
+        if not isinstance(recipe, Recipe):
+            usual = "light" if thinned else "distill"
+            recipe = Recipe.named(usual if recipe is None else recipe, new_gate=new_gate and device == "cuda")
+        if thinned and not isinstance(recipe, LightRecipe):
+            recipe = DeepRecipe.of(recipe)
+        return recipe.on(device)
 
     def sampled_share(self, recipe: Recipe, source: Checkpoint) -> float:
         """The share of the training text that the original model writes."""

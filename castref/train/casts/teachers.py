@@ -9,7 +9,18 @@ from castref_engine.checkpoint.formats import Matrix
 from castref_engine.checkpoint.sources import Source, open_checkpoint
 from castref_engine.errors import CastrefError
 
-_CHANGED_BY_CASTING = ("activation", "up_activation", "gate_rank", "experts")
+_CHANGED_BY_CASTING = (
+    "activation",
+    "up_activation",
+    "gate_rank",
+    "experts",
+    "thinned",
+    "first_unthinned",
+    "qkv_bias",
+    "attention_out_bias",
+    "ffn_bias",
+    "exact_rows",
+)
 
 
 def fingerprint(checkpoint: Checkpoint) -> str:

@@ -1,7 +1,7 @@
 """`--max-kl`: the format and the level of the fastest cast within a loss."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +22,7 @@ _QUANTISED_KL = 0.003  # of the head in two passes and of rounded activations, i
 _DOUBT = 1.5  # the factor by which the estimate for a format may be too high
 _WIDER: dict[WeightFormat, WeightFormat] = {INT4: INT5, INT5: INT8, INT8: BF16}
 _FEWEST_TOKENS = 256
+_READ_SLACK = 0.04
 _LADDER_STEP = 1.0  # between the levels that are tried
 _SEARCH_ROUNDS, _CLOSE_ENOUGH = 8, 0.93
 
@@ -60,6 +61,21 @@ def choose(
     start = probe.kl(student)  # not zero if the source is itself a cast
     if start >= max_kl:
         raise DeadEndError(f"the model's KL from its original is already {start:.3g}; give a --max-kl above that")
+    costs = rounding_costs(student, source, probe, start, max_kl, given)
+    fitting = [format for format, cost in costs.items() if start + cost < max_kl]
+    levels, reads, kls = _ladder(student, level, probe, start, max_kl)
+    choices = []
+    for format in [given] if given else fitting:
+        left = math.log(max(max_kl - start - costs[format], 1e-12) / _AFTER_TUNING)
+        value, read = (float(np.interp(left, np.log(kls), each)) for each in (levels, reads))
+        choices.append(Choice(format, value, read, start + costs[format]))
+    return min(choices, key=lambda choice: choice.read * choice.format.width(1024) * choice.format.dtype.itemsize)
+
+
+def rounding_costs(
+    student: Network, source: Checkpoint, probe: Probe, start: float, max_kl: float, given: WeightFormat | None
+) -> dict[WeightFormat, float]:
+    """The KL that each format would add to ``start``, the narrowest first. A given one must be able to fit."""
     unrounded = BF16 if isinstance(source.format, GroupedFormat) else source.format
     costs = dict.fromkeys([INT4, INT5, INT8, unrounded, given or INT8], 0.0)
     if given is None or isinstance(given, GroupedFormat):
@@ -75,13 +91,7 @@ def choose(
                 f"{given.name} alone costs a KL of about {start + costs[given]:.3g}, more than the {max_kl} asked for; "
                 f"give --dtype {fitting[0].name}, or a larger --max-kl"
             )
-    levels, reads, kls = _ladder(student, level, probe, start, max_kl)
-    choices = []
-    for format in [given] if given else fitting:
-        left = math.log(max(max_kl - start - costs[format], 1e-12) / _AFTER_TUNING)
-        value, read = (float(np.interp(left, np.log(kls), each)) for each in (levels, reads))
-        choices.append(Choice(format, value, read, start + costs[format]))
-    return min(choices, key=lambda choice: choice.read * choice.format.width(1024) * choice.format.dtype.itemsize)
+    return costs
 
 
 def _ladder(student: Network, level: Level, probe: Probe, start: float, max_kl: float) -> Sequence[Array]:
@@ -121,8 +131,15 @@ def search(kl_at: Callable[[float], float], level: float, max_kl: float) -> floa
     return max((each for each, kl in tried.items() if kl <= max_kl), default=-LEVEL_SPAN)
 
 
-def shortfalls(kl: float, tokens: int, max_kl: float, format: WeightFormat) -> Iterator[str]:
-    """Warnings for a finished cast, whose KL was measured on so many tokens."""
+def shortfalls(
+    scored: Mapping[str, float], read: float | None, max_kl: float | None, format: WeightFormat
+) -> Iterator[str]:
+    """Warnings for a finished cast with those figures. Its goal was ``max_kl`` if that is given, or else ``read``."""
+    kl, tokens = scored["kl"], scored["tokens"]
+    if max_kl is None:
+        if read and scored["read"] > read + _READ_SLACK:
+            yield f"the read on held-out text is {scored['read']:.3f}, above {read}; give --data more like it"
+        return
     if kl > max_kl:
         wider = f"--dtype {_WIDER[format].name}, or " if format in _WIDER else ""
         yield f"even with nothing skipped the KL is {kl:.3g}, above {max_kl}; give {wider}a larger --max-kl"

@@ -13,7 +13,7 @@ from castref.train.ops.activations import Array
 from castref.train.ops.plain import Ops
 from castref_engine.checkpoint.formats import GROUP, GroupedFormat, Matrix, choose_column_scales, from_bf16, to_bf16
 from castref_engine.errors import CastrefError
-from castref_engine.memory import round_up
+from castref_engine.memory import aligned_zeros, round_up
 from castref_engine.tensors import transpose_runs
 
 _OWN_DAMPING = 0.03  # of each input's own energy
@@ -49,6 +49,11 @@ class Calibration(NamedTuple):
         return cls(energy, order, transpose_runs(ops.to_host(factor[::-1, ::-1].astype(np.float32))))
 
 
+def join_rows(parts: Sequence[np.ndarray]) -> np.ndarray:
+    """Runs of stored rows as one array. It starts on a cache line, so that a decoder need not copy it."""
+    return np.concatenate(parts, out=aligned_zeros((sum(map(len, parts)), parts[0].shape[1]), parts[0].dtype))
+
+
 def round_input_major(
     weights: np.ndarray, calibrations: Sequence[Calibration], format: GroupedFormat, column_scaled: bool
 ) -> Matrix:
@@ -59,7 +64,7 @@ def round_input_major(
         _round_inputs(run if scales is None else run / scales, calibration, format)
         for run, calibration in zip(runs, calibrations, strict=True)
     ]
-    return Matrix(format, np.concatenate(stored), weights.shape[1], scales)
+    return Matrix(format, join_rows(stored), weights.shape[1], scales)
 
 
 def _round_inputs(weights: np.ndarray, calibration: Calibration, format: GroupedFormat) -> np.ndarray:
@@ -79,7 +84,7 @@ def round_output_major(weights: np.ndarray, calibration: Calibration, format: Gr
     """Store (outputs, inputs) weights as they are. A group spans many turns, so scales are chosen beforehand."""
     parts = np.split(weights, range(OUTPUTS_AT_ONCE, len(weights), OUTPUTS_AT_ONCE))
     stored = [_round_outputs(part, calibration, format) for part in parts]
-    return Matrix(format, np.concatenate(stored), weights.shape[1])
+    return Matrix(format, join_rows(stored), weights.shape[1])
 
 
 def _round_outputs(weights: np.ndarray, calibration: Calibration, format: GroupedFormat) -> np.ndarray:

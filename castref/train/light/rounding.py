@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from castref.train.light.gptq import OUTPUTS_AT_ONCE, Calibration, round_input_major, round_output_major
+from castref.train.light.gptq import OUTPUTS_AT_ONCE, Calibration, join_rows, round_input_major, round_output_major
 from castref.train.light.student import Student
 from castref.train.network import layers
 from castref.train.ops.activations import Array
 from castref.train.ops.plain import Ops
 from castref_engine.checkpoint.base import Checkpoint, Tensor
-from castref_engine.checkpoint.formats import INT8, GroupedFormat, Matrix
+from castref_engine.checkpoint.formats import F32, INT8, GroupedFormat, Matrix, WeightFormat
 from castref_engine.config import ModelConfig
 from castref_engine.tensors import Role, TensorSpec
 from castref_engine.world import World
@@ -64,7 +64,9 @@ class Rounding:
         """The embedding, the head and any rough head, once the text has passed every layer."""
         config = self._result.config
         names = [spec.name for spec in config.tensors.values() if spec.role in (Role.EMBEDDING, Role.HEAD)]
-        tensors: dict[str, Tensor] = {name: self._stored(name).to(self._result.format_of(name)) for name in names}
+        tensors: dict[str, Tensor] = {
+            name: _plainly(self._stored(name), self._result.format_of(name)) for name in names
+        }
         return tensors | self._rough_head(self._stored(config.head_name)) if config.exact_rows else tensors
 
     def _stored(self, name: str) -> Matrix:
@@ -78,7 +80,7 @@ class Rounding:
         assert isinstance(format, GroupedFormat)
         mean_input, covariance = self._hidden_statistics()
         calibration = Calibration.of(self._ops, covariance, self._damping)
-        pieces = [slice(start, start + OUTPUTS_AT_ONCE) for start in range(0, vocab_size, OUTPUTS_AT_ONCE)]
+        pieces = _pieces(head)
         totals = [head.decode(rows).sum(axis=0, dtype=np.float64) for rows in pieces]
         mean_row = (np.sum(totals, axis=0) / vocab_size).astype(np.float32)
         stored, biases = [], []
@@ -87,13 +89,13 @@ class Rounding:
             rough = round_output_major(centred, calibration, format)
             stored.append(rough.data)
             biases.append((centred - rough.decode()) @ mean_input)
-        rough = Matrix(format, np.concatenate(stored), d_model)
+        rough = Matrix(format, join_rows(stored), d_model)
         return {"rough_head": rough, "rough_head_bias": np.concatenate(biases), "head_mean": mean_row}
 
     def _round(self, spec: TensorSpec, moments: Array | None) -> Matrix:
         format, weights = self._result.format_of(spec.name), self._student.source.read_float(spec.name)
         if moments is None:
-            return Matrix.encode(spec.to_stored(weights), format)
+            return _plainly(Matrix.encode(spec.to_stored(weights), F32), format)
         assert isinstance(format, GroupedFormat)
         calibrations = [Calibration.of(self._ops, each, self._damping) for each in moments]
         if not spec.kind.by_input and not spec.transposed_runs:
@@ -119,6 +121,17 @@ class Rounding:
             ops.matmul(x.T, x, moments)
         self._world.add_up(moments)
         return ops.to_host(mean).astype(np.float32), moments
+
+
+def _pieces(matrix: Matrix) -> list[slice]:
+    return [slice(start, start + OUTPUTS_AT_ONCE) for start in range(0, len(matrix.data), OUTPUTS_AT_ONCE)]
+
+
+def _plainly(matrix: Matrix, format: WeightFormat) -> Matrix:
+    """The matrix in a format without column scales, rounded with no calibration."""
+    if matrix.format is format:
+        return matrix
+    return Matrix(format, join_rows([format.encode(matrix.decode(rows)) for rows in _pieces(matrix)]), matrix.columns)
 
 
 def _runs_of_units(config: ModelConfig) -> int:

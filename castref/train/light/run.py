@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from castref.progress import StageBar
-from castref.train.casts.base import Cast
+from castref.train.casts.base import Cast, UnopenedModel
 from castref.train.casts.options import Options
 from castref.train.light import choice, plan, worth
 from castref.train.light.prompts import PROMPTS
@@ -22,6 +22,7 @@ from castref.train.network.transformer import Network
 from castref.train.ops.activations import Array
 from castref.train.recipes import LightRecipe
 from castref.train.runs import job
+from castref.train.runs.data import share_in_batches
 from castref.train.steps.trainer import Plan
 from castref_engine.checkpoint.base import Checkpoint
 from castref_engine.checkpoint.castfile import stored_bytes
@@ -33,7 +34,6 @@ from castref_engine.tensors import Role
 DEFAULT_READ = 0.6
 _STEERING_SHARE = 0.2  # of a step's error in the read that the next step corrects, at the peak rate
 _WINDOWS_AT_ONCE = 64  # between two chances to save the sampled text
-_READ_SLACK = 0.04
 
 
 class LightCast(Cast):
@@ -81,7 +81,7 @@ class LightCast(Cast):
             size = self.write(self.path, self.with_quality(checkpoint, scored))
         self.file.remove()
         report = self.report(checkpoint, scored, size)
-        for message in self._shortfalls(scored):
+        for message in choice.shortfalls(scored, self.read, self.options.max_kl, self.result.format):
             warnings.warn(message, CastrefWarning, stacklevel=3)
         return report | {"training_seconds": time.monotonic() - started}
 
@@ -91,28 +91,27 @@ class LightCast(Cast):
         return plan.tokens_within(seconds * self.world.size * pace, self.length, self.ops.device, self._work_of)
 
     def _sample(self) -> np.ndarray:
-        """All (windows, T + 1) tokens of the run. The original's decoder is in memory only meanwhile."""
+        """All (windows, T + 1) tokens of the run. The original's decoder is in memory only while it samples some."""
         self.bar.stage("reading text" if self.options.data else "sampling text", self.work.sampling)
         count = plan.windows_of(self.plan, True).sampled
-        text = self.open_text(self.open_model(self.original), count, prompts=PROMPTS)
-        row_bytes = 4 * (self.length + 1)
-        if self.file.shape("text") == (count, row_bytes):
-            del text  # and with it the original, which may not fit beside the rounded matrices of a resumed run
-            return self.state.get("text", (count, row_bytes), np.uint8).view(np.int32).astype(np.int64)
-        windows = np.zeros((0, self.length + 1), np.int32)
-        if "text" in self.state:
-            windows = self.state.get("text", (-1, row_bytes), np.uint8).view(np.int32)
+        windows, self.held_out = self._saved_windows("text"), list(self._saved_windows("held_out"))
+        text = self.open_text(UnopenedModel(self.original, self), count, prompts=PROMPTS)
+        held_out = {} if self.options.eval_text else {"held_out": _as_bytes(np.stack(self.held_out))}
         while len(windows) < count:
             more = text.windows(len(windows), min(_WINDOWS_AT_ONCE, count - len(windows)))
-            windows = np.concatenate([windows, more.astype(np.int32)])
-            self.state.add({"text": windows.view(np.uint8)})
+            windows = np.concatenate([windows, more])
+            self.state.add({"text": _as_bytes(windows), **held_out})
             self.bar.advance(self.work.sampling * len(more) / count)
-        return windows.astype(np.int64)
+        return windows
+
+    def _saved_windows(self, name: str) -> np.ndarray:
+        if name not in self.state:
+            return np.zeros((0, self.length + 1), np.int64)
+        return self.state.get(name, (-1, 4 * (self.length + 1)), np.uint8).view(np.int32).astype(np.int64)
 
     def _batches(self, stop: int, start: int = 0) -> list[np.ndarray]:
         """This rank's share of those windows, in micro-batches."""
-        own, size = self.text[start:stop][self.world.share(stop - start)], self.plan.micro_windows
-        return [own[first : first + size] for first in range(0, len(own), size)]
+        return share_in_batches(self.text[start:stop], self.plan.micro_windows, self.world)
 
     def _cast(self, record: dict[str, Any]) -> tuple[Checkpoint, dict[str, Any]]:
         ops, source = self.ops, self.source
@@ -121,7 +120,8 @@ class LightCast(Cast):
         self.teacher = plain if self.original is source else Network(FrozenWeights.of(ops, self.original))
         self.student = Student(ops, source, matrices, self.result.config)
         measures = self._measure(plain)
-        self.level = worth.Level(self.student.network, measures, source.source_weights, self.world)
+        at_zero = worth.thresholds_at_zero(source.config, measures)
+        self.level = worth.Level(self.student.network, at_zero, source.source_weights, self.world)
         if self.thinned:
             self._steer()
         if isinstance(self.result.format, GroupedFormat):
@@ -201,8 +201,7 @@ class LightCast(Cast):
         for done in range(state.steps, steps.steps):
             report = tuner.step(done, self._batches((done + 1) * steps.windows, done * steps.windows))
             if self.thinned:
-                share = _STEERING_SHARE * self.recipe.schedule(done, steps.steps)
-                self.level.nudge(self.level.take_read(), self.read, share)
+                self.level.follow(self.read, _STEERING_SHARE * self.recipe.schedule(done, steps.steps))
             self.log.add(report)
             arrays = {name: ops.to_host(array).copy() for name, array in tuner.state.items()}
             state.add({**arrays, "level": self.level.value}, done + 1)
@@ -239,8 +238,6 @@ class LightCast(Cast):
             results.append(judged(choice.search(lambda level: judged(level)[1]["kl"], first, max_kl)))
         return min(results, key=lambda result: result[1]["kl"])
 
-    def _shortfalls(self, scored: dict[str, Any]) -> Iterator[str]:
-        if max_kl := self.options.max_kl:
-            yield from choice.shortfalls(scored["kl"], scored["tokens"], max_kl, self.result.format)
-        elif scored["read"] > self.read + _READ_SLACK:
-            yield f"the read on held-out text is {scored['read']:.3f}, above {self.read}; give --data more like it"
+
+def _as_bytes(windows: np.ndarray) -> np.ndarray:
+    return windows.astype(np.int32).view(np.uint8)

@@ -13,7 +13,6 @@ from castref.train.runs import loop
 from castref.train.runs.resume import ResumeFile
 from castref_engine.checkpoint.base import Checkpoint, Tensor
 from castref_engine.checkpoint.castfile import layouts_of, stored_arrays, stored_tensor
-from castref_engine.checkpoint.formats import Matrix
 from castref_engine.errors import CastrefError
 
 _CHECKSUM = "checksum"
@@ -71,8 +70,6 @@ class State:
         """Add the results of a piece of work, which must not change afterwards. Saves now and then."""
         arrays = dict(self._whole[0])
         for name, value in values.items():
-            if isinstance(value, Matrix):
-                value = value.copy_of(slice(None))  # aligned, so that the decoder that scores it need not copy it
             arrays |= stored_arrays(name, value if isinstance(value, Tensor) else np.array([value], np.float32))
         self._whole = arrays, steps or self.steps
         if time.monotonic() - self._saved_at > loop.SAVE_SECONDS:

@@ -5,7 +5,7 @@ Keeping it costs the weights that it reads. So it lives where ``F x^2 > exp(leve
 whole model, and every site and layer gives up its least useful weights first.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ import numpy as np
 
 from castref.train.losses import CrossEntropy
 from castref.train.network.hooks import Hook, Site
+from castref.train.network.parameters import Views
 from castref.train.network.thinning import THRESHOLD_PARTS, weights_per_entry
 from castref.train.network.transformer import Network
 from castref.train.ops.activations import Array
@@ -65,18 +66,20 @@ class _Measuring(Hook):
 
 
 def measure(network: Network, batches: Iterable[np.ndarray], world: World, recompute: bool) -> Measures:
-    """From this rank's batches of (B, T + 1) tokens, through a network of frozen weights."""
+    """From this rank's batches of (B, T + 1) tokens, through a network whose weights it leaves as they are."""
     ops, config, hook, count = network.ops, network.config, _Measuring(network), 0
-    unused = network.parameters.views(ops.xp.zeros_like(network.parameters.values))
+    vectors = [spec for spec in config.tensors.values() if spec.trained and not spec.is_matrix]
+    unused = Views({spec.name: ops.xp.zeros(spec.shape, ops.dtype) for spec in vectors})
     with np.errstate(all="ignore"):
         for batch in batches:
             network.add_gradient(ops.xp.asarray(batch), [CrossEntropy()], unused, recompute=recompute, hooks=[hook])
             count += len(batch)
     count, passes = np.sum(world.gather((count, hook.passes)), axis=0)
     result = Measures({}, {})
-    for site, sums in hook.sums.items():
+    for site in hook.sites:
+        sums = ops.to_host(hook.sums[site])
         world.add_up(sums)
-        energy, shares, size = ops.to_host(sums)
+        energy, shares, size = sums
         if not np.isfinite([energy, shares, size]).all():
             raise broken_logits()
         worth = (shares / count * (1 - _SHARED_WORTH) + _SHARED_WORTH) * size / count
@@ -87,34 +90,55 @@ def measure(network: Network, batches: Iterable[np.ndarray], world: World, recom
     return result
 
 
-class Level:
-    """Sets a thinned network's thresholds. A level of 0 thins an entry of the usual size and worth."""
+def thresholds_at_zero(config: ModelConfig, measures: Measures) -> dict[Site, np.ndarray]:
+    """Each site's (layers, entries) thresholds at a level of 0, which thins an entry of the usual size and worth."""
+    costs: dict[Site, float] = dict(weights_per_entry(config))
+    costs[Site.ACTIVATION] *= _UNIT_COST
+    prices = {site: cost / measures.worth[site].astype(np.float64) for site, cost in costs.items()}
+    usual = np.mean([np.log((measures.energy[site] / prices[site]).mean(axis=1) + 1e-60) for site in prices])
+    return {site: np.sqrt(np.exp(usual) * price) for site, price in prices.items()}
 
-    def __init__(self, network: Network, measures: Measures, source_weights: int, world: World) -> None:
+
+class Level:
+    """Sets a thinned network's thresholds, to one multiple of those that it is given for a level of 0."""
+
+    def __init__(self, network: Network, at_zero: Mapping[Site, Array], source_weights: int, world: World) -> None:
         self._network, self._source_weights, self._world = network, source_weights, world
-        costs: dict[Site, float] = dict(weights_per_entry(network.config))
-        costs[Site.ACTIVATION] *= _UNIT_COST
-        prices = {site: cost / measures.worth[site].astype(np.float64) for site, cost in costs.items()}
-        usual = np.mean([np.log((measures.energy[site] / prices[site]).mean(axis=1) + 1e-60) for site in prices])
-        xp, dtype = network.ops.xp, network.ops.dtype
-        self._at_zero = {site: xp.asarray(np.sqrt(np.exp(usual) * price), dtype) for site, price in prices.items()}
-        self.value = -LEVEL_SPAN
+        xp, self._thinning = network.ops.xp, network.parameters.thinning
+        self.at_zero = {site: xp.array(thresholds, network.ops.dtype) for site, thresholds in at_zero.items()}
+        self.held = xp.full(1, -LEVEL_SPAN, np.float32)  # the level, on the device
+
+    @property
+    def value(self) -> float:
+        return float(self.held[0])
 
     def set(self, value: float) -> None:
-        self.value = float(np.float32(np.clip(value, -LEVEL_SPAN, LEVEL_SPAN)))  # as a resume file holds it
-        factor = 0.0 if self.value == -LEVEL_SPAN else float(np.exp(self.value / 2))
-        for site, thresholds in self._network.parameters.thinning.thresholds.items():
-            thresholds[...] = self._at_zero[site] * factor
+        self.held[:] = value
+        self.apply()
+
+    def apply(self) -> None:
+        """Bring the network's thresholds up to date with `held` and `at_zero`."""
+        self.held[:] = self.held.clip(-LEVEL_SPAN, LEVEL_SPAN)
+        factor = np.exp(self.held / 2) * (self.held > -LEVEL_SPAN)
+        for site, thresholds in self._thinning.thresholds.items():
+            thresholds[...] = self.at_zero[site] * factor
 
     def take_read(self) -> float:
         """The read of the network's passes since the last call."""
-        return self._network.parameters.thinning.take_weights_read(self._world) / self._source_weights
+        return float(self._taken_read())
 
-    def nudge(self, read: float, goal: float, share: float) -> None:
-        """Go that share of the way to the level at which the read that was just seen would be the goal."""
-        self.set(self.value + share * (read - goal) / _READ_PER_LEVEL)
+    def _taken_read(self) -> Array:
+        return self._thinning.weights_read(self._thinning.take_live(self._world)) / self._source_weights
 
-    def settle(self, batches: Sequence[np.ndarray], goal: float, on_pass: Callable[[], object]) -> None:
+    def follow(self, goal: float, share: float) -> None:
+        """Go that share of the way to the level at which the passes since `take_read` would have had that read.
+
+        The host does not wait for the device.
+        """
+        self.held += ((self._taken_read() - goal) * (share / _READ_PER_LEVEL)).astype(np.float32)
+        self.apply()
+
+    def settle(self, batches: Sequence[np.ndarray], goal: float, on_pass: Callable[[], object] = lambda: None) -> None:
         """Move the level until this rank's batches of (B, T + 1) tokens, with the others', have that read."""
         slope, last = _READ_PER_LEVEL, None
         for _ in range(_SETTLING_ROUNDS):

@@ -43,12 +43,14 @@ class Thinning(Hook):
             )
             for site in self.sites
         }
-        self._counts = ops.xp.zeros(2, np.int64)  # tokens times layers, and the weights that their live entries read
-        self._costs = weights_per_entry(config)
+        self._counts = ops.xp.zeros(1 + len(THRESHOLD_PARTS), np.int64)  # tokens times layers, then live entries
+        self._costs = ops.xp.asarray(list(weights_per_entry(config).values()), np.float64)
+        self._never_spared = sum(spec.size for spec in config.layer_tensors(0) if spec.part in ("router", "gate_u"))
 
     def values(self, layer: int, site: Site, values: Array) -> Array:
         thinned, live = self._ops.thin(values, self.thresholds[site][layer], int(self._config.first_unthinned))
-        self._counts[1:] += live * self._costs[site]
+        place = 1 + list(THRESHOLD_PARTS).index(site)
+        self._counts[place : place + 1] += live
         if site is Site.ATTENTION_INPUT:
             self._counts[:1] += values.shape[0] * values.shape[1]
         return thinned
@@ -61,10 +63,16 @@ class Thinning(Hook):
             for layer, row in enumerate(rows)
         }
 
-    def take_weights_read(self, world: World) -> float:
-        """The layers' weights that a token has needed, on average over all ranks' passes since the last call."""
-        config, counts = self._config, self._ops.to_host(self._counts).copy()
+    def take_live(self, world: World) -> Array:
+        """Each site's live entries for a token and a layer, over all ranks' passes since the last call.
+
+        It is on the device, and nothing waits for it.
+        """
+        counts = self._counts.copy()
         self._counts[:] = 0
         world.add_up(counts)
-        never_spared = sum(spec.size for spec in config.layer_tensors(0) if spec.part in ("router", "gate_u"))
-        return config.n_layers * (counts[1] / max(counts[0], 1) + never_spared)
+        return counts[1:] / np.maximum(counts[:1], 1)
+
+    def weights_read(self, live: Array) -> Array:
+        """The layers' weights that a token needs with the entries of `take_live`, as a scalar on the device."""
+        return self._config.n_layers * ((live * self._costs).sum() + self._never_spared)

@@ -9,11 +9,11 @@ from typing import Protocol
 
 import numpy as np
 
-from castref.model import Model
 from castref.text.corpus import Sources, read_pieces
 from castref.text.tokenizer import Tokenizer
 from castref_engine.config import ModelConfig
 from castref_engine.errors import CastrefError, CastrefWarning
+from castref_engine.interface import Decoder
 from castref_engine.sampling import Sampling
 from castref_engine.world import ALONE, World
 
@@ -32,6 +32,25 @@ class Text(Protocol):
 
     def held_out(self) -> np.ndarray:
         """Windows that training never sees."""
+
+
+class Writer(Protocol):
+    """What sampling needs of a `Model`."""
+
+    config: ModelConfig
+    device: str
+
+    @property
+    def tokenizer(self) -> Tokenizer: ...
+
+    @property
+    def decoder(self) -> Decoder: ...
+
+
+def share_in_batches(windows: np.ndarray, size: int, world: World) -> list[np.ndarray]:
+    """This rank's share of (windows, T + 1) tokens, in batches of that size."""
+    own = windows[world.share(len(windows))]
+    return [own[first : first + size] for first in range(0, len(own), size)]
 
 
 class CorpusText:
@@ -129,7 +148,7 @@ class SampledText:
 
     def __init__(
         self,
-        model: Model,
+        model: Writer,
         length: int,
         wanted: int,
         held_out: int,
@@ -141,7 +160,7 @@ class SampledText:
         self._world, tokenizer = world, model.tokenizer
         if tokenizer.start_id is None:
             raise CastrefError("the model has no start or end token to sample text from; give --data, and no --sampled")
-        self._decoder = model.decoder
+        self._model = model
         self._length = length
         self._wanted = wanted
         self._held_out = held_out
@@ -196,7 +215,7 @@ class SampledText:
             window[: len(opening)] = opening
         own, result = self._world.share(len(windows)), np.zeros_like(windows)
         if own.start < own.stop:
-            self._decoder.complete(windows[own], self._sampling, draws[own])
+            self._model.decoder.complete(windows[own], self._sampling, draws[own])
             result[own] = windows[own]
         self._world.add_up(result)
         return result
@@ -220,3 +239,14 @@ class MixedText:
 
     def held_out(self) -> np.ndarray:
         return self._corpus.held_out()
+
+
+class LaterText:
+    """A text without the first windows, which an earlier run has used."""
+
+    def __init__(self, text: Text, first: int) -> None:
+        self._text, self._first = text, first
+        self.description, self.fingerprint, self.held_out = text.description, text.fingerprint, text.held_out
+
+    def windows(self, start: int, count: int) -> np.ndarray:
+        return self._text.windows(self._first + start, count)

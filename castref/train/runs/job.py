@@ -83,9 +83,9 @@ class Job(Generic[Asked]):
             print(message, file=sys.stderr, flush=True)
 
     def hold_out(self, text: Text, tokenizer: Tokenizer, max_context: int) -> str:
-        """Set the windows that the result is scored on, and describe them."""
+        """Set the windows that the result is scored on, unless a resume file gave them, and describe them."""
         if (given := self.options.eval_text) is None:
-            self.held_out = list(text.held_out())
+            self.held_out = self.held_out or list(text.held_out())
             return text.description
         self.held_out = list(text_windows(tokenizer, given, min(DEFAULT_CONTEXT, max_context), HELD_OUT_TOKENS))
         return ", ".join(map(str, corpus_files(given)))

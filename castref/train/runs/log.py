@@ -1,6 +1,7 @@
 """The training log: one JSON object a step."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 
 from castref.train.steps.trainer import Report
@@ -34,7 +35,7 @@ class Log:
             kept = [line for line in lines if line.endswith(b"\n") and json.loads(line)["step"] <= steps]
             self._path.write_bytes(b"".join(kept))
 
-    def add(self, report: Report) -> None:
+    def add(self, report: Report, more: Mapping[str, float] | None = None) -> None:
         if self._path is not None:
             with self._path.open("a", encoding="utf-8") as file:
-                print(json.dumps(report._asdict()), file=file)
+                print(json.dumps({**report._asdict(), **(more or {})}), file=file)

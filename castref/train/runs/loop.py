@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from castref.progress import progress_bar
 from castref.train.runs.data import Text
@@ -19,10 +19,14 @@ def train(
     file: ResumeFile,
     log: Log,
     progress: bool,
-    after_step: Callable[[], None] | None = None,
+    after_step: Callable[[], Mapping[str, float] | None] | None = None,
+    on_restored: Callable[[], None] | None = None,
 ) -> None:
+    """``after_step`` may return further figures for the step's line of the log."""
     plan, saved_at = trainer.plan, time.monotonic()
     file.restore(trainer)
+    if on_restored:
+        on_restored()
     log.keep(trainer.done)
     bar = progress_bar(
         progress,
@@ -37,11 +41,9 @@ def train(
         with bar:
             while trainer.done < plan.steps:
                 report = trainer.step(text.windows(trainer.done * plan.windows, plan.windows))
-                log.add(report)
-                if after_step:
-                    trainer.whole = False  # or Ctrl-C would save a state from which this never runs
-                    after_step()
-                    trainer.whole = True
+                trainer.whole = False  # or Ctrl-C would save a state from which this never runs
+                log.add(report, after_step() if after_step else None)
+                trainer.whole = True
                 bar.set_postfix_str(f"loss {report.loss:.3f}, sparsity {report.sparsity:.3f}", refresh=False)
                 bar.update(plan.step_tokens)
                 if time.monotonic() - saved_at > SAVE_SECONDS:

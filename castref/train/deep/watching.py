@@ -1,0 +1,50 @@
+"""Scores a student on the held-out text while it trains, for the log."""
+
+from collections.abc import Sequence
+from itertools import groupby
+
+import numpy as np
+
+from castref.train.light.worth import site_shapes
+from castref.train.network.hooks import Site
+from castref.train.network.transformer import Network
+from castref.train.runs.data import share_in_batches
+from castref_engine.world import World
+
+
+class Watch:
+    def __init__(
+        self, teacher: Network, held_out: Sequence[np.ndarray], batch_tokens: int, source_weights: int, world: World
+    ) -> None:
+        """Ranks share the windows. The teacher's layers are run once, here."""
+        self._teacher, self._source_weights, self._world = teacher, source_weights, world
+        self._tokens = sum(len(window) - 1 for window in held_out)
+        self._batches = [
+            teacher.ops.xp.asarray(batch)
+            for length, windows in groupby(held_out, len)
+            for batch in share_in_batches(np.stack(list(windows)), max(1, batch_tokens // (length - 1)), world)
+        ]
+        self._theirs = [teacher.last_residual(batch[:, :-1]) for batch in self._batches]
+
+    def figures(self, student: Network) -> dict[str, float]:
+        """The NLL, the KL, the read and each site's live share. The student's count of live entries starts again."""
+        ops, config, thinning, sums = student.ops, student.config, student.parameters.thinning, np.zeros(2)
+        thinning.take_live(self._world)
+        for batch, theirs in zip(self._batches, self._theirs, strict=True):
+            targets, done = batch[:, 1:].ravel(), 0
+            pieces = student.logits(student.last_residual(batch[:, :-1]))
+            for ours, original in zip(pieces, self._teacher.logits(theirs), strict=True):
+                nll, kl = (
+                    ops.cross_entropy(ours, targets[done : done + len(ours)])[0],
+                    ops.divergence(ours, original)[0],
+                )
+                sums += float(nll), float(kl)
+                done += len(ours)
+        self._world.add_up(sums)
+        (nll, kl), live = (sums / self._tokens).tolist(), thinning.take_live(self._world)
+        read = float(thinning.weights_read(live)) / self._source_weights
+        entries = {site: shape[1] for site, shape in site_shapes(config).items()}
+        entries[Site.ACTIVATION] = entries[Site.PRODUCT] = config.active_units
+        counts = zip(entries.items(), ops.to_host(live).tolist(), strict=True)
+        shares = {f"live_{site.value}": count / size for (site, size), count in counts}
+        return {"held_out_nll": nll, "held_out_kl": kl, "read": read, **shares}
