@@ -10,6 +10,7 @@ from castref_engine.errors import CastrefError, CastrefWarning, check_choice, ch
 from castref_engine.feedforward import FeedForwardWeights
 from castref_engine.host import MAX_THREADS, usable_cores
 from castref_engine.interface import Decoder
+from castref_engine.kvcache import KV_DTYPES
 from castref_engine.world import ALONE, World
 
 DEVICES = ("auto", "cpu", "cuda")
@@ -38,9 +39,12 @@ def choose_device(device: str, threads: int | None = None, world: World = ALONE)
 
 
 def open_decoder(
-    checkpoint: Checkpoint, device: str, threads: int | None, context: int | None, world: World
+    checkpoint: Checkpoint, device: str, threads: int | None, context: int | None, world: World, kv_dtype: str = "auto"
 ) -> Decoder:
+    check_choice("kv_dtype", kv_dtype, KV_DTYPES)
     if choose_device(device, threads) == "cuda":
+        if kv_dtype != "auto":
+            raise CastrefError(f"CUDA has no {kv_dtype} KV cache; add --device cpu, or leave out --kv-dtype")
         if world.size > 1:
             raise CastrefError("ranks share a model's decoding only on the CPU; add --device cpu, or start one")
         from castref_gpu.decoder import CudaDecoder
@@ -48,7 +52,7 @@ def open_decoder(
         return CudaDecoder(checkpoint, context)
     from castref_engine.cpu.decoder import CpuDecoder
 
-    return CpuDecoder(checkpoint, threads, context, world)
+    return CpuDecoder(checkpoint, threads, context, world, kv_dtype)
 
 
 def open_feed_forward(layers: list[FeedForwardWeights], device: str, threads: int | None) -> Any:

@@ -27,7 +27,13 @@ DEMO = Path(__file__).parent / "demo/demo.safetensors"
 
 
 def load(
-    source: Source, device: str = "auto", threads: int | None = None, *, context: int | None = None, comm: Any = None
+    source: Source,
+    device: str = "auto",
+    threads: int | None = None,
+    *,
+    context: int | None = None,
+    comm: Any = None,
+    kv_dtype: str = "auto",
 ) -> "Model":
     """Load a cast file, a Hugging Face folder or a hub id.
 
@@ -36,6 +42,7 @@ def load(
         threads: CPU threads; by default the usable physical cores, or fewer for a small model.
         context: the most tokens that a text may have; by default the model's own limit.
         comm: an mpi4py communicator whose ranks share the FFNs. All must make the same calls; see docs/parallel.md.
+        kv_dtype: "int8" about halves the KV cache, on the CPU. "auto" is bf16, or float32 for an f32 file.
     """
     checkpoint = open_checkpoint(source)
     if (checkpoint.casting or {}).get("timing_only"):
@@ -45,7 +52,13 @@ def load(
             stacklevel=2,
         )
     warn_if_ruined(source, (checkpoint.casting or {}).get("quality"))
-    return Model(checkpoint, device, threads, context, world_of(comm))
+    return Model(checkpoint, device, threads, context, world_of(comm), kv_dtype)
+
+
+def check_loaded_with(model: "Model", kv_dtype: str) -> None:
+    """Refuse a ``kv_dtype`` that comes too late, with a model that is already loaded."""
+    if kv_dtype not in ("auto", model.kv_dtype):
+        raise CastrefError(f"the model is already loaded without kv_dtype {kv_dtype!r:.80}; give that to castref.load")
 
 
 def warn_if_ruined(name: object, quality: object) -> None:
@@ -71,12 +84,13 @@ class Model:
         threads: int | None = None,
         context: int | None = None,
         world: World = ALONE,
+        kv_dtype: str = "auto",
     ) -> None:
         self.config, self.dtype, self.casting = checkpoint.config, checkpoint.format.name, checkpoint.casting
         self.checkpoint, self.has_tokenizer = checkpoint, checkpoint.text.tokenizer is not None
-        self.decoder = open_decoder(checkpoint, device, threads, context, world)
-        self.device, self.world = self.decoder.device, world
-        world.agree({"models": (self.config, self.dtype, self.decoder.context), "chunks": self.decoder.chunk})
+        self.decoder = open_decoder(checkpoint, device, threads, context, world, kv_dtype)
+        self.device, self.world, self.kv_dtype = self.decoder.device, world, kv_dtype
+        world.agree({"models": (self.config, self.dtype, self.decoder.context, kv_dtype), "chunks": self.decoder.chunk})
 
     @cached_property
     def tokenizer(self) -> Tokenizer:

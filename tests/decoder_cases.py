@@ -61,20 +61,39 @@ def assert_close(logits, expected):
     assert error.mean() < 1e-5
 
 
-def cache_of(sequence, dtype):
+def _stored_heads(sequence):
+    """The bytes of a sequence's cache, (pages, layers, n_kv_heads, bytes). It must have freed nothing."""
+    decoder, config = sequence.decoder, sequence.decoder.config
+    if decoder.device == "cuda":
+        (pages,) = sequence._pages.values()
+        stored = np.stack([decoder.runtime.download(page) for page in pages])
+        return stored.reshape(len(pages), config.n_layers, config.n_kv_heads, -1)
+    windows, layers = [min(config.window(layer), decoder.context) for layer in range(config.n_layers)], {}
+    for window, pages in sequence._pages.items():
+        stored = np.stack(pages).reshape(len(pages), windows.count(window), config.n_kv_heads, -1)
+        layers[window] = iter(stored.swapaxes(0, 1))
+    return np.stack([next(layers[window]) for window in windows], axis=1)
+
+
+def cache_of(sequence, kv_dtype):
     """A sequence's keys and values as the twin takes them. Each device's attention kernel gives its layout."""
     decoder, config, page = sequence.decoder, sequence.decoder.config, sequence.page
-    pages = [decoder.runtime.download(each) if decoder.device == "cuda" else each for each in sequence._pages]
-    stored = as_float32(np.stack(pages).view(np.float32 if dtype == "f32" else np.uint16))
-    heads = (len(pages), config.n_layers, config.n_kv_heads)
-    stored = stored.reshape(*heads, -1)
+    stored = _stored_heads(sequence)
+    heads = stored.shape[:3]
+    if kv_dtype == "int8":
+        stored, scales = stored[..., : -8 * page].view(np.int8), stored[..., -8 * page :].view(np.float32)
+    else:
+        stored = as_float32(stored.view(np.float32 if kv_dtype == "f32" else np.uint16))
     if decoder.device == "cuda":
         keys, values = (half.reshape(*heads, page, -1) for half in np.split(stored, 2, axis=-1))
     else:
-        if dtype != "f32":  # from the order of planes to that of columns
+        if kv_dtype == "bf16":  # from the order of planes to that of columns
             stored = stored.reshape(-1, HOST.lanes, 2).swapaxes(1, 2).reshape(stored.shape)
         keys, values = np.split(stored, [config.head_dim * page], axis=-1)
         keys, values = keys.reshape(*heads, -1, page).swapaxes(-1, -2), values.reshape(*heads, page, -1)
+    if kv_dtype == "int8":
+        keys = keys @ np.linalg.inv(twin.hadamard(config.head_dim)) * scales[..., :page, None]
+        values = values * scales[..., page:, None]
     both = np.concatenate([keys[..., : config.head_dim], values[..., : config.head_dim]], axis=2)
     by_layer = both.transpose(1, 0, 3, 2, 4).reshape(config.n_layers, -1, 2 * config.n_kv_heads, config.head_dim)
     return by_layer[:, : sequence.length].astype(np.float64)
@@ -96,7 +115,7 @@ def assert_matches_twin(checkpoint, ids, sequence, logits, prefilled):
     """Judge each token by what it wrote to the cache, and the last ones by their ``logits`` too."""
     dtype, first = checkpoint.format.name, len(ids) - len(logits)
     assert sequence.length == len(ids)
-    cache = cache_of(sequence, dtype)
+    cache = cache_of(sequence, "f32" if dtype == "f32" else "bf16")
     error, near_jump = np.full(len(ids), np.nan), np.zeros(len(ids), bool)
     gates = dead_gates = live_weights = 0
     for rounding, positions in _roundings(sequence.decoder, dtype, len(ids), prefilled):

@@ -39,6 +39,14 @@ def rounded(x, grid):
     return x if grid is None else np.rint(x / grid(x)) * grid(x)
 
 
+def hadamard(head_dim):
+    """The matrix that an int8 cache multiplies its keys by."""
+    run = np.ones((1, 1))
+    while head_dim % (2 * len(run)) == 0:
+        run = np.block([[run, run], [run, -run]])
+    return np.kron(np.eye(head_dim // len(run)), run)
+
+
 class Rounding(NamedTuple):
     """What a decoder rounds. The mappings go by a matrix's format, and one that they lack is not rounded."""
 

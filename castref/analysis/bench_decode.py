@@ -87,6 +87,7 @@ def bench_decode(
     device: str = "auto",
     threads: int | None = None,
     comm: Any = None,
+    kv_dtype: str = "auto",
     **shape: Any,
 ) -> dict[str, Any]:
     """Time a model, or ``synthetic`` weights of a named shape with ``gate``, ``rank``, ``dtype`` and ``sparsity``.
@@ -105,9 +106,9 @@ def bench_decode(
     if (model is None) == (synthetic is None) or (model is not None and shape):
         raise CastrefError("give either a model, or a synthetic shape with its gate, rank, dtype, sparsity or read")
     if model is None:
-        loaded = Model(_synthetic(str(synthetic), **shape), device, threads, None, world_of(comm))
+        loaded = Model(_synthetic(str(synthetic), **shape), device, threads, None, world_of(comm), kv_dtype)
     else:
-        loaded = load(model, device, threads, comm=comm)
+        loaded = load(model, device, threads, comm=comm, kv_dtype=kv_dtype)
     decoder = loaded.decoder
     check_integer("context", context, 2, decoder.context)
     timer, prefill = DecodeTimer(loaded, context, min(steps, context - 1), batch), min(prefill, decoder.context)
@@ -144,6 +145,7 @@ def bench_decode(
         "read": sum(sequence.read for sequence in timer.sequences) / batch,
         "weights": "synthetic" if model is None else str(model),
         "dtype": loaded.dtype,
+        "kv_dtype": kv_dtype,
         "context": context,
         "prefill": prefill,
         "batch": batch,

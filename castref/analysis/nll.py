@@ -5,7 +5,7 @@ from typing import Any
 
 import tokenizers
 
-from castref.model import Model, load
+from castref.model import Model, check_loaded_with, load
 from castref.progress import progress_bar
 from castref.text.corpus import Sources, corpus_files
 from castref.text.scoring import DEFAULT_CONTEXT, logits_of, score_windows, text_windows
@@ -29,6 +29,7 @@ def evaluate(
     threads: int | None = None,
     comm: Any = None,
     progress: bool = False,
+    kv_dtype: str = "auto",
 ) -> dict[str, Any]:
     """Score the first ``max_tokens`` of the text files in windows of ``context`` that do not overlap.
 
@@ -37,6 +38,7 @@ def evaluate(
 
     ``against`` is the original, which must have the same tokenizer. It adds ``kl`` in nats a token, ``top1``,
     ``nll_against`` and ``nll_rise``, and standard errors of those and of ``nll``, named as in ``kl_se``.
+    ``kv_dtype`` applies to ``model`` alone, so a model scored against itself shows what that costs.
 
     ``top_p`` or ``teal`` scores a baseline that needs no training, and adds its ``flop_speedup``; see docs/lopa.md.
     """
@@ -49,9 +51,12 @@ def evaluate(
         raise CastrefError("give either top_p, with its site, or teal, with its calibration text")
     if against is not None and (top_p is not None or teal is not None):
         raise CastrefError("a baseline cannot be scored against an original; drop either against, or top_p and teal")
+    if kv_dtype != "auto" and (top_p is not None or teal is not None):
+        raise CastrefError("a baseline runs without a KV cache; drop either kv_dtype, or top_p and teal")
     check_number("teal", teal or 0, 0, 1)
     if not isinstance(model, Model):
-        model = load(model, device, threads, context=context, comm=comm)
+        model = load(model, device, threads, context=context, comm=comm, kv_dtype=kv_dtype)
+    check_loaded_with(model, kv_dtype)
     longest, original = model.decoder.context, None
     if against is not None:
         if not isinstance(against, Model):

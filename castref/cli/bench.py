@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from castref.cli.common import DTYPES, add_command, add_context, add_device, options, show
+from castref.cli.common import DTYPES, add_command, add_context, add_device, add_kv_dtype, options, show
 
 
 def register(commands: Any) -> None:
@@ -25,6 +25,7 @@ def register(commands: Any) -> None:
     decode.add_argument("--model", help="a cast file, a Hugging Face folder or a hub id")
     decode.add_argument("--synthetic", metavar="SHAPE", help="instead, random weights: 135M, 360M, 1.7B or 7B")
     add_context(decode, "64")
+    add_kv_dtype(decode)
     decode.add_argument("--prefill", type=int, help="the tokens of the prompt that is timed (default: 256)")
     decode.add_argument("--batch", type=int, help="sequences decoded together (default: 1)")
     decode.add_argument("--steps", type=int, help="decode steps in a round (default: 16)")

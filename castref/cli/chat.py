@@ -16,6 +16,7 @@ def register(commands: Any) -> None:
     parser.add_argument("--system", help="a system message (default: the template's own)")
     common.add_sampling(parser, 512)
     common.add_device(parser)
+    common.add_kv_dtype(parser)
     common.add_context(parser, "the model's limit")
 
 

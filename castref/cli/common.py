@@ -38,6 +38,11 @@ def add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--threads", type=int, help="CPU threads (default: the usable physical cores)")
 
 
+def add_kv_dtype(parser: argparse.ArgumentParser) -> None:
+    meaning = "int8 about halves the KV cache, on the CPU (default: auto, which is bf16, or float32 for an f32 file)"
+    parser.add_argument("--kv-dtype", choices=("auto", "int8"), help=meaning)
+
+
 def add_context(parser: argparse.ArgumentParser, default: str) -> None:
     parser.add_argument("--context", type=int, help=f"the most tokens that the model sees at once (default: {default})")
 
@@ -55,9 +60,8 @@ def take_model(given: dict[str, Any]) -> Any:
     """Load the model, and remove its flags from those given."""
     from castref.model import load
 
-    return load(
-        given.pop("model"), **{key: given.pop(key) for key in ("device", "threads", "context", "comm") if key in given}
-    )
+    flags = ("device", "threads", "context", "comm", "kv_dtype")
+    return load(given.pop("model"), **{key: given.pop(key) for key in flags if key in given})
 
 
 def add_training(parser: argparse.ArgumentParser) -> None:

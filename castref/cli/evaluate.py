@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from castref.cli.common import add_command, add_context, add_device, add_model, options, show
+from castref.cli.common import add_command, add_context, add_device, add_kv_dtype, add_model, options, show
 
 
 def register(commands: Any) -> None:
@@ -26,6 +26,7 @@ def register(commands: Any) -> None:
     )
     group.add_argument("--calibration-text", help="text that sets TEAL's thresholds (default: the start of --text)")
     add_device(parser)
+    add_kv_dtype(parser)
     add_context(parser, "512")
 
 

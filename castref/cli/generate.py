@@ -28,6 +28,7 @@ def register(commands: Any) -> None:
     parser.add_argument("--ignore-eos", action="store_true", help="go on past the model's end tokens")
     parser.add_argument("--dense", action="store_true", help="read the weights that zeros spare too, for comparison")
     common.add_device(parser)
+    common.add_kv_dtype(parser)
     common.add_context(parser, "the model's limit")
 
 

@@ -5,7 +5,7 @@ import os
 from typing import Any
 
 from castref import extras
-from castref.cli.common import add_command, add_context, add_device, add_model, options
+from castref.cli.common import add_command, add_context, add_device, add_kv_dtype, add_model, options
 
 _KEY = "CASTREF_API_KEY"
 
@@ -22,6 +22,7 @@ def register(commands: Any) -> None:
     parser.add_argument("--queue", type=int, help="requests that may wait; more get 429 (default: 64)")
     parser.add_argument("--max-body", type=int, help="bytes of a request; more get 413 (default: 1048576)")
     add_device(parser)
+    add_kv_dtype(parser)
     add_context(parser, "the model's limit")
 
 

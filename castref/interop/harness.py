@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from castref import extras
-from castref.model import Model, load
+from castref.model import Model, check_loaded_with, load
 from castref.progress import progress_bar
 from castref.text.generation import Generation, shared_length
 from castref_engine.checkpoint.sources import Source
@@ -41,10 +41,14 @@ class CastrefLM(TemplateLM):
         context: int | None = None,
         batch_size: Any = None,
         max_batch_size: Any = None,
+        kv_dtype: str = "auto",
     ) -> None:
         super().__init__()
         device = "auto" if device == "cuda:0" else device  # the harness's default, which it passes on any machine
-        self._model = model if isinstance(model, Model) else load(model, device, threads, context=context)
+        if not isinstance(model, Model):
+            model = load(model, device, threads, context=context, kv_dtype=kv_dtype)
+        check_loaded_with(model, kv_dtype)
+        self._model = model
         self._sequence, self.max_length = self._model.decoder.new_sequence(), self._model.decoder.context
         self._held: list[int] = []
         print(f"castref: running on {self._model.decoder.description}", file=sys.stderr)

@@ -108,7 +108,8 @@ class Scheduler:
 
     def _reusable(self, other: Job, prompt: list[int]) -> int:
         held = (other.completion.prompt + other.completion.tokens)[: other.sequence.length]
-        return self._decoder.reusable(shared_length(held, prompt[:-1]), len(other.completion.prompt))
+        shared = self._decoder.reusable(shared_length(held, prompt[:-1]), len(other.completion.prompt))
+        return shared if other.sequence.holds(shared) else 0  # a fork would read it all again, and hold up the others
 
     def _decode(self, jobs: list[Job]) -> None:
         rows = self._decoder.decode([job.sequence for job in jobs], [job.completion.tokens[-1] for job in jobs])

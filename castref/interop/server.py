@@ -41,6 +41,7 @@ def serve(
     threads: int | None = None,
     context: int | None = None,
     name: str | None = None,
+    kv_dtype: str = "auto",
     **options: Any,
 ) -> None:
     """Serve until Ctrl-C. Port 0 takes any free one. The other options are those of `create_app`."""
@@ -56,7 +57,7 @@ def serve(
                 f"anyone who can reach {host} can use the model; set an API key", CastrefWarning, stacklevel=2
             )
         names = [name] if name else [Path(model).name.removesuffix(".safetensors"), Path(model).name, str(model)]
-        app = create_app(load(model, device, threads, context=context), *names, **options)
+        app = create_app(load(model, device, threads, context=context, kv_dtype=kv_dtype), *names, **options)
         shown = f"[{address}]" if ":" in address else address
         print(f"serving {names[0]} at http://{shown}:{port}/v1", file=sys.stderr, flush=True)
         uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=5)).run([listener])

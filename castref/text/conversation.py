@@ -45,7 +45,8 @@ class Conversation:
                 f"that message takes {len(prompt):,} tokens, which do not fit the context of {context:,}"
             )
         cached = (self._last.prompt + self._last.tokens)[: self._sequence.length] if self._last else []
-        self._sequence.truncate(shared_length(cached, prompt[:-1]))
+        shared = shared_length(cached, prompt[:-1])
+        self._sequence.truncate(shared if self._sequence.holds(shared) else 0)  # so that the answer does the reading
         self._last = Generation(self._sequence, self._model.tokenizer, prompt, **self._options)
         self._turns, self.dropped = [*self._turns[dropped:], (text, self._last)], dropped
         return self._last

@@ -54,6 +54,13 @@ class Sequence(ABC):
         self.varying_bytes += varying_bytes
 
     @abstractmethod
+    def holds(self, length: int) -> bool:
+        """Whether the cache still has all that a token after the first ``length`` attends to.
+
+        A sliding window frees what it has passed. To go back that far, `fork` and `truncate` read the tokens again.
+        """
+
+    @abstractmethod
     def fork(self, length: int) -> Self:
         """A new sequence with a copy of the first ``length`` positions."""
 
@@ -86,6 +93,11 @@ class Decoder(ABC, Generic[S]):
             raise CastrefError(f"a context of {self.context:,} is more than the model's {config.max_context:,}")
         self.stage_seconds: dict[str, float] | None = None  # set it to a dict to have stages timed into it
         self._locks: dict[int, threading.Lock] = {}
+
+    @property
+    def cache_parts(self) -> dict[int, int]:
+        """For each number of latest positions that some layers keep, those layers' share of `cache_bytes`."""
+        return {self.context: self.cache_bytes}
 
     @abstractmethod
     def new_sequence(self, *, dense: bool = False) -> S:

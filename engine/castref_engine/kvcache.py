@@ -1,4 +1,8 @@
-"""A KV cache that grows a page at a time, so that nothing is reserved ahead and nothing is copied."""
+"""A KV cache that grows a page at a time, so that nothing is reserved ahead and nothing is copied.
+
+Layers with the same window share their pages, and form a *part* of the cache. A part frees the pages that its window
+has passed.
+"""
 
 from typing import Any, Self
 
@@ -9,6 +13,8 @@ from castref_engine.interface import Decoder, Sequence
 from castref_engine.memory import aligned_zeros
 
 PAGE = 64  # positions in one of the CPU's pages
+KV_DTYPES = ("auto", "int8")
+SLACK = 256  # positions kept behind a window, since chats and multiple-choice tasks often step back a little
 
 
 class PagedSequence(Sequence):
@@ -18,29 +24,72 @@ class PagedSequence(Sequence):
 
     def __init__(self, decoder: Decoder, dense: bool) -> None:
         super().__init__(decoder, dense)
-        self._pages: list[Any] = []
+        self.tokens: list[int] = []  # a decoder that frees pages lists them, so that it can read them again
+        self._drop_pages()
+
+    def _drop_pages(self) -> None:
+        self._pages: dict[int, list[Any]] = {window: [] for window in self.decoder.cache_parts}  # None where freed
         self._table: tuple[Any, int] = (np.zeros(0), 0)
+        self._room = 0  # positions
 
     def page_table(self, length: int) -> int:
-        """Make room for ``length`` positions. Returns the address of the list of the pages' addresses."""
-        if len(self._table[0]) * self.page < length:
-            while len(self._pages) * self.page < length:
-                self._pages.append(self._new_page(self.page * self.decoder.cache_bytes))
-            self._table = self._new_table(self._pages)
+        """Make room for ``length`` positions. Returns the address of the pages' addresses, which are (pages, parts)."""
+        if self._room < length:
+            count = -(-length // self.page)
+            for window, size in self.decoder.cache_parts.items():
+                pages, passed = self._pages[window], self._oldest_page(window + SLACK, self.length)
+                pages[:passed] = [None] * passed
+                while len(pages) < count:
+                    pages.append(self._new_page(self.page * size))
+            by_position = [pages[index] for index in range(count) for pages in self._pages.values()]
+            self._table, self._room = self._new_table(by_position), count * self.page
         return self._table[1]
+
+    def holds(self, length: int) -> bool:
+        for window, pages in self._pages.items():
+            oldest = self._oldest_page(window, length)
+            if oldest < len(pages) and pages[oldest] is None:
+                return False
+        return True
 
     def fork(self, length: int) -> Self:
         check_integer("the length to copy", length, 0, self.length)
         other = type(self)(self.decoder, self.dense)
-        other.page_table(length)
-        for target, source in zip(other._pages, self._pages, strict=False):
-            target[:] = source
-        other.length = length
+        if not self.holds(length):
+            other._read_again(self.tokens[:length])
+            return other
+        for window, pages in self._pages.items():
+            other._pages[window] = [self._copy_of(page) for page in pages[: -(-length // self.page)]]
+        other.length, other.tokens = length, self.tokens[:length]
         return other
+
+    def truncate(self, length: int) -> None:
+        super().truncate(length)
+        del self.tokens[length:]
+        if not self.holds(length):
+            self._read_again(self.tokens)
+
+    def _read_again(self, tokens: list[int]) -> None:
+        self.length, self.tokens = 0, []
+        self._drop_pages()
+        if tokens:
+            self.decoder.prefill(self, tokens)
+        self._start_tally()
+
+    def _copy_of(self, page: Any) -> Any:
+        if page is None:
+            return None
+        copy = self._new_page(len(page))
+        copy[:] = page
+        return copy
+
+    def _oldest_page(self, window: int, position: int) -> int:
+        """The first page that the token at ``position`` attends to."""
+        return max(position + 1 - window, 0) // self.page
 
     def _new_page(self, size: int) -> Any:
         return aligned_zeros((size,), np.uint8)
 
     def _new_table(self, pages: list[Any]) -> tuple[Any, int]:
-        table = np.array([page.ctypes.data for page in pages], np.int64)
+        table = np.array([0 if page is None else page.ctypes.data for page in pages], np.int64)
         return table, table.ctypes.data

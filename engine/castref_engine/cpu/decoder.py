@@ -1,5 +1,6 @@
 """The CPU decoder. Prefill, decode and batches are one program, run on one or more tokens."""
 
+from collections import Counter
 from dataclasses import replace
 from typing import Any, cast
 
@@ -8,21 +9,21 @@ import numpy as np
 from castref_engine import rope
 from castref_engine.checkpoint.base import Checkpoint
 from castref_engine.checkpoint.castfile import layouts_of, stored_bytes
-from castref_engine.checkpoint.formats import BF16, F32, Matrix
+from castref_engine.checkpoint.formats import F32, Matrix
 from castref_engine.cpu.head import Head
-from castref_engine.cpu.kernels.attention import Attention, Heads, attend, rotate_and_store
+from castref_engine.cpu.kernels.attention import Attention, Heads, attend, head_bytes, rotate_and_store
+from castref_engine.cpu.kernels.cache_products import ELEMENT_BYTES, TILE_WIDTH, cache_product
 from castref_engine.cpu.kernels.exchange import Exchange
-from castref_engine.cpu.kernels.matrix import MIX_WIDTH, mix_kernel
 from castref_engine.cpu.kernels.project import Input
 from castref_engine.cpu.kernels.workspace import BYTES, DENSE, OUTPUTS, TOKENS, Workspace
 from castref_engine.cpu.runtime.records import Packed, Rows, padded
 from castref_engine.cpu.runtime.team import Program, Step, Team
 from castref_engine.cpu.steps import FeedForwardSteps, describe, projection, summed_gates, thinned_product
-from castref_engine.errors import check_integer
+from castref_engine.errors import check_choice, check_integer
 from castref_engine.feedforward import FeedForwardWeights
 from castref_engine.host import MAX_THREADS, default_threads, require_memory
 from castref_engine.interface import Decoder
-from castref_engine.kvcache import PAGE, PagedSequence
+from castref_engine.kvcache import KV_DTYPES, PAGE, PagedSequence
 from castref_engine.memory import Arena, aligned_zeros, round_up
 from castref_engine.tensors import IN_EACH_LAYER
 from castref_engine.world import ALONE, World
@@ -35,11 +36,18 @@ class CpuDecoder(Decoder[PagedSequence]):
     device = "cpu"
 
     def __init__(
-        self, checkpoint: Checkpoint, threads: int | None = None, context: int | None = None, world: World = ALONE
+        self,
+        checkpoint: Checkpoint,
+        threads: int | None = None,
+        context: int | None = None,
+        world: World = ALONE,
+        kv_dtype: str = "auto",
     ) -> None:
         """Ranks share the FFNs' units. Each must make the same calls, and gets the same results."""
         super().__init__(checkpoint, context)
+        check_choice("kv_dtype", kv_dtype, KV_DTYPES)
         config, self._world = self.config, world
+        self._windows = [min(config.window(layer), self.context) for layer in range(config.n_layers)]
         layouts = layouts_of(checkpoint)
         shared = sum(layouts[name].nbytes for name, spec in config.tensors.items() if spec.split)
         own_bytes = stored_bytes(checkpoint) - shared + shared // world.size
@@ -63,7 +71,9 @@ class CpuDecoder(Decoder[PagedSequence]):
         self._residual = Rows.zeros(self.chunk, config.d_model)
         self._delta = Rows.zeros(self.chunk, config.d_model)
         self._rates = rope.frequencies(config)
-        self._attention = self._attention_arguments(checkpoint)
+        if kv_dtype == "auto":
+            kv_dtype = "f32" if checkpoint.format is F32 else "bf16"
+        self._attention = self._attention_arguments(kv_dtype)
         residual, counts = self._residual.data, self._space.counts
         self._exchange = Exchange(lambda: world.add_up(residual[: counts[TOKENS]]))
         self._embedding = cast(Matrix, checkpoint.read("embedding"))
@@ -77,10 +87,16 @@ class CpuDecoder(Decoder[PagedSequence]):
         self._program = Program(steps)
         self._team = Team(threads)
 
-    def _attention_arguments(self, checkpoint: Checkpoint) -> Attention:
-        config, format = self.config, F32 if checkpoint.format is F32 else BF16
-        group, width = config.n_heads // config.n_kv_heads, round_up(config.head_dim, MIX_WIDTH)
-        self.cache_bytes = config.n_layers * config.n_kv_heads * (config.head_dim + width) * format.dtype.itemsize
+    @property
+    def cache_parts(self) -> dict[int, int]:
+        layer_bytes = self.cache_bytes // self.config.n_layers
+        return {window: layers * layer_bytes for window, layers in Counter(self._windows).items()}
+
+    def _attention_arguments(self, format: str) -> Attention:
+        config = self.config
+        group, width = config.n_heads // config.n_kv_heads, round_up(config.head_dim, TILE_WIDTH)
+        page_bytes = head_bytes(config.head_dim, width, ELEMENT_BYTES[format])
+        self.cache_bytes = config.n_layers * config.n_kv_heads * page_bytes // PAGE
         heads = [
             Heads(Rows.zeros(group, PAGE), Rows.zeros(group, width), aligned_zeros((group, 2)))
             for _ in range(self.threads)
@@ -93,6 +109,8 @@ class CpuDecoder(Decoder[PagedSequence]):
             rotations=Rows.zeros(self.chunk, config.head_dim),
             positions=np.zeros(self.chunk, np.int64),
             page_tables=np.zeros(self.chunk, np.int64),
+            parts=len(self.cache_parts),
+            part=0,
             layer_offset=0,
             window=0,
             normalise=config.qk_norm,
@@ -103,8 +121,9 @@ class CpuDecoder(Decoder[PagedSequence]):
             n_kv_heads=config.n_kv_heads,
             head_dim=config.head_dim,
             width=width,
-            element_bytes=format.dtype.itemsize,
-            mix=mix_kernel(format.name),
+            element_bytes=ELEMENT_BYTES[format],
+            head_bytes=page_bytes,
+            product=cache_product(format),
         )
 
     def _layer_steps(self, checkpoint: Checkpoint) -> list[Step]:
@@ -130,9 +149,11 @@ class CpuDecoder(Decoder[PagedSequence]):
 
     def _attention_steps(self, layer: int, parts: dict[str, Any]) -> list[Step]:
         config, space, residual = self.config, self._space, self._residual
+        window = self._windows[layer]
         attention = self._attention._replace(
-            layer_offset=PAGE * self.cache_bytes // config.n_layers * layer,
-            window=config.window(layer),
+            part=list(self.cache_parts).index(window),
+            layer_offset=PAGE * self.cache_bytes // config.n_layers * self._windows[:layer].count(window),
+            window=window,
             query_gain=padded(parts.get("query_norm")),
             key_gain=padded(parts.get("key_norm")),
         )
@@ -184,6 +205,7 @@ class CpuDecoder(Decoder[PagedSequence]):
             self._world.add_up(tallies)
             self._world.add_up(logits)
         bytes_each = int(traffic[BYTES]) // count  # of this rank, as `fixed_bytes` are
-        for sequence, (dead_gates, routed, spared) in zip(sequences, tallies.tolist(), strict=True):
+        for sequence, token, (dead_gates, routed, spared) in zip(sequences, tokens, tallies.tolist(), strict=True):
+            sequence.tokens[sequence.length :] = [int(token)]
             sequence.advance(1, dead_gates, routed, bytes_each, spared)
         return logits

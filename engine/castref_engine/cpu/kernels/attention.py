@@ -2,17 +2,23 @@
 
 For each layer and KV head, a page holds keys as (head_dim, PAGE) and then values as (PAGE, width). Both products
 of attention are then sums of scaled rows, which need no horizontal adds.
+
+In int8, a float32 scale for each key and then for each value follows. A key's few outlier channels would set its
+scale, so keys are stored after a Hadamard transform, which spreads those over all channels. Queries take the same
+transform, which keeps the scores.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
-from castref_engine.cpu.kernels.elementwise import absorb_scores
+from castref_engine.cpu.kernels.cache_products import STREAMS
+from castref_engine.cpu.kernels.elementwise import absorb_scores, multiply_row
 from castref_engine.cpu.kernels.workspace import TOKENS, Workspace
 from castref_engine.cpu.runtime.pointers import at, call, pointer_to
 from castref_engine.cpu.runtime.records import Packed, Rows, helper, row, share
 from castref_engine.cpu.simd.target import HOST
+from castref_engine.cpu.simd.vectors import ROUNDER
 from castref_engine.kvcache import PAGE
 
 _LANES = HOST.lanes
@@ -33,8 +39,10 @@ class Attention(NamedTuple):
     out: Rows
     rotations: Rows  # (T, head_dim): cosines, then sines
     positions: np.ndarray  # (T,)
-    page_tables: np.ndarray  # (T,) the address of each token's list of page addresses
-    layer_offset: int  # bytes from a page's start to this layer's part
+    page_tables: np.ndarray  # (T,) the address of each token's page addresses, which are (pages, parts)
+    parts: int  # of the cache, one for each distinct window
+    part: int  # this layer's
+    layer_offset: int  # bytes from a page's start to this layer's heads
     window: int  # the positions that a token sees, its own among them
     normalise: bool  # whether query and key heads pass through an RMSNorm
     query_gain: np.ndarray
@@ -43,15 +51,52 @@ class Attention(NamedTuple):
     n_heads: int
     n_kv_heads: int
     head_dim: int
-    width: int  # head_dim, rounded up to whole mix tiles
-    element_bytes: int  # of the cache: 4 or 2
-    mix: int
+    width: int  # head_dim, rounded up to whole tiles
+    element_bytes: int  # of the cache: 4, 2 or 1
+    head_bytes: int  # of one KV head in one page
+    product: int  # the address of a `cache_product`
+
+
+def head_bytes(head_dim: int, width: int, element_bytes: int) -> int:
+    """The bytes of one KV head in one page."""
+    scale_bytes = 2 * 4 if element_bytes == 1 else 0
+    return PAGE * ((head_dim + width) * element_bytes + scale_bytes)
 
 
 @helper
 def _keys_at(step: Attention, token: int, page: int, kv_head: int) -> int:
-    head_bytes = PAGE * (step.head_dim + step.width) * step.element_bytes
-    return pointer_to(step.page_tables[token], np.int64)[page] + step.layer_offset + kv_head * head_bytes
+    start = pointer_to(step.page_tables[token], np.int64)[page * step.parts + step.part]
+    return start + step.layer_offset + kv_head * step.head_bytes
+
+
+@helper
+def _scales_at(step: Attention, keys: int) -> np.ndarray:
+    """(2, PAGE): the scales of an int8 page's keys and values."""
+    return pointer_to(keys + PAGE * (step.head_dim + step.width), np.float32)
+
+
+@helper
+def _store_bytes(address: int, stride: int, head: np.ndarray, size: int) -> np.float32:
+    """Write a head in 255 levels, and return their step. It is NaN if any entry is, so NaN reaches the logits."""
+    bits, largest = pointer_to(head, np.int32), 0
+    for i in range(size):
+        largest = max(largest, bits[i] & 0x7FFFFFFF)  # magnitudes are ordered as their bits are, with NaN on top
+    scale = np.float32(np.int32(largest).view(np.float32) / 127)
+    inverse, codes = np.float32(1 / scale if scale > 1e-30 else 0), pointer_to(address, np.int8)
+    for i in range(size):
+        codes[i * stride] = np.float32(head[i] * inverse + np.float32(ROUNDER)).view(np.int32)
+    return scale
+
+
+@helper
+def _hadamard(head: np.ndarray, size: int) -> None:
+    """Transform each run of the largest power of two that divides ``size``. Dot products grow by that factor."""
+    span = 1
+    while size % (2 * span) == 0:
+        for pair in range(size // 2):
+            i = pair + (pair & -span)
+            head[i], head[i + span] = head[i] + head[i + span], head[i] - head[i + span]
+        span *= 2
 
 
 @helper
@@ -81,6 +126,8 @@ def rotate_and_store(arguments: Packed, thread: int, threads: int) -> None:
     step = arguments[0]
     tokens, size, half = step.space.counts[TOKENS], step.head_dim, step.head_dim // 2
     group = step.n_heads // step.n_kv_heads
+    in_bytes = step.element_bytes == 1
+    query_scale = 1 / np.sqrt(size) / (size & -size if in_bytes else 1)
     start, stop = share(step.n_kv_heads * tokens, thread, threads, 1)
     for item in range(start, stop):
         kv_head, token = item // tokens, item % tokens
@@ -88,17 +135,24 @@ def rotate_and_store(arguments: Packed, thread: int, threads: int) -> None:
         key = at(row(step.qkv, token), (step.n_heads + kv_head) * size)
         for member in range(group + 1):
             head = key if member == group else at(row(step.qkv, token), (kv_head * group + member) * size)
-            scale = np.float32(1 if member == group else 1 / np.sqrt(size))
+            scale = np.float32(1 if member == group else query_scale)
             if step.normalise:
                 _normalise(head, step.key_gain if member == group else step.query_gain, size, step.eps)
             for i in range(half):
                 a, b = head[i], head[half + i]
                 head[i], head[half + i] = (a * cos[i] - b * sin[i]) * scale, (b * cos[i] + a * sin[i]) * scale
+            if in_bytes:
+                _hadamard(head, size)
         page, slot = step.positions[token] // PAGE, step.positions[token] % PAGE
         keys, value = _keys_at(step, token, page, kv_head), at(key, step.n_kv_heads * size)
-        for i in range(size):
-            _store(keys, step.element_bytes, i * PAGE, slot, key[i])
-            _store(keys, step.element_bytes, size * PAGE + slot * step.width, i, value[i])
+        if in_bytes:
+            scales = _scales_at(step, keys)
+            scales[slot] = _store_bytes(keys + slot, PAGE, key, size)
+            scales[PAGE + slot] = _store_bytes(keys + size * PAGE + slot * step.width, 1, value, size)
+        else:
+            for i in range(size):
+                _store(keys, step.element_bytes, i * PAGE, slot, key[i])
+                _store(keys, step.element_bytes, size * PAGE + slot * step.width, i, value[i])
 
 
 def attend(arguments: Packed, thread: int, threads: int) -> None:
@@ -116,7 +170,7 @@ def attend(arguments: Packed, thread: int, threads: int) -> None:
 @helper
 def _attend_group(step: Attention, own: Heads, token: int, kv_head: int, first_head: int, count: int) -> None:
     size, width, length = step.head_dim, step.width, step.positions[token] + 1
-    key_row, value_row = PAGE * step.element_bytes, width * step.element_bytes  # bytes
+    key_bytes, apart = size * PAGE * step.element_bytes, step.head_bytes // STREAMS
     queries, scores, mixed = at(row(step.qkv, token), first_head * size), own.scores, own.mixed
     for head in range(count):
         own.running[2 * head], own.running[2 * head + 1] = -np.inf, 0
@@ -124,35 +178,27 @@ def _attend_group(step: Attention, own: Heads, token: int, kv_head: int, first_h
     oldest, pages = max(length - step.window, 0), (length + PAGE - 1) // PAGE
     for page in range(oldest // PAGE, pages):
         keys, filled = _keys_at(step, token, page, kv_head), min(PAGE, length - page * PAGE)
-        values = keys + size * key_row
-        # Each product prefetches what the next one reads.
-        coming = _keys_at(step, token, page + 1, kv_head) if page + 1 < pages else keys
+        values, scales = keys + key_bytes, _scales_at(step, keys)
+        # The two products prefetch the next page, or after the last one the next KV head's first.
+        if page + 1 < pages:
+            coming = _keys_at(step, token, page + 1, kv_head)
+        else:
+            coming = _keys_at(step, token, oldest // PAGE, kv_head + 1)
         for head in range(count):
             _clear(row(scores, head), PAGE)
-        call(
-            step.mix,
-            (queries, size, count, keys, key_row, size, PAGE, scores.data, scores.stride, values, filled * value_row),
-        )
+        call(step.product, (queries, size, count, keys, size, PAGE, scores.data, scores.stride, coming, apart))
         for head in range(count):
+            own_scores = row(scores, head)
+            if step.element_bytes == 1:
+                multiply_row(PAGE, own_scores, scales)
             for slot in range(oldest - page * PAGE):
-                row(scores, head)[slot] = -np.inf
-            absorb_scores(PAGE, row(scores, head), filled, at(own.running, 2 * head), row(mixed, head), width)
-        call(
-            step.mix,
-            (
-                scores.data,
-                scores.stride,
-                count,
-                values,
-                value_row,
-                filled,
-                width,
-                mixed.data,
-                mixed.stride,
-                coming,
-                size * key_row,
-            ),
-        )
+                own_scores[slot] = -np.inf
+            absorb_scores(PAGE, own_scores, filled, at(own.running, 2 * head), row(mixed, head), width)
+            if step.element_bytes == 1:
+                multiply_row(PAGE, own_scores, at(scales, PAGE))
+        coming += key_bytes // STREAMS
+        weights, stride = scores.data, scores.stride
+        call(step.product, (weights, stride, count, values, filled, width, mixed.data, mixed.stride, coming, apart))
     for head in range(count):
         source, out = row(mixed, head), at(row(step.out, token), (first_head + head) * size)
         scale = np.float32(1) / own.running[2 * head + 1]

@@ -31,6 +31,13 @@ def normalise_row(e: Emitter, x: Address, gain: Address, count: Value, eps: Valu
 
 
 @primitive
+def multiply_row(e: Emitter, size: int, values: Address, factors: Address) -> None:
+    """Multiply ``size`` values by as many factors, in place."""
+    for offset in range(0, 4 * size, e.target.vector_bytes):
+        e.store(values + offset, e.load(values + offset) * e.load(factors + offset))
+
+
+@primitive
 def absorb_scores(
     e: Emitter, size: int, scores: Address, count: Value, running: Address, mixed: Address, width: Value
 ) -> None:
