@@ -10,6 +10,7 @@ Prints a JSON line for each file, from which plot_figures.py draws. The stages c
     score    NLL on the tokens of `castref evaluate --context 512`. llama-perplexity scores only half of each window, so
              a peer's file is dequantised and run by castref in f32, which spares it its rounding of activations.
     tune     A short trial finds each build's best settings for each file and task. `time` does it if need be.
+             Above a context of 512 it tries an 8-bit KV cache too, whose rounding the peer's NLL is spared.
     time     All files take turns over several rounds. Rates are medians, and so are ratios, taken within each round.
 
 All but the timings are kept in the folder. Delete results/settings-* there to tune again, and nll-* to score again.
@@ -88,9 +89,11 @@ def gather(arguments: argparse.Namespace) -> list[Contestant]:
     source = open_checkpoint(arguments.model)
     folder = Folder(arguments.folder, source, builds, arguments.calibration, threads)
     contestants: list[Contestant] = []
-    for given in arguments.files:
-        name, _, path = given.rpartition("=")
-        contestants.append(OurFile(name or Path(path).stem, Path(path), source.config, folder, threads))
+    for files, kv_dtype, suffix in ((arguments.files, "auto", ""), (arguments.int8_kv_files, "int8", ", int8 KV")):
+        for given in files:
+            name, _, path = given.rpartition("=")
+            name = name or Path(path).stem + suffix
+            contestants.append(OurFile(name, Path(path), source.config, folder, threads, kv_dtype))
     for build in builds:
         seen: dict[str, str] = {}
         for format in arguments.formats:
@@ -153,6 +156,9 @@ def main() -> None:
         "--peer", nargs="+", action="append", default=[], metavar="WORD", help="NAME FOLDER [VERSION]; may be repeated"
     )
     parser.add_argument("--files", nargs="+", default=[], metavar="[NAME=]FILE", help="castref's files")
+    parser.add_argument(
+        "--int8-kv-files", nargs="+", default=[], metavar="[NAME=]FILE", help="those to score and time with an int8 KV"
+    )
     parser.add_argument("--formats", nargs="+", default=list(FORMATS), choices=FORMATS, help="head8: a head in Q8_0")
     parser.add_argument("--stages", nargs="+", default=STAGES, choices=STAGES)
     parser.add_argument("--calibration", type=Path, help="the importance matrix's text (default: a light cast's)")

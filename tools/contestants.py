@@ -6,7 +6,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from peer_builds import Build, Settings, Task
+from peer_builds import Build, Settings, Task, cache_element_bytes
 from peer_files import FORMATS, Folder, checksum, say
 
 import castref
@@ -40,8 +40,9 @@ class Exam(NamedTuple):
 class OurFile:
     """A cast, a converted model or another model, run by castref."""
 
-    def __init__(self, name: str, path: Path, source: ModelConfig, folder: Folder, threads: int) -> None:
+    def __init__(self, name: str, path: Path, source: ModelConfig, folder: Folder, threads: int, kv_dtype: str) -> None:
         self.name = name
+        self._kv_dtype = kv_dtype
         self._path = path
         self._folder = folder
         self._threads = threads
@@ -57,11 +58,11 @@ class OurFile:
 
     @cached_property
     def _model(self) -> Model:
-        return castref.load(self._path, "cpu", self._threads)
+        return castref.load(self._path, "cpu", self._threads, kv_dtype=self._kv_dtype)
 
     def describe(self) -> dict[str, Any]:
         recipe = (self._checkpoint.casting or {}).get("recipe", {}).get("name")
-        engine = {"engine": "castref", "version": castref.__version__}
+        engine = {"engine": "castref", "version": castref.__version__, "kv_dtype": self._kv_dtype}
         return engine | {"kind": self._kind, "recipe": recipe, "format": self._checkpoint.format.name}
 
     def quality(self, exam: Exam, compute: bool) -> dict[str, Any]:
@@ -69,7 +70,10 @@ class OurFile:
             say(f"scoring {self.name}")
             return exam.score(self._model)
 
-        scored = self._folder.remembered("nll", [checksum(self._path), exam.key], score if compute else None)
+        key: list[object] = [checksum(self._path), exam.key]
+        if self._kv_dtype != "auto":
+            key.append(self._kv_dtype)
+        scored = self._folder.remembered("nll", key, score if compute else None)
         return {} if scored is None else scored | {"bytes_per_token": bytes_per_token(self._checkpoint, scored["read"])}
 
     def get_ready(self, tasks: Sequence[Task]) -> None:
@@ -134,6 +138,8 @@ class PeerFile:
         for task in tasks:
             start = None if task.context is None else shortest
             key = [self._build.checksum, checksum(self.path), self._hardware, task]
+            if task.is_long:
+                key.append("8-bit cache tried")
             self._settings[task] = self._folder.remembered("settings", key, partial(self._tune, task, start))
             if task.context is not None and shortest is None:
                 shortest = self._settings[task]
@@ -146,11 +152,10 @@ class PeerFile:
         return self._build.rate(self.path, task, self._settings[task])
 
     def decode_bytes(self, task: Task) -> float:
-        """Of weights and KV cache, which holds 16-bit keys and values, for a token."""
+        """Of weights and KV cache, for a token."""
         config, positions = self._config, (task.context or 0) - (task.tokens - 1) / 2
-        return (
-            self._folder.weight_bytes(self.path) + 4 * config.n_layers * config.n_kv_heads * config.head_dim * positions
-        )
+        elements = 2 * config.n_layers * config.n_kv_heads * config.head_dim * positions
+        return self._folder.weight_bytes(self.path) + elements * cache_element_bytes(self._settings[task])
 
 
 Contestant = OurFile | PeerFile

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import subprocess
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -24,6 +25,7 @@ _SWITCHES = {
 }
 # NumPy asks Linux for huge pages, so castref's weights have them. This makes malloc ask for them too.
 _HUGE_PAGES = {"GLIBC_TUNABLES": ("glibc.malloc.hugetlb=1", "")}
+_BYTE_CACHE = {"-ctk": "q8_0", "-ctv": "q8_0"}
 _LONG_CONTEXT = 512  # above which filling the cache takes far longer than the steps that are timed
 _CLEAR_WIN = 1.02  # a smaller gain in a short trial is noise
 
@@ -37,6 +39,15 @@ class Task(NamedTuple):
     @property
     def name(self) -> str:
         return f"prefill_{self.tokens}" if self.context is None else f"decode_{self.context}"
+
+    @property
+    def is_long(self) -> bool:
+        return self.context is not None and self.context > _LONG_CONTEXT
+
+
+def cache_element_bytes(settings: Settings) -> float:
+    """The mean bytes of an element of the keys and values. Q8_0 has a 16-bit scale for every 32."""
+    return sum(34 / 32 if flag in settings else 2 for flag in _BYTE_CACHE) / 2
 
 
 class Build:
@@ -81,7 +92,7 @@ class Build:
             work = ["-p", 0, "-n", task.tokens, "-d", task.context - task.tokens]
         elif "-gp" in self._flags:
             work = ["-p", 0, "-n", 0, "-gp", f"{task.context - task.tokens},{task.tokens}"]
-            if task.context > _LONG_CONTEXT:
+            if task.is_long:
                 passes = 1  # every pass would fill the cache again, and filling it is a warm-up
         else:
             raise CastrefError(f"{self.name}'s llama-bench has neither -d nor -gp to set a context; use a newer build")
@@ -97,9 +108,10 @@ class Build:
         """Flip one switch at a time, and keep each flip that wins.
 
         Trials at a long context are slow, and only attention differs there. So with ``start``, the best settings at
-        a shorter context, only flash attention is tried.
+        a shorter context, only flash attention is tried. A long context also tries an 8-bit KV cache.
         """
         best = dict(start or {flag: values[0] for flag, values in self._switches.items()})
+        best = {flag: value for flag, value in best.items() if flag not in _BYTE_CACHE}
         best_rate = self.rate(model, task, best)
         for flag in [_FLASH_ATTENTION] if start else self._switches:
             trial = best | {flag: next(value for value in self._switches[flag] if value != best[flag])}
@@ -109,6 +121,17 @@ class Build:
                 best_rate = max(best_rate, self.rate(model, task, best))
             if rate > _CLEAR_WIN * best_rate:
                 best, best_rate = trial, rate
+        if task.is_long and self._flags >= _BYTE_CACHE.keys():
+            # 8-bit values need flash attention. 8-bit keys alone do not.
+            flash = {_FLASH_ATTENTION: self._switches[_FLASH_ATTENTION][0]}
+            for trial in (best | {"-ctk": _BYTE_CACHE["-ctk"]}, best | flash | _BYTE_CACHE):
+                try:
+                    rate = self.rate(model, task, trial)
+                except CastrefError as error:  # a build refuses heads that are not whole blocks
+                    print(f"an 8-bit KV cache is left out: {error}", file=sys.stderr)
+                    continue
+                if rate > _CLEAR_WIN * best_rate:
+                    best, best_rate = trial, rate
         return best
 
     def _run(self, program: str, *arguments: object, variables: Settings | None = None) -> str:

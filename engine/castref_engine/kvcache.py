@@ -1,4 +1,4 @@
-"""A KV cache that grows a page at a time, so that nothing is reserved ahead and nothing is copied.
+"""A KV cache that grows a page at a time, so that little is reserved ahead and nothing is copied.
 
 Layers with the same window share their pages, and form a *part* of the cache. A part frees the pages that its window
 has passed.
@@ -10,11 +10,12 @@ import numpy as np
 
 from castref_engine.errors import check_integer
 from castref_engine.interface import Decoder, Sequence
-from castref_engine.memory import aligned_zeros
+from castref_engine.memory import HUGE_PAGE, aligned_zeros
 
 PAGE = 64  # positions in one of the CPU's pages
 KV_DTYPES = ("auto", "int8")
 SLACK = 256  # positions kept behind a window, since chats and multiple-choice tasks often step back a little
+_RUN = 6  # pages that are allocated together, where one alone is too small for a huge page
 
 
 class PagedSequence(Sequence):
@@ -25,6 +26,7 @@ class PagedSequence(Sequence):
     def __init__(self, decoder: Decoder, dense: bool) -> None:
         super().__init__(decoder, dense)
         self.tokens: list[int] = []  # a decoder that frees pages lists them, so that it can read them again
+        self._spare: dict[int, list[np.ndarray]] = {}  # by size, the unused pages of the last run
         self._drop_pages()
 
     def _drop_pages(self) -> None:
@@ -88,7 +90,11 @@ class PagedSequence(Sequence):
         return max(position + 1 - window, 0) // self.page
 
     def _new_page(self, size: int) -> Any:
-        return aligned_zeros((size,), np.uint8)
+        if not size < HUGE_PAGE <= _RUN * size:
+            return aligned_zeros((size,), np.uint8)
+        if not self._spare.get(size):
+            self._spare[size] = list(aligned_zeros((_RUN, size), np.uint8))
+        return self._spare[size].pop(0)
 
     def _new_table(self, pages: list[Any]) -> tuple[Any, int]:
         table = np.array([0 if page is None else page.ctypes.data for page in pages], np.int64)

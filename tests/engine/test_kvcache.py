@@ -83,3 +83,14 @@ def test_going_back_any_distance_gives_the_same_bits(kv_dtype):
             assert np.array_equal(np.concatenate(list(decoder.score(sequence, ids[length:]))), expected[length:])
             sequence.truncate(3)
             assert np.array_equal(decoder.decode([sequence], ids[3:4])[0], expected[3])
+
+
+def test_pages_that_are_allocated_in_runs_give_the_same_bits(monkeypatch):
+    decoder, ids = CpuDecoder(tiny.checkpoint(WINDOWED), 2), tokens(650)
+    expected = scored(decoder, ids)
+    monkeypatch.setattr("castref_engine.kvcache.HUGE_PAGE", PAGE * decoder.cache_bytes)
+    sequence = decoder.new_sequence()
+    decoder.prefill(sequence, ids[:600])
+    assert sequence._spare
+    for each in (sequence.fork(600), sequence):
+        assert np.array_equal(np.concatenate(list(decoder.score(each, ids[600:]))), expected[600:])

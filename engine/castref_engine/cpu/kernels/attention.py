@@ -13,7 +13,12 @@ from typing import NamedTuple
 import numpy as np
 
 from castref_engine.cpu.kernels.cache_products import STREAMS
-from castref_engine.cpu.kernels.elementwise import absorb_scores, multiply_row
+from castref_engine.cpu.kernels.elementwise import (
+    absorb_scores,
+    hadamard_across_vectors,
+    hadamard_in_vectors,
+    multiply_row,
+)
 from castref_engine.cpu.kernels.workspace import TOKENS, Workspace
 from castref_engine.cpu.runtime.pointers import at, call, pointer_to
 from castref_engine.cpu.runtime.records import Packed, Rows, helper, row, share
@@ -92,10 +97,16 @@ def _store_bytes(address: int, stride: int, head: np.ndarray, size: int) -> np.f
 def _hadamard(head: np.ndarray, size: int) -> None:
     """Transform each run of the largest power of two that divides ``size``. Dot products grow by that factor."""
     span = 1
-    while size % (2 * span) == 0:
-        for pair in range(size // 2):
-            i = pair + (pair & -span)
-            head[i], head[i + span] = head[i] + head[i + span], head[i] - head[i + span]
+    if size % _LANES == 0:
+        hadamard_in_vectors(head, size)
+        span = _LANES
+    while size & (2 * span - 1) == 0:
+        if span >= _LANES:
+            hadamard_across_vectors(head, size, span)
+        else:
+            for pair in range(size // 2):
+                i = pair + (pair & -span)
+                head[i], head[i + span] = head[i] + head[i + span], head[i] - head[i + span]
         span *= 2
 
 

@@ -38,6 +38,27 @@ def multiply_row(e: Emitter, size: int, values: Address, factors: Address) -> No
 
 
 @primitive
+def hadamard_in_vectors(e: Emitter, values: Address, count: Value) -> None:
+    """The stages of a Hadamard transform that pair the lanes of one vector, in place."""
+    with e.loop(count * 4, e.target.vector_bytes) as offset:
+        x, lanes = e.load(values + offset), range(e.lanes)
+        for bit in range(e.lanes.bit_length() - 1):
+            signs = e.constant([-1.0 if lane >> bit & 1 else 1.0 for lane in lanes])
+            x = e.fma(x, signs, x.pick([lane ^ 1 << bit for lane in lanes]))
+        e.store(values + offset, x)
+
+
+@primitive
+def hadamard_across_vectors(e: Emitter, values: Address, count: Value, span: Value) -> None:
+    """The stage of a Hadamard transform that pairs values ``span`` apart, which is at least a vector, in place."""
+    with e.loop(count // 2, e.lanes) as pair:
+        low = values + (pair + (pair & span * -1)) * 4
+        a, b = e.load(low), e.load(low + span * 4)
+        e.store(low, a + b)
+        e.store(low + span * 4, a - b)
+
+
+@primitive
 def absorb_scores(
     e: Emitter, size: int, scores: Address, count: Value, running: Address, mixed: Address, width: Value
 ) -> None:
