@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
+import numba
 import numpy as np
 import pytest
 from hypothesis import given
@@ -19,7 +20,8 @@ from castref.cli import main
 from castref_engine.checkpoint.base import Checkpoint, from_arrays
 from castref_engine.checkpoint.formats import F32, FORMATS
 from castref_engine.cpu.decoder import CpuDecoder
-from castref_engine.cpu.head import best_rows
+from castref_engine.cpu.kernels.rescore import best_rows
+from castref_engine.cpu.runtime.pointers import pointer_to
 from castref_engine.cpu.simd.target import HOST
 from castref_engine.errors import CastrefError
 from decoder_cases import CAST_CONFIGS, CONFIGS, MIXED_FORMATS
@@ -121,10 +123,19 @@ def test_thresholds_of_zero_read_everything_and_huge_ones_nothing():
         assert sequence.read == read
 
 
-@given(scores=st.lists(st.integers(-40, 40), min_size=1, max_size=200), count=st.integers(1, 20))
+@numba.njit
+def listing(scores, size, count, scratch, rows):
+    floats = np.float32
+    return best_rows(pointer_to(scores, floats), size, count, pointer_to(scratch, floats), pointer_to(rows, np.int32))
+
+
+@given(scores=st.lists(st.integers(-40, 40) | st.floats(width=32), min_size=1, max_size=200), count=st.integers(1, 20))
 def test_the_best_rows_are_those_of_a_sort(scores, count):
     scores, count = np.float32(scores), min(count, len(scores))
-    assert best_rows(scores, count).tolist() == np.flatnonzero(scores >= np.sort(scores)[-count]).tolist()
+    floor = np.sort(np.where(np.isnan(scores), -np.inf, scores))[-count]
+    rows, scratch = np.zeros(len(scores), np.int32), np.zeros_like(scores)
+    listed = listing(scores.ctypes.data, len(scores), count, scratch.ctypes.data, rows.ctypes.data)
+    assert rows[:listed].tolist() == np.flatnonzero(scores >= floor).tolist()
 
 
 @pytest.mark.parametrize("tied_rows", [30, 20_011])

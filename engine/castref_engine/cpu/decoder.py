@@ -12,8 +12,11 @@ from castref_engine.checkpoint.castfile import layouts_of, stored_bytes
 from castref_engine.checkpoint.formats import F32, Matrix
 from castref_engine.cpu.head import Head
 from castref_engine.cpu.kernels.attention import Attention, Heads, attend, head_bytes, rotate_and_store
+from castref_engine.cpu.kernels.begin import Beginning, begin
 from castref_engine.cpu.kernels.cache_products import ELEMENT_BYTES, TILE_WIDTH, cache_product
 from castref_engine.cpu.kernels.exchange import Exchange
+from castref_engine.cpu.kernels.matrix import Weights
+from castref_engine.cpu.kernels.partials import total_kernel, total_scales
 from castref_engine.cpu.kernels.project import Input
 from castref_engine.cpu.kernels.workspace import BYTES, DENSE, OUTPUTS, TOKENS, Workspace
 from castref_engine.cpu.runtime.records import Packed, Rows, padded
@@ -70,18 +73,18 @@ class CpuDecoder(Decoder[PagedSequence]):
         )
         self._residual = Rows.zeros(self.chunk, config.d_model)
         self._delta = Rows.zeros(self.chunk, config.d_model)
-        self._rates = rope.frequencies(config)
+        self._ids = np.zeros(self.chunk, np.int32)
         if kv_dtype == "auto":
             kv_dtype = "f32" if checkpoint.format is F32 else "bf16"
         self._attention = self._attention_arguments(kv_dtype)
         residual, counts = self._residual.data, self._space.counts
         self._exchange = Exchange(lambda: world.add_up(residual[: counts[TOKENS]]))
-        self._embedding = cast(Matrix, checkpoint.read("embedding"))
+        embedding = cast(Matrix, checkpoint.read("embedding"))
         self.fixed_bytes = 0
-        steps = self._layer_steps(checkpoint)
+        steps = [self._first_step(embedding), *self._layer_steps(checkpoint)]
         self._head = None  # the first rank alone reads the head, and so its logits are everyone's
         if world.rank == 0:
-            self._head = Head(checkpoint, self._embedding, self._space, self._residual)
+            self._head = Head(checkpoint, embedding, self._space, self._residual)
             self.fixed_bytes += self._head.fixed_bytes
             steps += self._head.steps
         self._program = Program(steps)
@@ -125,6 +128,23 @@ class CpuDecoder(Decoder[PagedSequence]):
             head_bytes=page_bytes,
             product=cache_product(format),
         )
+
+    def _first_step(self, embedding: Matrix) -> Step:
+        rates = rope.frequencies(self.config)
+        arguments = Beginning(
+            self._space,
+            self._ids,
+            Weights.of(embedding),
+            total=total_kernel(embedding.format.name),
+            ones=total_scales(embedding, embedding.columns),
+            residual=self._residual,
+            positions=self._attention.positions,
+            rates=padded(rates),
+            pairs=len(rates),
+            gain=float(self.config.rope_gain),
+            rotations=self._attention.rotations,
+        )
+        return Step("qkv", begin, arguments)
 
     def _layer_steps(self, checkpoint: Checkpoint) -> list[Step]:
         """The steps of every layer. What they read whatever the token is added to `fixed_bytes`."""
@@ -186,18 +206,13 @@ class CpuDecoder(Decoder[PagedSequence]):
             lengths[sequence] += 1
         tables = {sequence: sequence.page_table(length) for sequence, length in lengths.items()}
         attention.page_tables[:count] = [tables[sequence] for sequence in sequences]
-        rotations = rope.rotations(self._rates, attention.positions[:count], config.rope_gain)
-        attention.rotations.data[:count, : config.head_dim] = rotations
-        self._residual.data[:count, : config.d_model] = self._embedding.decode(tokens)
+        self._ids[:count] = tokens
         self._space.counts[[TOKENS, OUTPUTS, DENSE]] = count, outputs, sequences[0].dense
         if config.first_unthinned:
             self._space.unthinned[:count] = attention.positions[:count] == 0
 
         self._team.run(self._program, self.stage_seconds)
-        if self._head:
-            logits = self._head.finish(self._team, self.stage_seconds)
-        else:
-            logits = np.zeros((outputs, config.vocab_size), np.float32)
+        logits = self._head.logits() if self._head else np.zeros((outputs, config.vocab_size), np.float32)
 
         tallies, traffic = self._space.take_counts(count)
         if self._world.size > 1:

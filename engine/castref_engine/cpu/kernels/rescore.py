@@ -1,16 +1,17 @@
-"""The second pass of a head in two: the exact scores of each token's listed rows."""
+"""The second pass of a head in two: each token's best rows are listed, and then scored exactly."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from castref_engine.cpu.kernels.live import copy
 from castref_engine.cpu.kernels.matrix import Weights, dot
 from castref_engine.cpu.kernels.project import Input, prepare_input
 from castref_engine.cpu.kernels.tiles import TILE_ROWS
 from castref_engine.cpu.kernels.workspace import BYTES, HELD_VALUES, OUTPUTS, TOKENS, Workspace
 from castref_engine.cpu.runtime.pointers import at
-from castref_engine.cpu.runtime.records import Packed, Rows, row, share
+from castref_engine.cpu.runtime.records import Packed, Rows, helper, row, share
+
+_GROUPS_A_ROW = 2
 
 
 class Rescoring(NamedTuple):
@@ -18,9 +19,24 @@ class Rescoring(NamedTuple):
     x: Input
     head: Weights  # (vocab, D)
     row_bytes: int
-    best_rows: np.ndarray  # every token's list, one after another
-    list_starts: np.ndarray  # (T + 1,)
-    scores: np.ndarray  # one for each of `best_rows`
+    exact_rows: int
+    logits: Rows  # (T, vocab), at first the rough scores
+    mean_scores: Rows  # (T, 1): what the rough scores leave out
+    best_rows: np.ndarray  # (T, vocab) int32, of which each token's list takes the start
+    best_counts: np.ndarray  # (T,)
+    candidates: Rows  # (threads, vocab)
+
+
+def list_best_rows(arguments: Packed, thread: int, threads: int) -> None:
+    step = arguments[0]
+    vocab_size, candidates = step.head.rows, row(step.candidates, thread)
+    first, stop = share(step.space.counts[OUTPUTS], thread, threads, 1)
+    for token in range(first, stop):
+        scores, rows = row(step.logits, token), at(step.best_rows, token * vocab_size)
+        step.best_counts[token] = best_rows(scores, vocab_size, step.exact_rows, candidates, rows)
+        mean_score = row(step.mean_scores, token)[0]
+        for i in range(vocab_size):
+            scores[i] += mean_score
 
 
 def rescore(arguments: Packed, thread: int, threads: int) -> None:
@@ -29,11 +45,59 @@ def rescore(arguments: Packed, thread: int, threads: int) -> None:
     outputs = space.counts[OUTPUTS]
     prepare_input(step.x, space.counts[TOKENS] - outputs, outputs, step.head, scratch.normed, scratch.prepared)
     for token in range(outputs):
-        x, listed = Rows(row(scratch.prepared, token), scratch.prepared.stride), step.list_starts[token]
-        first, stop = share(step.list_starts[token + 1] - listed, thread, threads, TILE_ROWS)
-        for start in range(listed + first, listed + stop, HELD_VALUES):
-            count = min(HELD_VALUES, listed + stop - start)
-            # `dot` may write past its count, which in `scores` would reach the next token's.
-            dot(step.head, at(step.best_rows, start), count, x, 1, Rows(scratch.lifted, HELD_VALUES))
-            copy(scratch.lifted, at(step.scores, start), count)
+        x, logits = Rows(row(scratch.prepared, token), scratch.prepared.stride), row(step.logits, token)
+        first, stop = share(step.best_counts[token], thread, threads, TILE_ROWS)
+        for start in range(first, stop, HELD_VALUES):
+            rows, count = at(step.best_rows, token * step.head.rows + start), min(HELD_VALUES, stop - start)
+            dot(step.head, rows, count, x, 1, Rows(scratch.lifted, HELD_VALUES))
+            for i in range(count):
+                logits[rows[i]] = scratch.lifted[i]
             scratch.traffic[BYTES] += count * step.row_bytes
+
+
+@helper
+def best_rows(scores: np.ndarray, size: int, count: int, candidates: np.ndarray, rows: np.ndarray) -> int:
+    """List the places of the highest ``count`` scores and of any that tie with the last, in order. NaN is left out.
+
+    Returns the length of the list. ``candidates`` is scratch for ``size`` floats.
+    """
+    # The maxima of a few times `count` groups are some of the scores, so their own count-th highest is a floor. Few
+    # scores that pass it are not among the best.
+    groups = min(_GROUPS_A_ROW * count, size)
+    for i in range(groups):
+        candidates[i] = -np.inf
+    for start in range(0, size - groups + 1, groups):
+        run = at(scores, start)
+        for i in range(groups):
+            candidates[i] = run[i] if run[i] > candidates[i] else candidates[i]
+    floor, passed = _highest(candidates, groups, count), 0
+    for i in range(size):  # without a branch, which would be mispredicted at every score that passes
+        rows[passed] = i
+        passed += scores[i] >= floor
+    for i in range(passed):
+        candidates[i] = scores[rows[i]]
+    floor, kept = _highest(candidates, passed, count), 0
+    for i in range(passed):
+        rows[kept] = rows[i]
+        kept += candidates[i] >= floor
+    return kept
+
+
+@helper
+def _highest(values: np.ndarray, size: int, count: int) -> np.float32:
+    """The count-th highest value, or minus infinity if there are fewer. A bisection's counts are vector loops."""
+    low, high = -0x7F800000, 0x7F800000
+    while low < high:
+        middle = (low + high + 1) >> 1
+        floor, reaching = _float_at(middle), np.int32(0)
+        for i in range(size):
+            reaching = np.int32(reaching + (values[i] >= floor))
+        low, high = (middle, high) if reaching >= count else (low, middle - 1)
+    return _float_at(low)
+
+
+@helper
+def _float_at(place: int) -> np.float32:
+    """The float that lies so many floats above zero."""
+    magnitude = np.int32(abs(place)).view(np.float32)
+    return magnitude if place >= 0 else -magnitude
