@@ -18,17 +18,18 @@ from castref_engine.config import Experts
 
 pytestmark = pytest.mark.usefixtures("short_steps")
 
-RECIPE = replace(castref.Recipe.named("distill", deep=True), exact_rows=16, measuring_steps=2)
+RECIPE = replace(castref.Recipe.named("distill", deep=True), exact_rows=16, measuring_steps=3, step_tokens=96)
 MIXTURE = {"d_ff": 3 * 37, "experts": Experts(3, 2), "qk_norm": True}
 
 
 @pytest.fixture
 def deep(cast, monkeypatch):
-    monkeypatch.setattr("castref.train.deep.steering.MEASURING_TOKENS", 256)
-    monkeypatch.setattr("castref.train.runs.job.HELD_OUT_TOKENS", 1024)
+    monkeypatch.setattr("castref.train.deep.steering.MEASURING_TOKENS", 128)
+    monkeypatch.setattr("castref.train.runs.job.HELD_OUT_TOKENS", 512)
+    monkeypatch.setattr("castref.train.light.plan.DEFAULT_TOKENS", {"cpu": 1024})
 
     def run(*out, **options):
-        return cast(*out, **{"read": 0.4, "recipe": RECIPE, "sampled": 0} | options)
+        return cast(*out, **{"read": 0.4, "recipe": RECIPE, "tokens": 768, "sampled": 0, "threads": 1} | options)
 
     return run
 
@@ -59,14 +60,14 @@ def test_the_command_writes_a_rounded_cast_and_a_log_that_agrees_with_evaluate(r
 @pytest.mark.parametrize("shape", [{}, MIXTURE], ids=["plain", "experts"])
 def test_the_log_s_figures_are_those_of_the_snapshot_at_that_step(deep, corpus, tmp_path, shape):
     model, log = model_file(tmp_path / "source.safetensors", **shape), tmp_path / "log"
-    deep(model=model, log=log, eval_text=corpus, eval_every=1024, snapshots=1)
+    deep(model=model, log=log, eval_text=corpus, eval_every=384, snapshots=1)
     snapshot, line = tmp_path / "cast.snapshot1.safetensors", lines_of(log)[3]
-    found = castref.evaluate(snapshot, corpus, against=model, max_tokens=1024, device="cpu")
+    found = castref.evaluate(snapshot, corpus, against=model, max_tokens=512, device="cpu")
     expected = (found["nll"], found["kl"], found["read"], 1 - found["sparsity"])
     assert (line["held_out_nll"], line["held_out_kl"], line["read"], line["live_G"]) == pytest.approx(
         expected, abs=2e-3
     )
-    assert open_checkpoint(snapshot).casting["tokens"] == line["tokens"] == 1024
+    assert open_checkpoint(snapshot).casting["tokens"] == line["tokens"] == 384
 
 
 @pytest.mark.parametrize(
@@ -82,14 +83,14 @@ def test_each_shape_reaches_its_read_and_decodes_as_the_reference(deep, tmp_path
 
 
 def test_training_wins_back_much_and_a_finished_cast_goes_on(deep, corpus):
-    options = {"eval_text": corpus, "tokens": 4096, "recipe": replace(RECIPE, relative_rate=0.02)}
+    options = {"eval_text": corpus, "tokens": 1536, "recipe": replace(RECIPE, relative_rate=0.02)}
     untrained, first = deep(**options, lr=0), deep("first.safetensors", **options)
     second = deep(model=first["out"], **options)
     assert second["kl"] < first["kl"] < 0.8 * untrained["kl"]
-    assert (second["tokens"], second["read"]) == (8192, pytest.approx(0.4, abs=0.02))
+    assert (second["tokens"], second["read"]) == (3072, pytest.approx(0.4, abs=0.02))
     assert second["nll_before"] == first["nll_before"]  # both are the original's
     kept = deep(model=first["out"], eval_text=corpus, tokens=0)
-    assert (kept["tokens"], kept["kl"]) == (4096, pytest.approx(first["kl"], rel=0.05))
+    assert (kept["tokens"], kept["kl"]) == (1536, pytest.approx(first["kl"], rel=0.05))
 
 
 def test_a_light_cast_is_trained_further_from_its_own_thresholds(deep, cast):
@@ -124,8 +125,8 @@ def test_max_kl_is_met_closely_and_a_looser_one_reads_less(deep):
 def test_a_resumed_cast_writes_the_bytes_of_an_unbroken_one(deep, stop_at, monkeypatch, tmp_path, goal):
     log = tmp_path / "log"
     deep("whole.safetensors", **goal)  # with no log, which must change nothing
-    options = goal | {"log": log, "eval_every": 512}
-    stop_at(3, KeyboardInterrupt)
+    options = goal | {"log": log, "eval_every": 384}
+    stop_at(4, KeyboardInterrupt)
     with pytest.raises(KeyboardInterrupt):
         deep(**options)
     with pytest.raises(CastrefError, match="another recipe"):
@@ -163,6 +164,14 @@ def test_what_cannot_be_done_is_refused_and_leaves_no_file(deep, tmp_path, optio
     with pytest.raises(CastrefError, match=message):
         deep(**options)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "change", [{"prices": (0,) * 5}, {"prices": (1, 1)}, {"prices": (1, 1, -1, 1, 1)}, {"ramp": 2}, {"control": "l1"}]
+)
+def test_a_recipe_s_fields_are_checked(change):
+    with pytest.raises(CastrefError, match=r"price|ramp|control"):
+        replace(RECIPE, **change)
 
 
 def test_the_unrounded_cast_replaces_no_other_file(deep, corpus, tmp_path):

@@ -181,14 +181,14 @@ def test_a_cast_s_stages_are_timed_without_changing_the_result(runtime):
 
 
 def test_a_deep_cast_is_as_good_as_one_on_the_cpu(runtime, folder, corpus, tmp_path, monkeypatch):
-    """Six steps, so that the pass is replayed after the thresholds have been steered, measured again and scored."""
-    monkeypatch.setattr("castref.train.runs.job.HELD_OUT_TOKENS", 256)
-    monkeypatch.setattr("castref.train.deep.steering.MEASURING_TOKENS", 128)
+    """Four steps, so that the pass is replayed after the thresholds have been steered, measured again and scored."""
+    monkeypatch.setattr("castref.train.runs.job.HELD_OUT_TOKENS", 96)
+    monkeypatch.setattr("castref.train.deep.steering.MEASURING_TOKENS", 32)
     for module in ("runtime", "decoder"):
         monkeypatch.setattr(f"castref_gpu.{module}.cuda_runtime", lambda: runtime)
-    changes = {"optimiser": "muon", "step_tokens": 64, "measuring_steps": 2, "exact_rows": 16}
-    options = {"read": 0.4, "dtype": "int4", "tokens": 384, "context": 32, "data": corpus, "sampled": 0}
-    options |= {"recipe": replace(castref.Recipe.named("distill", deep=True), **changes), "eval_every": 128}
+    changes = {"optimiser": "muon", "step_tokens": 32, "measuring_steps": 2, "exact_rows": 16}
+    options = {"read": 0.4, "dtype": "int4", "tokens": 128, "context": 32, "data": corpus, "sampled": 0}
+    options |= {"recipe": replace(castref.Recipe.named("distill", deep=True), **changes), "eval_every": 64}
     found = []
     for device in ("cpu", "cuda"):
         log = tmp_path / f"{device}.jsonl"

@@ -139,7 +139,7 @@ def test_a_light_cast_resumes_and_comes_close_to_one_process_s(corpus, tmp_path,
 
 def test_a_deep_cast_resumes_on_other_ranks_and_comes_close_to_one_process_s(folder, corpus, tmp_path):
     flags = ("cast", "--model", folder, "--read", 0.4, "--recipe", "distill", "--dtype", "int4", "--tokens", 1536)
-    flags += ("--context", 32, "--data", corpus, "--eval-every", 512, "--snapshots", 1, "--json")
+    flags += ("--context", 32, "--data", corpus, "--sampled", 0, "--eval-every", 512, "--snapshots", 1, "--json")
     shared, alone = (("--out", tmp_path / name, "--log", tmp_path / f"{name}.log") for name in ("shared", "alone"))
     short = SHORT + OFTEN_MEASURED
     child = castref_on(2, *flags, *shared, before=short + FAULT.format("os.kill(os.getpid(), signal.SIGKILL)"))

@@ -109,7 +109,7 @@ class DeepCast(RetrainingCast):
             trainer.carried |= steering.state
             after_step = self._after_step(trainer, steering)
             loop.train(trainer, text, self.file, self.log, self.shown, after_step, steering.resume)
-            if self.rounded and time.monotonic() - started > loop.SAVE_SECONDS:
+            if self.rounded and self.world.first(time.monotonic() - started > loop.SAVE_SECONDS):
                 self.file.save(trainer)  # a run that stops in its rounding then trains no step again
         seconds = time.monotonic() - started
         if self.options.read:
