@@ -144,11 +144,16 @@ def spread_block(
     """``out += factors[i] * rows[i]`` for one token, in the codec's order, while the coming rows are fetched."""
     codec = NIBBLE_CODECS[format]
     block, rounded = Block(e, codec, rows, count, columns), e.stack_vectors(ROUNDED_VECTORS)
-    turns = (columns - 1) // block.chunk_columns + (columns - 1) // block.step_columns + 2
-    prefetcher = Prefetcher(e, coming, depth, span, turns)
+    chunks, steps = ((columns - 1) // size + 1 for size in (block.chunk_columns, block.step_columns))
+    # A processor drops prefetches that come in a burst, so every quad takes a turn.
+    prefetcher = Prefetcher(e, coming, depth, span, chunks + steps * block.quads)
+
+    def codes(step: Step, quad: Value) -> list[Value]:
+        prefetcher.take_turn()
+        return block.codes(step, quad)
+
     with e.loop(columns, block.chunk_columns) as chunk:
         prefetcher.take_turn()
         block.round_factors(factors, partial(block.scales, chunk), rounded)
         for step in codec.steps(e, columns.minimum(chunk + block.chunk_columns), chunk):
-            prefetcher.take_turn()
-            block.add_step(partial(block.codes, step), step.column - chunk, [rounded], [out + step.column * 4])
+            block.add_step(partial(codes, step), step.column - chunk, [rounded], [out + step.column * 4])

@@ -37,7 +37,8 @@ def combine_blocks(format: str) -> Callable[..., None]:
         panel = at(coming, 2 * ROW_BLOCK)
         span = _span(stride)
         first, stop = 0, _block_end(rows, 0, count)
-        fetched = 0
+        fetched = min(max(stop, _LEAST_AHEAD), count)
+        coming[2 * ROW_BLOCK - 1] = _touch(data, stride, rows, fetched)
         while first < count:
             size, next_stop = stop - first, _block_end(rows, stop, count)
             for i in range((size + QUAD - 1) // QUAD * QUAD):
@@ -64,10 +65,24 @@ def combine_blocks(format: str) -> Callable[..., None]:
 @helper
 def _block_end(rows: np.ndarray, first: int, count: int) -> int:
     """The place in the list at which the block of ``rows[first]`` ends."""
-    stop = first
-    while stop < count and rows[stop] // ROW_BLOCK == rows[first] // ROW_BLOCK:
-        stop += 1
+    if first == count:
+        return count
+    last_row, stop, leap = rows[first] | ROW_BLOCK - 1, first + 1, ROW_BLOCK // 2
+    while leap:  # a bisection, which has no branch to mispredict
+        place = stop + leap - 1
+        stop += leap * ((place < count) & (rows[min(place, count - 1)] <= last_row))
+        leap //= 2
     return stop
+
+
+@helper
+def _touch(data: int, stride: int, rows: np.ndarray, count: int) -> int:
+    """Load the first rows all at once, since nothing prefetched them. Store the result, or the loads are dropped."""
+    seen = 0
+    for offset in range(0, stride, CACHE_LINE):
+        for i in range(count):
+            seen += pointer_to(data + rows[i] * stride, np.uint8)[offset]
+    return seen
 
 
 @helper
