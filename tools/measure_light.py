@@ -30,7 +30,7 @@ SHAPES = synthetic.SHAPES | {"8B": ModelConfig(128_256, 4096, 14_336, 32, 32, 8,
 TOKENS, WINDOW = 8192, 512
 FIGURES = ("nll", "nll_rise", "nll_rise_se", "kl", "top1", "read")
 OPTIONS = {"read": float, "max_kl": float, "dtype": str, "tokens": int, "data": str, "sampled": float}
-OPTIONS |= {"eval_text": str, "lr": float, "seed": int, "threads": int}
+OPTIONS |= {"eval_text": str, "lr": float, "seed": int, "threads": int, "price": str}
 
 
 def write_synthetic(path: Path, shape: str) -> None:

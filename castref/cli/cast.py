@@ -16,6 +16,9 @@ def register(commands: Any) -> None:
     goal.add_argument("--max-kl", type=float, help="the fastest cast within this KL, in nats a token")
     goal.add_argument("--sparsity", type=float, help="a gate-only cast with this share of zeros (default: 0.9)")
     parser.add_argument(
+        "--price", choices=("bytes", "time"), help="time takes more from long rows, which skip better (default: bytes)"
+    )
+    parser.add_argument(
         "--data",
         nargs="+",
         action="extend",

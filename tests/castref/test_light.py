@@ -65,6 +65,21 @@ def test_calibrated_rounding_beats_plain_rounding(cast, corpus, tmp_path, name):
         assert (config.thinned, config.exact_rows) == (read < 1, 16)
 
 
+def test_a_price_in_time_takes_more_from_long_rows_at_the_same_read(cast, tmp_path):
+    model, thresholds = model_file(tmp_path / "source.safetensors"), {}
+    for price in ("bytes", "time"):
+        made = cast(model=model, read=0.6, price=price)
+        assert made["read"] == pytest.approx(0.6, abs=0.02)
+        read = open_checkpoint(made["out"]).read
+        thresholds[price] = np.array([read(f"layers.0.{site}_threshold").mean() for site in ("input", "product")])
+    config = open_checkpoint(model).config
+    assert config.d_ff > config.d_model  # so a row of the gate is longer than one of down
+    long_rows, short_rows = thresholds["time"] / thresholds["bytes"]
+    assert long_rows > 1.1 * short_rows
+    with pytest.raises(CastrefError, match="--price; give --read"):
+        castref.cast(model, tmp_path / "gate.safetensors", price="time")
+
+
 def test_a_wide_ffn_is_rounded_in_runs_which_costs_a_little(cast, tmp_path, monkeypatch):
     options = {"model": model_file(tmp_path / "source.safetensors"), "read": 1, "dtype": "int4", "sampled": 0}
     whole = cast(**options)["kl"]

@@ -72,6 +72,7 @@ class Cast(Job[Options]):
         self.settings: dict[str, Any] = {"model": own, "teacher": self._teacher["fingerprint"], "context": self.length}
         self.settings["recipe"] = recipe.describe()
         self.settings |= {"sampled": self.sampled, "seed": self.options.seed, "minutes": self.options.minutes}
+        self.settings["price"] = None if self.options.price == "bytes" else self.options.price  # older files have none
 
     def open_text(self, original: Writer, windows: int, held_out_share: float = 1, prompts: Sequence[str] = ()) -> Text:
         """So many windows of training text, of which sampled ones may start with the prompts. Sets `held_out` too."""

@@ -10,8 +10,9 @@ from castref.train.runs.job import TrainingOptions
 from castref_engine.checkpoint.base import Checkpoint
 from castref_engine.checkpoint.sources import Source
 from castref_engine.config import Experts, ModelConfig
-from castref_engine.errors import CastrefError, CastrefWarning, check_integer, check_number
+from castref_engine.errors import CastrefError, CastrefWarning, check_choice, check_integer, check_number
 
+PRICES = ("bytes", "time")
 _SAMPLED_SHARE = 0.25
 _GOALS = ("read", "max_kl", "sparsity")
 _GATE_ONLY = ("sparsity", "gate", "rank", "up_activation", "router_sparsity", "active_experts")
@@ -41,6 +42,7 @@ class Options(TrainingOptions):
     teacher: Source | None = None
     read: float | None = None
     max_kl: float | None = None
+    price: str = "bytes"
     eval_every: int | None = None
     snapshots: int | None = None
     unrounded: Source | None = None
@@ -53,6 +55,9 @@ class Options(TrainingOptions):
         for name, most in (("eval_every", 1 << 44), ("snapshots", 1000)):
             if getattr(self, name) is not None:
                 check_integer(name, getattr(self, name), 1, most)
+        check_choice("price", self.price, PRICES)
+        if self.price != "bytes" and not self._given(("read", "max_kl")):
+            raise CastrefError("only a cast that thins every site takes --price; give --read or --max-kl")
         if self.tokens is not None and self.minutes is not None:
             raise CastrefError("give the budget as tokens or as minutes, not both")
         if self.data is None and self.sampled not in (None, 1):

@@ -134,9 +134,9 @@ class DeepCast(RetrainingCast):
         self.say("setting the thresholds")
         options, source, world = self.options, self.source, self.world
         self.measures = worth.measure(self.teacher, self._batches(_FIRST_MEASURE_TOKENS), world, recompute=True)
-        steering = Steering(
-            student, self.measures, self.calibration, self.recipe, self.plan, source.source_weights, world
-        )
+        prices = np.multiply(self.recipe.prices, worth.site_prices(self.config, options.price))
+        recipe = replace(self.recipe, prices=tuple(prices.tolist()))
+        steering = Steering(student, self.measures, self.calibration, recipe, self.plan, source.source_weights, world)
         if options.max_kl is None:
             steering.aim_at_read(options.read or 1.0, self._batches(MEASURING_TOKENS))
         else:

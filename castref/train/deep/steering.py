@@ -8,7 +8,6 @@ import numpy as np
 from castref.train.light import worth
 from castref.train.light.choice import Probe
 from castref.train.network.hooks import Site
-from castref.train.network.thinning import THRESHOLD_PARTS
 from castref.train.network.transformer import Network
 from castref.train.ops.activations import Array
 from castref.train.recipes import DeepRecipe
@@ -69,9 +68,7 @@ class Steering:
         return {site: self._student.ops.to_host(array) for site, array in arrays.items()}
 
     def _priced(self, measures: worth.Measures) -> Thresholds:
-        at_zero = worth.thresholds_at_zero(self._student.config, measures)
-        prices = zip(THRESHOLD_PARTS, self._recipe.prices, strict=True)
-        return {site: at_zero[site] * math.sqrt(price) for site, price in prices}
+        return worth.thresholds_at_zero(self._student.config, measures, self._recipe.prices)
 
     def aim_at_read(self, goal: float, batches: Sequence[np.ndarray]) -> None:
         """Have the read fall to the goal, and set the level that it starts from on this rank's batches."""

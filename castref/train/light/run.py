@@ -120,7 +120,9 @@ class LightCast(Cast):
         self.teacher = plain if self.original is source else Network(FrozenWeights.of(ops, self.original))
         self.student = Student(ops, source, matrices, self.result.config)
         measures = self._measure(plain)
-        at_zero = worth.thresholds_at_zero(source.config, measures)
+        at_zero = worth.thresholds_at_zero(
+            source.config, measures, worth.site_prices(source.config, self.options.price)
+        )
         self.level = worth.Level(self.student.network, at_zero, source.source_weights, self.world)
         if self.thinned:
             self._steer()

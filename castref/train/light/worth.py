@@ -23,6 +23,7 @@ from castref_engine.world import World
 
 _SHARED_WORTH = 0.05  # of its site's mean, for every entry: one that the text never lit is not worthless
 _UNIT_COST = 1.5  # a live unit reads its row of `up`, and about half the time its row of `down`
+_OVERRUN = 1400  # about the int4 weights that a Zen 3 fetches in vain after a live row
 _READ_PER_LEVEL = 0.1  # about how fast the read falls as the level rises
 _SETTLING_ROUNDS, _SETTLED = 6, 0.002
 LEVEL_SPAN = 12.0  # this far from the first level, next to nothing or next to everything is thinned
@@ -90,13 +91,24 @@ def measure(network: Network, batches: Iterable[np.ndarray], world: World, recom
     return result
 
 
-def thresholds_at_zero(config: ModelConfig, measures: Measures) -> dict[Site, np.ndarray]:
+def site_prices(config: ModelConfig, price: str) -> tuple[float, ...]:
+    """What sparing a weight is worth at each site, for a price of "bytes" or "time".
+
+    A processor fetches some way past the end of a live row, so a dead row that is short spares little time.
+    """
+    lengths = weights_per_entry(config)
+    overrun = _OVERRUN if price == "time" else 0
+    return tuple(lengths[site] / (lengths[site] + overrun) for site in THRESHOLD_PARTS)
+
+
+def thresholds_at_zero(config: ModelConfig, measures: Measures, prices: Sequence[float]) -> dict[Site, np.ndarray]:
     """Each site's (layers, entries) thresholds at a level of 0, which thins an entry of the usual size and worth."""
     costs: dict[Site, float] = dict(weights_per_entry(config))
     costs[Site.ACTIVATION] *= _UNIT_COST
-    prices = {site: cost / measures.worth[site].astype(np.float64) for site, cost in costs.items()}
-    usual = np.mean([np.log((measures.energy[site] / prices[site]).mean(axis=1) + 1e-60) for site in prices])
-    return {site: np.sqrt(np.exp(usual) * price) for site, price in prices.items()}
+    squares = {site: cost / measures.worth[site].astype(np.float64) for site, cost in costs.items()}
+    usual = np.mean([np.log((measures.energy[site] / squares[site]).mean(axis=1) + 1e-60) for site in squares])
+    priced = zip(THRESHOLD_PARTS, prices, strict=True)
+    return {site: np.sqrt(np.exp(usual) * price * squares[site]) for site, price in priced}
 
 
 class Level:
