@@ -13,7 +13,7 @@ from castref.train.ops.cpu import CpuOps
 from castref.train.ops.cuda import CudaOps
 from castref.train.ops.plain import BINS, AdamStep, Ops
 from castref.train.recipes import Recipe
-from castref.train.steps.optimisers import OPTIMISERS
+from castref.train.steps.optimisers import OPTIMISERS, orthogonalise
 from castref.train.steps.trainer import Plan, Trainer
 from castref_engine.checkpoint.formats import INT4, INT8, Matrix
 from castref_engine.config import Experts
@@ -88,6 +88,14 @@ def test_updates_match_numpy(fast, name):
             )
         changes.append(ops.to_host(parameters.values - start))
     assert relative(*changes) < (1e-4 if name == "adamw" else 0.03)
+
+
+@pytest.mark.parametrize("power", [0.5, 1.5, 9])
+def test_rounding_does_not_inflate_muon_s_update_of_a_steep_gradient(fast, power):
+    u, _, vt = np.linalg.svd(np.random.default_rng(0).standard_normal((2, 150, 45)), full_matrices=False)
+    stack, result = (u * np.arange(1.0, 46) ** -power) @ vt, fast.xp.zeros(u.shape, np.float32)
+    orthogonalise(fast, fast.xp.asarray(stack, np.float32), 1.0, result)
+    assert np.linalg.norm(fast.to_host(result), 2, axis=(1, 2)) == pytest.approx(1, abs=0.45)
 
 
 @pytest.mark.parametrize("changes", [{}, {"activation": "relu", "up_activation": "rs+"}])

@@ -83,6 +83,17 @@ def test_muon_keeps_the_singular_vectors_and_evens_out_their_values(shape):
     assert np.all(np.abs(core - np.eye(9)) <= 1e-9 + 0.33 * np.eye(9))
 
 
+@pytest.mark.parametrize("shape", [(2, 31, 9), (1, 9, 31), (2, 9, 11), (1, 7, 1)])
+def test_muon_s_rounds_apply_the_quintic_five_times_to_each_singular_value(shape):
+    stack, result = np.random.default_rng(0).standard_normal(shape), np.zeros(shape)
+    orthogonalise(Ops(np.float64), stack, -2.0, result)
+    u, values, vt = np.linalg.svd(stack, full_matrices=False)
+    values /= np.linalg.norm(values, axis=1, keepdims=True)
+    for _ in range(5):
+        values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
+    assert result == pytest.approx(-2 * (u * values[:, None]) @ vt, abs=1e-9)
+
+
 def test_the_residual_loss_spares_directions_of_high_variance_and_tames_outliers():
     ops, random = Ops(np.float64), np.random.default_rng(0)
     stream = random.standard_normal((4000, 3)) * [10, 1, 1]
