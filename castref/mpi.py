@@ -52,13 +52,26 @@ class MpiWorld(World):
         local.Free()
 
     def add_up(self, array: Any) -> None:
-        if not array.flags.c_contiguous:
-            raise ValueError("only a contiguous array can be added up in place")
-        if not isinstance(array, np.ndarray):
+        if _on_device(array):
             self._nccl.add_up(array)
             return
-        for start in range(0, array.size, _PIECE):
-            self._comm.Allreduce(self._in_place, array.reshape(-1)[start : start + _PIECE])
+        for piece in _pieces(array):
+            self._comm.Allreduce(self._in_place, piece)
+
+    def add_up_at(self, array: Any, rank: int) -> None:
+        if _on_device(array):
+            self._nccl.add_up_at(array, rank)
+            return
+        for piece in _pieces(array):
+            sent, received = (self._in_place, piece) if rank == self.rank else (piece, None)
+            self._comm.Reduce(sent, received, root=rank)
+
+    def broadcast(self, array: Any, rank: int) -> None:
+        if _on_device(array):
+            self._nccl.broadcast(array, rank)
+            return
+        for piece in _pieces(array):
+            self._comm.Bcast(piece, root=rank)
 
     def gather(self, value: T) -> list[T]:
         return self._comm.allgather(value)
@@ -71,3 +84,14 @@ class MpiWorld(World):
         from castref_gpu.nccl import Nccl
 
         return Nccl(self)
+
+
+def _on_device(array: Any) -> bool:
+    """Whether an array that ranks are about to exchange is CuPy's. One with gaps is refused."""
+    if not array.flags.c_contiguous:
+        raise ValueError("only a contiguous array can be exchanged in place")
+    return not isinstance(array, np.ndarray)
+
+
+def _pieces(array: np.ndarray) -> list[np.ndarray]:
+    return [array.reshape(-1)[start : start + _PIECE] for start in range(0, array.size, _PIECE)]

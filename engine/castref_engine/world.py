@@ -9,13 +9,19 @@ T = TypeVar("T")
 
 
 class World:
-    """Every rank must make the same calls of `add_up`, `gather`, `first` and `agree`, in the same order."""
+    """Every rank must make the same calls, in the same order, of all methods but `cores` and `share`."""
 
     rank, size = 0, 1
     local_rank, local_size = 0, 1  # among those on this machine
 
     def add_up(self, array: Any) -> None:
         """Replace a contiguous NumPy or CuPy array with its sum over the ranks."""
+
+    def add_up_at(self, array: Any, rank: int) -> None:
+        """Like `add_up`, but only that rank's array changes."""
+
+    def broadcast(self, array: Any, rank: int) -> None:
+        """Replace a contiguous NumPy or CuPy array with that rank's."""
 
     def gather(self, value: T) -> list[T]:
         return [value]
@@ -34,9 +40,10 @@ class World:
                 if theirs.get(key) != value:
                     raise CastrefError(f"ranks 0 and {rank} have different {key} ({value} and {theirs.get(key)})")
 
-    def share(self, count: int) -> slice:
-        """This rank's part of so many items."""
-        return slice(count * self.rank // self.size, count * (self.rank + 1) // self.size)
+    def share(self, count: int, rank: int | None = None) -> slice:
+        """A rank's part of so many items; by default this one's."""
+        rank = self.rank if rank is None else rank
+        return slice(count * rank // self.size, count * (rank + 1) // self.size)
 
 
 ALONE = World()

@@ -1,4 +1,4 @@
-"""Sums between the GPUs of several ranks."""
+"""Sums and copies between the GPUs of several ranks."""
 
 import socket
 from contextlib import suppress
@@ -34,6 +34,16 @@ class Nccl:
         self._communicator = nccl.NcclCommunicator(world.size, world.first(token), world.rank)
 
     def add_up(self, array: Any) -> None:
-        kind = {"float32": self._nccl.NCCL_FLOAT32, "int64": self._nccl.NCCL_INT64}[array.dtype.name]
+        self._communicator.allReduce(*self._summed(array), self._cuda.get_current_stream().ptr)
+
+    def add_up_at(self, array: Any, rank: int) -> None:
+        self._communicator.reduce(*self._summed(array), rank, self._cuda.get_current_stream().ptr)
+
+    def broadcast(self, array: Any, rank: int) -> None:
         place, stream = array.data.ptr, self._cuda.get_current_stream().ptr
-        self._communicator.allReduce(place, place, array.size, kind, self._nccl.NCCL_SUM, stream)
+        self._communicator.broadcast(place, place, array.nbytes, self._nccl.NCCL_UINT8, rank, stream)
+
+    def _summed(self, array: Any) -> tuple[int, ...]:
+        """The arguments that describe a sum in place: source, target, count, type and operation."""
+        kind = getattr(self._nccl, f"NCCL_{array.dtype.name.upper()}")
+        return array.data.ptr, array.data.ptr, array.size, kind, self._nccl.NCCL_SUM

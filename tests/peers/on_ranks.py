@@ -1,6 +1,8 @@
 """Run under mpiexec by test_mpi.py: what the ranks compute together, against each computing it alone."""
 
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 from mpi4py import MPI
@@ -10,8 +12,13 @@ import tiny
 from castref.model import Model
 from castref.mpi import world_of
 from castref.train.losses import LoadBalance
+from castref.train.network.parameters import Parameters
+from castref.train.network.transformer import Network
+from castref.train.ops.plain import Ops
 from castref.train.recipes import Recipe
+from castref.train.runs.resume import ResumeFile
 from castref.train.steps.trainer import Plan, Trainer
+from castref_engine.checkpoint.formats import INT8
 from castref_engine.config import Experts
 from castref_engine.world import ALONE
 
@@ -38,24 +45,64 @@ def check_decoding(name, dtype):
     assert all(np.array_equal(logits, theirs) for theirs in WORLD.gather(logits))
 
 
-def check_training(recipe, windows, experts=None):
-    results = []
+def trainer_on(world, recipe, windows, ops=None, formats=None, **changes):
+    source = tiny.config(activation="silu", **changes)
+    config, ops = replace(source, activation="rs+"), ops or Ops(np.float64)
+    formats = formats and {name: formats for name, shape in config.tensor_shapes().items() if len(shape) == 2}
+    student = Network(Parameters(ops, config, tiny.checkpoint(config).read_float, formats, world))
+    return Trainer(
+        student, tiny.network(tiny.checkpoint(source), ops), recipe, Plan(3, windows, 7, 2, 1e-2, 0.9), world
+    )
+
+
+def whole_arrays(trainer):
+    split = trainer.split_arrays
+    return [trainer.split.gather(array) if name in split else array for name, array in trainer.arrays.items()]
+
+
+def check_training(recipe, windows, **options):
+    results, sizes = [], []
     for world in (WORLD, ALONE):
-        source = tiny.config(activation="silu", experts=experts)
-        student, teacher = (
-            tiny.network(tiny.checkpoint(config)) for config in (replace(source, activation="rs+"), source)
-        )
-        trainer = Trainer(student, teacher, recipe, Plan(3, windows, 7, 2, 1e-2, 0.9), world)
+        trainer = trainer_on(world, recipe, windows, **options)
+        parameters = trainer.student.parameters
         reports = [trainer.step(batch) for batch in np.random.default_rng(0).integers(67, size=(3, windows, 8))]
-        results.append([reports, trainer._gradient, trainer.l1, *trainer.arrays.values()])
+        written = parameters.as_checkpoint(tiny.checkpoint(parameters.config))
+        results.append([reports, trainer.l1, parameters.matrix_rms(), *whole_arrays(trainer)])
+        results[-1] += [*parameters.working.values(), *map(written.read_float, parameters.config.tensors)]
+        held = (trainer._gradient, trainer.arrays["values"], trainer.arrays["mean"])
+        shared = (len(parameters.values) if recipe.train_embeddings else parameters.gains_end) - parameters.matrices_end
+        sizes.append(np.sum(world.gather([len(array) - shared for array in held]), axis=0).tolist())
+    assert sizes[0] == sizes[1]  # so no two ranks hold the same matrix
     for found, expected in zip(*results, strict=True):
         np.testing.assert_allclose(found, expected, rtol=1e-6, atol=1e-7, equal_nan=False)
+
+
+def check_resuming(recipe, out):
+    """The ranks write a file, one process goes on from it, and the ranks go on from that one's."""
+    batches = np.random.default_rng(0).integers(67, size=(3, 5, 8))
+    unbroken = trainer_on(ALONE, recipe, 5, Ops())
+    for step, world in enumerate((WORLD, ALONE, WORLD)):
+        if world is WORLD or WORLD.rank == 0:
+            trainer, file = trainer_on(world, recipe, 5, Ops()), ResumeFile(out, step > 0, world)
+            file.bind({})
+            file.restore(trainer)
+            trainer.step(batches[trainer.done])
+            file.save(trainer)
+        unbroken.step(batches[step])
+        WORLD.gather(None)  # the file is whole
+    for found, expected in zip(whole_arrays(trainer), unbroken.arrays.values(), strict=True):
+        assert np.linalg.norm(found - expected) <= 1e-3 * np.linalg.norm(expected)
 
 
 for name in ("grouped", "lopa", "experts", "cast-router", *decoder_cases.CAST_CONFIGS):
     for dtype in ("f32", "int4"):
         check_decoding(name, dtype)
-check_training(Recipe.named("distill"), 5)
-check_training(Recipe.named("paper"), 1)  # so some ranks have no window
-check_training(replace(Recipe.named("paper"), losses=(*Recipe.named("paper").losses, LoadBalance())), 5, Experts(5, 2))
+DISTILL, PAPER = Recipe.named("distill"), Recipe.named("paper")
+check_training(DISTILL, 5)  # of two layers, one of three ranks owns none
+check_training(replace(DISTILL.on("cuda"), weight_decay=0.1, train_embeddings=True), 7, n_layers=5, gate_rank=3)
+check_training(DISTILL.on("cuda"), 5, formats=INT8)
+check_training(PAPER, 1)  # so some ranks have no window
+check_training(replace(PAPER, losses=(*PAPER.losses, LoadBalance())), 5, experts=Experts(5, 2))
+for device in ("cpu", "cuda"):  # for AdamW and Muon
+    check_resuming(DISTILL.on(device), Path(sys.argv[1]) / device)
 print("checked")

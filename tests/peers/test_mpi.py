@@ -82,8 +82,8 @@ def assert_alike(*paths):
 
 
 @pytest.mark.parametrize("ranks", [2, 3])
-def test_ranks_give_the_logits_and_gradients_of_one_process(ranks):
-    child = launch(ranks, "-m", "mpi4py", Path(__file__).with_name("on_ranks.py"))
+def test_ranks_give_the_logits_and_gradients_of_one_process(ranks, tmp_path):
+    child = launch(ranks, "-m", "mpi4py", Path(__file__).with_name("on_ranks.py"), tmp_path)
     assert (child.returncode, child.stdout.count("checked")) == (0, ranks), child.stderr
 
 

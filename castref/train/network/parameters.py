@@ -1,11 +1,12 @@
 """A model's weights as views of one buffer, so that the optimiser is one loop."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 import numpy as np
 
+from castref.train.network.split import Split
 from castref.train.network.thinning import Thinning
 from castref.train.ops.activations import Array
 from castref.train.ops.plain import Ops
@@ -14,6 +15,7 @@ from castref_engine.checkpoint.formats import GroupedFormat, WeightFormat
 from castref_engine.config import ModelConfig
 from castref_engine.memory import round_up
 from castref_engine.tensors import TensorSpec
+from castref_engine.world import ALONE, World
 
 _ALIGNMENT = 64  # elements
 
@@ -23,11 +25,17 @@ class Views(dict[str, Array]):
         prefix = f"layers.{index}."
         return {name.removeprefix(prefix): view for name, view in self.items() if name.startswith(prefix)}
 
+    def finish_layer(self, index: int) -> None:
+        """Called on a gradient once a pass has added all of that layer's."""
+
 
 class Parameters:
     """The buffer holds the layers' matrices, then the gains, then the embedding and the head.
 
     So whatever is trained is one run from its start. Thresholds have no gradient, and are kept apart.
+
+    In a world of several ranks, `values` and `master` have only this rank's layers' matrices, while `working` has
+    all. Every rank must then make the same calls of `refresh`, `matrix_rms` and `as_checkpoint`.
     """
 
     def __init__(
@@ -36,15 +44,17 @@ class Parameters:
         config: ModelConfig,
         read: Callable[[str], np.ndarray],
         formats: Mapping[str, WeightFormat] | None = None,
+        world: World = ALONE,
     ) -> None:
         """With a format for each matrix, the forward pass sees them quantised, and gradients pass straight through."""
         self.ops, self.config, self._formats = ops, config, formats
-        self._places: dict[TensorSpec, int] = {}
-        size, ends = 0, [0, 0, 0]
-        for spec in sorted((spec for spec in config.tensors.values() if spec.trained), key=_section):
-            self._places[spec] = size
-            size = ends[_section(spec)] = size + round_up(spec.size, _ALIGNMENT)
-        self.matrices_end, self.gains_end, _ = ends
+        specs = sorted((spec for spec in config.tensors.values() if spec.trained), key=_section)
+        self._layer_places, layer_size = _lay_out(spec for spec in specs if spec.layer == 0 and spec.is_matrix)
+        self.split = split = Split(ops, world, config.n_layers, layer_size)
+        self._whole_places, whole_size = _lay_out(specs)
+        self._places, size = _lay_out(spec for spec in specs if _section(spec) or spec.layer in split.own)
+        self.matrices_end = split.own_size
+        self.gains_end = self.matrices_end + _lay_out(spec for spec in specs if _section(spec) == 1)[1]
         self.values = ops.xp.zeros(size, ops.dtype)
         self.master = self.views(self.values)
         for name, view in self.master.items():
@@ -54,39 +64,47 @@ class Parameters:
         self.thinning = Thinning(ops, config, read)
 
         # What the forward pass reads: gains as they are, and matrices in the products' type.
-        same = ops.operand_dtype == ops.dtype and not self._formats
-        self._operands = self.values if same else ops.xp.zeros(size, ops.operand_dtype)
-        operands = self.views(self._operands)
+        same = ops.operand_dtype == ops.dtype and not self._formats and world.size == 1
+        self._operands = self.values if same else ops.xp.zeros(whole_size, ops.operand_dtype)
+        operands = _views(self._whole_places, self._operands)
         self.working = Views({name: view if view.ndim == 2 else self.master[name] for name, view in operands.items()})
         self.layers = [self.working.layer(index) for index in range(config.n_layers)]
         self.refresh(size)
 
     def views(self, buffer: Array) -> Views:
         """Named views of a buffer that is laid out like `values`, as far as it reaches."""
-        places = [(spec, start) for spec, start in self._places.items() if start < len(buffer)]
-        return Views({spec.name: buffer[start : start + spec.size].reshape(spec.shape) for spec, start in places})
+        return _views(self._places, buffer)
+
+    def gradient(self, buffer: Array) -> Views:
+        """Like `views`, but a pass that adds to these sends other ranks the gradients of their layers."""
+        if self.split.world.size == 1:
+            return self.views(buffer)
+        return _SplitGradient(self, buffer, self._layer_places)
 
     def stacks(self, buffer: Array) -> dict[TensorSpec, Array]:
         """For each matrix of the first layer, a (layers, rows, columns) view of every layer's in such a buffer."""
-        by_layer = buffer[: self.matrices_end].reshape(self.config.n_layers, -1)
+        by_layer = buffer[: self.matrices_end].reshape(-1, self.split.layer_size)
         return {
             spec: by_layer[:, start : start + spec.size].reshape(-1, *spec.shape)
-            for spec, start in self._places.items()
-            if spec.layer == 0 and spec.is_matrix
+            for spec, start in self._layer_places.items()
         }
 
     def refresh(self, size: int) -> None:
-        """Bring `working` up to date after a change to the first ``size`` of `values`."""
+        """Bring `working` up to date after a change to the first ``size`` of `values`, which has all the matrices."""
+        split = self.split
         if self._formats:
             for name, format in self._formats.items():
-                if self._places[self.config.tensors[name]] >= size:
+                if self._places.get(self.config.tensors[name], size) >= size:
                     continue
                 if isinstance(format, GroupedFormat):
                     self.ops.quantise(self.master[name], format, self.working[name])
                 else:
                     self.ops.operand(self.master[name], self.working[name])
         elif self._operands is not self.values:
-            self.ops.operand(self.values[:size], self._operands[:size])
+            matrices, rest = self.values[: self.matrices_end], self.values[self.matrices_end : size]
+            self.ops.operand(matrices, self._operands[split.own_span])
+            self.ops.operand(rest, self._operands[split.whole_size :][: len(rest)])
+        split.exchange(self._operands)
 
     def layer(self, index: int) -> Mapping[str, Array]:
         return self.layers[index]
@@ -94,19 +112,61 @@ class Parameters:
     def embed(self, tokens: Array) -> Array:
         return self.ops.wide(self.working["embedding"][tokens])
 
+    def square_sum(self, buffer: Array) -> float:
+        """The sum of the squares of a buffer that is laid out like `values`, with the other ranks' layers."""
+
+        def of(values: Array) -> float:
+            return float(self.ops.square_sums(values[None])[0]) if len(values) else 0.0
+
+        if self.split.world.size == 1:
+            return of(buffer)
+        return sum(self.split.world.gather(of(buffer[: self.matrices_end]))) + of(buffer[self.matrices_end :])
+
     def matrix_rms(self) -> float:
-        return math.sqrt(float(self.ops.square_sums(self.values[None, : self.matrices_end])[0]) / self.matrices_end)
+        return math.sqrt(self.square_sum(self.values[: self.matrices_end]) / self.split.whole_size)
 
     def as_checkpoint(self, like: Checkpoint) -> Checkpoint:
         """These weights, with the format and the tokenizer of ``like``."""
-
-        arrays = self.master | self.thinning.tensors()
+        whole = self.values if self.split.world.size == 1 else self.split.gather(self.values)
+        arrays = _views(self._whole_places, whole) | self.thinning.tensors()
         arrays |= {f"layers.{layer}.threshold": row for layer, row in enumerate(self.thresholds)}
 
         def source(name: str) -> Tensor:
             return self.ops.to_host(arrays[name]).astype(np.float32, copy=False)
 
         return replace(like, config=self.config, source=source)
+
+
+class _SplitGradient(Views):
+    """The gradient of another rank's layer is kept only until the pass leaves that layer, so one buffer serves all."""
+
+    def __init__(self, parameters: Parameters, buffer: Array, layer_places: Mapping[TensorSpec, int]) -> None:
+        super().__init__(parameters.views(buffer))
+        self._split, self._buffer = parameters.split, buffer
+        self._spare = parameters.ops.xp.zeros(self._split.layer_size, buffer.dtype)
+        self._spare_views = _views(layer_places, self._spare).layer(0)
+
+    def layer(self, index: int) -> dict[str, Array]:
+        return self._spare_views | super().layer(index)
+
+    def finish_layer(self, index: int) -> None:
+        self._split.add_up_at_owner(self._buffer, index, self._spare)
+        if index not in self._split.own:
+            self._spare[:] = 0
+
+
+def _lay_out(specs: Iterable[TensorSpec]) -> tuple[dict[TensorSpec, int], int]:
+    """Where each tensor starts in a buffer that holds them in turn, and its size."""
+    places, size = {}, 0
+    for spec in specs:
+        places[spec] = size
+        size += round_up(spec.size, _ALIGNMENT)
+    return places, size
+
+
+def _views(places: Mapping[TensorSpec, int], buffer: Array) -> Views:
+    within = [(spec, start) for spec, start in places.items() if start < len(buffer)]
+    return Views({spec.name: buffer[start : start + spec.size].reshape(spec.shape) for spec, start in within})
 
 
 def _section(spec: TensorSpec) -> int:

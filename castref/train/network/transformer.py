@@ -152,6 +152,7 @@ class Network(Generic[Weights]):
             if costs is not None:
                 ops.add_unit_costs(config, d_hidden, ffn.u, costs[layer])
             layers.attention_backward(ops, config, w, d_w, attention, d_x, self.rotations(length), at_sites)
+            gradient.finish_layer(layer)
         if "embedding" in gradient:
             ops.xp.add.at(gradient["embedding"], tokens.ravel(), d_x)
         return sum(values, ops.xp.zeros((), ops.dtype)), run

@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from safetensors import safe_open
 
+from castref.train.network.split import Split
 from castref.train.ops.activations import Array
 from castref.train.ops.plain import Ops
 from castref.train.steps.trainer import Trainer
@@ -70,14 +72,26 @@ class ResumeFile:
         elif self._state["done"]:
             file = TensorFile(self.path)
             for name, array in trainer.arrays.items():
-                if file.layout(name) != (array.dtype, array.shape):
+                split = trainer.split if name in trainer.split_arrays else None
+                if file.layout(name) != (array.dtype, (split.whole_length(array),) if split else array.shape):
                     raise CastrefError(f"{self.path} is damaged ({name} has the wrong size); delete it to start over")
-                array[:] = trainer.student.ops.xp.asarray(file.read(name))
+                array[:] = trainer.student.ops.xp.asarray(self._read_part(name, split) if split else file.read(name))
             trainer.done, trainer.l1 = self._state["done"], self._state["l1"]
             trainer.student.parameters.refresh(len(trainer.arrays["values"]))
 
+    def _read_part(self, name: str, split: Split) -> np.ndarray:
+        """This rank's part of an array, without reading the rest."""
+        with safe_open(self.path, "np") as file:
+            whole = file.get_slice(name)
+            own = [whole[split.own_span]] if split.own else []
+            return np.concatenate([*own, whole[split.whole_size :]])
+
     def save(self, trainer: Trainer) -> None:
+        """Every rank of a split trainer must call this. The file has whole arrays, so any number can resume it."""
         arrays = trainer.arrays if trainer.done else {}  # before the first step, the source has it all
+        if trainer.split and trainer.done:
+            for name in trainer.split_arrays:
+                arrays[name] = trainer.split.gather(arrays[name], wanted=self._world.rank == 0)
         self.write(arrays, trainer.student.ops, trainer.done, trainer.l1)
 
     def write(self, arrays: Mapping[str, Array], ops: Ops, done: int, l1: float = 0.0) -> None:

@@ -52,7 +52,10 @@ class Trainer:
     def __init__(
         self, student: Network, teacher: Network | None, recipe: Recipe, plan: Plan, world: World = ALONE
     ) -> None:
-        """Ranks share each step's windows, add up what they find, and so all make the same update."""
+        """Ranks share each step's windows and add up what they find, so together they make one process's update.
+
+        If the student's parameters are split among them, so are the gradient and the optimiser.
+        """
         self.student, self._recipe, self.plan, self._world = student, recipe, plan, world
         parameters = student.parameters
         self._size = len(parameters.values) if recipe.train_embeddings else parameters.gains_end
@@ -69,7 +72,8 @@ class Trainer:
         losses += () if plan.router_sparsity is None else (RouterL1(self._router_l1[0, ...]),)
         self.budget = SharedBudget(student) if recipe.control == "threshold" else None
         rule, costs = (self.budget.rule, self.budget.costs) if self.budget else (None, None)
-        gradients = parameters.views(self._gradient)
+        self._gradients = gradients = parameters.gradient(self._gradient)
+        self.split = parameters.split if parameters.split.world.size > 1 else None
 
         def add_gradient(windows: Array) -> tuple[Array, Array, Array]:
             """Returns the summed loss, zeros and gates. As a method it would keep `self` alive in a cycle."""
@@ -78,7 +82,8 @@ class Trainer:
             )
             return value, sum(run.dead), sum(run.gates)
 
-        self._pass = student.ops.repeatable(add_gradient) if recipe.built_in_losses else add_gradient
+        replayed = recipe.built_in_losses and not self.split  # ranks exchange gradients within a pass
+        self._pass = student.ops.repeatable(add_gradient) if replayed else add_gradient
 
     @property
     def arrays(self) -> dict[str, Array]:
@@ -88,15 +93,20 @@ class Trainer:
         steering = self.carried | (self.budget.state if self.budget else {})
         return {"values": values} | router | self._optimiser.state | steering
 
+    @property
+    def split_arrays(self) -> tuple[str, ...]:
+        """The names of those `arrays` of which this rank has only its part."""
+        return ("values", *self._optimiser.split_state) if self.split else ()
+
     def step(self, windows: np.ndarray) -> Report:
         """Train on (B, T + 1) tokens."""
-        recipe, plan, student, ops = self._recipe, self.plan, self.student, self.student.ops
+        recipe, plan, student = self._recipe, self.plan, self.student
         self._l1[...], self._gradient[:] = self.l1, 0
         if self.budget:
             self.budget.clear()
         tokens, (total, dead, gates) = windows[:, 1:].size, self._add_gradients(windows)
         with np.errstate(all="ignore"):  # a run that diverges is reported once, below
-            loss, norm = total / tokens, math.sqrt(float(ops.square_sums(self._gradient[None])[0])) / tokens
+            loss, norm = total / tokens, math.sqrt(student.parameters.square_sum(self._gradient)) / tokens
         if not math.isfinite(loss + norm):
             raise CastrefError(
                 f"the loss or its gradient became NaN or infinite at step {self.done + 1}; "
@@ -125,11 +135,17 @@ class Trainer:
     def _add_gradients(self, windows: np.ndarray) -> list[float]:
         """Add up the gradients of every rank's micro-batches. Returns the summed loss, zeros and gates."""
         own, size, sums = windows[self._world.share(len(windows))], self.plan.micro_windows, [0, 0, 0]
+        starts = range(0, len(own), size)
+        idle_passes = max(self._world.gather(len(starts))) - len(starts) if self.split else 0
         with np.errstate(all="ignore"):
-            for start in range(0, len(own), size):
+            for start in starts:
                 found = self._pass(self.student.ops.xp.asarray(own[start : start + size]))
                 sums = [total + part for total, part in zip(sums, found, strict=True)]
+        for _ in range(idle_passes):  # the ranks that have more windows still send their gradients
+            for layer in reversed(range(self.student.config.n_layers)):
+                self._gradients.finish_layer(layer)
         totals = np.array(list(map(float, sums)))
-        for array in (totals, self._gradient, *((self.budget.histogram, self.budget.costs) if self.budget else ())):
+        shared = self._gradient[self.split.own_size :] if self.split else self._gradient
+        for array in (totals, shared, *((self.budget.histogram, self.budget.costs) if self.budget else ())):
             self._world.add_up(array)
         return totals.tolist()
