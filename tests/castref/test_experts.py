@@ -9,10 +9,12 @@ import castref
 import mixture_cases
 import tiny
 from castref import CastrefError, moe
-from castref.train.losses import LoadBalance
+from castref.train.losses import CrossEntropy, LoadBalance
 from castref.train.network import layers
+from castref.train.network.routing import TakenUnits
 from castref.train.ops.plain import Ops
 from castref_engine.checkpoint.sources import open_checkpoint
+from castref_engine.config import Experts
 from castref_engine.cpu.steps import CpuFeedForward
 
 pytestmark = [
@@ -35,6 +37,38 @@ def test_the_oracle_s_two_forms_the_trainer_and_the_kernel_agree(data):
     config, x = tiny.config(d_model=d_model, d_ff=len(w.threshold), experts=experts), case.x.astype(float)
     out, saved = layers.feed_forward(Ops(float), config, arrays | {"ffn_norm": 1}, x, layers.fixed(w.threshold))
     assert out - x == pytest.approx(moe.sparse_forward(saved.normed, *layer, threshold=threshold), abs=1e-9)
+
+
+class CountingOps(Ops):
+    multiply_adds = 0
+
+    def matmul(self, a, b, add_to=None):
+        self.multiply_adds += a.size * b.shape[-1]
+        return super().matmul(a, b, add_to)
+
+
+def test_the_trainer_multiplies_only_the_experts_taken():
+    def cost(active):
+        network = tiny.network(tiny.checkpoint(tiny.config(experts=Experts(5, active))), CountingOps())
+        gradient = network.parameters.views(np.zeros_like(network.parameters.values))
+        network.add_gradient(np.arange(16).reshape(2, 8), [CrossEntropy()], gradient)
+        return network.ops.multiply_adds, network.config
+
+    (fewer, config), (more, _) = cost(2), cost(3)
+    assert more - fewer == 14 * config.n_layers * 9 * config.expert_units * config.d_model
+
+
+@pytest.mark.parametrize("share", [0, 0.3, 1])
+def test_products_with_the_experts_taken_equal_masked_whole_ones(share):
+    random = np.random.default_rng(0)
+    x, h, matrix = (random.standard_normal(shape) for shape in ((7, 3), (7, 20), (20, 3)))
+    taken = random.random((7, 4)) < share
+    taken[2], taken[:, 1] = False, False  # a token with no expert, and an expert with no token
+    units, mask, outer = TakenUnits(Ops(float), taken * 0.5), taken.repeat(5, axis=1), np.ones((20, 3))
+    units.add_outer(h, x, outer)
+    assert units.spread(x, matrix) == pytest.approx(x @ matrix.T * mask)
+    assert units.collect(h, matrix, x.copy()) == pytest.approx(x + (h * mask) @ matrix)
+    assert outer == pytest.approx(1 + (h * mask).T @ x)
 
 
 def test_routing_by_hand():

@@ -153,3 +153,13 @@ def test_replayed_steps_follow_numpy_and_repeat_exactly(fast, recipe):
     found = losses(fast)
     assert found == pytest.approx(losses(Ops()), rel=0.05)
     assert found == losses(fast)
+
+
+@pytest.mark.parametrize(("experts", "graphs"), [(None, 1), (Experts(5, 2), 0)])
+def test_a_pass_is_recorded_unless_it_reads_back_its_routing(runtime, monkeypatch, experts, graphs):
+    captures, capture = [], runtime.capture
+    monkeypatch.setattr(runtime, "capture", lambda work: (captures.append(work), capture(work))[1])
+    student = tiny.network(tiny.checkpoint(tiny.config(experts=experts, n_layers=1)), CudaOps(runtime))
+    trainer = Trainer(student, None, Recipe.named("swap"), Plan(3, 2, 9, 2, rate=1e-2, sparsity=0))
+    first, _, last = (trainer.step(WINDOWS).loss for _ in range(3))
+    assert (last < first, len(captures)) == (True, graphs)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from castref.train.network.hooks import NO_HOOKS, LayerHooks, Site
-from castref.train.network.routing import Routed, route, route_backward
+from castref.train.network.routing import Routed, TakenUnits, Units, expert_weights, route, route_backward
 from castref.train.ops.activations import DEAD_GATE, Array, activate
 from castref.train.ops.plain import Ops
 from castref_engine.config import LOPA_EPS, ModelConfig
@@ -24,6 +24,12 @@ def _add_weight_gradient(ops: Ops, d_w: Weights, name: str, by_row: Array, by_co
     """Add the tokens' outer products to a matrix's gradient. A frozen matrix has none."""
     if name in d_w:
         ops.matmul(by_row.T, by_column, d_w[name])
+
+
+def _add_unit_gradient(units: Units, d_w: Weights, name: str, by_unit: Array, x: Array) -> None:
+    """Likewise for a matrix with a row for each of the FFN's units."""
+    if name in d_w:
+        units.add_outer(by_unit, x, d_w[name])
 
 
 def _normed_heads(config: ModelConfig) -> list[tuple[str, slice]]:
@@ -86,6 +92,7 @@ class FeedForwardPass(NamedTuple):
     dead: Array  # the number of zeros that the gate gave, in the experts taken
     gates: Array  # the number of its outputs there
     routed: Routed | None
+    units: Units
 
 
 def fixed(threshold: Array) -> Callable[[Array], Array]:
@@ -103,13 +110,18 @@ def feed_forward(
 ) -> tuple[Array, FeedForwardPass]:
     normed = hooks.operand(ops, Site.FFN_INPUT, ops.rms_norm(x, w["ffn_norm"], config.norm_eps))
     gate_input = hooks.operand(ops, Site.GATE_INPUT, normed)
-    g, latent = _gate_forward(ops, config, w, gate_input)
-    u, gates, routed = ops.matmul(normed, w["up"].T), g.size, None
+    units = Units(ops)
+    if config.experts:
+        logits = ops.matmul(normed, w["router"].T)
+        weights = expert_weights(ops, config.experts, logits)
+        units = TakenUnits(ops, weights)
+    g, latent = _gate_forward(ops, config, w, units, gate_input)
+    u, gates, routed = units.spread(normed, w["up"]), g.size, None
     if config.ffn_bias:
         g += w["gate_bias"]
         u += w["up_bias"]
     if config.experts:
-        g, u, routed = route(ops, config.experts, ops.matmul(normed, w["router"].T), g, u)
+        g, u, routed = route(logits, weights, g, u)
         gates = (routed.weights != 0).sum() * config.expert_units
     threshold = threshold_for(g)
     if hooks.wants(Site.ACTIVATION):  # the fused gate and its backward then see a zeroed unit as a dead one
@@ -117,9 +129,9 @@ def feed_forward(
     hidden, dead = ops.gate(config, g, u, threshold)
     hidden = hooks.operand(ops, Site.PRODUCT, hidden)
     dead = dead - (g.size - gates) if routed else dead
-    saved = FeedForwardPass(x, normed, gate_input, latent, g, u, threshold, hidden, dead, gates, routed)
+    saved = FeedForwardPass(x, normed, gate_input, latent, g, u, threshold, hidden, dead, gates, routed, units)
     y = x + w["down_bias"] if config.ffn_bias else ops.copy(x)
-    return ops.matmul(hidden, w["down"], y), saved
+    return units.collect(hidden, w["down"], y), saved
 
 
 def feed_forward_backward(
@@ -137,9 +149,10 @@ def feed_forward_backward(
 
     ``d_gated`` and ``d_logits`` are any further gradients for the gate's outputs and the router's logits.
     """
-    d_y = ops.operand(d_x)
-    _add_weight_gradient(ops, d_w, "down", saved.hidden, d_y)
-    d_hidden = ops.matmul(d_y, w["down"].T)
+    d_y, units = ops.operand(d_x), saved.units
+    _add_unit_gradient(units, d_w, "down", saved.hidden, d_y)
+    # A hook sees the gradient for zeroed entries too, and so for the experts that were not taken.
+    d_hidden = (Units(ops) if hooks.watches(Site.PRODUCT) else units).spread(d_y, w["down"])
     if hooks.watches(Site.ACTIVATION):
         lifted = saved.u if config.up_activation is None else activate(config.up_activation, saved.u)
         hooks.show_gradient(Site.ACTIVATION, d_hidden * lifted)
@@ -152,8 +165,8 @@ def feed_forward_backward(
         d_w["down_bias"][...] += d_x.sum(axis=0)
         d_w["gate_bias"][...] += ops.wide(d_g).sum(axis=0)
         d_w["up_bias"][...] += ops.wide(d_u).sum(axis=0)
-    _add_weight_gradient(ops, d_w, "up", d_u, saved.normed)
-    d_normed = ops.matmul(d_u, w["up"])
+    _add_unit_gradient(units, d_w, "up", d_u, saved.normed)
+    d_normed = units.collect(d_u, w["up"])
     if d_logits is not None:
         _add_weight_gradient(ops, d_w, "router", d_logits, saved.normed)
         ops.matmul(d_logits, w["router"], d_normed)
@@ -167,10 +180,12 @@ def feed_forward_backward(
     return d_hidden
 
 
-def _gate_forward(ops: Ops, config: ModelConfig, w: Weights, x: Array) -> tuple[Array, tuple[Array, Array] | None]:
+def _gate_forward(
+    ops: Ops, config: ModelConfig, w: Weights, units: Units, x: Array
+) -> tuple[Array, tuple[Array, Array] | None]:
     """The gate's pre-activations, and a LoPA gate's latent vector before and after its norm."""
     if config.standard_gate:
-        return ops.matmul(x, w["gate"].T), None
+        return units.spread(x, w["gate"]), None
     raw = ops.matmul(x, w["gate_v"].T)
     latent = ops.rms_norm(raw, w["gate_gain"], LOPA_EPS)
     g, x = ops.matmul(latent, w["gate_u"].T), ops.wide(x)
@@ -184,8 +199,8 @@ def _gate_backward(
 ) -> Array:
     """The gradient for the gate's input, added in place to ``add_to`` if that is given."""
     if saved.latent is None:
-        _add_weight_gradient(ops, d_w, "gate", d_g, saved.gate_input)
-        return ops.matmul(d_g, w["gate"], add_to)
+        _add_unit_gradient(saved.units, d_w, "gate", d_g, saved.gate_input)
+        return saved.units.collect(d_g, w["gate"], add_to)
     raw, latent = saved.latent
     d_input = ops.xp.zeros_like(saved.x) if add_to is None else add_to
     for start in range(0, config.d_ff, config.d_model):

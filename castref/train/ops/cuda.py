@@ -32,9 +32,14 @@ class CudaOps(FusedOps):
         self._runtime, self._threads = runtime, min(256, runtime.max_threads)
         self._wave = 4 * runtime.multiprocessors
         self._extremes: dict[str, Array] = {}
+        self._downloads = 0
 
     def memory_limit(self) -> int:
         return self._runtime.free_bytes()
+
+    def to_host(self, array: Array) -> np.ndarray:
+        self._downloads += 1
+        return super().to_host(array)
 
     def release(self) -> None:
         self._runtime.free_bytes()
@@ -50,13 +55,18 @@ class CudaOps(FusedOps):
         return min(self._threads, round_up(-(-row // 5), 32))
 
     def repeatable(self, function: Callable[[Array], Any]) -> Callable[[Array], Any]:
-        """Wrap a pass so that, from its second call on, it replays as one graph instead of some 2,000 launches."""
+        """Wrap a pass so that, from its second call on, it replays as one graph instead of some 2,000 launches.
+
+        A pass whose launches depend on what it reads back, as a mixture's do, has no one graph and is run each time.
+        """
         graphs: dict[tuple[int, ...], Any] = {}
 
         def replay(tokens: Array) -> Any:
             if tokens.shape not in graphs:  # the first call compiles, which a capture does not allow
-                graphs[tokens.shape] = None
-                return function(tokens)
+                before, first = self._downloads, function(tokens)
+                if self._downloads == before:
+                    graphs[tokens.shape] = None
+                return first
             if graphs[tokens.shape] is None:
                 self.release()  # the graph has memory of its own
                 given, result = tokens.copy(), [None]
