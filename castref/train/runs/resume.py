@@ -93,6 +93,8 @@ class ResumeFile:
             for name in trainer.split_arrays:
                 arrays[name] = trainer.split.gather(arrays[name], wanted=self._world.rank == 0)
         self.write(arrays, trainer.student.ops, trainer.done, trainer.l1)
+        if trainer.split:
+            self._world.gather(None)  # or a rank that stops next could end the job while the first still writes
 
     def write(self, arrays: Mapping[str, Array], ops: Ops, done: int, l1: float = 0.0) -> None:
         """Replace the file with one that holds these arrays, from after so many steps."""
