@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import tiny
 from castref.train.losses import CrossEntropy, Divergence, GateL1, ResidualMatch
+from castref.train.network.hooks import Hook
 from castref.train.ops.cpu import CpuOps
 from castref.train.ops.cuda import CudaOps
 from castref.train.ops.plain import BINS, AdamStep, Ops
@@ -17,6 +18,7 @@ from castref.train.steps.optimisers import OPTIMISERS, orthogonalise
 from castref.train.steps.trainer import Plan, Trainer
 from castref_engine.checkpoint.formats import INT4, INT8, Matrix
 from castref_engine.config import Experts
+from castref_engine.world import ALONE
 
 WINDOWS = np.random.default_rng(0).integers(67, size=(2, 10))
 
@@ -129,6 +131,17 @@ def test_the_sites_operations_match_numpy(fast, size, as_operand):
     for name in ("rs+", "silu"):
         found = fast.to_host(fast.activate(name, fast.xp.asarray(rows), fast.xp.asarray(threshold)))
         np.testing.assert_allclose(found, plain.activate(name, rows, threshold), 1e-4, equal_nan=False)
+
+
+def test_thinning_gives_the_same_gradient_with_a_further_hook_and_without(fast):
+    config, results = tiny.config(thinned=True, first_unthinned=True, n_layers=1), []
+    for hooks in ([], [Hook()]):
+        network = tiny.network(tiny.checkpoint(config, threshold=0.5), fast)
+        flat = fast.xp.zeros_like(network.parameters.values)
+        network.add_gradient(fast.xp.asarray(WINDOWS), [CrossEntropy()], network.parameters.views(flat), hooks=hooks)
+        results.append(fast.to_host(flat[: network.parameters.gains_end]))
+        assert float(network.parameters.thinning.take_live(ALONE)[0]) < config.d_model
+    assert np.array_equal(*results)
 
 
 @pytest.mark.parametrize("format", [INT8, INT4])
