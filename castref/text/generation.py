@@ -117,6 +117,6 @@ class Generation(Completion, Iterator[str]):
         }
 
 
-def shared_length(a: Sequence[int], b: Sequence[int]) -> int:
-    """Of the tokens that both start with."""
+def shared_length(a: Sequence[object], b: Sequence[object]) -> int:
+    """The number of tokens or characters that both start with."""
     return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))

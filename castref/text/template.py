@@ -1,4 +1,4 @@
-"""Renders a model's chat template. The template comes with the checkpoint, so it runs in Jinja's sandbox."""
+"""Renders a model's chat template as transformers does. It comes with the checkpoint, so it runs in Jinja's sandbox."""
 
 import json
 import sys
@@ -6,14 +6,92 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import datetime
+from functools import lru_cache
 from typing import Any, NoReturn
 
+import jinja2
+from jinja2 import nodes
+from jinja2.ext import Extension
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from castref.text.messages import SHIELD, Message
 from castref_engine.checkpoint.base import TextAssets
-from castref_engine.errors import CastrefError
+from castref_engine.errors import CastrefError, check_choice
 
-_SECONDS, _MAX_REPEAT = 5.0, 10_000
+PLACE = "\ufdd0"  # a noncharacter, which marks a place in the rendered text
+
+_SECONDS, _MAX_PRODUCT = 5.0, 100_000  # the second in items or bits
+_GENERATION_MARK = "generation mark"  # the space keeps it apart from any variable of a template
+
+
+class TemplateFailed(CastrefError):
+    """The template refused the conversation, or is broken."""
+
+
+def render(
+    assets: TextAssets, messages: Sequence[Message], variables: Mapping[str, Any], mark_generation: bool = False
+) -> str:
+    """The conversation, by default up to where the assistant's next turn starts.
+
+    ``variables`` are the keywords of transformers' ``apply_chat_template``; its ``chat_template`` can only be a name.
+    ``mark_generation`` puts `PLACE` at both ends of each ``{% generation %}`` block.
+    """
+    source, continued = chosen_template(assets, variables), variables.get("continue_final_message")
+    context = {"tools": None, "documents": None, "add_generation_prompt": not continued, **assets.special_tokens}
+    context |= {**variables, _GENERATION_MARK: PLACE if mark_generation else ""}
+    if not continued:
+        return _run(source, context | {"messages": messages})
+    *earlier, last = messages
+    if context["add_generation_prompt"] or not isinstance(last.get("content"), str):
+        raise CastrefError("continue_final_message needs a last message of plain text, and no add_generation_prompt")
+    # The space after the mark shows whether the template trims a message.
+    text = _run(source, context | {"messages": [*earlier, {**last, "content": f"{last['content']}{PLACE} "}]})
+    text, found, rest = text.rpartition(PLACE)
+    if not found:
+        raise CastrefError("the model's chat template leaves out the last message, so it cannot be continued")
+    return text if rest.startswith(" ") else text.rstrip()
+
+
+def chosen_template(assets: TextAssets, variables: Mapping[str, Any]) -> str:
+    """The template that ``variables`` name, else the one for tools if they have any, or the default."""
+    templates = assets.chat_templates
+    if not templates:
+        raise CastrefError("the model has no chat template; use a plain prompt, or an instruction-tuned model")
+    usual = "tool_use" if variables.get("tools") is not None and "tool_use" in templates else "default"
+    name = variables.get("chat_template") or usual
+    check_choice("chat_template in chat_template_kwargs:", name, templates)
+    return templates[name]
+
+
+def _run(source: str, context: Mapping[str, Any]) -> str:
+    try:
+        template = _compiled(source)
+        with _deadline(_SECONDS):
+            return template.render(context)
+    except Exception as error:  # a template is a program, and can fail in any way
+        raise TemplateFailed(f"the model's chat template failed: {error}") from None
+
+
+@lru_cache(8)
+def _compiled(source: str) -> jinja2.Template:
+    environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag])
+    environment.globals.update(raise_exception=_refuse, strftime_now=lambda format: datetime.now().strftime(format))
+    environment.filters["tojson"] = _to_json
+    return environment.from_string(source)
+
+
+class _GenerationTag(Extension):
+    """``{% generation %}`` encloses what the assistant writes."""
+
+    tags = {"generation"}  # noqa: RUF012  (Jinja declares its type)
+
+    def parse(self, parser: Any) -> nodes.Node:
+        line = parser.stream.expect("name:generation").lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return nodes.CallBlock(self.call_method("_enclose", [nodes.ContextReference()]), [], [], body, lineno=line)
+
+    def _enclose(self, context: Any, caller: Any) -> str:
+        return context[_GENERATION_MARK] + caller() + context[_GENERATION_MARK]
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
@@ -22,19 +100,25 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset({"*", "**"})
 
     def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
-        sizes = [abs(side) if isinstance(side, int | float) else len(side) for side in (left, right)]
-        if operator == "**" or max(sizes) > _MAX_REPEAT:
-            raise ValueError(f"it takes a power, or multiplies by more than {_MAX_REPEAT:,}")
+        if not isinstance(left, int | float) or not isinstance(right, int | float):
+            items, times = (right, left) if isinstance(left, int) else (left, right)
+            size = len(items) * times
+        elif operator == "**":
+            size = int(left).bit_length() * right
+        else:
+            size = int(left).bit_length() + int(right).bit_length()
+        if size > _MAX_PRODUCT:
+            raise ValueError(f"it makes a power or a product of more than {_MAX_PRODUCT:,} bits or items")
         return super().call_binop(context, operator, left, right)
 
 
 @contextmanager
 def _deadline(seconds: float) -> Iterator[None]:
     """Stops this thread's Python code when its time is up."""
-    end, before = time.thread_time() + seconds, sys.gettrace()
+    earliest, end, before = time.monotonic() + seconds, time.thread_time() + seconds, sys.gettrace()
 
     def watch(*event: Any) -> Any:
-        if time.thread_time() > end:
+        if time.monotonic() > earliest and time.thread_time() > end:  # only the second clock costs a system call
             raise TimeoutError(f"it ran for more than {seconds:g} s")
         return watch
 
@@ -45,26 +129,12 @@ def _deadline(seconds: float) -> Iterator[None]:
         sys.settrace(before)
 
 
-def checked_messages(messages: Sequence[Any]) -> list[dict[str, str]]:
-    for message in messages or [None]:
-        if not isinstance(message, Mapping) or not all(isinstance(message.get(k), str) for k in ("role", "content")):
-            raise CastrefError(f'each message needs a "role" and a "content" string; got {message!r:.80}')
-    return [{"role": message["role"], "content": message["content"]} for message in messages]
-
-
-def render(assets: TextAssets, messages: list[dict[str, str]]) -> str:
-    """The conversation, up to where the assistant's next turn starts."""
-    if assets.chat_template is None:
-        raise CastrefError("the model has no chat template; use a plain prompt, or an instruction-tuned model")
-    environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
-    environment.globals.update(raise_exception=_refuse, strftime_now=lambda format: datetime.now().strftime(format))
-    environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
-    try:
-        template = environment.from_string(assets.chat_template)
-        with _deadline(_SECONDS):
-            return template.render(messages=messages, add_generation_prompt=True, **assets.special_tokens)
-    except Exception as error:  # a template is a program, and can fail in any way
-        raise CastrefError(f"the model's chat template failed: {error}") from None
+def _to_json(
+    value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+) -> str:
+    """Jinja's own filter escapes HTML and sorts the keys, and models were not trained on that."""
+    text = json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+    return text.replace(json.dumps(SHIELD).strip('"'), SHIELD) if ensure_ascii else text
 
 
 def _refuse(message: str) -> NoReturn:

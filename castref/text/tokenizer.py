@@ -4,14 +4,15 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
+from typing import Any
 
 import tokenizers
 
+from castref.text.messages import LAST_SHIELD, SHIELD, Message, Shield, checked_messages, checked_variables
 from castref_engine.checkpoint.base import TextAssets
 from castref_engine.errors import CastrefError
 
 _BOUNDARY = "<|endoftext|>"
-_SHIELD = "\U0010fffd"  # a private-use character, put inside a special token's name to keep it plain text
 
 # A byte-level tokenizer writes a printable byte as itself, and the others, in order, as the characters from 256 on.
 _PRINTABLE = [byte for byte in range(33, 256) if chr(byte).isprintable()]
@@ -21,7 +22,7 @@ _BYTE_OF |= {chr(256 + index): byte for index, byte in enumerate(sorted(set(rang
 
 class Tokenizer:
     def __init__(self, assets: TextAssets, vocab_size: int) -> None:
-        self._assets = assets
+        self.assets = assets
         self._inner = self._parse()
         self.size = min(self._inner.get_vocab_size(), vocab_size)  # embeddings may have padding rows
         self._vocab_size = vocab_size
@@ -32,13 +33,13 @@ class Tokenizer:
         self.start_id = starts[0] if starts else None  # what precedes a document
 
     def _parse(self) -> tokenizers.Tokenizer:
-        if self._assets.tokenizer is None:
+        if self.assets.tokenizer is None:
             raise CastrefError(
                 "the model has no tokenizer.json, so it can take token ids but not text; "
                 "transformers' AutoTokenizer.save_pretrained writes one from a tokenizer.model"
             )
         with _reported("the model's tokenizer.json cannot be read"):
-            inner = tokenizers.Tokenizer.from_str(self._assets.tokenizer)
+            inner = tokenizers.Tokenizer.from_str(self.assets.tokenizer)
         inner.no_padding()
         inner.no_truncation()
         return inner
@@ -49,6 +50,26 @@ class Tokenizer:
         plain = self._parse()
         plain.encode_special_tokens = True
         return plain
+
+    @cached_property
+    def _special(self) -> dict[int, tokenizers.AddedToken]:
+        return {id_: token for id_, token in self._inner.get_added_tokens_decoder().items() if token.special}
+
+    @cached_property
+    def _shield(self) -> Shield:
+        return Shield(token.content for token in self._special.values())
+
+    @cached_property
+    def _unshielding(self) -> tokenizers.Tokenizer:
+        """A twin that finds the special tokens and then deletes the shields, so a text is still read in one piece."""
+        twin, steps = self._parse(), tokenizers.normalizers
+        own = [] if twin.normalizer is None else [twin.normalizer]
+        twin.normalizer = steps.Sequence([steps.Replace(tokenizers.Regex(LAST_SHIELD), ""), *own])
+        late = [token for token in self._special.values() if token.normalized]  # would be found once unshielded
+        twin.add_special_tokens(
+            [tokenizers.AddedToken(**token.__getstate__() | {"normalized": False}) for token in late]
+        )
+        return twin
 
     def encode_text(self, texts: Sequence[str]) -> list[list[int]]:
         """Each text's tokens, with no special token added or recognised."""
@@ -73,35 +94,60 @@ class Tokenizer:
             raise CastrefError("the prompt is empty, and the model has no start token; give a prompt")
         return self._known([self.start_id])
 
-    def encode_chat(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
-        """The conversation in the model's template. A message cannot forge the template's special tokens."""
-        from castref.text.template import checked_messages, render  # Jinja is slow to import
+    def encode_chat(
+        self,
+        messages: Sequence[Message],
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[int]:
+        """The conversation in the model's template, up to where the assistant's next turn starts.
 
-        added = self._inner.get_added_tokens_decoder()
-        special = {token.content: id_ for id_, token in added.items() if token.special and len(token.content) > 1}
-        names = re.compile(f"({'|'.join(map(re.escape, sorted(special, key=len, reverse=True))) or '(?!)'})")
+        A special token's name in anything that the caller gives stays text.
+        """
+        from castref.text.template import render  # Jinja is slow to import
 
-        def shielded(text: str) -> str:
-            return re.sub(f"(?={names.pattern})(.)", lambda match: match[2] + _SHIELD, text)
+        return self._encode_rendered(render(self.assets, *self._shielded(messages, tools, chat_template_kwargs))).ids
 
-        messages = checked_messages(messages)
-        safe = [{key: shielded(value) for key, value in message.items()} for message in messages]
-        text = render(self._assets, safe)
-        if safe == messages:
-            return self.encode(text, start=False)
-        ids: list[int] = []
-        for part in names.split(text):
-            ids += [special[part]] if part in special else self.encode_text([part.replace(_SHIELD, "")])[0]
-        return self._known(ids)
+    def encode_conversation(
+        self,
+        messages: Sequence[Message],
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> tuple[list[int], list[bool]]:
+        """A whole conversation's ids, and for each whether it is of an assistant's turn or is that turn's end token."""
+        from castref.text.turns import render_with_turns
+
+        ends = [name for token in self.end_ids if (name := self._inner.id_to_token(token))]
+        given = self._shielded(messages, tools, chat_template_kwargs)
+        text, turns = render_with_turns(self.assets, *given, [token.content for token in self._special.values()], ends)
+        encoding, written = self._encode_rendered(text), bytearray(len(text) + 1)  # a flag for each character
+        for start, end in turns:
+            written[start:end] = b"\1" * (end - start)
+        return encoding.ids, [any(written[start : max(end, start + 1)]) for start, end in encoding.offsets]
 
     def chat_opening(self) -> list[int]:
         """The template up to where the user's first words go, or nothing if there is no template."""
-        if self._assets.chat_template is None:
+        if self.assets.chat_template is None:
             return []
-        from castref.text.template import render
+        from castref.text.template import PLACE, render
 
-        text = render(self._assets, [{"role": "user", "content": _SHIELD}]).partition(_SHIELD)[0]
+        text = render(self.assets, [{"role": "user", "content": PLACE}], {}).partition(PLACE)[0]
         return self.encode(text, start=False)
+
+    def _shielded(self, messages: Any, tools: Any, chat_template_kwargs: Any) -> tuple[list[Message], dict[str, Any]]:
+        variables = checked_variables(chat_template_kwargs, tools)
+        # To replace a named token, such as ``bos_token``, is to ask for a special token.
+        named = {name: variables[name] for name in self.assets.special_tokens if isinstance(variables.get(name), str)}
+        return self._shield(checked_messages(messages)), self._shield(variables) | named
+
+    def _encode_rendered(self, text: str) -> tokenizers.Encoding:
+        inner, text = self._unshielding if SHIELD in text else self._inner, _valid(text)
+        with _reported("the model's tokenizer failed"):
+            encoding = inner.encode_batch([text], add_special_tokens=False)[0]
+        self._known(encoding.ids)
+        return encoding
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._inner.decode(ids, skip_special_tokens=True)

@@ -56,6 +56,29 @@ def test_users_text_cannot_forge_special_tokens():
     assert TOKENIZER.end_ids == {257}
 
 
+TURN = "{% for m in messages %}<s>{{ m.role }}:BODY\n{% endfor %}{% if add_generation_prompt %}<s>assistant:{% endif %}"
+REPLY = "{% if m.role == 'assistant' %}{% generation %}WRITTEN{% endgeneration %}{% else %}{{ m.content }}{% endif %}"
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        TURN.replace("BODY", "{{ m.content }}</s>"),
+        TURN.replace("BODY", "{{ m.content | trim }}</s>") + "{% if add_generation_prompt %}<think>{% endif %}",
+        "{{ messages | length }}" + TURN.replace("BODY", "{{ m.content }}</s>"),
+        TURN.replace("BODY", REPLY.replace("WRITTEN", "{{ m.content }}</s>")),
+        TURN.replace("BODY", REPLY.replace("WRITTEN", "{{ m.content }}") + "</s>"),
+    ],
+)
+def test_the_assistant_s_turns_are_found_with_their_end_tokens(source):
+    tokenizer, said = Tokenizer(replace(ASSETS, chat_template=source), 264), ["a", "a", "b</s>", "星</s>:", "c", ""]
+    messages = [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(said)]
+    ids, is_assistant = tokenizer.encode_conversation(messages)
+    assert ids == tokenizer.encode_chat(messages, chat_template_kwargs={"add_generation_prompt": False})
+    expected = [token for reply in tokenizer.encode_text(said[1::2]) for token in (*reply, 257)]
+    assert [token for token, taken in zip(ids, is_assistant, strict=True) if taken] == expected
+
+
 @pytest.mark.parametrize(
     ("source", "message"),
     [
@@ -124,14 +147,14 @@ def test_the_template_is_found_and_carried_into_a_cast_file(tmp_path, form):
     ("source", "message"),
     [
         ("{% set r = range(99999) %}{% for a in r %}{% for b in r %}{% endfor %}{% endfor %}", "ran for more than"),
-        ("{{ 9 ** 9 ** 9 }}", "takes a power"),
-        ("{{ 'a' * 999999999999 }}", "multiplies by more than"),
+        ("{{ 9 ** (9 ** 9) }}", "a power or a product"),
+        ("{{ 'a' * 999999999999 }}", "a power or a product"),
     ],
 )
 def test_a_template_cannot_run_away(monkeypatch, source, message):
     monkeypatch.setattr(template, "_SECONDS", 0.1)
     with pytest.raises(CastrefError, match=message):
-        template.render(TextAssets(chat_template=source), [])
+        template.render(TextAssets(chat_template=source), [], {})
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

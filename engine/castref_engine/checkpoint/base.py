@@ -23,13 +23,21 @@ class TextAssets:
     special_tokens: Mapping[str, str] = field(default_factory=dict)  # for the template: "bos_token", ...
     bos_id: int | None = None
     end_ids: tuple[int, ...] = ()
+    named_templates: Mapping[str, str] = field(default_factory=dict)  # beside the default: "tool_use", ...
+    generation: Mapping[str, Any] = field(default_factory=dict)  # what generation_config.json says of choosing tokens
 
     def __post_init__(self) -> None:
         for token in self.end_ids if self.bos_id is None else (self.bos_id, *self.end_ids):
             check_integer("a start or end token id", token, 0, 1 << 31)
-        for text in (self.chat_template, *self.special_tokens.values()):
+        for text in (*self.chat_templates.values(), *self.special_tokens.values()):
             if not isinstance(text, str | None):
                 raise CastrefError(f"the chat template and the special tokens must be text; got {text!r:.80}")
+
+    @property
+    def chat_templates(self) -> dict[str, str]:
+        """Every chat template, by its name."""
+        default = {} if self.chat_template is None else {"default": self.chat_template}
+        return {**self.named_templates, **default}
 
 
 @dataclass(frozen=True)
