@@ -65,11 +65,14 @@ def _texts(checkpoint: Checkpoint) -> dict[str, str]:
     config["dtype"] = "bfloat16" if checkpoint.format is BF16 else "float32"
     config["architectures"] = [_CLASSES["AutoModelForCausalLM"]]
     config["auto_map"] = {auto: f"{_CODE.stem}.{name}" for auto, name in _CLASSES.items()}
-    settings = {"tokenizer_class": "PreTrainedTokenizerFast", **text.special_tokens}
-    objects = {"config.json": config, "generation_config.json": tokens, "tokenizer_config.json": settings}
+    settings: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast", **text.special_tokens}
+    if text.named_templates:  # here, because their names may be unfit for files
+        settings["chat_template"] = [{"name": name, "template": each} for name, each in text.chat_templates.items()]
+    generation = {**text.generation, **tokens}
+    objects = {"config.json": config, "generation_config.json": generation, "tokenizer_config.json": settings}
     files = {
         "tokenizer.json": text.tokenizer,
-        "chat_template.jinja": text.chat_template,
+        "chat_template.jinja": None if text.named_templates else text.chat_template,
         _CODE.name: _CODE.read_text("utf-8"),
     }
     files |= {name: json.dumps(value, indent=2) + "\n" for name, value in objects.items()}

@@ -104,6 +104,8 @@ def write_cast_file(path: Path, checkpoint: Checkpoint, on_written: Callable[[in
         "end_ids": text.end_ids,
         "casting": checkpoint.casting,
     }
+    optional = {"named_templates": text.named_templates, "generation": text.generation}
+    description |= {key: dict(values) for key, values in optional.items() if values}
     return write_tensors(path, layouts, produce, {_METADATA_KEY: json.dumps(description)})
 
 
@@ -148,6 +150,8 @@ def _described(description: dict, source: Callable[[str], Tensor]) -> Checkpoint
         special_tokens=dict(description["special_tokens"]),
         bos_id=description["bos_id"],
         end_ids=tuple(description["end_ids"]),
+        named_templates=dict(description.get("named_templates", {})),
+        generation=dict(description.get("generation", {})),
     )
     config, format = ModelConfig.from_dict(description["config"]), weight_format(description["dtype"])
     formats = _formats(description.get("formats")) if version > 1 else {}

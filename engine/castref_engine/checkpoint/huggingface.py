@@ -1,17 +1,18 @@
 """Reads a Hugging Face folder of safetensors weights. Nothing in the folder is ever run."""
 
-import json
 import warnings
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from castref_engine.checkpoint.base import Checkpoint, Tensor, TextAssets
+from castref_engine.checkpoint.base import Checkpoint, Tensor
 from castref_engine.checkpoint.formats import BF16, F32, Matrix, as_float32
 from castref_engine.checkpoint.hfconfig import read_config
-from castref_engine.checkpoint.tensorfile import LFS_POINTER, Layout, TensorFile
+from castref_engine.checkpoint.tensorfile import Layout, TensorFile
+from castref_engine.checkpoint.textassets import read_text_assets
+from castref_engine.checkpoint.textfile import read_json
 from castref_engine.config import ModelConfig
 from castref_engine.errors import CastrefError, CastrefWarning
 from castref_engine.tensors import transpose_runs
@@ -19,7 +20,6 @@ from castref_engine.tensors import transpose_runs
 _SINGLE_FILE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
-MAX_TEXT_BYTES = 256 << 20  # of a tokenizer, a config or a template
 
 
 class _Stored(NamedTuple):
@@ -37,7 +37,7 @@ class _Stored(NamedTuple):
 def open_folder(folder: Path) -> Checkpoint:
     if not (folder / "config.json").is_file():
         raise CastrefError(f"{folder} has no config.json, so it is not a Hugging Face model folder")
-    stated = _read_json(folder / "config.json")
+    stated = read_json(folder / "config.json")
     try:
         family, config, threshold = read_config(stated)
     except CastrefError as error:
@@ -67,7 +67,7 @@ def open_folder(folder: Path) -> Checkpoint:
         return Matrix(format, spec.to_stored(values), spec.stored_shape[1])
 
     casting = stated.get("casting") if stated["model_type"] == "castref" else None
-    return Checkpoint(config, format, source, _read_text_assets(folder, stated), casting)
+    return Checkpoint(config, format, source, read_text_assets(folder, stated), casting)
 
 
 def _settle_tie(files: dict[str, _Stored], config: ModelConfig) -> ModelConfig:
@@ -88,13 +88,13 @@ def _same_values(a: np.ndarray, b: np.ndarray) -> bool:
 
 def weight_files(folder: Path) -> set[Path]:
     """The files in a folder that the model's weights may be read from."""
-    shards = _read_json(folder / _INDEX).get("weight_map") or {}
+    shards = read_json(folder / _INDEX).get("weight_map") or {}
     return {folder / str(name) for name in (_SINGLE_FILE, *shards.values())}
 
 
 def _open_weights(folder: Path) -> dict[str, _Stored]:
     """Where each tensor is. An index decides, unless it is left over from shards that are all gone."""
-    single, shard_of = folder / _SINGLE_FILE, _read_json(folder / _INDEX).get("weight_map")
+    single, shard_of = folder / _SINGLE_FILE, read_json(folder / _INDEX).get("weight_map")
     if (folder / _INDEX).is_file() and not isinstance(shard_of, dict):
         raise CastrefError(f"{folder / _INDEX} has no weight_map")
     present = {file.name for file in folder.iterdir()}
@@ -137,54 +137,3 @@ def _check_tensors(folder: Path, files: dict[str, _Stored], expected: dict[str, 
     for name in sorted(files.keys() - expected.keys()):
         if not name.endswith("rotary_emb.inv_freq"):  # older exports store it; it follows from the config
             raise CastrefError(f"{files[name].file.path} holds {name}, which this model's config has no place for")
-
-
-def _read_text_assets(folder: Path, stated: dict[str, Any]) -> TextAssets:
-    generation = _read_json(folder / "generation_config.json")
-    settings = _read_json(folder / "special_tokens_map.json") | _read_json(folder / "tokenizer_config.json")
-    template = _read_text(folder / "chat_template.jinja") or settings.get("chat_template")
-    if isinstance(template, list):
-        named = {str(entry.get("name")): entry.get("template") for entry in template if isinstance(entry, dict)}
-        template = named.get("default")
-    special_tokens = {}
-    for name in ("bos_token", "eos_token", "unk_token", "pad_token"):
-        token = settings.get(name)
-        token = token.get("content") if isinstance(token, dict) else token
-        if isinstance(token, str):
-            special_tokens[name] = token
-    end_ids: list[Any] = []
-    for ids in (stated.get("eos_token_id"), generation.get("eos_token_id")):
-        end_ids += [token for token in (ids if isinstance(ids, list) else [ids]) if token not in (None, *end_ids)]
-    return TextAssets(
-        tokenizer=_read_text(folder / "tokenizer.json"),
-        chat_template=template,
-        special_tokens=special_tokens,
-        bos_id=stated.get("bos_token_id", generation.get("bos_token_id")),
-        end_ids=tuple(end_ids),
-    )
-
-
-def _read_text(path: Path) -> str | None:
-    if not path.is_file():
-        return None
-    if (size := path.stat().st_size) > MAX_TEXT_BYTES:
-        raise CastrefError(f"{path} has {size:,} bytes, over the limit of {MAX_TEXT_BYTES:,}")
-    data = path.read_bytes()
-    if data.startswith(LFS_POINTER):
-        raise CastrefError(f"{path} is a Git LFS pointer; fetch it with `git lfs pull`")
-    try:
-        return data.decode(json.detect_encoding(data))  # which knows byte-order marks
-    except UnicodeDecodeError:
-        raise CastrefError(f"{path} is not UTF-8 text") from None
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    """The file's JSON object, or an empty one if there is no such file."""
-    text = _read_text(path)
-    try:
-        values = {} if text is None else json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise CastrefError(f"{path} is not valid JSON ({error})") from None
-    if not isinstance(values, dict):
-        raise CastrefError(f"{path} must hold a JSON object")
-    return values
