@@ -5,6 +5,7 @@ from importlib import import_module
 from castref_engine.errors import CastrefError
 
 _MODULES = {
+    "arrow": ("pyarrow.parquet",),
     "serve": ("starlette", "uvicorn"),
     "plot": ("matplotlib",),
     "eval": ("lm_eval",),

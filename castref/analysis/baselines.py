@@ -12,6 +12,7 @@ import numpy as np
 
 from castref import flops
 from castref.model import Model
+from castref.text.marks import is_scored, unmarked
 from castref.train.network.hooks import Hook, Site
 from castref.train.network.parameters import Parameters
 from castref.train.network.transformer import Network
@@ -78,18 +79,19 @@ def teal(network: Network, sparsity: float, calibration: Iterable[np.ndarray]) -
 
 def score_pruned(network: Network, windows: Iterable[np.ndarray], prune: Pruner) -> dict[str, Any]:
     """As `score_windows`, with the zeros at each site, and the FFN's speed-up in multiply-adds over its dense self."""
-    config, ops, total, scored = network.config, network.ops, 0.0, 0
+    config, ops, total, scored, run = network.config, network.ops, 0.0, 0, 0
     pruning = _Pruning(prune)
     for window in windows:
-        x, targets = pruning.run(network, window[:-1]), ops.xp.asarray(window[1:])
+        places = ops.xp.asarray(np.flatnonzero(is_scored(window[1:])))
+        x, targets = pruning.run(network, unmarked(window[:-1]))[places], ops.xp.asarray(window[1:])[places]
         for start in range(0, len(x), ops.head_tokens):
             rows = slice(start, start + ops.head_tokens)
             total += float(ops.cross_entropy(network.head(x[rows])[0], targets[rows])[0])
-        scored += len(targets)
+        scored, run = scored + len(targets), run + len(window) - 1
     if not math.isfinite(total):
         raise broken_logits()
     sizes = dict(zip(SITES, (config.d_model, config.d_ff, config.d_ff), strict=True))
-    shares = {site: pruning.zeros[site] / (scored * config.n_layers * size) for site, size in sizes.items()}
+    shares = {site: pruning.zeros[site] / (run * config.n_layers * size) for site, size in sizes.items()}
     dense = flops.multiply_adds(config.d_model, config.d_ff, rank=config.gate_rank)
     after_input = (config.gate_rank or 0) * config.d_ff  # LoPA's U reads the latent vector, which stays dense
     reading = (dense.gate - after_input + dense.up * (1 - shares["gate"])) * (1 - shares["input"])

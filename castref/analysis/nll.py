@@ -6,8 +6,9 @@ from typing import Any
 import tokenizers
 
 from castref.model import Model, check_loaded_with, load
+from castref.mpi import world_of
 from castref.progress import progress_bar
-from castref.text.corpus import Sources, corpus_files
+from castref.text.corpus import Sources, open_corpora
 from castref.text.scoring import DEFAULT_CONTEXT, logits_of, score_windows, text_windows
 from castref_engine.checkpoint.sources import Source
 from castref_engine.errors import CastrefError, check_integer, check_number
@@ -17,6 +18,7 @@ def evaluate(
     model: Source | Model,
     text: Sources,
     *,
+    column: str | None = None,
     against: Source | Model | None = None,
     context: int | None = None,
     max_tokens: int | None = None,
@@ -36,13 +38,15 @@ def evaluate(
     No special token is added, and each window's first token is not scored. Returns ``nll`` in nats a token,
     ``perplexity``, ``sparsity``, ``read``, the ``tokens`` scored, ``context`` and ``device``.
 
+    A conversation goes through the model's template, starts a window, and has only its assistant's turns scored.
+    ``column`` names the text in a file of records; see docs/data.md.
+
     ``against`` is the original, which must have the same tokenizer. It adds ``kl`` in nats a token, ``top1``,
     ``nll_against`` and ``nll_rise``, and standard errors of those and of ``nll``, named as in ``kl_se``.
     ``kv_dtype`` applies to ``model`` alone, so a model scored against itself shows what that costs.
 
     ``top_p`` or ``teal`` scores a baseline that needs no training, and adds its ``flop_speedup``; see docs/lopa.md.
     """
-    corpus_files(text)  # before the slow part
     if max_tokens is not None:
         check_integer("max_tokens", max_tokens, 2)
     if context is not None:
@@ -54,6 +58,9 @@ def evaluate(
     if kv_dtype != "auto" and (top_p is not None or teal is not None):
         raise CastrefError("a baseline runs without a KV cache; drop either kv_dtype, or top_p and teal")
     check_number("teal", teal or 0, 0, 1)
+    world = model.world if isinstance(model, Model) else world_of(comm)
+    calibrating = None if teal is None else calibration_text or text
+    corpus, calibration = open_corpora(text, calibrating, column=column, ranks=world.size)  # before the slow part
     if not isinstance(model, Model):
         model = load(model, device, threads, context=context, comm=comm, kv_dtype=kv_dtype)
     check_loaded_with(model, kv_dtype)
@@ -64,7 +71,7 @@ def evaluate(
         _check_comparable(model, against)
         longest, original = min(longest, against.decoder.context), logits_of(against.decoder)
     check_integer("context", context := context or min(DEFAULT_CONTEXT, longest), 2, longest)
-    windows = text_windows(model.tokenizer, text, context, max_tokens)
+    windows = text_windows(model.tokenizer, corpus, context, max_tokens, marked=True)
     total = None if max_tokens is None else -(-max_tokens // context)
     with progress_bar(progress, "scoring", iterable=windows, total=total, unit="window", delay=2, leave=False) as shown:
         if top_p is None and teal is None:
@@ -76,9 +83,7 @@ def evaluate(
         if top_p is not None:
             prune = baselines.top_p(top_p, top_p_site or "gate")
         else:
-            prune = baselines.teal(
-                network, teal or 0, text_windows(model.tokenizer, calibration_text or text, context, None)
-            )
+            prune = baselines.teal(network, teal or 0, text_windows(model.tokenizer, calibration, context, None))
         return baselines.score_pruned(network, shown, prune) | {"context": context, "device": model.device}
 
 

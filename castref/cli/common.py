@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 DTYPES = ("f32", "bf16", "int8", "int5", "int4")
+TEXT_HELP = "text, JSON, CSV, Parquet or Arrow, as a file or a folder, or - for standard input"
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -45,6 +46,11 @@ def add_kv_dtype(parser: argparse.ArgumentParser) -> None:
 
 def add_context(parser: argparse.ArgumentParser, default: str) -> None:
     parser.add_argument("--context", type=int, help=f"the most tokens that the model sees at once (default: {default})")
+
+
+def add_column(parser: argparse.ArgumentParser) -> None:
+    meaning = "the column of text or messages, or PROMPT,REPLY (default: text, or a conversation in a usual layout)"
+    parser.add_argument("--column", help=meaning)
 
 
 def add_sampling(parser: argparse.ArgumentParser, max_tokens: int) -> None:

@@ -3,14 +3,25 @@
 import argparse
 from typing import Any
 
-from castref.cli.common import add_command, add_context, add_device, add_kv_dtype, add_model, options, show
+from castref.cli.common import (
+    TEXT_HELP,
+    add_column,
+    add_command,
+    add_context,
+    add_device,
+    add_kv_dtype,
+    add_model,
+    options,
+    show,
+)
 
 
 def register(commands: Any) -> None:
     example = "castref evaluate --model cast.safetensors --text book.txt --context 512 --max-tokens 8192"
     parser = add_command(commands, "evaluate", run, "measure a model's NLL and read on a text", example)
     add_model(parser)
-    parser.add_argument("--text", required=True, help="a text or JSONL file, or a folder")
+    parser.add_argument("--text", required=True, help=TEXT_HELP)
+    add_column(parser)
     parser.add_argument(
         "--against", metavar="ORIGINAL", help="also measure the loss from this model: a file, a folder or a hub id"
     )

@@ -1,35 +1,26 @@
-"""Reads text files and folders as a stream, in the same memory whatever their size."""
+"""Reads files, folders and standard input as a stream of text and conversations, in the same memory at any size."""
 
-import bz2
-import codecs
-import gzip
 import io
-import json
-import lzma
 import re
-import sys
-import zlib
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+import shutil
+import tempfile
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
+from castref.text.files import check_text, decoded, kind_of, opened, opening
+from castref.text.folders import files_in
+from castref.text.layouts import TEXT, Chat, columns_read, layouts_of, read_record
+from castref.text.records import READERS
 from castref_engine.checkpoint.sources import Source
-from castref_engine.errors import CastrefError
+from castref_engine.errors import CastrefError, CastrefWarning
 
 Sources = Source | Sequence[Source]
 
-MAX_LINE = 64 << 20  # characters of one JSONL record
-_OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".xz": lzma.open, ".bz2": bz2.open}
-_RECORDS = (".jsonl", ".ndjson")
-_TEXT = (".txt", ".md", *_RECORDS)  # what is taken from a folder
-_NOT_PROSE = (".csv", ".tsv", ".json", ".parquet", ".arrow", ".xlsx", ".docx", ".pdf", ".zip", ".tar", ".zst")
-_MARKS = [
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-]
+_UNREAD = (".xlsx", ".xls", ".docx", ".pdf", ".zip", ".tar", ".tgz", ".zst")
+_JSON_RECORDS = re.compile(r'\s*(\[\s*)?\{\s*"')
 _LAST_WORD_END = re.compile(r".*\w(?= \w)", re.DOTALL)  # tokenizers never join across this
 
 
@@ -38,90 +29,116 @@ class Piece(NamedTuple):
     first: bool  # whether a document starts here
 
 
-def corpus_files(sources: Sources) -> list[Path]:
-    files = []
-    for source in sources if isinstance(sources, list | tuple) else [sources]:
-        path = Path(source).expanduser()  # type: ignore[arg-type]
+class _Input(NamedTuple):
+    name: str
+    path: Path | None  # None for standard input
+    piped: bool  # if so it can be read only once, and no suffix gives its format
+
+
+class Corpus:
+    """A text file, or a record, is one document. "-" is standard input."""
+
+    def __init__(self, sources: Sources, column: str | None = None) -> None:
+        """``column`` names the records' text or messages, or with commas between them a prompt and its reply."""
+        if column is not None and not (isinstance(column, str) and column):
+            raise CastrefError(f"column must be a name, or names with commas between them; got {column!r}")
+        self._column, self._warned = column, False
+        listed = sources if isinstance(sources, list | tuple) else [sources]
+        self.inputs = [each for source in listed for each in self._inputs(source)]  # type: ignore[arg-type]
+
+    @classmethod
+    def of(cls, text: "Sources | Corpus") -> "Corpus":
+        return text if isinstance(text, Corpus) else cls(text)
+
+    def __str__(self) -> str:
+        return ", ".join(each.name for each in self.inputs)
+
+    @property
+    def files(self) -> list[Path]:
+        return [each.path for each in self.inputs if each.path]
+
+    def _inputs(self, source: Source) -> list[_Input]:
+        if source == "-":
+            return [_Input("standard input", None, piped=True)]
+        path = Path(source).expanduser()
         if not path.exists():
-            raise CastrefError(f"there is no text at {path}")
-        found = [path]
+            raise CastrefError(f"there is no text at {path}; give a file, a folder, or - for standard input")
         if path.is_dir():
-            shown = (
-                file for file in path.rglob("*") if not any(p.startswith(".") for p in file.relative_to(path).parts)
-            )
-            found = sorted(file for file in shown if _kind(file) in _TEXT and file.is_file())
-        if not found:
-            raise CastrefError(f"{path} holds no {', '.join(_TEXT)} files, plain or compressed")
-        if (kind := _kind(path)) in _NOT_PROSE and path.is_file():
-            raise CastrefError(f'{path} is a {kind} file; save its text as .txt, or as .jsonl with a "text" key')
-        files += found
-    return files
+            files = files_in(path, lambda file: next(self._read(_Input(str(file), file, piped=False), 1), None))
+            return [_Input(str(file), file, piped=False) for file in files]
+        if (kind := kind_of(path)) in _UNREAD:
+            raise CastrefError(f"{path} is a {kind} file; unpack it, or save its text as .txt, .jsonl or .csv")
+        return [_Input(str(path), path, piped=not path.is_file())]
+
+    def pieces(self, size: int) -> Iterator[Piece | Chat]:
+        """Text in pieces of about ``size`` characters, and conversations whole."""
+        for each in self.inputs:
+            pieces = self._read(each, size)
+            if first := next(pieces, None):
+                yield first
+                yield from pieces
+            elif kind_of(Path(each.name)) in READERS:
+                warnings.warn(f"{each.name} holds no text; save it again", CastrefWarning, stacklevel=2)
+
+    @contextmanager
+    def rereadable(self) -> Iterator[None]:
+        """Keeps what is piped in on disk meanwhile, so that `pieces` can be called again."""
+        with tempfile.TemporaryDirectory() as folder:
+            for number, each in enumerate(self.inputs):
+                if each.piped:
+                    with opened(each.path, each.name) as raw, Path(folder, str(number)).open("wb") as copy:
+                        shutil.copyfileobj(raw, copy)
+                    self.inputs[number] = each._replace(path=Path(copy.name))
+            yield
+
+    def _read(self, source: _Input, size: int) -> Iterator[Piece | Chat]:
+        with opened(source.path, source.name) as raw:
+            start, kind = opening(raw), kind_of(Path(source.name))
+            if start.startswith("version https://git-lfs"):
+                raise CastrefError(f"{source.name} is a Git LFS pointer, and not the data; run `git lfs pull`")
+            if source.piped and not kind:
+                kind = ".json" if _JSON_RECORDS.match(start) else ".csv" if self._column else ".txt"
+            if kind not in READERS:
+                with decoded(raw) as text:
+                    yield from _cut(source.name, text, size)
+                return
+            for place, record in READERS[kind](raw, source.name, columns_read(self._column)):
+                layout, *others = layouts_of(record, self._column, place)
+                if layout == TEXT and others and not self._column and not self._warned:
+                    self._warned = True
+                    message = f'{place} has a conversation too, but "text" is read; for that give --column '
+                    warnings.warn(message + ",".join(others[0]), CastrefWarning, stacklevel=2)
+                document = read_record(record, layout, place)
+                if isinstance(document, str):
+                    yield from _cut(place, io.StringIO(document), size)
+                elif document.messages:
+                    yield document
 
 
-def read_pieces(sources: Sources, size: int) -> Iterator[Piece]:
-    """The text in pieces of about ``size`` characters. A text file, or a JSONL line, is one document."""
-    for path in corpus_files(sources):
-        try:
-            with _OPENERS.get(path.suffix.lower(), open)(path, "rb") as raw:
-                text = _decoded(raw)
-                for document in _records(path, text) if _kind(path) in _RECORDS else [text]:
-                    yield from _cut(path, document, size)
-        except UnicodeError:
-            raise CastrefError(f"{path} is not UTF-8 or UTF-16 text; save it as UTF-8") from None
-        except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
-            raise CastrefError(f"cannot read {path}: {error}") from None
+def corpus_files(sources: Sources) -> list[Path]:
+    return Corpus(sources).files
 
 
-def read_prompt(source: Source, limit: int) -> str:
-    """A text file of at most ``limit`` characters, or standard input for "-", less the line end that editors add."""
-    try:
-        with nullcontext(sys.stdin.buffer) if source == "-" else Path(source).expanduser().open("rb") as raw:
-            text = _decoded(raw).read(limit + 1)
-    except UnicodeError:
-        raise CastrefError(f"{source} is not UTF-8 or UTF-16 text; save it as UTF-8") from None
-    _check_text(source, text)
-    if len(text) > limit:
-        raise CastrefError(f"{source} has more than {limit:,} characters, which cannot fit the model's context")
-    return text.removesuffix("\n")
+def open_corpora(*sources: Sources | None, column: str | None, ranks: int) -> list[Corpus]:
+    """A corpus for each of a command's texts, which is empty for None. What they cannot do together is refused."""
+    corpora = [Corpus([] if each is None else each, column) for each in sources]
+    inputs = [each for corpus in corpora for each in corpus.inputs]
+    pipes = [each.name for each in inputs if each.piped]
+    if pipes and ranks > 1:
+        raise CastrefError(f"only one of several ranks could read {pipes[0]}; save it to a file, and name that")
+    if len(set(pipes)) < len(pipes):
+        raise CastrefError(f"{pipes[-1]} can be read only once, but is needed twice; save it to a file, and name that")
+    if column and not pipes and not any(kind_of(Path(each.name)) in READERS for each in inputs):
+        raise CastrefError(f"no file has columns; leave out --column, or give files named {', '.join(READERS)}")
+    return corpora
 
 
-def _check_text(source: Source, text: str) -> None:
-    if "\0" in text:
-        raise CastrefError(f"{source} holds NUL bytes, so it is binary or unmarked UTF-16; save it as UTF-8")
-
-
-def _kind(path: Path) -> str:
-    return (Path(path.stem) if path.suffix.lower() in _OPENERS else path).suffix.lower()
-
-
-def _decoded(raw: Any) -> IO[str]:
-    start = raw.peek(4)
-    return io.TextIOWrapper(raw, next((name for mark, name in _MARKS if start.startswith(mark)), "utf-8-sig"))
-
-
-def _records(path: Path, text: IO[str]) -> Iterator[IO[str]]:
-    for number, line in enumerate(iter(lambda: text.readline(MAX_LINE + 1), ""), 1):
-        if len(line) > MAX_LINE:
-            raise CastrefError(f"{path} line {number} is longer than {MAX_LINE:,} characters")
-        if not (line := line.removeprefix("\ufeff")).strip():  # files that were joined keep their marks
-            continue
-        try:
-            record = json.loads(line)
-        except (ValueError, RecursionError) as error:
-            raise CastrefError(f"{path} line {number} is not valid JSON ({error})") from None
-        if not isinstance(record, dict) or not isinstance(record.get("text"), str):
-            found = f"the keys {list(record)}" if isinstance(record, dict) else f"a {type(record).__name__}"
-            found = f"{record['text']!r} there" if isinstance(record, dict) and "text" in record else found
-            raise CastrefError(f'{path} line {number} needs a "text" string; it has {found:.200}')
-        yield io.StringIO(record["text"], newline=None)
-
-
-def _cut(path: Path, document: IO[str], size: int) -> Iterator[Piece]:
-    first, text = True, document.read(size)
+def _cut(name: str, document: IO[str], size: int) -> Iterator[Piece]:
+    first, line, text = True, 1, document.read(size)
     while text:
-        _check_text(path, text)
+        check_text(text, name, line)
         more = document.read(size)
         word = _LAST_WORD_END.match(text) if more else None
         end = word.end() if word else len(text)
         yield Piece(text[:end], first)
-        first, text = False, text[end:] + more
+        first, line, text = False, line + text.count("\n", 0, end), text[end:] + more

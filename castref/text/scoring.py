@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from castref.text.corpus import Sources, read_pieces
+from castref.text.corpus import Corpus, Sources
+from castref.text.layouts import Chat
+from castref.text.marks import is_scored, marked_chat, scored_windows, unmarked
 from castref.text.tokenizer import Tokenizer
 from castref_engine.errors import CastrefError
 from castref_engine.interface import Decoder
@@ -20,21 +22,36 @@ _BLOCK = 1 << 16  # logits scored at once: so few that every pass after the firs
 Logits = Callable[[np.ndarray], Iterable[np.ndarray]]  # from a window's T inputs to (rows, vocab) pieces, T rows in all
 
 
-def text_windows(tokenizer: Tokenizer, text: Sources, context: int, max_tokens: int | None) -> Iterator[np.ndarray]:
-    """The first ``max_tokens`` of the text in windows of ``context``. The last may be as short as two tokens."""
-    left, pending, seen = max_tokens or math.inf, np.zeros(0, np.int64), 0
-    for piece in read_pieces(text, _PIECE):
-        ids = tokenizer.encode_text([piece.text])[0]
-        ids = ids[: int(min(left, len(ids)))]
-        left, seen = left - len(ids), seen + len(ids)
-        pending = np.concatenate([pending, np.array(ids, np.int64)])
-        whole = len(pending) // context * context
-        yield from pending[:whole].reshape(-1, context)
-        pending = pending[whole:]
-        if left == 0:
+def text_windows(
+    tokenizer: Tokenizer, text: Sources | Corpus, context: int, max_tokens: int | None, *, marked: bool = False
+) -> Iterator[np.ndarray]:
+    """The first ``max_tokens`` of the text in windows of ``context``. The last may be as short as two tokens.
+
+    A conversation has windows of its own. If they are ``marked``, only its assistant's turns are to be scored.
+    """
+    corpus, empty = Corpus.of(text), True
+    for window in _windows(tokenizer, corpus, context, max_tokens or math.inf):
+        empty = False
+        yield window if marked else unmarked(window)
+    if empty:
+        cure = "give more text" if max_tokens is None else f"give more text, or score more than {max_tokens:,} tokens"
+        raise CastrefError(f"{corpus} has fewer than 2 tokens, or no assistant's turn, so nothing is scored; {cure}")
+
+
+def _windows(tokenizer: Tokenizer, corpus: Corpus, context: int, left: float) -> Iterator[np.ndarray]:
+    pending = np.zeros(0, np.int64)
+    for piece in corpus.pieces(_PIECE):
+        ids = marked_chat(tokenizer, piece) if isinstance(piece, Chat) else tokenizer.encode_text([piece.text])[0]
+        tokens = np.array(ids[: int(min(left, len(ids)))], np.int64)
+        if isinstance(piece, Chat):
+            yield from scored_windows(tokens, context)
+        else:
+            pending = np.concatenate([pending, tokens])
+            whole = len(pending) // context * context
+            yield from pending[:whole].reshape(-1, context)
+            pending = pending[whole:]
+        if (left := left - len(tokens)) == 0:
             break
-    if seen < 2:
-        raise CastrefError("the text has fewer than 2 tokens, so there is nothing to score")
     if len(pending) > 1:
         yield pending
 
@@ -52,17 +69,20 @@ def score_windows(
     ``against`` gives the original's logits for a window's inputs, in pieces of any height, which are left unchanged.
     It adds the means ``kl`` (from the original's distribution), ``top1``, ``nll_against`` and ``nll_rise``. Those and
     ``nll`` then have standard errors, named as in ``kl_se``; see `standard_error`.
+
+    Marked tokens are not scored, but count towards ``sparsity`` and ``read``.
     """
     config, sequence = decoder.config, decoder.new_sequence(dense=dense)
     sums, lengths = [], []  # of each window
-    gates, dead_gates, read = 0, 0, 0.0
+    gates, dead_gates, read, run = 0, 0, 0.0, 0
     for window in windows:
         sequence.truncate(0)
-        original = None if against is None else against(window[:-1])
-        sums.append(_window_sums(decoder.score(sequence, window[:-1]), original, window[1:]))
-        lengths.append(len(window) - 1)
+        inputs, targets = unmarked(window[:-1]), window[1:]
+        original = None if against is None else against(inputs)
+        sums.append(_window_sums(decoder.score(sequence, inputs), original, targets))
+        lengths.append(int(is_scored(targets).sum()))
         gates, dead_gates = gates + sequence.gates, dead_gates + sequence.dead_gates
-        read += sequence.read * lengths[-1]
+        read, run = read + sequence.read * len(inputs), run + len(inputs)
     scored = sum(lengths)
     totals = {name: np.array([window[name] for window in sums]) for name in sums[0]}
     means = {name: float(values.sum() / scored) for name, values in totals.items()}
@@ -70,11 +90,11 @@ def score_windows(
         "nll": means["nll"],
         "perplexity": math.exp(min(means["nll"], 700)),
         "sparsity": dead_gates / max(gates, 1),
-        "read": read / scored,
+        "read": read / run,
         "tokens": scored,
     }
     if config.experts:
-        result["experts_per_token"] = gates / (scored * config.n_layers * config.expert_units)
+        result["experts_per_token"] = gates / (run * config.n_layers * config.expert_units)
     if against is not None:
         for name, values in totals.items():
             result |= {name: means[name], f"{name}_se": standard_error(values, np.array(lengths))}
@@ -97,7 +117,7 @@ def standard_error(sums: np.ndarray, lengths: np.ndarray) -> float | None:
 def _window_sums(
     pieces: Iterable[np.ndarray], original: Iterable[np.ndarray] | None, targets: np.ndarray
 ) -> dict[str, float]:
-    """Each figure of `_token_figures`, added up over a window."""
+    """Each figure of `_token_figures`, added up over a window's scored targets."""
     original_rows = chain.from_iterable(original if original is not None else ())
     sums: dict[str, float] = {}
     done = 0
@@ -106,8 +126,9 @@ def _window_sums(
         for start in range(0, len(piece), height):
             logits = piece[start : start + height]
             beside = None if original is None else _next_rows(original_rows, logits)
-            for name, values in _token_figures(logits, beside, targets[done : done + len(logits)]).items():
-                sums[name] = sums.get(name, 0.0) + float(values.sum(dtype=np.float64))
+            own = targets[done : done + len(logits)]
+            for name, values in _token_figures(logits, beside, unmarked(own)).items():
+                sums[name] = sums.get(name, 0.0) + float(values[is_scored(own)].sum(dtype=np.float64))
             done += len(logits)
     if next(original_rows, None) is not None:
         raise _mismatch()

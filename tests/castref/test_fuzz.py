@@ -14,7 +14,7 @@ import castref
 import tiny
 from castref import CastrefError
 from castref.interop.openai_requests import ApiError, read_request
-from castref.text.corpus import read_pieces
+from castref.text.corpus import Corpus
 
 pytestmark = pytest.mark.filterwarnings("ignore::castref_engine.errors.CastrefWarning")
 
@@ -106,14 +106,14 @@ def test_a_folder_s_json(folder, scratch, data):
 @given(
     lines=st.lists(st.binary(max_size=9) | st.text().map(str.encode) | VALUES.map(lambda v: json.dumps(v).encode())),
     mark=st.sampled_from([b"", b"", b"\xff\xfe", b"\xef\xbb\xbf"]),
-    name=st.sampled_from(["a.txt", "a.jsonl", "a.txt.gz", "a.jsonl.gz", "a.txt.xz", "a.txt.bz2"]),
+    name=st.sampled_from(["a.txt", "a.jsonl", "a.txt.gz", "a.jsonl.gz", "a.txt.xz", "a.txt.bz2", "a.json", "a.csv"]),
     kept=st.none() | st.integers(0, 40),
 )
 def test_a_corpus(scratch, lines, mark, name, kept):
     content = mark + b"\n".join(lines)
     (scratch / name).write_bytes((gzip.compress(content) if name.endswith(".gz") else content)[:kept])
     with suppress(CastrefError):
-        assert all(0 < len(piece.text) <= 2 * 16 + len(content) for piece in read_pieces(scratch / name, 16))
+        assert all(0 < len(piece.text) <= 2 * 16 + len(content) for piece in Corpus(scratch / name).pieces(16))
 
 
 @pytest.fixture(scope="module")

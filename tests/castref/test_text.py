@@ -1,6 +1,4 @@
-import gzip
 import json
-import lzma
 from dataclasses import replace
 
 import pytest
@@ -14,14 +12,12 @@ import tiny
 from castref import CastrefError
 from castref.model import DEMO
 from castref.text import template
-from castref.text.corpus import read_pieces
 from castref.text.streaming import TextStream
 from castref.text.tokenizer import Tokenizer
 from castref_engine.checkpoint.base import TextAssets
 
 ASSETS = TextAssets(tiny.byte_tokenizer().to_str(), tiny.TEMPLATE, {"bos_token": "<s>", "eos_token": "</s>"})
 TOKENIZER = Tokenizer(ASSETS, 264)
-TEXT = "Café first line\n\nsecond 星 line\n"
 
 
 def streamed(decode, prompt, ids, stop=()):
@@ -92,43 +88,6 @@ def test_templates_that_cannot_be_used(source, message):
         Tokenizer(replace(ASSETS, chat_template=source), 264).encode_chat([{"role": "user", "content": "hi"}])
 
 
-@pytest.mark.parametrize(
-    ("name", "content"),
-    [
-        ("plain.txt", TEXT.encode()),
-        ("marked.TXT", TEXT.encode("utf-8-sig")),
-        ("windows.txt", TEXT.replace("\n", "\r\n").encode("utf-16")),
-        ("packed.txt.gz", gzip.compress(TEXT.encode("utf-8-sig"))),
-        ("records.jsonl.xz", lzma.compress(f"\r\n{json.dumps({'text': TEXT, 'id': 1})}\r\n\r\n".encode())),
-    ],
-    ids=lambda value: value if isinstance(value, str) else "",
-)
-def test_files_as_people_save_them_give_the_same_text(tmp_path, name, content):
-    (tmp_path / name).write_bytes(content)
-    (tmp_path / "._hidden.txt").write_bytes(b"\0")
-    for source in (tmp_path / name, tmp_path):
-        pieces = list(read_pieces(source, 7))
-        assert "".join(piece.text for piece in pieces) == TEXT
-        assert [piece.first for piece in pieces] == [True] + [False] * (len(pieces) - 1)
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "message"),
-    [
-        ("a.jsonl", b'{"text": "a"}\n{"body": "b"}', r"line 2 .*\['body'\]"),
-        ("a.jsonl", b"{", "line 1 is not valid JSON"),
-        ("a.txt", "café".encode("cp1252"), "save it as UTF-8"),
-        ("a.txt", "text".encode("utf-16-le"), "NUL bytes"),
-        ("a.txt.xz", lzma.compress(b"text")[:-20], "cannot read"),
-    ],
-    ids=lambda value: value if isinstance(value, str) else "",
-)
-def test_bad_files_are_named(tmp_path, name, content, message):
-    (tmp_path / name).write_bytes(content)
-    with pytest.raises(CastrefError, match=message):
-        list(read_pieces(tmp_path / name, 100))
-
-
 @pytest.mark.parametrize("form", ["file", "string", "list"])
 def test_the_template_is_found_and_carried_into_a_cast_file(tmp_path, form):
     path = tiny.write_model_folder(tmp_path / "model")
@@ -163,12 +122,6 @@ def test_a_prompt_file_as_editors_save_it(run, folder, tmp_path, encoding):
     flags = ("generate", "--model", folder, "--seed", 0, "--max-tokens", 9, "--json")
     found, expected = run(*flags, "--prompt-file", tmp_path / "prompt.txt"), run(*flags, "--prompt", "café\nau lait")
     assert (found["prompt_tokens"], found["tokens"]) == (13, expected["tokens"])
-
-
-def test_a_table_is_not_read_as_prose(tmp_path):
-    (tmp_path / "rows.csv").write_text("id,text\n1,hello\n")
-    with pytest.raises(CastrefError, match=r"is a \.csv file; save its text as"):
-        list(read_pieces(tmp_path / "rows.csv", 99))
 
 
 def test_a_token_s_bytes_are_its_part_of_the_text():

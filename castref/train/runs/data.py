@@ -5,11 +5,13 @@ import heapq
 import time
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
-from castref.text.corpus import Sources, read_pieces
+from castref.text.corpus import Corpus, Sources
+from castref.text.layouts import Chat
+from castref.text.marks import marked_chat, unmarked
 from castref.text.tokenizer import Tokenizer
 from castref_engine.config import ModelConfig
 from castref_engine.errors import CastrefError, CastrefWarning
@@ -21,6 +23,8 @@ _PASSAGE = 4096  # characters; a corpus is shuffled in passages of about this si
 _CHARACTERS_KEPT = 8  # for each token wanted: about twice what English needs
 _LEAST_KEPT = 4 << 20
 _POOLS = {"cpu": (64, 1 << 30), "cuda": (512, 8 << 30)}  # the most windows sampled together, and bytes of cache
+
+Document = str | Chat  # a long text is several
 
 
 class Text(Protocol):
@@ -58,16 +62,12 @@ class CorpusText:
 
     description = "held-out passages of the training text"
 
-    def __init__(self, tokenizer: Tokenizer, data: Sources, length: int, wanted: int, held_out: int, seed: int) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, data: Sources | Corpus, length: int, wanted: int, held_out: int, seed: int
+    ) -> None:
         """``wanted`` and ``held_out`` count windows. At most a tenth of the text is held out."""
-        budget = _LEAST_KEPT + _CHARACTERS_KEPT * (wanted + held_out) * length
-        passages = sample_passages(data, budget, np.random.default_rng(seed))
-        separator = [] if tokenizer.start_id is None else [tokenizer.start_id]
-        parts = [np.zeros(0, np.int32)]
-        for start in range(0, len(passages), 256):
-            documents = [document for passage in passages[start : start + 256] for document in passage]
-            parts += [np.array(separator + ids, np.int32) for ids in tokenizer.encode_text(documents)]
-        tokens = np.concatenate(parts)
+        documents = sample_tokens(tokenizer, data, (wanted + held_out) * length, seed)
+        tokens = unmarked(np.concatenate([np.zeros(0, np.int32), *documents]))
         count, least = len(tokens) // (length + 1), 2 if held_out else 1
         if count < least:
             raise CastrefError(
@@ -100,29 +100,44 @@ class CorpusText:
         return self._orders[epoch]
 
 
-def _passages(data: Sources) -> Iterator[list[str]]:
-    """The text in passages of about `_PASSAGE` characters: parts of long documents, or runs of short ones."""
-    passage, size = [], 0
-    for piece in read_pieces(data, _PASSAGE):
-        passage.append(piece.text)
+def _passages(corpus: Corpus) -> Iterator[tuple[list[Document], int]]:
+    """Passages of about `_PASSAGE` characters, with their sizes: parts of long texts, or runs of short documents."""
+    passage: list[Document] = []
+    size = 0
+    for piece in corpus.pieces(_PASSAGE):
+        passage.append(piece if isinstance(piece, Chat) else piece.text)
         size += len(piece.text)
         if size > _PASSAGE // 2:
-            yield passage
+            yield passage, size
             passage, size = [], 0
     if passage:
-        yield passage
+        yield passage, size
 
 
-def sample_passages(data: Sources, characters: int, random: np.random.Generator) -> list[list[str]]:
+def sample_passages(data: Sources | Corpus, characters: int, random: np.random.Generator) -> list[list[Any]]:
     """A uniform sample of a corpus's passages, of about the given size in characters, shuffled, from one pass."""
-    kept: list[tuple[float, list[str]]] = []
-    size = 0
-    for passage in _passages(data):
-        heapq.heappush(kept, (random.random(), passage))
-        size += sum(map(len, passage))
-        while size > characters:
-            size -= sum(map(len, heapq.heappop(kept)[1]))
-    return [passage for _, passage in sorted(kept, reverse=True)]
+    kept: list[tuple[float, int, list[Document]]] = []
+    total = 0
+    for passage, size in _passages(Corpus.of(data)):
+        heapq.heappush(kept, (random.random(), size, passage))
+        total += size
+        while total > characters:
+            total -= heapq.heappop(kept)[1]
+    return [passage for _, _, passage in sorted(kept, reverse=True)]
+
+
+def sample_tokens(tokenizer: Tokenizer, data: Sources | Corpus, wanted: int, seed: int) -> list[np.ndarray]:
+    """The marked tokens of each document in a sample that is ample for so many tokens."""
+    passages = sample_passages(data, _LEAST_KEPT + _CHARACTERS_KEPT * wanted, np.random.default_rng(seed))
+    separator = [] if tokenizer.start_id is None else [tokenizer.start_id]
+    parts = []
+    for start in range(0, len(passages), 256):
+        documents = [document for passage in passages[start : start + 256] for document in passage]
+        texts = iter(tokenizer.encode_text([each for each in documents if isinstance(each, str)]))
+        for each in documents:
+            is_chat = isinstance(each, Chat)
+            parts.append(marked_chat(tokenizer, each) if is_chat else np.array(separator + next(texts), np.int32))
+    return parts
 
 
 def _pool(config: ModelConfig, length: int, device: str) -> tuple[int, int]:
