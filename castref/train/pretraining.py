@@ -111,7 +111,7 @@ class _Pretraining(Job[Options]):
         described = self.hold_out(text, tokenizer, config.max_context)
         self.file.bind(self.settings | {"data": text.fingerprint})
 
-        network = Network(Parameters(self.ops, config, partial(_first_values, config, options.seed)))
+        network = Network(Parameters(self.ops, config, partial(_first_values, config, options.seed), world=self.world))
         trainer, count = Trainer(network, None, self.recipe, plan, self.world), parameter_count(config)
 
         def write(path: Any, like: Checkpoint) -> int:

@@ -13,7 +13,9 @@ import pytest
 import castref
 import tiny
 from castref.model import DEMO
+from castref.train.runs.resume import ResumeFile
 from castref_engine.checkpoint.sources import open_checkpoint
+from castref_engine.world import ALONE
 
 MPIEXEC = shutil.which("mpiexec", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
 SHORT = """
@@ -110,6 +112,20 @@ def test_a_dead_rank_ends_the_job_and_other_ranks_resume_it(folder, tmp_path, fa
     assert [json.loads(line)["step"] for line in log.read_text().splitlines()] == list(range(1, 9))
     assert_alike(out, alone)
     assert {path.name for path in tmp_path.iterdir()} == {out.name, alone.name, log.name}
+
+
+def test_ctrl_c_on_one_rank_saves_a_deep_cast_that_other_ranks_finish(folder, corpus, tmp_path):
+    out, alone, log = tmp_path / "cast.safetensors", tmp_path / "alone.safetensors", tmp_path / "log"
+    flags = ("cast", "--model", folder, "--data", corpus, "--sampled", 0, "--read", 0.6, "--recipe", "distill")
+    flags += ("--gate", "lopa", "--tokens", 2048, "--context", 32, "--json", "--out")
+    short = SHORT + "loop.SAVE_SECONDS = 1e9\nfrom castref.cli import ranks\nranks._LEAD_SECONDS = 0"
+    child = castref_on(3, *flags, out, "--log", log, before=short + FAULT.format("os.kill(os.getpid(), signal.SIGINT)"))
+    assert (child.returncode != 0, out.exists()) == (True, False)
+    assert ResumeFile(out, True, ALONE).read()[1] == 4
+    resumed = result_of(castref_on(2, *flags, out, "--log", log, "--resume", before=SHORT))
+    expected = result_of(castref_on(1, *flags, alone, before=SHORT))
+    assert (resumed["read"], resumed["kl"]) == pytest.approx((expected["read"], expected["kl"]), rel=0.1)
+    assert [json.loads(line)["step"] for line in log.read_text().splitlines()] == list(range(1, 9))
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,8 @@ def fit_gates(student: Network, source: Checkpoint, batches: Sequence[np.ndarray
     fits = map_layers(partial(_fit_tensors, rank=rank), _observe(student, source, batches))
     for layer, tensors in enumerate(fits):
         for name, values in tensors.items():
-            parameters.master[f"layers.{layer}.{name}"][...] = ops.xp.asarray(values, ops.dtype)
+            if (master := parameters.master.get(f"layers.{layer}.{name}")) is not None:  # or another rank owns it
+                master[...] = ops.xp.asarray(values, ops.dtype)
     parameters.refresh(parameters.gains_end)
 
 

@@ -13,6 +13,7 @@ from castref.text.scoring import score_windows
 from castref.train.casts.base import Cast
 from castref.train.casts.gate_fit import fit_gates
 from castref.train.casts.options import Options
+from castref.train.network.frozen import FrozenWeights
 from castref.train.network.parameters import Parameters
 from castref.train.network.transformer import Network
 from castref.train.ops.by_layer import map_layers
@@ -62,12 +63,12 @@ class RetrainingCast(Cast):
         def read(name: str) -> np.ndarray:
             return self.source.read_float(name) if name in known else np.zeros(shapes[name], np.float32)  # fitted later
 
-        student = Network(Parameters(self.ops, config, read, formats))
+        student = Network(Parameters(self.ops, config, read, formats, self.world))
         if self.new_gate or (self.recipe.activation is not None and self.recipe.control != "threshold"):
             student.parameters.thresholds[:] = 0
         if not with_teacher:
             return student, None
-        return student, Network(Parameters(self.ops, self.original.config, self.original.read_float))
+        return student, Network(FrozenWeights.of(self.ops, self.original))
 
     def start(
         self, student: Network, teacher: Network | None, least: int, prompts: Sequence[str] = (), used: int = 0

@@ -1,8 +1,11 @@
 """Runs a trainer to the end of its plan, showing progress and saving as it goes."""
 
+import signal
 import sys
+import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 
 from castref.progress import progress_bar
 from castref.train.runs.data import Text
@@ -38,7 +41,7 @@ def train(
         smoothing=0.05,
     )
     try:
-        with bar:
+        with bar, _interrupts_noted(trainer.split is not None) as interrupts:
             while trainer.done < plan.steps:
                 report = trainer.step(text.windows(trainer.done * plan.windows, plan.windows))
                 trainer.whole = False  # or Ctrl-C would save a state from which this never runs
@@ -46,12 +49,36 @@ def train(
                 trainer.whole = True
                 bar.set_postfix_str(f"loss {report.loss:.3f}, sparsity {report.sparsity:.3f}", refresh=False)
                 bar.update(plan.step_tokens)
-                if time.monotonic() - saved_at > SAVE_SECONDS:
+                due, stopped = time.monotonic() - saved_at > SAVE_SECONDS, bool(interrupts)
+                if trainer.split:  # saving takes every rank, so they must decide as one
+                    due, stopped = map(any, zip(*trainer.split.world.gather((due, stopped)), strict=True))
+                if due or stopped:
                     file.save(trainer)
                     saved_at = time.monotonic()
+                if stopped:
+                    raise KeyboardInterrupt
     except KeyboardInterrupt:
-        if trainer.whole:
+        if trainer.whole and not trainer.split:
             file.save(trainer)
         if progress:
             print(f"stopped; the same command with --resume goes on from {file.path}", file=sys.stderr)
         raise
+
+
+@contextmanager
+def _interrupts_noted(wanted: bool) -> Iterator[list[int]]:
+    """If wanted, the first Ctrl-C is only added to the list, so that the step under way can end on every rank."""
+    noted: list[int] = []
+    if not wanted or threading.current_thread() is not threading.main_thread():
+        yield noted
+        return
+
+    def note(number: int, frame: object) -> None:
+        noted.append(number)
+        signal.signal(signal.SIGINT, before)
+
+    before = signal.signal(signal.SIGINT, note)
+    try:
+        yield noted
+    finally:
+        signal.signal(signal.SIGINT, before)

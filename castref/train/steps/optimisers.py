@@ -17,7 +17,7 @@ _QUINTIC = (3.4445, -4.7750, 2.0315)
 # An oblong matrix takes its rounds in runs on its small Gram matrix. bf16's errors grow twelvefold a round there.
 _OBLONG_RUNS = (3, 2)
 _UPDATE_RMS = 0.2  # about AdamW's, so that both take the same rate
-STACK_VALUES = 1 << 27  # orthogonalised at once
+_STACK_VALUES = 1 << 27  # orthogonalised at once
 
 
 class AdamW:
@@ -69,10 +69,15 @@ class Muon(AdamW):
             p.values[: p.matrices_end] *= 1 - step.rate * step.decay
         shares = {Role.ATTENTION: step.attention_rate, Role.GATE: step.low_rank_rate if p.config.gate_rank else 1}
         for (spec, values), change in zip(p.stacks(p.values).items(), p.stacks(gradient).values(), strict=True):
-            count = max(1, STACK_VALUES // values[0].size) if p.ops.device == "cuda" else 1
+            count = stack_count(p.ops, spec.size)
             size = step.rate * shares.get(spec.role, 1) * _UPDATE_RMS * math.sqrt(max(values.shape[1:]))
             for start in range(0, len(values), count):
                 orthogonalise(p.ops, change[start : start + count], -size, values[start : start + count])
+
+
+def stack_count(ops: Ops, size: int) -> int:
+    """How many matrices of that size are orthogonalised at once."""
+    return max(1, _STACK_VALUES // size) if ops.device == "cuda" else 1
 
 
 def orthogonalise(ops: Ops, stack: Array, scale: float, add_to: Array) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 from castref.train.network.transformer import Network
 from castref.train.ops.plain import Ops
 from castref.train.recipes import Recipe
+from castref.train.steps.optimisers import stack_count
 from castref.train.steps.trainer import Plan, Trainer
 from castref_engine.config import ModelConfig
 from castref_engine.errors import CastrefError
@@ -35,20 +36,56 @@ def state_bytes(config: ModelConfig, recipe: Recipe) -> int:
     return 4 * parameter_counts(config, recipe)[1] * (2 if recipe.optimiser == "muon" else 3)
 
 
-def memory_bytes(config: ModelConfig, recipe: Recipe, plan: Plan, ops: Ops, quantised: bool) -> int:
-    """An estimate of the trainer's peak memory, in bytes."""
-    total, trained = parameter_counts(config, recipe)
-    copy = ops.operand_dtype.itemsize * (quantised or ops.device == "cuda")
-    fixed, tokens = (4 + copy) * total, plan.micro_windows * plan.length
-    if plan.steps:
-        fixed += state_bytes(config, recipe) + recipe.needs_teacher * (4 + 2 * (ops.device == "cuda")) * total
-        fixed += recipe.needs_teacher * 4 * config.n_layers * config.d_model**2  # the residual stream's metrics
-        fixed += 20 * min(tokens, ops.head_tokens) * config.vocab_size
-    width = config.n_heads * config.head_dim
-    layer = 4 * config.d_model + 5 * width + config.n_heads * plan.length + (5 if config.experts else 3) * config.d_ff
+def memory_bytes(config: ModelConfig, recipe: Recipe, plan: Plan, ops: Ops, quantised: bool, ranks: int = 1) -> int:
+    """An estimate of the trainer's peak memory on the fullest of so many ranks, in bytes."""
+    passing = _pass_bytes(config, recipe, plan, ops) + (plan.steps > 0) * _muon_bytes(config, recipe, ops, ranks)
+    return int(_held_bytes(config, recipe, plan, ops, quantised, ranks) + _MARGIN * passing)
+
+
+def _held_bytes(config: ModelConfig, recipe: Recipe, plan: Plan, ops: Ops, quantised: bool, ranks: int) -> int:
+    """The student's and the teacher's weights, the gradient and the optimiser's state."""
+    (total, trained), operand = parameter_counts(config, recipe), ops.operand_dtype.itemsize
+    layer = sum(spec.size for spec in config.layer_tensors(0) if spec.is_matrix)
+    others = layer * (config.n_layers - _own_layers(config, ranks))  # what other ranks hold in this one's place
+    held = 4 * (total - others) + operand * total * (quantised or ops.device == "cuda" or ranks > 1)
+    if not plan.steps:
+        return held
+    second_moments = trained - (layer * config.n_layers if recipe.on(ops.device).optimiser == "muon" else others)
+    held += 8 * (trained - others) + 4 * second_moments
+    if ranks > 1:  # one layer's gradient on its way to its owner, and one layer of a resume file
+        held += 8 * layer
+    if recipe.needs_teacher:
+        held += operand * (total if ops.holds_frozen_weights else total - layer * (config.n_layers - 1))
+        held += operand * config.n_layers * config.d_model**2  # the residual stream's metrics
+    return held
+
+
+def _own_layers(config: ModelConfig, ranks: int) -> int:
+    return -(-config.n_layers // ranks)
+
+
+def _pass_bytes(config: ModelConfig, recipe: Recipe, plan: Plan, ops: Ops) -> int:
+    """The activations and the logits of one micro-batch."""
+    d_model, d_ff, tokens = config.d_model, config.d_ff, plan.micro_windows * plan.length
+    operands = 3 * d_model + config.qkv_size + config.query_size + config.n_heads * plan.length + d_ff
+    floats = 2 * d_model + (3 if config.experts else 2) * d_ff + config.qk_norm * config.qkv_size
+    layer = ops.operand_dtype.itemsize * operands + 4 * floats
     kept = config.n_layers if plan.steps and not plan.recompute else 0
-    per_token = (kept + 3) * layer + 2 * config.n_layers * config.d_model
-    return int(fixed + 4 * trained * (plan.steps > 0) + _MARGIN * 4 * tokens * per_token)
+    streams = (1 + recipe.needs_teacher) * config.n_layers - kept  # those of the kept layers are counted there
+    logits = 20 * min(tokens, ops.head_tokens) * config.vocab_size * (plan.steps > 0)
+    return tokens * ((kept + 3) * layer + 4 * streams * d_model) + logits
+
+
+def _muon_bytes(config: ModelConfig, recipe: Recipe, ops: Ops, ranks: int) -> int:
+    """What Muon needs for a stack. It comes on top of the pass's memory, which is kept for the next pass."""
+    if recipe.on(ops.device).optimiser != "muon":
+        return 0
+    sizes, operand = [0], ops.operand_dtype.itemsize
+    for spec in config.layer_tensors(0):
+        if spec.is_matrix:
+            count = min(_own_layers(config, ranks), stack_count(ops, spec.size))
+            sizes.append(count * (2 * operand * spec.size + (8 + 4 * operand) * min(spec.shape) ** 2))
+    return max(sizes)
 
 
 def make_plan(tokens: int, length: int, sparsity: float, device: str) -> Plan:
@@ -72,7 +109,7 @@ def fit_memory(
     options = [replace(plan, micro_windows=count) for count in halved]
     options += [replace(plan, recompute=True, micro_windows=count) for count in (least, 1)]
     return first_that_fits(
-        options, lambda each: memory_bytes(config, recipe, each, ops, quantised) + beside, ops, world
+        options, lambda each: memory_bytes(config, recipe, each, ops, quantised, world.size) + beside, ops, world
     )
 
 
