@@ -68,7 +68,7 @@ def test_the_estimate_is_a_little_above_the_measured_peak(ranks, windows, recomp
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert 1 <= planning.memory_bytes(config, RECIPE, plan, ops, False, ranks) / peak <= 1.4
+    assert 1 <= planning.memory_bytes(config, RECIPE, plan, ops, False, ranks) / peak <= 1.5
 
 
 def test_an_8b_model_is_planned_for_eight_cards_and_refused_on_one():

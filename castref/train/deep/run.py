@@ -60,7 +60,8 @@ class DeepCast(RetrainingCast):
             most = planning.make_plan(1 << 44, self.length, 0.0, device).micro_windows
             steps = -(-self.tokens // (windows * self.length))
             plan = replace(plan, steps=steps, windows=windows, micro_windows=min(windows, most))
-        measuring = 8 * min(MEASURING_TOKENS, plan.micro_windows * plan.length) * config.n_layers * config.d_model
+        measured = min(MEASURING_TOKENS // self.world.size + plan.length, plan.micro_windows * plan.length)
+        measuring = 8 * min(MEASURING_TOKENS, measured) * config.n_layers * config.d_model
         self.open_run(plan, self.unrounded, measuring + 12 * self.ops.head_tokens * config.vocab_size)
         models = [self._source_path, locate(self._teacher["name"])]
         self.side_files = SideFiles(options, self.path, models, stored_bytes(self.unrounded))
