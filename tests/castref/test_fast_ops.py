@@ -133,14 +133,20 @@ def test_the_sites_operations_match_numpy(fast, size, as_operand):
         np.testing.assert_allclose(found, plain.activate(name, rows, threshold), 1e-4, equal_nan=False)
 
 
-def test_thinning_gives_the_same_gradient_with_a_further_hook_and_without(fast):
-    config, results = tiny.config(thinned=True, first_unthinned=True, n_layers=1), []
+@pytest.mark.parametrize(
+    "changes",
+    [{"activation": "rs+", "d_ff": 211}, {"activation": "silu", "experts": Experts(5, 2), "first_unthinned": False}],
+)
+def test_thinning_gives_the_same_gradient_and_counts_with_a_further_hook_and_without(fast, changes):
+    config, results = tiny.config(**{"thinned": True, "first_unthinned": True, "n_layers": 1} | changes), []
     for hooks in ([], [Hook()]):
         network = tiny.network(tiny.checkpoint(config, threshold=0.5), fast)
-        flat = fast.xp.zeros_like(network.parameters.values)
-        network.add_gradient(fast.xp.asarray(WINDOWS), [CrossEntropy()], network.parameters.views(flat), hooks=hooks)
-        results.append(fast.to_host(flat[: network.parameters.gains_end]))
-        assert float(network.parameters.thinning.take_live(ALONE)[0]) < config.d_model
+        parameters, losses = network.parameters, [CrossEntropy(), GateL1(0.5)]
+        flat = fast.xp.zeros_like(parameters.values)
+        _, run = network.add_gradient(fast.xp.asarray(WINDOWS), losses, parameters.views(flat), hooks=hooks)
+        live = fast.to_host(parameters.thinning.take_live(ALONE))
+        assert 0 < live[4] < live[3] < config.active_units
+        results.append([*fast.to_host(flat[: parameters.gains_end]), *live, int(run.dead[0])])
     assert np.array_equal(*results)
 
 

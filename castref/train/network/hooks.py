@@ -4,8 +4,9 @@ from collections.abc import Collection, Sequence
 from enum import Enum
 from typing import NamedTuple
 
-from castref.train.ops.activations import Array
+from castref.train.ops.activations import DEAD_GATE, Array
 from castref.train.ops.plain import Ops
+from castref_engine.config import ModelConfig
 
 
 class Site(Enum):
@@ -57,6 +58,14 @@ class LayerHooks(NamedTuple):
     def operand(self, ops: Ops, site: Site, operand: Array) -> Array:
         """Like `values`, for an array in the type that products take."""
         return ops.operand(self.values(site, ops.wide(operand))) if self.wants(site) else operand
+
+    def gate(self, ops: Ops, config: ModelConfig, g: Array, u: Array, threshold: Array) -> tuple[Array, Array, Array]:
+        """What the hooks leave of ``g`` and of the gated product, and the number of the gate's zeros."""
+        if self.wants(Site.ACTIVATION):  # the fused gate and its backward then see a zeroed unit as a dead one
+            gated = self.values(Site.ACTIVATION, ops.activate(config.activation, g, threshold))
+            g = ops.where_live(gated, g, DEAD_GATE)
+        hidden, dead = ops.gate(config, g, u, threshold)
+        return g, self.operand(ops, Site.PRODUCT, hidden), dead
 
     def show_gradient(self, site: Site, gradient: Array) -> None:
         for hook in self.hooks:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from castref.train.network.hooks import NO_HOOKS, LayerHooks, Site
 from castref.train.network.routing import Routed, TakenUnits, Units, expert_weights, route, route_backward
-from castref.train.ops.activations import DEAD_GATE, Array, activate
+from castref.train.ops.activations import Array, activate
 from castref.train.ops.plain import Ops
 from castref_engine.config import LOPA_EPS, ModelConfig
 
@@ -124,10 +124,7 @@ def feed_forward(
         g, u, routed = route(logits, weights, g, u)
         gates = (routed.weights != 0).sum() * config.expert_units
     threshold = threshold_for(g)
-    if hooks.wants(Site.ACTIVATION):  # the fused gate and its backward then see a zeroed unit as a dead one
-        g = ops.where_live(hooks.values(Site.ACTIVATION, ops.activate(config.activation, g, threshold)), g, DEAD_GATE)
-    hidden, dead = ops.gate(config, g, u, threshold)
-    hidden = hooks.operand(ops, Site.PRODUCT, hidden)
+    g, hidden, dead = hooks.gate(ops, config, g, u, threshold)
     dead = dead - (g.size - gates) if routed else dead
     saved = FeedForwardPass(x, normed, gate_input, latent, g, u, threshold, hidden, dead, gates, routed, units)
     y = x + w["down_bias"] if config.ffn_bias else ops.copy(x)

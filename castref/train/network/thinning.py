@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from castref.train.network.hooks import Hook, Site
+from castref.train.network.hooks import Hook, LayerHooks, Site
 from castref.train.ops.activations import Array
 from castref.train.ops.plain import Ops
 from castref_engine.config import ModelConfig
@@ -55,6 +55,13 @@ class Thinning(Hook):
             self._counts[:1] += values.shape[0] * values.shape[1]
         return thinned
 
+    def gate(self, layer: int, g: Array, u: Array, threshold: Array, length: int) -> tuple[Array, Array, Array]:
+        """The gated product with both of its sites at once. Returns ``g``, the product and the gate's zeros."""
+        at_sites = (self.thresholds[site][layer] for site in (Site.ACTIVATION, Site.PRODUCT))
+        g, hidden, live = self._ops.thinned_gate(self._config, g, u, (threshold, *at_sites), length)
+        self._counts[-2:] += live
+        return g, hidden, g.size - live[0]
+
     def tensors(self) -> dict[str, Array]:
         """Views of the thresholds, by their names in a cast file."""
         return {
@@ -76,3 +83,18 @@ class Thinning(Hook):
     def weights_read(self, live: Array) -> Array:
         """The layers' weights that a token needs with the entries of `take_live`, as a scalar on the device."""
         return self._config.n_layers * ((live * self._costs).sum() + self._never_spared)
+
+
+class ThinningAlone(LayerHooks):
+    """The hooks of a pass that has only a `Thinning`. Nothing else looks at the sites, so nothing is widened."""
+
+    def operand(self, ops: Ops, site: Site, operand: Array) -> Array:
+        return self.values(site, operand) if self.wants(site) else operand
+
+    def gate(self, ops: Ops, config: ModelConfig, g: Array, u: Array, threshold: Array) -> tuple[Array, Array, Array]:
+        (thinning,) = self.hooks
+        assert isinstance(thinning, Thinning)
+        return thinning.gate(self.layer, g, u, threshold, self.length)
+
+    def backward(self, ops: Ops, site: Site, gradient: Array, operand: Array) -> Array:
+        return ops.where_live(operand, gradient, 0.0) if self.wants(site) else gradient

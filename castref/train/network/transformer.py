@@ -9,8 +9,9 @@ import numpy as np
 from castref.train.losses import Loss, Term
 from castref.train.network import layers
 from castref.train.network.frozen import FrozenWeights
-from castref.train.network.hooks import Hook, LayerHooks, Site
+from castref.train.network.hooks import Hook, LayerHooks
 from castref.train.network.parameters import Parameters, Views
+from castref.train.network.thinning import ThinningAlone
 from castref.train.ops.activations import Array, activate
 from castref.train.ops.plain import Ops
 from castref_engine import rope
@@ -25,16 +26,6 @@ class Pass(NamedTuple):
     dead: list[Array]  # each layer's count of zeros
     gates: list[Array]  # and of gates: those of a mixture's experts that were taken
     saved: list[tuple[layers.AttentionPass, layers.FeedForwardPass]]  # empty unless asked for
-
-
-class _ThinningAlone(LayerHooks):
-    """A model's own thinning takes operands as they are and watches no gradient, so nothing is widened for it."""
-
-    def operand(self, ops: Ops, site: Site, operand: Array) -> Array:
-        return self.values(site, operand) if self.wants(site) else operand
-
-    def backward(self, ops: Ops, site: Site, gradient: Array, operand: Array) -> Array:
-        return ops.where_live(operand, gradient, 0.0) if self.wants(site) else gradient
 
 
 Weights = TypeVar("Weights", Parameters, FrozenWeights)
@@ -105,7 +96,7 @@ class Network(Generic[Weights]):
         return layers.attention_forward(self.ops, self.config, w, x, rotations, window, at_sites)
 
     def _hooks(self, layer: int, length: int, hooks: Sequence[Hook]) -> LayerHooks:
-        kind = LayerHooks if hooks else _ThinningAlone
+        kind = ThinningAlone if self.config.thinned and not hooks else LayerHooks
         return kind([self.parameters.thinning, *hooks], layer, length)
 
     def head(self, x: Array) -> tuple[Array, Array]:

@@ -3,12 +3,12 @@
 CuPy has no arithmetic on bf16, so such arrays hold their bits as uint16.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from castref.train.ops.activations import Array
+from castref.train.ops.activations import DEAD_GATE, Array
 from castref.train.ops.fused import FusedOps
 from castref.train.ops.plain import BINS, FIRST_BIN, AdamStep
 from castref_engine.checkpoint.formats import GroupedFormat
@@ -241,6 +241,29 @@ class CudaOps(FusedOps):
         }
         self._run("prefill.gate_product", len(g), arguments)
         return hidden, dead
+
+    def thinned_gate(
+        self, config: ModelConfig, g: Array, u: Array, thresholds: Sequence[Array], length: int
+    ) -> tuple[Array, Array, Array]:
+        hidden, live, size = self._empty(g.shape, _BF16), self.xp.zeros(2, np.int64), g.shape[1]
+        activation, up_activation = activation_codes(config.activation, config.up_activation)
+        arguments = {
+            "g": g,
+            "u": u,
+            "threshold": self._per_unit(thresholds[0], size),
+            "activation_threshold": thresholds[1],
+            "product_threshold": thresholds[2],
+            "size": size,
+            "length": length,
+            "first_thinned": int(config.first_unthinned),
+            "activation": activation,
+            "up_activation": up_activation,
+            "dead_gate": DEAD_GATE,
+            "hidden": hidden,
+            "live": live,
+        }
+        self._run("train_sites.thinned_gate", len(g), arguments)
+        return g, hidden, live
 
     def gate_backward(
         self, config: ModelConfig, d_hidden: Array, g: Array, u: Array, threshold: Array, d_gated: Array | None

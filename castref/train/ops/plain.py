@@ -5,12 +5,12 @@ twins, which are tested against these. N is the number of tokens in a batch; ``d
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from castref.train.ops.activations import Array, activate, slope
+from castref.train.ops.activations import DEAD_GATE, Array, activate, slope
 from castref_engine.checkpoint.formats import GroupedFormat, Matrix
 from castref_engine.config import ModelConfig
 from castref_engine.host import memory_limit
@@ -140,6 +140,21 @@ class Ops:
         gated = activate(config.activation, g, threshold)
         lifted = u if config.up_activation is None else activate(config.up_activation, u)
         return gated * lifted, (gated == 0).sum()
+
+    def thinned_gate(
+        self, config: ModelConfig, g: Array, u: Array, thresholds: Sequence[Array], length: int
+    ) -> tuple[Array, Array, Array]:
+        """`gate` with the sites G and P, for sequences of that length. ``thresholds`` are the gate's, G's and P's.
+
+        Returns a ``g`` that is dead wherever G left a zero, the product, and the live entries at G and at P. The ``g``
+        that was given may be overwritten.
+        """
+        threshold, at_g, at_p = thresholds
+        shape, first = (-1, length, g.shape[1]), int(config.first_unthinned)
+        gated, live_gates = self.thin(self.activate(config.activation, g, threshold).reshape(shape), at_g, first)
+        g = self.where_live(gated.reshape(g.shape), g, DEAD_GATE)
+        hidden, live_products = self.thin(self.gate(config, g, u, threshold)[0].reshape(shape), at_p, first)
+        return g, hidden.reshape(g.shape), self.xp.stack([live_gates, live_products])
 
     def gate_backward(
         self, config: ModelConfig, d_hidden: Array, g: Array, u: Array, threshold: Array, d_gated: Array | None

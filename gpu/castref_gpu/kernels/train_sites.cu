@@ -57,3 +57,44 @@ KERNEL(256, 4) activate_rows(Activate p) {
     auto load = [&](int i) { return float2{p.g[row + i], p.threshold[i]}; };
     across_block<6>(p.size, load, [&](int i, float2 v) { p.out[row + i] = activate(p.activation, v.x, v.y); });
 }
+
+// The gated product with the sites G and P, in one pass.
+struct ThinnedGate {
+    float* g;                           // (sequences * length, size); set to `dead_gate` where G makes a zero
+    const float* u;                     // like g
+    const float* threshold;             // (size,)
+    const float* activation_threshold;  // (size,)
+    const float* product_threshold;     // (size,)
+    INT size;
+    INT length;
+    INT first_thinned;                  // position
+    INT activation;
+    INT up_activation;
+    double dead_gate;
+    bf16* hidden;                       // like g
+    u64* live;                          // (2,) at G and at P
+};
+
+KERNEL(256, 4) thinned_gate(ThinnedGate p) {
+    i64 row = i64(blockIdx.x) * p.size;
+    bool thins = int(blockIdx.x % p.length) >= p.first_thinned;
+    int live_gates = 0, live_products = 0;
+    struct Unit {
+        float g, u, threshold, at_g, at_p;
+    };
+    auto load = [&](int i) {
+        return Unit{p.g[row + i], p.u[row + i], p.threshold[i], p.activation_threshold[i], p.product_threshold[i]};
+    };
+    across_block<3>(p.size, load, [&](int i, Unit v) {
+        float whole = activate(p.activation, v.g, v.threshold), gated = thins ? thinned(whole, v.at_g) : whole;
+        // rs+ and relu have no slope where they give zero, so those gates need no store.
+        if (gated == 0 && (whole != 0 || p.activation < RELU)) p.g[row + i] = p.dead_gate;
+        bf16 rounded;
+        store(&rounded, gated * activate(p.up_activation, v.u, 0));
+        float product = thins ? thinned(to_float(rounded), v.at_p) : to_float(rounded);
+        store(p.hidden + row + i, product);
+        live_gates += gated != 0, live_products += product != 0;
+    });
+    live_gates = block_reduce(live_gates, Sum()), live_products = block_reduce(live_products, Sum());
+    if (threadIdx.x == 0) atomicAdd(p.live, u64(live_gates)), atomicAdd(p.live + 1, u64(live_products));
+}
