@@ -7,7 +7,7 @@ import pytest
 from llvmlite import ir
 
 from castref_engine.config import ACTIVATIONS
-from castref_engine.cpu.kernels import bandwidth, blocks, cache_products, elementwise, partials, tiles  # noqa: F401
+from castref_engine.cpu.kernels import bandwidth, blocks, cache_products, dots, elementwise, partials, tiles  # noqa: F401
 from castref_engine.cpu.kernels.codecs import CODECS, FLOAT_CODECS, NIBBLE_CODECS, WIDENED_CODECS
 from castref_engine.cpu.simd.primitive import PRIMITIVES
 from castref_engine.cpu.simd.target import target_for

@@ -29,7 +29,7 @@ class Codec(ABC):
     """Emits the reading of rows whose length is a multiple of `GROUP`."""
 
     planes: int
-    tile_tokens: dict[int, int]  # by the processor's registers: the tokens that a dot tile has room for
+    tiles: dict[int, dict[int, int]]  # by the processor's registers, and then by a dot tile's tokens: its rows
 
     def steps(self, e: Emitter, stop: Value, start: Value | None = None, multiple: int = GROUP) -> Iterator[Step]:
         """Emit the caller's loop body for whole steps, and again for a short last one if there can be one."""
@@ -44,8 +44,18 @@ class Codec(ABC):
     def words_at(self, row: Value, columns: Value, step: Step) -> Value:
         return row + step.column // self.planes * 4
 
-    def prefetch_rest(self, e: Emitter, row: Value, columns: Value) -> None:  # noqa: B027
-        """Prefetch the lines of a row on which no step's words start."""
+    def prefetch(self, e: Emitter, rows: list[Value], step: Step) -> None:
+        """Prefetch as many bytes of each row as a step has of words, in address order, which the hardware follows."""
+        for row in rows:
+            e.prefetch(row + step.column // self.planes * 4)
+
+    def prefetch_rest(self, e: Emitter, rows: list[Value], columns: Value, stride: Value) -> None:
+        """Prefetch the ends of the rows, which their steps did not reach."""
+        with e.loop(stride - 1, CACHE_LINE, columns // self.planes * 4, unroll=False) as offset:
+            for row in rows:
+                e.prefetch(row + offset)
+        for row in rows:
+            e.prefetch(row + (stride - 1))
 
     def paired(self, target: Target) -> bool:
         """Whether products go two at a time through `Emitter.pair_dot`, which rounds the activations to bf16."""
@@ -84,7 +94,8 @@ class FloatCodec(Codec):
     """f32, or bf16, which is the upper half of an f32."""
 
     def __init__(self, planes: int) -> None:
-        self.planes, self.tile_tokens = planes, {16: 2, 32: 4}
+        self.planes = planes
+        self.tiles = {16: {1: 4, 2: 4}, 32: {1: 4, 4: 4}}
 
     def paired(self, target: Target) -> bool:
         return self.planes == 2 and target.pair_dot
@@ -119,18 +130,14 @@ class GroupedCodec(Codec):
         self.format = format
         self._parts = 1 if format.bits == 8 else 2  # vectors of bytes that a step's codes unpack to
         self.planes = 4 * self._parts
-        self.tile_tokens = {16: 1, 32: 4}
+        # With 16 registers, one row is unpacked for many tokens, whose activations are operands in memory.
+        self.tiles = {16: {1: 4, 2: 2, 4: 1} | ({} if format.bits == 8 else {8: 1}), 32: {1: 4, 2: 4, 4: 4}}
 
     def prepared_vectors(self, e: Emitter) -> int:
         return self._parts + 2
 
     def words_at(self, row: Value, columns: Value, step: Step) -> Value:
         return super().words_at(row + columns // GROUP * 2, columns, step)
-
-    def prefetch_rest(self, e: Emitter, row: Value, columns: Value) -> None:
-        with e.loop(columns // GROUP * 2, CACHE_LINE) as offset:
-            e.prefetch(row + offset)
-        e.prefetch(self.words_at(row, columns, Step(columns - 1, None)))
 
     def _mask(self, e: Emitter, step: Step) -> Value | None:
         return None if step.remaining is None else e.below(step.remaining // self.planes)
@@ -200,13 +207,6 @@ class ByteCodec(GroupedCodec):
 
 class NibbleCodec(GroupedCodec):
     """int4 and int5. Their rows are never widened to floats, but summed in integers; see `blocks`."""
-
-    def prefetch_rest(self, e: Emitter, row: Value, columns: Value) -> None:
-        super().prefetch_rest(e, row, columns)
-        if self.format.bits == 5:
-            with e.loop(columns, 8 * CACHE_LINE) as column:
-                e.prefetch(self._fifths_at(row, columns, column))
-            e.prefetch(self._fifths_at(row, columns, columns - 1))
 
     def in_column_order(self, sums: list[Value]) -> list[Value]:
         """Reorder the vectors of a step of a sum of rows, which are in the order of `interleave`."""

@@ -13,11 +13,11 @@ from numba.types import CPointer
 
 from castref_engine.checkpoint.formats import GROUP, Matrix
 from castref_engine.cpu.kernels.codecs import CODECS, NIBBLE_CODECS
+from castref_engine.cpu.kernels.dots import dot_rows
 from castref_engine.cpu.kernels.integer_sums import combine_blocks
 from castref_engine.cpu.kernels.tiles import (
     PANEL_COLUMNS,
     TILE_ROWS,
-    dot_tile,
     mix_tile,
     mix_width,
     pair_factors,
@@ -35,7 +35,6 @@ from castref_engine.memory import aligned_zeros, round_up
 PANEL_ROWS = 64  # a panel of widened weights is 32 KB, and stays in the first-level cache
 MIX_WIDTH = mix_width(HOST)
 _PREFETCH_BYTES = 4096  # how far reads run ahead of the arithmetic
-_STREAM_AHEAD = 2048  # likewise, in each of a dot product's four streams
 _SPREAD_TOKENS = 3  # up to this many tokens, widening for each costs less than a panel
 _FLOATS, _INDICES = CPointer(float32), CPointer(int32)
 _LISTED_ROWS = (int64, int64, int64, _INDICES, int64)  # data, stride, columns, rows, count
@@ -52,6 +51,7 @@ class Weights(NamedTuple):
     stored_columns: int  # a whole number of groups
     prepare: int
     dot: int
+    dot_one: int  # `dot` for one token
     combine: int
     mix: int
 
@@ -79,7 +79,8 @@ def prepare(weights: Weights, x: np.ndarray, prepared: np.ndarray) -> None:
 def dot(weights: Weights, rows: np.ndarray, count: int, x: Rows, tokens: int, out: Rows) -> None:
     """``out[t, i] = weights[rows[i]] . x[t]``."""
     listed = (weights.address, weights.stride, weights.stored_columns, rows, count)
-    call(weights.dot, listed + (x.data, 4 * x.stride, tokens, out.data, 4 * out.stride))  # noqa: RUF005
+    kernel = weights.dot_one if tokens == 1 else weights.dot
+    call(kernel, listed + (x.data, 4 * x.stride, tokens, out.data, 4 * out.stride))  # noqa: RUF005
 
 
 @helper
@@ -101,45 +102,16 @@ def _rows_ahead(stride: int) -> int:
 
 
 @functools.cache
-def _format_kernels(format: str) -> tuple[int, int, int]:
-    wide = CODECS[format].tile_tokens[HOST.registers]
-
+def _format_kernels(format: str) -> tuple[int, int, int, int]:
     def prepare_one(x: np.ndarray, columns: int, prepared: np.ndarray) -> None:
         prepare_row(format, x, columns, prepared)
-
-    def dot_rows(
-        data: int,
-        stride: int,
-        columns: int,
-        rows: np.ndarray,
-        count: int,
-        x: np.ndarray,
-        x_stride: int,
-        tokens: int,
-        out: np.ndarray,
-        out_stride: int,
-    ) -> None:
-        distance = _STREAM_AHEAD // stride + 1
-        for first in range((count + TILE_ROWS - 1) // TILE_ROWS):
-            token, ahead = 0, first + distance
-            while token < tokens:
-                xs, outs = at(x, token * x_stride // 4), at(out, token * out_stride // 4)
-                if tokens - token >= wide:
-                    dot_tile(
-                        format, wide, data, stride, columns, rows, first, ahead, count, xs, x_stride, outs, out_stride
-                    )
-                    token += wide
-                else:
-                    dot_tile(
-                        format, 1, data, stride, columns, rows, first, ahead, count, xs, x_stride, outs, out_stride
-                    )
-                    token += 1
 
     combine_rows = combine_blocks(format) if format in NIBBLE_CODECS else _combine_widened(format)
     strided = (_FLOATS, int64, int64, _FLOATS, int64)
     return (
         compile_kernel(prepare_one, _FLOATS, int64, _FLOATS, variant=format).address,
-        compile_kernel(dot_rows, *_LISTED_ROWS, *strided, variant=format).address,
+        compile_kernel(dot_rows(format, one_token=False), *[int64] * 10, variant=format).address,
+        compile_kernel(dot_rows(format, one_token=True), *[int64] * 10, variant=f"{format}_one").address,
         compile_kernel(combine_rows, *_LISTED_ROWS, *strided, _FLOATS, int64, variant=format).address,
     )
 

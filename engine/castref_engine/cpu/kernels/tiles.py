@@ -22,18 +22,18 @@ def mix_width(target: Target) -> int:
     return target.registers // 8 * target.lanes
 
 
-def _places(first: Value, count: Value, apart: Operand = 1) -> list[Value]:
+def tile_places(first: Value, count: Value, apart: Operand = 1, height: int = TILE_ROWS) -> list[Value]:
     """A tile's places in a list of rows. Past the list's end its last row stands in, never an unlisted one."""
-    return [(first + apart * i).minimum(count - 1) for i in range(TILE_ROWS)]
+    return [(first + apart * i).minimum(count - 1) for i in range(height)]
 
 
-def _addresses(e: Emitter, data: Value, stride: Value, rows: Value, places: list[Value]) -> list[Value]:
+def row_addresses(e: Emitter, data: Value, stride: Value, rows: Value, places: list[Value]) -> list[Value]:
     return [data + e.load_scalar(rows + place * 4, I32).to(I64) * stride for place in places]
 
 
 @primitive
 def prepare_row(e: Emitter, format: str, x: Address, columns: Value, prepared: Address) -> None:
-    """Put one token's activations in the form that `dot_tile` reads. They are filled up with zeros."""
+    """Put one token's activations in the form that `dots.dot_run` reads. They are filled up with zeros."""
     codec = CODECS[format]
     size = codec.planes * e.lanes
     with e.loop(columns + PANEL_COLUMNS // 4, size, columns // size * size) as column:
@@ -43,52 +43,6 @@ def prepare_row(e: Emitter, format: str, x: Address, columns: Value, prepared: A
         mask = None if step.remaining is None else e.below(step.remaining, size)
         for i, vector in enumerate(codec.prepare(e, e.load(x + step.column * 4, F32, size, mask))):
             e.store(prepared + (step.column // size * codec.prepared_vectors(e) + i) * (4 * e.lanes), vector)
-
-
-@primitive
-def dot_tile(
-    e: Emitter,
-    format: str,
-    tokens: int,
-    data: Address,
-    stride: Value,
-    columns: Value,
-    rows: Address,
-    first: Value,
-    ahead: Value,
-    count: Value,
-    x: Address,
-    x_stride: Value,
-    out: Address,
-    out_stride: Value,
-) -> None:
-    """``out[t, i] = row rows[i] . x[t]`` for the i at ``first`` in each quarter of the list.
-
-    Those at ``ahead`` are fetched meanwhile. The processor's own prefetcher follows one stream in a page, so rows from
-    distant parts of the list read over one and a half times as fast as neighbours.
-    """
-    codec, size, quarter = CODECS[format], e.target.vector_bytes, (count + (TILE_ROWS - 1)) // TILE_ROWS
-    places = _places(first, count, quarter)
-    current, coming = (_addresses(e, data, stride, rows, each) for each in (places, _places(ahead, count, quarter)))
-    totals = [[Variable(e.constant(0.0)) for _ in current] for _ in range(tokens)]
-    for row in coming if tokens == 1 else ():  # with many tokens, a few late lines cost less than these loops
-        codec.prefetch_rest(e, row, columns)
-    for step in codec.steps(e, columns):
-        for row in coming:
-            e.prefetch(codec.words_at(row, columns, step))
-        weights = [codec.operands(e, row, columns, step) for row in current]
-        start = x + step.column // (codec.planes * e.lanes) * (codec.prepared_vectors(e) * size)
-        for token, token_totals in enumerate(totals):
-            values = [e.load(start + x_stride * token + i * size) for i in range(codec.prepared_vectors(e))]
-            for total, row_weights in zip(token_totals, weights, strict=True):
-                total.value = codec.multiply_add(e, total.value, row_weights, values)
-    together = e.lanes // TILE_ROWS  # tokens whose sums fill one vector
-    for base in range(0, tokens, together):
-        group = totals[base : base + together]
-        sums = e.sums([total.value for token_totals in group for total in token_totals])
-        for i in range(len(group)):
-            for lane, place in enumerate(places, i * TILE_ROWS):
-                e.store(out + out_stride * (base + i) + place * 4, sums.pick([lane]))
 
 
 @primitive
@@ -107,22 +61,21 @@ def spread_tile(
 ) -> None:
     """``out += factors[first + i] * row rows[first + i]`` for one token, in plane order."""
     codec = WIDENED_CODECS[format]
-    current, coming = (_addresses(e, data, stride, rows, _places(start, count)) for start in (first, ahead))
+    current, coming = (row_addresses(e, data, stride, rows, tile_places(start, count)) for start in (first, ahead))
     loaded = e.load(factors + first * 4, F32, TILE_ROWS, e.below(count - first, TILE_ROWS))
     if codec.paired(e.target):  # as `pair_factors` rounds them
         loaded = (e.pairs(loaded, loaded) << 16).view(F32)
     scales = [loaded.pick([i] * e.lanes) for i in range(TILE_ROWS)]
-    for row in coming:
-        codec.prefetch_rest(e, row, columns)
     for step in codec.steps(e, columns):
         places = [out + (step.column + plane * e.lanes) * 4 for plane in range(codec.planes)]
         totals = [e.load(place) for place in places]
         for row, later, scale in zip(current, coming, scales, strict=True):
-            e.prefetch(codec.words_at(later, columns, step))
+            codec.prefetch(e, [later], step)
             weights = codec.widen(e, row, columns, step)
             totals = [e.fma(scale, weight, total) for weight, total in zip(weights, totals, strict=True)]
         for place, total in zip(places, totals, strict=True):
             e.store(place, total)
+    codec.prefetch_rest(e, coming, columns, stride)
 
 
 @primitive
