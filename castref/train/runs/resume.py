@@ -111,13 +111,6 @@ class ResumeFile:
         file = TensorFile(self.path)
         return {name: file.read(name) for name in file.names}, self._state["done"]
 
-    def shape(self, name: str) -> tuple[int, ...] | None:
-        """The shape of an array that `read` would give, found without reading any."""
-        if self._state is None:
-            return None
-        file = TensorFile(self.path)
-        return file.layout(name).shape if name in file.names else None
-
     def remove(self) -> None:
         if not self._world.rank:
             self.path.unlink(missing_ok=True)
