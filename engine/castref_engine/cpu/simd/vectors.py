@@ -210,7 +210,8 @@ class Emitter:
 
     def stack_vectors(self, count: int) -> Value:
         """The address of room for some vectors, which lasts as long as the function that this is part of."""
-        room = cgutils.alloca_once(self.builder, ir.ArrayType(I8, count * self.target.vector_bytes))
+        with self.builder.goto_entry_block():  # Numba's own helper would clear it at every use
+            room = self.builder.alloca(ir.ArrayType(I8, count * self.target.vector_bytes))
         room.align = self.target.vector_bytes
         return Value(self.builder, self.builder.bitcast(room, BYTE_POINTER))
 
