@@ -10,15 +10,17 @@ import weakref
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
+from castref_engine.checkpoint.checksums import Checksum, stated_checksums, with_checksums
 from castref_engine.errors import CastrefError
 from castref_engine.memory import CACHE_LINE, aligned_zeros
 
 DTYPES: dict[str, np.dtype] = {
+    "F64": np.dtype(np.float64),
     "F32": np.dtype(np.float32),
     "F16": np.dtype(np.float16),
     "BF16": np.dtype(np.uint16),  # NumPy has no bf16, so these are its bits
@@ -26,6 +28,7 @@ DTYPES: dict[str, np.dtype] = {
 }
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _DATA_ALIGNMENT = 4096
+_PIECE_BYTES = 1 << 20  # read at once, and summed while they are still in a cache
 
 MAX_HEADER_BYTES = 100_000_000  # the library's own limit
 LFS_POINTER = b"version https://git-lfs"
@@ -48,10 +51,13 @@ class Layout(NamedTuple):
 
 
 class TensorFile:
-    """An open safetensors file. It stays readable if a newer file takes its name."""
+    """An open safetensors file. It stays readable if a newer file takes its name.
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    Checksums, if it has them, are checked as it is read. ``cure`` is what to tell the user to do about damage.
+    """
+
+    def __init__(self, path: Path, cure: str = "download or make it again") -> None:
+        self.path, self._cure = path, cure
         self._file = path.open("rb")
         weakref.finalize(self, self._file.close)
         start = self._file.read(32)
@@ -64,11 +70,18 @@ class TensorFile:
                     raise CastrefError(f"{path} is {what}") from None
             if path.stat().st_size > int.from_bytes(start[:8], "little") > MAX_HEADER_BYTES:
                 raise CastrefError(f"{path} has a header over the limit of {MAX_HEADER_BYTES:,} bytes") from None
-            raise CastrefError(f"{path} is cut off, damaged or not a safetensors file ({error})") from None
+            raise CastrefError(f"{path} is cut off, damaged or not a safetensors file ({error}); {cure}") from None
         self._data_start = 8 + int.from_bytes(start[:8], "little")
         self._file.seek(8)
         self._entries = json.loads(self._file.read(self._data_start - 8))
         self.metadata: dict[str, str] = self._entries.pop("__metadata__", None) or {}
+        try:
+            self._checksums = stated_checksums(self.metadata, self._entries)
+        except ValueError as error:
+            raise self.damaged(error) from None
+
+    def damaged(self, cause: object) -> CastrefError:
+        return CastrefError(f"{self.path} is damaged ({cause}); {self._cure}")
 
     @property
     def names(self) -> list[str]:
@@ -86,14 +99,50 @@ class TensorFile:
         """A private copy, which unlike a mapping cannot fault if the file is overwritten later."""
         dtype, shape = self.layout(name)
         array = aligned_zeros(shape, dtype)
-        self._file.seek(self._data_start + self._entries[name]["data_offsets"][0])
-        if self._file.readinto(_bytes_of(array)) != array.nbytes:
-            raise CastrefError(f"{self.path} was cut short while it was being read")
+        data = _bytes_of(array)
+        self._read_through(name, lambda start: data[start : start + _PIECE_BYTES])
         return array
+
+    def read_span(self, name: str, span: slice) -> np.ndarray:
+        """A run of a flattened tensor, unchecked: call `verify` once for the whole."""
+        dtype, shape = self.layout(name)
+        run = range(math.prod(shape))[span]
+        array = np.empty(len(run), dtype)
+        self._seek(name, run.start * dtype.itemsize)
+        self._fill(_bytes_of(array))
+        return array
+
+    def verify(self, name: str) -> None:
+        """Check a tensor's checksum, if it has one, without keeping the tensor."""
+        if name in self._checksums:
+            size, piece = self.layout(name).nbytes, memoryview(bytearray(_PIECE_BYTES))
+            self._read_through(name, lambda start: piece[: size - start])
+
+    def _read_through(self, name: str, place: Callable[[int], memoryview]) -> None:
+        """Read a tensor in pieces, each into the place for the byte that it starts at, and check it."""
+        checksum, expected = Checksum(), self._checksums.get(name)
+        self._seek(name, 0)
+        for start in range(0, self.layout(name).nbytes, _PIECE_BYTES):
+            self._fill(piece := place(start))
+            if expected is not None:
+                checksum.update(piece)
+        if expected not in (None, checksum.hexdigest()):
+            raise self.damaged(f"the checksum of {name} is wrong")
+
+    def _seek(self, name: str, start: int) -> None:
+        self._file.seek(self._data_start + self._entries[name]["data_offsets"][0] + start)
+
+    def _fill(self, data: memoryview) -> None:
+        if self._file.readinto(data) != len(data):
+            raise CastrefError(f"{self.path} was cut short while it was being read")
 
 
 def write_tensors(
-    path: Path, layouts: Mapping[str, Layout], produce: Callable[[str], np.ndarray], metadata: Mapping[str, str]
+    path: Path,
+    layouts: Mapping[str, Layout],
+    produce: Callable[[str], np.ndarray],
+    metadata: Mapping[str, str],
+    checksums: bool = True,
 ) -> int:
     """Write one tensor at a time beside ``path``, and rename the file when it is whole. Returns its size.
 
@@ -101,25 +150,34 @@ def write_tensors(
     """
     # The container allows no gaps, so tensors whose size would misalign the next ones go last.
     order = sorted(layouts, key=lambda name: -math.gcd(layouts[name].nbytes, CACHE_LINE))
-    entries: dict[str, object] = {"__metadata__": dict(metadata)}
+    entries: dict[str, Any] = {}
     offset = 0
     for name in order:
         layout = layouts[name]
         span = [offset, offset + layout.nbytes]
         entries[name] = {"dtype": _DTYPE_NAMES[layout.dtype], "shape": layout.shape, "data_offsets": span}
         offset = span[1]
-    header = json.dumps(entries, separators=(",", ":")).encode()
-    header += b" " * (-(8 + len(header)) % _DATA_ALIGNMENT)
+    sums = dict.fromkeys(order, Checksum().hexdigest())
+
+    def header() -> bytes:
+        stated = with_checksums(metadata, entries, sums) if checksums else dict(metadata)
+        text = json.dumps({"__metadata__": stated} | entries, separators=(",", ":")).encode()
+        text += b" " * (-(8 + len(text)) % _DATA_ALIGNMENT)
+        return len(text).to_bytes(8, "little") + text
 
     partial = path.with_name(f".{path.name[:100]}.{uuid.uuid4().hex[:8]}.partial")
     try:
         with partial.open("xb") as file:
-            file.write(len(header).to_bytes(8, "little") + header)
+            file.seek(len(header()))  # which is written last, when the checksums are known
             for name in order:
                 array = produce(name)
                 if (array.dtype, array.shape) != layouts[name]:
                     raise CastrefError(f"{name} is {array.dtype} {array.shape}; expected {layouts[name]}")
-                file.write(_bytes_of(np.ascontiguousarray(array)))
+                data = _bytes_of(np.ascontiguousarray(array))
+                sums[name] = Checksum(data).hexdigest()
+                file.write(data)
+            file.seek(0)
+            size = file.write(header()) + offset
             file.flush()
             os.fsync(file.fileno())
         _rename(partial, path)
@@ -128,7 +186,7 @@ def write_tensors(
     finally:
         partial.unlink(missing_ok=True)
     remove_partial_files(path)
-    return 8 + len(header) + offset
+    return size
 
 
 def _rename(whole: Path, path: Path) -> None:
