@@ -13,6 +13,7 @@ MAX_THREADS = 1024
 # With less than this to read for each token, a thread spends more at barriers than it saves.
 _BYTES_PER_THREAD = 8 << 20
 _CGROUP = Path("/sys/fs/cgroup")
+_OWN_GROUPS = Path("/proc/self/cgroup")
 _CPUS = Path("/sys/devices/system/cpu")
 
 
@@ -35,7 +36,8 @@ def require_memory(task: str, size: int) -> None:
 
 
 def memory_limit() -> int | None:
-    limits = [_read(_CGROUP / "memory/memory.limit_in_bytes"), *(_read(g / "memory.max") for g in _control_groups())]
+    limits = [_read(group / "memory.max") for group in _control_groups()]
+    limits += [_read(group / "memory.limit_in_bytes") for group in _control_groups("memory")]
     with suppress(AttributeError, ValueError, OSError):  # Windows has no sysconf
         limits.append(str(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")))
     with suppress(ImportError):
@@ -59,18 +61,23 @@ def _physical_cores() -> int:
 
 def _quota() -> int | None:
     """Whole cores' worth of CPU time that the process's control groups allow, if they set a limit."""
-    limits = [f"{_read(_CGROUP / 'cpu/cpu.cfs_quota_us')} {_read(_CGROUP / 'cpu/cpu.cfs_period_us')}"]
-    limits += [_read(folder / "cpu.max") for folder in _control_groups()]
-    pairs = [limit.split() for limit in limits]
+    pairs = [_read(group / "cpu.max").split() for group in _control_groups()]
+    pairs += [[_read(group / f"cpu.cfs_{name}_us") for name in ("quota", "period")] for group in _control_groups("cpu")]
     shares = [int(pair[0]) / int(pair[1]) for pair in pairs if len(pair) == 2 and pair[0].isdigit()]
     return max(1, math.floor(min(shares))) if shares else None
 
 
-def _control_groups() -> list[Path]:
-    """The folders of this process's version 2 control group and of those above it."""
-    lines = _read(Path("/proc/self/cgroup")).splitlines()
-    own = Path(next((line[4:] for line in lines if line.startswith("0::/")), ""))
-    return [_CGROUP / group for group in (own, *own.parents)]
+def _control_groups(controller: str = "") -> list[Path]:
+    """The folders of this process's control group and of those above it: version 2's, or a version 1 controller's.
+
+    Slurm limits a job in a group above its tasks' own. A container sees its group at the top, whatever its name.
+    """
+    own = Path()
+    for line in _read(_OWN_GROUPS).splitlines():  # "4:cpu,cpuacct:/slurm/job_7", or in version 2 "0::/user.slice"
+        controllers, _, group = line.partition(":")[2].partition(":")
+        if controller in controllers.split(","):
+            own = Path(group.lstrip("/"))
+    return [_CGROUP / controller / group for group in (own, *own.parents)]
 
 
 def _read(path: Path) -> str:

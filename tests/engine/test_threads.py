@@ -104,3 +104,17 @@ def test_default_threads_follow_cores_quota_and_size(tmp_path, monkeypatch):
     monkeypatch.setattr("sys.platform", "win32")
     monkeypatch.setattr(os, "cpu_count", lambda: 2)
     assert host.default_threads(10**10) == 1
+
+
+def test_slurm_s_version_1_limits_are_found_above_the_process_s_own_group(tmp_path, monkeypatch):
+    files = {"own": "5:memory:/slurm/job_7/task_0\n3:cpu,cpuacct:/slurm/job_8\n1:name=systemd:/other\n"}
+    files |= {"memory/slurm/job_7/memory.limit_in_bytes": 10**6, "memory/other/memory.limit_in_bytes": 10}
+    files |= {"cpu/slurm/job_8/cpu.cfs_quota_us": 300_000, "cpu/slurm/job_8/cpu.cfs_period_us": 100_000}
+    files |= {"cpu/cpu.cfs_quota_us": -1, "cpu/cpu.cfs_period_us": 100_000}
+    for name, content in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{content}\n")
+    monkeypatch.setattr(host, "_CGROUP", tmp_path)
+    monkeypatch.setattr(host, "_OWN_GROUPS", tmp_path / "own")
+    monkeypatch.setattr(host, "_physical_cores", lambda: 8)
+    assert (host.usable_cores(), host.memory_limit()) == (3, 10**6)
