@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from castref.interop.card import model_card
 from castref_engine.checkpoint.base import Checkpoint
 from castref_engine.checkpoint.castfile import stored_bytes
 from castref_engine.checkpoint.families import FAMILIES
@@ -74,6 +75,7 @@ def _texts(checkpoint: Checkpoint) -> dict[str, str]:
         "tokenizer.json": text.tokenizer,
         "chat_template.jinja": None if text.named_templates else text.chat_template,
         _CODE.name: _CODE.read_text("utf-8"),
+        "README.md": model_card(checkpoint),
     }
     files |= {name: json.dumps(value, indent=2) + "\n" for name, value in objects.items()}
     return {name: content for name, content in files.items() if content is not None}
@@ -98,4 +100,5 @@ def _write_weights(path: Path, checkpoint: Checkpoint) -> int:
         values = read(spec.name)
         return values.T if spec.kind.by_input else values[rows]
 
-    return write_tensors(path, layouts, produce, {"format": "pt"})
+    # Other programs edit such files and keep their metadata, which would leave checksums stale.
+    return write_tensors(path, layouts, produce, {"format": "pt"}, checksums=False)

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -130,6 +131,14 @@ def test_no_value_of_a_16_bit_source_is_changed(tmp_path, stored, dtype):
         ({}, {"quantization_config": {"quant_method": "gptq"}}, "gptq"),
         ({}, {"quantization_config": {"quant_method": "awq"}}, "awq"),
         ({}, {"rope_scaling": {"type": "linear", "factor": 2}, "rope_parameters": {"rope_theta": 5}}, "hides"),
+        ({}, {"quantization_config": {"bits": 8}}, r"weights quantised \(quantization_config\)"),
+        ({}, {"is_causal": False}, "is_causal is off"),
+        ({}, {"is_causal": None}, "is_causal is off"),
+        ({}, {"per_layer_config": {"1": {"rms_norm_eps": 1}}}, "per_layer_config asks for"),
+        ({}, {"attention_chunk_size": 8}, "attention_chunk_size asks for"),
+        ({}, {"sliding_window": 8}, "a llama has no sliding_window"),
+        ({}, {"transformers_weights": "other.safetensors"}, "has no safetensors weights"),
+        ({"norm.weight": np.ones(24, np.float32)}, {}, "model.norm.weight under two names"),
         ({}, {"model_type": "qwen2"}, "lacks the tensor .*q_proj.bias"),
         ({}, {"model_type": "mistral", "sliding_window": 0}, "sliding_window must be"),
         ({}, {"hidden_act": "fatrelu"}, "hidden_act_param"),
@@ -177,6 +186,38 @@ def test_a_tied_matrix_is_found_under_either_name(folder, tmp_path, names):
     tensors = tiny.hf_tensors()
     tensors |= dict.fromkeys(names, tensors.pop("model.embed_tokens.weight"))
     assert_same(open_checkpoint(tiny.write_model_folder(tmp_path, tensors)), open_checkpoint(folder))
+
+
+def test_a_headless_model_in_the_file_that_its_config_names(folder, tmp_path):
+    tensors = {name.removeprefix("model."): values.astype(np.float64) for name, values in tiny.hf_tensors().items()}
+    path = tiny.write_model_folder(tmp_path, tiny.hf_tensors(1), transformers_weights="own.safetensors")
+    save_file(tensors, path / "own.safetensors")
+    assert_same(open_checkpoint(path), open_checkpoint(folder))
+
+
+def test_a_folder_that_holds_one_cast_file_stands_for_it(folder, tmp_path):
+    castref.convert(folder, tmp_path / "cast.safetensors")
+    assert_same(open_checkpoint(tmp_path), open_checkpoint(folder))
+
+
+@pytest.mark.parametrize(("original", "context"), [(320, 960), (None, 960), (50, 320)])
+def test_yarn_extends_the_context_once(tmp_path, original, context):
+    yarn = {"type": "yarn", "factor": 3.0, "original_max_position_embeddings": original}
+    castref.export(tiny.write_model_folder(tmp_path / "model", rope_scaling=yarn), tmp_path / "out")
+    assert open_checkpoint(tmp_path / "out").config.max_context == context
+
+
+@pytest.mark.parametrize(
+    ("quality", "said"),
+    [({"kl": 0.125, "tokens": 5000}, "5,000 tokens .* 0.125"), ({"kl": 2}, "will be poor"), (None, "None is recorded")],
+)
+def test_an_export_s_card_has_its_quality_and_none_of_its_maker_s_paths(tmp_path, quality, said):
+    casting = {"teacher": {"name": "/home/me/model"}, "quality": quality and quality | {"text": "/home/me/text"}}
+    write_cast_file(tmp_path / "cast", replace(tiny.checkpoint(tiny.config()), casting=casting))
+    castref.export(tmp_path / "cast", tmp_path / "out")
+    card = (tmp_path / "out/README.md").read_text()
+    assert re.search(said, card, re.DOTALL)
+    assert "/home/me" not in card
 
 
 def test_a_home_folder_a_link_and_utf16(folder, tmp_path, monkeypatch):

@@ -36,6 +36,14 @@ VARIANTS = {
     "biases": {"attention_bias": True},
     "mistral": {"model_type": "mistral", "sliding_window": 9},
     "mistral-null": {"model_type": "mistral", "sliding_window": None, "head_dim": 16},
+    "ministral": {
+        "model_type": "mistral",
+        "head_dim": 6,
+        "sliding_window": 9,
+        "layer_types": ["full_attention", "sliding_attention"],
+        "hidden_act": "gelu_fast",
+    },
+    "yarn-alone": {"max_position_embeddings": 64, "rope_scaling": YARN, "bos_token_id": -1, "is_causal": True},
     "qwen2-unused-window": {"model_type": "qwen2", "sliding_window": 9, "use_sliding_window": False},
     "qwen2-window": {"model_type": "qwen2", "max_window_layers": 1, "rope_scaling": YARN, **WINDOW},
     "qwen3": {"model_type": "qwen3", "tie_word_embeddings": True, "rope_scaling": YARN | {"attention_factor": 1.3}},
@@ -112,6 +120,14 @@ def test_logits_and_gradients(tmp_path, name):
     (loss := peer_loss(peer, WINDOWS[0]) * WINDOWS[0, :, 1:].size).backward()
     assert value == pytest.approx(loss.item(), rel=1e-5)
     assert_close(network.config, gradient, peer, lambda parameter: parameter.grad, 1e-4)
+
+
+@pytest.mark.parametrize("name", ["mixtral", "qwen3-moe"])
+def test_fused_experts_in_shards(tmp_path, name):
+    peer, ids = random_model(tmp_path, **VARIANTS[name]), WINDOWS[0, 0]
+    peer.save_pretrained(tmp_path / "fused", save_original_format=False, max_shard_size="50KB")
+    assert "gate_up_proj" in (tmp_path / "fused/model.safetensors.index.json").read_text()
+    assert reference.logits(tmp_path / "fused", ids) == pytest.approx(logits_of(peer, ids), abs=1e-4)
 
 
 @pytest.mark.filterwarnings("ignore:the sparsity")

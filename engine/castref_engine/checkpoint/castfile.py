@@ -109,6 +109,10 @@ def write_cast_file(path: Path, checkpoint: Checkpoint, on_written: Callable[[in
     return write_tensors(path, layouts, produce, {_METADATA_KEY: json.dumps(description)})
 
 
+def is_cast_file(path: Path) -> bool:
+    return _METADATA_KEY in TensorFile(path).metadata
+
+
 def open_cast_file(path: Path) -> Checkpoint:
     file = TensorFile(path)
     if _METADATA_KEY not in file.metadata:
@@ -117,11 +121,11 @@ def open_cast_file(path: Path) -> Checkpoint:
     def source(name: str) -> Tensor:
         return stored_tensor(checkpoint, name, file.read)
 
+    tokenizer = file.read(_TOKENIZER).tobytes() if _TOKENIZER in file.names else None
     try:
         checkpoint = _described(json.loads(file.metadata[_METADATA_KEY]), source)
-        if _TOKENIZER in file.names:
-            tokenizer = file.read(_TOKENIZER).tobytes().decode()
-            checkpoint = replace(checkpoint, text=replace(checkpoint.text, tokenizer=tokenizer))
+        if tokenizer is not None:
+            checkpoint = replace(checkpoint, text=replace(checkpoint.text, tokenizer=tokenizer.decode()))
     except CastrefError as error:
         raise CastrefError(f"{path}: {error}") from None
     except (KeyError, TypeError, ValueError, AttributeError, RecursionError) as error:

@@ -43,6 +43,11 @@ class Family:
     tensors: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # names that differ from Llama's
     thinned_tensors: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # and again in a thinned model
 
+    @property
+    def ffn_module(self) -> str:
+        """The name of a layer's FFN in the family's files."""
+        return self.tensors.get("router", _TENSORS["gate"])[0].partition(".")[0]
+
     def values(self, stated: Values) -> dict[str, Any]:
         """A null does not bring the default back: it means no window, or as many KV heads as query heads."""
         kept = {key: value for key, value in stated.items() if value is not None or key in _MEANINGFUL_NULLS}
@@ -69,6 +74,19 @@ _MEANINGFUL_NULLS = ("sliding_window", "num_key_value_heads")
 
 def _biases(values: Values) -> dict[str, Any]:
     return dict.fromkeys(("qkv_bias", "attention_out_bias"), values.get("attention_bias", False))
+
+
+def _llama(values: Values) -> dict[str, Any]:
+    """With a window, transformers scores a Llama over every position, but generates from the window's alone."""
+    window, context = values.get("sliding_window"), values["max_position_embeddings"]
+    if isinstance(window, int) and 0 < window < context:
+        raise CastrefError("a llama has no sliding_window; remove it, or set model_type to mistral to use it")
+    return _biases(values)
+
+
+def _mistral(values: Values) -> dict[str, Any]:
+    """With layer_types, transformers runs it as Ministral."""
+    return _window_by_layer({**values, "use_sliding_window": True, "max_window_layers": 0})
 
 
 def _one_window(values: Values) -> dict[str, Any]:
@@ -152,15 +170,15 @@ _EXPORTED_TENSORS = {
     "head_mean": ("lm_head.mean",),
 }
 _THINNED_TENSORS = {"attention_out": ("attention_out.weight",), "attention_out_bias": ("attention_out.bias",)}
-_LLAMA = Family({"max_position_embeddings": 2048}, _biases)
+_LLAMA = Family({"max_position_embeddings": 2048}, _llama)
+_MISTRAL = Family({"max_position_embeddings": 131_072, "num_key_value_heads": 8, "sliding_window": 4096}, _mistral)
 _QWEN = {"max_position_embeddings": 32_768, "num_key_value_heads": 32, "sliding_window": 4096, "max_window_layers": 28}
 
 FAMILIES = {
     "llama": _LLAMA,
     "sparsellama": _LLAMA,  # ProSparse
-    "mistral": Family(
-        {"max_position_embeddings": 131_072, "num_key_value_heads": 8, "sliding_window": 4096}, _one_window
-    ),
+    "mistral": _MISTRAL,
+    "ministral": _MISTRAL,
     "qwen2": Family(_QWEN, lambda values: _window_by_layer(values) | {"qkv_bias": True}),
     "qwen3": Family(
         _QWEN | {"head_dim": 128}, lambda values: _window_by_layer(values) | _biases(values) | {"qk_norm": True}

@@ -12,7 +12,11 @@ _ACTIVATIONS = {
     "silu": "silu",
     "swish": "silu",
     "gelu": "gelu",
+    "gelu_python": "gelu",
+    "gelu_accurate": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
     "gelu_new": "gelu_tanh",
+    "gelu_python_tanh": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
     "relu": "relu",
     "fatrelu": "relu",
@@ -33,8 +37,16 @@ _SCALING_KEYS = {
     | {"beta_slow": "low_freq_factor", "beta_fast": "high_freq_factor"}
     | {key: key for key in ("attention_factor", "truncate")},
 }
-# Each changes the result in a way that castref does not compute. The last three are MiniCPM's.
-_REFUSED = ("mlp_bias", "rope_interleaved", "scale_emb", "scale_depth", "dim_model_base")
+# Each changes the result in a way that castref does not compute.
+_REFUSED = {
+    "mlp_bias": "biases in the FFN",
+    "rope_interleaved": "RoPE on neighbouring entries",
+    "per_layer_config": "layers with settings of their own",
+    "attention_chunk_size": "attention in chunks",
+    "kv_sharing_modes": "layers that share a KV cache",
+    "num_kv_shared_layers": "layers that share a KV cache",
+    "configuration_files": "another config for each version of transformers",
+} | dict.fromkeys(("scale_emb", "scale_depth", "dim_model_base"), "MiniCPM's scaling")
 
 
 class Interpreted(NamedTuple):
@@ -47,12 +59,7 @@ def read_config(stated: Values) -> Interpreted:
     check_choice("model_type", stated.get("model_type"), FAMILIES)
     family = FAMILIES[stated["model_type"]]
     values = family.values(stated)
-    if "quantization_config" in values:
-        method = _without_nulls("quantization_config", values["quantization_config"]).get("quant_method")
-        raise CastrefError(f"weights quantised with {method} are not supported; give the original model")
-    for key in _REFUSED:
-        if values.get(key):
-            raise CastrefError(f"{key} is not supported")
+    _refuse_other_functions(stated)
     activations = {name: name for name in ACTIVATIONS} if family is FAMILIES["castref"] else _ACTIVATIONS
     check_choice("hidden_act", values["hidden_act"], activations)
     threshold: Any = values.get("hidden_act_param") if values["hidden_act"] == "fatrelu" else 0.0
@@ -61,17 +68,35 @@ def read_config(stated: Values) -> Interpreted:
         check_integer(theirs, values.get(theirs), 1, LIMITS[ours])
     sizes = {ours: values[theirs] for ours, theirs in _SIZES.items()}
     rope = _rope_parameters(values)
+    scaling = _rope_scaling(rope, sizes["max_context"])
+    if scaling and scaling.kind == "yarn" and family is not FAMILIES["castref"]:
+        # Model cards say to add rope_scaling alone, which leaves max_position_embeddings as it was.
+        stretched = min(int(scaling.factor * scaling.original_context), LIMITS["max_context"])
+        sizes["max_context"] = max(sizes["max_context"], stretched)
     config = ModelConfig(
         **sizes | family.features(values),
         n_kv_heads=values.get("num_key_value_heads", sizes["n_heads"]),
         head_dim=values.get("head_dim", sizes["d_model"] // sizes["n_heads"]),
         norm_eps=values["rms_norm_eps"],
         rope_theta=rope["rope_theta"],
-        rope_scaling=_rope_scaling(rope, sizes["max_context"]),
+        rope_scaling=scaling,
         tied_embeddings=values["tie_word_embeddings"],
         activation=activations[values["hidden_act"]],
     )
     return Interpreted(family, config, threshold)
+
+
+def _refuse_other_functions(stated: Values) -> None:
+    for key in ("quantization_config", "quantization"):  # the second is MLX's
+        if stated.get(key) is not None:
+            method = _without_nulls(key, stated[key]).get("quant_method")
+            how = f" with {method}" if method else ""
+            raise CastrefError(f"weights quantised{how} ({key}) are not supported; give the original model")
+    if not stated.get("is_causal", True):  # transformers takes a null for false too
+        raise CastrefError("is_causal is off, so tokens see later ones; give a model that generates text")
+    for key, what in _REFUSED.items():
+        if stated.get(key):
+            raise CastrefError(f"{key} asks for {what}, which is not supported; give a model without it")
 
 
 def write_config(config: ModelConfig) -> dict[str, Any]:

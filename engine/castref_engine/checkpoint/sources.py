@@ -1,47 +1,62 @@
 """Finds the model that a user names, and checks where they want a model written."""
 
 import os
-import re
 import shutil
 import tempfile
 from pathlib import Path
 
+from castref_engine.checkpoint.adapterconfig import ADAPTER_CONFIG, AdapterConfig
+from castref_engine.checkpoint.adapters import ADAPTER_WEIGHTS
 from castref_engine.checkpoint.base import Checkpoint
-from castref_engine.checkpoint.castfile import open_cast_file
-from castref_engine.checkpoint.huggingface import open_folder, weight_files
+from castref_engine.checkpoint.castfile import is_cast_file, open_cast_file
+from castref_engine.checkpoint.hfweights import weight_files
+from castref_engine.checkpoint.hub import HUB_ID, download
+from castref_engine.checkpoint.huggingface import open_folder
 from castref_engine.errors import CastrefError
 
 Source = str | os.PathLike[str]
 
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_HUB_FILES = [
-    "config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "additional_chat_templates/*.jinja",
-    "model*.safetensors",
-    "model.safetensors.index.json",
-]
-
 
 def open_checkpoint(source: Source) -> Checkpoint:
-    """Open a cast file, a Hugging Face folder or a hub id."""
+    """Open a cast file, a Hugging Face folder of a model or a LoRA adapter, or a hub id."""
     path = locate(source)
-    return open_folder(path) if path.is_dir() else open_cast_file(path)
+    if not path.is_dir():
+        return open_cast_file(path)
+    if not (path / ADAPTER_CONFIG).is_file():
+        return open_folder(path)
+    adapter = AdapterConfig(path)
+    return open_folder(_base_of(adapter), adapter)
 
 
 def locate(source: Source) -> Path:
-    """The file or folder that holds the model; a hub id is downloaded first."""
+    """The file or folder that holds the model. A hub id, ``owner/name[@revision][:file]``, is downloaded first."""
     path = Path(source).expanduser()
+    if path.is_dir() and not any((path / name).exists() for name in ("config.json", ADAPTER_CONFIG)):
+        files = list(path.glob("*.safetensors"))  # a clone of a repository that shares a cast
+        return files[0] if len(files) == 1 and is_cast_file(files[0]) else path
     if path.is_file() or path.is_dir():
         return path
-    if isinstance(source, str) and _HUB_ID.fullmatch(source) and path.suffix not in (".safetensors", ".gguf"):
-        return _download(source)
+    named = HUB_ID.fullmatch(source) if isinstance(source, str) else None
+    if named and not named["repo"].endswith((".safetensors", ".gguf")):
+        return download(**named.groupdict())
     raise CastrefError(f"no model at {path}; give a cast file, a Hugging Face folder or a hub id (owner/name)")
+
+
+def _base_of(adapter: AdapterConfig) -> Path:
+    """The folder of an adapter's base model: its own if that holds a model too, and otherwise the one it names."""
+    folder, cure = adapter.path.parent, "set base_model_name_or_path to the base model's folder or hub id"
+    if (folder / "config.json").is_file() and weight_files(folder):
+        return folder
+    name, revision = adapter.values.get("base_model_name_or_path"), adapter.values.get("revision")
+    if not name or not isinstance(name, str):
+        raise CastrefError(f"{adapter.path} names no base model; {cure}")
+    try:
+        base = locate(f"{name}@{revision}" if revision and not Path(name).expanduser().exists() else name)
+    except CastrefError as error:
+        raise CastrefError(f"{adapter.path}: {error}; or {cure}") from None
+    if not (base / "config.json").is_file() or (base / ADAPTER_CONFIG).is_file():
+        raise CastrefError(f"{adapter.path} names {name}, which is not a plain Hugging Face model; {cure}")
+    return base
 
 
 def output_path(out: Source, model: Path | None, size: int) -> Path:
@@ -67,14 +82,8 @@ def _files_of(model: Path) -> list[Path]:
     """The files that the model is read from. A cast file that lies in its folder is not one of them."""
     if not model.is_dir():
         return [model]
-    return [*model.glob("*.json"), *model.glob("*.jinja"), *weight_files(model)]
-
-
-def _download(hub_id: str) -> Path:
-    from huggingface_hub import snapshot_download  # slow to import, and most runs never need it
-
-    try:
-        return Path(snapshot_download(hub_id, allow_patterns=_HUB_FILES))
-    except Exception as error:  # the client raises its own types and those of its HTTP library
-        reason = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise CastrefError(f"{hub_id} is not a local path, and the hub did not supply it: {reason}") from error
+    files = [*model.glob("*.json"), *model.glob("*.jinja"), *(model / name for name in weight_files(model))]
+    if (model / ADAPTER_CONFIG).is_file():
+        base = _base_of(AdapterConfig(model))
+        files += [model / ADAPTER_WEIGHTS, *(_files_of(base) if base != model else ())]
+    return files

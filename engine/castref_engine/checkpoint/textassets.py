@@ -9,6 +9,15 @@ from castref_engine.checkpoint.base import TextAssets
 from castref_engine.checkpoint.textfile import read_json, read_text
 from castref_engine.errors import CastrefError
 
+TEXT_FILES = (  # every one that is read here
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
+)
 # The settings of generation_config.json that change the text, and the values at which they do nothing.
 _GENERATION_SETTINGS: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("do_sample", "temperature", "top_k", "top_p", "max_new_tokens"), ()),
@@ -36,9 +45,9 @@ _FILE_DECIDES = ("mistral", "mixtral", "ministral", "phi3", "phimoe", "granite",
 Token = dict[str, Any]  # the keywords of a `tokenizers.AddedToken`
 
 
-def read_text_assets(folder: Path, config: dict[str, Any]) -> TextAssets:
-    """``config`` is the folder's config.json."""
-    generation_file = folder / "generation_config.json"
+def read_text_assets(model: Path, config: dict[str, Any], folder: Path) -> TextAssets:
+    """``config`` is the model's config.json. ``folder`` has the tokenizer: it is the model's, or an adapter's."""
+    generation_file = model / "generation_config.json"
     generation = read_json(generation_file) if generation_file.is_file() else config
     settings = read_json(folder / "tokenizer_config.json")
     try:
