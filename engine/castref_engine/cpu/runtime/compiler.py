@@ -6,15 +6,18 @@ import sys
 import threading
 import types
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numba
+from numba.core.caching import FunctionCache
 from numba.core.ccallback import CFunc
 
 from castref_engine.cpu.simd.target import HOST
 
 _CONSTANTS = ("checkpoint/formats.py", "config.py", "kvcache.py", "memory.py")  # that kernels compile in
+_EVERY_START = "this happens at every start; set NUMBA_CACHE_DIR to a writable folder to keep them"
 _compiled: dict[tuple[Any, ...], CFunc] = {}
 _lock = threading.Lock()
 
@@ -36,12 +39,33 @@ def _compile(function: Any, arguments: tuple[numba.types.Type, ...], variant: st
     options = {"error_model": "numpy", "_nrt": False}
     kernel = CFunc(renamed, (arguments, numba.void), locals={}, options=options)
     try:
-        kernel.enable_caching()
+        kernel._cache = _ForgivingCache(renamed)
     except RuntimeError:  # no folder can be written
-        _announce("this happens at every start; set NUMBA_CACHE_DIR to a writable folder to keep them")
+        _announce(_EVERY_START)
     with numba.core.event.install_listener("numba:run_pass", _Announcer()):
         kernel.compile()
     return kernel
+
+
+class _ForgivingCache(FunctionCache):
+    """Numba's cache, in which a damaged file or a full disk costs a compilation and no more."""
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        try:
+            return super().load_overload(signature, context)
+        except Exception:  # unpickling damaged bytes can raise anything
+            _announce(f"a file in {self.cache_path} cannot be read, and is made again")
+            with suppress(OSError):
+                self.flush()  # saving reads the index, which may be the damaged file
+            return None
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        try:
+            super().save_overload(signature, compiled)
+        except Exception as error:  # also that of a damaged index which could not be replaced
+            if not _unsaved.is_set():
+                _unsaved.set()
+                print(f"castref: cannot keep kernels in {self.cache_path} ({error}); {_EVERY_START}", file=sys.stderr)
 
 
 class _Announcer(numba.core.event.Listener):
@@ -54,7 +78,7 @@ class _Announcer(numba.core.event.Listener):
         pass
 
 
-_announced = threading.Event()
+_announced, _unsaved = threading.Event(), threading.Event()
 
 
 def _announce(detail: str) -> None:
