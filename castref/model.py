@@ -15,13 +15,15 @@ from castref.devices import open_decoder
 from castref.mpi import world_of
 from castref.quality import RUINOUS_KL, is_ruined, sound_figures
 from castref.text.generation import Generation
+from castref.text.messages import Message, starts_a_reply
+from castref.text.settings import MAX_TOKENS, TEMPERATURE, TOP_K, TOP_P, settle, warn_of_unsupported
 from castref.text.tokenizer import Tokenizer
 from castref_engine.checkpoint.base import Checkpoint
 from castref_engine.checkpoint.sources import Source, open_checkpoint
 from castref_engine.errors import CastrefError, CastrefWarning
 from castref_engine.world import ALONE, World
 
-Prompt = str | Sequence[Mapping[str, str]]
+Prompt = str | Sequence[Message]
 
 DEMO = Path(__file__).parent / "demo/demo.safetensors"
 
@@ -96,6 +98,12 @@ class Model:
     def tokenizer(self) -> Tokenizer:
         return Tokenizer(self.checkpoint.text, self.config.vocab_size)
 
+    @cached_property
+    def generation_config(self) -> Mapping[str, Any]:
+        """The settings of the model's generation_config.json. The first look warns of what is not applied."""
+        warn_of_unsupported(self.checkpoint.text.generation, self.decoder.context)
+        return self.checkpoint.text.generation
+
     def logits(self, token_ids: ArrayLike, *, dense: bool = False) -> np.ndarray:
         """(T, vocab) float32: after each token, the scores of the next."""
         chunks = self.decoder.score(self.decoder.new_sequence(dense=dense), token_ids)
@@ -110,16 +118,22 @@ class Model:
         prompt: Prompt = "",
         *,
         chat: bool = False,
-        max_tokens: int = 128,
-        temperature: float = 0.7,
-        top_k: int = 0,
-        top_p: float = 1.0,
+        max_tokens: int = MAX_TOKENS,
+        temperature: float = TEMPERATURE,
+        top_k: int = TOP_K,
+        top_p: float = TOP_P,
+        min_p: float | None = None,
+        repetition_penalty: float | None = None,
         seed: int | None = None,
         stop: str | Sequence[str] | None = None,
         ignore_eos: bool = False,
         dense: bool = False,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Generation:
         """An iterator over pieces of the text that follows the prompt, which also keeps statistics.
+
+        A setting that is not given is that of the model's generation_config.json, or else the default shown.
 
         Args:
             prompt: text, or a conversation as dicts with "role" and "content".
@@ -127,20 +141,32 @@ class Model:
             temperature: 0 is greedy.
             top_k: sample from this many tokens; 0 is all.
             top_p: sample from the likeliest tokens that hold this share of the probability.
+            min_p: sample from the tokens that have this share of the likeliest one's probability.
+            repetition_penalty: above 1, makes the tokens of the prompt and of the text so far less likely.
             stop: end before the first of these strings.
             ignore_eos: go on past the model's end tokens.
             dense: read the weights that zeros spare too, for comparison.
+            tools: JSON schemas of functions, for the chat template.
+            chat_template_kwargs: further variables for the chat template, such as ``enable_thinking``.
         """
-        options = {"max_tokens": max_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p}
-        ids, sequence = self.encode(prompt, chat=chat), self.decoder.new_sequence(dense=dense)
+        ids = self.encode(prompt, chat=chat, tools=tools, chat_template_kwargs=chat_template_kwargs)
+        given: dict[str, Any] = {"max_tokens": max_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p}
+        given |= {"min_p": min_p, "repetition_penalty": repetition_penalty, "stop": stop, "ignore_eos": ignore_eos}
+        options = settle(self.generation_config, given)
+        options["reply"] = (chat or not isinstance(prompt, str)) and starts_a_reply(chat_template_kwargs)
         if self.world.size > 1:
             seed = self.world.first(secrets.randbits(64) if seed is None else seed)
-            self.world.agree(
-                options | {"prompts": zlib.crc32(np.array(ids).data), "stop": stop, "ignore_eos": ignore_eos}
-            )
-        return Generation(sequence, self.tokenizer, ids, seed=seed, stop=stop, ignore_eos=ignore_eos, **options)
+            self.world.agree(dict.fromkeys(given) | options | {"prompts": zlib.crc32(np.array(ids).data)})
+        return Generation(self.decoder.new_sequence(dense=dense), self.tokenizer, ids, seed=seed, **options)
 
-    def encode(self, prompt: Prompt, *, chat: bool = False) -> list[int]:
+    def encode(
+        self,
+        prompt: Prompt,
+        *,
+        chat: bool = False,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[int]:
         """The tokens of a prompt, as `stream` reads it."""
         if not isinstance(prompt, Sequence):
             raise CastrefError(f"the prompt must be text or a list of messages; got {type(prompt).__name__}")
@@ -150,9 +176,11 @@ class Model:
             raise CastrefError(
                 f"the prompt has {size:,} characters, far too many for the context of {self.decoder.context:,} tokens"
             )
-        if isinstance(prompt, str) and not chat:
-            return self.tokenizer.encode_prompt(prompt)
-        return self.tokenizer.encode_chat(messages)
+        if chat or not isinstance(prompt, str):
+            return self.tokenizer.encode_chat(messages, tools=tools, chat_template_kwargs=chat_template_kwargs)
+        if tools or chat_template_kwargs:
+            raise CastrefError("tools and chat_template_kwargs are for the chat template; give --chat, or messages")
+        return self.tokenizer.encode_prompt(prompt)
 
     @property
     def max_characters(self) -> int:

@@ -105,4 +105,6 @@ def _tokenizer_rules(model: Model) -> list[Any]:
     size = model.tokenizer.size  # which also refuses a file that cannot be read
     parsed = tokenizers.Tokenizer.from_str(model.checkpoint.text.tokenizer)
     parts = json.loads(parsed.to_str())
-    return [size, parsed.get_vocab(), parts["normalizer"], parts["pre_tokenizer"], parts["model"]]
+    # A folder's settings can respell a SentencePiece tokenizer's spaces, which an older cast of it may not follow.
+    spaces = [] if parts["model"].get("byte_fallback") else [parts["normalizer"], parts["pre_tokenizer"]]
+    return [size, parsed.get_vocab(), parts["model"], *spaces]

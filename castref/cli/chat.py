@@ -14,6 +14,7 @@ def register(commands: Any) -> None:
     parser = common.add_command(commands, "chat", run, "talk with a model in the terminal", example, has_result=False)
     common.add_model(parser)
     parser.add_argument("--system", help="a system message (default: the template's own)")
+    common.add_chat_template_kwargs(parser)
     common.add_sampling(parser, 512)
     common.add_device(parser)
     common.add_kv_dtype(parser)

@@ -5,6 +5,7 @@ import json
 import re
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 DTYPES = ("f32", "bf16", "int8", "int5", "int4")
@@ -54,12 +55,27 @@ def add_column(parser: argparse.ArgumentParser) -> None:
 
 
 def add_sampling(parser: argparse.ArgumentParser, max_tokens: int) -> None:
-    parser.add_argument("--max-tokens", type=int, help=f"default: {max_tokens}")
-    parser.add_argument("--temperature", type=float, help="0 is greedy (default: 0.7)")
-    parser.add_argument("--top-k", type=int, help="sample from this many tokens (default: all)")
-    parser.add_argument("--top-p", type=float, help="sample from this share of the probability (default: 1)")
-    parser.add_argument("--seed", type=int, help="default: a new one each time")
-    parser.add_argument("--stop", action="append", help="end before this string; may be repeated")
+    group = parser.add_argument_group("sampling", "the model's generation_config.json overrides these defaults")
+    group.add_argument("--max-tokens", type=int, help=f"default: {max_tokens}")
+    group.add_argument("--temperature", type=float, help="0 is greedy (default: 0.7)")
+    group.add_argument("--top-k", type=int, help="sample from this many tokens (default: all)")
+    group.add_argument("--top-p", type=float, help="sample from this share of the probability (default: 1)")
+    group.add_argument("--min-p", type=float, help="drop tokens under this share of the best's chance (default: 0)")
+    group.add_argument("--repetition-penalty", type=float, help="above 1 makes earlier tokens rarer (default: 1)")
+    group.add_argument("--seed", type=int, help="default: a new one each time")
+    group.add_argument("--stop", action="append", help="end before this string; may be repeated")
+
+
+def add_chat_template_kwargs(parser: argparse.ArgumentParser) -> None:
+    meaning = """variables for the chat template, such as '{"enable_thinking": false}'"""
+    parser.add_argument("--chat-template-kwargs", type=_json_object, metavar="JSON", help=meaning)
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    with suppress(ValueError, RecursionError):
+        if isinstance(value := json.loads(text), dict):
+            return value
+    raise argparse.ArgumentTypeError(f"""give a JSON object, such as '{{"name": false}}'; got {text!r:.80}""")
 
 
 def take_model(given: dict[str, Any]) -> Any:

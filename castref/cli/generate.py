@@ -24,6 +24,7 @@ def register(commands: Any) -> None:
     prompt.add_argument("--prompt", help="default: none, so the model starts a text of its own")
     prompt.add_argument("--prompt-file", metavar="FILE", help="instead, a text file, or - for standard input")
     parser.add_argument("--chat", action="store_true", help="send the prompt through the model's chat template")
+    common.add_chat_template_kwargs(parser)
     common.add_sampling(parser, 128)
     parser.add_argument("--ignore-eos", action="store_true", help="go on past the model's end tokens")
     parser.add_argument("--dense", action="store_true", help="read the weights that zeros spare too, for comparison")

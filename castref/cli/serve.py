@@ -5,15 +5,17 @@ import os
 from typing import Any
 
 from castref import extras
-from castref.cli.common import add_command, add_context, add_device, add_kv_dtype, add_model, options
+from castref.cli import common
 
 _KEY = "CASTREF_API_KEY"
 
 
 def register(commands: Any) -> None:
     example = "castref serve --model cast.safetensors --port 8000"
-    parser = add_command(commands, "serve", run, "answer OpenAI-style requests over HTTP", example, has_result=False)
-    add_model(parser)
+    parser = common.add_command(
+        commands, "serve", run, "answer OpenAI-style requests over HTTP", example, has_result=False
+    )
+    common.add_model(parser)
     parser.add_argument("--host", help="default: 127.0.0.1, which only this machine can reach")
     parser.add_argument("--port", type=int, help="0 takes any free one (default: 8000)")
     parser.add_argument("--api-key", help=f"that clients must send (default: ${_KEY}, or none)")
@@ -21,14 +23,15 @@ def register(commands: Any) -> None:
     parser.add_argument("--batch", type=int, help="requests decoded together (default: 8)")
     parser.add_argument("--queue", type=int, help="requests that may wait; more get 429 (default: 64)")
     parser.add_argument("--max-body", type=int, help="bytes of a request; more get 413 (default: 1048576)")
-    add_device(parser)
-    add_kv_dtype(parser)
-    add_context(parser, "the model's limit")
+    common.add_chat_template_kwargs(parser)
+    common.add_device(parser)
+    common.add_kv_dtype(parser)
+    common.add_context(parser, "the model's limit")
 
 
 def run(arguments: argparse.Namespace) -> None:
     extras.require("serve")
     from castref.interop.server import serve
 
-    given: dict[str, Any] = {"api_key": os.environ.get(_KEY)} | options(arguments)
+    given: dict[str, Any] = {"api_key": os.environ.get(_KEY)} | common.options(arguments)
     serve(**given)

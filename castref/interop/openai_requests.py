@@ -1,17 +1,21 @@
 """Reads the body of an OpenAI-style request. A parameter that castref cannot honour is refused."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from castref.model import Model
 from castref.text.generation import Completion
+from castref.text.messages import checked_variables, starts_a_reply
+from castref.text.settings import SAMPLING_KEYS, checked_stops, settle
 from castref_engine.errors import CastrefError, check_choice, check_integer, check_number
+from castref_engine.sampling import Sampling
 
 _MAX_LOGPROBS, _MAX_STOPS, _MAX_STOP_CHARACTERS = 20, 16, 256
-_SHARED = {"model", "max_tokens", "temperature", "top_p", "top_k", "seed", "stop", "stream", "stream_options"}
-_SHARED |= {"logprobs", "ignore_eos", "user"}
-_OWN = {False: {"prompt"}, True: {"messages", "max_completion_tokens", "top_logprobs"}}  # by whether it is a chat
+_SHARED = {"model", "max_tokens", "seed", "stop", "stream", "stream_options", "logprobs", "ignore_eos", "user"}
+_SHARED |= set(SAMPLING_KEYS)
+# By whether it is a chat.
+_OWN = {False: {"prompt"}, True: {"messages", "max_completion_tokens", "top_logprobs", "chat_template_kwargs"}}
 # These are accepted at the values that ask for nothing.
 _NEUTRAL: dict[str, list[Any]] = {
     "n": [1],
@@ -44,7 +48,8 @@ class Asked(NamedTuple):
     stream_usage: bool
 
 
-def read_request(body: Any, model: Model, names: Collection[str], chat: bool) -> Asked:
+def read_request(body: Any, model: Model, names: Collection[str], chat: bool, variables: Mapping[str, Any]) -> Asked:
+    """``variables`` are the server's own for the chat template. Those of the request win."""
     if not isinstance(body, dict):
         raise ApiError(400, "the body must be a JSON object")
     given = {key: value for key, value in body.items() if value is not None}
@@ -61,13 +66,20 @@ def read_request(body: Any, model: Model, names: Collection[str], chat: bool) ->
     with _blaming("stream_options"):
         usage = given.get("stream_options", {})
         check_choice("stream_options", usage, [{}, {"include_usage": False}, {"include_usage": True}])
+    with _blaming("chat_template_kwargs"):
+        variables = {**variables, **checked_variables(given.get("chat_template_kwargs"))}
     with _blaming("messages" if chat else "prompt"):
-        prompt = model.encode(_messages(given.get("messages"))) if chat else _prompt(model, given.get("prompt"))
+        if chat:
+            prompt = model.encode(_messages(given.get("messages")), chat_template_kwargs=variables)
+        else:
+            prompt = _prompt(model, given.get("prompt"))
     if len(prompt) >= (context := model.decoder.context):
         message = f"the prompt has {len(prompt):,} tokens, which leaves no room in the context of {context:,}"
         raise ApiError(400, message, "messages" if chat else "prompt", "context_length_exceeded")
     with _blaming("stop"):
-        completion = Completion(model.tokenizer, prompt, context, **_options(given, context if chat else 16))
+        options: dict[str, Any] = {"temperature": 1.0, "max_tokens": context if chat else 16}  # OpenAI's defaults
+        options |= settle(model.generation_config, _options(given))
+        completion = Completion(model.tokenizer, prompt, context, reply=chat and starts_a_reply(variables), **options)
     return Asked(completion, _top_logprobs(given, chat), given["stream"], bool(usage.get("include_usage")))
 
 
@@ -79,21 +91,24 @@ def _blaming(param: str) -> Iterator[None]:
         raise ApiError(400, str(error), param) from None
 
 
-def _options(given: dict[str, Any], max_tokens: int) -> dict[str, Any]:
+def _options(given: dict[str, Any]) -> dict[str, Any]:
+    """The keywords for a `Completion` that the request gives."""
     limits = [given[key] for key in ("max_completion_tokens", "max_tokens") if key in given]
     if limits[:1] != limits[-1:]:
         raise ApiError(400, "max_tokens and max_completion_tokens differ", "max_tokens")
-    options = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "ignore_eos": False, "seed": None, "stop": None}
-    options = {key: given.get(key, default) for key, default in options.items()}
-    options["max_tokens"] = limits[0] if limits else max_tokens
+    sampling = {key: given[key] for key in SAMPLING_KEYS if key in given}
+    for key, value in sampling.items():
+        with _blaming(key):
+            Sampling(**{key: value})
+    options = sampling | {"max_tokens": limits[0] if limits else None}
+    options |= {key: given.get(key) for key in ("ignore_eos", "seed", "stop")}
     for key, low, high in (("max_tokens", 1, 1 << 63), ("top_k", 0, 1 << 63), ("seed", -(1 << 63), (1 << 64) - 1)):
         with _blaming(key):
-            check_integer(key, low if options[key] is None else options[key], low, high)
-    for key, high in (("temperature", 2), ("top_p", 1)):
-        with _blaming(key):
-            check_number(key, options[key], 0, high)
-    stops = options["stop"] if isinstance(options["stop"], list) else [options["stop"]]
-    if len(stops) > _MAX_STOPS or any(len(str(stop)) > _MAX_STOP_CHARACTERS for stop in stops):
+            check_integer(key, low if options.get(key) is None else options[key], low, high)
+    with _blaming("temperature"):
+        check_number("temperature", options.get("temperature", 0), 0, 2)
+    stops = checked_stops(options["stop"])
+    if len(stops) > _MAX_STOPS or any(len(stop) > _MAX_STOP_CHARACTERS for stop in stops):
         raise CastrefError(f"give at most {_MAX_STOPS} stop strings, of at most {_MAX_STOP_CHARACTERS} characters")
     return options | {"seed": given["seed"] % (1 << 64) if "seed" in given else None}
 

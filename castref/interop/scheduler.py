@@ -119,7 +119,7 @@ class Scheduler:
 
 def _choose(job: Job, logits: np.ndarray) -> None:
     completion, logprobs = job.completion, []
-    token = completion.sampling.choose(logits, completion.draw())
+    token = completion.choose(logits)
     if job.top_logprobs is not None:
         logits = logits[: completion.sampling.vocabulary].astype(np.float64)
         logits -= logits.max()

@@ -7,7 +7,7 @@ import socket
 import sys
 import time
 import warnings
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from ipaddress import ip_address
@@ -26,6 +26,8 @@ from castref.interop.openai_replies import Reply
 from castref.interop.openai_requests import ApiError, read_request
 from castref.interop.scheduler import Busy, Job, Scheduler, Token
 from castref.model import Model, load
+from castref.text.messages import checked_variables
+from castref.text.settings import settle
 from castref_engine.checkpoint.sources import Source
 from castref_engine.errors import CastrefError, CastrefWarning, check_integer
 
@@ -71,13 +73,19 @@ def create_app(
     batch: int = 8,
     queue: int = 64,
     max_body: int = 1 << 20,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
 ) -> Starlette:
-    """An ASGI application. ``batch`` requests are decoded together, ``queue`` more wait, and bodies count bytes."""
+    """An ASGI application. ``batch`` requests are decoded together, ``queue`` more wait, and bodies count bytes.
+
+    ``chat_template_kwargs`` are the chat template's variables where a request does not give them.
+    """
     for label, value, least in (("batch", batch, 1), ("queue", queue, 0), ("max_body", max_body, 1)):
         check_integer(label, value, least)
     if api_key == "":
         raise CastrefError("the API key is empty; leave it out to serve without one")
-    api = _Api(model, (name, *aliases), api_key, max_body, Scheduler(model.decoder, batch, queue))
+    variables = checked_variables(chat_template_kwargs)
+    settle(model.generation_config, {})  # a fault in it is for whoever starts the server to hear of, not for a client
+    api = _Api(model, (name, *aliases), api_key, max_body, variables, Scheduler(model.decoder, batch, queue))
 
     @asynccontextmanager
     async def lifespan(app: Starlette) -> AsyncIterator[None]:
@@ -119,10 +127,17 @@ async def _error_response(request: Request, error: Exception) -> Response:
 
 class _Api:
     def __init__(
-        self, model: Model, names: tuple[str, ...], key: str | None, max_body: int, scheduler: Scheduler
+        self,
+        model: Model,
+        names: tuple[str, ...],
+        key: str | None,
+        max_body: int,
+        variables: Mapping[str, Any],
+        scheduler: Scheduler,
     ) -> None:
         self._model, self._names, self._key, self._max_body, self.scheduler = model, names, key, max_body, scheduler
         self._tokenizer, self._started = model.tokenizer, int(time.time())
+        self._variables = variables
         self._watchers: set[asyncio.Task[None]] = set()
 
     def guarded(self, route: Callable[[Request], Awaitable[Response]]) -> Callable[[Request], Awaitable[Response]]:
@@ -146,7 +161,8 @@ class _Api:
         return _json(entry)
 
     async def complete(self, request: Request, chat: bool) -> Response:
-        asked = await run_in_threadpool(read_request, await self._body(request), self._model, self._names, chat)
+        body = await self._body(request)
+        asked = await run_in_threadpool(read_request, body, self._model, self._names, chat, self._variables)
         events: asyncio.Queue[Token | Exception] = asyncio.Queue()
         loop = asyncio.get_running_loop()
 

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 from castref.text.generation import Generation, shared_length
+from castref.text.messages import Message
+from castref.text.settings import MAX_REPLY_TOKENS, settle
 from castref.text.tokenizer import Tokenizer
 from castref_engine.errors import CastrefError, check_integer
 from castref_engine.interface import Decoder
@@ -18,15 +20,24 @@ class ChatModel(Protocol):
     @property
     def tokenizer(self) -> Tokenizer: ...
 
-    def encode(self, prompt: Sequence[Mapping[str, str]]) -> list[int]: ...
+    @property
+    def generation_config(self) -> Mapping[str, Any]: ...
+
+    def encode(
+        self, prompt: Sequence[Message], *, tools: Any = None, chat_template_kwargs: Any = None
+    ) -> list[int]: ...
 
 
 class Conversation:
     """``system`` is a first message that is never dropped. The options are those of `Model.stream`."""
 
-    def __init__(self, model: ChatModel, system: str | None = None, *, max_tokens: int = 512, **options: Any) -> None:
+    def __init__(
+        self, model: ChatModel, system: str | None = None, *, max_tokens: int = MAX_REPLY_TOKENS, **options: Any
+    ) -> None:
         check_integer("max_tokens", max_tokens, 1)
-        self._model, self._options = model, options | {"max_tokens": max_tokens}
+        self._model = model
+        self._for_template = {key: options.pop(key, None) for key in ("tools", "chat_template_kwargs")}
+        self._options = settle(model.generation_config, options | {"max_tokens": max_tokens, "reply": True})
         self._opening = [] if system is None else [{"role": "system", "content": system}]
         self._sequence = model.decoder.new_sequence()
         self._turns: list[tuple[str, Generation]] = []
@@ -58,4 +69,4 @@ class Conversation:
         messages = list(self._opening)
         for asked, answer in turns:
             messages += [{"role": "user", "content": asked}, {"role": "assistant", "content": answer.text}]
-        return self._model.encode([*messages, {"role": "user", "content": text}])
+        return self._model.encode([*messages, {"role": "user", "content": text}], **self._for_template)

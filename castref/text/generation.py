@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from castref.text.settings import MAX_TOKENS, TEMPERATURE, TOP_K, TOP_P, checked_stops
 from castref.text.streaming import TextStream
 from castref.text.tokenizer import Tokenizer
 from castref_engine import interface
@@ -17,7 +18,8 @@ class Completion:
     """The text that follows one prompt, as its tokens are chosen. Whoever runs the decoder calls `add`.
 
     ``finish_reason`` becomes "stop" at an end token or a stop string, and "length" at ``max_tokens`` or when the
-    context is full. ``tokens`` are the new ids, an end token included.
+    context is full. ``tokens`` are the new ids, an end token included. A ``reply`` in a chat is a text of its own,
+    and not more of the prompt's.
     """
 
     def __init__(
@@ -26,29 +28,36 @@ class Completion:
         prompt: list[int],
         context: int,
         *,
-        max_tokens: int = 128,
-        temperature: float = 0.7,
-        top_k: int = 0,
-        top_p: float = 1.0,
+        max_tokens: int = MAX_TOKENS,
+        temperature: float = TEMPERATURE,
+        top_k: int = TOP_K,
+        top_p: float = TOP_P,
+        min_p: float = 0.0,
+        repetition_penalty: float = 1.0,
         seed: int | None = None,
         stop: str | Sequence[str] | None = None,
         ignore_eos: bool = False,
+        reply: bool = False,
     ) -> None:
         check_integer("max_tokens", max_tokens, 0)
         check_integer("seed", 0 if seed is None else seed, 0)
-        stops: list[Any] = [] if stop is None else list(stop) if isinstance(stop, list | tuple) else [stop]
-        if not all(isinstance(text, str) and text for text in stops):
-            raise CastrefError(f"stop strings must be text, and not empty; got {stop!r:.80}")
         if len(prompt) >= context:
             raise CastrefError(
                 f"the prompt has {len(prompt):,} tokens, which leaves no room in the context of {context:,}"
             )
-        self.prompt, self.sampling = prompt, Sampling(temperature, top_k, top_p, tokenizer.size)
+        self.prompt, self.sampling = (
+            prompt,
+            Sampling(temperature, top_k, top_p, tokenizer.size, min_p, repetition_penalty),
+        )
         self.draw = np.random.default_rng(seed).random  # one for each token
         self.text, self.finish_reason = "", None if max_tokens else "length"
         self.tokens: list[int] = []
         self._limit, self._end_ids = min(max_tokens, context - len(prompt)), () if ignore_eos else tokenizer.end_ids
-        self._stream = TextStream(tokenizer.decode, prompt, stops)
+        self._stream = TextStream(tokenizer, [] if reply else prompt, checked_stops(stop))
+
+    def choose(self, logits: np.ndarray) -> int:
+        """The next token, to be given to `add`."""
+        return self.sampling.choose(logits, self.draw(), [] if self.sampling.is_plain else self.prompt + self.tokens)
 
     def add(self, token: int) -> str:
         """Returns the text that the token releases, which may be none."""
@@ -81,7 +90,7 @@ class Generation(Completion, Iterator[str]):
             if self.tokens:
                 token = self._decode()
             else:
-                token = self.sampling.choose(decoder.prefill(sequence, self.prompt[sequence.length :]), self.draw())
+                token = self.choose(decoder.prefill(sequence, self.prompt[sequence.length :]))
             self._seconds[bool(self.tokens)] += time.perf_counter() - started
             if piece := self.add(token):
                 return piece
@@ -91,7 +100,10 @@ class Generation(Completion, Iterator[str]):
         """Choose the token after the last, and count the bytes of weights and KV cache that were read for it."""
         sequence, decoder = self._sequence, self._sequence.decoder
         before = sequence.varying_bytes
-        token = decoder.sample(sequence, self.tokens[-1], self.sampling, self.draw())
+        if self.sampling.is_plain:
+            token = decoder.sample(sequence, self.tokens[-1], self.sampling, self.draw())
+        else:
+            token = self.choose(decoder.decode([sequence], self.tokens[-1:])[0])
         weight_bytes = decoder.fixed_bytes + sequence.varying_bytes - before
         self._decode_bytes += weight_bytes + decoder.cache_bytes * sequence.length
         return token

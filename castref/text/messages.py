@@ -52,12 +52,19 @@ def checked_variables(chat_template_kwargs: Any, tools: Any = None) -> dict[str,
     return variables
 
 
+def starts_a_reply(chat_template_kwargs: Mapping[str, Any] | None) -> bool:
+    """Whether what follows the rendered conversation is a new message, and not more of the last one."""
+    return not (chat_template_kwargs or {}).get("continue_final_message")
+
+
 class Shield:
     """Copies JSON values, with `SHIELD` after the first character of each of the given names."""
 
     def __init__(self, names: Iterable[str]) -> None:
-        longer = "|".join(re.escape(name) for name in names if len(name) > 1)
-        self._places = re.compile(f"{SHIELD}+|(?={longer or '(?!)'}).", re.DOTALL)
+        longer = [name for name in names if len(name) > 1]
+        # A tokenizer may have thousands of names, so the first character is tried alone.
+        firsts, wholes = ("|".join(map(re.escape, each)) or "(?!)" for each in ({name[0] for name in longer}, longer))
+        self._places = re.compile(f"{SHIELD}+|(?={firsts})(?={wholes}).", re.DOTALL)
 
     def __call__(self, value: Any) -> Any:
         try:

@@ -102,7 +102,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
         if not isinstance(left, int | float) or not isinstance(right, int | float):
             items, times = (right, left) if isinstance(left, int) else (left, right)
-            size = len(items) * times
+            size: float = len(items) * times
         elif operator == "**":
             size = int(left).bit_length() * right
         else:

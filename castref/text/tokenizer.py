@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 import tokenizers
@@ -27,6 +28,7 @@ class Tokenizer:
         self.size = min(self._inner.get_vocab_size(), vocab_size)  # embeddings may have padding rows
         self._vocab_size = vocab_size
         named = {name: self._inner.token_to_id(_valid(token or "")) for name, token in assets.special_tokens.items()}
+        self.named_ids = {name: token for name, token in named.items() if token is not None}  # "bos_token", ...
         ends = [token for token in (*assets.end_ids, named.get("eos_token")) if token is not None]
         self.end_ids = frozenset(ends)
         starts = [token for token in (assets.bos_id, named.get("bos_token"), *ends) if token is not None]
@@ -149,14 +151,29 @@ class Tokenizer:
         self._known(encoding.ids)
         return encoding
 
-    def decode(self, ids: Sequence[int]) -> str:
-        return self._inner.decode(ids, skip_special_tokens=True)
+    def decode(self, ids: Sequence[int], *, special: bool = False) -> str:
+        """The tokens' text, with the names of the special ones if ``special``."""
+        return self._inner.decode(ids, skip_special_tokens=not special)
+
+    def is_silent(self, token: int) -> bool:
+        """Whether `decode` skips the token."""
+        return token in self._special or self._inner.id_to_token(token) is None
+
+    def is_byte(self, token: int) -> bool:
+        """Whether it is one of the tokens in which SentencePiece spells a character that has no token of its own."""
+        return re.fullmatch("<0x[0-9A-F]{2}>", self._inner.id_to_token(token) or "") is not None
+
+    @cached_property
+    def lead_in(self) -> list[int]:
+        """A token that stands for earlier text in decoding: those after it keep their spaces, and their own bytes."""
+        ordinary = (token for token in range(self.size) if not self.is_byte(token) and self.decode([token]).isalnum())
+        return list(islice(ordinary, 1))
 
     def token_bytes(self, token: int) -> bytes:
         """What the token adds to a text, which may be a part of a character."""
-        once, twice = (self._inner.decode([token] * count, skip_special_tokens=False) for count in (1, 2))
+        once, twice = (self.decode([token] * count, special=True) for count in (1, 2))
         name = self._inner.id_to_token(token) or ""
-        if re.fullmatch("<0x[0-9A-F]{2}>", name):
+        if self.is_byte(token):
             return bytes.fromhex(name[3:5])
         if "\ufffd" in once and set(name) <= _BYTE_OF.keys():
             return bytes(_BYTE_OF[character] for character in name)

@@ -47,24 +47,31 @@ def _span(
     ends: Collection[str],
 ) -> Span:
     """A turn starts where its prompt ends, and covers what changes in ``text`` when it says something else."""
+
+    def with_message(index: int, message: Message) -> str:
+        return render(assets, [*messages[:index], {**message, "content": PLACE}, *messages[index + 1 :]], variables)
+
     prompt = render(assets, messages[:turn], {**variables, "add_generation_prompt": True}) if turn else None
     # Some templates write earlier turns otherwise once more follow, or prompt with more than they keep.
     start = len(prompt) if prompt is not None and text.startswith(prompt) else None
-    if start is not None and messages[turn].get("tool_calls"):  # the tool's answer may not render without the call
-        stops = [place for name in ends if (place := text.find(name, start)) >= 0]
-        if stops:
-            return start, min(stops)
-    other = render(
-        assets, [*messages[:turn], {"role": "assistant", "content": PLACE}, *messages[turn + 1 :]], variables
-    )
+    if start is not None and messages[turn].get("tool_calls") and turn + 1 < len(messages):
+        # The tool's answer may not render without the call, so this turn ends before the answer or at an end token.
+        answer = shared_length(text, with_message(turn + 1, messages[turn + 1]))
+        return start, min([answer, *(place for name in ends if (place := text.find(name, start)) >= 0)])
+    other = with_message(turn, {"role": "assistant"})
     start = shared_length(text, other) if start is None else start
     return start, len(text) - shared_length(text[start:][::-1], other[::-1])
 
 
 def _closed(text: str, span: Span, closers: Collection[str], ends: Collection[str]) -> Span:
-    """The span through one of ``closers``, if that comes next and the span has no end token yet."""
+    """The span through one of ``closers`` and an end token just after it, if it has no end token yet."""
     start, end = span
     if text[start:end].rstrip().endswith(tuple(ends)):
         return span
     following = len(text) - len(text[end:].lstrip())
-    return start, max((following + len(name) for name in closers if text.startswith(name, following)), default=end)
+    closer = max((name for name in closers if text.startswith(name, following)), key=len, default=None)
+    if closer is None:
+        return span
+    end = following + len(closer)
+    last = [] if closer in ends else [name for name in ends if text.startswith(name, end)]
+    return start, end + max(map(len, last), default=0)

@@ -136,7 +136,7 @@ class Decoder(ABC, Generic[S]):
         return logits[0] if len(logits) == 1 else np.concatenate(logits)
 
     def sample(self, sequence: S, token: int, sampling: Sampling, draw: float) -> int:
-        """Append a token, and choose the next."""
+        """Append a token, and choose the next. The sampling must be plain; see `Sampling.is_plain`."""
         return sampling.choose(self.decode([sequence], [token])[0], draw)
 
     def complete(self, windows: np.ndarray, sampling: Sampling, draws: np.ndarray) -> None:

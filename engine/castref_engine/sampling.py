@@ -1,5 +1,6 @@
 """Chooses the next token from its logits."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,21 +12,37 @@ _FIRST_CANDIDATES = 256  # top-p sorts this many tokens, and more only if they h
 
 @dataclass(frozen=True)
 class Sampling:
-    """Top-k is applied first, then top-p to what is left. Tokens that tie with the last one kept stay too."""
+    """The repetition penalty comes first, then the temperature, top-k, top-p and min-p, as in transformers.
+
+    Tokens that tie with the last one kept stay too.
+    """
 
     temperature: float = 1.0  # 0 is greedy
     top_k: int = 0  # 0 keeps every token
     top_p: float = 1.0
     vocabulary: int | None = None  # ids from here on are padding, and never chosen
+    min_p: float = 0.0  # the least probability that is kept, as a share of the largest
+    repetition_penalty: float = 1.0  # divides an earlier token's logit, or multiplies it if it is negative
 
     def __post_init__(self) -> None:
         check_number("temperature", self.temperature, 0)
         check_integer("top_k", self.top_k, 0)
         check_number("top_p", self.top_p, 0, 1)
+        check_number("min_p", self.min_p, 0, 1)
+        check_number("repetition_penalty", self.repetition_penalty, 0.001, 1000)
 
-    def choose(self, logits: np.ndarray, draw: float) -> int:
+    @property
+    def is_plain(self) -> bool:
+        """Whether `Decoder.sample` can apply it: a device's sampler has no min-p, and sees no earlier tokens."""
+        return self.min_p == 0 and self.repetition_penalty == 1
+
+    def choose(self, logits: np.ndarray, draw: float, earlier: Sequence[int] = ()) -> int:
         """The token at which the probabilities, added up in the order of ids, pass ``draw`` in [0, 1)."""
         logits = logits[: self.vocabulary]
+        if self.repetition_penalty != 1:
+            seen = np.array(earlier, np.intp)
+            seen, logits, penalty = seen[seen < len(logits)], logits.copy(), np.float32(self.repetition_penalty)
+            logits[seen] = np.where(logits[seen] < 0, logits[seen] * penalty, logits[seen] / penalty)
         best = int(np.argmax(logits))  # finds a NaN, if there is one
         if not np.isfinite(logits[best]):
             raise broken_logits()
@@ -37,8 +54,9 @@ class Sampling:
         if 0 < self.top_k < len(weights):
             ids = np.flatnonzero(logits >= np.partition(logits, -self.top_k)[-self.top_k])
             weights = weights[ids]
-        if self.top_p < 1:
-            kept = np.flatnonzero(weights >= _nucleus_floor(weights, self.top_p))
+        if self.top_p < 1 or self.min_p > 0:
+            floor = _nucleus_floor(weights, self.top_p) if self.top_p < 1 else 0.0
+            kept = np.flatnonzero(weights >= max(floor, self.min_p))  # the largest weight is 1
             ids, weights = kept if ids is None else ids[kept], weights[kept]
         totals = np.cumsum(weights, dtype=np.float64)
         place = int(np.searchsorted(totals, draw * totals[-1], side="right"))

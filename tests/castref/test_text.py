@@ -1,5 +1,6 @@
 import json
 from dataclasses import replace
+from itertools import compress
 
 import pytest
 from hypothesis import given
@@ -20,8 +21,8 @@ ASSETS = TextAssets(tiny.byte_tokenizer().to_str(), tiny.TEMPLATE, {"bos_token":
 TOKENIZER = Tokenizer(ASSETS, 264)
 
 
-def streamed(decode, prompt, ids, stop=()):
-    stream, text = TextStream(decode, prompt, stop), ""
+def streamed(tokenizer, prompt, ids, stop=()):
+    stream, text = TextStream(tokenizer, prompt, stop), ""
     for token in ids:
         text += "" if stream.stopped else stream.add(token)
     return text + stream.finish()
@@ -29,18 +30,25 @@ def streamed(decode, prompt, ids, stop=()):
 
 @given(st.lists(st.integers(0, 257), max_size=30))
 def test_streamed_text_equals_the_text_decoded_at_once(ids):
-    assert streamed(TOKENIZER.decode, TOKENIZER.encode_prompt("añ星"), ids) == TOKENIZER.decode(ids)
+    assert streamed(TOKENIZER, TOKENIZER.encode_prompt("añ星"), ids) == TOKENIZER.decode(ids)
 
 
 @given(st.text("ab星", max_size=20), st.text("ab星", min_size=1, max_size=4))
 def test_a_stop_string_is_found_across_tokens(text, stop):
-    assert streamed(TOKENIZER.decode, [], TOKENIZER.encode_text([text])[0], [stop]) == text.partition(stop)[0]
+    assert streamed(TOKENIZER, [], TOKENIZER.encode_text([text])[0], [stop]) == text.partition(stop)[0]
+
+
+@given(st.lists(st.integers(90, 130), max_size=20), st.integers(0, 9), st.integers(1, 3))
+def test_a_stop_string_may_stand_for_bad_bytes(ids, start, length):
+    text = TOKENIZER.decode(ids)
+    stop = text[start:][:length] or "\ufffd"
+    assert streamed(TOKENIZER, [], ids, [stop]) == text.partition(stop)[0]
 
 
 def test_the_space_after_the_prompt_survives():
     words = LibraryTokenizer(models.WordLevel({"▁one": 0, "▁two": 1}))
     words.decoder = decoders.Metaspace()
-    assert streamed(words.decode, [0], [1, 0]) == " two one"
+    assert streamed(Tokenizer(TextAssets(words.to_str()), 2), [0], [1, 0]) == " two one"
 
 
 def test_users_text_cannot_forge_special_tokens():
@@ -72,7 +80,17 @@ def test_the_assistant_s_turns_are_found_with_their_end_tokens(source):
     ids, is_assistant = tokenizer.encode_conversation(messages)
     assert ids == tokenizer.encode_chat(messages, chat_template_kwargs={"add_generation_prompt": False})
     expected = [token for reply in tokenizer.encode_text(said[1::2]) for token in (*reply, 257)]
-    assert [token for token, taken in zip(ids, is_assistant, strict=True) if taken] == expected
+    assert list(compress(ids, is_assistant)) == expected
+
+
+@pytest.mark.parametrize(("end", "written"), [("</s>", "sky</s>b</s>"), (";", "sky;b")])
+def test_a_tool_s_call_is_the_assistant_s_and_its_answer_is_not(end, written):
+    body = "{{ m.tool_calls[0].name if m.tool_calls else m.content }}" + end
+    source = TURN.replace("BODY\n", body).replace("<s>{{ m.role }}:", "{{ '<s>assistant:' * (m.role == 'assistant') }}")
+    tokenizer = Tokenizer(replace(ASSETS, chat_template=source), 264)
+    messages = [{"role": "user", "content": "a"}, {"role": "assistant", "tool_calls": [{"name": "sky"}]}]
+    messages += [{"role": "tool", "content": "clear"}, {"role": "assistant", "content": "b"}]
+    assert tokenizer.decode(list(compress(*tokenizer.encode_conversation(messages))), special=True) == written
 
 
 @pytest.mark.parametrize(

@@ -4,13 +4,16 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
+from transformers import AutoTokenizer, GenerationConfig, LlamaConfig, LlamaForCausalLM
 
 import castref
 import tiny
 from castref.interop.harness import CastrefLM
 from castref.model import DEMO
+from text_cases import TURNS, write_tokenizer
 
 TEXT = "The planets move around the Sun, and the Moon moves around the Earth. People have watched them for ages. " * 3
 
@@ -41,6 +44,34 @@ def test_generation(models):
     assert ours == theirs
     with pytest.raises(castref.CastrefError, match="num_beams"):
         answers(models, "generate_until", ("The", {"num_beams": 2, "max_gen_toks": 3}))
+
+
+@pytest.mark.parametrize(("kind", "options"), [("Llama 2", {}), ("byte level", {"think_end_token": "e"})])
+def test_another_tokenizer_with_a_chat_template_and_a_penalty(tmp_path, kind, options):
+    refusal = "{% if messages[0].role == 'system' %}{{ raise_exception('no system role') }}{% endif %}"
+    write_tokenizer(tmp_path, kind, chat_template=refusal + TURNS)
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "num_attention_heads": 2}
+    size = len(AutoTokenizer.from_pretrained(tmp_path))
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=size, bos_token_id=2, initializer_range=0.2, **sizes))
+    model.generation_config = GenerationConfig(eos_token_id=2, repetition_penalty=1.3)
+    model.save_pretrained(tmp_path)
+    models = CastrefLM(tmp_path, "cpu", **options), HFLM(str(tmp_path), device="cpu", dtype="float32", **options)
+
+    history = [{"role": role, "content": "Red fox"} for role in ("system", "user", "assistant")]
+    with pytest.warns(castref.CastrefWarning, match="system message is left out"):
+        texts = [[lm.apply_chat_template(history[:2]), lm.apply_chat_template(history, False)] for lm in models]
+    assert texts[0] == texts[1]
+    assert models[0].chat_template(True) == models[1].chat_template(True)
+    contexts = [*texts[0], "Red 星", "The fox\n"]
+    ours, theirs = answers(models, "loglikelihood", *((text, " runs") for text in ("", *contexts)))
+    assert [value for value, _ in ours] == pytest.approx([value for value, _ in theirs], abs=1e-3)
+    ours, theirs = answers(models, "loglikelihood_rolling", ("Red fox runs",))
+    assert ours == pytest.approx(theirs, abs=1e-3)
+    stops = (["\n\n"], [" ", "<turn>"], list("aeiou"))
+    asked = [(text, {"until": until, "max_gen_toks": 12}) for text in contexts for until in stops]
+    ours, theirs = answers(models, "generate_until", *asked)
+    assert ours == theirs
 
 
 def test_the_harness_s_command_line_knows_the_model(tmp_path):

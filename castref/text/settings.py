@@ -1,0 +1,71 @@
+"""Settles how tokens are chosen: what the caller gives wins, then what the model states, then castref's defaults."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from castref_engine.errors import CastrefError, CastrefWarning, check_integer
+from castref_engine.sampling import Sampling
+
+
+class _DefaultInt(int):
+    """A default in a signature, which can be told from the same number given by a caller."""
+
+
+class _DefaultFloat(float):
+    """Like `_DefaultInt`."""
+
+
+MAX_TOKENS, MAX_REPLY_TOKENS, TOP_K = _DefaultInt(128), _DefaultInt(512), _DefaultInt(0)
+TEMPERATURE, TOP_P = _DefaultFloat(0.7), _DefaultFloat(1.0)
+
+SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+# castref's keyword for each setting of generation_config.json that it has.
+_KEYWORDS = {key: key for key in SAMPLING_KEYS} | {"max_new_tokens": "max_tokens", "stop_strings": "stop"}
+
+
+def settle(generation: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """The keywords for a `Completion`. A model's ``generation`` settings replace each None or default in ``given``."""
+    stated = {keyword: generation[key] for key, keyword in _KEYWORDS.items() if key in generation}
+    if generation.get("do_sample") is False:
+        stated["temperature"] = 0
+    if stated.get("top_k") == -1:  # as other engines spell "all"
+        stated["top_k"] = 0
+    options = {keyword: value for keyword, value in given.items() if value is not None}
+    for keyword, value in stated.items():
+        if keyword not in options or isinstance(options[keyword], _DefaultInt | _DefaultFloat):
+            _check_stated(keyword, value)
+            options[keyword] = value
+    return options
+
+
+def checked_stops(stop: Any) -> list[str]:
+    stops = [] if stop is None else list(stop) if isinstance(stop, list | tuple) else [stop]
+    if not all(isinstance(text, str) and text for text in stops):
+        raise CastrefError(f"stop strings must be text, and not empty; got {stop!r:.80}")
+    return stops
+
+
+def warn_of_unsupported(generation: Mapping[str, Any], context: int) -> None:
+    """Warn of the settings that change transformers' text and that castref lacks."""
+    lacking = {key: value for key, value in generation.items() if key not in (*_KEYWORDS, "do_sample")}
+    limit = lacking.get("max_length")
+    if "max_new_tokens" in generation or (isinstance(limit, int) and limit >= context):
+        lacking.pop("max_length", None)
+    if lacking:
+        listed = ", ".join(f"{key}={value!r:.40}" for key, value in lacking.items())
+        message = f"the model's generation_config.json sets {listed}, which castref does not apply"
+        warnings.warn(f"{message}, so its text may differ from that of transformers", CastrefWarning, stacklevel=3)
+
+
+def _check_stated(keyword: str, value: Any) -> None:
+    try:
+        if keyword == "stop":
+            checked_stops(value)
+        elif keyword == "max_tokens":
+            check_integer("max_new_tokens", value, 1)
+        else:
+            Sampling(**{keyword: value})
+    except CastrefError as error:
+        flag = keyword.replace("_", "-")
+        raise CastrefError(f"in the model's generation_config.json, {error}; mend it, or give --{flag}") from None
