@@ -23,8 +23,12 @@ NAMING = st.lists(st.sampled_from([*WORDS, "<turn>", "<s>"]), max_size=6).map(""
 STYLES = ["byte level", "Mistral", "Gemma"]  # the other kinds decode as one of these does
 
 
+def tokenizer_of(folder):
+    return Tokenizer(read_text_assets(folder, tiny.HF_CONFIG, folder), 1000)
+
+
 def both(folder):
-    return Tokenizer(read_text_assets(folder, tiny.HF_CONFIG), 1000), AutoTokenizer.from_pretrained(folder)
+    return tokenizer_of(folder), AutoTokenizer.from_pretrained(folder)
 
 
 @pytest.fixture(scope="module")
@@ -104,7 +108,7 @@ def test_chat_ids(pairs, kind, messages):
 def test_a_name_in_a_message_is_read_as_by_a_tokenizer_without_that_token(pairs, tmp_path, kind, normalized):
     spare = {"999": {"content": "<fox>", "special": True, "normalized": normalized}}
     folder = write_tokenizer(tmp_path, kind, added_tokens_decoder=spare)
-    ours, theirs = Tokenizer(read_text_assets(folder, tiny.HF_CONFIG), 1000), pairs[kind][1]
+    ours, theirs = tokenizer_of(folder), pairs[kind][1]
     assert ours.encode(" <fox>", start=False)[-1] == len(theirs)
     for text in ("<fox>", " Red <fox> runs<fox><fox>\n", "\U0010fffd<\U0010fffdfox>\U0010fffd\U0010fffd <fox>"):
         messages = [{"role": "user", "content": "Red fox"}, {"role": "assistant", "content": text}]
