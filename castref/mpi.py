@@ -1,4 +1,4 @@
-"""Ranks under `mpiexec`: MPI between processes, and NCCL between their GPUs."""
+"""Ranks under `mpiexec` or `srun`: MPI between processes, and NCCL between their GPUs."""
 
 import os
 from functools import cached_property
@@ -13,12 +13,20 @@ from castref_engine.world import ALONE, World
 
 T = TypeVar("T")
 
-_LAUNCHER_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE")  # Open MPI's; MPICH's, Intel's and Microsoft's
+# Open MPI's; MPICH's, Intel's and Microsoft's; MVAPICH's; srun's. That comes last, because mpiexec starts its helpers
+# with srun. SLURM_NTASKS would not do: a batch script has it too, though it is one process.
+_SRUN_SIZE = "SLURM_STEP_NUM_TASKS"
+_LAUNCHER_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE", _SRUN_SIZE)
 _PIECE = 1 << 24  # elements of one call: MPI counts in 32 bits, and makes a buffer of the same size
 
 
+def _launcher_size() -> str | None:
+    """The variable in which a launcher says how many ranks it started."""
+    return next((name for name in _LAUNCHER_SIZES if os.environ.get(name, "").isdigit()), None)
+
+
 def launched_ranks() -> int:
-    return next((int(size) for name in _LAUNCHER_SIZES if (size := os.environ.get(name, "")).isdigit()), 1)
+    return int(os.environ[name]) if (name := _launcher_size()) else 1
 
 
 def launched_comm() -> Any:
@@ -29,6 +37,11 @@ def launched_comm() -> Any:
     from mpi4py import MPI
 
     if MPI.COMM_WORLD.size != launched_ranks():
+        if _launcher_size() == _SRUN_SIZE:
+            raise CastrefError(
+                f"srun started {launched_ranks()} tasks that MPI cannot join; give srun --mpi=pmix or --mpi=pmi2, "
+                f"or -n 1, or unset {_SRUN_SIZE} if each task is a job of its own"
+            )
         raise CastrefError(
             "mpi4py uses another MPI than this mpiexec, so the ranks cannot meet; use that MPI's mpiexec"
         )

@@ -64,6 +64,8 @@ def _run(arguments: argparse.Namespace) -> int:
     except KeyboardInterrupt:
         print(file=sys.stderr)
         return 130
+    except SystemExit as stop:  # a run's, after SIGTERM
+        return stop.code if isinstance(stop.code, int) else 1
     except MemoryError as error:
         report("error", f"out of memory ({error}); use a smaller model, format or context")
         return 1

@@ -1,4 +1,4 @@
-"""A command as one of several ranks under mpiexec."""
+"""A command as one of several ranks under mpiexec or srun."""
 
 import argparse
 import os
@@ -22,7 +22,7 @@ def joined(arguments: argparse.Namespace) -> Iterator[None]:
     """If there are several ranks, gives the command its communicator, and silences all but the first."""
     if mpi.launched_ranks() > 1:
         if f"{arguments.command} {getattr(arguments, 'benchmark', '')}".strip() not in _COMMANDS:
-            raise CastrefError(f"under mpiexec castref runs only {', '.join(_COMMANDS)}")
+            raise CastrefError(f"as several ranks castref runs only {', '.join(_COMMANDS)}; start one process")
         arguments.comm = mpi.launched_comm()
     if "comm" not in arguments or arguments.comm.rank == 0:
         yield

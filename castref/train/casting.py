@@ -8,6 +8,7 @@ from castref.train.casts.gate_only import GateOnlyCast
 from castref.train.casts.options import Options
 from castref.train.deep.run import DeepCast
 from castref.train.light.run import LightCast
+from castref.train.runs.job import sole_run
 from castref_engine.checkpoint.sources import Source
 
 
@@ -20,6 +21,7 @@ def cast(model: Source, out: Source, **options: Any) -> dict[str, Any]:
     """
     asked = Options(**options)
     kind = LightCast if asked.light else DeepCast if asked.deep else GateOnlyCast
-    job = kind(model, out, asked)
-    with threadpool_limits(job.threads, "blas"):
-        return job.run()
+    with sole_run(out, asked):
+        job = kind(model, out, asked)
+        with threadpool_limits(job.threads, "blas"):
+            return job.run()

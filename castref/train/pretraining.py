@@ -62,8 +62,9 @@ def pretrain(out: Source, **options: Any) -> dict[str, Any]:
 
     Returns the held-out ``nll``, the ``eval_text`` that it is on, and the number of ``parameters``.
     """
-    run = _Pretraining(out, Options(**options))
-    report, scored = run.train(), run.score()
+    with job.sole_run(out, asked := Options(**options)):
+        run = _Pretraining(out, asked)
+        report, scored = run.train(), run.score()
     return report | {"nll": scored["nll"], "eval_tokens": scored["tokens"], "device": scored["device"]}
 
 

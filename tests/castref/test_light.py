@@ -230,7 +230,7 @@ def test_a_damaged_resume_file_is_refused_with_its_cure(cast, monkeypatch, tmp_p
         with pytest.raises(KeyboardInterrupt):
             cast(**options)
     path.write_bytes(damaged(path))
-    with pytest.raises(CastrefError, match=r"\.resume is .*damaged.*; (delete|download)"):
+    with pytest.raises(CastrefError, match=r"\.resume is .*damaged.*; delete it to start over"):
         cast(**options, resume=True)
 
 

@@ -13,7 +13,7 @@ import pytest
 import castref
 import tiny
 from castref.model import DEMO
-from castref.train.runs.resume import ResumeFile
+from castref.train.runs.resume import ResumeFile, locked
 from castref_engine.checkpoint.sources import open_checkpoint
 from castref_engine.world import ALONE
 
@@ -114,14 +114,17 @@ def test_a_dead_rank_ends_the_job_and_other_ranks_resume_it(folder, tmp_path, fa
     assert {path.name for path in tmp_path.iterdir()} == {out.name, alone.name, log.name}
 
 
-def test_ctrl_c_on_one_rank_saves_a_deep_cast_that_other_ranks_finish(folder, corpus, tmp_path):
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
+def test_a_signal_to_one_rank_saves_a_deep_cast_that_other_ranks_finish(folder, corpus, tmp_path, name):
     out, alone, log = tmp_path / "cast.safetensors", tmp_path / "alone.safetensors", tmp_path / "log"
     flags = ("cast", "--model", folder, "--data", corpus, "--sampled", 0, "--read", 0.6, "--recipe", "distill")
     flags += ("--gate", "lopa", "--tokens", 2048, "--context", 32, "--json", "--out")
     short = SHORT + "loop.SAVE_SECONDS = 1e9\nfrom castref.cli import ranks\nranks._LEAD_SECONDS = 0"
-    child = castref_on(3, *flags, out, "--log", log, before=short + FAULT.format("os.kill(os.getpid(), signal.SIGINT)"))
+    child = castref_on(3, *flags, out, "--log", log, before=short + FAULT.format(f"signal.raise_signal(signal.{name})"))
     assert (child.returncode != 0, out.exists()) == (True, False)
     assert ResumeFile(out, True, ALONE).read()[1] == 4
+    if name == "SIGTERM":
+        return  # the file is the same
     resumed = result_of(castref_on(2, *flags, out, "--log", log, "--resume", before=SHORT))
     expected = result_of(castref_on(1, *flags, alone, before=SHORT))
     assert (resumed["read"], resumed["kl"]) == pytest.approx((expected["read"], expected["kl"]), rel=0.1)
@@ -179,8 +182,14 @@ def test_pretraining_a_mixture(corpus, tmp_path):
     assert_alike(tmp_path / "held2", tmp_path / "held1")
 
 
+def test_every_rank_is_refused_an_output_that_another_run_holds(folder, tmp_path):
+    with locked(tmp_path / "out"):
+        child = castref_on(2, "cast", "--model", folder, "--out", tmp_path / "out")
+    assert (child.returncode, child.stderr.count("another run is writing")) == (1, 1)
+
+
 def test_errors_are_reported_once(tmp_path):
     child = castref_on(3, "generate", "--model", tmp_path / "missing.safetensors")
     assert (child.returncode, child.stderr.count("no model at")) == (1, 1)
-    assert "under mpiexec castref runs only" in castref_on(2, "chat", "--model", DEMO).stderr
+    assert "as several ranks castref runs only" in castref_on(2, "chat", "--model", DEMO).stderr
     assert "'.[mpi]'" in castref_on(2, "generate", before="import sys; sys.modules['mpi4py'] = None").stderr

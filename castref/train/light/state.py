@@ -1,7 +1,6 @@
 """What a light cast has finished so far, and the saving of that for a resumed run."""
 
 import time
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
@@ -14,8 +13,6 @@ from castref.train.runs.resume import ResumeFile
 from castref_engine.checkpoint.base import Checkpoint, Tensor
 from castref_engine.checkpoint.castfile import layouts_of, stored_arrays, stored_tensor
 from castref_engine.errors import CastrefError
-
-_CHECKSUM = "checksum"
 
 
 class DeadEndError(CastrefError):
@@ -32,10 +29,7 @@ class State:
     @cached_property
     def _whole(self) -> tuple[dict[str, np.ndarray], int]:
         """The arrays and the tuning steps, which one assignment replaces together. The first use reads the file."""
-        arrays, steps = self._file.read()
-        if (arrays or steps) and not np.array_equal(arrays.pop(_CHECKSUM, ()), _checksum(arrays, steps)):
-            raise CastrefError(f"{self._file.path} is damaged (its checksum is wrong); delete it to start over")
-        return arrays, steps
+        return self._file.read()
 
     @property
     def steps(self) -> int:
@@ -91,14 +85,5 @@ class State:
 
     def save(self) -> None:
         arrays, steps = self._whole
-        self._file.write(arrays | {_CHECKSUM: _checksum(arrays, steps)}, self._ops, steps)
+        self._file.write(arrays, self._ops, steps)
         self._saved_at = time.monotonic()
-
-
-def _checksum(arrays: Mapping[str, np.ndarray], steps: int) -> np.ndarray:
-    """Four bytes. Rounded weights go from a resume file straight into the cast, where no damage would be noticed."""
-    total = zlib.crc32(str(steps).encode())
-    for name, array in sorted(arrays.items()):
-        total = zlib.crc32(f"{name} {array.dtype} {array.shape}".encode(), total)
-        total = zlib.crc32(np.ascontiguousarray(array).view(np.uint8).data, total)
-    return np.frombuffer(total.to_bytes(4, "little"), np.uint8)

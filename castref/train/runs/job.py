@@ -1,6 +1,8 @@
 """What `cast` and `pretrain` share: their options, the checks before any work, and the scoring of the result."""
 
 import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -17,7 +19,8 @@ from castref.text.tokenizer import Tokenizer
 from castref.train.ops.choice import open_ops
 from castref.train.runs.data import Text
 from castref.train.runs.log import Log
-from castref.train.runs.resume import ResumeFile
+from castref.train.runs.resume import ResumeFile, locked
+from castref.train.runs.stopping import sigterm_as_interrupt
 from castref_engine.checkpoint.base import Checkpoint
 from castref_engine.checkpoint.sources import Source, open_checkpoint
 from castref_engine.errors import CastrefError, check_choice, check_integer, check_number
@@ -57,6 +60,21 @@ class TrainingOptions:
     def lopa_rank(self, d_model: int) -> int:
         check_integer("rank", rank := self.rank or max(1, d_model // 8), 1, d_model)
         return rank
+
+
+@contextmanager
+def sole_run(out: Source, options: TrainingOptions) -> Iterator[None]:
+    """Surrounds a whole run. No other may start with the same ``out``, and SIGTERM saves it as Ctrl-C does."""
+    world, refusal = world_of(options.comm), None
+    with sigterm_as_interrupt(), ExitStack() as stack:
+        try:
+            if world.rank == 0:
+                stack.enter_context(locked(out))
+        except CastrefError as error:
+            refusal = error
+        if refusal := world.first(refusal):
+            raise refusal
+        yield
 
 
 Asked = TypeVar("Asked", bound=TrainingOptions)

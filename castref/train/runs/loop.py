@@ -1,16 +1,14 @@
 """Runs a trainer to the end of its plan, showing progress and saving as it goes."""
 
-import signal
 import sys
-import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 
 from castref.progress import progress_bar
 from castref.train.runs.data import Text
 from castref.train.runs.log import Log
 from castref.train.runs.resume import ResumeFile
+from castref.train.runs.stopping import interrupts_noted
 from castref.train.steps.trainer import Trainer
 
 SAVE_SECONDS = 120.0
@@ -41,7 +39,7 @@ def train(
         smoothing=0.05,
     )
     try:
-        with bar, _interrupts_noted(trainer.split is not None) as interrupts:
+        with bar, interrupts_noted(trainer.split is not None) as interrupts:
             while trainer.done < plan.steps:
                 report = trainer.step(text.windows(trainer.done * plan.windows, plan.windows))
                 trainer.whole = False  # or Ctrl-C would save a state from which this never runs
@@ -49,36 +47,18 @@ def train(
                 trainer.whole = True
                 bar.set_postfix_str(f"loss {report.loss:.3f}, sparsity {report.sparsity:.3f}", refresh=False)
                 bar.update(plan.step_tokens)
-                due, stopped = time.monotonic() - saved_at > SAVE_SECONDS, bool(interrupts)
+                decisions = [(time.monotonic() - saved_at > SAVE_SECONDS, interrupts)]
                 if trainer.split:  # saving takes every rank, so they must decide as one
-                    due, stopped = map(any, zip(*trainer.split.world.gather((due, stopped)), strict=True))
-                if due or stopped:
+                    decisions = trainer.split.world.gather(decisions[0])
+                stop = next((noted[0] for _, noted in decisions if noted), None)
+                if stop or any(due for due, _ in decisions):
                     file.save(trainer)
                     saved_at = time.monotonic()
-                if stopped:
-                    raise KeyboardInterrupt
+                if stop:
+                    raise stop
     except KeyboardInterrupt:
         if trainer.whole and not trainer.split:
             file.save(trainer)
         if progress:
             print(f"stopped; the same command with --resume goes on from {file.path}", file=sys.stderr)
         raise
-
-
-@contextmanager
-def _interrupts_noted(wanted: bool) -> Iterator[list[int]]:
-    """If wanted, the first Ctrl-C is only added to the list, so that the step under way can end on every rank."""
-    noted: list[int] = []
-    if not wanted or threading.current_thread() is not threading.main_thread():
-        yield noted
-        return
-
-    def note(number: int, frame: object) -> None:
-        noted.append(number)
-        signal.signal(signal.SIGINT, before)
-
-    before = signal.signal(signal.SIGINT, note)
-    try:
-        yield noted
-    finally:
-        signal.signal(signal.SIGINT, before)

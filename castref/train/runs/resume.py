@@ -1,23 +1,42 @@
 """The file beside an unfinished run's output, from which it can go on."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from safetensors import safe_open
+from filelock import FileLock, Timeout
 
 from castref.train.network.split import Split
 from castref.train.ops.activations import Array
 from castref.train.ops.plain import Ops
 from castref.train.steps.trainer import Trainer
+from castref_engine.checkpoint.sources import Source, output_path
 from castref_engine.checkpoint.tensorfile import Layout, TensorFile, remove_partial_files, write_tensors
 from castref_engine.errors import CastrefError
 from castref_engine.world import World
 
-RESUME_VERSION = 1
+RESUME_VERSION = 2  # in version 1 a light cast kept a checksum among its arrays, which its reader demands
 _KEY = "castref_resume"
+
+
+@contextmanager
+def locked(out: Source) -> Iterator[None]:
+    """Keep other runs from ``out`` and its resume file. The system frees the lock when its process dies."""
+    path = output_path(out, None, 0)
+    lock = FileLock(path.with_name(f".{path.name[:200]}.lock"), timeout=0)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise CastrefError(f"another run is writing {path}; wait for it, stop it, or give another --out") from None
+    try:
+        yield
+    finally:
+        with suppress(OSError):  # while it is held, or it could be the next run's
+            Path(lock.lock_file).unlink()
+        lock.release()
 
 
 class ResumeFile:
@@ -35,20 +54,20 @@ class ResumeFile:
                 raise CastrefError(f"there is no {self.path} to resume from; leave out --resume to start")
             self._state = self._read_state()
 
+    def _open(self) -> TensorFile:
+        return TensorFile(self.path, cure="delete it to start over")
+
     def _read_state(self) -> dict[str, Any]:
+        file = self._open()
         try:
-            metadata = TensorFile(self.path).metadata
-        except CastrefError as error:
-            raise CastrefError(f"{error}; delete it to start over") from None
-        try:
-            state = json.loads(metadata[_KEY])
+            state = json.loads(file.metadata[_KEY])
             if state["version"] > RESUME_VERSION:
                 raise CastrefError(f"{self.path} has version {state['version']}; upgrade castref to resume it")
             return {"settings": dict(state["settings"]), "done": int(state["done"]), "l1": float(state["l1"])}
         except CastrefError:
             raise
         except (KeyError, TypeError, ValueError) as error:
-            raise CastrefError(f"{self.path} is damaged ({error!r}); delete it to start over") from None
+            raise file.damaged(repr(error)) from None
 
     @property
     def tokens(self) -> int | None:
@@ -70,21 +89,14 @@ class ResumeFile:
         if self._state is None:
             self.save(trainer)
         elif self._state["done"]:
-            file = TensorFile(self.path)
+            file = self._open()
             for name, array in trainer.arrays.items():
                 split = trainer.split if name in trainer.split_arrays else None
                 if file.layout(name) != (array.dtype, (split.whole_length(array),) if split else array.shape):
-                    raise CastrefError(f"{self.path} is damaged ({name} has the wrong size); delete it to start over")
-                array[:] = trainer.student.ops.xp.asarray(self._read_part(name, split) if split else file.read(name))
+                    raise file.damaged(f"{name} has the wrong size")
+                array[:] = trainer.student.ops.xp.asarray(_read_part(file, name, split) if split else file.read(name))
             trainer.done, trainer.l1 = self._state["done"], self._state["l1"]
             trainer.student.parameters.refresh(len(trainer.arrays["values"]))
-
-    def _read_part(self, name: str, split: Split) -> np.ndarray:
-        """This rank's part of an array, without reading the rest."""
-        with safe_open(self.path, "np") as file:
-            whole = file.get_slice(name)
-            own = [whole[split.own_span]] if split.own else []
-            return np.concatenate([*own, whole[split.whole_size :]])
 
     def save(self, trainer: Trainer) -> None:
         """Every rank of a split trainer must call this. The file has whole arrays, so any number can resume it."""
@@ -108,10 +120,16 @@ class ResumeFile:
         """The arrays and the steps that `write` last wrote; none, unless the run is being resumed."""
         if self._state is None:
             return {}, 0
-        file = TensorFile(self.path)
+        file = self._open()
         return {name: file.read(name) for name in file.names}, self._state["done"]
 
     def remove(self) -> None:
         if not self._world.rank:
             self.path.unlink(missing_ok=True)
             remove_partial_files(self.path)
+
+
+def _read_part(file: TensorFile, name: str, split: Split) -> np.ndarray:
+    """This rank's part of an array. The rest is read for the checksum, but never held."""
+    file.verify(name)
+    return np.concatenate([file.read_span(name, span) for span in (split.own_span, slice(split.whole_size, None))])
