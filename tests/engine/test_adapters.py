@@ -36,8 +36,15 @@ def test_the_tokenizer_is_the_adapter_s_own_or_else_its_base_s(folder, tmp_path)
 
 
 def test_an_adapter_beside_a_model_changes_that_model(tmp_path):
-    found = open_checkpoint(write_adapter(tiny.write_model_folder(tmp_path), "/gone")).read_float("layers.1.up")
+    with pytest.warns(castref.CastrefWarning, match="if it is merged, remove"):
+        found = open_checkpoint(write_adapter(tiny.write_model_folder(tmp_path), "/gone")).read_float("layers.1.up")
     assert np.array_equal(found, tiny.hf_tensors()[f"{UP}.weight"] + 3)
+
+
+def test_an_adapter_that_was_saved_empty_is_not_taken_for_its_base(folder, tmp_path):
+    save_file({}, write_adapter(tmp_path, folder) / "adapter_model.safetensors")
+    with pytest.raises(CastrefError, match="holds no tensors"):
+        open_checkpoint(tmp_path)
 
 
 def test_neither_the_adapter_nor_its_base_is_written_over(folder, tmp_path):

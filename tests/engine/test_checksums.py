@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 from safetensors import safe_open
@@ -43,6 +45,12 @@ def test_the_checksums_are_those_of_earlier_files_and_outlive_another_writer(pat
     assert metadata["castref_header_checksum"] == "c679aab42d1fe9d9"
     save_file(load_file(path), path.with_name("again"), metadata)
     assert np.array_equal(TensorFile(path.with_name("again")).read("b"), ARRAYS["b"])
+
+
+def test_threads_may_read_one_file_at_once(path):
+    file = TensorFile(path)
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(lambda name: np.array_equal(file.read(name), ARRAYS[name]), "ab" * 2000))
 
 
 def test_a_cast_with_a_flipped_bit_is_neither_run_nor_converted(tmp_path):

@@ -20,6 +20,7 @@ _CHANGED_BY_CASTING = (
     "attention_out_bias",
     "ffn_bias",
     "exact_rows",
+    "max_context",  # earlier casts lack what YaRN adds to it
 )
 
 

@@ -17,8 +17,8 @@ from castref_engine.errors import CastrefError
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _PREFIX = "base_model.model."
-_CHANGE = re.compile(r"(.+?)\.(lora_[\w.]+|token_adapter\.trainable_tokens_delta)")
 _TOKENS = "token_adapter.trainable_tokens_delta"
+_CHANGE = re.compile(rf"(.+?)\.(lora_[\w.]+|{re.escape(_TOKENS)})")  # a module, and a part of its change
 _WRAPPERS = re.compile(r"\.(base_layer|token_adapter|modules_to_save|original_module)(?=\.)")
 _OTHER_BASE = "the adapter was made for another model; correct base_model_name_or_path"
 
@@ -29,6 +29,8 @@ def with_adapter(weights: dict[str, Stored], adapter: AdapterConfig, family: Fam
     if not path.is_file():
         raise CastrefError(no_weights(str(path.parent), [file.name for file in path.parent.iterdir()]))
     file, weights = TensorFile(path), dict(weights)
+    if not file.names:
+        raise CastrefError(f"{path} holds no tensors; save the adapter again, with its weights gathered on one process")
     if tied:
         weights[HEAD] = weights[EMBEDDING]
     changes: dict[str, dict[str, Stored]] = defaultdict(dict)  # by module

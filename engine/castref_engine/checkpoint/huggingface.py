@@ -19,6 +19,8 @@ from castref_engine.config import ModelConfig
 from castref_engine.errors import CastrefError, CastrefWarning
 from castref_engine.tensors import transpose_runs
 
+_MISMATCH = "check that config.json and the weights belong to the same causal language model"
+
 
 def open_folder(folder: Path, adapter: AdapterConfig | None = None) -> Checkpoint:
     """The folder's model, with the adapter merged into it if there is one."""
@@ -108,11 +110,10 @@ def _same_values(a: np.ndarray, b: np.ndarray) -> bool:
 def _check_tensors(folder: Path, files: dict[str, Stored], expected: dict[str, tuple[int, ...]]) -> None:
     for name, shape in expected.items():
         if name not in files:
-            raise CastrefError(f"{folder} lacks the tensor {name}")
+            raise CastrefError(f"{folder} lacks the tensor {name}; {_MISMATCH}")
         found = files[name].layout
         if found.shape != shape or found.dtype == np.uint8:
-            raise CastrefError(
-                f"{files[name].path}: {name} is {found.dtype} {found.shape}, but config.json needs floats {shape}"
-            )
+            wrong = f"{name} is {found.dtype} {found.shape}, but config.json needs floats {shape}"
+            raise CastrefError(f"{files[name].path}: {wrong}; {_MISMATCH}")
     if unknown := min(files.keys() - expected.keys(), default=None):
-        raise CastrefError(f"{files[unknown].path} holds {unknown}, which this model's config has no place for")
+        raise CastrefError(f"{files[unknown].path} holds {unknown}, which config.json has no place for; {_MISMATCH}")

@@ -3,6 +3,7 @@
 import os
 import shutil
 import tempfile
+import warnings
 from pathlib import Path
 
 from castref_engine.checkpoint.adapterconfig import ADAPTER_CONFIG, AdapterConfig
@@ -12,7 +13,7 @@ from castref_engine.checkpoint.castfile import is_cast_file, open_cast_file
 from castref_engine.checkpoint.hfweights import weight_files
 from castref_engine.checkpoint.hub import HUB_ID, download
 from castref_engine.checkpoint.huggingface import open_folder
-from castref_engine.errors import CastrefError
+from castref_engine.errors import CastrefError, CastrefWarning
 
 Source = str | os.PathLike[str]
 
@@ -25,7 +26,10 @@ def open_checkpoint(source: Source) -> Checkpoint:
     if not (path / ADAPTER_CONFIG).is_file():
         return open_folder(path)
     adapter = AdapterConfig(path)
-    return open_folder(_base_of(adapter), adapter)
+    if (base := _base_of(adapter)) == path:
+        message = f"{path} holds a model and an adapter, which is added to it; if it is merged, remove {ADAPTER_CONFIG}"
+        warnings.warn(message, CastrefWarning, stacklevel=2)
+    return open_folder(base, adapter)
 
 
 def locate(source: Source) -> Path:

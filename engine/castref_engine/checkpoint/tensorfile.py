@@ -4,6 +4,7 @@ import glob
 import json
 import math
 import os
+import threading
 import time
 import uuid
 import weakref
@@ -59,6 +60,7 @@ class TensorFile:
     def __init__(self, path: Path, cure: str = "download or make it again") -> None:
         self.path, self._cure = path, cure
         self._file = path.open("rb")
+        self._position = threading.Lock()  # of the file, which threads share
         weakref.finalize(self, self._file.close)
         start = self._file.read(32)
         try:
@@ -104,12 +106,11 @@ class TensorFile:
         return array
 
     def read_span(self, name: str, span: slice) -> np.ndarray:
-        """A run of a flattened tensor, unchecked: call `verify` once for the whole."""
+        """A run of a flattened tensor, unchecked: `verify` checks the whole."""
         dtype, shape = self.layout(name)
         run = range(math.prod(shape))[span]
         array = np.empty(len(run), dtype)
-        self._seek(name, run.start * dtype.itemsize)
-        self._fill(_bytes_of(array))
+        self._fill(_bytes_of(array), name, run.start * dtype.itemsize)
         return array
 
     def verify(self, name: str) -> None:
@@ -121,20 +122,18 @@ class TensorFile:
     def _read_through(self, name: str, place: Callable[[int], memoryview]) -> None:
         """Read a tensor in pieces, each into the place for the byte that it starts at, and check it."""
         checksum, expected = Checksum(), self._checksums.get(name)
-        self._seek(name, 0)
         for start in range(0, self.layout(name).nbytes, _PIECE_BYTES):
-            self._fill(piece := place(start))
+            self._fill(piece := place(start), name, start)
             if expected is not None:
                 checksum.update(piece)
         if expected not in (None, checksum.hexdigest()):
             raise self.damaged(f"the checksum of {name} is wrong")
 
-    def _seek(self, name: str, start: int) -> None:
-        self._file.seek(self._data_start + self._entries[name]["data_offsets"][0] + start)
-
-    def _fill(self, data: memoryview) -> None:
-        if self._file.readinto(data) != len(data):
-            raise CastrefError(f"{self.path} was cut short while it was being read")
+    def _fill(self, data: memoryview, name: str, start: int) -> None:
+        with self._position:
+            self._file.seek(self._data_start + self._entries[name]["data_offsets"][0] + start)
+            if self._file.readinto(data) != len(data):
+                raise CastrefError(f"{self.path} was cut short while it was being read")
 
 
 def write_tensors(
