@@ -17,10 +17,13 @@ import castref
 import tiny
 from castref import reference
 from castref.text.tokenizer import Tokenizer
+from castref.train.ops.plain import Ops
+from castref.train.runs.resume import RESUME_VERSION, ResumeFile
 from castref_engine.checkpoint.base import Checkpoint, TextAssets, from_arrays
 from castref_engine.checkpoint.castfile import FORMAT_VERSION, write_cast_file
 from castref_engine.checkpoint.formats import F32, INT5, INT8
 from castref_engine.tensors import Role
+from castref_engine.world import ALONE
 
 FOLDER = Path(__file__).resolve().parent.parent / f"tests/fixtures/version{FORMAT_VERSION}"
 TOKENS = [3, 41, 59, 26, 5, 35, 8, 66, 0, 32, 38]
@@ -100,14 +103,23 @@ def write_export(folder):
     np.savez(folder.with_suffix(".npz"), tokens=TOKENS, logits=logits)
 
 
+def write_resume_file(path):
+    """What every kind of run's resume file has: settings, a count of steps, arrays and checksums."""
+    file = ResumeFile(path.with_suffix(""), False, ALONE)
+    file.bind({"tokens": 512})
+    file.write({"values": np.arange(7, dtype=np.float32)}, Ops(np.float32), done=3)
+
+
 def main():
     FOLDER.mkdir(exist_ok=True)
-    for name, write in {"chat.safetensors": write_chat_model, "export": write_export}.items():
-        if (FOLDER / name).exists():
-            print(f"kept {name}")
+    writers = {FOLDER / "chat.safetensors": write_chat_model, FOLDER / "export": write_export}
+    writers[FOLDER.parent / f"version{RESUME_VERSION}.resume"] = write_resume_file
+    for path, write in writers.items():
+        if path.exists():
+            print(f"kept {path.name}")
         else:
-            write(FOLDER / name)
-            print(f"wrote {name}")
+            write(path)
+            print(f"wrote {path.name}")
 
 
 if __name__ == "__main__":

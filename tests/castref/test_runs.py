@@ -2,13 +2,14 @@
 
 import os
 import signal
+from pathlib import Path
 
 import pytest
 
 import castref
 from castref import CastrefError
 from castref.train.light.run import Tuner
-from castref.train.runs.resume import ResumeFile
+from castref.train.runs.resume import RESUME_VERSION, ResumeFile
 from castref.train.steps.trainer import Trainer
 from castref_engine.world import ALONE
 
@@ -59,6 +60,13 @@ def test_sigterm_saves_even_if_it_comes_twice(folder, corpus, tmp_path, run, mon
     assert "--resume goes on" in said
     assert ResumeFile(out, True, ALONE).read()[1] == 1
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+
+
+@pytest.mark.parametrize("version", range(2, RESUME_VERSION + 1))  # tests/release resumes version 1
+def test_resume_files_of_every_version_are_read(version):
+    file = ResumeFile(Path(__file__).parents[1] / f"fixtures/version{version}", True, ALONE)
+    arrays, steps = file.read()
+    assert (file.tokens, steps, arrays["values"].tolist()) == (512, 3, list(range(7)))
 
 
 def test_a_trainer_s_resume_file_with_a_flipped_bit_is_refused(cast, stop_at, tmp_path):
