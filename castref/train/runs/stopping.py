@@ -1,6 +1,7 @@
 """The signals that stop a run: Ctrl-C, and the SIGTERM that schedulers and containers send."""
 
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -16,8 +17,9 @@ def sigterm_as_interrupt() -> Iterator[None]:
     """SIGTERM unwinds the block as Ctrl-C does, and then exits with the usual status. A caller's handler is kept."""
 
     def interrupt(number: int, frame: object) -> None:
-        signal.signal(number, signal.SIG_IGN)  # a scheduler and mpiexec may each send one, and saving takes a while
-        raise Terminated
+        # A scheduler and mpiexec may each send one, and the second must not break the saving that the first began.
+        if not isinstance(sys.exception(), KeyboardInterrupt):
+            raise Terminated
 
     try:
         with _handled([signal.SIGTERM] if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL else [], interrupt):
