@@ -26,6 +26,10 @@ def turns(*contents, roles=("user", "assistant"), keys=("role", "content")):
     return [dict(zip(keys, (roles[i % 2], content), strict=True)) for i, content in enumerate(contents)]
 
 
+def chats(count):
+    return [{"messages": turns(tiny.prose(3, seed), "yes, " * (1 + seed % 3))} for seed in range(count)]
+
+
 def write(path, records, **parquet_options):
     """.json is an indented array, and .json.gz is lines."""
     lines = "".join(json.dumps(record) + "\n" for record in records)

@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from castref.cli.common import DTYPES, add_command, add_model, add_training, options, report, show
+from castref.cli.common import DTYPES, TEXT_HELP, add_command, add_model, add_training, options, report, show
 
 
 def register(commands: Any) -> None:
@@ -22,7 +22,7 @@ def register(commands: Any) -> None:
         "--data",
         nargs="+",
         action="extend",
-        help="text or JSONL files, or folders (default: the model samples its own text)",
+        help=f"{TEXT_HELP} (default: the model samples its own text)",
     )
     parser.add_argument(
         "--sampled", type=float, help="the share of its own text beside --data (default: 0.25 with light or distill)"
@@ -36,8 +36,9 @@ def register(commands: Any) -> None:
     parser.add_argument("--minutes", type=float, help="instead, as many tokens as fit in about this time")
     parser.add_argument(
         "--recipe",
-        choices=("light", "distill", "paper", "swap", "relu", "dense"),
-        help="default: distill, or light with --read or --max-kl, where distill makes a deep cast",
+        choices=("light", "distill", "paper", "swap", "relu", "dense", "finetune"),
+        help="default: distill, or light with --read or --max-kl, where distill makes a deep cast; "
+        "finetune trains a cast on the replies in --data, and holds its read or sparsity",
     )
     parser.add_argument("--l1", type=float, help="the first weight of the paper recipe's penalty (default: 0.001)")
     parser.add_argument(

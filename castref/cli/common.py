@@ -93,6 +93,7 @@ def add_training(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--lr", type=float, help="the peak learning rate (default: follows the weights' size)")
     parser.add_argument("--eval-text", help="text to report the NLL on (default: held-out training text)")
+    add_column(parser)
     parser.add_argument("--log", help="a file for one JSON line a step")
     parser.add_argument("--seed", type=int, help="default: 0")
     parser.add_argument("--resume", action="store_true", help="go on with the unfinished run for this --out")

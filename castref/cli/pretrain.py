@@ -3,14 +3,14 @@
 import argparse
 from typing import Any
 
-from castref.cli.common import DTYPES, add_command, add_training, options, show
+from castref.cli.common import DTYPES, TEXT_HELP, add_command, add_training, options, show
 
 
 def register(commands: Any) -> None:
     example = "castref pretrain --data books --gate lopa --size 4M --out small.safetensors"
     parser = add_command(commands, "pretrain", run, "train a small model from scratch on your text", example)
     parser.add_argument("--out", required=True, help="the cast file to write")
-    parser.add_argument("--data", nargs="+", action="extend", required=True, help="text or JSONL files, or folders")
+    parser.add_argument("--data", nargs="+", action="extend", required=True, help=TEXT_HELP)
     parser.add_argument("--size", help="about how many parameters, such as 500k or 10M (default: 4M)")
     parser.add_argument("--tokens", type=int, help="how many to train on (default: 8388608)")
     parser.add_argument("--vocab-size", type=int, help="of the new tokenizer (default: follows the size)")

@@ -25,6 +25,8 @@ def check_gradient(recipe: Recipe, config: ModelConfig | None = None) -> None:
     windows, parameters = random.integers(config.vocab_size, size=(2, 8)), student.parameters
     if recipe.needs_teacher:
         recipe = recipe.calibrated(teacher.ops, lambda: teacher.residuals([windows]))
+    if recipe.fine_tunes:
+        windows[:, ::3] = ~windows[:, ::3]  # as a prompt's tokens are marked
 
     def evaluate() -> tuple[float, np.ndarray]:
         flat = np.zeros_like(parameters.values)

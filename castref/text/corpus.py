@@ -6,7 +6,7 @@ import shutil
 import tempfile
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -83,12 +83,13 @@ class Corpus:
     @contextmanager
     def rereadable(self) -> Iterator[None]:
         """Keeps what is piped in on disk meanwhile, so that `pieces` can be called again."""
-        with tempfile.TemporaryDirectory() as folder:
+        with ExitStack() as folders:
             for number, each in enumerate(self.inputs):
                 if each.piped:
-                    with opened(each.path, each.name) as raw, Path(folder, str(number)).open("wb") as copy:
+                    path = Path(folders.enter_context(tempfile.TemporaryDirectory()), "piped")
+                    with opened(each.path, each.name) as raw, path.open("wb") as copy:
                         shutil.copyfileobj(raw, copy)
-                    self.inputs[number] = each._replace(path=Path(copy.name))
+                    self.inputs[number] = each._replace(path=path)
             yield
 
     def _read(self, source: _Input, size: int) -> Iterator[Piece | Chat]:
@@ -113,10 +114,6 @@ class Corpus:
                     yield from _cut(place, io.StringIO(document), size)
                 elif document.messages:
                     yield document
-
-
-def corpus_files(sources: Sources) -> list[Path]:
-    return Corpus(sources).files
 
 
 def open_corpora(*sources: Sources | None, column: str | None, ranks: int) -> list[Corpus]:

@@ -35,9 +35,9 @@ def kind_of(path: Path) -> str:
 def opened(path: Path | None, name: str) -> Iterator[io.BufferedReader]:
     """The bytes of a file, decompressed, or with no path those of standard input. Errors give ``name``."""
     try:
-        source = nullcontext(sys.stdin.buffer) if path is None else _OPENERS.get(path.suffix.lower(), open)(path, "rb")
+        raw: Any = sys.stdin.buffer if path is None else _OPENERS.get(path.suffix.lower(), open)(path, "rb")
         # A second buffer's `peek` waits until it is full, where a pipe's own gives whatever has come.
-        with source as raw, io.BufferedReader(raw) as buffered:  # type: ignore[arg-type]
+        with io.BufferedReader(raw) as buffered:
             yield buffered
     except UnicodeError:
         raise CastrefError(f"{name} is not UTF-8 or UTF-16 text; save it as UTF-8") from None

@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from castref.text.files import check_text
+from castref.text.messages import Message
 from castref_engine.errors import CastrefError
 
 # A layout is the columns that it needs: one of text or of messages, or a prompt's and then the reply's.
 Layout = tuple[str, ...]
-Message = dict[str, Any]
 TEXT: Layout = ("text",)
 _MESSAGES = [("messages",), ("conversations",), ("conversation",)]
 _EXCHANGES = [
@@ -24,6 +24,7 @@ _EXCHANGES = [
 ]
 _ROLES = {"system": "system", "developer": "system", "user": "user", "human": "user", "tool": "tool"}
 _ROLES |= dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot"), "assistant")
+_FOR_THE_TEMPLATE = ("name", "tool_calls", "tool_call_id", "reasoning_content", "thinking", "reasoning")
 _MESSAGES_IN_A_CELL = re.compile(r"""\[\s*\{\s*["'](role|content|from)["']""")
 
 
@@ -63,7 +64,7 @@ def layouts_of(record: Any, column: str | None, place: str) -> list[Layout]:
 
 def read_record(record: Mapping[str, Any], layout: Layout, place: str) -> str | Chat:
     *prompt, last = layout
-    listed = layout in _MESSAGES or (layout != TEXT and _holds_messages(record[layout[0]]))
+    listed = layout in _MESSAGES or (layout != TEXT and len(prompt) < 2 and _holds_messages(record[layout[0]]))
     if not prompt and not listed:
         return _string(record[last], f'{place}: "{last}"')
     messages = _history(record.get("history") or [], place)
@@ -93,7 +94,8 @@ def _turn(role: str, record: Mapping[str, Any], keys: Sequence[str], place: str)
 
 def _history(pairs: Any, place: str) -> list[Message]:
     """Alpaca's earlier exchanges."""
-    where, messages = f'{place}: "history"', []
+    where = f'{place}: "history"'
+    messages: list[Message] = []
     for pair in _list(pairs, where):
         if not isinstance(pair, list) or len(pair) != 2:
             raise CastrefError(f"{where} holds {pair!r:.40}; write it as a list of [prompt, reply] pairs")
@@ -107,10 +109,10 @@ def _messages(value: Any, where: str) -> list[Message]:
 
 
 def _message(message: Any, where: str) -> Message:
-    """A message as a template takes it. Other keys, such as ``tool_calls``, are kept for the template."""
+    """A message as a template takes it. A dataset's own keys, such as a time or a rating, are dropped."""
     given = {key: value for key, value in message.items() if value is not None} if isinstance(message, dict) else {}
-    role = given.pop("role", given.pop("from", None))
-    content = given.pop("content", given.pop("value", "" if given.get("tool_calls") else None))
+    role = given.get("role", given.get("from"))
+    content = given.get("content", given.get("value", "" if given.get("tool_calls") else None))
     if role is None or content is None:
         raise CastrefError(f'{where} is {message!r:.80}; give it "role" and "content", or "from" and "value"')
     if str(role).lower() not in _ROLES:
@@ -119,7 +121,8 @@ def _message(message: Any, where: str) -> Message:
         raise CastrefError(f"{where} has a weight, but every reply counts alike; remove the weight, or the record")
     if isinstance(content, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in content):
         content = "".join(_string(part.get("text"), where) for part in content)
-    return {"role": role, "content": _string(content, where)} | given
+    others = {key: given[key] for key in _FOR_THE_TEMPLATE if key in given}
+    return {"role": role, "content": _string(content, where)} | others
 
 
 def _list(value: Any, where: str) -> list[Any]:

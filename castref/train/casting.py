@@ -4,6 +4,7 @@ from typing import Any
 
 from threadpoolctl import threadpool_limits
 
+from castref.train.casts.fine_tuning import with_held_goal
 from castref.train.casts.gate_only import GateOnlyCast
 from castref.train.casts.options import Options
 from castref.train.deep.run import DeepCast
@@ -18,8 +19,11 @@ def cast(model: Source, out: Source, **options: Any) -> dict[str, Any]:
     With ``read`` or ``max_kl`` this is a light cast, or with ``recipe="distill"`` a deep one. With neither it is a
     gate-only cast. Returns figures on held-out text, which ``eval_text`` describes: ``read``, ``sparsity``, ``kl`` and
     ``top1`` against the original, ``nll_before`` and ``nll_after``, and ``bytes_per_token``.
+
+    ``recipe="finetune"`` trains a cast of any kind on the assistant's turns in ``data``, and holds its read or its
+    sparsity. The figures are then against ``model``.
     """
-    asked = Options(**options)
+    asked = Options(**with_held_goal(model, options))
     kind = LightCast if asked.light else DeepCast if asked.deep else GateOnlyCast
     with sole_run(out, asked):
         job = kind(model, out, asked)

@@ -1,11 +1,13 @@
 """The terms of a training loss. Each gives its value, summed over tokens, and its own gradient."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
 import numpy as np
 
+from castref.text.marks import is_scored, unmarked
 from castref.train.ops.activations import Array, activate, slope, softmax
 from castref.train.ops.by_layer import map_layers
 from castref.train.ops.plain import Ops
@@ -47,6 +49,18 @@ class Loss:
 class CrossEntropy(Loss):
     def on_logits(self, ops: Ops, logits: Array, targets: Array, teacher_logits: Array) -> Term:
         return ops.cross_entropy(logits, targets)
+
+
+@dataclass(frozen=True)
+class ReplyCrossEntropy(Loss):
+    """`CrossEntropy` on the assistant's turns. A recipe with it fine-tunes, and its losses get marked targets."""
+
+    def on_logits(self, ops: Ops, logits: Array, targets: Array, teacher_logits: Array) -> Term:
+        # Picking rows out would make a device wait. Flat logits have a loss that is known, and is taken off again.
+        counted = is_scored(targets).astype(logits.dtype)[:, None]
+        value, gradient = ops.cross_entropy(logits * counted, unmarked(targets))
+        gradient *= counted
+        return value - (1 - counted).sum() * math.log(logits.shape[1]), gradient
 
 
 @dataclass(frozen=True)

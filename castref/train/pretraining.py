@@ -9,20 +9,22 @@ from typing import Any
 
 import numpy as np
 
+from castref.text.layouts import Chat
 from castref.text.tokenizer import Tokenizer, train_tokenizer
 from castref.train.losses import CrossEntropy, LoadBalance
 from castref.train.network.parameters import Parameters
 from castref.train.network.transformer import Network
 from castref.train.recipes import Recipe, held_steps
 from castref.train.runs import job
-from castref.train.runs.data import CorpusText, sample_passages
+from castref.train.runs.data import CorpusText
 from castref.train.runs.job import Job, TrainingOptions
 from castref.train.runs.loop import train
+from castref.train.runs.passages import sample_pieces
 from castref.train.runs.shapes import parameter_count, parse_size, shape_for, with_experts, with_lopa
 from castref.train.steps import planning
 from castref.train.steps.trainer import Trainer
 from castref.version import __version__
-from castref_engine.checkpoint.base import Checkpoint, from_arrays
+from castref_engine.checkpoint.base import Checkpoint, TextAssets, from_arrays
 from castref_engine.checkpoint.castfile import stored_bytes
 from castref_engine.checkpoint.formats import F32, weight_format
 from castref_engine.checkpoint.sources import Source, output_path
@@ -35,6 +37,10 @@ RECIPE = Recipe(
 )
 _RATE = 0.08  # times the first weights' size
 _TOKENIZER_CHARACTERS = 32 << 20
+_TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}{{ m.role }}:\n{{ m.content }}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}assistant:\n{% endif %}"
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,14 +107,12 @@ class _Pretraining(Job[Options]):
         self.file.bind(self.settings)
 
     def train(self) -> dict[str, Any]:
-        options, plan, config, data = self.options, self.plan, self.result.config, self.options.data or []
-        self.say("training the tokenizer")
-        # It does not follow the seed, so that runs which differ in their seed can be compared.
-        passages = sample_passages(data, _TOKENIZER_CHARACTERS, np.random.default_rng(0))
-        assets = train_tokenizer((text for passage in passages for text in passage), config.vocab_size)
-        tokenizer, held_out = Tokenizer(assets, config.vocab_size), max(1, job.HELD_OUT_TOKENS // plan.length)
-        sizes = (plan.length, plan.steps * plan.windows, 0 if options.eval_text else held_out)
-        text = CorpusText(tokenizer, data, *sizes, options.seed)
+        options, plan, config = self.options, self.plan, self.result.config
+        held_out = 0 if options.eval_text else max(1, job.HELD_OUT_TOKENS // plan.length)
+        with self.data.rereadable():
+            assets = self._train_tokenizer()
+            tokenizer = Tokenizer(assets, config.vocab_size)
+            text = CorpusText(tokenizer, self.data, plan.length, plan.steps * plan.windows, held_out, options.seed)
         described = self.hold_out(text, tokenizer, config.max_context)
         self.file.bind(self.settings | {"data": text.fingerprint})
 
@@ -132,6 +136,14 @@ class _Pretraining(Job[Options]):
         report |= {"bytes": write(self.path, self.result), "tokens": self.settings["tokens"], "eval_text": described}
         self.file.remove()
         return report
+
+    def _train_tokenizer(self) -> TextAssets:
+        """With a plain chat template, if the text has conversations."""
+        self.say("training the tokenizer")
+        # It does not follow the seed, so that runs which differ in their seed can be compared.
+        pieces = sample_pieces(self.data, _TOKENIZER_CHARACTERS, 0)
+        assets = train_tokenizer((piece.text for piece in pieces), self.result.config.vocab_size)
+        return replace(assets, chat_template=_TEMPLATE) if any(isinstance(each, Chat) for each in pieces) else assets
 
 
 def _first_values(config: ModelConfig, seed: int, name: str) -> np.ndarray:

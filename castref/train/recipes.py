@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields, replace
 
-from castref.train.losses import CrossEntropy, Divergence, Loss, ResidualMatch
+from castref.train.losses import CrossEntropy, Divergence, Loss, ReplyCrossEntropy, ResidualMatch
 from castref.train.ops.activations import Array
 from castref.train.ops.plain import Ops
 from castref_engine.config import ACTIVATIONS, SPARSE_ACTIVATIONS
@@ -91,6 +91,10 @@ class Recipe:
     @property
     def needs_teacher(self) -> bool:
         return any(loss.needs_teacher for loss in self.losses)
+
+    @property
+    def fine_tunes(self) -> bool:
+        return any(isinstance(loss, ReplyCrossEntropy) for loss in self.losses)
 
     @property
     def built_in_losses(self) -> bool:
@@ -204,5 +208,6 @@ RECIPES = {
         Recipe("swap", (CrossEntropy(),)),
         Recipe("relu", (CrossEntropy(),), activation="relu"),
         Recipe("dense", (CrossEntropy(),), activation=None),
+        Recipe("finetune", (ReplyCrossEntropy(),), activation=None, schedule=linear_decay, relative_rate=1e-3),
     )
 }

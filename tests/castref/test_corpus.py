@@ -107,7 +107,7 @@ def test_a_long_conversation_is_scored_in_windows_and_one_with_no_reply_is_refus
 def test_a_system_prompt_history_and_tools_are_kept(tmp_path):
     record = {"system": "be", "history": [["a", "b"]], "instruction": "c", "input": None, "output": "d"}
     call = {"role": "assistant", "content": None, "tool_calls": [{"name": "f"}]}
-    path = write(tmp_path / "a.jsonl", [record, {"messages": [call], "tools": '[{"name": "f"}]'}])
+    path = write(tmp_path / "a.jsonl", [record, {"messages": [call | {"rating": 5}], "tools": '[{"name": "f"}]'}])
     first, second = Corpus(path).pieces(99)
     assert first.messages == [{"role": "system", "content": "be"}, *turns("a", "b", "c", "d")]
     assert (second.messages, second.tools) == ([call | {"content": ""}], [{"name": "f"}])

@@ -119,7 +119,7 @@ def test_input_past_a_limit_is_refused_under_a_memory_cap(tmp_path, changes, fla
 
 
 def test_a_corpus_ten_times_larger_takes_the_same_memory(folder, tmp_path, monkeypatch):
-    monkeypatch.setattr(data, "_LEAST_KEPT", 100_000)
+    monkeypatch.setattr("castref.train.runs.passages._LEAST_KEPT", 100_000)
     tokenizer, peaks = Tokenizer(open_checkpoint(folder).text, 264), []
     for copies in (5, 50):
         (tmp_path / "corpus.txt").write_text(tiny.prose(20_000) * copies, "utf-8")

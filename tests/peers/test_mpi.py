@@ -16,6 +16,7 @@ from castref.model import DEMO
 from castref.train.runs.resume import ResumeFile, locked
 from castref_engine.checkpoint.sources import open_checkpoint
 from castref_engine.world import ALONE
+from data_cases import chats, write, write_chat_model
 
 MPIEXEC = shutil.which("mpiexec", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
 SHORT = """
@@ -170,6 +171,20 @@ def test_a_deep_cast_resumes_on_other_ranks_and_comes_close_to_one_process_s(fol
     ours, theirs = (json.loads(files[-1].read_text().splitlines()[-1]) for files in (shared, alone))
     assert ours == pytest.approx(theirs, rel=0.1)
     assert_alike(tmp_path / "shared.snapshot1", tmp_path / "alone.snapshot1")
+
+
+@pytest.mark.parametrize("goal", [{"sparsity": 0.7}, {"read": 0.6}])
+def test_fine_tuning_resumes_on_other_ranks_and_comes_close_to_one_process_s(corpus, tmp_path, goal):
+    model, talk = tmp_path / "cast", write(tmp_path / "talk.json", chats(60))
+    castref.cast(write_chat_model(tmp_path / "model"), model, data=corpus, tokens=0, context=32, device="cpu", **goal)
+    flags = ("cast", "--model", model, "--recipe", "finetune", "--data", talk, "--tokens", 1536, "--context", 64)
+    flags += ("--lr", 0.01, "--json", "--out")
+    killed = SHORT + FAULT.format("os.kill(os.getpid(), signal.SIGKILL)")
+    assert castref_on(2, *flags, tmp_path / "shared", before=killed).returncode != 0
+    resumed = result_of(castref_on(3, *flags, tmp_path / "shared", "--resume", before=SHORT))
+    expected = result_of(castref_on(1, *flags, tmp_path / "alone", before=SHORT))
+    assert resumed["nll_after"] == pytest.approx(expected["nll_after"], abs=0.05)
+    assert resumed["nll_after"] < resumed["nll_before"] - 0.5
 
 
 def test_pretraining_a_mixture(corpus, tmp_path):

@@ -12,7 +12,7 @@ from castref.train.casts.options import Options
 from castref.train.casts.teachers import find_teacher, fingerprint
 from castref.train.recipes import Recipe
 from castref.train.runs import job
-from castref.train.runs.data import CorpusText, MixedText, SampledText, Text, Writer
+from castref.train.runs.data import CorpusText, MixedText, PackedText, SampledText, Text, Writer
 from castref.train.runs.job import Job
 from castref.train.steps import planning
 from castref.version import __version__
@@ -23,6 +23,7 @@ from castref_engine.errors import CastrefError, check_integer
 from castref_engine.interface import Decoder
 
 _RECORDED = ("read", "sparsity", "kl", "top1", "nll", "nll_against", "tokens", "bytes_per_token")
+_AGAINST_THE_ORIGINAL = ("kl", "top1", "nll_against")  # which a fine-tune is meant to leave behind
 _REPORTED = ("read", "sparsity", "kl", "kl_se", "top1", "bytes_per_token", "experts_per_token")
 
 
@@ -55,6 +56,7 @@ class Cast(Job[Options]):
         if options.context is not None:
             check_integer("context", options.context, 2, config.max_context)
         self.length = options.context or min(planning.LENGTH, config.max_context)
+        self.fine_tunes = options.recipe_on(self.ops.device).fine_tunes
         self.sampled = 0.0  # the share of the text that the original writes
         self.eval_text = ""  # the held-out text, in words
 
@@ -62,7 +64,8 @@ class Cast(Job[Options]):
         """Check that so many bytes can be written, open the resume file and the log, and find the teacher."""
         self.path = output_path(self._out, self._source_path, size)
         self.file, self.log = self.open_records()
-        self.original, self._teacher = find_teacher(self.source, self._model, self.options.teacher)
+        teacher = self._model if self.fine_tunes else self.options.teacher
+        self.original, self._teacher = find_teacher(self.source, self._model, teacher)
         own = self._teacher["fingerprint"]
         if self.original is not self.source:
             output_path(self._out, locate(self._teacher["name"]), 0)
@@ -82,8 +85,8 @@ class Cast(Job[Options]):
         if options.data is None:
             text = SampledText(original, length, windows, held_out, options.seed, self.world, prompts)
         else:
-            sampled = int(windows * self.sampled)
-            text = CorpusText(original.tokenizer, options.data, length, windows - sampled, held_out, options.seed)
+            sampled, kind = int(windows * self.sampled), PackedText if self.fine_tunes else CorpusText
+            text = kind(original.tokenizer, self.data, length, windows - sampled, held_out, options.seed)
             if sampled:
                 own = SampledText(original, length, sampled, 0, options.seed, self.world, prompts)
                 text = MixedText(text, own, self.sampled)
@@ -95,6 +98,8 @@ class Cast(Job[Options]):
     def record(self, **fields: Any) -> dict[str, Any]:
         """How the model was cast, for its file."""
         origin = {"teacher": self._teacher, "castref": __version__, "source_weights": self.source.source_weights}
+        if self.fine_tunes:  # a later cast must learn from this model, or it would undo the fine-tuning
+            origin |= {"teacher": None, "fine_tuned_from": self._teacher}
         return self.settings | origin | fields
 
     def judge(self, checkpoint: Checkpoint, against: Logits) -> dict[str, Any]:
@@ -108,13 +113,16 @@ class Cast(Job[Options]):
 
     def with_quality(self, checkpoint: Checkpoint, scored: dict[str, Any]) -> Checkpoint:
         """The cast, with the figures of `judge` in its record."""
-        quality = {key: scored[key] for key in _RECORDED} | {"text": self.eval_text}
-        return replace(checkpoint, casting={**(checkpoint.casting or {}), "quality": quality})
+        return replace(checkpoint, casting={**(checkpoint.casting or {}), "quality": self._quality(scored)})
+
+    def _quality(self, scored: dict[str, Any]) -> dict[str, Any]:
+        left_out = _AGAINST_THE_ORIGINAL if self.fine_tunes else ()
+        return {key: scored[key] for key in _RECORDED if key not in left_out} | {"text": self.eval_text}
 
     def report(self, checkpoint: Checkpoint, scored: dict[str, Any], size: int) -> dict[str, Any]:
         """What `cast` returns for a file of that size. A ruined cast is warned of."""
         casting = checkpoint.casting or {}
-        warn_if_ruined(str(self.path), scored)
+        warn_if_ruined(str(self.path), self._quality(scored))
         report = {"out": str(self.path), "bytes": size, "dtype": checkpoint.format.name, "device": self.ops.device}
         report |= {"recipe": casting["recipe"]["name"], "tokens": casting["tokens"]}
         report |= {"nll_before": scored["nll_against"], "nll_after": scored["nll"]}

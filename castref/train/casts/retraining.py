@@ -9,6 +9,7 @@ import numpy as np
 from tqdm import tqdm
 
 from castref.model import Model
+from castref.text.marks import unmarked
 from castref.text.scoring import score_windows
 from castref.train.casts.base import Cast
 from castref.train.casts.gate_fit import fit_gates
@@ -104,7 +105,7 @@ class RetrainingCast(Cast):
 
     def batches(self, text: Text, windows: int) -> list[np.ndarray]:
         size = self.plan.micro_windows
-        return np.split(text.windows(0, windows), range(size, windows, size))
+        return np.split(unmarked(text.windows(0, windows)), range(size, windows, size))
 
     def on_host(self, student: Network, like: Checkpoint) -> Checkpoint:
         """The student as it is now, held on the host in the format of ``like``. Every rank must call this."""

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from castref.text.marks import unmarked
 from castref.text.scoring import logits_of
 from castref.train.casts.options import Options
 from castref.train.casts.retraining import RetrainingCast
@@ -48,7 +49,7 @@ class DeepCast(RetrainingCast):
         super().__init__(model, out, options)
         source, device = self.source, self.ops.device
         self.config = config = replace(self.config, thinned=True, first_unthinned=True, exact_rows=None)
-        self.earlier = (source.casting or {}).get("tokens", 0) if source.config.thinned else 0
+        self.earlier = (source.casting or {}).get("tokens", 0) if source.config.thinned and not self.fine_tunes else 0
         check_integer(f"the tokens that {model} was trained on", self.earlier, 0, 1 << 44)
         format = weight_format(options.dtype or source.format.name)  # max_kl may choose another
         self.unrounded = replace(source.in_format(F32 if format is F32 else BF16), config=config)
@@ -124,7 +125,7 @@ class DeepCast(RetrainingCast):
         if self.tokens and self.options.minutes is None:
             count = min(count, self.plan.steps * self.plan.windows)
         text = self.start(student, teacher, count, PROMPTS, self.earlier // self.length)
-        self.calibration = text.windows(0, count)
+        self.calibration = unmarked(text.windows(0, count))
         return text
 
     def _batches(self, tokens: int) -> list[np.ndarray]:
@@ -134,7 +135,8 @@ class DeepCast(RetrainingCast):
         """They follow the original's worths: the student, with its activation just swapped, is far from any use."""
         self.say("setting the thresholds")
         options, source, world = self.options, self.source, self.world
-        self.measures = worth.measure(self.teacher, self._batches(_FIRST_MEASURE_TOKENS), world, recompute=True)
+        measured = 1 if self.fine_tunes else _FIRST_MEASURE_TOKENS  # a fine-tune keeps the thresholds that it has
+        self.measures = worth.measure(self.teacher, self._batches(measured), world, recompute=True)
         prices = np.multiply(self.recipe.prices, worth.site_prices(self.config, options.price))
         recipe = replace(self.recipe, prices=tuple(prices.tolist()))
         steering = Steering(student, self.measures, self.calibration, recipe, self.plan, source.source_weights, world)

@@ -5,9 +5,11 @@ from itertools import groupby
 
 import numpy as np
 
+from castref.text.marks import is_scored, unmarked
 from castref.train.light.worth import site_shapes
 from castref.train.network.hooks import Site
 from castref.train.network.transformer import Network
+from castref.train.ops.activations import Array
 from castref.train.runs.data import share_in_batches
 from castref_engine.world import World
 
@@ -18,21 +20,21 @@ class Watch:
     ) -> None:
         """Ranks share the windows. The teacher's layers are run once, here."""
         self._teacher, self._source_weights, self._world = teacher, source_weights, world
-        self._tokens = sum(len(window) - 1 for window in held_out)
+        self._tokens = sum(int(is_scored(window[1:]).sum()) for window in held_out)
         self._batches = [
             teacher.ops.xp.asarray(batch)
             for length, windows in groupby(held_out, len)
             for batch in share_in_batches(np.stack(list(windows)), max(1, batch_tokens // (length - 1)), world)
         ]
-        self._theirs = [teacher.last_residual(batch[:, :-1]) for batch in self._batches]
+        self._theirs = [_scored_residual(teacher, batch) for batch in self._batches]
 
     def figures(self, student: Network) -> dict[str, float]:
         """The NLL, the KL, the read and each site's live share. The student's count of live entries starts again."""
         ops, config, thinning, sums = student.ops, student.config, student.parameters.thinning, np.zeros(2)
         thinning.take_live(self._world)
         for batch, theirs in zip(self._batches, self._theirs, strict=True):
-            targets, done = batch[:, 1:].ravel(), 0
-            pieces = student.logits(student.last_residual(batch[:, :-1]))
+            targets, done = batch[:, 1:][is_scored(batch[:, 1:])], 0
+            pieces = student.logits(_scored_residual(student, batch))
             for ours, original in zip(pieces, self._teacher.logits(theirs), strict=True):
                 nll, kl = (
                     ops.cross_entropy(ours, targets[done : done + len(ours)])[0],
@@ -48,3 +50,8 @@ class Watch:
         counts = zip(entries.items(), ops.to_host(live).tolist(), strict=True)
         shares = {f"live_{site.value}": count / size for (site, size), count in counts}
         return {"held_out_nll": nll, "held_out_kl": kl, "read": read, **shares}
+
+
+def _scored_residual(network: Network, batch: Array) -> Array:
+    """The rows of the last residual that predict the scored ones of (B, T + 1) marked tokens."""
+    return network.last_residual(unmarked(batch[:, :-1]))[is_scored(batch[:, 1:]).ravel()]

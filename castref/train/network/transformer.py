@@ -6,6 +6,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
+from castref.text.marks import unmarked
 from castref.train.losses import Loss, Term
 from castref.train.network import layers
 from castref.train.network.frozen import FrozenWeights
@@ -123,7 +124,7 @@ class Network(Generic[Weights]):
         ``costs``, (layers, H), is added to as in `Ops.add_unit_costs`.
         """
         ops, config, count = self.ops, self.config, self.config.n_layers
-        tokens, length = windows[:, :-1], windows.shape[1] - 1
+        tokens, length = unmarked(windows[:, :-1]), windows.shape[1] - 1
         targets = teacher.forward(tokens).residuals if teacher else [None] * (count + 1)
         run = self.forward(tokens, rule, save=not recompute, hooks=hooks)
         values: list[Array] = []

@@ -1,30 +1,26 @@
 """Training text as numbered windows of tokens. A window depends only on its number and the seed."""
 
 import hashlib
-import heapq
 import time
 import warnings
-from collections.abc import Iterator, Sequence
-from typing import Any, Protocol
+from collections.abc import Sequence
+from typing import Protocol
 
 import numpy as np
 
 from castref.text.corpus import Corpus, Sources
-from castref.text.layouts import Chat
-from castref.text.marks import marked_chat, unmarked
+from castref.text.marks import is_scored, packed, scored_windows, unmarked
 from castref.text.tokenizer import Tokenizer
+from castref.train.runs.passages import sample_tokens
 from castref_engine.config import ModelConfig
 from castref_engine.errors import CastrefError, CastrefWarning
 from castref_engine.interface import Decoder
 from castref_engine.sampling import Sampling
 from castref_engine.world import ALONE, World
 
-_PASSAGE = 4096  # characters; a corpus is shuffled in passages of about this size
-_CHARACTERS_KEPT = 8  # for each token wanted: about twice what English needs
-_LEAST_KEPT = 4 << 20
 _POOLS = {"cpu": (64, 1 << 30), "cuda": (512, 8 << 30)}  # the most windows sampled together, and bytes of cache
 
-Document = str | Chat  # a long text is several
+Windows = np.ndarray | list[np.ndarray]  # those of a list may differ in length
 
 
 class Text(Protocol):
@@ -34,7 +30,7 @@ class Text(Protocol):
     def windows(self, start: int, count: int) -> np.ndarray:
         """Consecutive training windows, as (count, length + 1) tokens."""
 
-    def held_out(self) -> np.ndarray:
+    def held_out(self) -> Windows:
         """Windows that training never sees."""
 
 
@@ -66,19 +62,11 @@ class CorpusText:
         self, tokenizer: Tokenizer, data: Sources | Corpus, length: int, wanted: int, held_out: int, seed: int
     ) -> None:
         """``wanted`` and ``held_out`` count windows. At most a tenth of the text is held out."""
-        documents = sample_tokens(tokenizer, data, (wanted + held_out) * length, seed)
-        tokens = unmarked(np.concatenate([np.zeros(0, np.int32), *documents]))
-        count, least = len(tokens) // (length + 1), 2 if held_out else 1
-        if count < least:
-            raise CastrefError(
-                f"the training text has {len(tokens):,} tokens, but needs at least {least * (length + 1):,}: "
-                f"a sequence of {length + 1}{' to train on and one to hold out' if held_out else ''}"
-            )
-        windows = tokens[: count * (length + 1)].reshape(count, -1)
-        held_out = min(held_out, max(count // 10, 1))
-        self._held_out, self._windows, self._seed = windows[:held_out], windows[held_out:], seed
+        documents = sample_tokens(tokenizer, Corpus.of(data), (wanted + held_out) * length, seed)
+        self._held_out, self._windows = self._divide(documents, length + 1, held_out)
+        self._seed = seed
         self._orders: dict[int, np.ndarray] = {}
-        self.fingerprint = hashlib.sha256(tokens.data).hexdigest()[:16]
+        self.fingerprint = hashlib.sha256(np.concatenate(documents).data).hexdigest()[:16]
         if wanted > 2 * len(self._windows):
             warnings.warn(
                 f"the training text has {self._windows.size:,} tokens, so it is repeated "
@@ -87,11 +75,24 @@ class CorpusText:
                 stacklevel=3,
             )
 
+    def _divide(self, documents: list[np.ndarray], size: int, held_out: int) -> tuple[Windows, np.ndarray]:
+        """The held-out windows and the others, of ``size`` tokens, from the documents' marked tokens."""
+        tokens = unmarked(np.concatenate([np.zeros(0, np.int32), *documents]))
+        count, least = len(tokens) // size, 2 if held_out else 1
+        if count < least:
+            raise CastrefError(
+                f"the training text has {len(tokens):,} tokens, but needs at least {least * size:,}: "
+                f"a sequence of {size}{' to train on and one to hold out' if held_out else ''}"
+            )
+        windows = tokens[: count * size].reshape(count, -1)
+        held_out = min(held_out, max(count // 10, 1))
+        return windows[:held_out], windows[held_out:]
+
     def windows(self, start: int, count: int) -> np.ndarray:
         places = (divmod(number, len(self._windows)) for number in range(start, start + count))
         return self._windows[[self._order(epoch)[place] for epoch, place in places]]
 
-    def held_out(self) -> np.ndarray:
+    def held_out(self) -> Windows:
         return self._held_out
 
     def _order(self, epoch: int) -> np.ndarray:
@@ -100,44 +101,28 @@ class CorpusText:
         return self._orders[epoch]
 
 
-def _passages(corpus: Corpus) -> Iterator[tuple[list[Document], int]]:
-    """Passages of about `_PASSAGE` characters, with their sizes: parts of long texts, or runs of short documents."""
-    passage: list[Document] = []
-    size = 0
-    for piece in corpus.pieces(_PASSAGE):
-        passage.append(piece if isinstance(piece, Chat) else piece.text)
-        size += len(piece.text)
-        if size > _PASSAGE // 2:
-            yield passage, size
-            passage, size = [], 0
-    if passage:
-        yield passage, size
+class PackedText(CorpusText):
+    """For fine-tuning: the windows are marked, and each starts where a conversation does, so no reply lacks its prompt.
 
+    What is held out is whole conversations, in windows as `evaluate` has them.
+    """
 
-def sample_passages(data: Sources | Corpus, characters: int, random: np.random.Generator) -> list[list[Any]]:
-    """A uniform sample of a corpus's passages, of about the given size in characters, shuffled, from one pass."""
-    kept: list[tuple[float, int, list[Document]]] = []
-    total = 0
-    for passage, size in _passages(Corpus.of(data)):
-        heapq.heappush(kept, (random.random(), size, passage))
-        total += size
-        while total > characters:
-            total -= heapq.heappop(kept)[1]
-    return [passage for _, _, passage in sorted(kept, reverse=True)]
+    description = "held-out replies of the training text"
 
-
-def sample_tokens(tokenizer: Tokenizer, data: Sources | Corpus, wanted: int, seed: int) -> list[np.ndarray]:
-    """The marked tokens of each document in a sample that is ample for so many tokens."""
-    passages = sample_passages(data, _LEAST_KEPT + _CHARACTERS_KEPT * wanted, np.random.default_rng(seed))
-    separator = [] if tokenizer.start_id is None else [tokenizer.start_id]
-    parts = []
-    for start in range(0, len(passages), 256):
-        documents = [document for passage in passages[start : start + 256] for document in passage]
-        texts = iter(tokenizer.encode_text([each for each in documents if isinstance(each, str)]))
-        for each in documents:
-            is_chat = isinstance(each, Chat)
-            parts.append(marked_chat(tokenizer, each) if is_chat else np.array(separator + next(texts), np.int32))
-    return parts
+    def _divide(self, documents: list[np.ndarray], size: int, held_out: int) -> tuple[Windows, np.ndarray]:
+        documents = [tokens for tokens in documents if is_scored(tokens[1:]).any()]
+        if len(documents) < (2 if held_out else 1):
+            raise CastrefError(
+                f"the training text has {len(documents)} conversations with a reply; "
+                "give one or more to train on, and another to hold out or --eval-text"
+            )
+        ends = np.cumsum([len(tokens) for tokens in documents])
+        count = max(1, int(np.searchsorted(ends, min(held_out * size, ends[-1] // 10)))) if held_out else 0
+        if long := sum(len(tokens) > size for tokens in documents if not is_scored(tokens[1:]).all()):
+            message = f"{long:,} of {len(documents):,} conversations exceed the context of {size - 1:,} tokens"
+            warnings.warn(f"{message}, so are cut in parts; raise --context", CastrefWarning, stacklevel=4)
+        held = [part for tokens in documents[:count] for part in scored_windows(tokens, size)]
+        return held, packed([part for tokens in documents[count:] for part in scored_windows(tokens, size)], size)
 
 
 def _pool(config: ModelConfig, length: int, device: str) -> tuple[int, int]:
@@ -252,7 +237,7 @@ class MixedText:
             return self._sampled.windows(before, 1)
         return self._corpus.windows(number - before, 1)
 
-    def held_out(self) -> np.ndarray:
+    def held_out(self) -> Windows:
         return self._corpus.held_out()
 
 

@@ -13,7 +13,7 @@ from castref.conversion import save
 from castref.devices import choose_device
 from castref.model import Model
 from castref.mpi import world_of
-from castref.text.corpus import Sources, corpus_files
+from castref.text.corpus import Sources, open_corpora
 from castref.text.scoring import DEFAULT_CONTEXT, score_windows, text_windows
 from castref.text.tokenizer import Tokenizer
 from castref.train.ops.choice import open_ops
@@ -31,6 +31,7 @@ HELD_OUT_TOKENS = 8192
 @dataclass(frozen=True, kw_only=True)
 class TrainingOptions:
     data: Sources | None = None
+    column: str | None = None
     tokens: int | None = None
     gate: str | None = None
     rank: int | None = None
@@ -84,12 +85,12 @@ class Job(Generic[Asked]):
     path: Path  # of the result
 
     def __init__(self, options: Asked, *outputs: Source | None) -> None:
-        sources = [sources for sources in (options.data, options.eval_text) if sources is not None]
-        texts = [file for each in sources for file in corpus_files(each)]
-        for target in (Path(out).expanduser() for out in outputs if out is not None):
-            if target.exists() and any(map(target.samefile, texts)):
-                raise CastrefError(f"writing {target} would replace text that is being read; give another name")
         self.options, self.world = options, world_of(options.comm)
+        texts = (options.data, options.eval_text)
+        self.data, self._eval_corpus = open_corpora(*texts, column=options.column, ranks=self.world.size)
+        for target in (Path(out).expanduser() for out in outputs if out is not None):
+            if target.exists() and any(map(target.samefile, self.data.files + self._eval_corpus.files)):
+                raise CastrefError(f"writing {target} would replace text that is being read; give another name")
         self.writes = self.world.rank == 0  # and speaks
         self.shown, self.threads = options.progress and self.writes, options.threads or self.world.cores()
         self.ops = open_ops(choose_device(options.device, options.threads, self.world), self.threads)
@@ -102,11 +103,12 @@ class Job(Generic[Asked]):
 
     def hold_out(self, text: Text, tokenizer: Tokenizer, max_context: int) -> str:
         """Set the windows that the result is scored on, unless a resume file gave them, and describe them."""
-        if (given := self.options.eval_text) is None:
+        if self.options.eval_text is None:
             self.held_out = self.held_out or list(text.held_out())
             return text.description
-        self.held_out = list(text_windows(tokenizer, given, min(DEFAULT_CONTEXT, max_context), HELD_OUT_TOKENS))
-        return ", ".join(map(str, corpus_files(given)))
+        context = min(DEFAULT_CONTEXT, max_context)
+        self.held_out = list(text_windows(tokenizer, self._eval_corpus, context, HELD_OUT_TOKENS, marked=True))
+        return str(self._eval_corpus)
 
     def score(self) -> dict[str, Any]:
         """Score the written file on the held-out windows, through the decoder that will run it."""

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from castref.text.marks import is_scored
 from castref.train.losses import GateL1, RouterL1
 from castref.train.network.transformer import Network
 from castref.train.ops.activations import Array
@@ -99,14 +100,15 @@ class Trainer:
         return ("values", *self._optimiser.split_state) if self.split else ()
 
     def step(self, windows: np.ndarray) -> Report:
-        """Train on (B, T + 1) tokens."""
+        """Train on (B, T + 1) tokens, which may be marked. The loss is the mean over those that are scored."""
         recipe, plan, student = self._recipe, self.plan, self.student
         self._l1[...], self._gradient[:] = self.l1, 0
         if self.budget:
             self.budget.clear()
         tokens, (total, dead, gates) = windows[:, 1:].size, self._add_gradients(windows)
+        scored = int(is_scored(windows[:, 1:]).sum())
         with np.errstate(all="ignore"):  # a run that diverges is reported once, below
-            loss, norm = total / tokens, math.sqrt(student.parameters.square_sum(self._gradient)) / tokens
+            loss, norm = total / scored, math.sqrt(student.parameters.square_sum(self._gradient)) / scored
         if not math.isfinite(loss + norm):
             raise CastrefError(
                 f"the loss or its gradient became NaN or infinite at step {self.done + 1}; "
@@ -114,7 +116,7 @@ class Trainer:
             )
         config, sparsity = student.config, dead / max(gates, 1)
         rate = plan.rate * recipe.schedule(self.done, plan.steps)
-        scale = _MAX_GRADIENT_NORM / max(norm, _MAX_GRADIENT_NORM) / tokens
+        scale = _MAX_GRADIENT_NORM / max(norm, _MAX_GRADIENT_NORM) / scored
 
         self.whole = False
         self.done += 1
