@@ -13,8 +13,9 @@ import numpy as np
 from castref import extras
 from castref.model import Model, check_loaded_with, load
 from castref.progress import progress_bar
-from castref.text.generation import Generation, shared_length
+from castref.text.generation import Generation
 from castref.text.messages import checked_messages, checked_variables
+from castref.text.prefixes import shared_length
 from castref.text.settings import SAMPLING_KEYS, settle
 from castref.text.template import TemplateFailed, chosen_template, render
 from castref_engine.checkpoint.sources import Source

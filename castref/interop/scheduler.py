@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from castref.text.generation import Completion, shared_length
+from castref.text.generation import Completion
+from castref.text.prefixes import shared_length
 from castref_engine.errors import CastrefError
 from castref_engine.interface import Decoder
 

@@ -3,8 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
-from castref.text.generation import Generation, shared_length
+from castref.text.generation import Generation
 from castref.text.messages import Message
+from castref.text.prefixes import shared_length
 from castref.text.settings import MAX_REPLY_TOKENS, settle
 from castref.text.tokenizer import Tokenizer
 from castref_engine.errors import CastrefError, check_integer

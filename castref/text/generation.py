@@ -127,8 +127,3 @@ class Generation(Completion, Iterator[str]):
             "decode_tokens_per_s": steps / decode if decode else None,
             "device": self._sequence.decoder.device,
         }
-
-
-def shared_length(a: Sequence[object], b: Sequence[object]) -> int:
-    """The number of tokens or characters that both start with."""
-    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))

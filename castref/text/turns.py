@@ -5,8 +5,8 @@ from collections.abc import Collection, Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
-from castref.text.generation import shared_length
 from castref.text.messages import Message
+from castref.text.prefixes import shared_length
 from castref.text.template import PLACE, chosen_template, render
 from castref_engine.checkpoint.base import TextAssets
 

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors import safe_open
 
 import castref
 import tiny
@@ -119,9 +120,15 @@ def test_convert_keeps_what_stays_true_and_says_what_rounds_better(run, tmp_path
         _, err = run("convert", "--model", LIGHT, "--out", tmp_path / "out", *flags)
         return open_checkpoint(tmp_path / "out"), err
 
+    def contents(path):
+        with safe_open(path, "np") as file:
+            metadata = {key: value for key, value in file.metadata().items() if key != "castref_checksums"}
+        stored = path.read_bytes()
+        return metadata, stored[8 + int.from_bytes(stored[:8], "little") :]
+
     for flags in ((), ("--dtype", "int5")):
         assert convert(*flags)[1] == ""
-        assert (tmp_path / "out").read_bytes() == LIGHT.read_bytes()
+        assert contents(tmp_path / "out") == contents(LIGHT)  # which is older than checksums
     assert convert("--dtype", "int8")[1] == ""
     smaller, err = convert("--dtype", "int4")
     assert "cast --read 1 --dtype int4" in err
