@@ -122,7 +122,7 @@ def test_convert_keeps_what_stays_true_and_says_what_rounds_better(run, tmp_path
 
     def contents(path):
         with safe_open(path, "np") as file:
-            metadata = {key: value for key, value in file.metadata().items() if key != "castref_checksums"}
+            metadata = {key: value for key, value in file.metadata().items() if "checksum" not in key}
         stored = path.read_bytes()
         return metadata, stored[8 + int.from_bytes(stored[:8], "little") :]
 
