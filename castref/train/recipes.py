@@ -82,7 +82,9 @@ class Recipe:
         """
         check_choice("recipe", name, RECIPES)
         if deep:
-            return DeepRecipe.of(Recipe.named(name, new_gate=new_gate))
+            recipe = DeepRecipe.of(Recipe.named(name, new_gate=new_gate))
+            # With zeros at every site, each layer's own error is the better guide.
+            return replace(recipe, losses=(Divergence(), ResidualMatch(200.0))) if name == "distill" else recipe
         if new_gate and name == "distill":
             losses = (Divergence(), ResidualMatch(150.0))
             return replace(RECIPES[name], losses=losses, relative_rate=7.5e-3, low_rank_rate=2.5)

@@ -94,7 +94,8 @@ class Options(TrainingOptions):
         thinned, recipe = self.read is not None or self.max_kl is not None, self.recipe
         if not isinstance(recipe, Recipe):
             usual = "light" if thinned else "distill"
-            recipe = Recipe.named(usual if recipe is None else recipe, new_gate=new_gate and device == "cuda")
+            name = usual if recipe is None else recipe
+            recipe = Recipe.named(name, new_gate=new_gate and device == "cuda", deep=thinned and name != "light")
         if thinned and not isinstance(recipe, LightRecipe):
             recipe = DeepRecipe.of(recipe)
         return recipe.on(device)
