@@ -48,7 +48,9 @@ class Asked(NamedTuple):
     stream_usage: bool
 
 
-def read_request(body: Any, model: Model, names: Collection[str], chat: bool, variables: Mapping[str, Any]) -> Asked:
+def read_request(
+    body: Any, model: Model, names: Collection[str], chat: bool, variables: Mapping[str, Any] | None = None
+) -> Asked:
     """``variables`` are the server's own for the chat template. Those of the request win."""
     if not isinstance(body, dict):
         raise ApiError(400, "the body must be a JSON object")
@@ -67,7 +69,7 @@ def read_request(body: Any, model: Model, names: Collection[str], chat: bool, va
         usage = given.get("stream_options", {})
         check_choice("stream_options", usage, [{}, {"include_usage": False}, {"include_usage": True}])
     with _blaming("chat_template_kwargs"):
-        variables = {**variables, **checked_variables(given.get("chat_template_kwargs"))}
+        variables = {**(variables or {}), **checked_variables(given.get("chat_template_kwargs"))}
     with _blaming("messages" if chat else "prompt"):
         if chat:
             prompt = model.encode(_messages(given.get("messages")), chat_template_kwargs=variables)
