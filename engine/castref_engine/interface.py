@@ -54,6 +54,10 @@ class Sequence(ABC):
         self.varying_bytes += varying_bytes
 
     @abstractmethod
+    def bytes_at(self, length: int) -> int:
+        """The most memory that the cache takes once it has room for ``length`` positions. Truncating frees none."""
+
+    @abstractmethod
     def holds(self, length: int) -> bool:
         """Whether the cache still has all that a token after the first ``length`` attends to.
 
@@ -102,6 +106,10 @@ class Decoder(ABC, Generic[S]):
     @abstractmethod
     def new_sequence(self, *, dense: bool = False) -> S:
         """An empty sequence. A dense one reads dead units' weights too, and computes the same."""
+
+    @abstractmethod
+    def spare_bytes(self) -> int | None:
+        """The device's memory that the model leaves for caches, or None if the system does not tell."""
 
     @abstractmethod
     def _run(self, sequences: list[S], tokens: np.ndarray, outputs: int) -> np.ndarray:

@@ -10,18 +10,18 @@ import numpy as np
 
 from castref_engine.errors import check_integer
 from castref_engine.interface import Decoder, Sequence
-from castref_engine.memory import HUGE_PAGE, aligned_zeros
+from castref_engine.memory import HUGE_PAGE, aligned_zeros, round_up
 
 PAGE = 64  # positions in one of the CPU's pages
 KV_DTYPES = ("auto", "int8")
 SLACK = 256  # positions kept behind a window, since chats and multiple-choice tasks often step back a little
-_RUN = 6  # pages that are allocated together, where one alone is too small for a huge page
 
 
 class PagedSequence(Sequence):
-    """In the host's memory. Another device overrides the page's size and the two allocations."""
+    """In the host's memory. Another device overrides the sizes and the two allocations."""
 
     page = PAGE
+    run = 6  # pages that are allocated together, where one alone is too small for a huge page
 
     def __init__(self, decoder: Decoder, dense: bool) -> None:
         super().__init__(decoder, dense)
@@ -46,6 +46,15 @@ class PagedSequence(Sequence):
             by_position = [pages[index] for index in range(count) for pages in self._pages.values()]
             self._table, self._room = self._new_table(by_position), count * self.page
         return self._table[1]
+
+    def bytes_at(self, length: int) -> int:
+        total = 0
+        for window, size in self.decoder.cache_parts.items():
+            run = self._run_of(self.page * size)
+            # A window starts and ends inside runs, and its passed pages are freed only when a chunk needs new ones.
+            positions = min(max(length, self._room), window + SLACK + self.decoder.chunk + 2 * run * self.page)
+            total += round_up(positions, run * self.page) * size
+        return total
 
     def holds(self, length: int) -> bool:
         for window, pages in self._pages.items():
@@ -89,11 +98,14 @@ class PagedSequence(Sequence):
         """The first page that the token at ``position`` attends to."""
         return max(position + 1 - window, 0) // self.page
 
+    def _run_of(self, page_bytes: int) -> int:
+        return self.run if page_bytes < HUGE_PAGE <= self.run * page_bytes else 1
+
     def _new_page(self, size: int) -> Any:
-        if not size < HUGE_PAGE <= _RUN * size:
+        if self._run_of(size) == 1:
             return aligned_zeros((size,), np.uint8)
         if not self._spare.get(size):
-            self._spare[size] = list(aligned_zeros((_RUN, size), np.uint8))
+            self._spare[size] = list(aligned_zeros((self.run, size), np.uint8))
         return self._spare[size].pop(0)
 
     def _new_table(self, pages: list[Any]) -> tuple[Any, int]:

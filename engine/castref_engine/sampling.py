@@ -1,7 +1,8 @@
 """Chooses the next token from its logits."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
@@ -12,7 +13,7 @@ _FIRST_CANDIDATES = 256  # top-p sorts this many tokens, and more only if they h
 
 @dataclass(frozen=True)
 class Sampling:
-    """The repetition penalty comes first, then the temperature, top-k, top-p and min-p, as in transformers.
+    """The bias and the penalties come first, then the temperature, top-k, top-p and min-p, as in transformers.
 
     Tokens that tie with the last one kept stay too.
     """
@@ -23,6 +24,10 @@ class Sampling:
     vocabulary: int | None = None  # ids from here on are padding, and never chosen
     min_p: float = 0.0  # the least probability that is kept, as a share of the largest
     repetition_penalty: float = 1.0  # divides an earlier token's logit, or multiplies it if it is negative
+    # These two are OpenAI's. They are subtracted from a logit, and count the new tokens but not the prompt's.
+    frequency_penalty: float = 0.0  # for each time that the token was chosen
+    presence_penalty: float = 0.0  # once, if it was chosen at all
+    logit_bias: Mapping[int, float] = field(default_factory=dict, hash=False)  # added to these tokens' logits
 
     def __post_init__(self) -> None:
         check_number("temperature", self.temperature, 0)
@@ -30,19 +35,59 @@ class Sampling:
         check_number("top_p", self.top_p, 0, 1)
         check_number("min_p", self.min_p, 0, 1)
         check_number("repetition_penalty", self.repetition_penalty, 0.001, 1000)
+        check_number("frequency_penalty", self.frequency_penalty, -2, 2)
+        check_number("presence_penalty", self.presence_penalty, -2, 2)
+        for token, bias in self.logit_bias.items():
+            check_integer("a token id in logit_bias", token, 0, (self.vocabulary or 1 << 31) - 1)
+            check_number("a bias in logit_bias", bias, -100, 100)
 
     @property
     def is_plain(self) -> bool:
-        """Whether `Decoder.sample` can apply it: a device's sampler has no min-p, and sees no earlier tokens."""
-        return self.min_p == 0 and self.repetition_penalty == 1
+        """Whether `Decoder.sample` can apply it: a device's sampler has no min-p or bias, and no earlier tokens."""
+        return self.min_p == 0 and not self.logit_bias and not self.has_penalties
 
-    def choose(self, logits: np.ndarray, draw: float, earlier: Sequence[int] = ()) -> int:
-        """The token at which the probabilities, added up in the order of ids, pass ``draw`` in [0, 1)."""
+    @property
+    def has_penalties(self) -> bool:
+        return self.repetition_penalty != 1 or self.frequency_penalty != 0 or self.presence_penalty != 0
+
+    def choose(
+        self,
+        logits: np.ndarray,
+        draw: float,
+        earlier: Sequence[int] = (),
+        new: Sequence[int] = (),
+        allowed: np.ndarray | None = None,
+    ) -> int:
+        """The token at which the probabilities, added up in the order of ids, pass ``draw`` in [0, 1).
+
+        ``earlier`` is the whole text so far, and ``new`` its part after the prompt. ``allowed`` is a (vocabulary,)
+        mask of the tokens to choose from.
+        """
         logits = logits[: self.vocabulary]
+        if self.logit_bias or self.has_penalties:
+            logits = self._adjusted(logits, earlier, new)
+        if allowed is None:
+            return self._draw(logits, draw)
+        ids = np.flatnonzero(allowed)
+        return int(ids[self._draw(logits[ids], draw)])
+
+    @cached_property
+    def _biases(self) -> tuple[np.ndarray, np.ndarray]:
+        return np.array(list(self.logit_bias), np.intp), np.array(list(self.logit_bias.values()), np.float32)
+
+    def _adjusted(self, logits: np.ndarray, earlier: Sequence[int], new: Sequence[int]) -> np.ndarray:
+        logits = logits.copy()
+        biased, biases = self._biases
+        logits[biased] += biases
         if self.repetition_penalty != 1:
             seen = np.array(earlier, np.intp)
-            seen, logits, penalty = seen[seen < len(logits)], logits.copy(), np.float32(self.repetition_penalty)
+            seen, penalty = seen[seen < len(logits)], np.float32(self.repetition_penalty)
             logits[seen] = np.where(logits[seen] < 0, logits[seen] * penalty, logits[seen] / penalty)
+        chosen, counts = np.unique(np.array(new, np.intp), return_counts=True)
+        logits[chosen] -= (counts * self.frequency_penalty + self.presence_penalty).astype(np.float32)
+        return logits
+
+    def _draw(self, logits: np.ndarray, draw: float) -> int:
         best = int(np.argmax(logits))  # finds a NaN, if there is one
         if not np.isfinite(logits[best]):
             raise broken_logits()

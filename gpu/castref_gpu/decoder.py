@@ -23,7 +23,7 @@ _GREEDY = Sampling(temperature=0)
 
 
 class CudaSequence(PagedSequence):
-    page = PAGE
+    page, run = PAGE, 1
     decoder: "CudaDecoder"
 
     def _new_page(self, size: int) -> Any:
@@ -56,6 +56,10 @@ class CudaDecoder(Decoder[CudaSequence]):
 
     def new_sequence(self, *, dense: bool = False) -> CudaSequence:
         return CudaSequence(self, dense)
+
+    def spare_bytes(self) -> int:
+        with self._turn(), self.runtime.in_use():
+            return self.runtime.free_bytes()
 
     def reusable(self, shared: int, prefilled: int) -> int:
         return min(shared, prefilled) // self.chunk * self.chunk  # cuBLAS rounds differently for each shape

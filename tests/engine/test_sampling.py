@@ -34,3 +34,11 @@ def test_a_nucleus_of_many_tokens():
 def test_broken_logits_are_an_error(value):
     with pytest.raises(CastrefError, match="NaN or infinity"):
         Sampling(0).choose(np.array([5, value], np.float32), 0.5)
+
+
+def test_biases_and_penalties_follow_openai_s_formula_and_a_mask_comes_before_top_k():
+    prompt, new, allowed = [0, 0], [1, 3, 1], np.array([True, True, False, True, True])
+    sampling = Sampling(top_k=3, frequency_penalty=0.5, presence_penalty=0.25, logit_bias={2: 9, 4: -3})
+    weights = np.exp(LOGITS - [0, 2 * 0.5 + 0.25, 0, 0.5 + 0.25, 0]) * [1, 1, 0, 1, 0]
+    chosen = [sampling.choose(LOGITS, draw, prompt + new, new, allowed) for draw in (np.arange(2000) + 0.5) / 2000]
+    assert np.bincount(chosen, minlength=5) / 2000 == pytest.approx(weights / weights.sum(), abs=1e-3)

@@ -24,7 +24,7 @@ from castref_engine.cpu.runtime.team import Program, Step, Team
 from castref_engine.cpu.steps import FeedForwardSteps, describe, projection, summed_gates, thinned_product
 from castref_engine.errors import check_choice, check_integer
 from castref_engine.feedforward import FeedForwardWeights
-from castref_engine.host import MAX_THREADS, default_threads, require_memory
+from castref_engine.host import MAX_THREADS, default_threads, memory_limit, require_memory
 from castref_engine.interface import Decoder
 from castref_engine.kvcache import KV_DTYPES, PAGE, PagedSequence
 from castref_engine.memory import Arena, aligned_zeros, round_up
@@ -54,7 +54,8 @@ class CpuDecoder(Decoder[PagedSequence]):
         layouts = layouts_of(checkpoint)
         shared = sum(layouts[name].nbytes for name, spec in config.tensors.items() if spec.split)
         own_bytes = stored_bytes(checkpoint) - shared + shared // world.size
-        require_memory("the model", own_bytes * world.local_size)
+        self._host_bytes = own_bytes * world.local_size
+        require_memory("the model", self._host_bytes)
         if threads is None:
             threads = min(default_threads(own_bytes), world.cores())
         check_integer("threads", threads, 1, MAX_THREADS)
@@ -197,6 +198,10 @@ class CpuDecoder(Decoder[PagedSequence]):
 
     def new_sequence(self, *, dense: bool = False) -> PagedSequence:
         return PagedSequence(self, dense)
+
+    def spare_bytes(self) -> int | None:
+        limit = memory_limit()
+        return None if limit is None else limit - self._host_bytes
 
     def _run(self, sequences: list[PagedSequence], tokens: np.ndarray, outputs: int) -> np.ndarray:
         config, attention, count = self.config, self._attention, len(tokens)
