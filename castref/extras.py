@@ -6,7 +6,7 @@ from castref_engine.errors import CastrefError
 
 _MODULES = {
     "arrow": ("pyarrow.parquet",),
-    "serve": ("starlette", "uvicorn"),
+    "serve": ("starlette", "uvicorn", "llguidance", "prometheus_client"),
     "plot": ("matplotlib",),
     "eval": ("lm_eval",),
     "test": ("hypothesis",),
@@ -14,8 +14,9 @@ _MODULES = {
 }
 
 
-def require(extra: str) -> None:
-    for module in _MODULES[extra]:
+def require(extra: str, *only: str) -> None:
+    """Check that an extra's modules can be imported, or ``only`` those named."""
+    for module in only or _MODULES[extra]:
         try:
             import_module(module)
         except (ImportError, RuntimeError) as error:  # mpi4py raises the second if it finds no MPI

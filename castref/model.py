@@ -15,9 +15,11 @@ from castref.devices import open_decoder
 from castref.mpi import world_of
 from castref.quality import RUINOUS_KL, is_ruined, sound_figures
 from castref.text.generation import Generation
+from castref.text.grammar import json_grammar
 from castref.text.messages import Message, starts_a_reply
+from castref.text.schemas import asked_schema
 from castref.text.settings import MAX_TOKENS, TEMPERATURE, TOP_K, TOP_P, settle, warn_of_unsupported
-from castref.text.tokenizer import Tokenizer
+from castref.text.tokenizer import Tokenizer, TooLong
 from castref_engine.checkpoint.base import Checkpoint
 from castref_engine.checkpoint.sources import Source, open_checkpoint
 from castref_engine.errors import CastrefError, CastrefWarning
@@ -130,6 +132,11 @@ class Model:
         dense: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        frequency_penalty: float | None = None,
+        presence_penalty: float | None = None,
+        logit_bias: Mapping[Any, float] | None = None,
+        response_format: Mapping[str, Any] | None = None,
+        json_schema: Mapping[str, Any] | None = None,
     ) -> Generation:
         """An iterator over pieces of the text that follows the prompt, which also keeps statistics.
 
@@ -148,15 +155,26 @@ class Model:
             dense: read the weights that zeros spare too, for comparison.
             tools: JSON schemas of functions, for the chat template.
             chat_template_kwargs: further variables for the chat template, such as ``enable_thinking``.
+            frequency_penalty: from -2 to 2, subtracted from a token's logit for each time that it was generated.
+            presence_penalty: from -2 to 2, subtracted from the logit of each token that was generated.
+            logit_bias: for token ids, a number from -100 to 100 that is added to their logits.
+            response_format: as in OpenAI's API, such as ``{"type": "json_object"}``. It needs the extra ``serve``.
+            json_schema: short for a ``response_format`` with this schema.
         """
         ids = self.encode(prompt, chat=chat, tools=tools, chat_template_kwargs=chat_template_kwargs)
         given: dict[str, Any] = {"max_tokens": max_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p}
         given |= {"min_p": min_p, "repetition_penalty": repetition_penalty, "stop": stop, "ignore_eos": ignore_eos}
+        given |= {"frequency_penalty": frequency_penalty, "presence_penalty": presence_penalty}
+        given |= {"logit_bias": logit_bias}
+        schema = asked_schema(response_format, json_schema)
         options = settle(self.generation_config, given)
         options["reply"] = (chat or not isinstance(prompt, str)) and starts_a_reply(chat_template_kwargs)
         if self.world.size > 1:
             seed = self.world.first(secrets.randbits(64) if seed is None else seed)
-            self.world.agree(dict.fromkeys(given) | options | {"prompts": zlib.crc32(np.array(ids).data)})
+            inputs = {"prompts": zlib.crc32(np.array(ids).data), "schemas": schema}
+            self.world.agree(dict.fromkeys(given) | options | inputs)
+        if schema is not None:
+            options["grammar"] = json_grammar(self.tokenizer, schema)
         return Generation(self.decoder.new_sequence(dense=dense), self.tokenizer, ids, seed=seed, **options)
 
     def encode(
@@ -166,21 +184,24 @@ class Model:
         chat: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        context: int | None = None,
     ) -> list[int]:
-        """The tokens of a prompt, as `stream` reads it."""
+        """The tokens of a prompt, as `stream` reads it. One far beyond ``context`` is refused, in little memory."""
         if not isinstance(prompt, Sequence):
             raise CastrefError(f"the prompt must be text or a list of messages; got {type(prompt).__name__}")
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         size = sum(len(str(message.get("content"))) for message in messages if isinstance(message, Mapping))
         if size > self.max_characters:
-            raise CastrefError(
+            raise TooLong(
                 f"the prompt has {size:,} characters, far too many for the context of {self.decoder.context:,} tokens"
             )
         if chat or not isinstance(prompt, str):
-            return self.tokenizer.encode_chat(messages, tools=tools, chat_template_kwargs=chat_template_kwargs)
+            return self.tokenizer.encode_chat(
+                messages, tools=tools, chat_template_kwargs=chat_template_kwargs, context=context
+            )
         if tools or chat_template_kwargs:
             raise CastrefError("tools and chat_template_kwargs are for the chat template; give --chat, or messages")
-        return self.tokenizer.encode_prompt(prompt)
+        return self.tokenizer.encode_prompt(prompt, context)
 
     @property
     def max_characters(self) -> int:

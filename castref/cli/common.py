@@ -62,8 +62,19 @@ def add_sampling(parser: argparse.ArgumentParser, max_tokens: int) -> None:
     group.add_argument("--top-p", type=float, help="sample from this share of the probability (default: 1)")
     group.add_argument("--min-p", type=float, help="drop tokens under this share of the best's chance (default: 0)")
     group.add_argument("--repetition-penalty", type=float, help="above 1 makes earlier tokens rarer (default: 1)")
+    group.add_argument("--frequency-penalty", type=float, help="off a logit for each time it was chosen (default: 0)")
+    group.add_argument("--presence-penalty", type=float, help="off a logit once it was chosen (default: 0)")
+    meaning = """added to the logits of token ids, such as '{"42": -100}'"""
+    group.add_argument("--logit-bias", type=_json_object, metavar="JSON", help=meaning)
     group.add_argument("--seed", type=int, help="default: a new one each time")
     group.add_argument("--stop", action="append", help="end before this string; may be repeated")
+
+
+def add_structured_output(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_mutually_exclusive_group()
+    meaning = """as in OpenAI's API, such as '{"type": "json_object"}'"""
+    group.add_argument("--response-format", type=_json_object, metavar="JSON", help=meaning)
+    group.add_argument("--json-schema", type=_json_object, metavar="JSON", help="a schema that the text must fit")
 
 
 def add_chat_template_kwargs(parser: argparse.ArgumentParser) -> None:

@@ -26,6 +26,7 @@ def register(commands: Any) -> None:
     parser.add_argument("--chat", action="store_true", help="send the prompt through the model's chat template")
     common.add_chat_template_kwargs(parser)
     common.add_sampling(parser, 128)
+    common.add_structured_output(parser)
     parser.add_argument("--ignore-eos", action="store_true", help="go on past the model's end tokens")
     parser.add_argument("--dense", action="store_true", help="read the weights that zeros spare too, for comparison")
     common.add_device(parser)
@@ -51,6 +52,8 @@ def run(arguments: argparse.Namespace) -> None:
             common.show_piece(piece)
     summary = generation.summary()
     print(json.dumps(summary) if arguments.json else "", flush=True)
+    if generation.finish_reason == "length" and not generation.allows_prose:
+        common.report("note", "the JSON was cut off at --max-tokens or the end of the context")
     parts = [f"{len(generation.tokens)} tokens"]
     if summary["read"] is not None:
         parts.append(f"read {summary['read']:.3f}")

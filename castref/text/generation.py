@@ -1,12 +1,13 @@
 """Generates text from a prompt."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from castref.text.settings import MAX_TOKENS, TEMPERATURE, TOP_K, TOP_P, checked_stops
+from castref.text.grammar import Grammar
+from castref.text.settings import MAX_TOKENS, TEMPERATURE, TOP_K, TOP_P, checked_bias, checked_stops
 from castref.text.streaming import TextStream
 from castref.text.tokenizer import Tokenizer
 from castref_engine import interface
@@ -19,7 +20,8 @@ class Completion:
 
     ``finish_reason`` becomes "stop" at an end token or a stop string, and "length" at ``max_tokens`` or when the
     context is full. ``tokens`` are the new ids, an end token included. A ``reply`` in a chat is a text of its own,
-    and not more of the prompt's.
+    and not more of the prompt's. A ``grammar`` allows only its own texts, and stops at the end of one. The special
+    tokens that are ``shown`` give their names to the text.
     """
 
     def __init__(
@@ -38,6 +40,11 @@ class Completion:
         stop: str | Sequence[str] | None = None,
         ignore_eos: bool = False,
         reply: bool = False,
+        frequency_penalty: float = 0.0,
+        presence_penalty: float = 0.0,
+        logit_bias: Mapping[Any, float] | None = None,
+        grammar: Grammar | None = None,
+        shown: Collection[int] = (),
     ) -> None:
         check_integer("max_tokens", max_tokens, 0)
         check_integer("seed", 0 if seed is None else seed, 0)
@@ -45,26 +52,50 @@ class Completion:
             raise CastrefError(
                 f"the prompt has {len(prompt):,} tokens, which leaves no room in the context of {context:,}"
             )
-        self.prompt, self.sampling = (
-            prompt,
-            Sampling(temperature, top_k, top_p, tokenizer.size, min_p, repetition_penalty),
+        if grammar and ignore_eos:
+            raise CastrefError("ignore_eos cannot go with a schema or with tools, whose text must end")
+        stops = checked_stops(stop)
+        self.prompt = prompt
+        self.sampling = Sampling(
+            temperature,
+            top_k,
+            top_p,
+            tokenizer.size,
+            min_p,
+            repetition_penalty,
+            frequency_penalty,
+            presence_penalty,
+            checked_bias(logit_bias),
         )
         self.draw = np.random.default_rng(seed).random  # one for each token
         self.text, self.finish_reason = "", None if max_tokens else "length"
         self.tokens: list[int] = []
-        self._limit, self._end_ids = min(max_tokens, context - len(prompt)), () if ignore_eos else tokenizer.end_ids
-        self._stream = TextStream(tokenizer, [] if reply else prompt, checked_stops(stop))
+        self.limit, self._end_ids = min(max_tokens, context - len(prompt)), () if ignore_eos else tokenizer.end_ids
+        self._matcher = grammar.matcher() if grammar else None
+        self.allows_prose = grammar.allows_prose if grammar else True
+        if not self.allows_prose:
+            stops = []  # one would cut the JSON short
+        self._stream = TextStream(tokenizer, [] if reply else prompt, stops, shown)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether a device's own sampler can choose its tokens."""
+        return self.sampling.is_plain and not self._matcher
 
     def choose(self, logits: np.ndarray) -> int:
         """The next token, to be given to `add`."""
-        return self.sampling.choose(logits, self.draw(), [] if self.sampling.is_plain else self.prompt + self.tokens)
+        earlier = self.prompt + self.tokens if self.sampling.has_penalties else []
+        allowed = self._matcher.allowed() if self._matcher else None
+        return self.sampling.choose(logits, self.draw(), earlier, self.tokens, allowed)
 
     def add(self, token: int) -> str:
         """Returns the text that the token releases, which may be none."""
         self.tokens.append(token)
         ended, stream = token in self._end_ids, self._stream
         piece = "" if ended else stream.add(token)
-        if ended or stream.stopped or len(self.tokens) == self._limit:
+        if self._matcher and not ended:
+            ended = self._matcher.advance(token)
+        if ended or stream.stopped or len(self.tokens) == self.limit:
             piece += stream.finish()
             self.finish_reason = "stop" if ended or stream.stopped else "length"
         self.text += piece
@@ -100,7 +131,7 @@ class Generation(Completion, Iterator[str]):
         """Choose the token after the last, and count the bytes of weights and KV cache that were read for it."""
         sequence, decoder = self._sequence, self._sequence.decoder
         before = sequence.varying_bytes
-        if self.sampling.is_plain:
+        if self.is_plain:
             token = decoder.sample(sequence, self.tokens[-1], self.sampling, self.draw())
         else:
             token = self.choose(decoder.decode([sequence], self.tokens[-1:])[0])

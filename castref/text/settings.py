@@ -1,5 +1,6 @@
 """Settles how tokens are chosen: what the caller gives wins, then what the model states, then castref's defaults."""
 
+import re
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -44,6 +45,16 @@ def checked_stops(stop: Any) -> list[str]:
     if not all(isinstance(text, str) and text for text in stops):
         raise CastrefError(f"stop strings must be text, and not empty; got {stop!r:.80}")
     return stops
+
+
+def checked_bias(logit_bias: Any) -> dict[Any, Any]:
+    """The bias with its token ids as integers. JSON can hold them only as text."""
+    if not isinstance(logit_bias, Mapping | None):
+        raise CastrefError(f"""logit_bias must map token ids to numbers, as {{"42": -100}}; got {logit_bias!r:.80}""")
+    return {
+        int(token) if isinstance(token, str) and re.fullmatch("[0-9]{1,10}", token) else token: bias
+        for token, bias in (logit_bias or {}).items()
+    }
 
 
 def warn_of_unsupported(generation: Mapping[str, Any], context: int) -> None:

@@ -1,7 +1,7 @@
 """Turns tokens into text as they come, holding back only what may yet change."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import AnyStr
 
 from castref.text.tokenizer import Tokenizer
@@ -15,11 +15,13 @@ class TextStream:
     With no prompt, they add up to the tokens' own text, whose leading space some tokenizers drop.
 
     Stop strings are sought as transformers seeks them: in the tokens' bytes, so one may be a special token, or may
-    start in the prompt.
+    start in the prompt. Special tokens have no text, but for those ``shown``, which give their names.
     """
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], stop: Sequence[str]) -> None:
-        self._tokenizer, self._text = tokenizer, _Detokenizer(tokenizer, prompt)
+    def __init__(
+        self, tokenizer: Tokenizer, prompt: Sequence[int], stop: Sequence[str], shown: Collection[int] = ()
+    ) -> None:
+        self._tokenizer, self._text = tokenizer, _Detokenizer(tokenizer, prompt, shown)
         self._stop = [text.encode(errors="surrogatepass") for text in stop]
         reach = max(map(len, self._stop), default=0)
         self._seen = b"".join(map(tokenizer.token_bytes, prompt[-reach:])) if stop else b""  # may start a stop string
@@ -82,8 +84,8 @@ def _from_stop(old: AnyStr, new: AnyStr, stops: Sequence[AnyStr]) -> tuple[AnySt
 class _Detokenizer:
     """Decodes a few tokens at a time, and gives what decoding them all at once would."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], shown: Collection[int]) -> None:
+        self._tokenizer, self._shown = tokenizer, shown
         self._lead = len(tokenizer.decode(tokenizer.lead_in))
         self._window: list[int] = []
         self._known = 0  # characters of the window's text that are not ours to give
@@ -93,11 +95,14 @@ class _Detokenizer:
 
     def add(self, token: int) -> str:
         if self._tokenizer.is_silent(token):
-            return ""
-        self._window.append(token)
-        # One bad byte spoils a whole run of byte tokens, so none of a run is certain until it ends.
-        if self._tokenizer.is_byte(token) or (text := self.finish()).endswith("\ufffd"):
-            return ""
+            if token not in self._shown:
+                return ""
+            text = self.finish() + self._tokenizer.decode([token], special=True)
+        else:
+            self._window.append(token)
+            # One bad byte spoils a whole run of byte tokens, so none of a run is certain until it ends.
+            if self._tokenizer.is_byte(token) or (text := self.finish()).endswith("\ufffd"):
+                return ""
         self._window, self._known = list(self._tokenizer.lead_in), self._lead
         return text
 

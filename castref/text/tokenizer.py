@@ -14,11 +14,17 @@ from castref_engine.checkpoint.base import TextAssets
 from castref_engine.errors import CastrefError
 
 _BOUNDARY = "<|endoftext|>"
+_PIECE = 1 << 15  # characters that are counted at once; the tokenizer takes some 300 bytes for each
+_CUT_TOKENS = 64  # far more than cutting a text in two adds to its tokens
 
 # A byte-level tokenizer writes a printable byte as itself, and the others, in order, as the characters from 256 on.
 _PRINTABLE = [byte for byte in range(33, 256) if chr(byte).isprintable()]
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE}
 _BYTE_OF |= {chr(256 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
+
+
+class TooLong(CastrefError):
+    """A prompt leaves no room in the context."""
 
 
 class Tokenizer:
@@ -87,8 +93,12 @@ class Tokenizer:
             ids = self._inner.encode_batch_fast([text], add_special_tokens=start)[0].ids
         return self._known(ids)
 
-    def encode_prompt(self, prompt: str) -> list[int]:
-        """As transformers would: with the start token if the model uses one, and special tokens by name."""
+    def encode_prompt(self, prompt: str, context: int | None = None) -> list[int]:
+        """As transformers would: with the start token if the model uses one, and special tokens by name.
+
+        A text far beyond ``context`` tokens is refused before it is read whole.
+        """
+        self._refuse_if_far_beyond(prompt, context)
         ids = self.encode(prompt, start=True)
         if ids:
             return ids
@@ -102,14 +112,28 @@ class Tokenizer:
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        context: int | None = None,
     ) -> list[int]:
         """The conversation in the model's template, up to where the assistant's next turn starts.
 
-        A special token's name in anything that the caller gives stays text.
+        A special token's name in anything that the caller gives stays text. ``context`` is as in `encode_prompt`.
         """
         from castref.text.template import render  # Jinja is slow to import
 
-        return self._encode_rendered(render(self.assets, *self._shielded(messages, tools, chat_template_kwargs))).ids
+        text = render(self.assets, *self._shielded(messages, tools, chat_template_kwargs))
+        self._refuse_if_far_beyond(text, context)
+        return self._encode_rendered(text).ids
+
+    def _refuse_if_far_beyond(self, text: str, context: int | None) -> None:
+        """Counts a long text's tokens a piece at a time, in little memory, and only until there are too many."""
+        if context is None or len(text) <= _PIECE:
+            return
+        _valid(text)
+        count = 0
+        for start in range(0, len(text), _PIECE):
+            count += len(self._encode_rendered(text[start : start + _PIECE]).ids) - _CUT_TOKENS
+            if count >= context:
+                raise TooLong(f"the prompt has over {count:,} tokens, which do not fit the context of {context:,}")
 
     def encode_conversation(
         self,
@@ -154,6 +178,11 @@ class Tokenizer:
     def decode(self, ids: Sequence[int], *, special: bool = False) -> str:
         """The tokens' text, with the names of the special ones if ``special``."""
         return self._inner.decode(ids, skip_special_tokens=not special)
+
+    def token_id(self, name: str) -> int | None:
+        """The id of the token with this name, if the model has one."""
+        token = self._inner.token_to_id(name)
+        return token if token is not None and token < self.size else None
 
     def is_silent(self, token: int) -> bool:
         """Whether `decode` skips the token."""
