@@ -1,156 +1,174 @@
 """Reads the body of an OpenAI-style request. A parameter that castref cannot honour is refused."""
 
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
+from castref.interop.api_errors import ApiError, blaming
+from castref.interop.chat.request import read_chat
+from castref.interop.chat.shape import Shape
+from castref.interop.openai_fields import OPENAI_PENALTIES, read_fields, wants_usage
 from castref.model import Model
 from castref.text.generation import Completion
-from castref.text.messages import checked_variables, starts_a_reply
-from castref.text.settings import SAMPLING_KEYS, checked_stops, settle
-from castref_engine.errors import CastrefError, check_choice, check_integer, check_number
+from castref.text.grammar import json_grammar
+from castref.text.schemas import asked_schema
+from castref.text.settings import SAMPLING_KEYS, checked_bias, checked_stops, settle
+from castref.text.tokenizer import TooLong
+from castref_engine.errors import CastrefError, check_integer, check_number
 from castref_engine.sampling import Sampling
 
 _MAX_LOGPROBS, _MAX_STOPS, _MAX_STOP_CHARACTERS = 20, 16, 256
-_SHARED = {"model", "max_tokens", "seed", "stop", "stream", "stream_options", "logprobs", "ignore_eos", "user"}
-_SHARED |= set(SAMPLING_KEYS)
-# By whether it is a chat.
-_OWN = {False: {"prompt"}, True: {"messages", "max_completion_tokens", "top_logprobs", "chat_template_kwargs"}}
-# These are accepted at the values that ask for nothing.
-_NEUTRAL: dict[str, list[Any]] = {
-    "n": [1],
-    "best_of": [1],
-    "echo": [False],
-    "suffix": [""],
-    "frequency_penalty": [0],
-    "presence_penalty": [0],
-    "logit_bias": [{}],
-    "tools": [[]],
-    "tool_choice": ["none"],
-    "response_format": [{"type": "text"}],
-    "store": [False],
-}
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+_MAX_CHOICES = 128  # prompts times n
+_MAX_LOGPROB_ENTRIES = 500_000  # with echo or several choices; each takes some hundred bytes until the reply is sent
+_SEEDS = 1 << 64
 
 
-class ApiError(Exception):
-    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
-        super().__init__(message)
-        kind = {401: "authentication_error", 429: "rate_limit_error"}.get(status, "invalid_request_error")
-        error = {"message": message, "type": "server_error" if status >= 500 else kind, "param": param, "code": code}
-        self.status, self.body = status, {"error": error}
+class Order(NamedTuple):
+    """All that a request asks for."""
 
-
-class Asked(NamedTuple):
-    completion: Completion
+    completions: list[Completion]  # `n` for the first prompt, then `n` for the next
+    n: int
+    echoes: list[str] | None  # for each prompt, if the reply is to start with it
+    shape: Shape | None  # of a chat's replies
     top_logprobs: int | None  # None asks for no log-probabilities at all
     stream: bool
     stream_usage: bool
 
 
+class Asked(NamedTuple):
+    """A request for one completion."""
+
+    completion: Completion
+    top_logprobs: int | None
+    stream: bool
+    stream_usage: bool
+
+
+def read_order(
+    body: Any,
+    model: Model,
+    names: Collection[str] | None,
+    chat: bool,
+    variables: Mapping[str, Any] | None = None,
+    context: int | None = None,
+) -> Order:
+    """With no ``names``, the request may name any model. ``variables`` are the server's own for the chat template."""
+    fields, context = read_fields(body, chat), context or model.decoder.context
+    if names is not None and "model" in fields and fields["model"] not in list(names):
+        message = f"this server has the model {next(iter(names))!r}, not {fields['model']!r:.80}"
+        raise ApiError(404, message, "model", "model_not_found")
+    usage, top_logprobs = wants_usage(fields.get("stream_options", {})), _top_logprobs(fields, chat)
+    with blaming("n"):
+        check_integer("n", n := fields.get("n", 1), 1, _MAX_CHOICES)
+    options: dict[str, Any] = {"temperature": 1.0, "max_tokens": context if chat else 16}  # OpenAI's defaults
+    options |= settle(model.generation_config, _options(fields, model, chat, context))
+    schema_field = "response_format" if "response_format" in fields else "json_schema"
+    with blaming(schema_field):
+        schema = asked_schema(fields.get("response_format"), fields.get("json_schema"))
+
+    shape = echoes = None
+    if chat:
+        prompt, shape, options["reply"] = read_chat(fields, model, variables or {}, schema, context)
+        with blaming("messages"):
+            prompts = [_with_room(prompt, context)]
+        with blaming("tools" if shape.offer else schema_field):
+            options |= {"grammar": shape.grammar(model.tokenizer), "shown": shape.mark_tokens(model.tokenizer)}
+    else:
+        with blaming("prompt"):
+            given = _listed(fields.get("prompt"), _MAX_CHOICES // n)
+            prompts = [_prompt(model, each, context) for each in given]
+        if fields.get("echo"):
+            echoes = [each if isinstance(each, str) else model.tokenizer.decode(each, special=True) for each in given]
+        with blaming(schema_field):
+            options["grammar"] = None if schema is None else json_grammar(model.tokenizer, schema)
+
+    seeds = [(fields["seed"] + index) % _SEEDS if "seed" in fields else None for index in range(n)]
+    with blaming("ignore_eos"):  # every other field has been checked
+        completions = [
+            Completion(model.tokenizer, prompt, context, seed=seed, **options) for prompt in prompts for seed in seeds
+        ]
+    order = Order(completions, n, echoes, shape, top_logprobs, fields.get("stream", False), usage)
+    _check_logprob_entries(order)
+    return order
+
+
 def read_request(
     body: Any, model: Model, names: Collection[str], chat: bool, variables: Mapping[str, Any] | None = None
 ) -> Asked:
-    """``variables`` are the server's own for the chat template. Those of the request win."""
-    if not isinstance(body, dict):
-        raise ApiError(400, "the body must be a JSON object")
-    given = {key: value for key, value in body.items() if value is not None}
-    for key in given.keys() - _SHARED - _OWN[chat]:
-        if given[key] not in _NEUTRAL.get(key, ()):
-            allowed = f" other than {_NEUTRAL[key][0]!r}" if key in _NEUTRAL else ""
-            raise ApiError(400, f"castref does not support {key!r:.80}{allowed}", key, "unsupported_parameter")
-    if "model" in given and given["model"] not in list(names):
-        message = f"this server has the model {next(iter(names))!r}, not {given['model']!r:.80}"
-        raise ApiError(404, message, "model", "model_not_found")
-    for key in ("stream", "ignore_eos", *["logprobs"] * chat):
-        if not isinstance(given.setdefault(key, False), bool):
-            raise ApiError(400, f"{key} must be true or false", key)
-    with _blaming("stream_options"):
-        usage = given.get("stream_options", {})
-        check_choice("stream_options", usage, [{}, {"include_usage": False}, {"include_usage": True}])
-    with _blaming("chat_template_kwargs"):
-        variables = {**(variables or {}), **checked_variables(given.get("chat_template_kwargs"))}
-    with _blaming("messages" if chat else "prompt"):
-        if chat:
-            prompt = model.encode(_messages(given.get("messages")), chat_template_kwargs=variables)
-        else:
-            prompt = _prompt(model, given.get("prompt"))
-    if len(prompt) >= (context := model.decoder.context):
-        message = f"the prompt has {len(prompt):,} tokens, which leaves no room in the context of {context:,}"
-        raise ApiError(400, message, "messages" if chat else "prompt", "context_length_exceeded")
-    with _blaming("stop"):
-        options: dict[str, Any] = {"temperature": 1.0, "max_tokens": context if chat else 16}  # OpenAI's defaults
-        options |= settle(model.generation_config, _options(given))
-        completion = Completion(model.tokenizer, prompt, context, reply=chat and starts_a_reply(variables), **options)
-    return Asked(completion, _top_logprobs(given, chat), given["stream"], bool(usage.get("include_usage")))
+    """Like `read_order`, for a caller that can answer only with the text of one completion."""
+    order = read_order(body, model, names, chat, variables)
+    if len(order.completions) > 1 or order.echoes or (order.shape and order.shape.offer):
+        param = "n" if order.n > 1 else "echo" if order.echoes else "tools" if chat else "prompt"
+        raise ApiError(400, f"this {param} needs read_order", param, "unsupported_parameter")
+    return Asked(order.completions[0], order.top_logprobs, order.stream, order.stream_usage)
 
 
-@contextmanager
-def _blaming(param: str) -> Iterator[None]:
-    try:
-        yield
-    except CastrefError as error:
-        raise ApiError(400, str(error), param) from None
-
-
-def _options(given: dict[str, Any]) -> dict[str, Any]:
+def _options(fields: dict[str, Any], model: Model, chat: bool, context: int) -> dict[str, Any]:
     """The keywords for a `Completion` that the request gives."""
-    limits = [given[key] for key in ("max_completion_tokens", "max_tokens") if key in given]
-    if limits[:1] != limits[-1:]:
-        raise ApiError(400, "max_tokens and max_completion_tokens differ", "max_tokens")
-    sampling = {key: given[key] for key in SAMPLING_KEYS if key in given}
-    for key, value in sampling.items():
-        with _blaming(key):
-            Sampling(**{key: value})
-    options = sampling | {"max_tokens": limits[0] if limits else None}
-    options |= {key: given.get(key) for key in ("ignore_eos", "seed", "stop")}
-    for key, low, high in (("max_tokens", 1, 1 << 63), ("top_k", 0, 1 << 63), ("seed", -(1 << 63), (1 << 64) - 1)):
-        with _blaming(key):
-            check_integer(key, low if options.get(key) is None else options[key], low, high)
-    with _blaming("temperature"):
+    options = {key: fields[key] for key in (*SAMPLING_KEYS, *OPENAI_PENALTIES) if key in fields}
+    if options.get("top_k") == -1:  # as vLLM spells "all"
+        options["top_k"] = 0
+    with blaming("logit_bias"):
+        options["logit_bias"] = checked_bias(fields.get("logit_bias"))
+    for key, value in options.items():
+        with blaming(key):
+            Sampling(vocabulary=model.tokenizer.size, **{key: value})
+    options |= {key: fields[key] for key in ("max_tokens", "ignore_eos", "stop") if key in fields}
+    if options.get("max_tokens") == -1:  # as llama.cpp spells "no limit"
+        options["max_tokens"] = context
+    for key, value, low, high in (
+        ("max_tokens", options.get("max_tokens", 1), 1 if chat else 0, 1 << 63),
+        ("top_k", options.get("top_k", 0), 0, 1 << 63),
+        ("seed", fields.get("seed", 0), -(1 << 63), _SEEDS - 1),
+    ):
+        with blaming(key):
+            check_integer(key, value, low, high)
+    with blaming("temperature"):
         check_number("temperature", options.get("temperature", 0), 0, 2)
-    stops = checked_stops(options["stop"])
-    if len(stops) > _MAX_STOPS or any(len(stop) > _MAX_STOP_CHARACTERS for stop in stops):
-        raise CastrefError(f"give at most {_MAX_STOPS} stop strings, of at most {_MAX_STOP_CHARACTERS} characters")
-    return options | {"seed": given["seed"] % (1 << 64) if "seed" in given else None}
+    with blaming("stop"):
+        stops = checked_stops(options.get("stop"))
+        if len(stops) > _MAX_STOPS or any(len(stop) > _MAX_STOP_CHARACTERS for stop in stops):
+            raise CastrefError(f"give at most {_MAX_STOPS} stop strings, of at most {_MAX_STOP_CHARACTERS} characters")
+    return options
 
 
-def _top_logprobs(given: dict[str, Any], chat: bool) -> int | None:
+def _top_logprobs(fields: dict[str, Any], chat: bool) -> int | None:
     key = "top_logprobs" if chat else "logprobs"
-    with _blaming(key):
-        check_integer(key, given.get(key, 0), 0, _MAX_LOGPROBS)
-    if chat and given.get(key) and not given["logprobs"]:
+    with blaming(key):
+        check_integer(key, fields.get(key, 0), 0, _MAX_LOGPROBS)
+    if not chat:
+        return fields.get(key)
+    if fields.get(key) and not fields.get("logprobs"):
         raise ApiError(400, "top_logprobs needs logprobs to be true", key)
-    return (given.get(key, 0) if given["logprobs"] else None) if chat else given.get(key)
+    return fields.get(key, 0) if fields.get("logprobs") else None
 
 
-def _prompt(model: Model, prompt: Any) -> list[int]:
-    if isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], str | list):
-        prompt = prompt[0]
+def _check_logprob_entries(order: Order) -> None:
+    if order.top_logprobs is None or (len(order.completions) == 1 and not order.echoes):
+        return
+    tokens = sum(each.limit + (len(each.prompt) if order.echoes else 0) for each in order.completions)
+    if (entries := tokens * (order.top_logprobs + 1)) > _MAX_LOGPROB_ENTRIES:
+        message = f"the reply could have {entries:,} log-probabilities, and the limit is {_MAX_LOGPROB_ENTRIES:,}"
+        raise ApiError(400, f"{message}; ask for fewer prompts, choices or tokens at a time", "logprobs")
+
+
+def _listed(prompt: Any, most: int) -> list[Any]:
+    several = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
+    if several and len(prompt) > most:
+        raise CastrefError(f"the number of prompts, times n, must be at most {_MAX_CHOICES}")
+    return prompt if several else [prompt]
+
+
+def _prompt(model: Model, prompt: Any, context: int) -> list[int]:
     if isinstance(prompt, str):
-        return model.encode(prompt)
-    if not isinstance(prompt, list) or not prompt or not isinstance(prompt[0], int):
-        raise CastrefError("give one prompt, as text or as a list of token ids")
-    for token in prompt:
+        return _with_room(model.encode(prompt, context=context), context)
+    if not isinstance(prompt, list) or not prompt:
+        raise CastrefError(f"a prompt must be text or a list of token ids; got {prompt!r:.80}")
+    for token in _with_room(prompt, context):
         check_integer("a token id", token, 0, model.tokenizer.size - 1)
     return prompt
 
 
-def _messages(messages: Any) -> list[dict[str, str]]:
-    if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
-        raise CastrefError("messages must be a list of objects")
-    result = []
-    for message in messages:
-        if others := [key for key, value in message.items() if value and key not in ("role", "content")]:
-            raise CastrefError(f"castref does not support {others[0]!r:.80} in a message")
-        check_choice("role", message.get("role"), _ROLES)
-        content: Any = message.get("content")
-        if isinstance(content, list):
-            texts = [
-                part.get("text") if isinstance(part, dict) and part.get("type") == "text" else 0 for part in content
-            ]
-            if not all(isinstance(text, str) for text in texts):
-                raise CastrefError("a message's parts must all be text")
-            content = "".join(map(str, texts))
-        result.append({"role": _ROLES[message["role"]], "content": content})
-    return result
+def _with_room(prompt: list[int], context: int) -> list[int]:
+    if len(prompt) >= context:
+        raise TooLong(f"the prompt has {len(prompt):,} tokens, which leaves no room in the context of {context:,}")
+    return prompt

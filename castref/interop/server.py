@@ -1,15 +1,13 @@
 """`serve`: OpenAI's completion routes over HTTP."""
 
 import asyncio
-import hmac
-import json
+import re
 import socket
 import sys
 import time
 import warnings
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
-from functools import partial
 from ipaddress import ip_address
 from pathlib import Path
 from typing import Any
@@ -18,20 +16,20 @@ import uvicorn
 from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response, StreamingResponse
-from starlette.routing import Route
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
 
-from castref.interop.openai_replies import Reply
-from castref.interop.openai_requests import ApiError, read_request
-from castref.interop.scheduler import Busy, Job, Scheduler, Token
+from castref.interop.monitoring import Metrics, Recorded, logging_requests
+from castref.interop.routes import Api, Settings, error_response
+from castref.interop.scheduler import Scheduler
 from castref.model import Model, load
+from castref.text.grammar import vocabulary
 from castref.text.messages import checked_variables
 from castref.text.settings import settle
 from castref_engine.checkpoint.sources import Source
-from castref_engine.errors import CastrefError, CastrefWarning, check_integer
+from castref_engine.errors import CastrefError, CastrefWarning, check_integer, check_number
 
-_CLIENT_LEFT = 499  # nobody reads it
+_LAST_WORDS = 2.0  # seconds in which clients can take their errors, once the time for replies is up
 
 
 def serve(
@@ -44,15 +42,15 @@ def serve(
     context: int | None = None,
     name: str | None = None,
     kv_dtype: str = "auto",
+    shutdown_seconds: float = 5,
     **options: Any,
 ) -> None:
-    """Serve until Ctrl-C. Port 0 takes any free one. The other options are those of `create_app`."""
-    check_integer("port", port, 0, 65535)
-    try:  # before the slow part
-        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except (OSError, TypeError) as error:
-        raise CastrefError(f"cannot listen on {host} port {port} ({error}); give another --host or --port") from None
-    with listener:
+    """Serve until Ctrl-C or SIGTERM, and then give the requests in hand ``shutdown_seconds`` to finish.
+
+    Port 0 takes any free one. The other options are those of `create_app`.
+    """
+    check_number("shutdown_seconds", shutdown_seconds, 0)
+    with listen(host, port) as listener:  # before the slow part
         address, port = listener.getsockname()[:2]
         if not ip_address(address).is_loopback and options.get("api_key") is None:
             warnings.warn(
@@ -62,7 +60,18 @@ def serve(
         app = create_app(load(model, device, threads, context=context, kv_dtype=kv_dtype), *names, **options)
         shown = f"[{address}]" if ":" in address else address
         print(f"serving {names[0]} at http://{shown}:{port}/v1", file=sys.stderr, flush=True)
-        uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=5)).run([listener])
+        DrainingServer(app, shutdown_seconds).run([listener])
+
+
+def listen(host: str, port: int) -> socket.socket:
+    check_integer("port", port, 0, 65535)
+    try:
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except (OSError, TypeError) as error:
+        raise CastrefError(f"cannot listen on {host} port {port} ({error}); give another --host or --port") from None
+    # Connections inherit this. Without it, a reply's body waits some 40 ms for the client to acknowledge its headers.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
 
 
 def create_app(
@@ -74,156 +83,88 @@ def create_app(
     queue: int = 64,
     max_body: int = 1 << 20,
     chat_template_kwargs: Mapping[str, Any] | None = None,
+    kv_memory: int | None = None,
+    any_model: bool = False,
+    cors_origin: str | Sequence[str] = (),
 ) -> Starlette:
-    """An ASGI application. ``batch`` requests are decoded together, ``queue`` more wait, and bodies count bytes.
+    """An ASGI application. It logs each request to the logger ``castref.requests``.
 
-    ``chat_template_kwargs`` are the chat template's variables where a request does not give them.
+    Args:
+        batch: how many choices are decoded together.
+        queue: how many more requests may wait.
+        max_body: the most bytes of a request.
+        chat_template_kwargs: the chat template's variables, where a request does not give them.
+        kv_memory: the most bytes of all KV caches; by default half of the device's spare memory.
+        any_model: answer whatever model a request names.
+        cors_origin: the origins whose pages may call the server, or "*" for all.
     """
     for label, value, least in (("batch", batch, 1), ("queue", queue, 0), ("max_body", max_body, 1)):
         check_integer(label, value, least)
+    if kv_memory is not None:
+        check_integer("kv_memory", kv_memory, 1)
     if api_key == "":
         raise CastrefError("the API key is empty; leave it out to serve without one")
-    variables = checked_variables(chat_template_kwargs)
+    settings = Settings((name, *aliases), any_model, api_key, max_body, checked_variables(chat_template_kwargs))
+    cors = _cors([cors_origin] if isinstance(cors_origin, str) else cors_origin)
     settle(model.generation_config, {})  # a fault in it is for whoever starts the server to hear of, not for a client
-    api = _Api(model, (name, *aliases), api_key, max_body, variables, Scheduler(model.decoder, batch, queue))
+    tokenizer = model.tokenizer
+    with suppress(CastrefError):  # a request that needs it will be told why not
+        vocabulary(tokenizer)  # now, since it holds up every Python thread
+    scheduler = Scheduler(model.decoder, batch, queue, kv_memory)
+    if (caches := scheduler.caches).context < model.decoder.context:
+        message = f"{caches.budget:,} bytes of KV cache limit the context to {caches.context:,} tokens"
+        warnings.warn(f"{message}; raise --kv-memory for more", CastrefWarning, stacklevel=2)
+    metrics = Metrics(scheduler)
+    api = Api(model, settings, scheduler, metrics)
 
     @asynccontextmanager
     async def lifespan(app: Starlette) -> AsyncIterator[None]:
         yield
-        await run_in_threadpool(api.scheduler.close)
+        await run_in_threadpool(scheduler.close)
 
-    routes = [
-        Route("/health", api.health),
-        Route("/v1/models", api.guarded(api.models)),
-        Route("/v1/models/{name:path}", api.guarded(api.models)),
-        Route("/v1/completions", api.guarded(partial(api.complete, chat=False)), methods=["POST"]),
-        Route("/v1/chat/completions", api.guarded(partial(api.complete, chat=True)), methods=["POST"]),
-    ]
-    handlers: Any = dict.fromkeys((ApiError, HTTPException, ClientDisconnect, Exception), _error_response)
-    return Starlette(routes=routes, exception_handlers=handlers, lifespan=lifespan)
-
-
-def _json(body: Any, status: int = 200) -> Response:
-    headers = {429: {"Retry-After": "1"}, 401: {"WWW-Authenticate": "Bearer"}}.get(status)
-    return Response(json.dumps(body), status, headers, "application/json")
-
-
-def _as_api_error(error: Exception) -> ApiError:
-    if isinstance(error, ApiError):
-        return error
-    if isinstance(error, HTTPException):
-        return ApiError(error.status_code, error.detail)
-    if isinstance(error, ClientDisconnect):
-        return ApiError(_CLIENT_LEFT, "the client left")
-    return ApiError(
-        500, str(error) if isinstance(error, CastrefError) else f"the server failed: {type(error).__name__}"
+    app = Starlette(
+        routes=api.routes(),
+        middleware=[Middleware(Recorded, metrics), *cors],
+        exception_handlers={HTTPException: error_response},
+        lifespan=lifespan,
     )
+    app.state.api = api
+    return app
 
 
-async def _error_response(request: Request, error: Exception) -> Response:
-    error = _as_api_error(error)
-    return _json(error.body, error.status)
+def _cors(origins: Sequence[str]) -> list[Middleware]:
+    for origin in origins:
+        if not re.fullmatch(r"\*|null|[a-z][a-z0-9+.-]*://[^/\sA-Z]+", origin):  # no browser would ever send it
+            raise CastrefError(f"an origin is like https://example.com, in lower case and with no path; got {origin!r}")
+    rules: dict[str, Any] = {
+        "allow_methods": ["GET", "POST"],
+        "allow_headers": ["*"],
+        "expose_headers": ["Retry-After"],
+    }
+    return [Middleware(CORSMiddleware, allow_origins=list(origins), **rules)] if origins else []
 
 
-class _Api:
-    def __init__(
-        self,
-        model: Model,
-        names: tuple[str, ...],
-        key: str | None,
-        max_body: int,
-        variables: Mapping[str, Any],
-        scheduler: Scheduler,
-    ) -> None:
-        self._model, self._names, self._key, self._max_body, self.scheduler = model, names, key, max_body, scheduler
-        self._tokenizer, self._started = model.tokenizer, int(time.time())
-        self._variables = variables
-        self._watchers: set[asyncio.Task[None]] = set()
+class DrainingServer(uvicorn.Server):
+    """It goes on listening while the requests in hand finish, so that new ones get 503 and not a refused connection."""
 
-    def guarded(self, route: Callable[[Request], Awaitable[Response]]) -> Callable[[Request], Awaitable[Response]]:
-        async def checked(request: Request) -> Response:
-            scheme, _, key = request.headers.get("authorization", "").encode("latin-1").partition(b" ")
-            if self._key and not (scheme.lower() == b"bearer" and hmac.compare_digest(key, self._key.encode())):
-                raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
-            return await route(request)
+    def __init__(self, app: Starlette, shutdown_seconds: float) -> None:
+        super().__init__(uvicorn.Config(app, log_level="warning"))
+        self._api: Api = app.state.api
+        self._seconds = shutdown_seconds
 
-        return checked
+    async def serve(self, sockets: list[socket.socket] | None = None) -> None:
+        with self.capture_signals(), logging_requests():  # the log is flushed before a signal is raised again
+            await super().serve(sockets)
 
-    async def health(self, request: Request) -> Response:
-        return _json({"status": "ok"} | self.scheduler.load())
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        deadline = time.monotonic() + self._seconds
+        await self._api.drain(lambda: self.force_exit or time.monotonic() >= deadline)  # a second Ctrl-C forces it
+        self.force_exit = False  # or uvicorn would cancel the replies, each with a traceback
+        timer = asyncio.get_running_loop().call_later(_LAST_WORDS, self._hang_up)
+        await super().shutdown(sockets)
+        timer.cancel()
 
-    async def models(self, request: Request) -> Response:
-        entry = {"id": self._names[0], "object": "model", "created": self._started, "owned_by": "castref"}
-        if "name" not in request.path_params:
-            return _json({"object": "list", "data": [entry]})
-        if request.path_params["name"] not in self._names:
-            raise ApiError(404, f"this server has only the model {self._names[0]!r}", "model", "model_not_found")
-        return _json(entry)
-
-    async def complete(self, request: Request, chat: bool) -> Response:
-        body = await self._body(request)
-        asked = await run_in_threadpool(read_request, body, self._model, self._names, chat, self._variables)
-        events: asyncio.Queue[Token | Exception] = asyncio.Queue()
-        loop = asyncio.get_running_loop()
-
-        def deliver(event: Token | Exception) -> None:
-            with suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(events.put_nowait, event)
-
-        job = Job(asked.completion, asked.top_logprobs, deliver)
-        try:
-            self.scheduler.submit(job)
-        except Busy as error:
-            raise ApiError(429, str(error), code="queue_full") from None
-        self._watchers.add(watcher := asyncio.create_task(_cancel_when_gone(request, job, events)))
-        watcher.add_done_callback(self._watchers.discard)
-        tokens, reply = _tokens(events), Reply(job, self._tokenizer, self._names[0], chat)
-        if not asked.stream:
-            return _json(reply.whole([token async for token in tokens]))
-        stream = _stream(await anext(tokens), tokens, reply, asked.stream_usage)  # an early failure keeps its status
-        return StreamingResponse(stream, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
-
-    async def _body(self, request: Request) -> Any:
-        body, stated = bytearray(), request.headers.get("content-length", "")
-        too_large = ApiError(413, f"the body is over the limit of {self._max_body:,} bytes", code="request_too_large")
-        if stated.isdigit() and int(stated) > self._max_body:
-            raise too_large
-        async for part in request.stream():
-            body += part
-            if len(body) > self._max_body:
-                raise too_large
-        try:
-            return json.loads(body)
-        except (ValueError, RecursionError) as error:
-            raise ApiError(400, f"the body is not valid JSON ({error})") from None
-
-
-async def _cancel_when_gone(request: Request, job: Job, events: asyncio.Queue[Token | Exception]) -> None:
-    """The server also reports a disconnect once the response is complete, so this always ends."""
-    while (await request.receive())["type"] != "http.disconnect":
-        pass
-    job.cancelled = True
-    events.put_nowait(ClientDisconnect())
-
-
-async def _tokens(events: asyncio.Queue[Token | Exception]) -> AsyncIterator[Token]:
-    while isinstance(event := await events.get(), Token):
-        yield event
-        if event.finish_reason:
-            return
-    raise _as_api_error(event)
-
-
-async def _stream(first: Token, rest: AsyncIterator[Token], reply: Reply, usage: bool) -> AsyncIterator[str]:
-    def line(body: Any) -> str:
-        return f"data: {json.dumps(body)}\n\n"
-
-    try:
-        yield line(reply.chunk(first))
-        async for token in rest:
-            yield line(reply.chunk(token))
-        if usage:
-            yield line(reply.usage_chunk())
-    except ApiError as error:
-        yield line(error.body)
-    yield "data: [DONE]\n\n"
+    def _hang_up(self) -> None:
+        """On clients that neither finish their request nor read its reply."""
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import castref
 import tiny
 from castref import CastrefError
-from castref.interop.openai_requests import ApiError, read_request
+from castref.interop.openai_requests import ApiError, read_order
 from castref.text.corpus import Corpus
 
 pytestmark = pytest.mark.filterwarnings("ignore::castref_engine.errors.CastrefWarning")
@@ -117,14 +117,29 @@ def test_a_corpus(scratch, lines, mark, name, kept):
 
 
 @pytest.fixture(scope="module")
-def model(folder):
-    return castref.load(folder, "cpu")
+def model(tmp_path_factory):
+    return castref.load(tiny.write_model_folder(tmp_path_factory.mktemp("roomy"), max_position_embeddings=999), "cpu")
 
 
-@given(data=st.data(), chat=st.booleans())
-def test_a_request(model, data, chat):
-    body = {"messages": [{"role": "user", "content": [{"type": "text", "text": "a"}]}]} if chat else {"prompt": [1, 2]}
-    keys = ["model", "max_tokens", "temperature", "top_p", "top_k", "seed", "stop", "stream_options", "logprobs", "n"]
+SCHEMA = {"type": "object", "properties": {"a": {"type": "array", "items": {"enum": [1]}}}, "required": ["a"]}
+TOOL = {"type": "function", "function": {"name": "f", "parameters": SCHEMA}}
+CALL = {"role": "assistant", "tool_calls": [{"id": "a", "function": {"name": "f", "arguments": "{}"}}]}
+USER = {"role": "user", "content": [{"type": "text", "text": "a"}]}
+BODIES = [
+    {"prompt": [1, 2]},
+    {"prompt": ["a", [1]], "logit_bias": {"1": 2}, "echo": True},
+    {"messages": [USER]},
+    {"messages": [USER], "response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}},
+    {"messages": [USER], "tools": [TOOL], "tool_choice": TOOL},
+    {"messages": [CALL, {"role": "tool", "tool_call_id": "a", "content": "b"}]},
+]
+FIELDS = ["model", "max_tokens", "temperature", "top_p", "top_k", "seed", "stop", "stream_options", "logprobs", "n"]
+FIELDS += ["presence_penalty", "best_of", "json_schema", "reasoning_effort", "parallel_tool_calls"]
+
+
+@pytest.mark.parametrize("body", BODIES)
+@given(data=st.data())
+def test_a_request(model, body, data):
     with suppress(ApiError):
-        completion = read_request(mutated(data, body, keys), model, ["tiny"], chat).completion
-        assert completion.sampling.choose(model.logits(completion.prompt)[-1], completion.draw()) < 258
+        completion = read_order(mutated(data, body, FIELDS), model, ["tiny"], "messages" in body).completions[0]
+        assert completion.choose(model.logits(completion.prompt)[-1]) < 258

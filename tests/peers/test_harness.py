@@ -7,20 +7,26 @@ import pytest
 import torch
 from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
+from lm_eval.models.openai_completions import LocalCompletionsAPI
 from transformers import AutoTokenizer, GenerationConfig, LlamaConfig, LlamaForCausalLM
 
 import castref
 import tiny
 from castref.interop.harness import CastrefLM
 from castref.model import DEMO
+from serving import serving
 from text_cases import TURNS, write_tokenizer
 
 TEXT = "The planets move around the Sun, and the Moon moves around the Earth. People have watched them for ages. " * 3
 
 
 @pytest.fixture(scope="module")
-def models(tmp_path_factory):
-    folder = castref.export(DEMO, tmp_path_factory.mktemp("harness") / "demo")["out"]
+def folder(tmp_path_factory):
+    return castref.export(DEMO, tmp_path_factory.mktemp("harness") / "demo")["out"]
+
+
+@pytest.fixture(scope="module")
+def models(folder):
     return CastrefLM(folder, "cpu", context=40), HFLM(folder, device="cpu", max_length=40, trust_remote_code=True)
 
 
@@ -35,6 +41,19 @@ def test_likelihoods(models):
     assert [greedy for _, greedy in ours] == [greedy for _, greedy in theirs] == [True, False, False, False]
     ours, theirs = answers(models, "loglikelihood_rolling", (TEXT,), ("Short.",))
     assert ours == pytest.approx(theirs, rel=1e-3)
+
+
+def test_the_server_gives_local_completions_our_own_back_end_s_scores(models, folder):
+    pairs = [("The Moon moves around", " the"), ("The Moon moves around ", "a star"), ("The Sun is", " a star.")]
+    with serving(castref.load(folder, "cpu"), any_model=True) as client:
+        options = {"tokenizer": str(folder), "trust_remote_code": True, "max_length": 41}
+        remote = LocalCompletionsAPI(base_url=f"{client.base_url}completions", model="any", batch_size=2, **options)
+        ours, served = answers([models[0], remote], "loglikelihood", *pairs)
+        assert [value for value, _ in served] == pytest.approx([value for value, _ in ours], abs=1e-4)
+        assert [greedy for _, greedy in served] == [greedy for _, greedy in ours]
+        asked = [(text, {"until": ["."], "max_gen_toks": 12}) for text in ("The Moon", "The")]
+        ours, served = answers([models[0], remote], "generate_until", *asked)
+        assert ours == served
 
 
 def test_generation(models):

@@ -1,0 +1,108 @@
+"""Answers in JSON. The model is random, so whatever fits a schema does so by the grammar alone."""
+
+import json
+from typing import Literal
+
+import jsonschema
+import openai
+import pydantic
+import pytest
+
+import castref
+from castref.text.schemas import closed
+from castref_engine.checkpoint.sources import open_checkpoint
+from castref_gpu.decoder import CudaDecoder
+from serving import HELLO
+
+SHORT = {"type": "string", "maxLength": 5}
+DIGIT = {"type": "integer", "minimum": -3, "maximum": 9}
+SCHEMAS = [
+    {"type": "object", "properties": {"a": SHORT, "é": DIGIT, "c": {"type": "boolean"}}, "required": ["a", "é"]},
+    {"type": "array", "items": {"anyOf": [DIGIT, {"type": "null"}]}, "minItems": 1, "maxItems": 4},
+    {"type": "string", "pattern": "^[A-C]{2}-[0-9]$"},
+    {"enum": ["</s>", 12, {"a": None}]},
+    {"$defs": {"d": DIGIT}, "type": "object", "properties": {"x": {"$ref": "#/$defs/d"}}, "required": ["x"]},
+    DIGIT,
+]
+
+
+def format_of(schema):
+    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+
+
+@pytest.mark.parametrize("schema", SCHEMAS)
+def test_sampled_answers_fit_their_schema(client, model, schema):
+    reply = client.chat.completions.create(
+        model="tiny", messages=HELLO, response_format=format_of(schema), n=12, seed=0
+    )
+    for choice in reply.choices:
+        assert choice.finish_reason == "stop"
+        jsonschema.validate(json.loads(choice.message.content), schema)
+    assert len({choice.message.content for choice in reply.choices}) > 1
+    assert (
+        model.generate(HELLO, json_schema=schema, seed=0, temperature=1, max_tokens=300)
+        == reply.choices[0].message.content
+    )
+
+
+def test_the_client_parses_whole_and_streamed(client):
+    class Star(pydantic.BaseModel):
+        colour: Literal["red", "blue"]
+        name: str = pydantic.Field(max_length=4)
+
+    options = {"model": "tiny", "messages": HELLO, "response_format": Star, "seed": 3, "stop": ['"']}
+    message = client.chat.completions.parse(**options).choices[0].message
+    with client.chat.completions.stream(**options) as stream:
+        assert stream.get_final_completion().choices[0].message.parsed == message.parsed is not None
+    assert client.chat.completions.create(model="tiny", messages=[*HELLO, message, *HELLO], max_tokens=1).choices
+
+
+def test_json_object_is_any_object_and_a_cut_is_reported(client, folder, run):
+    closing = {"92": 6, "1": 6}  # the tokens } and "
+    options = {"model": "tiny", "messages": HELLO, "response_format": {"type": "json_object"}, "seed": 0}
+    choices = client.chat.completions.create(n=8, logit_bias=closing, **options).choices
+    assert all(isinstance(json.loads(choice.message.content), dict) for choice in choices)
+    assert client.chat.completions.create(max_tokens=1, **options).choices[0].finish_reason == "length"
+    command = ["generate", "--model", folder, "--seed", 0]
+    jsonschema.validate(json.loads(run(*command, "--json-schema", json.dumps(SCHEMAS[0]))[0]), SCHEMAS[0])
+    assert "cut off" in run(*command, "--response-format", '{"type": "json_object"}', "--max-tokens", 1)[1]
+
+
+@pytest.mark.parametrize(
+    ("schema", "part"),
+    [
+        ({"properties": {"a": {"type": "array", "uniqueItems": True}}}, "uniqueItems"),
+        ({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}, "uniqueItems"),
+        ({"type": "string", "format": "colour"}, "colour"),
+        ({"type": "string", "pattern": "(?=a)b"}, "look-ahead"),
+        ({"oneOf": [{"type": "string"}, {"maxLength": 3}]}, "oneOf"),
+        ({"$ref": "#/nowhere"}, "nowhere"),
+        ({"type": "integer", "minimum": 3, "maximum": 1}, "minimum"),
+        ([], "JSON object"),
+    ],
+)
+def test_a_schema_that_cannot_be_enforced_is_refused_by_its_part(client, model, schema, part):
+    with pytest.raises(openai.BadRequestError, match=part) as error:
+        client.chat.completions.create(model="tiny", messages=HELLO, response_format=format_of(schema))
+    assert error.value.param == "response_format"
+    with pytest.raises(castref.CastrefError, match=part):
+        model.generate("a", json_schema=schema)
+
+
+def test_an_object_is_closed_only_where_no_other_key_can_be_needed(model):
+    plain = {"properties": {"a": DIGIT}}
+    assert closed({"items": plain})["items"] == plain | {"additionalProperties": False}
+    for schema in (plain | {"required": ["b"]}, plain | {"additionalProperties": True}, {"type": "object"}):
+        assert closed(schema) == schema
+    both = {"$defs": {"a": plain}, "allOf": [{"$ref": "#/$defs/a"}], "type": "object", "additionalProperties": False}
+    both |= {"properties": {"b": DIGIT}, "required": ["b"]}
+    assert list(json.loads(model.generate("a", json_schema=both, seed=0))) == ["b"]
+
+
+@pytest.mark.parametrize("option", [{"json_schema": SCHEMAS[2]}, {"logit_bias": {7: 9}}, {"frequency_penalty": 2}])
+def test_cuda_applies_schemas_biases_and_penalties_as_the_cpu_does(runtime, model, folder, option):
+    on_cuda = castref.load(folder, "cpu")
+    on_cuda.decoder = CudaDecoder(open_checkpoint(folder), runtime=runtime)
+    options = {"temperature": 0, "max_tokens": 8}
+    assert on_cuda.generate("a", **options, **option) == model.generate("a", **options, **option)
+    assert model.generate("a", **options, **option) != model.generate("a", **options)
