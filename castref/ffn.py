@@ -1,5 +1,6 @@
 """The NumPy oracle for the gated feed-forward layer, ``y = down @ (A(gate @ x) * B(up @ x))``.
 
+With ``up`` as None it is the two-matrix layer, ``y = down @ A(gate @ x)``.
 Every sparse kernel is judged against this module, so it uses NumPy alone and shares no code with them.
 It computes in float64 and rounds once, to the float type of ``x``.
 """
@@ -30,7 +31,7 @@ def _gelu_tanh(g: np.ndarray) -> np.ndarray:
 
 _SMOOTH: dict[str, Callable[[np.ndarray], np.ndarray]] = {"silu": _silu, "gelu": _gelu, "gelu_tanh": _gelu_tanh}
 # These are exactly zero up to the threshold, and follow the named curve above it.
-_THRESHOLDED: dict[str, Callable[[np.ndarray], np.ndarray]] = {"relu": np.positive, "rs+": _silu}
+_THRESHOLDED: dict[str, Callable[[np.ndarray], np.ndarray]] = {"relu": np.positive, "rs+": _silu, "rg+": _gelu_tanh}
 
 ACTIVATIONS = (*_SMOOTH, *_THRESHOLDED)
 
@@ -72,7 +73,7 @@ class LoPAGate:
 
 
 def activate(g: ArrayLike, activation: str = "rs+", threshold: ArrayLike = 0.0) -> np.ndarray:
-    """Apply an activation in float64. Only ``rs+`` and ``relu`` take a threshold. NaN stays NaN."""
+    """Apply an activation in float64. Only ``rs+``, ``rg+`` and ``relu`` take a threshold. NaN stays NaN."""
     g, threshold = _wide(_real("g", g)), _wide(_real("threshold", threshold))
     _check_activation("activation", activation)
     if not np.all(threshold >= 0):
@@ -81,7 +82,7 @@ def activate(g: ArrayLike, activation: str = "rs+", threshold: ArrayLike = 0.0) 
         dead = g <= threshold
         return np.where(dead, 0.0, _THRESHOLDED[activation](np.where(dead, 0.0, g)))
     if np.any(threshold):
-        raise ValueError(f"{activation!r} takes no threshold; use 'rs+' or 'relu'")
+        raise ValueError(f"{activation!r} takes no threshold; use 'rs+', 'rg+' or 'relu'")
     return _SMOOTH[activation](g)
 
 
@@ -115,7 +116,7 @@ def gate_activations(
 def dense_forward(
     x: ArrayLike,
     gate: ArrayLike | LoPAGate,
-    up: ArrayLike,
+    up: ArrayLike | None,
     down: ArrayLike,
     *,
     activation: str = "rs+",
@@ -130,17 +131,17 @@ def dense_forward(
 ) -> np.ndarray:
     """The layer computed with every weight. The arguments are those of `sparse_forward`."""
     x, up, down = _checked(x, gate, up, down, up_activation)
-    at_x, at_g, at_p = _site_thresholds(x, len(up), input_threshold, activation_threshold, product_threshold)
+    at_x, at_g, at_p = _site_thresholds(x, down.shape[1], input_threshold, activation_threshold, product_threshold)
     gated = gate_activations(thin(x, at_x), gate, activation=activation, threshold=threshold, gate_bias=gate_bias)
-    lifted = _second(_wide(x) @ _wide(up).T + _per_entry("up_bias", up_bias, len(up)), up_activation)
-    product = thin(thin(gated, at_g) * lifted, at_p)
+    up_bias = _per_entry("up_bias", up_bias, down.shape[1])
+    product = thin(thin(gated, at_g) * _lifted(x, up, up_bias, slice(None), up_activation), at_p)
     return _like(product @ _wide(down).T + _per_entry("down_bias", down_bias, len(down)), x)
 
 
 def sparse_forward(
     x: ArrayLike,
     gate: ArrayLike | LoPAGate,
-    up: ArrayLike,
+    up: ArrayLike | None,
     down: ArrayLike,
     *,
     activation: str = "rs+",
@@ -158,7 +159,7 @@ def sparse_forward(
     Args:
         x: (..., D). The result has its shape and float type (float64 for integers).
         gate: (H, D), or a `LoPAGate`. Column i, or that of LoPA's v, is not read where the gate's input i is zero.
-        up: (H, D). Row j is not read where the gate gives unit j an exact zero.
+        up: (H, D). Row j is not read where the gate gives unit j an exact zero. None is a two-matrix layer.
         down: (D, H). Column j is not read where unit j's product is an exact zero.
         activation: one of `ACTIVATIONS`.
         up_activation: the second activation, applied to ``up @ x`` at threshold 0; None is the identity.
@@ -169,8 +170,9 @@ def sparse_forward(
         gate_bias, up_bias, down_bias: a number, or one for each output of that matrix.
     """
     x, up, down = _checked(x, gate, up, down, up_activation)
-    at_x, at_g, at_p = _site_thresholds(x, len(up), input_threshold, activation_threshold, product_threshold)
-    up_bias, down_bias = _per_entry("up_bias", up_bias, len(up)), _per_entry("down_bias", down_bias, len(down))
+    d_model, d_ff = down.shape
+    at_x, at_g, at_p = _site_thresholds(x, d_ff, input_threshold, activation_threshold, product_threshold)
+    up_bias, down_bias = _per_entry("up_bias", up_bias, d_ff), _per_entry("down_bias", down_bias, d_model)
     gate = gate if isinstance(gate, LoPAGate) else _real("gate", gate)
     options: dict[str, Any] = {"activation": activation, "threshold": threshold, "gate_bias": gate_bias}
     gate_activations(np.zeros((0, x.shape[-1])), gate, **options)  # checks these, even if there is no token
@@ -179,7 +181,7 @@ def sparse_forward(
         gate_input = thin(x[token], at_x[token])
         gated = thin(gate_activations(gate_input, _with_columns(gate, gate_input != 0), **options), at_g[token])
         live_rows = np.flatnonzero(gated)
-        lifted = _second(_wide(up[live_rows]) @ _wide(x[token]) + up_bias[live_rows], up_activation)
+        lifted = _lifted(x[token], up, up_bias, live_rows, up_activation)
         product = thin(gated[live_rows] * lifted, at_p[token][live_rows])
         y[token] = _wide(down[:, live_rows[product != 0]]) @ product[product != 0] + down_bias
     return _like(y, x)
@@ -217,22 +219,33 @@ def _per_entry(name: str, values: ArrayLike, count: int) -> np.ndarray:
     return np.broadcast_to(_wide(_real(name, values)), count)
 
 
-def _second(lifted: np.ndarray, up_activation: str | None) -> np.ndarray:
-    return lifted if up_activation is None else activate(lifted, up_activation)
+def _lifted(
+    x: np.ndarray, up: np.ndarray | None, bias: np.ndarray, rows: np.ndarray | slice, activation: str | None
+) -> np.ndarray:
+    """``B(up @ x)`` for those units. A two-matrix layer has 1 in its place."""
+    if up is None:
+        if bias.any():
+            raise ValueError("a two-matrix layer has no up, so it takes no up_bias")
+        return np.ones(())
+    lifted = _wide(x) @ _wide(up[rows]).T + bias[rows]
+    return lifted if activation is None else activate(lifted, activation)
 
 
 def _checked(
-    x: ArrayLike, gate: ArrayLike | LoPAGate, up: ArrayLike, down: ArrayLike, up_activation: str | None
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    x, up, down = _real("x", x), _real("up", up), _real("down", down)
+    x: ArrayLike, gate: ArrayLike | LoPAGate, up: ArrayLike | None, down: ArrayLike, up_activation: str | None
+) -> tuple[np.ndarray, np.ndarray | None, np.ndarray]:
+    x, up, down = _real("x", x), None if up is None else _real("up", up), _real("down", down)
     shape = gate.shape if isinstance(gate, LoPAGate) else np.shape(gate)
-    if len(shape) != 2 or x.shape[-1:] != shape[1:] or up.shape != shape or down.shape != shape[::-1]:
+    up_shape = None if up is None else up.shape
+    if len(shape) != 2 or x.shape[-1:] != shape[1:] or up_shape not in (shape, None) or down.shape != shape[::-1]:
         raise ValueError(
             f"expected x (..., D), gate (H, D), up (H, D) and down (D, H); "
-            f"got x {x.shape}, gate {shape}, up {up.shape} and down {down.shape}"
+            f"got x {x.shape}, gate {shape}, up {up_shape} and down {down.shape}"
         )
     if up_activation is not None:
         _check_activation("up_activation", up_activation)
+        if up is None:
+            raise ValueError("a two-matrix layer has no up, so it takes no up_activation")
     return x, up, down
 
 

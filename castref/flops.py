@@ -17,18 +17,25 @@ class Cost(NamedTuple):
         return self.gate + self.up + self.down
 
 
-def multiply_adds(d_model: int, d_ff: float, sparsity: float = 0.0, *, rank: int | None = None) -> Cost:
-    """The cost of a layer of width ``d_ff``, with a LoPA gate if ``rank`` is given."""
+def multiply_adds(
+    d_model: int, d_ff: float, sparsity: float = 0.0, *, rank: int | None = None, gated: bool = True
+) -> Cost:
+    """The cost of a layer of width ``d_ff``, with a LoPA gate if ``rank`` is given.
+
+    A layer that is not ``gated`` has two matrices: its first counts as the gate, and it has no ``up``.
+    """
     _check_positive(d_model=d_model, d_ff=d_ff, rank=rank)
     if not 0 <= sparsity <= 1:
         raise ValueError(f"sparsity must be from 0 to 1; got {sparsity}")
+    if rank is not None and not gated:
+        raise ValueError("a two-matrix layer has no LoPA gate, so it takes no rank")
     live = (1 - sparsity) * d_ff * d_model
-    return Cost(d_ff * d_model if rank is None else rank * (d_model + d_ff), live, live)
+    return Cost(d_ff * d_model if rank is None else rank * (d_model + d_ff), live if gated else 0, live)
 
 
-def parameters(d_model: int, d_ff: int, *, rank: int | None = None) -> int:
+def parameters(d_model: int, d_ff: int, *, rank: int | None = None, gated: bool = True) -> int:
     """The weights in the layer's matrices."""
-    return round(multiply_adds(d_model, d_ff, rank=rank).total)
+    return round(multiply_adds(d_model, d_ff, rank=rank, gated=gated).total)
 
 
 def lopa_width(d_model: int, d_ff: float, rank: int) -> int:
@@ -41,7 +48,13 @@ def lopa_width(d_model: int, d_ff: float, rank: int) -> int:
 
 
 def speedup(
-    d_model: int, d_ff: float, sparsity: float, *, rank: int | None = None, lopa_d_ff: float | None = None
+    d_model: int,
+    d_ff: float,
+    sparsity: float,
+    *,
+    rank: int | None = None,
+    lopa_d_ff: float | None = None,
+    gated: bool = True,
 ) -> float:
     """How many times fewer multiply-adds the sparse layer needs than the standard dense one.
 
@@ -54,7 +67,8 @@ def speedup(
         width = d_ff
     else:
         raise ValueError("lopa_d_ff is the width of a LoPA layer, so it needs a rank")
-    return multiply_adds(d_model, d_ff).total / multiply_adds(d_model, width, sparsity, rank=rank).total
+    sparse = multiply_adds(d_model, width, sparsity, rank=rank, gated=gated)
+    return multiply_adds(d_model, d_ff, gated=gated).total / sparse.total
 
 
 def _check_positive(**sizes: float | None) -> None:

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from castref import ffn, moe
 from castref_engine.checkpoint.base import Checkpoint
 from castref_engine.checkpoint.sources import Source, open_checkpoint
-from castref_engine.config import ModelConfig
+from castref_engine.config import ModelConfig, Rope
 from castref_engine.errors import CastrefError
 from castref_engine.interface import checked_token_ids
 
@@ -38,12 +38,17 @@ def logits(model: Source | Checkpoint, token_ids: ArrayLike) -> np.ndarray:
         return {spec.part: checkpoint.read_float(spec.name).astype(np.float64) for spec in specs}
 
     ends = weights(None)
-    x = ends["embedding"][ids]  # (T, D)
+    x = ends["embedding"][ids] * config.embedding_scale  # (T, D)
+    if config.learned_positions:
+        x = x + ends["positions"][: len(ids)]
     for layer in range(config.n_layers):
         w = weights(layer)
-        x = x + _attention(config, w, _rms_norm(config, x, w["attention_norm"]), config.window(layer))
-        x = x + _feed_forward(config, w, _rms_norm(config, x, w["ffn_norm"]))
-    return _head(config, ends, _rms_norm(config, x, ends["final_norm"]))
+        y = _attention(config, w, _norm(config, w, "attention_norm", x), layer)
+        x = x + _output(config, w, "attention_output_norm", y)
+        y = _feed_forward(config.layers[layer], w, _norm(config, w, "ffn_norm", x))
+        x = x + _output(config, w, "ffn_output_norm", y)
+    scores = _head(config, ends, _norm(config, ends, "final_norm", x))
+    return _capped(scores * config.logit_scale, config.logit_cap)
 
 
 def _thresholds(config: ModelConfig, w: Weights, name: str, tokens: int) -> np.ndarray:
@@ -58,45 +63,67 @@ def _rms_norm(config: ModelConfig, x: np.ndarray, gain: np.ndarray) -> np.ndarra
     return x / np.sqrt(np.mean(x**2, axis=-1, keepdims=True) + config.norm_eps) * gain
 
 
-def _attention(config: ModelConfig, w: Weights, x: np.ndarray, window: int) -> np.ndarray:
-    """Grouped-query attention, in which a token sees the last ``window`` positions up to its own."""
+def _norm(config: ModelConfig, w: Weights, name: str, x: np.ndarray) -> np.ndarray:
+    """The norm before a block or the head: an RMSNorm, or a LayerNorm."""
+    if config.layer_norm:
+        return _rms_norm(config, x - x.mean(axis=-1, keepdims=True), w[name]) + w[f"{name}_bias"]
+    return _rms_norm(config, x, w[name])
+
+
+def _output(config: ModelConfig, w: Weights, norm: str, y: np.ndarray) -> np.ndarray:
+    """What a block adds to the residual stream."""
+    return config.residual_scale * (_rms_norm(config, y, w[norm]) if config.output_norms else y)
+
+
+def _capped(scores: np.ndarray, cap: float | None) -> np.ndarray:
+    return scores if cap is None else cap * np.tanh(scores / cap)
+
+
+def _attention(config: ModelConfig, w: Weights, x: np.ndarray, layer: int) -> np.ndarray:
+    """Grouped-query attention, in which a token sees the layer's window of positions up to its own."""
     x = ffn.thin(x, _thresholds(config, w, "attention_input_threshold", len(x)))
     qkv = x @ w["qkv"].T + w.get("qkv_bias", 0)
     heads = qkv.reshape(len(x), config.n_heads + 2 * config.n_kv_heads, config.head_dim).swapaxes(0, 1)
     q, k, v = np.split(heads, [config.n_heads, config.n_heads + config.n_kv_heads])  # each (heads, T, head_dim)
     if config.qk_norm:
         q, k = _rms_norm(config, q, w["query_norm"]), _rms_norm(config, k, w["key_norm"])
-    q, k = _rotate(config, q), _rotate(config, k)
+    q, k = _rotate(config, layer, q), _rotate(config, layer, k)
 
     positions = np.arange(len(x))
     back = positions[:, None] - positions  # (T, T): how far each key lies before each query
-    seen = (back >= 0) & (back < window)
-    mixed = []
+    seen = (back >= 0) & (back < config.window(layer))
+    scale, mixed = config.attention_scale or 1 / np.sqrt(config.head_dim), []
     for head in range(config.n_heads):
         shared = head // (config.n_heads // config.n_kv_heads)
-        scores = np.where(seen, q[head] @ k[shared].T / np.sqrt(config.head_dim), -np.inf)
+        scores = np.where(seen, _capped(q[head] @ k[shared].T * scale, config.attention_cap), -np.inf)
         shares = np.exp(scores - scores.max(axis=1, keepdims=True, initial=-np.inf))
         mixed.append(shares / shares.sum(axis=1, keepdims=True) @ v[shared])
     out = ffn.thin(np.concatenate(mixed, axis=1), _thresholds(config, w, "attention_output_threshold", len(x)))
     return out @ w["attention_out"].T + w.get("attention_out_bias", 0)
 
 
-def _rotate(config: ModelConfig, heads: np.ndarray) -> np.ndarray:
+def _rotate(config: ModelConfig, layer: int, heads: np.ndarray) -> np.ndarray:
     """RoPE: entries i and i + head_dim / 2 of a head turn together, by an angle that grows with the position."""
-    angles = np.arange(heads.shape[1])[:, None] * _radians_per_position(config)  # (T, head_dim / 2)
-    cos, sin = np.cos(angles), np.sin(angles)
-    a, b = np.split(heads, 2, axis=-1)
-    gain = config.rope_scaling.attention_factor if config.rope_scaling else 1
-    return gain * np.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
+    rope, tokens, turned = config.rope(layer), heads.shape[1], heads.copy()
+    if rope is None:
+        return heads
+    first = np.arange(config.rotary_pairs or config.head_dim // 2)
+    second = first + config.head_dim // 2
+    angles = np.arange(tokens)[:, None] * _radians_per_position(rope, len(first), tokens)  # (T, pairs)
+    gain = rope.scaling.attention_factor if rope.scaling else 1
+    a, b, cos, sin = heads[..., first], heads[..., second], gain * np.cos(angles), gain * np.sin(angles)
+    turned[..., first], turned[..., second] = a * cos - b * sin, b * cos + a * sin
+    return turned
 
 
-def _radians_per_position(config: ModelConfig) -> np.ndarray:
-    """For each pair of a head. RoPE scaling slows the pairs that turned few times in the original context."""
-    pairs = np.arange(config.head_dim // 2)
-    rates = config.rope_theta ** (-2 * pairs / config.head_dim)
-    scaling = config.rope_scaling
+def _radians_per_position(rope: Rope, count: int, tokens: int) -> np.ndarray:
+    """For each pair that turns. RoPE scaling slows the pairs that turned few times in the original context."""
+    pairs, scaling = np.arange(count), rope.scaling
+    rates = rope.theta ** (-pairs / count)
     if scaling is None:
         return rates
+    if scaling.kind == "longrope":  # the whole text's length decides, for its first tokens too
+        return rates / np.array(scaling.long_factors if tokens > scaling.original_context else scaling.short_factors)
     few, many = scaling.low_freq_factor, scaling.high_freq_factor
     if scaling.kind == "linear":
         slowed = np.ones(len(pairs))
@@ -104,22 +131,21 @@ def _radians_per_position(config: ModelConfig) -> np.ndarray:
         slowed = np.interp(scaling.original_context * rates / (2 * np.pi), [few, many], [1, 0])
     else:  # YaRN ramps between the pairs that turn so many times
         logs = np.log(scaling.original_context / (2 * np.pi * np.array([many, few])))
-        first, last = logs * config.head_dim / (2 * np.log(config.rope_theta))
+        first, last = logs * count / np.log(rope.theta)
         if scaling.truncate:
             first, last = np.floor(first), np.ceil(last)
-        first, last = max(first, 0), min(last, config.head_dim - 1)
+        first, last = max(first, 0), min(last, 2 * count - 1)
         slowed = np.clip((pairs - first) / (last - first or 1e-3), 0, 1)
     return rates * (1 - slowed + slowed / scaling.factor)
 
 
 def _feed_forward(config: ModelConfig, w: Weights, x: np.ndarray) -> np.ndarray:
-    """``down (A(gate x) * B(up x))``, as `castref.ffn` states it, or a mixture of such layers."""
-    options: dict[str, Any] = {"threshold": w["threshold"]}
-    if config.ffn_bias:
-        options |= {name: w[name] for name in ("gate_bias", "up_bias", "down_bias")}
-    if config.thinned:
-        sites = ("input_threshold", "activation_threshold", "product_threshold")
-        options |= {name: _thresholds(config, w, name, len(x)) for name in sites}
+    """``down (A(gate x) * B(up x))``, as `castref.ffn` states it, or with no ``up``, or a mixture of such layers."""
+    options: dict[str, Any] = {
+        name: w[name] for name in ("threshold", "gate_bias", "up_bias", "down_bias") if name in w
+    }
+    for name in w.keys() & {"input_threshold", "activation_threshold", "product_threshold"}:
+        options[name] = _thresholds(config, w, name, len(x))
     if experts := config.experts:  # each is an equal run of the units
         for name in options.keys() - {"input_threshold", "down_bias"}:
             options[name] = np.stack(np.split(options[name], experts.count, axis=-1), axis=-2)
@@ -127,11 +153,8 @@ def _feed_forward(config: ModelConfig, w: Weights, x: np.ndarray) -> np.ndarray:
         router = moe.Router(w["router"], experts.active, experts.normalise, experts.scores)
         return moe.dense_forward(x, router, gate, up, down.mT, activation=config.activation, **options)
     options |= {"activation": config.activation, "up_activation": config.up_activation}
-    if config.gate_rank:
-        return ffn.dense_forward(
-            x, ffn.LoPAGate(w["gate_u"], w["gate_v"], w["gate_gain"]), w["up"], w["down"].T, **options
-        )
-    return ffn.dense_forward(x, w["gate"], w["up"], w["down"].T, **options)
+    first = ffn.LoPAGate(w["gate_u"], w["gate_v"], w["gate_gain"]) if config.gate_rank else w["gate"]
+    return ffn.dense_forward(x, first, w["up"] if config.gated else None, w["down"].T, **options)
 
 
 def _head(config: ModelConfig, w: Weights, x: np.ndarray) -> np.ndarray:

@@ -1,7 +1,5 @@
 """The properties of a whole decoder, whichever device it runs on."""
 
-from dataclasses import replace
-
 import numpy as np
 
 import tiny
@@ -27,6 +25,8 @@ CONFIGS = {
     "experts": tiny.config(d_ff=5 * 37, experts=Experts(5, 2)),
     "cast-router": tiny.config(d_ff=3 * 70, experts=Experts(3, 3, False, "rs+"), activation="silu"),
     "one-kv-head": tiny.config(n_heads=11, n_kv_heads=1, head_dim=2, rope_scaling=RopeScaling("llama3", 8.0, 32)),
+    "two-matrix-relu": tiny.config(gated=False, activation="relu", d_ff=101),
+    **{name: tiny.config(**features) for name, features in tiny.FEATURES.items()},
 }
 # What whole-model casts add. Rows of 70 and more span several of the blocks that threads and ranks share.
 CAST_CONFIGS = {
@@ -35,6 +35,7 @@ CAST_CONFIGS = {
     "thinned-lopa": tiny.thinned_config(gate_rank=7, activation="rs+", up_activation="rs+", d_model=33, d_ff=150),
     "thinned-experts": tiny.thinned_config(d_model=45, d_ff=5 * 37, experts=Experts(5, 2), tied_embeddings=False),
     "biases-two-passes": tiny.config(ffn_bias=True, exact_rows=1, d_ff=3 * 37, experts=Experts(3, 2)),
+    **{f"thinned-{name}": tiny.thinned_config(**features) for name, features in tiny.FEATURES.items()},
 }
 MIXED_FORMATS = {"layers.0.qkv": "int4", "attention_out": "bf16", "layers.1.up": "int5", "layers.0.down": "f32"}
 MIXED_FORMATS |= {"layers.0.gate": "bf16", "layers.1.gate": "int4", "gate_v": "f32", "gate_u": "int4"}
@@ -180,7 +181,7 @@ def check_thresholds_keep_their_precision(open_decoder, dtype):
 
 
 def check_batch_equals_alone(open_decoder, config, dtype, lengths):
-    decoder = open_decoder(tiny.checkpoint(replace(config, n_layers=1), dtype, threshold=2.0))
+    decoder = open_decoder(tiny.checkpoint(config, dtype, threshold=2.0))
     sequences = [decoder.new_sequence() for _ in lengths]
     for seed, (sequence, length) in enumerate(zip(sequences, lengths, strict=True)):
         decoder.prefill(sequence, tokens(length, seed))

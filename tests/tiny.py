@@ -11,7 +11,7 @@ from castref.train.network.transformer import Network
 from castref.train.ops.plain import Ops
 from castref_engine.checkpoint.base import Checkpoint, from_arrays
 from castref_engine.checkpoint.formats import FORMATS
-from castref_engine.config import SPARSE_ACTIVATIONS, ModelConfig
+from castref_engine.config import SPARSE_ACTIVATIONS, Experts, ModelConfig, RopeScaling
 from castref_engine.tensors import Role
 
 TEMPLATE = "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}assistant:"
@@ -50,6 +50,26 @@ def thinned_config(**changes):
     return config(**light | biases | changes)
 
 
+def long_rope(pairs, original_context):
+    short, long = np.linspace(1, 1.5, pairs).tolist(), np.linspace(1.2, 9, pairs).tolist()
+    return RopeScaling("longrope", 4.0, original_context, attention_factor=1.2, short_factors=short, long_factors=long)
+
+
+# The features that only some families have, as changes to a config.
+FEATURES = {
+    "gemma": {"output_norms": True, "embedding_scale": 5.1, "attention_scale": 0.4, "attention_cap": 2.0}
+    | {"logit_cap": 3.0, "windows": (7, None), "window_rope_theta": 50.0, "activation": "rg+"}
+    | {"rope_scaling": RopeScaling("linear", 8.0)},
+    "gpt2": {"gated": False, "layer_norm": True, "learned_positions": True, "unrotated_layers": (0, 1)}
+    | {"ffn_bias": True, "activation": "gelu_tanh"},
+    "granite-phi": {"residual_scale": 0.6, "logit_scale": 0.7, "rotary_pairs": 3, "rope_scaling": long_rope(3, 20)}
+    | {"unrotated_layers": (1,)},
+    "narrow-dense-layer": {"d_ff": 3 * 37, "experts": Experts(3, 2), "dense_layers": (0,), "dense_d_ff": 45},
+    "wide-dense-layer": {"d_ff": 3 * 11, "experts": Experts(3, 2), "dense_layers": (1,), "dense_d_ff": 75}
+    | {"layer_norm": True, "output_norms": True},
+}
+
+
 def arrays(config, seed=0, threshold=0.0, thinning=1.0):
     """``threshold`` is the largest of a sparse activation's. ``thinning`` scales those of the five sites."""
     random, result = np.random.default_rng(seed), {}
@@ -60,7 +80,7 @@ def arrays(config, seed=0, threshold=0.0, thinning=1.0):
             result[name] = random.random(shape) * SITE_THRESHOLDS[spec.part] * thinning
         elif spec.role is Role.THRESHOLD:
             result[name] = random.random(shape) * threshold * (config.activation in SPARSE_ACTIVATIONS)
-        elif spec.part in ("gate_bias", "up_bias", "down_bias", "rough_head_bias"):
+        elif spec.role is Role.SHIFT or spec.part in ("gate_bias", "up_bias", "down_bias", "rough_head_bias"):
             result[name] = 0.2 * values
         else:
             result[name] = values / np.sqrt(shape[1]) if len(shape) == 2 else 1 + 0.2 * values

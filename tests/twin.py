@@ -84,11 +84,16 @@ class Twin:
         self.keys_and_values = []  # as ``cache``, before rounding
         self.needed_rows = {}  # by a matrix's name, (T, stored rows): whether no zero of that token spares the row
 
-        x = self._read("embedding")[ids]  # (T, D)
-        for layer in range(self._config.n_layers):
-            x = x + self._attention(layer, self._norm(x, f"layers.{layer}.attention_norm"))
-            x = x + self._feed_forward(layer, self._norm(x, f"layers.{layer}.ffn_norm"))
-        self.logits = self._head(self._norm(x, "final_norm"))  # (T, vocab)
+        config = self._config
+        x = self._read("embedding")[ids] * config.embedding_scale  # (T, D)
+        x = x + (self._read("positions")[: len(ids)] if config.learned_positions else 0)
+        for layer in range(config.n_layers):
+            for block, name in ((self._attention, "attention"), (self._feed_forward, "ffn")):
+                y = block(layer, self._norm(x, f"layers.{layer}.{name}_norm"))
+                y = self._norm(y, f"layers.{layer}.{name}_output_norm") if config.output_norms else y
+                x = x + config.residual_scale * y
+        scores = self._head(self._norm(x, "final_norm")) * config.logit_scale
+        self.logits = reference._capped(scores, config.logit_cap)  # (T, vocab)
 
     @property
     def live_weights(self):
@@ -103,7 +108,9 @@ class Twin:
         return self._read(name) if name in self._config.tensors else 0
 
     def _norm(self, x, gain, eps=None):
-        return x / np.sqrt(np.mean(x**2, axis=-1, keepdims=True) + (eps or self._config.norm_eps)) * self._read(gain)
+        x = x - x.mean(axis=-1, keepdims=True) if f"{gain}_bias" in self._config.tensors else x
+        unit = x / np.sqrt(np.mean(x**2, axis=-1, keepdims=True) + (eps or self._config.norm_eps))
+        return unit * self._read(gain) + self._bias(f"{gain}_bias")
 
     def _mark(self, x, distance, where=True):
         """Mark the tokens for which some entry of ``x``, (T, n), lies only a small ``distance`` from a jump."""
@@ -128,7 +135,7 @@ class Twin:
     def _sum_of_rows(self, x, name, grid):
         """`_product` for a matrix whose stored rows are inputs. Every expert's rows are rounded on their own."""
         stored, spec = self._checkpoint.read(name), self._config.tensors[name]
-        runs = spec.transposed_runs or self._config.n_experts or 1
+        runs = spec.transposed_runs or self._config.layers[spec.layer].n_experts
         scales = np.split(np.float64(from_bf16(stored.format.unpack(stored.data, stored.columns)[0])), runs)
         inputs, sums = [x] * runs if spec.transposed_runs else np.split(x, runs, axis=1), []
         unscaled = np.split(replace(stored, column_scales=None).decode(), runs)
@@ -143,7 +150,7 @@ class Twin:
         return np.hstack(sums) if spec.transposed_runs else sum(sums)
 
     def _thin(self, x, site):
-        if not self._config.thinned:
+        if site not in self._config.tensors:
             return x
         thresholds = np.tile(self._read(site), (len(x), 1))
         if self._config.first_unthinned:
@@ -156,11 +163,11 @@ class Twin:
             self._mark(x, x - threshold)
         return ffn.activate(x, activation, threshold) if activation else x
 
-    def _rotate(self, heads):
-        config = self._config
+    def _rotate(self, layer, heads):
+        config, tables = self._config, rope.Tables.of(self._config)
         if not self._rounding.float32_angles:
-            return reference._rotate(config, heads.swapaxes(0, 1)).swapaxes(0, 1)
-        rotations = rope.rotations(rope.frequencies(config), np.arange(len(heads)), config.rope_gain)
+            return reference._rotate(config, layer, heads.swapaxes(0, 1)).swapaxes(0, 1)
+        rotations = tables.rotations(tables.kinds[layer], np.arange(len(heads)), config.is_long(len(heads)))
         (cos, sin), (a, b) = np.split(rotations[:, None], 2, axis=-1), np.split(heads, 2, axis=-1)
         return np.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
 
@@ -172,21 +179,22 @@ class Twin:
         q, k, v = np.split(heads, [config.n_heads, config.n_heads + config.n_kv_heads], axis=1)
         if config.qk_norm:
             q, k = self._norm(q, prefix + "query_norm"), self._norm(k, prefix + "key_norm")
-        q, own = self._rotate(q), np.concatenate([self._rotate(k), v], axis=1)
+        q, own = self._rotate(layer, q), np.concatenate([self._rotate(layer, k), v], axis=1)
         self.keys_and_values.append(own)
         cache = rounded(own, self._rounding.cache) if self._cache is None else self._cache[layer]
         k, v = np.split(np.repeat(cache, config.n_heads // config.n_kv_heads, axis=1).swapaxes(0, 1), 2)
 
         back = np.arange(len(x))[:, None] - np.arange(len(x))
         seen = (back >= 0) & (back < config.window(layer))
-        scores = np.where(seen, q.swapaxes(0, 1) @ k.swapaxes(1, 2) / np.sqrt(config.head_dim), -np.inf)
+        scores = reference._capped(q.swapaxes(0, 1) @ k.swapaxes(1, 2) * config.query_scale, config.attention_cap)
+        scores = np.where(seen, scores, -np.inf)
         shares = np.exp(scores - scores.max(axis=-1, keepdims=True))  # (heads, T, T)
         mixed = np.concatenate(shares / shares.sum(axis=-1, keepdims=True) @ v, axis=1)
         mixed = self._thin(mixed, prefix + "attention_output_threshold")
         return self._product(mixed, prefix + "attention_out") + self._bias(prefix + "attention_out_bias")
 
     def _feed_forward(self, layer, x):
-        config, prefix = self._config, f"layers.{layer}."
+        config, prefix = self._config.layers[layer], f"layers.{layer}."
         gate_input = self._thin(x, prefix + "input_threshold")
         if config.standard_gate:
             g = self._product(gate_input, prefix + "gate")
@@ -197,7 +205,8 @@ class Twin:
             g + self._bias(prefix + "gate_bias"), config.activation, self._read(prefix + "threshold")
         )
         gated = self._thin(gated, prefix + "activation_threshold")
-        lifted = self._activate(self._product(x, prefix + "up") + self._bias(prefix + "up_bias"), config.up_activation)
+        lifted = self._product(x, prefix + "up") + self._bias(prefix + "up_bias") if config.gated else 1
+        lifted = self._activate(lifted, config.up_activation)
         routed = self._route(x, prefix + "router") if config.experts else np.ones_like(gated)
         self.gates += np.sum(routed != 0, axis=1)
         self.dead_gates += np.sum((routed != 0) & (gated == 0), axis=1)

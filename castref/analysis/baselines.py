@@ -92,7 +92,7 @@ def score_pruned(network: Network, windows: Iterable[np.ndarray], prune: Pruner)
         raise broken_logits()
     sizes = dict(zip(SITES, (config.d_model, config.d_ff, config.d_ff), strict=True))
     shares = {site: pruning.zeros[site] / (run * config.n_layers * size) for site, size in sizes.items()}
-    dense = flops.multiply_adds(config.d_model, config.d_ff, rank=config.gate_rank)
+    dense = flops.multiply_adds(config.d_model, config.d_ff, rank=config.gate_rank, gated=config.gated)
     after_input = (config.gate_rank or 0) * config.d_ff  # LoPA's U reads the latent vector, which stays dense
     reading = (dense.gate - after_input + dense.up * (1 - shares["gate"])) * (1 - shares["input"])
     cost = reading + after_input + dense.down * (1 - shares["product"])

@@ -7,6 +7,7 @@ import numpy as np
 
 from castref.train.network.hooks import Hook, Site
 from castref.train.network.parameters import Parameters
+from castref.train.network.stacks import own_entries
 from castref.train.network.transformer import Network
 from castref.train.ops.activations import Array
 from castref.train.ops.choice import open_ops
@@ -20,10 +21,10 @@ class _Firing(Hook):
     sites = (Site.ACTIVATION,)
 
     def __init__(self, counts: Array) -> None:
-        self.counts = counts  # (layers, H)
+        self.counts = counts  # (layers, widest H)
 
     def values(self, layer: int, site: Site, values: Array) -> Array:
-        self.counts[layer] += (values != 0).sum(axis=(0, 1))
+        self.counts[layer, : values.shape[2]] += (values != 0).sum(axis=(0, 1))
         return values
 
 
@@ -34,13 +35,13 @@ def measure_firing(
     require_memory("finding each layer's sparsity", stored_bytes(checkpoint.in_format(F32)))
     config, ops = checkpoint.config, open_ops(device, threads)
     network = Network(Parameters(ops, config, checkpoint.read_float))
-    firing = _Firing(ops.xp.zeros((config.n_layers, config.d_ff), np.int64))
+    firing = _Firing(ops.xp.zeros((config.n_layers, config.widest_d_ff), np.int64))
     gates, tokens = np.zeros(config.n_layers), 0
     for window in windows:
         gates += list(map(int, network.forward(ops.xp.asarray(window[None]), hooks=[firing]).gates))
         tokens += len(window)
     fired = ops.to_host(firing.counts)
-    live, silent = fired.sum(axis=1), (fired == 0).sum(axis=1).tolist()
+    live, silent = fired.sum(axis=1), ((fired == 0) & own_entries(config, "threshold")).sum(axis=1).tolist()
     sparsities = (1 - live / np.maximum(gates, 1)).tolist()
     layers = [{"sparsity": sparsity, "never_fire": count} for sparsity, count in zip(sparsities, silent, strict=True)]
     return {"tokens": tokens, "sparsity": float(1 - live.sum() / max(gates.sum(), 1)), "layers": layers}

@@ -118,7 +118,9 @@ def _thresholds(checkpoint: Checkpoint) -> dict[str, dict[str, float]]:
     for spec in config.layer_tensors(0):
         if spec.role is Role.THRESHOLD and (spec.part != "threshold" or config.activation in SPARSE_ACTIVATIONS):
             layers = [checkpoint.read_float(f"layers.{layer}.{spec.part}") for layer in range(config.n_layers)]
-            values = np.nan_to_num(layers).astype(np.float64)  # a threshold may be infinite, which JSON cannot say
+            values = np.nan_to_num(np.concatenate(layers)).astype(
+                np.float64
+            )  # a threshold may be infinite, which JSON cannot say
             found[spec.part] = {
                 "min": values.min().item(),
                 "median": np.median(values).item(),
@@ -132,14 +134,17 @@ def _gate_limits(checkpoint: Checkpoint, sparsity: float) -> dict[str, float]:
     config = checkpoint.config
 
     def read(checkpoint: Checkpoint, sparsity: float) -> float:
-        size = {name: part["bytes"] for name, part in _parts(checkpoint).items()}
-        fixed = head_bytes(checkpoint) + size["attention"] + size.get("router", 0)
-        taken = config.experts.active / config.experts.count if config.experts else 1
-        return fixed + taken * (size["gate"] + (1 - sparsity) * (size["up"] + size["down"]))
+        total, layouts = head_bytes(checkpoint), layouts_of(checkpoint)
+        for spec in checkpoint.config.tensors.values():
+            if spec.is_matrix and spec.layer is not None:
+                layer = config.layers[spec.layer]
+                taken = layer.active_units / layer.d_ff if spec.split else 1
+                total += layouts[spec.name].nbytes * taken * (1 - sparsity if spec.role in (Role.UP, Role.DOWN) else 1)
+        return total
 
     dense = read(checkpoint, 0)
     limits = {"assumed_sparsity": sparsity, "speedup_limit": dense / read(checkpoint, sparsity)}
-    if not (config.gate_rank or config.experts):
+    if config.gated and not (config.gate_rank or config.experts):
         with_lopa = replace(config, gate_rank=max(1, config.d_model // 8))
         formats = {name: format for name, format in checkpoint.formats.items() if name in with_lopa.tensors}
         lopa = replace(checkpoint, config=with_lopa, formats=formats)

@@ -78,6 +78,8 @@ class Caches:
         return sequence
 
     def reusable(self, cache: Cache, prompt: list[int]) -> int:
+        if cache.sequence.long != self._decoder.config.is_long(len(prompt)):
+            return 0
         shared = shared_length(cache.tokens[: cache.sequence.length], prompt[:-1])
         shared = self._decoder.reusable(shared, cache.prefilled)
         return shared if cache.sequence.holds(shared) else 0  # a fork would read it all again, and hold up the others

@@ -14,11 +14,11 @@ import numpy as np
 from castref.interop.card import model_card
 from castref_engine.checkpoint.base import Checkpoint
 from castref_engine.checkpoint.castfile import stored_bytes
-from castref_engine.checkpoint.families import FAMILIES
 from castref_engine.checkpoint.formats import BF16, F32, Matrix
 from castref_engine.checkpoint.hfconfig import write_config
 from castref_engine.checkpoint.sources import Source, open_checkpoint, output_path
 from castref_engine.checkpoint.tensorfile import Layout, write_tensors
+from castref_engine.checkpoint.tensornames import EXPORT
 from castref_engine.errors import CastrefError
 
 _CODE = Path(__file__).with_name("modeling_castref.py")
@@ -85,7 +85,7 @@ def _write_weights(path: Path, checkpoint: Checkpoint) -> int:
     layouts, places = {}, {}
     for spec in checkpoint.config.tensors.values():
         start = 0
-        for theirs, shape in FAMILIES["castref"].their_tensors(checkpoint.config, spec).items():
+        for theirs, shape in EXPORT.of(checkpoint.config, spec).items():
             layouts[theirs] = Layout(checkpoint.format_of(spec.name).dtype, shape)
             places[theirs] = spec, slice(start, start + shape[0])
             start += shape[0]

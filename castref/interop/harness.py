@@ -137,7 +137,7 @@ class CastrefLM(TemplateLM):
         self._sequence.truncate(shared_length(self._held[: self._sequence.length], inputs[:unscored]))
         self._held = inputs
         if self._sequence.length < unscored:
-            decoder.prefill(self._sequence, inputs[self._sequence.length : unscored])
+            decoder.prefill(self._sequence, inputs[self._sequence.length : unscored], final_length=len(inputs))
         total, greedy, targets = 0.0, True, iter(continuation)
         for logits in decoder.score(self._sequence, inputs[unscored:]):
             if not np.isfinite(logits).all():

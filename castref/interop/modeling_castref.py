@@ -1,7 +1,7 @@
 """A cast model for transformers 5, which `castref export` copies beside the weights. It reads every weight.
 
-Qwen3's classes have all that castref's attention can need, so this takes out what a model lacks and adds the gate,
-the thresholds and the head in two passes. B is the batch, T the tokens and D the model's width.
+Qwen3's classes give the masks, the cache and attention. This takes out what a model lacks, and adds the rest of what
+`castref.reference` states. B is the batch, T the tokens and D the model's width.
 """
 
 from copy import copy
@@ -11,22 +11,29 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 from torch.nn import functional
-from transformers import Qwen3Config, Qwen3ForCausalLM
-from transformers.models.qwen3.modeling_qwen3 import Qwen3DecoderLayer
+from transformers import AttentionInterface, AttentionMaskInterface, Qwen3Config, Qwen3ForCausalLM
+from transformers.masking_utils import eager_mask
+from transformers.models.gemma2.modeling_gemma2 import eager_attention_forward as capped_attention
+from transformers.models.qwen3.modeling_qwen3 import Qwen3DecoderLayer, Qwen3RMSNorm, Qwen3RotaryEmbedding
+
+CAPPED = "castref_capped"  # transformers' usual attention would ignore a soft cap
+AttentionInterface.register(CAPPED, capped_attention)
+AttentionMaskInterface.register(CAPPED, eager_mask)
 
 
 def activate(name: str | None, g: torch.Tensor, threshold: torch.Tensor | float = 0.0) -> torch.Tensor:
-    if name is None:
-        return g
-    if name in ("gelu", "gelu_tanh"):
-        return functional.gelu(g, approximate="tanh" if name == "gelu_tanh" else "none")
-    value = g if name == "relu" else functional.silu(g)
-    return value if name == "silu" else value.masked_fill(g <= threshold, 0)
+    if name in ("silu", "rs+"):
+        value = functional.silu(g)
+    elif name in ("gelu", "gelu_tanh", "rg+"):
+        value = functional.gelu(g, approximate="none" if name == "gelu" else "tanh")
+    else:
+        value = g
+    return value.masked_fill(g <= threshold, 0) if name in ("relu", "rs+", "rg+") else value
 
 
-def thin(values: torch.Tensor, threshold: torch.Tensor, thinned: torch.Tensor) -> torch.Tensor:
+def thin(values: torch.Tensor, threshold: torch.Tensor | None, thinned: torch.Tensor) -> torch.Tensor:
     """Zero the entries whose magnitude is at or below the threshold, in the tokens that (B, T, 1) ``thinned`` marks."""
-    return values.masked_fill((values.abs() <= threshold) & thinned, 0)
+    return values if threshold is None else values.masked_fill((values.abs() <= threshold) & thinned, 0)
 
 
 def fitted(*shape: int) -> nn.Parameter:
@@ -34,15 +41,25 @@ def fitted(*shape: int) -> nn.Parameter:
     return nn.Parameter(torch.zeros(shape), requires_grad=False)
 
 
+def norm(config: Any) -> nn.Module:
+    return (nn.LayerNorm if config.layer_norm else Qwen3RMSNorm)(config.hidden_size, eps=config.rms_norm_eps)
+
+
 class CastrefConfig(Qwen3Config):
     model_type = "castref"
 
 
 class CastrefMLP(nn.Module):
-    def __init__(self, config: Any) -> None:
+    """A mixture's experts are equal runs of the units."""
+
+    def __init__(self, config: Any, index: int) -> None:
         super().__init__()
-        d_model, d_ff, self.rank = config.hidden_size, config.intermediate_size, config.gate_rank
-        self.activation, self.up_activation = config.hidden_act, config.up_activation
+        d_model, d_ff, self.experts = config.hidden_size, config.intermediate_size, config.experts
+        if index in config.dense_layers:
+            d_ff, self.experts = config.dense_d_ff, None
+        self.rank, self.activation, self.up_activation = config.gate_rank, config.hidden_act, config.up_activation
+        if self.experts:
+            self.router = nn.Linear(d_model, self.experts["count"], bias=False)
         if self.rank is None:
             self.gate_proj = nn.Linear(d_model, d_ff, bias=False)
         else:
@@ -50,11 +67,19 @@ class CastrefMLP(nn.Module):
             self.gate_norm = nn.RMSNorm(self.rank, eps=1e-6)
         self.gate_bias = nn.Parameter(torch.zeros(d_ff)) if config.ffn_bias else None
         self.threshold = fitted(d_ff)
-        self.up_proj = nn.Linear(d_model, d_ff, bias=config.ffn_bias)
+        self.up_proj = nn.Linear(d_model, d_ff, bias=config.ffn_bias) if config.gated else None
         self.down_proj = nn.Linear(d_ff, d_model, bias=config.ffn_bias)
+        self.input_threshold = fitted(d_model) if config.thinned else None
+        self.activation_threshold = fitted(d_ff) if config.thinned else None
+        self.product_threshold = fitted(d_ff) if config.thinned and config.gated else None
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return self.down_proj(self.gated(x) * self.lifted(x))
+    def forward(self, x: torch.Tensor, thinned: torch.Tensor) -> torch.Tensor:
+        hidden = thin(self.gated(thin(x, self.input_threshold, thinned)), self.activation_threshold, thinned)
+        if self.up_proj is not None:
+            hidden = hidden * activate(self.up_activation, self.up_proj(x))
+        if self.experts:
+            hidden = hidden * self.expert_weights(x).repeat_interleave(hidden.shape[-1] // self.experts["count"], -1)
+        return self.down_proj(thin(hidden, self.product_threshold, thinned))
 
     def gated(self, x: torch.Tensor) -> torch.Tensor:
         if self.rank is None:
@@ -64,42 +89,74 @@ class CastrefMLP(nn.Module):
             g = x[..., tiled] + self.gate_u(self.gate_norm(self.gate_v(x)))
         return activate(self.activation, g if self.gate_bias is None else g + self.gate_bias, self.threshold)
 
-    def lifted(self, x: torch.Tensor) -> torch.Tensor:
-        return activate(self.up_activation, self.up_proj(x))
+    def expert_weights(self, x: torch.Tensor) -> torch.Tensor:
+        """(B, T, experts), with zeros for those that are not taken. Of equal logits the first wins."""
+        logits = self.router(x).float()
+        places = logits.argsort(dim=-1, descending=True, stable=True).argsort(dim=-1)
+        scores = logits.softmax(-1) if self.experts["scores"] == "softmax" else activate("rs+", logits)
+        scores = scores * (places < self.experts["active"])
+        return (scores / scores.sum(-1, keepdim=True) if self.experts["normalise"] else scores).to(x.dtype)
 
 
-class ThinnedMLP(CastrefMLP):
-    """An FFN with thresholds on the gate's input, on its activation and on the product."""
-
-    def __init__(self, config: Any) -> None:
-        super().__init__(config)
-        self.input_threshold = fitted(config.hidden_size)
-        self.activation_threshold = fitted(config.intermediate_size)
-        self.product_threshold = fitted(config.intermediate_size)
-
-    def forward(self, x: torch.Tensor, thinned: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
-        gated = thin(self.gated(thin(x, self.input_threshold, thinned)), self.activation_threshold, thinned)
-        return self.down_proj(thin(gated * self.lifted(x), self.product_threshold, thinned))
-
-
-class ThinnedLayer(Qwen3DecoderLayer):
-    """A layer with thresholds on attention's input and output, which tells its FFN which tokens to thin."""
+class LayerRope(nn.Module):
+    """A layer's cosines and sines. Entries i and i + head_dim / 2 turn together, in the first pairs or in all."""
 
     def __init__(self, config: Any, index: int) -> None:
+        super().__init__()
+        own, stated = copy(config), config.rope_parameters
+        if config.layer_types[index] == "sliding_attention":
+            stated = getattr(config, "window_rope_parameters", stated)
+        own.head_dim = int(config.head_dim * config.rope_parameters.get("partial_rotary_factor", 1))
+        own.rope_parameters, own.partial_rotary_factor = stated | {"partial_rotary_factor": 1.0}, None
+        self.turning = None if index in config.unrotated_layers else Qwen3RotaryEmbedding(own)
+        self.pairs = config.head_dim // 2
+        self.switch = stated["original_max_position_embeddings"] if stated["rope_type"] == "longrope" else None
+
+    def forward(self, x: torch.Tensor, position_ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        if self.switch and 0 < position_ids[:, 0].max() <= self.switch <= position_ids.max():
+            raise ValueError(f"LongRoPE outdates the KV cache after {self.switch} tokens; give use_cache=False")
+        cos = x.new_ones(*position_ids.shape, 2, self.pairs)
+        sin = torch.zeros_like(cos)
+        if self.turning is not None:
+            for whole, part in zip((cos, sin), self.turning(x, position_ids), strict=True):
+                whole[..., : part.shape[-1] // 2] = part.unflatten(-1, (2, -1))
+        return cos.flatten(-2), sin.flatten(-2)
+
+
+class CastrefLayer(Qwen3DecoderLayer):
+    def __init__(self, config: Any, own: Any, index: int) -> None:
+        """Qwen3's parts take ``config``, and castref's take ``own``."""
         super().__init__(config, index)
-        self.first_thinned = 1 if config.first_unthinned else 0
-        self.attention_input_threshold = fitted(config.hidden_size)
-        self.attention_output_threshold = fitted(config.num_attention_heads * config.head_dim)
-        # A threshold comes between the heads and their projection, so the layer takes that out of attention.
-        self.attention_out = nn.Linear(self.self_attn.o_proj.in_features, config.hidden_size, config.attention_out_bias)
-        self.self_attn.o_proj = nn.Identity()
+        self.first_thinned, self.residual_scale = 1 if own.first_unthinned else 0, own.residual_scale
+        self.attention_options = {"softcap": own.attention_cap} if own.attention_cap else {}
+        self.mlp, self.rope = CastrefMLP(own, index), LayerRope(own, index)
+        self.input_layernorm, self.post_attention_layernorm = norm(own), norm(own)
+        for name in ("attention_output_norm", "ffn_output_norm"):
+            setattr(self, name, Qwen3RMSNorm(own.hidden_size, own.rms_norm_eps) if own.output_norms else nn.Identity())
+
+        attention = self.self_attn
+        attention.scaling = own.attention_scale or attention.scaling
+        if not own.qk_norm:
+            attention.q_norm = attention.k_norm = nn.Identity()
+        if not own.qkv_bias:
+            attention.q_proj.bias = attention.k_proj.bias = attention.v_proj.bias = None
+        if not own.attention_out_bias:
+            attention.o_proj.bias = None
+        self.attention_input_threshold = fitted(own.hidden_size) if own.thinned else None
+        self.attention_output_threshold = fitted(attention.o_proj.in_features) if own.thinned else None
+        self.attention_out = nn.Identity()
+        if own.thinned:  # a threshold comes between the heads and their projection
+            self.attention_out, attention.o_proj = attention.o_proj, self.attention_out
 
     def forward(self, hidden_states: torch.Tensor, *, position_ids: torch.Tensor, **options: Any) -> torch.Tensor:
         thinned = (position_ids >= self.first_thinned)[..., None]  # (B, T, 1)
+        options |= {"position_embeddings": self.rope(hidden_states, position_ids), **self.attention_options}
         x = thin(self.input_layernorm(hidden_states), self.attention_input_threshold, thinned)
         heads, _ = self.self_attn(hidden_states=x, position_ids=position_ids, **options)
-        hidden_states = hidden_states + self.attention_out(thin(heads, self.attention_output_threshold, thinned))
-        return hidden_states + self.mlp(self.post_attention_layernorm(hidden_states), thinned)
+        y = self.attention_out(thin(heads, self.attention_output_threshold, thinned))
+        hidden_states = hidden_states + self.residual_scale * self.attention_output_norm(y)
+        y = self.mlp(self.post_attention_layernorm(hidden_states), thinned)
+        return hidden_states + self.residual_scale * self.ffn_output_norm(y)
 
 
 def count_positions_past_padding(model: nn.Module, arguments: tuple, options: dict[str, Any]) -> tuple[tuple, dict]:
@@ -113,42 +170,48 @@ def count_positions_past_padding(model: nn.Module, arguments: tuple, options: di
     return (), options
 
 
-class TwoPassHead(nn.Linear):
-    """Rough scores, but exact ones for the best ``exact_rows`` and any that tie with the last of them."""
+class CastrefHead(nn.Linear):
+    """In two passes it has rough scores, but exact ones for the best ``exact_rows`` and any that tie."""
 
     def __init__(self, config: Any) -> None:
         super().__init__(config.hidden_size, config.vocab_size, bias=False)
-        self.exact_rows = config.exact_rows
-        self.rough_weight = fitted(config.vocab_size, config.hidden_size)
-        self.rough_bias = fitted(config.vocab_size)
-        self.mean = fitted(config.hidden_size)
+        self.exact_rows, self.scale, self.cap = config.exact_rows, config.logit_scale, config.logit_cap
+        if self.exact_rows:
+            self.rough_weight = fitted(config.vocab_size, config.hidden_size)
+            self.rough_bias = fitted(config.vocab_size)
+            self.mean = fitted(config.hidden_size)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        rough = functional.linear(x, self.rough_weight, self.rough_bias)
-        last = rough.topk(self.exact_rows).values[..., -1:]
-        return torch.where(rough >= last, super().forward(x), rough + x @ self.mean[:, None])
+        scores = super().forward(x)
+        if self.exact_rows:
+            rough = functional.linear(x, self.rough_weight, self.rough_bias)
+            last = rough.topk(self.exact_rows).values[..., -1:]
+            scores = torch.where(rough >= last, scores, rough + x @ self.mean[:, None])
+        return self.cap * torch.tanh(scores * (self.scale / self.cap)) if self.cap else scores * self.scale
 
 
 class CastrefForCausalLM(Qwen3ForCausalLM):
     config_class = CastrefConfig
-    _no_split_modules: ClassVar = ["Qwen3DecoderLayer", "ThinnedLayer"]
+    _no_split_modules: ClassVar = ["CastrefLayer"]
 
     def __init__(self, config: Any) -> None:
         own = copy(config)
         config.hidden_act = "relu"  # for the FFNs that are replaced below
         super().__init__(config)
-        if config.thinned:
-            self.model.layers = nn.ModuleList(ThinnedLayer(config, index) for index in range(config.num_hidden_layers))
-            self.model.register_forward_pre_hook(count_positions_past_padding, with_kwargs=True)
+        self.model.layers = nn.ModuleList(CastrefLayer(config, own, index) for index in range(own.num_hidden_layers))
         config.hidden_act = own.hidden_act
-        for layer in self.model.layers:
-            layer.mlp = ThinnedMLP(own) if config.thinned else CastrefMLP(own)
-            if not config.qk_norm:
-                layer.self_attn.q_norm = layer.self_attn.k_norm = nn.Identity()
-            if not config.qkv_bias:
-                layer.self_attn.q_proj.bias = layer.self_attn.k_proj.bias = layer.self_attn.v_proj.bias = None
-            if not config.attention_out_bias:
-                layer.self_attn.o_proj.bias = None
-        if config.exact_rows is not None:
-            self.lm_head = TwoPassHead(config)
+        if own.attention_cap:
+            config._attn_implementation = CAPPED
+        self.model.norm, self.lm_head = norm(own), CastrefHead(own)
+        if own.learned_positions:
+            self.model.positions = nn.Parameter(torch.zeros(own.max_position_embeddings, own.hidden_size))
+        self.model.register_forward_pre_hook(count_positions_past_padding, with_kwargs=True)
+        self.model.layers[0].register_forward_pre_hook(self.finish_embedding, with_kwargs=True)
         self.post_init()
+
+    def finish_embedding(self, layer: nn.Module, arguments: tuple, options: dict[str, Any]) -> tuple[tuple, dict]:
+        """Scale the embeddings and add their positions, which are not known before the first layer is called."""
+        x = arguments[0] * self.config.embedding_scale
+        if self.config.learned_positions:
+            x = x + self.model.positions[options["position_ids"]]
+        return (x, *arguments[1:]), options

@@ -168,7 +168,9 @@ class Scheduler:
         return job
 
     def _will_share(self, other: Job, job: Job) -> int:
-        theirs = other.completion.prompt
+        theirs, is_long = other.completion.prompt, self._decoder.config.is_long
+        if is_long(len(theirs)) != is_long(len(job.completion.prompt)):
+            return 0
         return self._decoder.reusable(shared_length(theirs, job.completion.prompt[:-1]), len(theirs))
 
     def _read(self, job: Job) -> None:
@@ -181,12 +183,12 @@ class Scheduler:
         start = job.sequence.length
         part = completion.prompt[start : start + decoder.chunk]
         if scoring:
-            (rows,) = decoder.score(job.sequence, part)
+            (rows,) = decoder.score(job.sequence, part, final_length=len(completion.prompt))
             following = completion.prompt[start + 1 : start + 1 + len(part)]
             job.prompt_logprobs[start:] = [_logprobs(job, *pair) for pair in zip(rows, following, strict=False)]
             logits = rows[-1]
         else:
-            logits = decoder.prefill(job.sequence, part)
+            logits = decoder.prefill(job.sequence, part, final_length=len(completion.prompt))
         if job.unread or completion.tokens:
             return None
         return _choose(job, logits) if completion.limit else _end_without_tokens(job)

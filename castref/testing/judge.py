@@ -10,7 +10,7 @@ from castref import ffn
 
 _EPS = float(np.finfo(np.float32).eps)  # sums are taken to be in float32
 _STEEPEST = 1.2  # of any activation
-_JUMPING = ("relu", "rs+")
+_JUMPING = ("relu", "rs+", "rg+")
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Case:
 
     x: np.ndarray  # (T, D)
     gate: np.ndarray | ffn.LoPAGate
-    up: np.ndarray  # (H, D)
+    up: np.ndarray | None  # (H, D); None in a two-matrix layer
     down: np.ndarray  # (D, H)
     threshold: np.ndarray  # (H,)
     activation: str = "rs+"
@@ -54,7 +54,7 @@ class Case:
 
     def __repr__(self) -> str:
         gate = f"LoPA of rank {len(self.gate.v)}" if isinstance(self.gate, ffn.LoPAGate) else "standard"
-        return f"Case(x {self.x.shape}, H {len(self.up)}, {gate}, {self.activation}, {self.up_activation})"
+        return f"Case(x {self.x.shape}, H {self.down.shape[1]}, {gate}, {self.activation}, {self.up_activation})"
 
     def gate_values(self, tolerance: Tolerance = TOLERANCES["f32"]) -> tuple[np.ndarray, np.ndarray]:
         """The gate's pre-activations, (T, H), and how far from them a correct kernel's may be."""
@@ -84,7 +84,9 @@ class Case:
 
     def _units(self, tolerance: Tolerance) -> _Units:
         (g, g_error), rounding = self.gate_values(tolerance), tolerance.results + 8 * _EPS
-        u, u_error = _product(self._input(self.x, tolerance), self.up, tolerance)
+        u, u_error = np.ones_like(g), np.zeros_like(g)
+        if self.up is not None:
+            u, u_error = _product(self._input(self.x, tolerance), self.up, tolerance)
         gated, gated_error = ffn.activate(g, self.activation), _STEEPEST * g_error + rounding * np.abs(g)
         dead, unsure = _thinned(gated, gated_error, self.activation_threshold, tolerance)
         if self.activation in _JUMPING:
@@ -125,8 +127,8 @@ class Case:
     def poisoned(self, tolerance: Tolerance = TOLERANCES["f32"]) -> "Case":
         """With NaN in every weight that no token needs. A kernel that skips them gives what it gave before."""
         needs_up, needs_down = self.needed_rows(tolerance)
-        up, down = np.where(needs_up[:, None], self.up, np.nan), np.where(needs_down, self.down, np.nan)
-        return replace(self, gate=self._gate_with(np.nan), up=up, down=down)
+        up = None if self.up is None else np.where(needs_up[:, None], self.up, np.nan)
+        return replace(self, gate=self._gate_with(np.nan), up=up, down=np.where(needs_down, self.down, np.nan))
 
     def _gate_with(self, filler: float) -> np.ndarray | ffn.LoPAGate:
         """The gate with that value in the columns which site X spares for every token."""
@@ -141,7 +143,8 @@ class Case:
 
     def _oracle(self, x: np.ndarray, g: np.ndarray, left_out: np.ndarray) -> np.ndarray:
         """`sparse_forward` with given pre-activations: each token's are a gate's weights for an extra input of 1."""
-        gate, up = np.zeros((len(self.up), x.shape[1] + 1)), np.pad(_float64(self.up), ((0, 0), (0, 1)))
+        gate = np.zeros((g.shape[1], x.shape[1] + 1))
+        up = None if self.up is None else np.pad(_float64(self.up), ((0, 0), (0, 1)))
         down, rows = np.pad(_float64(self.down), ((0, 1), (0, 0))), []
         names = ("activation", "up_activation", "threshold")
         options: dict[str, Any] = {name: getattr(self, name) for name in names}
@@ -183,17 +186,18 @@ def assert_matches(
         gate = ffn.LoPAGate(u, v, gain, *gate[3:])
     else:
         gate = _float64(gate)
-    y, x, up, down, threshold = map(_float64, (y, x, up, down, threshold))
+    y, x, down, threshold = map(_float64, (y, x, down, threshold))
+    up = None if up is None else _float64(up)
     if down_layout not in ("DH", "HD") and (down_layout or down.shape[0] == down.shape[-1] > 1):
         raise ValueError(f'give down_layout, "DH" or "HD", for a down of {down.shape}; got {down_layout!r}')
-    down = down.T if down_layout == "HD" or (down_layout is None and down.shape == up.shape) else down
+    down = down.T if down_layout == "HD" or (down_layout is None and down.shape == gate.shape) else down
     at_x, at_g, at_p = map(_float64, (input_threshold, activation_threshold, product_threshold))
     options: dict[str, Any] = {"activation": activation, "up_activation": up_activation, "threshold": threshold}
     options |= {"input_threshold": at_x, "activation_threshold": at_g, "product_threshold": at_p}
     ffn.sparse_forward(x, gate, up, down, **options)  # checks the arguments
     if y.shape != x.shape:
         raise AssertionError(f"the output is {y.shape}, but should be {x.shape}")
-    rows, threshold = x.reshape(-1, x.shape[-1]), np.broadcast_to(threshold, len(up))
+    rows, threshold = x.reshape(-1, x.shape[-1]), np.broadcast_to(threshold, gate.shape[0])
     sites = (each.reshape(len(rows), -1) if each.ndim > 1 else each for each in (at_x, at_g, at_p))
     Case(rows, gate, up, down, threshold, activation, up_activation, *sites).check(y.reshape(rows.shape), tolerance)
 

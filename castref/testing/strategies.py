@@ -66,7 +66,7 @@ def cases(
         gate = ffn.LoPAGate(matrix(d_ff, rank), matrix(rank, d_model), rounded(random.uniform(0.5, 1.5, rank)))
     elif sign := draw(st.sampled_from([0, 0, 0, 0, 1, -1])):  # at a threshold of 0, all live or all dead
         x, gate = np.abs(x), sign * np.abs(matrix(d_ff, d_model))
-    if thresholds and activation in ("relu", "rs+"):
+    if thresholds and activation in ("relu", "rs+", "rg+"):
         threshold = rounded(draw(st.sampled_from([0, 0.5, 1.3, 2.5, 100])) * random.uniform(0.8, 1.2, d_ff))
     case = Case(x, gate, matrix(d_ff, d_model), matrix(d_model, d_ff), threshold, activation, up_activation)
     at_sites: dict[str, Any] = {}

@@ -94,7 +94,7 @@ def score_windows(
         "tokens": scored,
     }
     if config.experts:
-        result["experts_per_token"] = gates / (run * config.n_layers * config.expert_units)
+        result["experts_per_token"] = config.experts_per_token(gates, run)
     if against is not None:
         for name, values in totals.items():
             result |= {name: means[name], f"{name}_se": standard_error(values, np.array(lengths))}

@@ -48,7 +48,7 @@ class Recipe:
 
     name: str
     losses: tuple[Loss, ...]
-    activation: str | None = "rs+"  # None keeps the model's own
+    activation: str | None = "rs+"  # None keeps the model's own. A built-in recipe gives a GELU gate rg+
     # "threshold" puts each layer's threshold at the target quantile of its gate, "l1" adapts the weight of
     # a penalty on the gate, and None leaves sparsity to itself.
     control: str | None = None
@@ -72,7 +72,7 @@ class Recipe:
         if not self.losses or not all(isinstance(loss, Loss) for loss in self.losses):
             raise CastrefError(f"a recipe needs one or more castref.train.losses.Loss; got {self.losses!r}")
         if self.control and self.activation not in SPARSE_ACTIVATIONS:
-            raise CastrefError(f"steering sparsity needs the activation rs+ or relu; got {self.activation!r}")
+            raise CastrefError(f"steering sparsity needs the activation rs+, rg+ or relu; got {self.activation!r}")
 
     @staticmethod
     def named(name: str, *, new_gate: bool = False, deep: bool = False) -> "Recipe":

@@ -22,7 +22,7 @@ class FeedForwardWeights:
     """An FFN's tensors as they are stored. Their shapes are checked here, since kernels check nothing."""
 
     gate: Matrix  # (H, D), or LoPA's U (H, r). If a standard gate is thinned, (D, units) for each expert in turn.
-    up: Matrix  # (H, D)
+    up: Matrix | None  # (H, D); a two-matrix FFN has none, nor its bias or site P
     down: Matrix  # (H, D)
     threshold: np.ndarray  # (H,)
     activation: str = "rs+"
@@ -43,19 +43,21 @@ class FeedForwardWeights:
     def __post_init__(self) -> None:
         check_choice("activation", self.activation, ACTIVATIONS)
         check_choice("up_activation", self.up_activation, (None, *ACTIVATIONS))
-        d_ff, d_model = self.up.shape
+        d_ff, d_model = self.down.shape
+        if not self.up and (self.gate_v or self.up_activation or self.experts):
+            raise CastrefError("a two-matrix FFN takes no LoPA gate, second activation or experts")
         if (self.router and self.router.shape) != (self.experts and (self.experts.count, d_model)):
             raise CastrefError(f"{self.experts} needs a router of width {d_model} with a row for each expert")
         if self.experts and (self.gate_v or (self.whole_units or d_ff) % self.experts.count):
             raise CastrefError("experts must be of equal width, with a standard gate")
         for name, expected in self._shapes().items():
             if (found := getattr(getattr(self, name), "shape", None)) != expected:
-                raise CastrefError(f"an FFN with up {self.up.shape} needs {name} {expected}; got {found}")
+                raise CastrefError(f"an FFN with down {self.down.shape} needs {name} {expected}; got {found}")
 
     def _shapes(self) -> dict[str, tuple[int, ...] | None]:
-        """The shape that each part must have, given that of ``up``. None is a part that must be missing."""
-        (d_ff, d_model), rank = self.up.shape, self.gate.columns
-        shapes: dict[str, tuple[int, ...] | None] = {"down": (d_ff, d_model), "threshold": (d_ff,), "gate_gain": None}
+        """The shape that each part must have, given that of ``down``. None is a part that must be missing."""
+        (d_ff, d_model), rank = self.down.shape, self.gate.columns
+        shapes: dict[str, tuple[int, ...] | None] = {"up": (d_ff, d_model), "threshold": (d_ff,), "gate_gain": None}
         if self.gate_v:
             v = (d_model, rank) if self.thinned else (rank, d_model)
             shapes |= {"gate": (d_ff, rank), "gate_v": v, "gate_gain": (rank,)}
@@ -69,18 +71,22 @@ class FeedForwardWeights:
         for names in (_BIASES, _SITES):
             if any(getattr(self, name) is not None for name in names):
                 shapes |= {name: (d_ff,) if name in _UNIT_VECTORS else (d_model,) for name in names}
-        return shapes
+        return shapes if self.up else shapes | dict.fromkeys(("up", "up_bias", "product_threshold"))
 
     @classmethod
     def read(cls, config: ModelConfig, part: Callable[[str], Any]) -> "FeedForwardWeights":
-        """Gather the FFN's weights from a layer's tensors, which ``part`` gives by their names in the table."""
+        """Gather the FFN's weights from a layer's tensors, which ``part`` gives by their names in the table.
+
+        ``config`` is that layer's own; see `ModelConfig.layers`.
+        """
         optional = config.layer_shapes().keys() & {"gate_v", "gate_gain", "router", *_BIASES, *_SITES}
         return cls(
             gate=part("gate" if config.standard_gate else "gate_u"),
+            up=part("up") if config.gated else None,
             activation=config.activation,
             up_activation=config.up_activation,
             experts=config.experts,
-            **{name: part(name) for name in ("up", "down", "threshold", *sorted(optional))},
+            **{name: part(name) for name in ("down", "threshold", *sorted(optional))},
         )
 
     @property
@@ -98,7 +104,7 @@ class FeedForwardWeights:
     @property
     def expert_units(self) -> int:
         """The hidden units of one expert, or of the whole layer if it is no mixture."""
-        return (self.whole_units or len(self.up.data)) // (self.experts.count if self.experts else 1)
+        return (self.whole_units or len(self.down.data)) // (self.experts.count if self.experts else 1)
 
     @property
     def gate_bytes(self) -> int:
@@ -126,7 +132,8 @@ class FeedForwardWeights:
             size, count = ROW_BLOCK, blocks
         own = world.share(count)
         part = self._units(own.start * size, min(own.stop * size, len(self.threshold)))
-        copies: dict[str, Any] = {name: getattr(part, name).copy_of(slice(None)) for name in ("gate", "up", "down")}
+        names = ("gate", "up", "down") if self.up else ("gate", "down")
+        copies: dict[str, Any] = {name: getattr(part, name).copy_of(slice(None)) for name in names}
         return replace(part, **copies)
 
     def each_expert(self) -> list["FeedForwardWeights"]:
@@ -138,7 +145,7 @@ class FeedForwardWeights:
 
     def _units(self, start: int, stop: int) -> "FeedForwardWeights":
         """A run of the units, which in a mixture must be whole experts."""
-        units, d_model, size = slice(start, stop), self.up.columns, self.expert_units
+        units, d_model, size = slice(start, stop), self.down.columns, self.expert_units
         if self.gate_v or not self.thinned:
             gate = _rows(self.gate, units)
         elif self.experts:
@@ -149,7 +156,7 @@ class FeedForwardWeights:
         return replace(
             self,
             gate=gate,
-            up=_rows(self.up, units),
+            up=self.up and _rows(self.up, units),
             down=_rows(self.down, units),
             first_unit=self.first_unit + start,
             whole_units=self.whole_units or len(self.threshold),

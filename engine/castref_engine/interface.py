@@ -20,6 +20,7 @@ class Sequence(ABC):
     def __init__(self, decoder: "Decoder", dense: bool) -> None:
         self.decoder, self.dense = decoder, dense
         self.length = 0
+        self.long = False  # whether its keys were turned with LongRoPE's long factors
         self._start_tally()
 
     def _start_tally(self) -> None:
@@ -44,13 +45,13 @@ class Sequence(ABC):
         A dead gate spares its rows of ``up`` and ``down``. ``spared`` counts the weights that any other zeros spare.
         """
         config = self.decoder.config
-        gates = routed if config.experts else tokens * config.n_layers * config.d_ff
-        whole = tokens * self.decoder.unitless_weights + gates * config.unit_weights
+        gates = routed + tokens * config.unrouted_units
+        whole = tokens * config.unitless_weights + gates * config.unit_weights
         self.length += tokens
         self.tallied += tokens
         self.gates += gates
         self.dead_gates += dead_gates
-        self.live_weights += whole - 2 * config.d_model * dead_gates - spared
+        self.live_weights += whole - config.unit_matrices * config.d_model * dead_gates - spared
         self.varying_bytes += varying_bytes
 
     @abstractmethod
@@ -63,6 +64,10 @@ class Sequence(ABC):
 
         A sliding window frees what it has passed. To go back that far, `fork` and `truncate` read the tokens again.
         """
+
+    @abstractmethod
+    def expect(self, length: int) -> None:
+        """Get ready to be a text of that length. If that changes LongRoPE's factors, the tokens are read again."""
 
     @abstractmethod
     def fork(self, length: int) -> Self:
@@ -91,7 +96,6 @@ class Decoder(ABC, Generic[S]):
         self.config = config = checkpoint.config
         self.context = config.max_context if context is None else context
         self.source_weights = checkpoint.source_weights
-        self.unitless_weights = config.n_layers * config.unitless_weights
         check_integer("context", self.context, 1)
         if self.context > config.max_context:
             raise CastrefError(f"a context of {self.context:,} is more than the model's {config.max_context:,}")
@@ -115,20 +119,25 @@ class Decoder(ABC, Generic[S]):
     def _run(self, sequences: list[S], tokens: np.ndarray, outputs: int) -> np.ndarray:
         """Append ``tokens[i]`` to ``sequences[i]``, and return the logits of the last ``outputs`` tokens."""
 
-    def prefill(self, sequence: S, tokens: ArrayLike) -> np.ndarray:
-        """Append one or more tokens. Returns the last one's logits, (vocab,)."""
+    def prefill(self, sequence: S, tokens: ArrayLike, *, final_length: int = 0) -> np.ndarray:
+        """Append one or more tokens. Returns the last one's logits, (vocab,).
+
+        A caller that reads a text in parts gives its ``final_length``, which decides LongRoPE's factors.
+        """
         ids = self._checked([sequence], tokens, each=False)
         if not len(ids):
             raise CastrefError("there are no tokens to read")
+        sequence.expect(max(final_length, sequence.length + len(ids)))
         for start in range(0, len(ids), self.chunk):
             part = ids[start : start + self.chunk]
             with self._turn():
                 logits = self._run([sequence] * len(part), part, int(start + len(part) == len(ids)))
         return logits[0]
 
-    def score(self, sequence: S, tokens: ArrayLike) -> Iterator[np.ndarray]:
-        """Append tokens, and yield every one's logits in chunks of (T, vocab)."""
+    def score(self, sequence: S, tokens: ArrayLike, *, final_length: int = 0) -> Iterator[np.ndarray]:
+        """Append tokens, and yield every one's logits in chunks of (T, vocab). ``final_length`` is as in `prefill`."""
         ids = self._checked([sequence], tokens, each=False)
+        sequence.expect(max(final_length, sequence.length + len(ids)))
         for start in range(0, len(ids), self.chunk):
             part = self._checked([sequence], ids[start : start + self.chunk], each=False)
             with self._turn():
@@ -138,6 +147,8 @@ class Decoder(ABC, Generic[S]):
     def decode(self, sequences: list[S], tokens: ArrayLike) -> np.ndarray:
         """Append one token to each sequence. Returns (B, vocab) logits, each as it would be alone."""
         ids = self._checked(sequences, tokens, each=True)
+        for sequence in sequences:
+            sequence.expect(sequence.length + 1)
         parts = [slice(start, start + self.chunk) for start in range(0, len(ids), self.chunk)]
         with self._turn():
             logits = [self._run(sequences[part], ids[part], len(ids[part])) for part in parts]

@@ -25,7 +25,7 @@ class PagedSequence(Sequence):
 
     def __init__(self, decoder: Decoder, dense: bool) -> None:
         super().__init__(decoder, dense)
-        self.tokens: list[int] = []  # a decoder that frees pages lists them, so that it can read them again
+        self.tokens: list[int] = []  # the decoder lists them, so that they can be read again
         self._spare: dict[int, list[np.ndarray]] = {}  # by size, the unused pages of the last run
         self._drop_pages()
 
@@ -63,6 +63,14 @@ class PagedSequence(Sequence):
                 return False
         return True
 
+    def expect(self, length: int) -> None:
+        if (long := self.decoder.config.is_long(length)) != self.long:
+            tokens, self.long = self.tokens[: self.length], long
+            self.length, self.tokens = 0, []
+            self._drop_pages()
+            if tokens:
+                self.decoder.prefill(self, tokens, final_length=length)
+
     def fork(self, length: int) -> Self:
         check_integer("the length to copy", length, 0, self.length)
         other = type(self)(self.decoder, self.dense)
@@ -71,7 +79,7 @@ class PagedSequence(Sequence):
             return other
         for window, pages in self._pages.items():
             other._pages[window] = [self._copy_of(page) for page in pages[: -(-length // self.page)]]
-        other.length, other.tokens = length, self.tokens[:length]
+        other.length, other.tokens, other.long = length, self.tokens[:length], self.long
         return other
 
     def truncate(self, length: int) -> None:

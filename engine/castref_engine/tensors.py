@@ -9,6 +9,7 @@ import numpy as np
 
 class Role(Enum):
     EMBEDDING = "embedding"
+    POSITIONS = "positions"
     HEAD = "head"
     ROUGH_HEAD = "rough_head"
     ATTENTION = "attention"
@@ -17,6 +18,7 @@ class Role(Enum):
     UP = "up"
     DOWN = "down"
     GAIN = "gain"  # of a norm
+    SHIFT = "shift"  # the bias of a LayerNorm
     BIAS = "bias"
     THRESHOLD = "threshold"
 
@@ -34,7 +36,10 @@ class Kind(NamedTuple):
 
 _D, _H = "d_model", "d_ff"
 
-BEFORE_LAYERS = {"embedding": Kind(("vocab_size", _D), Role.EMBEDDING)}
+BEFORE_LAYERS = {
+    "embedding": Kind(("vocab_size", _D), Role.EMBEDDING),
+    "positions": Kind(("max_context", _D), Role.POSITIONS, "learned_positions"),
+}
 # Resume files lay their buffer out in this order, so a new line must not change the order of the others.
 IN_EACH_LAYER = {
     "attention_norm": Kind((_D,), Role.GAIN),
@@ -47,26 +52,31 @@ IN_EACH_LAYER = {
     "attention_out_bias": Kind((_D,), Role.BIAS, "attention_out_bias"),
     "query_norm": Kind(("head_dim",), Role.GAIN, "qk_norm"),
     "key_norm": Kind(("head_dim",), Role.GAIN, "qk_norm"),
+    "attention_norm_bias": Kind((_D,), Role.SHIFT, "layer_norm"),
+    "ffn_norm_bias": Kind((_D,), Role.SHIFT, "layer_norm"),
+    "attention_output_norm": Kind((_D,), Role.GAIN, "output_norms"),
+    "ffn_output_norm": Kind((_D,), Role.GAIN, "output_norms"),
     "router": Kind(("n_experts", _D), Role.ROUTER, "experts"),
     "gate": Kind((_H, _D), Role.GATE, "standard_gate", thinned_by="input_threshold"),
     "gate_v": Kind(("gate_rank", _D), Role.GATE, "gate_rank", thinned_by="input_threshold"),
     "gate_gain": Kind(("gate_rank",), Role.GAIN, "gate_rank"),
     "gate_u": Kind((_H, "gate_rank"), Role.GATE, "gate_rank"),
     "threshold": Kind((_H,), Role.THRESHOLD),
-    "up": Kind((_H, _D), Role.UP),
+    "up": Kind((_H, _D), Role.UP, "gated"),
     "down": Kind((_H, _D), Role.DOWN, by_input=True, writes_residual=True),  # a unit is one row here too
     "gate_bias": Kind((_H,), Role.BIAS, "ffn_bias"),
-    "up_bias": Kind((_H,), Role.BIAS, "ffn_bias"),
+    "up_bias": Kind((_H,), Role.BIAS, "has_up_bias"),
     "down_bias": Kind((_D,), Role.BIAS, "ffn_bias"),  # of the whole layer, also in a mixture
     # The sites A, O, X, G and P. An entry whose magnitude is at or below its threshold becomes zero.
     "attention_input_threshold": Kind((_D,), Role.THRESHOLD, "thinned"),
     "attention_output_threshold": Kind(("query_size",), Role.THRESHOLD, "thinned"),
     "input_threshold": Kind((_D,), Role.THRESHOLD, "thinned"),
     "activation_threshold": Kind((_H,), Role.THRESHOLD, "thinned"),
-    "product_threshold": Kind((_H,), Role.THRESHOLD, "thinned"),
+    "product_threshold": Kind((_H,), Role.THRESHOLD, "has_product_site"),
 }
 AFTER_LAYERS = {
     "final_norm": Kind((_D,), Role.GAIN),
+    "final_norm_bias": Kind((_D,), Role.SHIFT, "layer_norm"),
     "head": Kind(("vocab_size", _D), Role.HEAD, "separate_head"),
     # The first pass of a head in two: about the head less its mean row, in few bits.
     "rough_head": Kind(("vocab_size", _D), Role.ROUGH_HEAD, "exact_rows"),
@@ -104,13 +114,21 @@ class TensorSpec(NamedTuple):
 
     @property
     def quantised(self) -> bool:
-        """Whether it takes the file's weight format. A router is small, and an error in it takes another expert."""
-        return self.is_matrix and self.role is not Role.ROUTER
+        """Whether it takes the file's weight format.
+
+        A router is small, and an error in it takes another expert. Of the positions, a token reads only one row.
+        """
+        return self.is_matrix and self.role not in (Role.ROUTER, Role.POSITIONS)
 
     @property
     def trained(self) -> bool:
         """Whether it has a gradient, and so counts as a parameter. Thresholds and a rough head are fitted."""
         return self.role not in (Role.THRESHOLD, Role.ROUGH_HEAD)
+
+    @property
+    def is_end(self) -> bool:
+        """Whether it is the embedding, the positions or the head."""
+        return self.layer is None and self.is_matrix and self.trained
 
     @property
     def split(self) -> bool:

@@ -69,6 +69,7 @@ class CudaDecoder(Decoder[CudaSequence]):
 
     def sample(self, sequence: CudaSequence, token: int, sampling: Sampling, draw: float) -> int:
         ids = self._checked([sequence], [token], each=True)
+        sequence.expect(sequence.length + 1)
         with self._turn(), self.runtime.in_use():
             chosen = self._step(sequence, ids, sampling, draw)
         if chosen < 0:
@@ -92,7 +93,7 @@ class CudaDecoder(Decoder[CudaSequence]):
             self.complete(windows[self.chunk :], sampling, draws[self.chunk :])
             windows, draws, count = windows[: self.chunk], draws[: self.chunk], self.chunk
         self._checked([self.new_sequence()], np.zeros(length, int), each=False)
-        spread, holder = -(-length // PAGE), self.new_sequence()
+        spread, holder, long = -(-length // PAGE), self.new_sequence(), self.config.is_long(length)
 
         def run() -> None:
             logits = self._forward.run_together(count, count, apart=True)
@@ -103,7 +104,7 @@ class CudaDecoder(Decoder[CudaSequence]):
             table = holder.page_table(count * spread * PAGE)
             for position in range(length):
                 tokens = self._checked([], windows[:, position], each=False)
-                self._forward.ask(position, table, spread, tokens, sampling, draws[:, position])
+                self._forward.ask(position, table, spread, long, tokens, sampling, draws[:, position])
                 if position == 1:  # the first compiles, which a capture does not allow
                     advance = runtime.capture(advance)
                 try:
@@ -115,20 +116,22 @@ class CudaDecoder(Decoder[CudaSequence]):
                     raise broken_logits()
                 given[:] = np.where(given < 0, chosen, given)
 
-    def _advance(self, sequence: CudaSequence, tokens: int, counts: Counts, unit_rows: int) -> None:
+    def _advance(self, sequence: CudaSequence, tokens: np.ndarray, counts: Counts, unit_rows: int) -> None:
         """Tally a run that read ``unit_rows`` rows of the FFNs beyond `fixed_bytes`."""
         bytes_read = unit_rows * self._forward.unit_row_bytes + counts.head_rows * self._forward.head_row_bytes
-        sequence.advance(tokens, counts.dead, counts.routed, bytes_read, counts.spared)
+        sequence.tokens[sequence.length :] = tokens.tolist()
+        sequence.advance(len(tokens), counts.dead, counts.routed, bytes_read, counts.spared)
 
     def _step(self, sequence: CudaSequence, token: np.ndarray, sampling: Sampling, draw: float) -> int:
-        self._forward.ask(sequence.length, sequence.page_table(sequence.length + 1), 0, token, sampling, draw)
+        table = sequence.page_table(sequence.length + 1)
+        self._forward.ask(sequence.length, table, 0, sequence.long, token, sampling, draw)
         try:
             self._graph(sequence.dense, self.stage_seconds is not None)()
         finally:  # even after Ctrl-C, the request must not change under a running graph
             self.runtime.synchronise()
         *tallies, chosen = self._forward.reply[: COUNTS + 1].tolist()
         counts = Counts(*tallies)
-        self._advance(sequence, 1, counts, counts.up_rows + counts.down_rows + counts.routed)
+        self._advance(sequence, token, counts, counts.up_rows + counts.down_rows + counts.routed)
         if self.stage_seconds is not None:
             for stage, spent in zip(self._stages, np.diff(self.runtime.download(self._stamps)), strict=True):
                 self.stage_seconds[stage] = self.stage_seconds.get(stage, 0.0) + float(spent) / 1e9
@@ -150,8 +153,10 @@ class CudaDecoder(Decoder[CudaSequence]):
         return [launch for run, stamp in zip([[], *runs], stamps, strict=True) for launch in (*run, stamp)]
 
     def _run_together(self, sequence: CudaSequence, tokens: np.ndarray, outputs: int) -> np.ndarray:
-        self._forward.ask(sequence.length, sequence.page_table(sequence.length + len(tokens)), 0, tokens, _GREEDY, 0.0)
+        table = sequence.page_table(sequence.length + len(tokens))
+        self._forward.ask(sequence.length, table, 0, sequence.long, tokens, _GREEDY, 0.0)
         logits, config = self._forward.run_together(len(tokens), outputs), self.config
         counts = Counts(*self.runtime.download(self._forward.counts).tolist())
-        self._advance(sequence, len(tokens), counts, (3 if config.experts else 2) * config.n_layers * config.d_ff)
+        rows = sum((3 if layer.experts else layer.unit_matrices) * layer.d_ff for layer in config.layers)
+        self._advance(sequence, tokens, counts, rows)
         return self.runtime.download(logits)

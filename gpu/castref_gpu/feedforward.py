@@ -105,17 +105,17 @@ class FeedForwardLauncher:
 
     def __init__(self, runtime: Runtime, like: DeviceFeedForward, sites: Sites) -> None:
         self._runtime, self._sites = runtime, sites
-        self._blocks, self._rows = _blocks(runtime, like.up.rows)
+        self._blocks, self._rows = _blocks(runtime, like.down.rows)
         self._expert_blocks, active = 0, like.experts.active if like.experts else 1
         if like.experts:  # each of a token's experts gets an equal part of the waves
             least = -(-like.expert_units // min(THREADS, runtime.max_threads))
             self._expert_blocks = max(least, _blocks(runtime, active * like.expert_units)[0] // active)
             self._blocks, self._rows = active * self._expert_blocks, -(-like.expert_units // self._expert_blocks)
-        self._partials, self._chosen = buffer(runtime, self._blocks, like.up.size), runtime.xp.zeros(active, np.int32)
+        self._partials, self._chosen = buffer(runtime, self._blocks, like.down.size), runtime.xp.zeros(active, np.int32)
         self._latent = buffer(runtime, 1, like.router.rows if like.router else like.gate.size)  # or the router's scores
 
     def launches(self, layer: DeviceFeedForward, x: Input, add_to: Array, dense: bool) -> list[Launch]:
-        runtime, gate, up, threads = self._runtime, layer.gate, layer.up, min(THREADS, self._runtime.max_threads)
+        runtime, gate, down, threads = self._runtime, layer.gate, layer.down, min(THREADS, self._runtime.max_threads)
         first, counts = [], self._sites.counts
         if layer.router and layer.experts:
             route = routing(runtime, layer.experts, layer.expert_units, self._latent, self._chosen, counts)
@@ -129,8 +129,8 @@ class FeedForwardLauncher:
                 to_latent = to_latent._replace(kernel="project.project_first", carve_out=44)
             first.append(to_latent)
             latent = Input(self._latent, layer.gate_gain, gate.size, LOPA_EPS)
-        floats = _staged_floats(up) + (0 if latent.values is None else _staged_floats(gate)) + 2 * threads
-        floats += self._rows * max(_segments(gate), _segments(up))
+        floats = _staged_floats(down) + (0 if latent.values is None else _staged_floats(gate)) + 2 * threads
+        floats += self._rows * max(_segments(gate), _segments(down))
         early, shared = _early_rows(runtime, gate, self._rows, _EARLY_GATE_BYTES * (not layer.experts), floats)
         if runtime.overlap:  # or a launch that starts early could put two blocks on one multiprocessor
             shared = max(shared, runtime.max_shared // 2 + 4096)
@@ -138,8 +138,8 @@ class FeedForwardLauncher:
             "x": x.fields,
             "latent": latent.fields,
             "gate": gate.fields,
-            "up": up.fields,
-            "down": layer.down.fields,
+            "up": layer.up.fields if layer.up else {**down.fields, "data": None},
+            "down": down.fields,
             "threshold": layer.threshold,
             "partials": self._partials,
             "counts": counts,
@@ -161,12 +161,12 @@ class FeedForwardLauncher:
             "sink": self._sites.sink,
         }
         kernel = "ffn.mix_experts" if layer.experts else "ffn.feed_forward"
-        if thinning or layer.gate_bias is not None:
+        if thinning or layer.gate_bias is not None or not layer.up:
             kernel += "_cast"
         return [
             *first,
-            Launch(kernel, up.bits, self._blocks, threads, arguments, shared, "ffn"),
-            add_partials(runtime, self._partials, add_to, up.size),
+            Launch(kernel, down.bits, self._blocks, threads, arguments, shared, "ffn"),
+            add_partials(runtime, self._partials, add_to, down.size),
         ]
 
 
@@ -180,7 +180,7 @@ class CudaFeedForward:
         self.description, self.seconds = f"cuda ({runtime.name})", 0.0
         with runtime.in_use():
             uploaded = [DeviceFeedForward.upload(runtime, layer) for layer in layers]
-        self._size, self._counts = uploaded[0].up.size, runtime.xp.zeros(COUNTS, np.uint64)
+        self._size, self._counts = uploaded[0].down.size, runtime.xp.zeros(COUNTS, np.uint64)
         self._launcher = FeedForwardLauncher(runtime, uploaded[0], Sites(runtime, self._counts, None, 1))
         self._x, self._y = buffer(runtime, 2, self._size)
         x = Input(self._x[None], None, self._size)

@@ -13,12 +13,12 @@ from castref_gpu.weights import DeviceMatrix, Input, upload_vector
 
 
 class Head:
-    """The product with `first_pass`, plus `bias`, scores every row. `second_pass` then makes logits of the scores."""
+    """The product with `first_pass`, plus `bias`, scores every row. `finish` then makes logits of the scores."""
 
     def __init__(self, runtime: Runtime, checkpoint: Checkpoint, embedding: DeviceMatrix, chunk: int) -> None:
         config = checkpoint.config
         read: Any = checkpoint.read
-        self._runtime, self._exact_rows = runtime, config.exact_rows
+        self._runtime, self._config, self._exact_rows = runtime, config, config.exact_rows
         self._exact = embedding if config.tied_embeddings else DeviceMatrix.upload(runtime, read("head"))
         self.row_bytes = self._exact.nbytes // config.vocab_size
         self.first_pass, self.bias = self._exact, None
@@ -29,10 +29,21 @@ class Head:
             self._floors = runtime.xp.zeros(chunk, np.uint32)
             self._mean_scores = runtime.xp.zeros(chunk, np.float32)
 
-    def second_pass(self, sites: Sites, x: Input, scores: Array) -> list[Launch]:
-        """The launches that finish (T, vocab or more) scores in place. A head in one pass has none."""
-        if not self._exact_rows:
-            return []
+    def finish(self, sites: Sites, x: Input, scores: Array) -> list[Launch]:
+        """The launches that finish (T, vocab or more) scores in place. A plain head has none."""
+        config, launches = self._config, self._second_pass(sites, x, scores) if self._exact_rows else []
+        if config.logit_scale == 1 and config.logit_cap is None:
+            return launches
+        scale, cap, threads = (
+            float(config.logit_scale),
+            float(config.logit_cap or 0),
+            min(256, self._runtime.max_threads),
+        )
+        arguments = {"scores": scores, "count": scores.size, "scale": scale, "cap": cap}
+        blocks = min(-(-scores.size // threads), 8 * self._runtime.multiprocessors)
+        return [*launches, Launch("norms.finish_logits", 32, blocks, threads, arguments, 0, "head")]
+
+    def _second_pass(self, sites: Sites, x: Input, scores: Array) -> list[Launch]:
         launches, normed = sites.normalise("head", x)
         (tokens, stride), head, most_threads = scores.shape, self._exact, self._runtime.max_threads
         threads = min(256, most_threads)

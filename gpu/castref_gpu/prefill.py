@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from castref_engine.config import LOPA_EPS, ModelConfig
+from castref_engine.config import LOPA_EPS
 from castref_gpu.feedforward import routing
 from castref_gpu.launch import THREADS, Launch
 from castref_gpu.records import Array, Fields
 from castref_gpu.runtime import Runtime
-from castref_gpu.sites import Sites, Thinned
+from castref_gpu.sites import Prepared, Sites
 from castref_gpu.weights import DeviceFeedForward, DeviceMatrix, Input, buffer
 
 _WIDENED_VALUES = 1 << 25  # of a quantised matrix at a time
@@ -21,8 +21,8 @@ def _operand(matrix: DeviceMatrix) -> type:
 
 
 class Prefill:
-    def __init__(self, runtime: Runtime, config: ModelConfig, sites: Sites, chunk: int) -> None:
-        self._runtime, self._config, self._chunk, self._sites = runtime, config, chunk, sites
+    def __init__(self, runtime: Runtime, sites: Sites, chunk: int) -> None:
+        self._runtime, self._chunk, self._sites = runtime, chunk, sites
         self._threads = min(THREADS, runtime.max_threads)
         self._buffers: dict[tuple[str, int, type], Array] = {}
 
@@ -31,11 +31,11 @@ class Prefill:
             self._buffers[name, columns, dtype] = buffer(self._runtime, self._chunk, columns, dtype)
         return self._buffers[name, columns, dtype][:tokens]
 
-    def thin(self, thinned: Thinned) -> Input:
-        """Run a site's launches, and return the input that they leave."""
-        for launch in thinned.launches:
+    def run(self, prepared: Prepared) -> Input:
+        """Run the launches of a norm or a site, and return the input that they leave."""
+        for launch in prepared.launches:
             self._runtime.launch(launch)
-        return thinned.x
+        return prepared.x
 
     def prepare(self, x: Input, matrix: DeviceMatrix, exact: Array | None = None) -> Array:
         """The input after its norm, in the type that the product with ``matrix`` takes."""
@@ -61,16 +61,16 @@ class Prefill:
         return out
 
     def feed_forward(self, layer: DeviceFeedForward, x: Input, add_to: Array) -> None:
-        tokens, d_model, d_ff = len(add_to), self._config.d_model, self._config.d_ff
+        tokens, d_model, d_ff = len(add_to), layer.down.size, layer.down.rows
         exact = self.scratch("exact", tokens, d_model) if layer.gate_v or layer.router else None
-        normed, counts = self.prepare(x, layer.up, exact), self._sites.counts
+        normed, counts = self.prepare(x, layer.down, exact), self._sites.counts
         expert_weights = self._route(layer, exact, counts)
-        u = self.project(normed, layer.up, self.scratch("u", tokens, d_ff), layer.up_bias)
+        u = self.project(normed, layer.up, self.scratch("u", tokens, d_ff), layer.up_bias) if layer.up else None
         first = layer.gate_v or layer.gate
         if layer.input_threshold is not None:
-            x = self.thin(self._sites.thin_gate_input(x, layer, expert_weights))
+            x = self.run(self._sites.thin_gate_input(x, layer, expert_weights))
             normed, exact = self.prepare(x, first), x.values
-        elif _operand(first) is not _operand(layer.up):
+        elif _operand(first) is not _operand(layer.down):
             normed = self.prepare(x, first)
         if layer.gate_v is not None:
             latent = self.project(normed, layer.gate_v, self.scratch("latent", tokens, layer.gate.size))

@@ -8,7 +8,7 @@ from castref_gpu.runtime import Runtime
 from castref_gpu.weights import DeviceFeedForward, Input, buffer
 
 
-class Thinned(NamedTuple):
+class Prepared(NamedTuple):
     launches: list[Launch]
     x: Input  # what the matrix takes once they have run
 
@@ -22,26 +22,26 @@ class Sites:
         self.counts, self.sink = counts, sink
         self._buffers: dict[int, Array] = {}
 
-    def thin(self, stage: str, x: Input, thresholds: Array | None, outputs: int) -> Thinned:
+    def thin(self, stage: str, x: Input, thresholds: Array | None, outputs: int) -> Prepared:
         """Each zero spares ``outputs`` weights. Without thresholds, the input stays as it is."""
-        return Thinned([], x) if thresholds is None else self._written(stage, x, thresholds, outputs)
+        return Prepared([], x) if thresholds is None else self._written(stage, x, thresholds, outputs)
 
-    def thin_gate_input(self, x: Input, layer: DeviceFeedForward, expert_weights: Array | None) -> Thinned:
+    def thin_gate_input(self, x: Input, layer: DeviceFeedForward, expert_weights: Array | None) -> Prepared:
         """Site X. A mixture's router must have run, since a zero spares weights only of the experts taken."""
         if layer.input_threshold is None:
-            return Thinned([], x)
+            return Prepared([], x)
         outputs = layer.gate_v.rows if layer.gate_v else layer.expert_units
         if layer.experts:
             return self._written("ffn", x, layer.input_threshold, outputs, expert_weights, layer.experts.count)
         return self._written("ffn", x, layer.input_threshold, outputs)
 
-    def normalise(self, stage: str, x: Input) -> Thinned:
+    def normalise(self, stage: str, x: Input) -> Prepared:
         """The input's RMSNorm alone, written out."""
         return self._written(stage, x, None, 0)
 
     def _written(
         self, stage: str, x: Input, thresholds: Array, outputs: int, expert_weights: Array = None, experts: int = 0
-    ) -> Thinned:
+    ) -> Prepared:
         assert x.values is not None
         if x.size not in self._buffers:
             self._buffers[x.size] = buffer(self._runtime, self._chunk, x.size)
@@ -62,4 +62,4 @@ class Sites:
             "experts": experts,
         }
         launch = Launch("thin.thin", 32, len(out), min(THREADS, self._runtime.max_threads), arguments, 0, stage)
-        return Thinned([launch], Input(out, None, x.size))
+        return Prepared([launch], Input(out, None, x.size))

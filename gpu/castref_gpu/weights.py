@@ -103,7 +103,7 @@ class Input(NamedTuple):
 
 class DeviceFeedForward(NamedTuple):
     gate: DeviceMatrix  # with a row for each unit, also in a thinned layer
-    up: DeviceMatrix
+    up: DeviceMatrix | None
     down: DeviceMatrix
     activation: int  # as the kernels' enum
     up_activation: int
@@ -124,12 +124,13 @@ class DeviceFeedForward(NamedTuple):
     @classmethod
     def upload(cls, runtime: Runtime, layer: FeedForwardWeights, bits: int = 0) -> "DeviceFeedForward":
         """Copy a layer to the device, with the gate, ``up`` and ``down`` in one format, of ``bits`` or more."""
-        gate_runs = len(layer.gate.data) // layer.up.columns if layer.thinned and not layer.gate_v else 0
-        units = {"gate": (layer.gate, gate_runs), "up": (layer.up, 0), "down": (layer.down, 0)}
+        gate_runs = len(layer.gate.data) // layer.down.columns if layer.thinned and not layer.gate_v else 0
+        units = {"gate": (layer.gate, gate_runs), "down": (layer.down, 0)} | ({"up": (layer.up, 0)} if layer.up else {})
         bits = max(bits, *(_least_bits(matrix, runs) for matrix, runs in units.values()))
         fields: dict[str, Any] = {
             name: DeviceMatrix.upload(runtime, matrix, bits, runs) for name, (matrix, runs) in units.items()
         }
+        fields.setdefault("up", None)
         fields["activation"], fields["up_activation"] = activation_codes(layer.activation, layer.up_activation)
         fields["gate_v"] = layer.gate_v and DeviceMatrix.upload(runtime, layer.gate_v, runs=1 if layer.thinned else 0)
         fields["router"] = layer.router and DeviceMatrix.upload(runtime, layer.router)
@@ -153,6 +154,10 @@ class DeviceLayer(NamedTuple):
     ffn: DeviceFeedForward
     qkv_bias: Array  # this and the rest may be None
     attention_out_bias: Array
+    attention_norm_bias: Array
+    ffn_norm_bias: Array
+    attention_output_norm: Array
+    ffn_output_norm: Array
     query_norm: Array
     key_norm: Array
     attention_input_threshold: Array
@@ -160,7 +165,7 @@ class DeviceLayer(NamedTuple):
 
     @classmethod
     def upload(cls, runtime: Runtime, config: ModelConfig, parts: dict[str, Any], unit_bits: int) -> "DeviceLayer":
-        """Copy one layer to the device. ``parts`` has its tensors by `TensorSpec.part`."""
+        """Copy one layer to the device. ``config`` is its own, and ``parts`` has its tensors by `TensorSpec.part`."""
         runs = {spec.part: spec.transposed_runs for spec in config.layer_tensors(0)}
         fields: dict[str, Any] = {
             name: DeviceMatrix.upload(runtime, parts[name], runs=runs[name]) for name in ("qkv", "attention_out")

@@ -8,12 +8,15 @@ import castref
 import tiny
 from castref import reference
 from castref_engine.checkpoint.castfile import write_cast_file
+from castref_engine.config import Experts
 
 VARIANTS = {
     "light": ("int5", tiny.thinned_config()),
     "lopa": ("int4", tiny.config(thinned=True, gate_rank=5, up_activation="rs+", ffn_bias=True, qk_norm=True)),
     "window": ("f32", tiny.config(thinned=True, first_unthinned=True, windows=(4, None), qkv_bias=True)),
     "unthinned": ("int8", tiny.thinned_config(thinned=False, first_unthinned=False, tied_embeddings=False)),
+    "cast-router": ("f32", tiny.config(d_ff=3 * 7, experts=Experts(3, 2, False, "rs+"))),
+    **{name: ("f32", tiny.thinned_config(**features)) for name, features in tiny.FEATURES.items()},
 }
 PROMPTS = [[3, 41, 59, 26, 5, 35, 8], [66, 1, 32], [38]]
 
@@ -61,6 +64,18 @@ def test_a_plain_call_with_a_cache_goes_on_from_its_position(exported):
     cache = peer(ids[:, :3], use_cache=True).cache
     found = peer(ids[:, 3:], cache=cache).logits[0].numpy()
     assert found == pytest.approx(reference.logits(cast, PROMPTS[0])[3:], abs=1e-4)
+
+
+def test_a_cache_that_long_rope_outdates_is_refused(tmp_path):
+    write_cast_file(tmp_path / "cast", tiny.checkpoint(tiny.config(rope_scaling=tiny.long_rope(5, 9))))
+    peer = AutoModelForCausalLM.from_pretrained(
+        castref.export(tmp_path / "cast", tmp_path / "hf")["out"], trust_remote_code=True
+    )
+    ids, options = torch.tensor(PROMPTS[:1]), {"max_new_tokens": 6, "do_sample": False}
+    with pytest.raises(ValueError, match="use_cache=False"):
+        peer.generate(ids, **options)
+    made = peer.generate(ids, use_cache=False, **options)
+    assert reference.logits(tmp_path / "cast", made[0, :-1].numpy())[-1].argmax() == made[0, -1]
 
 
 def test_what_transformers_saves_of_it_castref_reads(exported, tmp_path):

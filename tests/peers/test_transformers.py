@@ -1,4 +1,4 @@
-"""Against transformers and PyTorch: tiny random models, and the real SmolLM2-135M."""
+"""Against transformers and PyTorch: tiny random models, and the real SmolLM2-135M and GPT-2."""
 
 import json
 from dataclasses import replace
@@ -15,8 +15,8 @@ from castref.model import DEMO
 from castref.train.losses import CrossEntropy
 from castref.train.recipes import Recipe
 from castref.train.steps.trainer import Plan, Trainer
-from castref_engine.checkpoint.families import FAMILIES
 from castref_engine.checkpoint.sources import open_checkpoint
+from castref_engine.tensors import Role
 
 REAL = "HuggingFaceTB/SmolLM2-135M"
 REAL_CHAT = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -25,6 +25,16 @@ ORIGINAL = {"original_max_position_embeddings": 64}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, **ORIGINAL}
 YARN = {"rope_type": "yarn", "factor": 4.0, **ORIGINAL}
 WINDOW = {"use_sliding_window": True, "sliding_window": 70}
+GEMMA = {"head_dim": 14, "query_pre_attn_scalar": 23, "sliding_window": 9, "pad_token_id": None}
+GEMMA3 = GEMMA | {"sliding_window_pattern": 2, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+GEMMA3 |= {"rope_theta": 3e5, "rope_local_base_freq": 100.0}
+MIXTURE = {"model_type": "qwen3_moe", "num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 19}
+
+
+def long_factors(pairs):
+    return {"short_factor": np.linspace(1, 2, pairs).tolist(), "long_factor": np.linspace(1.5, 9, pairs).tolist()}
+
+
 # As config.json states them. Each is written as it stands, and not as transformers would save it.
 VARIANTS = {
     "llama2": {"rope_scaling": None, "head_dim": None, "num_key_value_heads": None, "torch_dtype": "float32"},
@@ -48,7 +58,7 @@ VARIANTS = {
     "qwen2-window": {"model_type": "qwen2", "max_window_layers": 1, "rope_scaling": YARN, **WINDOW},
     "qwen3": {"model_type": "qwen3", "tie_word_embeddings": True, "rope_scaling": YARN | {"attention_factor": 1.3}},
     "mixtral": {"model_type": "mixtral", "num_local_experts": 5, "sliding_window": 30},
-    "qwen3-moe": {"model_type": "qwen3_moe", "num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 19},
+    "qwen3-moe": MIXTURE,
     "qwen3-moe-normalised": {"model_type": "qwen3_moe", "num_local_experts": 9, "norm_topk_prob": True},
     "qwen3-layer-types": {
         "model_type": "qwen3",
@@ -58,19 +68,60 @@ VARIANTS = {
         "rope_parameters": YARN | {"beta_fast": 4, "truncate": False, "mscale": 2.0, "mscale_all_dim": 0.5},
         **WINDOW,
     },
+    "mlp-bias": {"mlp_bias": True},
+    "llama-longrope": {"rope_scaling": {"rope_type": "longrope", "factor": 3.0, **long_factors(3), **ORIGINAL}},
+    "gemma2": {"model_type": "gemma2", "attn_logit_softcapping": 1.5, "final_logit_softcapping": 2.0, **GEMMA},
+    "gemma2-no-caps": {"model_type": "gemma2", "attn_logit_softcapping": None, "final_logit_softcapping": None}
+    | GEMMA
+    | {"hidden_act": "gelu", "attention_bias": True},
+    "gemma3": {"model_type": "gemma3_text", **GEMMA3, "final_logit_softcapping": 2.0, "attn_logit_softcapping": 1.5},
+    "gemma3-new-keys": {
+        "model_type": "gemma3_text",
+        "layer_types": ["full_attention", "sliding_attention"],
+        "rope_parameters": {"full_attention": YARN, "sliding_attention": {"rope_type": "linear", "factor": 2.0}},
+        **GEMMA,
+    },
+    "phi3": {"model_type": "phi3", "sliding_window": 9, "pad_token_id": None},
+    "phi3-su": {
+        "model_type": "phi3",
+        "rope_scaling": {"type": "su", **long_factors(3)},
+        "pad_token_id": None,
+        **ORIGINAL,
+    },
+    "phi4-mini": {
+        "model_type": "phi3",
+        "hidden_size": 72,
+        "partial_rotary_factor": 0.7,
+        "rope_scaling": {"type": "longrope", **long_factors(4)},
+        "tie_word_embeddings": True,
+        "pad_token_id": None,
+        **ORIGINAL,
+    },
+    "smollm3": {"model_type": "smollm3", "no_rope_layer_interval": 2, "pad_token_id": None, **WINDOW},
+    "smollm3-listed": {"model_type": "smollm3", "no_rope_layers": [0, 1], "mlp_bias": True, "pad_token_id": None},
+    "granite": {"model_type": "granite", "embedding_multiplier": 3.0, "logits_scaling": 1.7, "mlp_bias": True}
+    | {"residual_multiplier": 0.4, "attention_multiplier": 0.2, "tie_word_embeddings": True},
+    "qwen3-moe-dense-first": {**MIXTURE, "decoder_sparse_step": 2},
+    "qwen3-moe-dense-listed": {**MIXTURE, "mlp_only_layers": [1], "num_hidden_layers": 3, "intermediate_size": 150},
+    "qwen3-moe-all-dense": {**MIXTURE, "mlp_only_layers": [0, 1]},
+    "gpt2": {"model_type": "gpt2", "n_embd": 36, "n_layer": 2, "n_head": 6, "n_positions": 256},
+    "gpt2-relu": {"model_type": "gpt2", "n_embd": 36, "n_layer": 2, "n_head": 3, "n_inner": 77}
+    | {"activation_function": "relu", "scale_attn_weights": False, "tie_word_embeddings": False},
 }
 
 
 def random_model(path, **changes):
-    sizes = {"vocab_size": 101, "hidden_size": 36, "intermediate_size": 77, "num_hidden_layers": 2}
-    heads = {"num_attention_heads": 6, "num_key_value_heads": 2, "max_position_embeddings": 256}
-    stated = json.dumps({"model_type": "llama", "initializer_range": 0.15} | sizes | heads | changes)
+    sizes = {"hidden_size": 36, "intermediate_size": 77, "num_hidden_layers": 2}
+    sizes |= {"num_attention_heads": 6, "num_key_value_heads": 2, "max_position_embeddings": 256}
+    common = {"model_type": "llama", "initializer_range": 0.15, "vocab_size": 101}
+    stated = json.dumps(common | ({} if "n_embd" in changes or "text_config" in changes else sizes) | changes)
     (path / "config.json").write_text(stated)
     torch.manual_seed(0)
-    peer = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(path), experts_implementation="eager")
+    options = {"experts_implementation": "eager", "attn_implementation": "eager"}  # the default ignores a soft cap
+    peer = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(path), **options).eval()
     for name, parameter in peer.named_parameters():
         if parameter.ndim == 1:
-            torch.nn.init.uniform_(parameter, *((0.5, 1.5) if "norm" in name else (-0.5, 0.5)))
+            torch.nn.init.uniform_(parameter, *((0.5, 1.5) if name.endswith("weight") else (-0.5, 0.5)))
     peer.save_pretrained(path)
     (path / "config.json").write_text(stated)
     return peer
@@ -86,21 +137,15 @@ def peer_loss(peer, windows):
     return torch.nn.functional.cross_entropy(peer(tokens[:, :-1]).logits.flatten(0, 1), tokens[:, 1:].flatten())
 
 
-def assert_close(config, ours, peer, read, tolerance):
-    """Each of our tensors against what ``read`` gives for the peer's parameters."""
+def assert_close(ours, peer, folder, tolerance):
+    """Each of our tensors against the peer's, which take the way of any model's into our layout."""
+    peer.save_pretrained(folder)
+    theirs = open_checkpoint(folder)
     for name, values in ours.items():
-        mlp, part = peer.model.layers[int(name.split(".")[1]) if "." in name else 0].mlp, name.split(".")[-1]
-        if part == "router":
-            theirs = read(mlp.gate.weight)
-        elif hasattr(mlp, "experts") and part in ("gate", "up", "down"):  # fused in memory, though not on disk
-            gate, up = read(mlp.experts.gate_up_proj).chunk(2, dim=1)
-            theirs = {"gate": gate, "up": up, "down": read(mlp.experts.down_proj).mT}[part].flatten(0, 1)
-        else:
-            names = FAMILIES["llama"].their_tensors(config, config.tensors[name])
-            theirs = torch.cat([read(peer.get_parameter(each)) for each in names])
-            theirs = theirs.T if part == "down" else theirs
-        theirs = theirs.detach().numpy()
-        assert np.linalg.norm(values - theirs) <= tolerance * np.linalg.norm(theirs), name
+        expected = theirs.read_float(name)
+        if theirs.config.tensors[name].role is Role.GAIN and "gemma" in peer.config.model_type:
+            expected = expected - 1
+        assert np.linalg.norm(values - expected) <= tolerance * np.linalg.norm(expected), name
 
 
 @pytest.mark.parametrize("name", VARIANTS)
@@ -108,18 +153,33 @@ def test_logits_and_gradients(tmp_path, name):
     peer, ids = random_model(tmp_path, **VARIANTS[name]), WINDOWS[0, 0]
     expected, model = logits_of(peer, ids), castref.load(tmp_path, "cpu")
     assert model.logits(ids) == pytest.approx(expected, abs=1e-4)
-    sequence = model.decoder.new_sequence()
-    assert np.concatenate([model.decoder.decode([sequence], [token]) for token in ids]) == pytest.approx(
-        expected, abs=1e-4
-    )
     assert reference.logits(tmp_path, ids) == pytest.approx(expected, abs=1e-4)
+    sequence = model.decoder.new_sequence()
+    decoded = np.concatenate([model.decoder.decode([sequence], [token]) for token in ids])
+    assert decoded[:64] == pytest.approx(logits_of(peer, ids[:64]), abs=1e-4)  # the original context of LongRoPE
+    assert decoded[64:] == pytest.approx(expected[64:], abs=1e-4)
 
     network = tiny.network(open_checkpoint(tmp_path))
     gradient = network.parameters.views(np.zeros_like(network.parameters.values))
     value, _ = network.add_gradient(WINDOWS[0], [CrossEntropy()], gradient)
     (loss := peer_loss(peer, WINDOWS[0]) * WINDOWS[0, :, 1:].size).backward()
     assert value == pytest.approx(loss.item(), rel=1e-5)
-    assert_close(network.config, gradient, peer, lambda parameter: parameter.grad, 1e-4)
+    for parameter in peer.parameters():
+        parameter.data = parameter.grad
+    assert_close(gradient, peer, tmp_path / "gradient", 1e-4)
+
+
+@pytest.mark.parametrize("old_names", [True, False])
+def test_the_text_of_a_multimodal_gemma(tmp_path, old_names):
+    text = {"vocab_size": 101, "hidden_size": 40, "intermediate_size": 77, "num_hidden_layers": 2, **GEMMA3}
+    text |= {"initializer_range": 0.15, "final_logit_softcapping": 2.0}
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    vision |= {"image_size": 8, "patch_size": 4}
+    peer = random_model(tmp_path, model_type="gemma3", text_config=text, vision_config=vision, mm_tokens_per_image=4)
+    if not old_names:
+        peer.save_pretrained(tmp_path, save_original_format=False)
+    ids = WINDOWS[0, 0]
+    assert castref.load(tmp_path, "cpu").logits(ids) == pytest.approx(logits_of(peer, ids), abs=1e-4)
 
 
 @pytest.mark.parametrize("name", ["mixtral", "qwen3-moe"])
@@ -145,6 +205,28 @@ def test_each_family_is_cast_and_exported(tmp_path, corpus, name):
         exported = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True)
         assert np.quantile(np.abs(logits_of(exported, ids) - ours), 0.9) < 1e-4  # rounding may flip a unit
         assert np.array_equal(castref.load(folder, "cpu").logits(ids), ours)
+
+
+@pytest.mark.filterwarnings("ignore::castref.CastrefWarning")
+@pytest.mark.parametrize("recipe", ["light", "distill"])
+@pytest.mark.parametrize(
+    "name", ["gemma2", "gemma3", "phi4-mini", "smollm3", "granite", "qwen3-moe-dense-first", "gpt2"]
+)
+def test_each_family_is_thinned_and_exported(tmp_path, corpus, name, recipe):
+    peer, ids = random_model(tmp_path, **VARIANTS[name], vocab_size=264), WINDOWS[0, 0]
+    tiny.byte_tokenizer().save(str(tmp_path / "tokenizer.json"))
+    out, options = tmp_path / "cast.safetensors", {"data": corpus, "context": 80, "device": "cpu", "sampled": 0}
+    made = castref.cast(tmp_path, out, recipe=recipe, read=0.7, dtype="int5", tokens=4000, **options)
+    assert made["read"] == pytest.approx(0.7, abs=0.03)
+    activation = castref.load(out, "cpu").config.activation
+    assert (activation == "rg+") == (recipe == "distill" and name in ("gemma2", "gemma3", "gpt2"))
+
+    expected, original = reference.logits(out, ids), logits_of(peer, ids)
+    assert np.corrcoef(expected.ravel(), original.ravel())[0, 1] > 0.7
+    folder = castref.export(out, tmp_path / "export")["out"]
+    exported = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True)
+    assert np.quantile(np.abs(logits_of(exported, ids) - expected), 0.5) < 1e-4  # rounding may flip an entry
+    assert reference.logits(folder, ids) == pytest.approx(expected, abs=1e-9)
 
 
 def test_an_export_generates_in_transformers_but_only_as_itself(tmp_path):
@@ -195,13 +277,14 @@ def test_ten_optimiser_steps(tmp_path):
         schedule.step()
         report = trainer.step(windows)
         assert (report.loss, report.gradient_norm) == pytest.approx((loss.item(), norm.item()), rel=1e-4)
-    assert_close(network.config, network.parameters.master, peer, lambda parameter: parameter, 1e-4)
+    assert_close(network.parameters.master, peer, tmp_path / "trained", 1e-4)
 
 
-def test_smollm2_in_f32_gives_the_logits_and_greedy_text_of_transformers(tmp_path):
-    model = castref.load(castref.convert(REAL, tmp_path / "f32.safetensors", "f32")["out"], "cpu")
-    peer = AutoModelForCausalLM.from_pretrained(REAL, dtype=torch.float32)
-    tokenizer = AutoTokenizer.from_pretrained(REAL)
+@pytest.mark.parametrize("name", [REAL, "openai-community/gpt2"])
+def test_a_real_model_in_f32_gives_the_logits_and_greedy_text_of_transformers(tmp_path, name):
+    model = castref.load(castref.convert(name, tmp_path / "f32.safetensors", "f32")["out"], "cpu")
+    peer = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    tokenizer = AutoTokenizer.from_pretrained(name)
     prompt = "The history of astronomy"
     given = tokenizer(prompt, return_tensors="pt")
     ids = peer.generate(**given, max_new_tokens=80, do_sample=False)[0]

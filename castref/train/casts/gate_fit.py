@@ -32,7 +32,7 @@ def fit_gates(student: Network, source: Checkpoint, batches: Sequence[np.ndarray
 
 def _observe(student: Network, source: Checkpoint, batches: Sequence[np.ndarray]) -> Iterator[_Seen]:
     ops, parameters, length = student.ops, student.parameters, batches[0].shape[1] - 1
-    streams = [parameters.embed(ops.xp.asarray(batch[:, :-1].ravel())) for batch in batches]
+    streams = [student.embed(ops.xp.asarray(batch[:, :-1])) for batch in batches]
     for layer, w in enumerate(parameters.layers):
         gate, threshold, down = (source.read_float(f"layers.{layer}.{name}") for name in ("gate", "threshold", "down"))
         theirs, limits = w | {"gate": ops.operand(ops.xp.asarray(gate))}, ops.xp.asarray(threshold)

@@ -20,12 +20,14 @@ from castref.train.network.transformer import Network
 from castref.train.ops.by_layer import map_layers
 from castref.train.recipes import Recipe
 from castref.train.runs.data import LaterText, SampledText, Text, sampling_bytes
+from castref.train.runs.resume import ResumeFile
 from castref.train.steps import planning
 from castref.train.steps.trainer import Plan
 from castref_engine.checkpoint.base import Checkpoint, Tensor
 from castref_engine.checkpoint.castfile import stored_bytes
-from castref_engine.checkpoint.sources import Source
+from castref_engine.checkpoint.sources import Source, output_path
 
+_GELUS = ("gelu", "gelu_tanh", "rg+")
 _FIT_TOKENS = 16_384
 _ESTIMATED_STEPS = 16  # a shorter run is not worth a step to estimate its time
 
@@ -36,12 +38,26 @@ class RetrainingCast(Cast):
 
     def __init__(self, model: Source, out: Source, options: Options) -> None:
         super().__init__(model, out, options)
-        source, recipe = self.source, options.recipe_on(self.ops.device)
+        source, recipe = self.source, self._recipe_for(new_gate=False)
         self.config = options.config_from(source.config, recipe)  # of the student
         self.sampled = options.sampled_share(recipe, source)
         self.new_gate = self.config.gate_rank != source.config.gate_rank
-        self.recipe = options.recipe_on(self.ops.device, new_gate=self.new_gate)
+        self.recipe = self._recipe_for(self.new_gate)
         self.tokens = planning.DEFAULT_TOKENS[self.ops.device] if options.tokens is None else options.tokens
+
+    def _recipe_for(self, new_gate: bool) -> Recipe:
+        """A built-in recipe keeps the curve of a GELU gate, so it takes rg+ where it would take rs+."""
+        options = self.options
+        recipe = options.recipe_on(self.ops.device, new_gate=new_gate)
+        if (
+            isinstance(options.recipe, Recipe)
+            or recipe.activation != "rs+"
+            or self.source.config.activation not in _GELUS
+        ):
+            return recipe
+        if options.resume and ResumeFile(output_path(self._out, None, 0), True, self.world).activation == "rs+":
+            return recipe  # release 0.1.0 began this run
+        return replace(recipe, activation="rg+")
 
     def open_run(self, plan: Plan, largest: Checkpoint, beside: int = 0) -> None:
         """Fit the plan to the memory, with ``beside`` more bytes in use, and check the disk for that result."""

@@ -45,9 +45,10 @@ class Watch:
         self._world.add_up(sums)
         (nll, kl), live = (sums / self._tokens).tolist(), thinning.take_live(self._world)
         read = float(thinning.weights_read(live)) / self._source_weights
-        entries = {site: shape[1] for site, shape in site_shapes(config).items()}
-        entries[Site.ACTIVATION] = entries[Site.PRODUCT] = config.active_units
-        counts = zip(entries.items(), ops.to_host(live).tolist(), strict=True)
+        entries: dict[Site, float] = {site: shape[1] for site, shape in site_shapes(config).items()}
+        for site in entries.keys() & {Site.ACTIVATION, Site.PRODUCT}:
+            entries[site] = sum(layer.active_units for layer in config.layers) / config.n_layers
+        counts = zip(entries.items(), ops.to_host(live).mean(axis=0).tolist(), strict=True)
         shares = {f"live_{site.value}": count / size for (site, size), count in counts}
         return {"held_out_nll": nll, "held_out_kl": kl, "read": read, **shares}
 

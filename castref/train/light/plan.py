@@ -18,7 +18,6 @@ from castref_engine.checkpoint.castfile import layouts_of, stored_bytes
 from castref_engine.checkpoint.formats import GroupedFormat
 from castref_engine.host import require_memory
 from castref_engine.memory import LARGEST_COPIED
-from castref_engine.tensors import Role
 from castref_engine.world import World
 
 DEFAULT_TOKENS = {"cpu": 16_384, "cuda": 131_072}
@@ -112,18 +111,18 @@ def fit_memory(plan: Plan, source: Checkpoint, result: Checkpoint, sampled: bool
 def memory_bytes(plan: Plan, source: Checkpoint, result: Checkpoint, sampled: bool, ops: Ops) -> int:
     """An estimate of the peak on the device, which is that of the hungriest stage."""
     config, operand = source.config, ops.operand_dtype.itemsize
-    layer = sum(spec.size for spec in config.layer_tensors(0))
-    ends = sum(spec.size for spec in config.tensors.values() if spec.role in (Role.EMBEDDING, Role.HEAD))
+    layer = max(sum(spec.size for spec in config.layer_tensors(index)) for index in range(config.n_layers))
+    ends = sum(spec.size for spec in config.tensors.values() if spec.is_end)
     if ops.holds_frozen_weights:
         held = operand * (ends + 2 * config.n_layers * layer)
     else:
         held = operand * (ends + 2 * layer) + (stored_bytes(result) if isinstance(result.format, GroupedFormat) else 0)
 
     tokens, streams = plan.micro_windows * plan.length, windows_of(plan, True).rounding * plan.length * config.d_model
-    saved = 5 * config.d_model + 5 * config.query_size + config.n_heads * plan.length + 4 * config.d_ff
+    saved = 5 * config.d_model + 5 * config.query_size + config.n_heads * plan.length + 4 * config.widest_d_ff
     per_token = (3 if plan.recompute else config.n_layers + 3) * saved + 2 * config.n_layers * config.d_model
     tuning = 4 * tokens * per_token + 20 * min(tokens, ops.head_tokens) * config.vocab_size
-    factorising = (4 * config.n_experts + 28) * max(config.expert_units, config.d_model) ** 2
+    factorising = max((4 * own.n_experts + 28) * max(own.expert_units, own.d_model) ** 2 for own in config.layers)
     rounding = 4 * streams + max(factorising, 24 * min(config.vocab_size, OUTPUTS_AT_ONCE) * config.d_model)
     judging = 2 * config.n_layers * layer
     if ops.device == "cpu":  # the decoder shares the large ones of the rounded matrices, and copies the rest

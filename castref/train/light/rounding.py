@@ -27,8 +27,7 @@ class Rounding:
         self._student, self._result, self._damping, self._world = student, result, damping, world
         self._network, self._ops = student.network, student.network.ops
         self._lengths = [batch.shape[1] - 1 for batch in batches]
-        embed = self._network.parameters.embed
-        self._streams = [embed(self._ops.xp.asarray(batch[:, :-1].ravel())) for batch in batches]  # each (N, D)
+        self._streams = [self._network.embed(self._ops.xp.asarray(batch[:, :-1])) for batch in batches]  # each (N, D)
 
     def round_layer(self, layer: int) -> dict[str, Tensor]:
         """Pass the text through the next layer, and return its matrices as they will be stored."""
@@ -45,9 +44,9 @@ class Rounding:
         ops, moments = self._ops, {}
         for spec in specs:
             inputs = spec.shape[0 if spec.kind.by_input else 1]
-            runs = _runs_of_units(self._network.config) if spec.kind.by_input else 1
+            runs = _runs_of_units(self._network.config.layers[layer]) if spec.kind.by_input else 1
             moments[spec.part] = ops.xp.zeros((runs, inputs // runs, inputs // runs), ops.dtype)
-        thresholds = layers.fixed(self._network.parameters.thresholds[layer])
+        thresholds = layers.fixed(self._network.threshold(layer))
         for index, length in enumerate(self._lengths):
             self._streams[index], attention, ffn = self._network.layer(layer, self._streams[index], length, thresholds)
             seen = {"qkv": attention.normed, "attention_out": attention.mixed, "up": ffn.normed, "down": ffn.hidden}
@@ -106,10 +105,10 @@ class Rounding:
 
     def _hidden_statistics(self) -> tuple[np.ndarray, Array]:
         """The mean of what the head reads, on the host, and the sums of the products of its deviations."""
-        ops, config, gain = self._ops, self._network.config, self._network.parameters.working["final_norm"]
+        ops, config = self._ops, self._network.config
 
         def hidden() -> Iterator[Array]:
-            return (ops.wide(ops.rms_norm(x, gain, config.norm_eps)) for x in self._streams)
+            return (ops.wide(self._network.final_norm(x)) for x in self._streams)
 
         sums, moments = ops.xp.zeros(config.d_model, ops.dtype), ops.xp.zeros((config.d_model,) * 2, ops.dtype)
         for x in hidden():

@@ -67,7 +67,7 @@ class Tuner:
         step = AdamStep(share, 1 / (norm + 1e-30), done + 1)  # every step's gradient counts the same
         ops.adamw(self.state["offsets"], self._gradient, self.state["mean"], self.state["square"], step)
         self.apply()
-        experts = gates / (tokens * config.n_layers * config.expert_units)
+        experts = config.experts_per_token(gates, tokens)
         sparsity, rate = dead / max(gates, 1), share * plan.rate
         return Report(done + 1, (done + 1) * tokens, loss / tokens, sparsity, rate, norm / tokens, experts)
 
@@ -82,8 +82,9 @@ def _peak_rates(student: Network, measures: Measures, bias_rate: float, gain_rat
             part, site = _BIASES[spec.part]
             w = weights.layer(spec.layer)
             part = part if part in w else "up"  # a LoPA gate's outputs are of about that size
+            energy = measures.energy[site if site in measures.energy else Site.ACTIVATION][spec.layer]
             squares = np.square(ops.wide(w[part]))
             by_input = squares.mean(axis=1 if part == "down" else 0)
-            size = math.sqrt(float(ops.to_host(by_input) @ measures.energy[site][spec.layer]))
+            size = math.sqrt(float(ops.to_host(by_input) @ energy[: len(by_input)]))
             views[spec.name][:] = bias_rate * size
     return rates

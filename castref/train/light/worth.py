@@ -14,7 +14,8 @@ import numpy as np
 from castref.train.losses import CrossEntropy
 from castref.train.network.hooks import Hook, Site
 from castref.train.network.parameters import Views
-from castref.train.network.thinning import THRESHOLD_PARTS, weights_per_entry
+from castref.train.network.stacks import own_entries
+from castref.train.network.thinning import THRESHOLD_PARTS, sites_of, weights_per_entry
 from castref.train.network.transformer import Network
 from castref.train.ops.activations import Array
 from castref_engine.config import ModelConfig
@@ -38,23 +39,26 @@ class Measures(NamedTuple):
 
 def site_shapes(config: ModelConfig) -> dict[Site, tuple[int, int]]:
     """For each site, the layers and the entries."""
-    shapes = replace(config, thinned=True).layer_shapes()
-    return {site: (config.n_layers, shapes[part][0]) for site, part in THRESHOLD_PARTS.items()}
+    return {site: (own.shape[0], own.shape[1]) for site, own in _entries(config).items()}
+
+
+def _entries(config: ModelConfig) -> dict[Site, np.ndarray]:
+    thinned = replace(config, thinned=True)
+    return {site: own_entries(thinned, THRESHOLD_PARTS[site]) for site in sites_of(config)}
 
 
 class _Measuring(Hook):
     """Sums over windows, so that each counts the same however ranks and batches divide them."""
 
-    sites = tuple(THRESHOLD_PARTS)
-
     def __init__(self, network: Network) -> None:
         shapes = site_shapes(network.config)
+        self.sites = tuple(shapes)
         self.sums = {site: network.ops.xp.zeros((3, *shape), np.float64) for site, shape in shapes.items()}
         self.passes = 0  # of windows through the first layer, which may be run again for the backward pass
 
     def values(self, layer: int, site: Site, values: Array) -> Array:
-        self.sums[site][0, layer] += np.square(values[:, 1:]).mean(axis=1).sum(axis=0)
-        if layer == 0 and site is Site.PRODUCT:
+        self.sums[site][0, layer, : values.shape[2]] += np.square(values[:, 1:]).mean(axis=1).sum(axis=0)
+        if layer == 0 and site is Site.ACTIVATION:
             self.passes += len(values)
         return values
 
@@ -62,7 +66,7 @@ class _Measuring(Hook):
         squares = np.square(gradient[:, 1:])
         by_token = squares.mean(axis=2, keepdims=True)
         # A few tokens have most of the gradient, so each gets an equal say in how it is spread over the entries.
-        self.sums[site][1, layer] += (squares / (by_token + 1e-30)).mean(axis=1).sum(axis=0)
+        self.sums[site][1, layer, : gradient.shape[2]] += (squares / (by_token + 1e-30)).mean(axis=1).sum(axis=0)
         self.sums[site][2, layer] += by_token.mean(axis=1).sum()
 
 
@@ -85,7 +89,7 @@ def measure(network: Network, batches: Iterable[np.ndarray], world: World, recom
             raise broken_logits()
         worth = (shares / count * (1 - _SHARED_WORTH) + _SHARED_WORTH) * size / count
         if site is Site.ACTIVATION:  # it has a gradient only where its expert is taken
-            worth *= config.d_ff / config.active_units
+            worth *= np.array([[layer.d_ff / layer.active_units] for layer in config.layers])
         result.worth[site] = np.maximum(worth, 1e-30).astype(np.float32)
         result.energy[site] = (energy / passes).astype(np.float32)
     return result
@@ -96,19 +100,20 @@ def site_prices(config: ModelConfig, price: str) -> tuple[float, ...]:
 
     A processor fetches some way past the end of a live row, so a dead row that is short spares little time.
     """
-    lengths = weights_per_entry(config)
+    lengths = {site: float(by_layer.mean()) for site, by_layer in weights_per_entry(config).items()}
     overrun = _OVERRUN if price == "time" else 0
-    return tuple(lengths[site] / (lengths[site] + overrun) for site in THRESHOLD_PARTS)
+    return tuple(lengths[site] / (lengths[site] + overrun) if site in lengths else 0.0 for site in THRESHOLD_PARTS)
 
 
 def thresholds_at_zero(config: ModelConfig, measures: Measures, prices: Sequence[float]) -> dict[Site, np.ndarray]:
     """Each site's (layers, entries) thresholds at a level of 0, which thins an entry of the usual size and worth."""
-    costs: dict[Site, float] = dict(weights_per_entry(config))
-    costs[Site.ACTIVATION] *= _UNIT_COST
-    squares = {site: cost / measures.worth[site].astype(np.float64) for site, cost in costs.items()}
+    costs, own = weights_per_entry(config), _entries(config)
+    if config.gated:
+        costs[Site.ACTIVATION] *= _UNIT_COST
+    squares = {site: cost[:, None] / measures.worth[site].astype(np.float64) for site, cost in costs.items()}
     usual = np.mean([np.log((measures.energy[site] / squares[site]).mean(axis=1) + 1e-60) for site in squares])
-    priced = zip(THRESHOLD_PARTS, prices, strict=True)
-    return {site: np.sqrt(np.exp(usual) * price * squares[site]) for site, price in priced}
+    priced = dict(zip(THRESHOLD_PARTS, prices, strict=True))
+    return {site: np.sqrt(np.exp(usual) * priced[site] * squares[site]) * own[site] for site in squares}
 
 
 class Level:

@@ -5,13 +5,14 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from castref.train.network.parameters import Views
+from castref.train.network.stacks import stacked
 from castref.train.network.thinning import Thinning
 from castref.train.ops.activations import Array
 from castref.train.ops.plain import Ops
 from castref_engine.checkpoint.base import Checkpoint
 from castref_engine.checkpoint.formats import Matrix
 from castref_engine.config import ModelConfig
-from castref_engine.tensors import Role, TensorSpec
+from castref_engine.tensors import TensorSpec
 
 
 class FrozenMatrices:
@@ -52,10 +53,9 @@ class FrozenWeights:
         self.values = ops.xp.asarray(np.concatenate([read(spec.name) for spec in self._vectors]), ops.dtype)
         self.working = self.views(self.values)
         for spec in config.tensors.values():
-            if spec.role in (Role.EMBEDDING, Role.HEAD):
+            if spec.is_end:
                 self.working[spec.name] = matrices(spec.name)
-        thresholds = [read(f"layers.{layer}.threshold") for layer in range(config.n_layers)]
-        self.thresholds = ops.xp.asarray(np.stack(thresholds), ops.dtype)  # (layers, H)
+        self.thresholds = ops.xp.asarray(stacked(config, "threshold", read), ops.dtype)  # (layers, widest H)
         self.thinning = Thinning(ops, config, read)
         self._latest: tuple[int, Mapping[str, Array]] | None = None
 
@@ -83,6 +83,3 @@ class FrozenWeights:
     def forget_layer(self) -> None:
         """Call this when a matrix has changed."""
         self._latest = None
-
-    def embed(self, tokens: Array) -> Array:
-        return self.ops.wide(self.working["embedding"][tokens])

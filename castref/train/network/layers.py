@@ -1,15 +1,17 @@
-"""One transformer layer, forward and backward. ``w`` holds its weights and ``d_w`` their gradients."""
+"""One transformer layer, forward and backward.
 
-from collections.abc import Callable, Mapping
+``config`` is the layer's own, ``w`` holds its weights and ``d_w`` their gradients.
+"""
+
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from castref.train.network.hooks import NO_HOOKS, LayerHooks, Site
+from castref.train.network.norms import Weights, joined, joined_backward, norm, norm_backward, output_start
 from castref.train.network.routing import Routed, TakenUnits, Units, expert_weights, route, route_backward
 from castref.train.ops.activations import Array, activate
 from castref.train.ops.plain import Ops
 from castref_engine.config import LOPA_EPS, ModelConfig
-
-Weights = Mapping[str, Array]
 
 
 class AttentionPass(NamedTuple):
@@ -18,6 +20,7 @@ class AttentionPass(NamedTuple):
     inner: Any
     mixed: Array  # (N, heads * head_dim)
     raw_heads: list[Array]  # queries and keys before their norms, if they have any: (N * heads, head_dim)
+    y: Array  # (N, D) what `joined` took
 
 
 def _add_weight_gradient(ops: Ops, d_w: Weights, name: str, by_row: Array, by_column: Array) -> None:
@@ -39,7 +42,7 @@ def _normed_heads(config: ModelConfig) -> list[tuple[str, slice]]:
 def attention_forward(
     ops: Ops, config: ModelConfig, w: Weights, x: Array, rotations: Array, window: int, hooks: LayerHooks
 ) -> tuple[Array, AttentionPass]:
-    normed = hooks.operand(ops, Site.ATTENTION_INPUT, ops.rms_norm(x, w["attention_norm"], config.norm_eps))
+    normed = hooks.operand(ops, Site.ATTENTION_INPUT, norm(ops, config, w, "attention_norm", x))
     qkv, raw_heads = ops.matmul(normed, w["qkv"].T), []
     if config.qkv_bias:
         qkv += w["qkv_bias"]
@@ -48,8 +51,8 @@ def attention_forward(
         qkv[:, columns] = ops.wide(ops.rms_norm(raw_heads[-1], w[gain], config.norm_eps)).reshape(len(x), -1)
     mixed, inner = ops.attention(config, qkv, rotations, window)
     mixed = hooks.operand(ops, Site.ATTENTION_OUTPUT, mixed)
-    y = x + w["attention_out_bias"] if config.attention_out_bias else ops.copy(x)
-    return ops.matmul(mixed, w["attention_out"].T, y), AttentionPass(x, normed, inner, mixed, raw_heads)
+    y = ops.matmul(mixed, w["attention_out"].T, output_start(ops, config, x, w.get("attention_out_bias")))
+    return joined(ops, config, w, "attention_output_norm", x, y), AttentionPass(x, normed, inner, mixed, raw_heads, y)
 
 
 def attention_backward(
@@ -63,12 +66,13 @@ def attention_backward(
     hooks: LayerHooks,
 ) -> None:
     """Turns ``d_x`` from the gradient for the block's output into that for its input, in place."""
-    d_y = ops.operand(d_x)
+    d_output = joined_backward(ops, config, w, d_w, "attention_output_norm", saved.y, d_x)
+    d_y = ops.operand(d_output)
     _add_weight_gradient(ops, d_w, "attention_out", d_y, saved.mixed)
     d_mixed = hooks.backward(ops, Site.ATTENTION_OUTPUT, ops.matmul(d_y, w["attention_out"]), saved.mixed)
     d_qkv = ops.attention_backward(config, d_mixed, saved.inner, rotations)
     if config.attention_out_bias:
-        d_w["attention_out_bias"][...] += d_x.sum(axis=0)
+        d_w["attention_out_bias"][...] += d_output.sum(axis=0)
     for (gain, columns), raw in zip(_normed_heads(config), saved.raw_heads, strict=True):
         d_heads, d_raw = ops.copy(ops.wide(d_qkv[:, columns])).reshape(raw.shape), ops.xp.zeros_like(raw)
         ops.rms_norm_backward(d_heads, raw, w[gain], config.norm_eps, d_w[gain], d_raw)
@@ -77,7 +81,7 @@ def attention_backward(
         d_w["qkv_bias"][...] += ops.wide(d_qkv).sum(axis=0)
     _add_weight_gradient(ops, d_w, "qkv", d_qkv, saved.normed)
     d_normed = hooks.backward(ops, Site.ATTENTION_INPUT, ops.matmul(d_qkv, w["qkv"]), saved.normed)
-    ops.rms_norm_backward(d_normed, saved.x, w["attention_norm"], config.norm_eps, d_w["attention_norm"], d_x)
+    norm_backward(ops, config, w, d_w, "attention_norm", d_normed, saved.x, d_x)
 
 
 class FeedForwardPass(NamedTuple):
@@ -86,13 +90,14 @@ class FeedForwardPass(NamedTuple):
     gate_input: Array  # (N, D)
     latent: tuple[Array, Array] | None  # LoPA's V x, before and after its norm: (N, r)
     g: Array  # (N, H) the gate's pre-activations
-    u: Array  # (N, H)
+    u: Array  # (N, H); ones in a two-matrix FFN
     threshold: Array  # (H,)
     hidden: Array  # (N, H)
     dead: Array  # the number of zeros that the gate gave, in the experts taken
     gates: Array  # the number of its outputs there
     routed: Routed | None
     units: Units
+    y: Array  # (N, D) what `joined` took
 
 
 def fixed(threshold: Array) -> Callable[[Array], Array]:
@@ -108,7 +113,7 @@ def feed_forward(
     threshold_for: Callable[[Array], Array],
     hooks: LayerHooks = NO_HOOKS,
 ) -> tuple[Array, FeedForwardPass]:
-    normed = hooks.operand(ops, Site.FFN_INPUT, ops.rms_norm(x, w["ffn_norm"], config.norm_eps))
+    normed = hooks.operand(ops, Site.FFN_INPUT, norm(ops, config, w, "ffn_norm", x))
     gate_input = hooks.operand(ops, Site.GATE_INPUT, normed)
     units = Units(ops)
     if config.experts:
@@ -116,9 +121,10 @@ def feed_forward(
         weights = expert_weights(ops, config.experts, logits)
         units = TakenUnits(ops, weights)
     g, latent = _gate_forward(ops, config, w, units, gate_input)
-    u, gates, routed = units.spread(normed, w["up"]), g.size, None
+    u, gates, routed = units.spread(normed, w["up"]) if config.gated else ops.xp.ones_like(g), g.size, None
     if config.ffn_bias:
         g += w["gate_bias"]
+    if config.has_up_bias:
         u += w["up_bias"]
     if config.experts:
         g, u, routed = route(logits, weights, g, u)
@@ -126,9 +132,9 @@ def feed_forward(
     threshold = threshold_for(g)
     g, hidden, dead = hooks.gate(ops, config, g, u, threshold)
     dead = dead - (g.size - gates) if routed else dead
-    saved = FeedForwardPass(x, normed, gate_input, latent, g, u, threshold, hidden, dead, gates, routed, units)
-    y = x + w["down_bias"] if config.ffn_bias else ops.copy(x)
-    return units.collect(hidden, w["down"], y), saved
+    y = units.collect(hidden, w["down"], output_start(ops, config, x, w.get("down_bias")))
+    saved = FeedForwardPass(x, normed, gate_input, latent, g, u, threshold, hidden, dead, gates, routed, units, y)
+    return joined(ops, config, w, "ffn_output_norm", x, y), saved
 
 
 def feed_forward_backward(
@@ -146,7 +152,8 @@ def feed_forward_backward(
 
     ``d_gated`` and ``d_logits`` are any further gradients for the gate's outputs and the router's logits.
     """
-    d_y, units = ops.operand(d_x), saved.units
+    d_output = joined_backward(ops, config, w, d_w, "ffn_output_norm", saved.y, d_x)
+    d_y, units = ops.operand(d_output), saved.units
     _add_unit_gradient(units, d_w, "down", saved.hidden, d_y)
     # A hook sees the gradient for zeroed entries too, and so for the experts that were not taken.
     d_hidden = (Units(ops) if hooks.watches(Site.PRODUCT) else units).spread(d_y, w["down"])
@@ -159,11 +166,12 @@ def feed_forward_backward(
         d_routed, d_u = route_backward(config.experts, saved.routed, ops.wide(d_u))
         d_logits, d_u = ops.operand(d_routed if d_logits is None else d_routed + d_logits), ops.operand(d_u)
     if config.ffn_bias:
-        d_w["down_bias"][...] += d_x.sum(axis=0)
+        d_w["down_bias"][...] += d_output.sum(axis=0)
         d_w["gate_bias"][...] += ops.wide(d_g).sum(axis=0)
+    if config.has_up_bias:
         d_w["up_bias"][...] += ops.wide(d_u).sum(axis=0)
     _add_unit_gradient(units, d_w, "up", d_u, saved.normed)
-    d_normed = units.collect(d_u, w["up"])
+    d_normed = units.collect(d_u, w["up"]) if config.gated else ops.xp.zeros_like(d_x)
     if d_logits is not None:
         _add_weight_gradient(ops, d_w, "router", d_logits, saved.normed)
         ops.matmul(d_logits, w["router"], d_normed)
@@ -173,7 +181,7 @@ def feed_forward_backward(
     else:
         _gate_backward(ops, config, w, d_w, saved, d_g, d_normed)
     d_normed = hooks.backward(ops, Site.FFN_INPUT, d_normed, saved.normed)
-    ops.rms_norm_backward(d_normed, saved.x, w["ffn_norm"], config.norm_eps, d_w["ffn_norm"], d_x)
+    norm_backward(ops, config, w, d_w, "ffn_norm", d_normed, saved.x, d_x)
     return d_hidden
 
 

@@ -1,12 +1,14 @@
 """A model's weights as views of one buffer, so that the optimiser is one loop."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import groupby
 
 import numpy as np
 
 from castref.train.network.split import Split
+from castref.train.network.stacks import stacked, unstacked
 from castref.train.network.thinning import Thinning
 from castref.train.ops.activations import Array
 from castref.train.ops.plain import Ops
@@ -49,8 +51,10 @@ class Parameters:
         """With a format for each matrix, the forward pass sees them quantised, and gradients pass straight through."""
         self.ops, self.config, self._formats = ops, config, formats
         specs = sorted((spec for spec in config.tensors.values() if spec.trained), key=_section)
-        self._layer_places, layer_size = _lay_out(spec for spec in specs if spec.layer == 0 and spec.is_matrix)
-        self.split = split = Split(ops, world, config.n_layers, layer_size)
+        self._layer_layouts = [
+            _lay_out(spec for spec in config.layer_tensors(layer) if spec.is_matrix) for layer in range(config.n_layers)
+        ]
+        self.split = split = Split(ops, world, [size for _, size in self._layer_layouts])
         self._whole_places, whole_size = _lay_out(specs)
         self._places, size = _lay_out(spec for spec in specs if _section(spec) or spec.layer in split.own)
         self.matrices_end = split.own_size
@@ -59,8 +63,7 @@ class Parameters:
         self.master = self.views(self.values)
         for name, view in self.master.items():
             view[...] = ops.xp.asarray(read(name))
-        thresholds = [read(f"layers.{layer}.threshold") for layer in range(config.n_layers)]
-        self.thresholds = ops.xp.asarray(np.stack(thresholds), ops.dtype)  # (layers, H)
+        self.thresholds = ops.xp.asarray(stacked(config, "threshold", read), ops.dtype)  # (layers, widest H)
         self.thinning = Thinning(ops, config, read)
 
         # What the forward pass reads: gains as they are, and matrices in the products' type.
@@ -79,15 +82,18 @@ class Parameters:
         """Like `views`, but a pass that adds to these sends other ranks the gradients of their layers."""
         if self.split.world.size == 1:
             return self.views(buffer)
-        return _SplitGradient(self, buffer, self._layer_places)
+        return _SplitGradient(self, buffer, [places for places, _ in self._layer_layouts])
 
-    def stacks(self, buffer: Array) -> dict[TensorSpec, Array]:
-        """For each matrix of the first layer, a (layers, rows, columns) view of every layer's in such a buffer."""
-        by_layer = buffer[: self.matrices_end].reshape(-1, self.split.layer_size)
-        return {
-            spec: by_layer[:, start : start + spec.size].reshape(-1, *spec.shape)
-            for spec, start in self._layer_places.items()
-        }
+    def stacks(self, buffer: Array) -> Iterator[tuple[TensorSpec, Array]]:
+        """(layers, rows, columns) views of such a buffer: one for each matrix of each run of like layers."""
+        start = 0
+        for _, run in groupby(self.split.own, lambda layer: self.config.layers[layer]):
+            first, *others = run
+            places, size = self._layer_layouts[first]
+            by_layer = buffer[start : start + (1 + len(others)) * size].reshape(-1, size)
+            start += by_layer.size
+            for spec, place in places.items():
+                yield spec, by_layer[:, place : place + spec.size].reshape(-1, *spec.shape)
 
     def refresh(self, size: int) -> None:
         """Bring `working` up to date after a change to the first ``size`` of `values`, which has all the matrices."""
@@ -109,9 +115,6 @@ class Parameters:
     def layer(self, index: int) -> Mapping[str, Array]:
         return self.layers[index]
 
-    def embed(self, tokens: Array) -> Array:
-        return self.ops.wide(self.working["embedding"][tokens])
-
     def square_sum(self, buffer: Array) -> float:
         """The sum of the squares of a buffer that is laid out like `values`, with the other ranks' layers."""
 
@@ -129,7 +132,7 @@ class Parameters:
         """These weights, with the format and the tokenizer of ``like``."""
         whole = self.values if self.split.world.size == 1 else self.split.gather(self.values)
         arrays = _views(self._whole_places, whole) | self.thinning.tensors()
-        arrays |= {f"layers.{layer}.threshold": row for layer, row in enumerate(self.thresholds)}
+        arrays |= unstacked(self.config, "threshold", self.thresholds)
 
         def source(name: str) -> Tensor:
             return self.ops.to_host(arrays[name]).astype(np.float32, copy=False)
@@ -140,14 +143,14 @@ class Parameters:
 class _SplitGradient(Views):
     """The gradient of another rank's layer is kept only until the pass leaves that layer, so one buffer serves all."""
 
-    def __init__(self, parameters: Parameters, buffer: Array, layer_places: Mapping[TensorSpec, int]) -> None:
+    def __init__(self, parameters: Parameters, buffer: Array, places: Sequence[Mapping[TensorSpec, int]]) -> None:
         super().__init__(parameters.views(buffer))
         self._split, self._buffer = parameters.split, buffer
-        self._spare = parameters.ops.xp.zeros(self._split.layer_size, buffer.dtype)
-        self._spare_views = _views(layer_places, self._spare).layer(0)
+        self._spare = parameters.ops.xp.zeros(self._split.largest_layer, buffer.dtype)
+        self._spare_views = [_views(own, self._spare).layer(layer) for layer, own in enumerate(places)]
 
     def layer(self, index: int) -> dict[str, Array]:
-        return self._spare_views | super().layer(index)
+        return self._spare_views[index] | super().layer(index)
 
     def finish_layer(self, index: int) -> None:
         self._split.add_up_at_owner(self._buffer, index, self._spare)

@@ -11,9 +11,10 @@ from castref.train.losses import Loss, Term
 from castref.train.network import layers
 from castref.train.network.frozen import FrozenWeights
 from castref.train.network.hooks import Hook, LayerHooks
+from castref.train.network.norms import norm, norm_backward
 from castref.train.network.parameters import Parameters, Views
 from castref.train.network.thinning import ThinningAlone
-from castref.train.ops.activations import Array, activate
+from castref.train.ops.activations import Array, activate, soft_cap, soft_cap_slope
 from castref.train.ops.plain import Ops
 from castref_engine import rope
 from castref_engine.config import ModelConfig
@@ -39,20 +40,36 @@ class Network(Generic[Weights]):
         self.parameters: Weights = parameters
         self.ops: Ops = parameters.ops
         self.config: ModelConfig = parameters.config
-        self._rotations: dict[int, Array] = {}
+        self._ropes = rope.Tables.of(self.config)
+        self._rotations: dict[tuple[int, int], Array] = {}
 
-    def rotations(self, length: int) -> Array:
-        if length not in self._rotations:
-            table = rope.rotations(rope.frequencies(self.config), np.arange(length), self.config.rope_gain)
-            self._rotations[length] = self.ops.xp.asarray(table, self.ops.dtype)
-        return self._rotations[length]
+    def rotations(self, layer: int, length: int) -> Array:
+        key = self._ropes.kinds[layer], length
+        if key not in self._rotations:
+            table = self._ropes.rotations(key[0], np.arange(length), self.config.is_long(length))
+            self._rotations[key] = self.ops.xp.asarray(table, self.ops.dtype)
+        return self._rotations[key]
+
+    def embed(self, tokens: Array) -> Array:
+        """The (N, D) stream that (B, T) tokens start with."""
+        config, w = self.config, self.parameters.working
+        x = self.ops.wide(w["embedding"][tokens.ravel()])
+        if config.embedding_scale != 1:
+            x = x * config.embedding_scale
+        if config.learned_positions:
+            x = (x.reshape(*tokens.shape, -1) + self.ops.wide(w["positions"][: tokens.shape[1]])).reshape(x.shape)
+        return x
+
+    def threshold(self, layer: int) -> Array:
+        """The stored thresholds of a layer's activation."""
+        return self.parameters.thresholds[layer, : self.config.layers[layer].d_ff]
 
     def forward(
         self, tokens: Array, rule: ThresholdRule | None = None, *, save: bool = False, hooks: Sequence[Hook] = ()
     ) -> Pass:
         """Run (B, T) tokens, with the stored thresholds unless a rule sets others."""
-        rule = rule or (lambda layer, g: self.parameters.thresholds[layer])
-        result = Pass([self.parameters.embed(tokens.ravel())], [], [], [], [])
+        rule = rule or (lambda layer, g: self.threshold(layer))
+        result = Pass([self.embed(tokens)], [], [], [], [])
         for layer in range(self.config.n_layers):
             x, attention, ffn = self.layer(layer, result.residuals[-1], tokens.shape[1], partial(rule, layer), hooks)
             result.residuals.append(x)
@@ -65,9 +82,9 @@ class Network(Generic[Weights]):
 
     def last_residual(self, tokens: Array) -> Array:
         """The (N, D) stream that (B, T) tokens leave after the last layer. No earlier one is kept."""
-        x = self.parameters.embed(tokens.ravel())
+        x = self.embed(tokens)
         for layer in range(self.config.n_layers):
-            x = self.layer(layer, x, tokens.shape[1], layers.fixed(self.parameters.thresholds[layer]))[0]
+            x = self.layer(layer, x, tokens.shape[1], layers.fixed(self.threshold(layer)))[0]
         return x
 
     def logits(self, x: Array) -> Iterator[Array]:
@@ -85,7 +102,7 @@ class Network(Generic[Weights]):
         """Run one layer on the (N, D) residual stream of sequences of that length."""
         x, attention = self.attend(layer, x, length, hooks)
         w, at_sites = self.parameters.layer(layer), self._hooks(layer, length, hooks)
-        x, ffn = layers.feed_forward(self.ops, self.config, w, x, threshold_for, at_sites)
+        x, ffn = layers.feed_forward(self.ops, self.config.layers[layer], w, x, threshold_for, at_sites)
         return x, attention, ffn
 
     def attend(
@@ -93,18 +110,23 @@ class Network(Generic[Weights]):
     ) -> tuple[Array, layers.AttentionPass]:
         """Run the first half of a layer, its attention, on sequences of that length."""
         w, at_sites = self.parameters.layer(layer), self._hooks(layer, length, hooks)
-        rotations, window = self.rotations(length), self.config.window(layer)
+        rotations, window = self.rotations(layer, length), self.config.window(layer)
         return layers.attention_forward(self.ops, self.config, w, x, rotations, window, at_sites)
 
     def _hooks(self, layer: int, length: int, hooks: Sequence[Hook]) -> LayerHooks:
         kind = ThinningAlone if self.config.thinned and not hooks else LayerHooks
         return kind([self.parameters.thinning, *hooks], layer, length)
 
+    def final_norm(self, x: Array) -> Array:
+        return norm(self.ops, self.config, self.parameters.working, "final_norm", x)
+
     def head(self, x: Array) -> tuple[Array, Array]:
         """The logits of rows of the last residual, and those rows after the final norm."""
-        w = self.parameters.working
-        normed = self.ops.rms_norm(x, w["final_norm"], self.config.norm_eps)
-        return self.ops.matmul(normed, w[self.config.head_name].T), normed
+        config, normed = self.config, self.final_norm(x)
+        scores = self.ops.matmul(normed, self.parameters.working[config.head_name].T)
+        if config.logit_scale != 1:
+            scores *= config.logit_scale
+        return soft_cap(scores, config.logit_cap), normed
 
     def add_gradient(
         self,
@@ -121,9 +143,9 @@ class Network(Generic[Weights]):
         """Add to ``gradient`` that of the loss summed over (B, T + 1) windows, and return that sum.
 
         With ``recompute``, each layer runs forward again instead of being kept, which saves memory.
-        ``costs``, (layers, H), is added to as in `Ops.add_unit_costs`.
+        ``costs``, (layers, widest H), is added to as in `Ops.add_unit_costs`.
         """
-        ops, config, count = self.ops, self.config, self.config.n_layers
+        ops, count = self.ops, self.config.n_layers
         tokens, length = unmarked(windows[:, :-1]), windows.shape[1] - 1
         targets = teacher.forward(tokens).residuals if teacher else [None] * (count + 1)
         run = self.forward(tokens, rule, save=not recompute, hooks=hooks)
@@ -133,6 +155,7 @@ class Network(Generic[Weights]):
         )
         penalised = any(type(loss).on_gate is not Loss.on_gate for loss in losses)
         for layer in reversed(range(count)):
+            config = self.config.layers[layer]
             w, d_w, after = self.parameters.layer(layer), gradient.layer(layer), run.residuals[layer + 1]
             terms = (loss.on_residual(ops, layer, count, after, targets[layer + 1]) for loss in losses)
             d_x = _add_terms(terms, values, d_x)
@@ -153,11 +176,13 @@ class Network(Generic[Weights]):
             at_sites = self._hooks(layer, length, hooks)
             d_hidden = layers.feed_forward_backward(ops, config, w, d_w, ffn, d_x, d_gated, d_logits, at_sites)
             if costs is not None:
-                ops.add_unit_costs(config, d_hidden, ffn.u, costs[layer])
-            layers.attention_backward(ops, config, w, d_w, attention, d_x, self.rotations(length), at_sites)
+                ops.add_unit_costs(config, d_hidden, ffn.u, costs[layer, : config.d_ff])
+            layers.attention_backward(ops, config, w, d_w, attention, d_x, self.rotations(layer, length), at_sites)
             gradient.finish_layer(layer)
+        if "positions" in gradient:
+            gradient["positions"][:length] += d_x.reshape(*tokens.shape, -1).sum(axis=0)
         if "embedding" in gradient:
-            ops.xp.add.at(gradient["embedding"], tokens.ravel(), d_x)
+            ops.xp.add.at(gradient["embedding"], tokens.ravel(), d_x * self.config.embedding_scale)
         return sum(values, ops.xp.zeros((), ops.dtype)), run
 
     def _head_backward(
@@ -171,7 +196,7 @@ class Network(Generic[Weights]):
         values: list[Array],
     ) -> Array:
         """The gradient for the last residual. Logits are by far the largest array, so they come in chunks."""
-        ops, w, head = self.ops, self.parameters.working, self.config.head_name
+        ops, config, w, head = self.ops, self.config, self.parameters.working, self.config.head_name
         d_x = ops.xp.zeros_like(x)
         for start in range(0, len(x), ops.head_tokens):
             rows = slice(start, start + ops.head_tokens)
@@ -180,13 +205,13 @@ class Network(Generic[Weights]):
             d_logits = _add_terms((loss.on_logits(ops, logits, targets[rows], theirs) for loss in losses), values)
             if d_logits is None:
                 break
-            d_logits = ops.operand(d_logits)
+            if config.logit_cap:
+                d_logits = d_logits * soft_cap_slope(logits, config.logit_cap)
+            d_logits = ops.operand(d_logits if config.logit_scale == 1 else d_logits * config.logit_scale)
             if head in gradient:
                 ops.matmul(d_logits.T, normed, gradient[head])
             d_normed = ops.matmul(d_logits, w[head])
-            ops.rms_norm_backward(
-                d_normed, x[rows], w["final_norm"], self.config.norm_eps, gradient["final_norm"], d_x[rows]
-            )
+            norm_backward(ops, config, w, gradient, "final_norm", d_normed, x[rows], d_x[rows])
         return d_x
 
 

@@ -12,6 +12,7 @@ Array = Any  # of NumPy or CuPy; NumPy's functions pass CuPy's arrays on to CuPy
 DEAD_GATE = -1e4  # a pre-activation at which every activation and its slope are exactly zero
 
 _CUBIC, _TANH_SCALE = 0.044715, math.sqrt(2 / math.pi)
+_TANH_GELUS = ("gelu_tanh", "rg+")
 
 
 def activate(name: str, g: Array, threshold: Array = 0.0) -> Array:
@@ -26,9 +27,18 @@ def slope(name: str, g: Array, threshold: Array = 0.0) -> Array:
     factor = _factor(name, g)
     if name == "gelu":
         return factor + g * np.exp(-0.5 * g * g) / math.sqrt(2 * math.pi)
-    inner = 2 * _TANH_SCALE * (1 + 3 * _CUBIC * g * g) * g if name == "gelu_tanh" else g
+    inner = 2 * _TANH_SCALE * (1 + 3 * _CUBIC * g * g) * g if name in _TANH_GELUS else g
     result = factor * (1 + inner * (1 - factor))
-    return result * (g > threshold) if name == "rs+" else result
+    return result * (g > threshold) if name in SPARSE_ACTIVATIONS else result
+
+
+def soft_cap(scores: Array, cap: float | None) -> Array:
+    return scores if cap is None else cap * np.tanh(scores / cap)
+
+
+def soft_cap_slope(capped: Array, cap: float) -> Array:
+    """The derivative of `soft_cap`, from its result."""
+    return 1 - np.square(capped / cap)
 
 
 def softmax(logits: Array) -> Array:
@@ -46,4 +56,4 @@ def _factor(name: str, g: Array) -> Array:
 
         return ndtr(g)
     # The logistic function by way of tanh, which cannot overflow.
-    return 0.5 + 0.5 * np.tanh(_TANH_SCALE * (g + _CUBIC * g * g * g) if name == "gelu_tanh" else 0.5 * g)
+    return 0.5 + 0.5 * np.tanh(_TANH_SCALE * (g + _CUBIC * g * g * g) if name in _TANH_GELUS else 0.5 * g)

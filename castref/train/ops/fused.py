@@ -1,12 +1,11 @@
 """What the devices' fast operations share: attention as stacks of matrix products between fused kernels."""
 
-import math
 from abc import ABC, abstractmethod
 from typing import Any
 
 import numpy as np
 
-from castref.train.ops.activations import Array
+from castref.train.ops.activations import Array, soft_cap, soft_cap_slope
 from castref.train.ops.plain import AdamStep, Ops
 from castref_engine.config import ModelConfig
 
@@ -45,15 +44,19 @@ class FusedOps(Ops, ABC):
 
     def attention(self, config: ModelConfig, qkv: Array, rotations: Array, window: int) -> tuple[Array, Any]:
         q, k, v = (self._split(config, part, rotations, turns, scale) for part, turns, scale in _parts(config, qkv))
-        weights = self._softmax(self.matmul(q, k.swapaxes(1, 2)), window)
+        scores = soft_cap(self.matmul(q, k.swapaxes(1, 2)), config.attention_cap)
+        slopes = soft_cap_slope(scores, config.attention_cap) if config.attention_cap else None
+        weights = self._softmax(scores, window)
         out = self._empty((len(qkv), config.n_heads * config.head_dim), self.operand_dtype)
         self._move_heads(out, self.matmul(weights, v), rotations, False, 1.0, False)
-        return out, (q, k, v, weights)
+        return out, (q, k, v, weights, slopes)
 
     def attention_backward(self, config: ModelConfig, d_out: Array, saved: Any, rotations: Array) -> Array:
-        q, k, v, weights = saved
+        q, k, v, weights, slopes = saved
         d_mixed = self._split(config, d_out, rotations, False, 1.0)
         d_scores = self._softmax_backward(self.matmul(d_mixed, v.swapaxes(1, 2)), weights)
+        if slopes is not None:
+            d_scores = self.operand(self.wide(d_scores) * slopes)
         d_qkv = self._empty((len(d_out), config.qkv_size), self.operand_dtype)
         factors = ((d_scores, k), (d_scores.swapaxes(1, 2), q), (weights.swapaxes(1, 2), d_mixed))
         for (part, rotate, scale), (a, b) in zip(_parts(config, d_qkv), factors, strict=True):
@@ -81,4 +84,4 @@ class FusedOps(Ops, ABC):
 def _parts(config: ModelConfig, qkv: Array) -> list[tuple[Array, bool, float]]:
     """For queries, keys and values in turn: their columns of QKV, whether they are rotated, and their scale."""
     q, k, v = (qkv[:, columns] for columns in config.qkv_rows)
-    return [(q, True, 1 / math.sqrt(config.head_dim)), (k, True, 1.0), (v, False, 1.0)]
+    return [(q, True, config.query_scale), (k, True, 1.0), (v, False, 1.0)]

@@ -4,13 +4,12 @@ They are written once, for NumPy or CuPy and any float type. A device's subclass
 twins, which are tested against these. N is the number of tokens in a batch; ``d_x`` is the gradient for ``x``.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from castref.train.ops.activations import DEAD_GATE, Array, activate, slope
+from castref.train.ops.activations import DEAD_GATE, Array, activate, slope, soft_cap, soft_cap_slope
 from castref_engine.checkpoint.formats import GroupedFormat, Matrix
 from castref_engine.config import ModelConfig
 from castref_engine.host import memory_limit
@@ -112,26 +111,27 @@ class Ops:
 
         Also returns what backward needs.
         """
-        length, scale = len(rotations), 1 / math.sqrt(config.head_dim)
+        length, scale = len(rotations), config.query_scale
         q, k, v = (_heads(config, qkv[:, columns], length) for columns in config.qkv_rows)
         q, k, v = _rotate(q, rotations, 1) * scale, _rotate(k, rotations, 1), v.copy()
-        weights = q @ k.swapaxes(-1, -2)  # (B, KV heads, group, T, T)
+        weights = soft_cap(q @ k.swapaxes(-1, -2), config.attention_cap)  # (B, KV heads, group, T, T)
+        slopes = soft_cap_slope(weights, config.attention_cap) if config.attention_cap else None
         hidden = self.xp.full((length, length), -np.inf, self.dtype)
         weights += self.xp.triu(hidden, 1) + self.xp.tril(hidden, -window)
         weights -= weights.max(axis=-1, keepdims=True)
         np.exp(weights, out=weights)
         weights /= weights.sum(axis=-1, keepdims=True)
         mixed = weights @ v
-        return _join_heads(mixed), (q, k, v, weights, mixed)
+        return _join_heads(mixed), (q, k, v, weights, mixed, slopes)
 
     def attention_backward(self, config: ModelConfig, d_out: Array, saved: Any, rotations: Array) -> Array:
-        q, k, v, weights, mixed = saved
+        q, k, v, weights, mixed, slopes = saved
         d_mixed = _heads(config, d_out, len(rotations)).copy()
         d_v = (weights.swapaxes(-1, -2) @ d_mixed).sum(axis=2, keepdims=True)
         d_scores = d_mixed @ v.swapaxes(-1, -2)
         d_scores -= (d_mixed * mixed).sum(axis=-1, keepdims=True)
-        d_scores *= weights
-        d_q = _rotate(d_scores @ k, rotations, -1) / math.sqrt(config.head_dim)
+        d_scores *= weights if slopes is None else weights * slopes
+        d_q = _rotate(d_scores @ k, rotations, -1) * config.query_scale
         d_k = _rotate((d_scores.swapaxes(-1, -2) @ q).sum(axis=2, keepdims=True), rotations, -1)
         return np.concatenate([_join_heads(part) for part in (d_q, d_k, d_v)], axis=1)
 

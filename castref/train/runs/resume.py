@@ -15,6 +15,7 @@ from castref.train.ops.plain import Ops
 from castref.train.steps.trainer import Trainer
 from castref_engine.checkpoint.sources import Source, output_path
 from castref_engine.checkpoint.tensorfile import Layout, TensorFile, remove_partial_files, write_tensors
+from castref_engine.config import ModelConfig
 from castref_engine.errors import CastrefError
 from castref_engine.world import World
 
@@ -63,7 +64,10 @@ class ResumeFile:
             state = json.loads(file.metadata[_KEY])
             if state["version"] > RESUME_VERSION:
                 raise CastrefError(f"{self.path} has version {state['version']}; upgrade castref to resume it")
-            return {"settings": dict(state["settings"]), "done": int(state["done"]), "l1": float(state["l1"])}
+            settings = dict(state["settings"])
+            if "shape" in settings:  # an earlier release wrote fewer of the config's fields
+                settings["shape"] = json.loads(json.dumps(ModelConfig.from_dict(settings["shape"]).to_dict()))
+            return {"settings": settings, "done": int(state["done"]), "l1": float(state["l1"])}
         except CastrefError:
             raise
         except (KeyError, TypeError, ValueError) as error:
@@ -73,6 +77,12 @@ class ResumeFile:
     def tokens(self) -> int | None:
         """The budget of the run that is being resumed."""
         return self._state and self._state["settings"].get("tokens")  # type: ignore[return-value]
+
+    @property
+    def activation(self) -> str | None:
+        """That of the recipe of the run that is being resumed."""
+        recipe = self._state and self._state["settings"].get("recipe")
+        return recipe.get("activation") if isinstance(recipe, dict) else None
 
     def bind(self, settings: dict[str, Any]) -> None:
         """Record the settings that the result depends on. A resumed run's must not have changed."""

@@ -68,7 +68,7 @@ class Muon(AdamW):
         if step.decay:
             p.values[: p.matrices_end] *= 1 - step.rate * step.decay
         shares = {Role.ATTENTION: step.attention_rate, Role.GATE: step.low_rank_rate if p.config.gate_rank else 1}
-        for (spec, values), change in zip(p.stacks(p.values).items(), p.stacks(gradient).values(), strict=True):
+        for (spec, values), (_, change) in zip(p.stacks(p.values), p.stacks(gradient), strict=True):
             count = stack_count(p.ops, spec.size)
             size = step.rate * shares.get(spec.role, 1) * _UPDATE_RMS * math.sqrt(max(values.shape[1:]))
             for start in range(0, len(values), count):

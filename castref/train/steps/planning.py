@@ -13,7 +13,6 @@ from castref.train.steps.optimisers import stack_count
 from castref.train.steps.trainer import Plan, Trainer
 from castref_engine.config import ModelConfig
 from castref_engine.errors import CastrefError
-from castref_engine.tensors import Role
 from castref_engine.world import ALONE, World
 
 DEFAULT_TOKENS = {"cpu": 131_072, "cuda": 4_194_304}
@@ -27,7 +26,7 @@ _MARGIN = 1.15  # for temporaries and the allocator
 def parameter_counts(config: ModelConfig, recipe: Recipe) -> tuple[int, int]:
     """The number of a model's values, and the number of those that the recipe trains."""
     total = sum(spec.size for spec in config.tensors.values())
-    ends = sum(spec.size for spec in config.tensors.values() if spec.role in (Role.EMBEDDING, Role.HEAD))
+    ends = sum(spec.size for spec in config.tensors.values() if spec.is_end)
     return total, total if recipe.train_embeddings else total - ends
 
 
@@ -45,7 +44,8 @@ def memory_bytes(config: ModelConfig, recipe: Recipe, plan: Plan, ops: Ops, quan
 def _held_bytes(config: ModelConfig, recipe: Recipe, plan: Plan, ops: Ops, quantised: bool, ranks: int) -> int:
     """The student's and the teacher's weights, the gradient and the optimiser's state."""
     (total, trained), operand = parameter_counts(config, recipe), ops.operand_dtype.itemsize
-    layer = sum(spec.size for spec in config.layer_tensors(0) if spec.is_matrix)
+    layer = sum(spec.size for spec in config.tensors.values() if spec.is_matrix and spec.layer is not None)
+    layer //= config.n_layers  # on average
     others = layer * (config.n_layers - _own_layers(config, ranks))  # what other ranks hold in this one's place
     held = 4 * (total - others) + operand * total * (quantised or ops.device == "cuda" or ranks > 1)
     if not plan.steps:
@@ -66,9 +66,12 @@ def _own_layers(config: ModelConfig, ranks: int) -> int:
 
 def _pass_bytes(config: ModelConfig, recipe: Recipe, plan: Plan, ops: Ops) -> int:
     """The activations and the logits of one micro-batch."""
-    d_model, d_ff, tokens = config.d_model, config.d_ff, plan.micro_windows * plan.length
+    d_model, d_ff, tokens = config.d_model, config.widest_d_ff, plan.micro_windows * plan.length
     operands = 3 * d_model + config.qkv_size + config.query_size + config.n_heads * plan.length + d_ff
     floats = 2 * d_model + (3 if config.experts else 2) * d_ff + config.qk_norm * config.qkv_size
+    floats += (2 * d_model if config.changes_outputs else 0) + (
+        config.n_heads * plan.length if config.attention_cap else 0
+    )
     layer = ops.operand_dtype.itemsize * operands + 4 * floats
     kept = config.n_layers if plan.steps and not plan.recompute else 0
     streams = (1 + recipe.needs_teacher) * config.n_layers - kept  # those of the kept layers are counted there
@@ -81,8 +84,8 @@ def _muon_bytes(config: ModelConfig, recipe: Recipe, ops: Ops, ranks: int) -> in
     if recipe.on(ops.device).optimiser != "muon":
         return 0
     sizes, operand = [0], ops.operand_dtype.itemsize
-    for spec in config.layer_tensors(0):
-        if spec.is_matrix:
+    for spec in config.tensors.values():
+        if spec.is_matrix and spec.layer is not None:
             count = min(_own_layers(config, ranks), stack_count(ops, spec.size))
             sizes.append(count * (2 * operand * spec.size + (8 + 4 * operand) * min(spec.shape) ** 2))
     return max(sizes)

@@ -10,8 +10,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from castref.train.network.stacks import own_entries
 from castref.train.network.transformer import Network
-from castref.train.ops.activations import DEAD_GATE, Array
+from castref.train.ops.activations import DEAD_GATE, Array, activate
 from castref.train.ops.plain import BINS, FIRST_BIN
 
 _COST_DECAY = 0.97
@@ -25,12 +26,13 @@ class SharedBudget:
         self.histogram = ops.xp.zeros(BINS, np.int64)  # this and the costs are of the step under way
         self.costs = ops.xp.zeros_like(self._thresholds)
         self._mean_costs, self._weights = ops.xp.zeros_like(self.costs), ops.xp.ones_like(self.costs)
+        self._own = ops.xp.asarray(own_entries(network.config, "threshold"), ops.dtype)
         self.state = {"mean_costs": self._mean_costs, "score_weights": self._weights, "thresholds": self._thresholds}
 
     def rule(self, layer: int, g: Array) -> Array:
         """A `ThresholdRule` that also counts the scores."""
-        self._network.ops.count_scores(self._network.config, g, self._weights[layer], self.histogram)
-        return self._thresholds[layer]
+        self._network.ops.count_scores(self._network.config, g, self._weights[layer, : g.shape[1]], self.histogram)
+        return self._network.threshold(layer)
 
     def clear(self) -> None:
         self.histogram[:], self.costs[:] = 0, 0
@@ -40,7 +42,7 @@ class SharedBudget:
         self._mean_costs *= _COST_DECAY
         self._mean_costs += self.costs / (self.costs.mean() + 1e-30)
         logs = 0.5 * np.log(self._mean_costs + 1e-12)
-        self._weights[:] = np.exp(logs - logs.mean())
+        self._weights[:] = np.exp(logs - (logs * self._own).mean() / self._own.mean())
         self._aim(sparsity, gates)
 
     def settle(self, batches: Sequence[np.ndarray], sparsity: float) -> None:
@@ -61,10 +63,10 @@ class SharedBudget:
 
 
 def _inverse(activation: str, value: Array) -> Array:
-    """The gate at which the activation gives ``value``. For rs+ it is the fixed point of g = v (1 + exp(-g))."""
+    """The gate at which the activation gives ``value``. It is a fixed point: for rs+, of g = v (1 + exp(-g))."""
     g = value
     for _ in range(0 if activation == "relu" else 4):
-        g = value + value * np.exp(-g)
+        g = value + value * np.exp(-g) if activation == "rs+" else value * (g / activate(activation, g))
     return g
 
 

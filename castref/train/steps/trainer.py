@@ -128,10 +128,10 @@ class Trainer:
         if recipe.control == "l1":
             self.l1 *= _L1_FACTOR ** float(np.sign(target - sparsity))
         if plan.router_sparsity is not None:
-            idle = 1 - gates / (tokens * config.n_layers * config.d_ff)
+            idle = 1 - config.experts_per_token(gates, tokens) / config.n_experts
             self._router_l1 *= _L1_FACTOR ** float(np.sign(plan.router_sparsity - idle))
         self.whole = True
-        experts = gates / (tokens * config.n_layers * config.expert_units)
+        experts = config.experts_per_token(gates, tokens)
         return Report(self.done, self.done * plan.step_tokens, loss, sparsity, rate, norm, experts)
 
     def _add_gradients(self, windows: np.ndarray) -> list[float]:

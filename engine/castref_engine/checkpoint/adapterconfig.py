@@ -90,12 +90,17 @@ class AdapterConfig:
         targets, layers = self.values.get("target_modules", "all-linear"), self.values.get("layers_to_transform", [])
         if _names(self.values.get("exclude_modules", ()), module):
             return False
-        if targets == "all-linear" or (self.values.get("ensure_weight_tying") and ".layers." not in module):
+        if targets == "all-linear" or (self.values.get("ensure_weight_tying") and _layer_of(module) is None):
             return True
         if layers != [] and isinstance(targets, list) and module not in targets:
             layers = layers if isinstance(layers, list) else [layers]
-            return _names(targets, module) and any(f"layers.{layer}." in module for layer in layers)
+            return _names(targets, module) and _layer_of(module) in layers
         return _names(targets, module)
+
+
+def _layer_of(module: str) -> int | None:
+    found = re.search(r"\.(\d+)\.", module)
+    return int(found[1]) if found else None
 
 
 def _names(names: Any, module: str) -> bool:

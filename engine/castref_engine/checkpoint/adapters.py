@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 
 from castref_engine.checkpoint.adapterconfig import AdapterConfig
-from castref_engine.checkpoint.families import Family
 from castref_engine.checkpoint.formats import as_float32
-from castref_engine.checkpoint.hfweights import EMBEDDING, HEAD, Stored, no_weights, usual_name
+from castref_engine.checkpoint.hfweights import Stored, no_weights
 from castref_engine.checkpoint.tensorfile import Layout, TensorFile
+from castref_engine.checkpoint.tensornames import EMBEDDING, HEAD, POSITIONS, TensorNames
 from castref_engine.errors import CastrefError
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
@@ -23,7 +23,9 @@ _WRAPPERS = re.compile(r"\.(base_layer|token_adapter|modules_to_save|original_mo
 _OTHER_BASE = "the adapter was made for another model; correct base_model_name_or_path"
 
 
-def with_adapter(weights: dict[str, Stored], adapter: AdapterConfig, family: Family, tied: bool) -> dict[str, Stored]:
+def with_adapter(
+    weights: dict[str, Stored], adapter: AdapterConfig, names: TensorNames, tied: bool
+) -> dict[str, Stored]:
     """The weights after the adapter. If it changes only one side of a tie, they have a head of their own."""
     path = adapter.path.with_name(ADAPTER_WEIGHTS)
     if not path.is_file():
@@ -36,19 +38,22 @@ def with_adapter(weights: dict[str, Stored], adapter: AdapterConfig, family: Fam
     changes: dict[str, dict[str, Stored]] = defaultdict(dict)  # by module
     for name in file.names:
         stored, plain = Stored.of(file, name), name.removeprefix(_PREFIX)
+        if names.is_unused(plain):
+            continue
         if change := _CHANGE.fullmatch(plain):
             changes[change[1]][change[2]] = stored
             continue
         # A whole tensor: the adapter's own copy of a module, or else the base's, which a tie shares.
-        usual = usual_name(_WRAPPERS.sub("", plain), family)
+        own = _WRAPPERS.sub("", plain)
+        usual, stored = names.usual_name(own), stored.by_output(own, names)
         _base(weights, usual, path)
-        if adapter.copies(usual) and ".original_module." not in plain:
+        if (adapter.copies(usual) or adapter.copies(own)) and ".original_module." not in plain:
             weights[usual] = stored
         else:
             sides = (EMBEDDING, HEAD) if tied and usual in (EMBEDDING, HEAD) else (usual,)
             weights |= {side: stored for side in sides if not adapter.copies(side)}
     for module, parts in changes.items():
-        name = usual_name(f"{module}.weight", family)
+        name = names.usual_name(f"{module}.weight")
         if _TOKENS in parts:
             changed = _with_rows(_base(weights, name, path), parts.pop(_TOKENS), adapter.token_ids(module), module)
             weights |= {side: changed for side in (name, EMBEDDING, HEAD) if weights.get(side) is weights[name]}
@@ -93,7 +98,7 @@ def _with_lora(
     """The matrix W + scale * B A, and its bias if that changes too. DoRA then gives each output a new length."""
     path = next(iter(parts.values())).path
     base, (rank, scale) = _base(weights, name, path), adapter.rank_and_scale(module)
-    by_input = name == EMBEDDING  # which has a row for each input
+    by_input = name in (EMBEDDING, POSITIONS)  # which have a row for each input
     outputs, inputs = base.layout.shape[0], math.prod(base.layout.shape[1:])
     outputs, inputs = (inputs, outputs) if by_input else (outputs, inputs)
     a, b = ("lora_embedding_A", "lora_embedding_B") if by_input else ("lora_A.weight", "lora_B.weight")

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from castref_engine.checkpoint.families import Family
 from castref_engine.checkpoint.tensorfile import Layout, TensorFile
+from castref_engine.checkpoint.tensornames import TensorNames
 from castref_engine.checkpoint.textfile import read_json
 from castref_engine.config import MAX_EXPERTS
 from castref_engine.errors import CastrefError, CastrefWarning
+from castref_engine.tensors import transpose_runs
 
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _SINGLE_FILE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _FUSED = re.compile(r"(model\.layers\.\d+\.)\w+\.experts\.(gate_up|down)_proj")
 
@@ -30,6 +30,13 @@ class Stored(NamedTuple):
     @classmethod
     def of(cls, file: TensorFile, name: str) -> "Stored":
         return cls(file.path, file.layout(name), partial(file.read, name))
+
+    def by_output(self, name: str, names: TensorNames) -> "Stored":
+        """With a row for each output, however the family stores the tensor of that name."""
+        if not (names.by_input and re.search(names.by_input, name)) or len(self.layout.shape) != 2:
+            return self
+        layout = self.layout._replace(shape=self.layout.shape[::-1])
+        return Stored(self.path, layout, lambda: transpose_runs(self.read()))
 
 
 def entry_files(stated: Mapping[str, Any]) -> tuple[str, ...]:
@@ -61,8 +68,8 @@ def _place_of_weights(folder: Path, present: Collection[str] | None) -> tuple[li
     return sorted(set(shard_of.values())), shard_of
 
 
-def open_weights(folder: Path, family: Family) -> dict[str, Stored]:
-    """Every tensor of the folder, by the names that `Family.their_tensors` gives."""
+def open_weights(folder: Path, theirs: TensorNames) -> dict[str, Stored]:
+    """Every tensor of the folder that text needs, by the names that `TensorNames.of` gives."""
     names, shard_of = _place_of_weights(folder, None)
     if not names:
         raise CastrefError(no_weights(str(folder), [file.name for file in folder.iterdir()]))
@@ -75,27 +82,20 @@ def open_weights(folder: Path, family: Family) -> dict[str, Stored]:
     files = {name: TensorFile(folder / name) for name in names}
     weights: dict[str, Stored] = {}
     for name, shard in (shard_of or dict.fromkeys(files[names[0]].names, names[0])).items():
-        for usual, stored in _unfused(files[shard], name, family).items():
+        for usual, stored in _unfused(files[shard], name, theirs).items():
             if usual in weights:
                 raise CastrefError(f"{stored.path} holds {usual} under two names; save the model again")
             weights[usual] = stored
     return weights
 
 
-def usual_name(name: str, family: Family) -> str:
-    """A model without its head is saved without "model.", and transformers 5 calls every family's FFN "mlp"."""
-    if name.startswith(("embed_tokens.", "layers.", "norm.")):
-        name = f"model.{name}"
-    return name.replace(".mlp.", f".{family.ffn_module}.")
-
-
-def _unfused(file: TensorFile, name: str, family: Family) -> dict[str, Stored]:
+def _unfused(file: TensorFile, name: str, theirs: TensorNames) -> dict[str, Stored]:
     """A tensor under its usual name, or the matrices of transformers 5's one tensor for all of a layer's experts."""
-    if name.endswith("rotary_emb.inv_freq"):  # older versions stored it; it follows from the config
+    if theirs.is_unused(name):
         return {}
-    usual, stored = usual_name(name, family), Stored.of(file, name)
+    usual, stored = theirs.usual_name(name), Stored.of(file, name).by_output(name, theirs)
     fused, (dtype, shape) = _FUSED.fullmatch(usual), stored.layout  # (experts, outputs, inputs)
-    if not fused or "router" not in family.tensors:
+    if not fused or not theirs.in_mixtures:
         return {usual: stored}
     parts = fused[2].split("_")
     if len(shape) != 3 or shape[0] > MAX_EXPERTS or shape[1] % len(parts):
@@ -106,7 +106,7 @@ def _unfused(file: TensorFile, name: str, family: Family) -> dict[str, Stored]:
     def read(index: int) -> np.ndarray:
         return file.read_span(name, slice(index * size, (index + 1) * size)).reshape(layout.shape)
 
-    names = [fused[1] + family.tensors[part][0].format(expert) for expert in range(shape[0]) for part in parts]
+    names = [fused[1] + theirs.in_mixtures[part][0].format(expert) for expert in range(shape[0]) for part in parts]
     return {each: Stored(file.path, layout, partial(read, index)) for index, each in enumerate(names)}
 
 

@@ -12,7 +12,8 @@ from castref_engine.checkpoint.base import Checkpoint, Tensor
 from castref_engine.checkpoint.families import FAMILIES, Family
 from castref_engine.checkpoint.formats import BF16, F32, Matrix, as_float32
 from castref_engine.checkpoint.hfconfig import read_config
-from castref_engine.checkpoint.hfweights import EMBEDDING, HEAD, Stored, open_weights
+from castref_engine.checkpoint.hfweights import Stored, open_weights
+from castref_engine.checkpoint.tensornames import EMBEDDING, HEAD
 from castref_engine.checkpoint.textassets import read_text_assets
 from castref_engine.checkpoint.textfile import read_json
 from castref_engine.config import ModelConfig
@@ -28,17 +29,17 @@ def open_folder(folder: Path, adapter: AdapterConfig | None = None) -> Checkpoin
         raise CastrefError(f"{folder} has no config.json, so it is not a Hugging Face model folder")
     stated = read_json(folder / "config.json")
     try:
-        family, config, threshold = read_config(stated)
+        family, config, threshold, stated = read_config(stated)
     except CastrefError as error:
         raise CastrefError(f"{folder / 'config.json'}: {error}") from None
-    files = open_weights(folder, family)
+    files = open_weights(folder, family.names)
     if config.tied_embeddings and HEAD in files:
         config = _settle_tie(files, config)
     if adapter:
         files, config = _adapted(files, config, adapter, family)
-    if config.n_layers * config.n_experts > 1024 + len(files):  # before they are all listed
+    if sum(layer.n_experts for layer in config.layers) > 1024 + len(files):  # before they are all listed
         raise CastrefError(f"{folder} has {len(files)} tensors, far too few for its config.json")
-    theirs = {name: family.their_tensors(config, spec) for name, spec in config.tensors.items()}
+    theirs = {name: family.names.of(config, spec) for name, spec in config.tensors.items()}
     expected = {name: shape for parts in theirs.values() for name, shape in parts.items()}
     _check_tensors(folder, files, expected)
     # f16 has values that bf16 lacks, so it widens to f32.
@@ -51,10 +52,10 @@ def open_folder(folder: Path, adapter: AdapterConfig | None = None) -> Checkpoin
         if not parts:
             return np.full(spec.shape, threshold, np.float32)
         if not spec.is_matrix:
-            return np.concatenate([as_float32(part) for part in parts])
+            return family.names.as_ours(config, spec, np.concatenate([as_float32(part) for part in parts]))
         parts = [part if part.dtype == format.dtype else as_float32(part) for part in parts]
         parts = [transpose_runs(part) if spec.kind.by_input else part for part in parts]
-        values = parts[0] if len(parts) == 1 else np.concatenate(parts)
+        values = family.names.as_ours(config, spec, parts[0] if len(parts) == 1 else np.concatenate(parts))
         return Matrix(format, spec.to_stored(values), spec.stored_shape[1])
 
     casting = stated.get("casting") if stated["model_type"] == "castref" else None
@@ -82,7 +83,7 @@ def _adapted(
         raise CastrefError(f"{adapter.path} has a cast for its base; cast the adapter of the original model instead")
     if EMBEDDING not in files:
         return files, config  # which is refused for what it lacks
-    files = with_adapter(files, adapter, family, config.tied_embeddings)
+    files = with_adapter(files, adapter, family.names, config.tied_embeddings)
     tied = config.tied_embeddings and (
         files[HEAD] is files[EMBEDDING] or _same_values(files[HEAD].read(), files[EMBEDDING].read())
     )

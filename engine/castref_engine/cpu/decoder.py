@@ -10,12 +10,14 @@ from castref_engine import rope
 from castref_engine.checkpoint.base import Checkpoint
 from castref_engine.checkpoint.castfile import layouts_of, stored_bytes
 from castref_engine.checkpoint.formats import F32, Matrix
+from castref_engine.config import ModelConfig
 from castref_engine.cpu.head import Head
 from castref_engine.cpu.kernels.attention import Attention, Heads, attend, head_bytes, rotate_and_store
 from castref_engine.cpu.kernels.begin import Beginning, begin
 from castref_engine.cpu.kernels.cache_products import ELEMENT_BYTES, TILE_WIDTH, cache_product
 from castref_engine.cpu.kernels.exchange import Exchange
 from castref_engine.cpu.kernels.matrix import Weights
+from castref_engine.cpu.kernels.outputs import Output, add_output
 from castref_engine.cpu.kernels.partials import total_kernel, total_scales
 from castref_engine.cpu.kernels.project import Input
 from castref_engine.cpu.kernels.workspace import BYTES, DENSE, OUTPUTS, TOKENS, Workspace
@@ -64,7 +66,7 @@ class CpuDecoder(Decoder[PagedSequence]):
 
         widest_input, widest_sum = max(config.d_model, config.query_size, config.gate_rank or 1), config.d_model
         if config.thinned:
-            gates = summed_gates(config.gate_rank or config.d_ff, config.experts)
+            gates = max(summed_gates(layer.gate_rank or layer.d_ff, layer.experts) for layer in config.layers)
             widest_sum = max(widest_sum, config.qkv_size, gates)
         token_bytes = 4 * (2 * widest_input + max(widest_input, widest_sum))
         self.chunk = max(4, min(_CHUNK, _SCRATCH_BYTES // (threads * token_bytes)))
@@ -74,15 +76,17 @@ class CpuDecoder(Decoder[PagedSequence]):
         )
         self._residual = Rows.zeros(self.chunk, config.d_model)
         self._delta = Rows.zeros(self.chunk, config.d_model)
-        self._ids = np.zeros(self.chunk, np.int32)
+        self._ids, self._long = np.zeros(self.chunk, np.int32), np.zeros(self.chunk, np.int64)
+        self._ropes = rope.Tables.of(config)
         if kv_dtype == "auto":
             kv_dtype = "f32" if checkpoint.format is F32 else "bf16"
         self._attention = self._attention_arguments(kv_dtype)
-        residual, counts = self._residual.data, self._space.counts
-        self._exchange = Exchange(lambda: world.add_up(residual[: counts[TOKENS]]))
+        self._block_output = self._delta if config.changes_outputs else self._residual
+        summed, counts = self._block_output.data, self._space.counts
+        self._exchange = Exchange(lambda: world.add_up(summed[: counts[TOKENS]]))
         embedding = cast(Matrix, checkpoint.read("embedding"))
         self.fixed_bytes = 0
-        steps = [self._first_step(embedding), *self._layer_steps(checkpoint)]
+        steps = [self._first_step(checkpoint, embedding), *self._layer_steps(checkpoint)]
         self._head = None  # the first rank alone reads the head, and so its logits are everyone's
         if world.rank == 0:
             self._head = Head(checkpoint, embedding, self._space, self._residual)
@@ -110,7 +114,7 @@ class CpuDecoder(Decoder[PagedSequence]):
             Packed(*heads),
             qkv=Rows.zeros(self.chunk, config.qkv_size),
             out=Rows.zeros(self.chunk, config.query_size),
-            rotations=Rows.zeros(self.chunk, config.head_dim),
+            rotations=Rows.zeros(self.chunk, len(self._ropes.gains) * config.head_dim),
             positions=np.zeros(self.chunk, np.int64),
             page_tables=np.zeros(self.chunk, np.int64),
             parts=len(self.cache_parts),
@@ -121,6 +125,8 @@ class CpuDecoder(Decoder[PagedSequence]):
             query_gain=padded(None),
             key_gain=padded(None),
             eps=float(config.norm_eps),
+            query_scale=config.query_scale,
+            cap=float(config.attention_cap or 0),
             n_heads=config.n_heads,
             n_kv_heads=config.n_kv_heads,
             head_dim=config.head_dim,
@@ -130,48 +136,74 @@ class CpuDecoder(Decoder[PagedSequence]):
             product=cache_product(format),
         )
 
-    def _first_step(self, embedding: Matrix) -> Step:
-        rates = rope.frequencies(self.config)
+    def _first_step(self, checkpoint: Checkpoint, embedding: Matrix) -> Step:
+        config, positions = self.config, None
+        if config.learned_positions:
+            positions = checkpoint.read_float("positions").ravel()
         arguments = Beginning(
             self._space,
             self._ids,
             Weights.of(embedding),
             total=total_kernel(embedding.format.name),
-            ones=total_scales(embedding, embedding.columns),
+            scales=total_scales(embedding, embedding.columns) * np.float32(config.embedding_scale),
+            learned=config.learned_positions,
+            by_position=padded(positions),
             residual=self._residual,
             positions=self._attention.positions,
-            rates=padded(rates),
-            pairs=len(rates),
-            gain=float(self.config.rope_gain),
+            long=self._long,
+            rates=self._ropes.rates,
+            gains=self._ropes.gains,
+            kinds=len(self._ropes.gains),
+            pairs=config.head_dim // 2,
             rotations=self._attention.rotations,
         )
         return Step("qkv", begin, arguments)
 
     def _layer_steps(self, checkpoint: Checkpoint) -> list[Step]:
         """The steps of every layer. What they read whatever the token is added to `fixed_bytes`."""
-        config, residual = self.config, self._residual
+        config, arena = self.config, Arena()
         steps: list[Step] = []
-        ffn_steps, arena = None, Arena()
-        for layer in range(config.n_layers):
+        ffn_steps: dict[ModelConfig, FeedForwardSteps] = {}
+        for layer, own in enumerate(config.layers):
             parts: dict[str, Any] = {spec.part: checkpoint.read(spec.name) for spec in config.layer_tensors(layer)}
             for spec in config.layer_tensors(layer):
                 if spec.is_matrix and not (spec.split and self._world.size > 1):  # a rank copies its own share
                     parts[spec.part] = replace(parts[spec.part], data=arena.hold(parts[spec.part].data))
-            ffn = FeedForwardWeights.read(config, parts.__getitem__).share(self._world)
-            ffn_steps = ffn_steps or FeedForwardSteps(self._space, ffn)
+            ffn = FeedForwardWeights.read(own, parts.__getitem__).share(self._world)
+            if own not in ffn_steps:
+                ffn_steps[own] = FeedForwardSteps(self._space, ffn)
             steps += self._attention_steps(layer, parts)
-            steps += ffn_steps(ffn, Input.of(residual, parts["ffn_norm"], config.norm_eps), residual)
+            steps += self._output_steps("attention_out", parts.get("attention_output_norm"))
+            x = self._normed(parts, "ffn_norm")
+            steps += ffn_steps[own](ffn, x, self._block_output, add=not config.changes_outputs)
             if self._world.size > 1:
                 steps.append(self._exchange.step)
+            steps += self._output_steps("ffn", parts.get("ffn_output_norm"))
             self.fixed_bytes += ffn.gate_bytes
             if not config.thinned:
                 self.fixed_bytes += parts["qkv"].nbytes + parts["attention_out"].nbytes
         return steps
 
+    def _normed(self, parts: dict[str, Any], norm: str) -> Input:
+        return Input.of(self._residual, parts[norm], self.config.norm_eps, parts.get(f"{norm}_bias"))
+
+    def _output_steps(self, stage: str, gain: np.ndarray | None) -> list[Step]:
+        """There are none if a block adds its output to the residual stream itself."""
+        config = self.config
+        if not config.changes_outputs:
+            return []
+        y = Input.of(self._delta, gain, config.norm_eps)
+        return [
+            Step(
+                stage, add_output, Output(self._space, y, config.d_model, float(config.residual_scale), self._residual)
+            )
+        ]
+
     def _attention_steps(self, layer: int, parts: dict[str, Any]) -> list[Step]:
-        config, space, residual = self.config, self._space, self._residual
+        config, space, rotations = self.config, self._space, self._attention.rotations
         window = self._windows[layer]
         attention = self._attention._replace(
+            rotations=Rows(rotations.data[:, self._ropes.kinds[layer] * config.head_dim :], rotations.stride),
             part=list(self.cache_parts).index(window),
             layer_offset=PAGE * self.cache_bytes // config.n_layers * self._windows[:layer].count(window),
             window=window,
@@ -190,10 +222,10 @@ class CpuDecoder(Decoder[PagedSequence]):
             return [projection(name, space, x, matrix, out, bias=bias)]
 
         return [
-            *product("qkv", Input.of(residual, parts["attention_norm"], config.norm_eps), attention.qkv, add=False),
+            *product("qkv", self._normed(parts, "attention_norm"), attention.qkv, add=False),
             Step("attention", rotate_and_store, attention),
             Step("attention", attend, attention),
-            *product("attention_out", Input.of(attention.out), residual, add=True),
+            *product("attention_out", Input.of(attention.out), self._block_output, add=not config.changes_outputs),
         ]
 
     def new_sequence(self, *, dense: bool = False) -> PagedSequence:
@@ -207,7 +239,7 @@ class CpuDecoder(Decoder[PagedSequence]):
         config, attention, count = self.config, self._attention, len(tokens)
         lengths = {sequence: sequence.length for sequence in sequences}
         for index, sequence in enumerate(sequences):
-            attention.positions[index] = lengths[sequence]
+            attention.positions[index], self._long[index] = lengths[sequence], sequence.long
             lengths[sequence] += 1
         tables = {sequence: sequence.page_table(length) for sequence, length in lengths.items()}
         attention.page_tables[:count] = [tables[sequence] for sequence in sequences]

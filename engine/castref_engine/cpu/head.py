@@ -21,9 +21,11 @@ class Head:
     def __init__(self, checkpoint: Checkpoint, embedding: Matrix, space: Workspace, residual: Rows) -> None:
         config, tokens = checkpoint.config, len(residual.data)
         read: Any = checkpoint.read
-        x = Input.of(residual, read("final_norm"), config.norm_eps)
+        x = Input.of(
+            residual, read("final_norm"), config.norm_eps, read("final_norm_bias") if config.layer_norm else None
+        )
         head = embedding if config.tied_embeddings else read("head")
-        self._space, self._vocab_size = space, config.vocab_size
+        self._space, self._config = space, config
         self._logits = Rows.zeros(tokens, config.vocab_size)
         if config.exact_rows is None:
             self.fixed_bytes = head.nbytes
@@ -55,4 +57,11 @@ class Head:
 
     def logits(self) -> np.ndarray:
         """The logits of the run that just ended, (outputs, vocab)."""
-        return self._logits.data[: self._space.counts[OUTPUTS], : self._vocab_size].copy()
+        config = self._config
+        scores = self._logits.data[: self._space.counts[OUTPUTS], : config.vocab_size]
+        if config.logit_cap is None:
+            return scores.copy() if config.logit_scale == 1 else scores * np.float32(config.logit_scale)
+        logits = scores * np.float32(config.logit_scale / config.logit_cap)
+        np.tanh(logits, out=logits)
+        logits *= np.float32(config.logit_cap)
+        return logits

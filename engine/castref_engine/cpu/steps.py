@@ -98,8 +98,8 @@ class FeedForwardSteps:
         self._taken = Rows.zeros(tokens, experts)
         self._gathered = Packed(*(scratch.for_experts() for scratch in space.scratch.records if like.experts))
 
-    def __call__(self, layer: FeedForwardWeights, x: Input, add_to: Rows) -> list[Step]:
-        """Steps that add the layer's output to ``add_to``. Of ranks that share a layer, only the first keeps that."""
+    def __call__(self, layer: FeedForwardWeights, x: Input, out: Rows, *, add: bool = True) -> list[Step]:
+        """Steps that add the layer's output to ``out``, or put it there. Of ranks, only the first keeps the old."""
         parts = [self._arguments(part, x) for part in layer.each_expert()]
         if layer.experts:
             steps = self._mixture(layer, layer.experts, x, parts)
@@ -107,10 +107,10 @@ class FeedForwardSteps:
             steps = [*self._before_gate(layer, x), Step("ffn", feed_forward, parts[0])]
         down, is_first = layer.down, layer.first_unit == 0
         bias = layer.down_bias if is_first else None
-        return [*steps, _total("ffn", self._space, add_to, down.columns, down, bias, add=is_first)]
+        return [*steps, _total("ffn", self._space, out, down.columns, down, bias, add=add and is_first)]
 
     def _arguments(self, layer: FeedForwardWeights, x: Input) -> FeedForward:
-        up, lopa = Weights.of(layer.up), layer.gate_v is not None
+        up, lopa = Weights.of(layer.up or layer.down), layer.gate_v is not None
         given = layer.thinned and not lopa
         gate = up if given else Weights.of(layer.gate)  # a record cannot hold None
         activation, up_activation = activation_codes(layer.activation, layer.up_activation)
@@ -122,13 +122,14 @@ class FeedForwardSteps:
                 x=Input.of(self._early, layer.gate_gain, LOPA_EPS) if lopa or given else x,
                 first_column=layer.first_gate_column,
                 weights=gate,
-                prepared_apart=lopa or gate.prepare != up.prepare,
+                prepared_apart=not given and (lopa or not layer.up or gate.prepare != up.prepare),
                 lopa=lopa,
                 row_bytes=row_bytes(layer.gate) if layer.experts else 0,
             ),
+            gated=layer.up is not None,
             up=up,
             down=Weights.of(layer.down),
-            up_row_bytes=row_bytes(layer.up),
+            up_row_bytes=row_bytes(layer.up) if layer.up else 0,
             down_row_bytes=row_bytes(layer.down),
             threshold=padded(layer.threshold),
             activation=activation,
@@ -188,7 +189,7 @@ class CpuFeedForward:
     """Runs layers of one shape on their own, each on the same input, for tests and benchmarks."""
 
     def __init__(self, layers: list[FeedForwardWeights], threads: int, tokens: int = 1) -> None:
-        (d_ff, self._d_model), early = layers[0].up.shape, _early_columns(layers[0])
+        (d_ff, self._d_model), early = layers[0].down.shape, _early_columns(layers[0])
         if len({tuple(matrix.shape for matrix in layer.matrices) for layer in layers}) > 1:
             raise ValueError("the layers must have one shape")
         widest = max(self._d_model, early)

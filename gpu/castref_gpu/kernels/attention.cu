@@ -29,6 +29,8 @@ struct Attention {
     const float* query_gain;  // (head_dim,) of the heads' RMSNorm, or null
     const float* key_gain;    // (head_dim,) or null
     double eps;
+    double query_scale;
+    double cap;               // a soft cap on the scores, or 0
     i64 splits;               // more than one only for a single token
     i64 write;                // whether to store keys and values
     i64 attend;               // several tokens write and attend in separate launches, since they read each other's keys
@@ -56,7 +58,8 @@ struct Head {
 
 // The scores of a page's first `filled` keys, of which the first `unseen` are outside the window.
 // Eight lanes share a key, and so read 128 bytes together.
-INLINE void score_page(const char* keys, int vectors, int unseen, int filled, const float* query, float* scores) {
+INLINE void score_page(const char* keys, int vectors, int unseen, int filled, const float* query, float cap,
+                       float* scores) {
     constexpr int IN_FLIGHT = 4;
     int groups = blockDim.x / 8;
     for (int first = 0; first < filled; first += IN_FLIGHT * groups) {
@@ -77,7 +80,7 @@ INLINE void score_page(const char* keys, int vectors, int unseen, int filled, co
         for (int k = 0; k < IN_FLIGHT; k++) {
             for (int distance = 4; distance; distance >>= 1) sums[k] += __shfl_xor_sync(ALL_LANES, sums[k], distance);
             int own = slot + k * groups;
-            if (threadIdx.x % 8 == 0 && own < filled) scores[own] = own < unseen ? MINUS_INFINITY : sums[k];
+            if (threadIdx.x % 8 == 0 && own < filled) scores[own] = own < unseen ? MINUS_INFINITY : capped(sums[k], cap);
         }
     }
 }
@@ -126,7 +129,7 @@ KERNEL(256, 4) attention(Attention p) {
 
     if (p.attend && WARP < 2) prefetch(keys + WARP * half_bytes, min(PAGE, position + 1 - first * PAGE) * vectors * 16);
     Head asking(qkv + head * size, p.query_gain, size, p.eps);
-    FOR_THREADS(i, width) query[i] = i < size ? asking.rotated(rotation, i) / sqrtf(size) : 0;
+    FOR_THREADS(i, width) query[i] = i < size ? asking.rotated(rotation, i) * float(p.query_scale) : 0;
     if (p.write && split == active - 1) {
         // The heads of a group all write the same bits, so that none has to wait for another.
         Element* key = (Element*)newest + position % PAGE * width;
@@ -145,7 +148,7 @@ KERNEL(256, 4) attention(Attention p) {
         int filled = min(PAGE, position + 1 - page * PAGE);
         if (WARP == 0 && page + 1 < stop) prefetch(next, 2 * half_bytes);
         __syncthreads();
-        score_page(keys, vectors, oldest - page * PAGE, filled, query, scores);
+        score_page(keys, vectors, oldest - page * PAGE, filled, query, p.cap, scores);
         __syncthreads();
         float before = largest, sum = 0;  // every warp does the softmax's sums, which saves barriers
         for (int slot = LANE; slot < filled; slot += 32) largest = fmaxf(largest, scores[slot]);

@@ -7,11 +7,16 @@ struct Begin {
     i64* draws;                   // (T,) the bits of doubles
     u64* counts;                  // (COUNTS,)
     Matrix embedding;
+    double scale;                 // of the embedding
+    const float* by_position;     // (context, columns) learned positions, or null
     float* residual;              // (T, columns)
-    const float* rates;           // (head_dim / 2,)
-    float* rotations;             // (T, head_dim)
-    i64 head_dim;
-    double gain;                  // of the rotations
+    float* output;                // (T, columns) to be cleared, or null
+    const float* rates;           // (2, kinds, head_dim / 2): for a short text, and for a long one
+    const double* gains;          // (kinds, head_dim / 2)
+    float* rotations;             // (kinds, chunk, head_dim)
+    INT kinds;
+    INT chunk;
+    INT head_dim;
 };
 
 KERNEL(512, 1) begin(Begin p) {
@@ -27,17 +32,23 @@ KERNEL(512, 1) begin(Begin p) {
     }
     __syncthreads();
     const Request& request = *(const Request*)asked;
-    FOR_THREADS(word, p.embedding.columns / PER_WORD) {
+    i64 position = request.position + (request.spread ? 0 : blockIdx.x);
+    int columns = p.embedding.columns, pairs = p.head_dim / 2;
+    FOR_THREADS(word, columns / PER_WORD) {
         Packet<1> packet;
-        packet.load(p.embedding.row(asked[WORDS]), p.embedding.columns, word);
+        packet.load(p.embedding.row(asked[WORDS]), columns, word);
 #pragma unroll
-        for (int j = 0; j < PER_WORD; j++)
-            p.residual[blockIdx.x * p.embedding.columns + word * PER_WORD + j] = packet.level(j) * packet.scale();
+        for (int j = 0; j < PER_WORD; j++) {
+            int column = word * PER_WORD + j;
+            float added = p.by_position ? p.by_position[position * columns + column] : 0;
+            p.residual[blockIdx.x * columns + column] = packet.level(j) * packet.scale() * float(p.scale) + added;
+            if (p.output) p.output[blockIdx.x * columns + column] = 0;
+        }
     }
-    FOR_THREADS(i, p.head_dim / 2) {
-        double angle = float(request.position + (request.spread ? 0 : blockIdx.x)) *
-                       p.rates[i];  // rounded to float, as in training
-        float* rotation = p.rotations + blockIdx.x * p.head_dim;
-        rotation[i] = p.gain * cos(angle), rotation[p.head_dim / 2 + i] = p.gain * sin(angle);
+    FOR_THREADS(i, p.kinds * pairs) {
+        // The angle is rounded to float, as in training.
+        double angle = float(position) * p.rates[request.long_rope * p.kinds * pairs + i];
+        float* rotation = p.rotations + (i / pairs * p.chunk + blockIdx.x) * p.head_dim + i % pairs;
+        rotation[0] = p.gains[i] * cos(angle), rotation[pairs] = p.gains[i] * sin(angle);
     }
 }

@@ -136,15 +136,19 @@ template <class T, class Op> INLINE T block_reduce(T value, Op op) {
     return value;
 }
 
-enum Activation { IDENTITY = -1, SILU, GELU, GELU_TANH, RELU, RS_PLUS };  // as in castref_engine.config
+enum Activation { IDENTITY = -1, SILU, GELU, GELU_TANH, RELU, RS_PLUS, RG_PLUS };  // as in castref_engine.config
 
 // A comparison with NaN is false, so NaN is never made zero.
 INLINE float activate(int kind, float g, float threshold) {
     if (kind >= RELU && g <= threshold) return 0;
     if (kind == IDENTITY || kind == RELU) return g;
     if (kind == GELU) return 0.5f * g * erfcf(g * -0.70710678f);
-    return __fdividef(g, 1 + __expf(kind == GELU_TANH ? -1.59576912f * g * (1 + 0.044715f * g * g) : -g));
+    bool cubic = kind == GELU_TANH || kind == RG_PLUS;
+    return __fdividef(g, 1 + __expf(cubic ? -1.59576912f * g * (1 + 0.044715f * g * g) : -g));
 }
+
+// A soft cap. A cap of 0 is none.
+INLINE float capped(float score, float cap) { return cap != 0 ? cap * tanhf(score / cap) : score; }
 
 // What a site leaves of a value. NaN stays NaN here too.
 INLINE float thinned(float value, float threshold) { return fabsf(value) <= threshold ? 0 : value; }
@@ -158,6 +162,7 @@ struct Request {
     i64 position;        // of the first token
     char* const* pages;  // (pages,) the KV cache's page table
     i64 spread;          // 0 if the tokens follow each other; else each has its own sequence, of so many pages
+    i64 long_rope;       // 1 if the text takes LongRoPE's long factors
     i64 top_k;
     i64 vocabulary;
     double temperature;

@@ -7,7 +7,7 @@ struct FeedForward {
     Input x;
     Input latent;                 // the gate's input if that is not x: LoPA's V x, or x thinned; else null values
     Matrix gate;
-    Matrix up;
+    Matrix up;                    // in a two-matrix layer its data is null, which takes a kernel for casts
     Matrix down;
     const float* threshold;       // (d_ff,)
     float* partials;              // (blocks, columns)
@@ -112,12 +112,13 @@ template <bool MIXTURE, bool CAST> INLINE void add_units(const FeedForward& p) {
     if (MIXTURE) gated *= weight;
 
     int live = compact(mine && (gated != 0 || !p.skip), unit, gated, rows, values), kept = live;
-    float lifted = block_dot<2>(Listed{p.up, rows, live}, p.up.columns, x, partials) * x_scale;
+    bool has_up = !CAST || p.up.data;
+    float lifted = has_up ? block_dot<2>(Listed{p.up, rows, live}, p.up.columns, x, partials) * x_scale : 1;
     mine = threadIdx.x < live;
     if (CAST && mine && p.up_bias) lifted += p.up_bias[rows[threadIdx.x]];
     float hidden = mine && values[threadIdx.x] != 0 ? values[threadIdx.x] * activate(p.up_activation, lifted, 0) : 0;
-    if (thins && mine) hidden = thinned(hidden, p.product_threshold[rows[threadIdx.x]]);
-    bool more_zeros = thins || p.up_activation != IDENTITY;
+    if (thins && mine && has_up) hidden = thinned(hidden, p.product_threshold[rows[threadIdx.x]]);
+    bool more_zeros = (thins && has_up) || p.up_activation != IDENTITY;
     if (more_zeros) {
         u32 late = __ballot_sync(ALL_LANES, mine && values[threadIdx.x] != 0 && hidden == 0);
         if (LANE == 0 && late) atomicAdd(p.counts + SPARED, u64(__popc(late)) * p.x.size);
@@ -129,7 +130,8 @@ template <bool MIXTURE, bool CAST> INLINE void add_units(const FeedForward& p) {
         __syncthreads();
     }
     if (LANE == 0 && dead) atomicAdd(p.counts + DEAD, u64(__popc(dead)));
-    if (threadIdx.x == 0) atomicAdd(p.counts + UP_ROWS, u64(live)), atomicAdd(p.counts + DOWN_ROWS, u64(kept));
+    if (threadIdx.x == 0 && has_up) atomicAdd(p.counts + UP_ROWS, u64(live));
+    if (threadIdx.x == 0) atomicAdd(p.counts + DOWN_ROWS, u64(kept));
     block_combine(p.down, rows, values, kept, p.partials + blockIdx.x * p.down.columns);
     if (CAST && p.down_bias && blockIdx.x == 0) {
         __syncthreads();

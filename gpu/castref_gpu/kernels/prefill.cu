@@ -46,7 +46,7 @@ KERNEL(512, 2) prepare(Prepare p) {
 
 struct GateProduct {
     const float* g;               // (T, stride)
-    const float* u;               // (T, stride)
+    const float* u;               // (T, stride), or null in a two-matrix layer
     Operand* hidden;              // (T, stride)
     i64 d_ff;
     i64 stride;
@@ -61,7 +61,7 @@ struct GateProduct {
     i64 experts_stride;
     i64 expert_units;
     const float* activation_threshold;  // (d_ff,) site G, or null for a layer that is not thinned
-    const float* product_threshold;     // (d_ff,) site P, likewise
+    const float* product_threshold;     // (d_ff,) site P, likewise; null without `u` too
     const Request* sink;                // see `passes_whole`
 };
 
@@ -69,7 +69,7 @@ KERNEL(512, 2) gate_product(GateProduct p) {
     i64 row = blockIdx.x * p.stride;
     int dead = 0, late = 0;  // zeros of the gate, and those that only the product has
     bool thins = p.activation_threshold && !passes_whole(p.sink, blockIdx.x);
-    auto load = [&](int i) { return float4{p.g[row + i], p.u[row + i], p.threshold[i]}; };
+    auto load = [&](int i) { return float4{p.g[row + i], p.u ? p.u[row + i] : 1, p.threshold[i]}; };
     across_block<6>(p.d_ff, load, [&](int i, float4 v) {
         float g = v.x + (p.x ? p.x[blockIdx.x * p.x_stride + i % int(p.d_model)] : 0);
         float gated = activate(p.activation, g, v.z);
@@ -77,7 +77,7 @@ KERNEL(512, 2) gate_product(GateProduct p) {
         float weight = p.expert_weights ? p.expert_weights[blockIdx.x * p.experts_stride + i / int(p.expert_units)] : 1;
         bool live = weight != 0 && gated != 0;
         float hidden = live ? weight * gated * activate(p.up_activation, v.y, 0) : 0;
-        if (thins) hidden = thinned(hidden, p.product_threshold[i]);
+        if (thins && p.u) hidden = thinned(hidden, p.product_threshold[i]);
         store(p.hidden + row + i, hidden);
         late += live && hidden == 0;
         dead += weight != 0 && !live;

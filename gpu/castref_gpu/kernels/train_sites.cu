@@ -87,7 +87,7 @@ KERNEL(256, 4) thinned_gate(ThinnedGate p) {
     };
     across_block<3>(p.size, load, [&](int i, Unit v) {
         float whole = activate(p.activation, v.g, v.threshold), gated = thins ? thinned(whole, v.at_g) : whole;
-        // rs+ and relu have no slope where they give zero, so those gates need no store.
+        // rs+, rg+ and relu have no slope where they give zero, so those gates need no store.
         if (gated == 0 && (whole != 0 || p.activation < RELU)) p.g[row + i] = p.dead_gate;
         bf16 rounded;
         store(&rounded, gated * activate(p.up_activation, v.u, 0));

@@ -15,6 +15,7 @@ import numpy as np
 from castref_engine.cpu.kernels.cache_products import STREAMS
 from castref_engine.cpu.kernels.elementwise import (
     absorb_scores,
+    cap_row,
     hadamard_across_vectors,
     hadamard_in_vectors,
     multiply_row,
@@ -53,6 +54,8 @@ class Attention(NamedTuple):
     query_gain: np.ndarray
     key_gain: np.ndarray
     eps: float
+    query_scale: float
+    cap: float  # a soft cap on the scores, or 0
     n_heads: int
     n_kv_heads: int
     head_dim: int
@@ -138,7 +141,7 @@ def rotate_and_store(arguments: Packed, thread: int, threads: int) -> None:
     tokens, size, half = step.space.counts[TOKENS], step.head_dim, step.head_dim // 2
     group = step.n_heads // step.n_kv_heads
     in_bytes = step.element_bytes == 1
-    query_scale = 1 / np.sqrt(size) / (size & -size if in_bytes else 1)
+    query_scale = step.query_scale / (size & -size if in_bytes else 1)
     start, stop = share(step.n_kv_heads * tokens, thread, threads, 1)
     for item in range(start, stop):
         kv_head, token = item // tokens, item % tokens
@@ -202,6 +205,8 @@ def _attend_group(step: Attention, own: Heads, token: int, kv_head: int, first_h
             own_scores = row(scores, head)
             if step.element_bytes == 1:
                 multiply_row(PAGE, own_scores, scales)
+            if step.cap:
+                cap_row(PAGE, own_scores, np.float32(step.cap))
             for slot in range(oldest - page * PAGE):
                 own_scores[slot] = -np.inf
             absorb_scores(PAGE, own_scores, filled, at(own.running, 2 * head), row(mixed, head), width)

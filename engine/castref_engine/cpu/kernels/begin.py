@@ -20,13 +20,17 @@ class Beginning(NamedTuple):
     ids: np.ndarray  # (T,) int32
     embedding: Weights  # (vocab, D)
     total: int  # `total_kernel` for its format
-    ones: np.ndarray  # (D,)
+    scales: np.ndarray  # (D,) each the embedding's scale
+    learned: bool  # whether there are learned positions
+    by_position: np.ndarray  # (context, D) those
     residual: Rows  # (T, D)
     positions: np.ndarray  # (T,)
-    rates: np.ndarray  # (head_dim / 2,) from `rope.frequencies`
+    long: np.ndarray  # (T,) 1 for a token of a text that takes LongRoPE's long factors
+    rates: np.ndarray  # (2, kinds, pairs), as in `rope.Tables`
+    gains: np.ndarray  # (kinds, pairs)
+    kinds: int
     pairs: int  # head_dim / 2
-    gain: float
-    rotations: Rows  # (T, head_dim), as `rope.rotations` gives them
+    rotations: Rows  # (T, kinds * head_dim), each kind's as `rope.Tables.rotations` gives them
 
 
 def begin(arguments: Packed, thread: int, threads: int) -> None:
@@ -39,10 +43,13 @@ def begin(arguments: Packed, thread: int, threads: int) -> None:
         scratch.gated[0] = 1
         combine(step.embedding, at(step.ids, token), 1, Rows(scratch.gated, 1), 1, scratch.partial, scratch.panel)
         out = row(step.residual, token)
-        call(step.total, (at(space.partials, thread), 1, 0, d_model, space.zeros, step.ones, space.zeros, out))
+        added = at(step.by_position, step.positions[token] * d_model) if step.learned else space.zeros
+        call(step.total, (at(space.partials, thread), 1, 0, d_model, space.zeros, step.scales, added, out))
 
-        rotation = row(step.rotations, token)
-        for pair in range(step.pairs):
-            angle = np.float64(np.float32(step.positions[token]) * step.rates[pair])
-            rotation[pair] = step.gain * np.cos(angle)
-            rotation[step.pairs + pair] = step.gain * np.sin(angle)
+        for kind in range(step.kinds):
+            rotation, gains = at(row(step.rotations, token), 2 * kind * step.pairs), at(step.gains, kind * step.pairs)
+            rates = at(step.rates, (step.long[token] * step.kinds + kind) * step.pairs)
+            for pair in range(step.pairs):
+                angle = np.float64(np.float32(step.positions[token]) * rates[pair])
+                rotation[pair] = gains[pair] * np.cos(angle)
+                rotation[step.pairs + pair] = gains[pair] * np.sin(angle)

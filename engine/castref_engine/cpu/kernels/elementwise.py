@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from functools import reduce
 
-from castref_engine.cpu.simd.functions import activate, exp, lanes_maximum, sqrt
+from castref_engine.cpu.simd.functions import activate, exp, lanes_maximum, lanes_sum, sqrt, tanh
 from castref_engine.cpu.simd.primitive import Address, primitive
 from castref_engine.cpu.simd.vectors import F32, Emitter, Value, Variable
 
@@ -28,6 +28,24 @@ def normalise_row(e: Emitter, x: Address, gain: Address, count: Value, eps: Valu
     scale = e.constant(1.0) / sqrt(e, mean).pick([0] * e.lanes)
     with e.loop(count * 4, e.target.vector_bytes) as offset:
         e.store(out + offset, e.load(x + offset) * scale * e.load(gain + offset))
+
+
+@primitive
+def centre_row(e: Emitter, x: Address, count: Value, out: Address) -> None:
+    """Subtract the mean. The padding of ``x`` must be zero, and that of ``out`` becomes so."""
+    total = Variable(e.constant(0.0))
+    with e.loop(count * 4, e.target.vector_bytes) as offset:
+        total.value = total.value + e.load(x + offset)
+    mean = lanes_sum(e, total.value) / e.splat(count.to(F32))
+    with e.loop(count, e.lanes) as column:
+        e.store(out + column * 4, e.constant(0.0).unless(e.below(count - column), e.load(x + column * 4) - mean))
+
+
+@primitive
+def cap_row(e: Emitter, size: int, values: Address, cap: Value) -> None:
+    """A soft cap on ``size`` values, in place."""
+    for offset in range(0, 4 * size, e.target.vector_bytes):
+        e.store(values + offset, tanh(e, e.load(values + offset) / e.splat(cap)) * e.splat(cap))
 
 
 @primitive

@@ -39,7 +39,8 @@ from castref_engine.cpu.runtime.pointers import at
 from castref_engine.cpu.runtime.records import Packed, Rows, helper, row, share
 
 IDENTITY = -1
-_SILU, _GELU, _GELU_TANH, _RELU, _RS_PLUS = map(ACTIVATIONS.index, ("silu", "gelu", "gelu_tanh", "relu", "rs+"))
+_SILU, _GELU, _GELU_TANH, _RELU = map(ACTIVATIONS.index, ("silu", "gelu", "gelu_tanh", "relu"))
+_RS_PLUS, _RG_PLUS = map(ACTIVATIONS.index, ("rs+", "rg+"))
 
 
 class Gate(NamedTuple):
@@ -60,6 +61,7 @@ class FeedForward(NamedTuple):
     space: Workspace
     x: Input
     gate: Gate
+    gated: bool  # if not, there is no `up`, and its fields are not read
     up: Weights  # (H, D)
     down: Weights  # (H, D)
     up_row_bytes: int
@@ -82,7 +84,7 @@ def feed_forward(arguments: Packed, thread: int, threads: int) -> None:
     step = arguments[0]
     scratch, tokens = step.space.scratch[thread], step.space.counts[TOKENS]
     clear_partials(scratch, tokens, step.down.columns)
-    first, stop = share(step.up.rows, thread, threads, ROW_BLOCK)
+    first, stop = share(step.down.rows, thread, threads, ROW_BLOCK)
     if first < stop:
         add_units(step, scratch, prepare_inputs(step, scratch, tokens), tokens, first, stop)
 
@@ -92,6 +94,8 @@ def prepare_inputs(step: FeedForward, scratch: Scratch, tokens: int) -> Rows:
     """Make the tokens ready for the gate and for up, and return the layer's input."""
     if step.gate.prepared_apart:
         prepare_input(step.gate.x, 0, tokens, step.gate.weights, scratch.normed, scratch.prepared_gate)
+    if not step.gated:
+        return step.x.values  # which only a LoPA gate would read
     return prepare_input(step.x, 0, tokens, step.up, scratch.normed, scratch.prepared)
 
 
@@ -146,6 +150,20 @@ def _up_and_down(
     rows, lifted = at(step.space.every_row, start), Rows(scratch.lifted, gated.stride)
     if skip:
         count, rows = keep_live(gated, tokens, rows, count, scratch), scratch.live_rows
+    if step.gated:
+        count = _lift(step, scratch, first, tokens, gated, rows, count, skip)
+    scratch.traffic[DOWN_ROWS] += count
+    scratch.traffic[BYTES] += count * step.down_row_bytes
+    sums = Rows(row(scratch.partial, first), scratch.partial.stride)
+    combine(step.down, rows, count, lifted if step.gated else gated, tokens, sums, scratch.panel)
+
+
+@helper
+def _lift(
+    step: FeedForward, scratch: Scratch, first: int, tokens: int, gated: Rows, rows: np.ndarray, count: int, skip: bool
+) -> int:
+    """Leave the listed units' products in ``scratch.lifted``. Returns the length of the list, which may shrink."""
+    lifted = Rows(scratch.lifted, gated.stride)
     scratch.traffic[UP_ROWS] += count
     scratch.traffic[BYTES] += count * step.up_row_bytes
     dot(step.up, rows, count, Rows(row(scratch.prepared, first), scratch.prepared.stride), tokens, lifted)
@@ -166,12 +184,7 @@ def _up_and_down(
         if has_more_zeros:
             zeros = count_live(gates, count) - count_live(values, count)
             tally_of(scratch, first + token)[SPARED] += zeros * step.down.columns
-    if skip and has_more_zeros:
-        count = keep_live(lifted, tokens, rows, count, scratch)
-    scratch.traffic[DOWN_ROWS] += count
-    scratch.traffic[BYTES] += count * step.down_row_bytes
-    sums = Rows(row(scratch.partial, first), scratch.partial.stride)
-    combine(step.down, rows, count, lifted, tokens, sums, scratch.panel)
+    return keep_live(lifted, tokens, rows, count, scratch) if skip and has_more_zeros else count
 
 
 @helper
@@ -211,3 +224,5 @@ def _activate(kind: int, values: np.ndarray, thresholds: np.ndarray, count: int)
         activate_row("gelu", values, thresholds, count)
     elif kind == _GELU_TANH:
         activate_row("gelu_tanh", values, thresholds, count)
+    elif kind == _RG_PLUS:
+        activate_row("rg+", values, thresholds, count)

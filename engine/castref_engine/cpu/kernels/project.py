@@ -1,10 +1,10 @@
-"""The dense projection step: an optional RMSNorm, a matrix product and an optional residual add."""
+"""The dense projection step: an optional norm, a matrix product and an optional residual add."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from castref_engine.cpu.kernels.elementwise import normalise_row
+from castref_engine.cpu.kernels.elementwise import centre_row, normalise_row
 from castref_engine.cpu.kernels.matrix import Weights, dot, prepare
 from castref_engine.cpu.kernels.workspace import TOKENS, Workspace
 from castref_engine.cpu.runtime.pointers import at
@@ -18,11 +18,15 @@ class Input(NamedTuple):
     normalise: bool
     gain: np.ndarray
     eps: float
+    centre: bool
+    bias: np.ndarray
 
     @classmethod
-    def of(cls, values: Rows, gain: np.ndarray | None = None, eps: float = 0.0) -> "Input":
-        """With a gain, the values pass through an RMSNorm."""
-        return cls(values, gain is not None, padded(gain), float(eps))
+    def of(
+        cls, values: Rows, gain: np.ndarray | None = None, eps: float = 0.0, bias: np.ndarray | None = None
+    ) -> "Input":
+        """With a gain, the values pass through an RMSNorm, and with a bias too, through a LayerNorm."""
+        return cls(values, gain is not None, padded(gain), float(eps), bias is not None, padded(bias))
 
 
 class Projection(NamedTuple):
@@ -44,7 +48,14 @@ def normalised(x: Input, first: int, tokens: int, columns: int, normed: Rows) ->
     if not x.normalise:
         return values
     for token in range(tokens):
-        normalise_row(row(values, token), x.gain, columns, np.float32(x.eps), row(normed, token))
+        source, out = row(values, token), row(normed, token)
+        if x.centre:
+            centre_row(source, columns, out)
+            source = out
+        normalise_row(source, x.gain, columns, np.float32(x.eps), out)
+        if x.centre:
+            for column in range(columns):
+                out[column] += x.bias[column]
     return normed
 
 

@@ -12,6 +12,8 @@ _LN2_HIGH = 0.693359375  # ln 2 to nine bits, so that its product with an expone
 # Abramowitz and Stegun 7.1.26: erfc(z) = t * polynomial(t) * exp(-z * z) to 1.5e-7, for t = 1 / (1 + P z).
 _ERFC_P = 0.3275911
 _ERFC_TERMS = (0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
+_TANH_TERMS = (1.0, -1 / 3, 2 / 15, -17 / 315, 62 / 2835, -1382 / 155925)
+_TANH_GELUS = ("gelu_tanh", "rg+")
 
 
 def _polynomial(e: Emitter, x: Value, terms: Sequence[float]) -> Value:
@@ -34,6 +36,12 @@ def magnitude(x: Value) -> Value:
 def _logistic(e: Emitter, x: Value) -> Value:
     decay = exp(e, magnitude(x) * -1.0)
     return e.constant(1.0).unless(x < 0.0, decay) / (decay + 1.0)
+
+
+def tanh(e: Emitter, x: Value) -> Value:
+    """Near zero, the logistic function's form would lose its relative precision, so a series takes over."""
+    series = x * _polynomial(e, x * x, _TANH_TERMS)
+    return e.fma(_logistic(e, x * 2.0), 2.0, -1.0).unless(magnitude(x) < 0.3, series)
 
 
 def _normal_cdf(e: Emitter, x: Value) -> Value:
@@ -62,7 +70,7 @@ def _factor(e: Emitter, name: str, g: Value) -> Value:
     """What a smooth activation multiplies its input by."""
     if name == "gelu":
         return _normal_cdf(e, g)
-    return _logistic(e, e.fma(g * g, _CUBIC, 1.0) * g * _TANH_SCALE if name == "gelu_tanh" else g)
+    return _logistic(e, e.fma(g * g, _CUBIC, 1.0) * g * _TANH_SCALE if name in _TANH_GELUS else g)
 
 
 def activate(e: Emitter, name: str, g: Value, threshold: Operand = 0.0) -> Value:
@@ -76,7 +84,7 @@ def slope(e: Emitter, name: str, g: Value, threshold: Operand = 0.0) -> Value:
     if name == "gelu":
         result = _factor(e, name, g) + g * exp(e, g * g * -0.5) * (1 / math.sqrt(2 * math.pi))
     elif name not in ("identity", "relu"):
-        inner = e.fma(g * g, 3 * _CUBIC, 1.0) * g * _TANH_SCALE if name == "gelu_tanh" else g
+        inner = e.fma(g * g, 3 * _CUBIC, 1.0) * g * _TANH_SCALE if name in _TANH_GELUS else g
         factor = _factor(e, name, g)
         result = factor * e.fma(inner, result - factor, 1.0)
     return result.unless(g <= threshold, 0.0) if name in SPARSE_ACTIVATIONS else result
