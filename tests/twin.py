@@ -210,7 +210,8 @@ class Twin:
         routed = self._route(x, prefix + "router") if config.experts else np.ones_like(gated)
         self.gates += np.sum(routed != 0, axis=1)
         self.dead_gates += np.sum((routed != 0) & (gated == 0), axis=1)
-        self.needed_rows[prefix + "up"] = routed * gated != 0
+        if config.gated:
+            self.needed_rows[prefix + "up"] = routed * gated != 0
         if config.experts:
             taken, rows = routed[:, :: config.expert_units] != 0, self.needed_rows[prefix + "gate"]
             rows &= np.repeat(taken, rows.shape[1] // config.n_experts, axis=1)

@@ -103,6 +103,18 @@ def write_export(folder):
     np.savez(folder.with_suffix(".npz"), tokens=TOKENS, logits=logits)
 
 
+def write_features(path):
+    """A float32 file with what the families add, beside the reference's logits for `TOKENS`."""
+    names = ["gpt2"] if path.stem == "two-matrix" else ["gemma", "granite-phi", "narrow-dense-layer"]
+    changes = {"d_model": 7, "d_ff": 9, "n_heads": 2, "n_kv_heads": 1, "head_dim": 8, "max_context": 16}
+    features = {key: value for name in names for key, value in tiny.FEATURES[name].items()} | changes
+    if "experts" in features:
+        features |= {"dense_d_ff": 5, "rope_scaling": tiny.long_rope(3, 8), "windows": (None, 4, None), "n_layers": 3}
+        features["unrotated_layers"] = (2,)
+    write_cast_file(path, tiny.checkpoint(tiny.config(**features)))
+    np.savez(path.with_suffix(".npz"), tokens=TOKENS, logits=reference.logits(path, TOKENS).astype(np.float32))
+
+
 def write_resume_file(path):
     """What every kind of run's resume file has: settings, a count of steps, arrays and checksums."""
     file = ResumeFile(path.with_suffix(""), False, ALONE)
@@ -113,6 +125,7 @@ def write_resume_file(path):
 def main():
     FOLDER.mkdir(exist_ok=True)
     writers = {FOLDER / "chat.safetensors": write_chat_model, FOLDER / "export": write_export}
+    writers |= {FOLDER / f"{name}.safetensors": write_features for name in ("two-matrix", "features")}
     writers[FOLDER.parent / f"version{RESUME_VERSION}.resume"] = write_resume_file
     for path, write in writers.items():
         if path.exists():

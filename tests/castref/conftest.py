@@ -37,6 +37,16 @@ def short_steps(monkeypatch):
 
 
 @pytest.fixture
+def float32_products(monkeypatch):
+    """For a test that holds the trainer to the decoder. With AVX-512 bf16, the trainer's products round their inputs."""
+
+    def multiply(self, a, b, out, add):
+        out[...] = a @ b + (out if add else 0)
+
+    monkeypatch.setattr("castref.train.ops.cpu.CpuOps._multiply", multiply)
+
+
+@pytest.fixture
 def stop_at(monkeypatch):
     """Makes the next run that is about to take that step raise an error."""
 

@@ -81,6 +81,7 @@ def test_every_format_gives_the_column_that_is_named(tmp_path, suffix):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.usefixtures("float32_products")
 def test_conversations_score_their_replies_alike_in_every_layout_and_format(model, tmp_path, layout):
     records, losses = [], []
     for task, given, reply in EXCHANGES:

@@ -58,6 +58,7 @@ def test_the_command_writes_a_rounded_cast_and_a_log_that_agrees_with_evaluate(r
 
 
 @pytest.mark.parametrize("shape", [{}, MIXTURE], ids=["plain", "experts"])
+@pytest.mark.usefixtures("float32_products")
 def test_the_log_s_figures_are_those_of_the_snapshot_at_that_step(deep, corpus, tmp_path, shape):
     model, log = model_file(tmp_path / "source.safetensors", **shape), tmp_path / "log"
     deep(model=model, log=log, eval_text=corpus, eval_every=384, snapshots=1)

@@ -131,7 +131,6 @@ def test_what_a_mixture_cannot_do_is_refused(cast, mixture, corpus, tmp_path):
         (lambda: cast(router_sparsity=0.5), "has no experts"),
         (lambda: cast(model=mixture, gate="lopa"), "with a standard gate"),
         (lambda: cast(model=mixture, active_experts=9), "from 1 to 8"),
-        (lambda: castref.export(mixture, tmp_path / "out"), "cannot be exported"),
         (lambda: castref.evaluate(mixture, corpus, teal=0.5), "do not support a mixture"),
     ):
         with pytest.raises(CastrefError, match=message):

@@ -47,6 +47,12 @@ def test_every_gradient_matches_numpy(fast, changes):
     assert_gradients_match(fast, config, 0.1 if config.activation == "rs+" else 0.05)  # bf16 may flip a gate near zero
 
 
+@pytest.mark.parametrize("name", tiny.FEATURES)
+def test_the_gradients_of_each_family_s_features_match_numpy(fast, name):
+    config = tiny.config(**{"activation": "silu"} | tiny.FEATURES[name])
+    assert_gradients_match(fast, config, 0.15 if config.experts or config.activation == "rg+" else 0.05)
+
+
 class ExactProducts(CpuOps):
     def _multiply(self, a, b, out, add):
         out[...] = a @ b + (out if add else 0)
@@ -79,10 +85,12 @@ def assert_gradients_match(fast, config, tolerance):
 
 
 @pytest.mark.parametrize("name", OPTIMISERS)
-def test_updates_match_numpy(fast, name):
+@pytest.mark.parametrize("shape", [{}, tiny.FEATURES["narrow-dense-layer"] | {"n_layers": 3}])
+def test_updates_match_numpy(fast, name, shape):
     changes = []
     for ops in (fast, Ops(np.float64)):
-        parameters, random = tiny.network(tiny.checkpoint(tiny.config()), ops).parameters, np.random.default_rng(0)
+        parameters = tiny.network(tiny.checkpoint(tiny.config(**shape)), ops).parameters
+        random = np.random.default_rng(0)
         start, optimiser = parameters.values.copy(), OPTIMISERS[name](parameters, len(parameters.values))
         for step in (1, 2, 3):
             optimiser.update(
@@ -144,7 +152,7 @@ def test_thinning_gives_the_same_gradient_and_counts_with_a_further_hook_and_wit
         parameters, losses = network.parameters, [CrossEntropy(), GateL1(0.5)]
         flat = fast.xp.zeros_like(parameters.values)
         _, run = network.add_gradient(fast.xp.asarray(WINDOWS), losses, parameters.views(flat), hooks=hooks)
-        live = fast.to_host(parameters.thinning.take_live(ALONE))
+        live = fast.to_host(parameters.thinning.take_live(ALONE))[0]
         assert 0 < live[4] < live[3] < config.active_units
         results.append([*fast.to_host(flat[: parameters.gains_end]), *live, int(run.dead[0])])
     assert np.array_equal(*results)

@@ -269,6 +269,7 @@ def test_options_that_do_not_go_together_are_refused(cast, options, message):
         cast(**options)
 
 
+@pytest.mark.usefixtures("float32_products")
 def test_a_gate_only_cast_can_be_cast_lightly_but_a_light_one_is_final(cast):
     gate_only = cast("gate.safetensors", sparsity=0.6, sampled=0)
     light = cast(model=gate_only["out"], read=0.55, sampled=0)

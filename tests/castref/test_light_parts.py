@@ -29,6 +29,7 @@ CONFIGS = {
     "first-thinned": tiny.config(**THINNED | {"first_unthinned": False, "activation": "rs+"}),
     "lopa": tiny.config(**THINNED, gate_rank=7, up_activation="rs+"),
     "experts": tiny.config(**THINNED, d_ff=3 * 37, experts=Experts(3, 2)),
+    **{name: tiny.config(**THINNED | features) for name, features in tiny.FEATURES.items()},
 }
 IDS = decoder_cases.tokens(30)
 seeds = st.integers(0, 2**32)

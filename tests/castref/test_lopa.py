@@ -1,11 +1,14 @@
 """Pretraining, the three ways of casting, and the model in the box."""
 
+import json
 import runpy
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
+from safetensors import safe_open
+from safetensors.numpy import load_file, save_file
 
 import castref
 import tiny
@@ -54,12 +57,22 @@ def test_a_lopa_model_learns_from_scratch_and_is_cast_from_before_its_decay(pret
         cast(model=result["out"], gate="standard")
 
 
+def forget_later_fields(path):
+    """Give a resume file the shape that release 0.1.0 wrote, whose last field was `experts`."""
+    with safe_open(path, "np") as file:
+        state = json.loads(file.metadata()["castref_resume"])
+    fields = list(state["settings"]["shape"].items())
+    state["settings"]["shape"] = dict(fields[: [name for name, _ in fields].index("experts") + 1])
+    save_file(load_file(path), path, {"castref_resume": json.dumps(state)})
+
+
 @pytest.mark.parametrize("step", [20, 35])
 def test_resumed_pretraining_writes_both_files_of_an_unbroken_run(pretrain, stop_at, tmp_path, step):
     pretrain("whole.safetensors", undecayed=tmp_path / "whole-held.safetensors")
     stop_at(step, KeyboardInterrupt)
     with pytest.raises(KeyboardInterrupt):
         pretrain(undecayed=tmp_path / "new-held.safetensors")
+    forget_later_fields(tmp_path / "new.safetensors.resume")
     with pytest.raises(CastrefError, match="another shape"):
         pretrain(undecayed=tmp_path / "new-held.safetensors", resume=True, gate="lopa")
     pretrain(undecayed=tmp_path / "new-held.safetensors", resume=True)

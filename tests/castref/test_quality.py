@@ -122,13 +122,13 @@ def test_convert_keeps_what_stays_true_and_says_what_rounds_better(run, tmp_path
 
     def contents(path):
         with safe_open(path, "np") as file:
-            metadata = {key: value for key, value in file.metadata().items() if "checksum" not in key}
+            metadata = json.loads(file.metadata()["castref"]) | {"config": open_checkpoint(path).config}
         stored = path.read_bytes()
         return metadata, stored[8 + int.from_bytes(stored[:8], "little") :]
 
     for flags in ((), ("--dtype", "int5")):
         assert convert(*flags)[1] == ""
-        assert contents(tmp_path / "out") == contents(LIGHT)  # which is older than checksums
+        assert contents(tmp_path / "out") == contents(LIGHT)
     assert convert("--dtype", "int8")[1] == ""
     smaller, err = convert("--dtype", "int4")
     assert "cast --read 1 --dtype int4" in err

@@ -125,7 +125,7 @@ def test_no_value_of_a_16_bit_source_is_changed(tmp_path, stored, dtype):
 @pytest.mark.parametrize(
     ("tensors", "changes", "message"),
     [
-        ({}, {"model_type": "gpt2"}, "model_type 'gpt2'"),
+        ({}, {"model_type": "opt"}, "model_type 'opt'"),
         ({}, {"hidden_act": "mish"}, "hidden_act 'mish'"),
         ({}, {"rope_scaling": {"type": "dynamic", "factor": 2}}, "RoPE type 'dynamic'"),
         ({}, {"quantization_config": {"quant_method": "gptq"}}, "gptq"),

@@ -87,8 +87,16 @@ def test_spared_weights_are_not_read(name, dtype):
     token, run = next((token, run) for token, run in enumerate(runs) if not run.near_jump.any() or dtype == "bf16")
     spared = {name: ~rows[0] for name, rows in run.needed_rows.items() if not rows.all()}
     gate = "gate" if config.standard_gate else "gate_v"
-    assert {config.tensors[name].part for name in spared} == {"qkv", "attention_out", gate, "up", "down", "head"}
-    assert (spared["layers.0.down"] & ~spared["layers.0.up"]).any()  # by site P
+    if config.gated:
+        assert (spared["layers.0.down"] & ~spared["layers.0.up"]).any()  # by site P
+    assert {config.tensors[name].part for name in spared} | {"up"} == {
+        "qkv",
+        "attention_out",
+        gate,
+        "up",
+        "down",
+        "head",
+    }
 
     def poisoned(name):
         return ffn_cases.with_nan(checkpoint.read(name), spared[name]) if name in spared else checkpoint.source(name)

@@ -162,5 +162,5 @@ def test_a_rank_keeps_only_the_groups_of_the_gate_that_hold_its_units(dtype, kep
 
 @pytest.mark.parametrize("changes", [{"up_bias": None}, {"product_threshold": np.zeros(6)}, dict.fromkeys(SITES)])
 def test_parts_that_do_not_fit_together_are_refused(changes):
-    with pytest.raises(CastrefError, match="an FFN with up"):
+    with pytest.raises(CastrefError, match="an FFN with down"):
         replace(stored_layer(tiny.checkpoint(layer_config(5, 7))), **changes)

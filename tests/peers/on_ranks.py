@@ -103,6 +103,7 @@ check_training(replace(DISTILL.on("cuda"), weight_decay=0.1, train_embeddings=Tr
 check_training(DISTILL.on("cuda"), 5, formats=INT8)
 check_training(PAPER, 1)  # so some ranks have no window
 check_training(replace(PAPER, losses=(*PAPER.losses, LoadBalance())), 5, experts=Experts(5, 2))
+check_training(DISTILL.on("cuda"), 5, **tiny.FEATURES["wide-dense-layer"], n_layers=5)
 for device in ("cpu", "cuda"):  # for AdamW and Muon
     check_resuming(DISTILL.on(device), Path(sys.argv[1]) / device)
 print("checked")

@@ -12,6 +12,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 IDS = [3, 41, 59, 26, 5, 35, 8, 60, 1]
 TIED, BIASED = {"tie_word_embeddings": True}, {"attention_bias": True}
 MIXTRAL = {"model_type": "mixtral", "num_local_experts": 3}
+GEMMA, GPT2 = {"model_type": "gemma3_text", "head_dim": 6, "pad_token_id": None}, {"model_type": "gpt2"}
 ENDS = ["embed_tokens", "lm_head"]
 # The base's config, and the adapter's.
 VARIANTS = {
@@ -35,6 +36,16 @@ VARIANTS = {
     "tokens": ({}, {"trainable_token_indices": {"embed_tokens": [59, 3], "lm_head": [7]}}),
     "tokens-tied": (TIED, {"trainable_token_indices": [59, 3]}),
     "mixtral": (MIXTRAL, {"target_modules": ["q_proj", "o_proj"], "modules_to_save": ["gate"]}),
+    "phi-fused": (
+        {"model_type": "phi3", "pad_token_id": None, "partial_rotary_factor": 0.7},
+        {"target_modules": "all-linear"},
+    ),
+    "gemma": (
+        GEMMA,
+        {"target_modules": ["q_proj", "up_proj", *ENDS], "modules_to_save": ["post_feedforward_layernorm"]},
+    ),
+    "gpt2": (GPT2, {"target_modules": ["c_attn", "c_proj"], "layers_to_transform": [1], "fan_in_fan_out": True}),
+    "gpt2-saved": (GPT2, {"target_modules": ["wpe", "c_fc"], "modules_to_save": ["c_proj"], "fan_in_fan_out": True}),
     **{start: ({}, {"init_lora_weights": start}) for start in ("gaussian", "orthogonal", "mica", "nora")},
 }
 

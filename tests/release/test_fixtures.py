@@ -1,6 +1,7 @@
-"""Files that release 0.1.0 wrote still open, give the logits that they gave, and resume where they stopped.
+"""Files that earlier releases wrote still open, give the logits that they gave, and resume where they stopped.
 
-tools/make_fixture.py wrote them, with the code of commit 842a4d8. Never write them again to make a test pass.
+tools/make_fixture.py wrote them: those of version 1 with the code of commit 842a4d8.
+Never write them again to make a test pass.
 """
 
 import json
@@ -56,6 +57,13 @@ def test_a_model_gives_the_logits_that_it_gave(name, dense):
     for logits in (prefilled, decoded):
         assert (logits.shape, logits.dtype) == (expected.shape, np.float32)
         assert np.abs(logits - expected).max() < TOLERANCES[model.dtype]
+
+
+@pytest.mark.parametrize("name", ["two-matrix", "features"])
+def test_a_file_of_version_2_keeps_its_family_s_features(name):
+    path = FIXTURES.with_name("version2") / f"{name}.safetensors"
+    with np.load(path.with_suffix(".npz")) as kept:
+        assert np.abs(castref.load(path, "cpu").logits(kept["tokens"]) - kept["logits"]).max() < TOLERANCES["f32"]
 
 
 def test_an_export_keeps_its_tokenizer_and_template():

@@ -49,8 +49,8 @@ def chunks(model, monkeypatch):
     """The first token and the length of each sequence, after each of its prefills."""
     prefill, seen = model.decoder.prefill, []
 
-    def watched(sequence, tokens):
-        logits = prefill(sequence, tokens)
+    def watched(sequence, tokens, **options):
+        logits = prefill(sequence, tokens, **options)
         seen.append((sequence.tokens[0], len(tokens)))
         return logits
 

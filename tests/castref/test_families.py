@@ -1,0 +1,178 @@
+"""What only some families have. Their logits and gradients are held to those of transformers in tests/peers."""
+
+import queue
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import castref
+import decoder_cases
+import ffn_cases
+import tiny
+from castref import CastrefError, ffn, flops, reference, testing
+from castref.interop.scheduler import Job, Scheduler
+from castref.model import Model
+from castref.text.generation import Completion
+from castref.train.runs.resume import ResumeFile
+from castref_engine.checkpoint.castfile import write_cast_file
+from castref_engine.checkpoint.hfconfig import read_config, write_config
+from castref_engine.checkpoint.sources import open_checkpoint
+from castref_engine.cpu.decoder import CpuDecoder
+from castref_engine.sampling import Sampling
+from castref_engine.world import ALONE
+from castref_gpu.decoder import CudaDecoder
+
+IDS = decoder_cases.tokens(14)
+LONG_ROPE = tiny.checkpoint(tiny.config(activation="silu", rope_scaling=tiny.long_rope(5, 9), windows=(3, None)))
+pytestmark = pytest.mark.filterwarnings("ignore::castref.CastrefWarning")
+
+
+def assert_last_of(logits, length):
+    decoder_cases.assert_close(logits[None], reference.logits(LONG_ROPE, IDS[:length])[-1:])
+
+
+def check_long_rope(decoder):
+    sequence, short = decoder.new_sequence(), decoder.new_sequence()
+    decoder.prefill(sequence, IDS[:8])
+    for length in (9, 10, 11):  # the second passes the original context, beside a text that does not
+        ours, other = decoder.decode([sequence, short], [IDS[length - 1], IDS[length - 9]])
+        assert_last_of(ours, length)
+        assert_last_of(other, length - 8)
+    assert_last_of(decoder.prefill(sequence.fork(4), IDS[4:6]), 6)
+    assert_last_of(decoder.prefill(sequence.fork(4), IDS[4:]), 14)
+    sequence.truncate(8)
+    assert_last_of(decoder.decode([sequence], IDS[8:9])[0], 9)
+    chosen = decoder.sample(sequence, IDS[9], Sampling(temperature=0), 0.0)
+    assert chosen == reference.logits(LONG_ROPE, IDS[:10])[-1].argmax()
+    assert_last_of(decoder.decode([sequence], IDS[10:11])[0], 11)
+
+
+def test_long_rope_gives_the_logits_of_the_text_scored_whole():
+    check_long_rope(CpuDecoder(LONG_ROPE, 2))
+
+
+def test_long_rope_on_cuda(runtime):
+    check_long_rope(CudaDecoder(LONG_ROPE, runtime=runtime))
+
+
+def test_the_server_reads_a_long_prompt_once_and_scores_it_whole(folder):
+    config = tiny.config(vocab_size=264, activation="silu", rope_scaling=tiny.long_rope(5, 100))
+    checkpoint = replace(tiny.checkpoint(config), text=open_checkpoint(folder).text)
+    model, prompt, events = Model(checkpoint, "cpu", 1), decoder_cases.tokens(150).tolist(), queue.Queue()
+    with closing(Scheduler(model.decoder, 2, 2)) as scheduler:
+        jobs = [
+            Job(Completion(model.tokenizer, ids, 600, max_tokens=1), 0, events.put, scores_prompt=scores)
+            for ids, scores in ((prompt[:90], False), (prompt, False), (prompt, True), (prompt, False))
+        ]
+        for job in jobs:
+            scheduler.submit(job)
+            assert events.get(timeout=120).finish_reason
+    assert [job.cached_tokens for job in jobs] == [0, 0, 0, 149]
+    logits = reference.logits(checkpoint, prompt)[:-1, : model.tokenizer.size]
+    expected = logits[np.arange(149), prompt[1:]] - np.log(np.exp(logits).sum(axis=1))
+    assert [own[0][1] for own in jobs[2].prompt_logprobs] == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_two_matrix_layer_worked_by_hand():
+    first, second = [[2, 0], [0, -1], [1, 1]], [[1, np.nan, 2], [-2, np.nan, 0]]
+    assert ffn.sparse_forward([1, 2], first, None, second, activation="relu", down_bias=1).tolist() == [9, -3]
+    assert ffn.activate([0.4, 1.0], "rg+", 0.5) == pytest.approx([0, 0.841192])
+    assert flops.multiply_adds(10, 40, 0.75, gated=False) == (400, 0, 100)
+    assert flops.parameters(10, 40, gated=False) == 800
+    assert flops.speedup(10, 40, 0.75, gated=False) == 1.6
+    for option in ({"up_bias": 1.0}, {"up_activation": "relu"}):
+        with pytest.raises(ValueError, match="has no up"):
+            ffn.dense_forward([1, 2], first, None, second, **option)
+
+
+def test_the_judge_takes_a_two_matrix_layer():
+    x, first, second = (np.random.default_rng(rows).standard_normal((rows, 19), np.float32) for rows in (3, 41, 41))
+    y = np.where(x @ first.T > 0.5, x @ first.T, 0) @ second
+    testing.assert_matches(y, x, first, None, second, activation="relu", threshold=0.5)
+    with pytest.raises(AssertionError, match="outputs are wrong"):
+        testing.assert_matches(y, x, first, None, second, activation="relu", threshold=1.5)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_a_zero_of_a_two_matrix_ffn_spares_its_row_of_down(runtime, device):
+    checkpoint = tiny.checkpoint(tiny.config(gated=False, activation="rg+", n_layers=1))
+    dead = np.arange(45) % 3 > 0
+
+    def source(name, poisoned):
+        if name.endswith("down") and poisoned:
+            return ffn_cases.with_nan(checkpoint.read(name), dead)
+        return np.float32(1e9) * dead if name.endswith("threshold") else checkpoint.source(name)
+
+    def logits(poisoned, dense=False):
+        model = replace(checkpoint, source=lambda name: source(name, poisoned))
+        decoder = CpuDecoder(model, 2) if device == "cpu" else CudaDecoder(model, runtime=runtime)
+        return decoder.decode([decoder.new_sequence(dense=dense)], [5])
+
+    assert np.array_equal(logits(True), logits(False))
+    assert np.isnan(logits(True, dense=True)).all()
+
+
+@pytest.mark.parametrize("name", ["gemma", "gpt2", "narrow-dense-layer", "wide-dense-layer"])
+def test_a_gate_only_cast_reaches_its_sparsity_and_can_be_inspected(folder, corpus, tmp_path, name):
+    changes = tiny.FEATURES[name] | {"activation": "silu" if "dense" in name else "gelu_tanh", "vocab_size": 264}
+    source, out = tmp_path / "source", tmp_path / "cast"
+    write_cast_file(source, replace(tiny.checkpoint(tiny.config(**changes)), text=open_checkpoint(folder).text))
+    options = {"data": corpus, "context": 32, "device": "cpu", "sampled": 0, "sparsity": 0.8}
+    assert castref.cast(source, out, tokens=6000, **options)["sparsity"] == pytest.approx(0.8, abs=0.03)
+    report = castref.inspect(out, text=corpus, max_tokens=500, context=32, device="cpu")
+    assert report["config"]["activation"] == ("rs+" if "dense" in name else "rg+")
+    assert report["sparsity"] == pytest.approx(0.8, abs=0.03)
+    assert 1 < report["speedup_limit"] < 2
+    if "dense" in name:
+        assert castref.evaluate(out, corpus, max_tokens=200, device="cpu")["experts_per_token"] == 2
+
+
+def test_a_gelu_cast_that_was_begun_with_rs_plus_resumes_with_it(corpus, tmp_path, stop_at, monkeypatch):
+    folder, out = tiny.write_model_folder(tmp_path / "model", hidden_act="gelu"), tmp_path / "cast"
+    options = {"data": corpus, "context": 32, "device": "cpu", "sampled": 0, "tokens": 6000}
+    with monkeypatch.context() as patch:
+        patch.setattr("castref.train.casts.retraining._GELUS", ())
+        stop_at(1, KeyboardInterrupt)
+        with pytest.raises(KeyboardInterrupt):
+            castref.cast(folder, out, **options)
+    assert ResumeFile(out, True, ALONE).activation == "rs+"
+    castref.cast(folder, out, resume=True, **options)
+    assert open_checkpoint(out).config.activation == "rs+"
+
+
+@pytest.mark.parametrize("name", tiny.FEATURES)
+def test_an_export_s_config_and_a_cast_file_s_give_the_config_back(tmp_path, name):
+    config = tiny.thinned_config(**tiny.FEATURES[name])
+    assert read_config(write_config(config)).config == config
+    write_cast_file(tmp_path / "cast", tiny.checkpoint(config))
+    assert open_checkpoint(tmp_path / "cast").config == config
+
+
+PHI, GEMMA = {"model_type": "phi3"}, {"model_type": "gemma3_text"}
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "deepseek_v3"}, "'deepseek_v3' needs latent attention"),
+        ({"model_type": "gpt2", "scale_attn_by_inverse_layer_idx": True}, "a scale of attention for each layer"),
+        ({"model_type": "gpt2", "add_cross_attention": True}, "attention to an encoder"),
+        ({"model_type": "gemma3", "text_config": [1]}, "text_config must be"),
+        ({"model_type": "gemma3", "text_config": {}, "quantization_config": {}}, "quantised"),
+        ({"model_type": "gemma3", "text_config": {"use_bidirectional_attention": True}}, "tokens that see later"),
+        (GEMMA | {"rope_parameters": {"rope_type": "linear"}}, "must be given for full_attention"),
+        (GEMMA | {"sliding_window_pattern": 0}, "sliding_window_pattern must be"),
+        (GEMMA | {"final_logit_softcapping": -1}, "logit_cap must be"),
+        (PHI | {"partial_rotary_factor": 0.5}, "3 entries of a head"),
+        (PHI | {"rope_scaling": {"type": "longrope", "short_factor": [1] * 3}}, "needs 'long_factor'"),
+        (PHI | {"rope_scaling": {"type": "su", "short_factor": [1], "long_factor": [1]}}, "3 short and 3 long"),
+        ({"model_type": "smollm3", "no_rope_layers": [1]}, "no_rope_layers must list"),
+        ({"model_type": "granite", "logits_scaling": 0}, "logits_scaling must be"),
+        ({"model_type": "qwen3_moe", "mlp_only_layers": 3}, "mlp_only_layers must be a list"),
+    ],
+)
+def test_what_a_family_cannot_have_is_refused_by_name(changes, message):
+    with pytest.raises(CastrefError, match=message):
+        read_config(tiny.HF_CONFIG | changes)
