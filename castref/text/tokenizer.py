@@ -35,9 +35,13 @@ class Tokenizer:
         self._vocab_size = vocab_size
         named = {name: self._inner.token_to_id(_valid(token or "")) for name, token in assets.special_tokens.items()}
         self.named_ids = {name: token for name, token in named.items() if token is not None}  # "bos_token", ...
-        ends = [token for token in (*assets.end_ids, named.get("eos_token")) if token is not None]
+
+        def within(*tokens: int | None) -> list[int]:  # a config may keep its family's ids beside a smaller vocabulary
+            return [token for token in tokens if token is not None and token < vocab_size]
+
+        ends = within(*assets.end_ids, named.get("eos_token"))
         self.end_ids = frozenset(ends)
-        starts = [token for token in (assets.bos_id, named.get("bos_token"), *ends) if token is not None]
+        starts = within(assets.bos_id, named.get("bos_token"), *ends)
         self.start_id = starts[0] if starts else None  # what precedes a document
 
     def _parse(self) -> tokenizers.Tokenizer:

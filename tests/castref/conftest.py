@@ -38,7 +38,7 @@ def short_steps(monkeypatch):
 
 @pytest.fixture
 def float32_products(monkeypatch):
-    """For a test that holds the trainer to the decoder. With AVX-512 bf16, the trainer's products round their inputs."""
+    """For tests that hold the trainer to the decoder. With AVX-512 bf16, its products round their inputs."""
 
     def multiply(self, a, b, out, add):
         out[...] = a @ b + (out if add else 0)

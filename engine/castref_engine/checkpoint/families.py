@@ -189,6 +189,7 @@ def _gpt2_keys(stated: Values) -> Values:
     sizes = {key: stated.get(key, stated.get(own, default)) for key, (own, default) in _GPT2_KEYS.items()}
     check_integer("n_embd", sizes["hidden_size"], 1)
     others = {"hidden_act": stated.get("activation_function"), "rms_norm_eps": stated.get("layer_norm_epsilon")}
+    others |= dict.fromkeys(("num_key_value_heads", "head_dim", "rope_scaling", "rope_parameters"))  # it reads none
     return {**stated, **sizes, **others, "intermediate_size": stated.get("n_inner") or 4 * sizes["hidden_size"]}
 
 
