@@ -29,11 +29,16 @@ def _gelu_tanh(g: np.ndarray) -> np.ndarray:
     return 0.5 * g * (1 + np.tanh(math.sqrt(2 / math.pi) * (g + 0.044715 * g**3)))
 
 
-_SMOOTH: dict[str, Callable[[np.ndarray], np.ndarray]] = {"silu": _silu, "gelu": _gelu, "gelu_tanh": _gelu_tanh}
-# These are exactly zero up to the threshold, and follow the named curve above it.
-_THRESHOLDED: dict[str, Callable[[np.ndarray], np.ndarray]] = {"relu": np.positive, "rs+": _silu, "rg+": _gelu_tanh}
+def _raised_gelu(g: np.ndarray) -> np.ndarray:
+    return np.where(g <= -1e4, 0.0, _gelu_tanh(g) + 0.125)
 
-ACTIVATIONS = (*_SMOOTH, *_THRESHOLDED)
+
+_Curve = Callable[[np.ndarray], np.ndarray]
+_SMOOTH: dict[str, _Curve] = {"silu": _silu, "gelu": _gelu, "gelu_tanh": _gelu_tanh, "raised_gelu": _raised_gelu}
+# These are exactly zero up to the threshold, and follow the named curve above it.
+_THRESHOLDED: dict[str, _Curve] = {"relu": np.positive, "rs+": _silu, "rg+": _gelu_tanh}
+
+ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "rs+", "rg+", "raised_gelu")
 
 
 @dataclass(frozen=True, eq=False)

@@ -61,7 +61,7 @@ FEATURES = {
     | {"logit_cap": 3.0, "windows": (7, None), "window_rope_theta": 50.0, "activation": "rg+"}
     | {"rope_scaling": RopeScaling("linear", 8.0)},
     "gpt2": {"gated": False, "layer_norm": True, "learned_positions": True, "unrotated_layers": (0, 1)}
-    | {"ffn_bias": True, "activation": "gelu_tanh"},
+    | {"ffn_bias": True, "activation": "raised_gelu"},
     "granite-phi": {"residual_scale": 0.6, "logit_scale": 0.7, "rotary_pairs": 3, "rope_scaling": long_rope(3, 20)}
     | {"unrotated_layers": (1,)},
     "narrow-dense-layer": {"d_ff": 3 * 37, "experts": Experts(3, 2), "dense_layers": (0,), "dense_d_ff": 45},

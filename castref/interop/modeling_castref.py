@@ -26,6 +26,8 @@ def activate(name: str | None, g: torch.Tensor, threshold: torch.Tensor | float 
         value = functional.silu(g)
     elif name in ("gelu", "gelu_tanh", "rg+"):
         value = functional.gelu(g, approximate="none" if name == "gelu" else "tanh")
+    elif name == "raised_gelu":
+        value = (functional.gelu(g, approximate="tanh") + 0.125).masked_fill(g <= -1e4, 0)
     else:
         value = g
     return value.masked_fill(g <= threshold, 0) if name in ("relu", "rs+", "rg+") else value

@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 from castref_engine.errors import CastrefError, check_choice, check_integer, check_number
 from castref_engine.tensors import AFTER_LAYERS, BEFORE_LAYERS, IN_EACH_LAYER, Kind, TensorSpec
 
-ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "rs+", "rg+")
+ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "rs+", "rg+", "raised_gelu")
 SPARSE_ACTIVATIONS = ("relu", "rs+", "rg+")  # exactly zero at and below a threshold
+GELU_RISE = 0.125  # of raised_gelu over gelu_tanh
+DEAD_GATE = -1e4  # a pre-activation at and below which every activation and its slope are exactly zero
 LOPA_EPS = 1e-6
 MAX_EXPERTS = 1024
 

@@ -15,6 +15,7 @@ from castref import CastrefError, ffn, flops, reference, testing
 from castref.interop.scheduler import Job, Scheduler
 from castref.model import Model
 from castref.text.generation import Completion
+from castref.train.casts.raising import lowered, raised
 from castref.train.runs.resume import ResumeFile
 from castref_engine.checkpoint.castfile import write_cast_file
 from castref_engine.checkpoint.hfconfig import read_config, write_config
@@ -127,6 +128,31 @@ def test_a_gate_only_cast_reaches_its_sparsity_and_can_be_inspected(folder, corp
     assert 1 < report["speedup_limit"] < 2
     if "dense" in name:
         assert castref.evaluate(out, corpus, max_tokens=200, device="cpu")["experts_per_token"] == 2
+
+
+@pytest.mark.parametrize("ffn_bias", [False, True])
+def test_raising_a_gelu_leaves_the_logits_as_they_are(ffn_bias):
+    model = tiny.checkpoint(tiny.config(gated=False, activation="gelu_tanh", ffn_bias=ffn_bias))
+    expected = reference.logits(model, IDS)
+    for changed, activation in ((raised(model), "raised_gelu"), (lowered(raised(model)), "gelu_tanh")):
+        assert changed.config.activation == activation
+        assert reference.logits(changed, IDS) == pytest.approx(expected, abs=1e-5)
+    assert ffn.activate([-1e4, -20, 0, 1], "raised_gelu") == pytest.approx([0, 0.125, 0.125, 0.966192])
+    gated = tiny.checkpoint(tiny.config(activation="gelu_tanh"))
+    assert raised(gated) is gated
+
+
+def test_a_deep_cast_of_a_light_one_takes_the_rise_out_of_its_bias(folder, corpus, tmp_path):
+    model = tiny.checkpoint(tiny.config(gated=False, activation="gelu_tanh", ffn_bias=True, vocab_size=264))
+    source, light, deep = (tmp_path / name for name in ("source", "light", "deep"))
+    write_cast_file(source, replace(model, text=open_checkpoint(folder).text))
+    options = {"data": corpus, "context": 32, "device": "cpu", "sampled": 0, "tokens": 0, "dtype": "f32"}
+    castref.cast(source, light, read=0.8, **options)
+    castref.cast(light, deep, read=0.5, recipe="distill", **options)
+    light, deep, name = open_checkpoint(light), open_checkpoint(deep), "layers.0.down_bias"
+    assert (light.config.activation, deep.config.activation) == ("raised_gelu", "rg+")
+    assert np.abs(light.read(name) - model.read(name)).max() > 0.01
+    assert deep.read(name) == pytest.approx(model.read(name), abs=1e-5)
 
 
 def test_a_gelu_cast_that_was_begun_with_rs_plus_resumes_with_it(corpus, tmp_path, stop_at, monkeypatch):

@@ -39,6 +39,7 @@ def relative(found, expected):
         {"activation": "silu", "qkv_bias": True, "attention_out_bias": True, "qk_norm": True, "windows": (3, None)},
         {"activation": "silu", "experts": Experts(3, 3, False)},
         {"activation": "gelu", "up_activation": "gelu_tanh"},
+        {"activation": "raised_gelu", "gated": False},
         {"activation": "rs+", "gate_rank": 7, "up_activation": "silu"},
     ],
 )
@@ -61,7 +62,7 @@ class ExactProducts(CpuOps):
 @given(
     sizes=st.fixed_dictionaries({"d_model": st.integers(5, 40), "d_ff": st.integers(5, 70)}),
     head_dim=st.sampled_from([2, 10, 32, 38]),
-    activations=st.sampled_from([("rs+", None), ("relu", "silu"), ("gelu", "gelu_tanh")]),
+    activations=st.sampled_from([("rs+", None), ("relu", "silu"), ("gelu", "gelu_tanh"), ("raised_gelu", None)]),
     window=st.integers(2, 10),
     threads=st.integers(1, 5),
 )

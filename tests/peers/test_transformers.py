@@ -220,6 +220,7 @@ def test_each_family_is_thinned_and_exported(tmp_path, corpus, name, recipe):
     assert made["read"] == pytest.approx(0.7, abs=0.03)
     activation = castref.load(out, "cpu").config.activation
     assert (activation == "rg+") == (recipe == "distill" and name in ("gemma2", "gemma3", "gpt2"))
+    assert (activation == "raised_gelu") == (recipe == "light" and name == "gpt2")
 
     expected, original = reference.logits(out, ids), logits_of(peer, ids)
     assert np.corrcoef(expected.ravel(), original.ravel())[0, 1] > 0.7

@@ -14,6 +14,7 @@ from castref.text.scoring import score_windows
 from castref.train.casts.base import Cast
 from castref.train.casts.gate_fit import fit_gates
 from castref.train.casts.options import Options
+from castref.train.casts.raising import lowered
 from castref.train.network.frozen import FrozenWeights
 from castref.train.network.parameters import Parameters
 from castref.train.network.transformer import Network
@@ -27,7 +28,7 @@ from castref_engine.checkpoint.base import Checkpoint, Tensor
 from castref_engine.checkpoint.castfile import stored_bytes
 from castref_engine.checkpoint.sources import Source, output_path
 
-_GELUS = ("gelu", "gelu_tanh", "rg+")
+_GELUS = ("gelu", "gelu_tanh", "rg+", "raised_gelu")
 _FIT_TOKENS = 16_384
 _ESTIMATED_STEPS = 16  # a shorter run is not worth a step to estimate its time
 
@@ -40,6 +41,8 @@ class RetrainingCast(Cast):
         super().__init__(model, out, options)
         source, recipe = self.source, self._recipe_for(new_gate=False)
         self.config = options.config_from(source.config, recipe)  # of the student
+        if self.config.activation != source.config.activation:
+            self.source = lowered(source)
         self.sampled = options.sampled_share(recipe, source)
         self.new_gate = self.config.gate_rank != source.config.gate_rank
         self.recipe = self._recipe_for(self.new_gate)

@@ -11,6 +11,7 @@ import numpy as np
 from castref.progress import StageBar
 from castref.train.casts.base import Cast, UnopenedModel
 from castref.train.casts.options import Options
+from castref.train.casts.raising import raised
 from castref.train.light import choice, plan, worth
 from castref.train.light.prompts import PROMPTS
 from castref.train.light.rounding import Rounding
@@ -44,6 +45,7 @@ class LightCast(Cast):
         self.recipe, self.sampled = recipe, options.sampled_share(recipe, self.source)
         self.read = options.read or DEFAULT_READ  # with max_kl, an estimate takes its place
         self.thinned = self.read < 1
+        self.start = raised(self.source) if self.thinned else self.source  # of the student; it computes the same
         # With max_kl and no dtype, the format is chosen later. Memory and disk are checked for the largest likely one.
         usual = INT8 if options.max_kl else self.source.format
         self.result = self._light(weight_format(options.dtype or usual.name))
@@ -56,7 +58,7 @@ class LightCast(Cast):
         self.file.bind(self.settings)
 
     def _light(self, format: WeightFormat) -> Checkpoint:
-        return light_checkpoint(self.source, format, self.thinned, self.recipe.exact_rows)
+        return light_checkpoint(self.start, format, self.thinned, self.recipe.exact_rows)
 
     def _plan_for(self, tokens: int) -> None:
         rate = self.recipe.relative_rate if self.options.lr is None else self.options.lr
@@ -114,10 +116,10 @@ class LightCast(Cast):
         return share_in_batches(self.text[start:stop], self.plan.micro_windows, self.world)
 
     def _cast(self, record: dict[str, Any]) -> tuple[Checkpoint, dict[str, Any]]:
-        ops, source = self.ops, self.source
+        ops, source = self.ops, self.start
         matrices = FrozenMatrices(ops, source)
         plain = Network(FrozenWeights(ops, source.config, matrices, source.read_float))
-        self.teacher = plain if self.original is source else Network(FrozenWeights.of(ops, self.original))
+        self.teacher = plain if self.original is self.source else Network(FrozenWeights.of(ops, self.original))
         self.student = Student(ops, source, matrices, self.result.config)
         measures = self._measure(plain)
         at_zero = worth.thresholds_at_zero(
@@ -153,7 +155,7 @@ class LightCast(Cast):
         if "first_level" not in self.state and max_kl:
             probe = choice.Probe(self.teacher, self.text[:count], on_pass, self.world)
             given = self.result.format if self.options.dtype else None
-            chosen = choice.choose(self.student.network, self.source, self.level, probe, max_kl, given)
+            chosen = choice.choose(self.student.network, self.start, self.level, probe, max_kl, given)
             if chosen.floor >= max_kl:
                 self.bar.say(f"{chosen.format.name} alone costs a KL of about {chosen.floor:.3g}, so it may not fit")
             format = np.frombuffer(chosen.format.name.encode(), np.uint8)

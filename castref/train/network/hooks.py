@@ -4,9 +4,9 @@ from collections.abc import Collection, Sequence
 from enum import Enum
 from typing import NamedTuple
 
-from castref.train.ops.activations import DEAD_GATE, Array
+from castref.train.ops.activations import Array
 from castref.train.ops.plain import Ops
-from castref_engine.config import ModelConfig
+from castref_engine.config import DEAD_GATE, ModelConfig
 
 
 class Site(Enum):

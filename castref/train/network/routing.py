@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from castref.train.ops.activations import DEAD_GATE, Array, activate, slope, softmax
+from castref.train.ops.activations import Array, activate, slope, softmax
 from castref.train.ops.plain import Ops
-from castref_engine.config import Experts
+from castref_engine.config import DEAD_GATE, Experts
 
 
 class Units:

@@ -5,18 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from castref_engine.config import SPARSE_ACTIVATIONS
+from castref_engine.config import DEAD_GATE, GELU_RISE, SPARSE_ACTIVATIONS
 
 Array = Any  # of NumPy or CuPy; NumPy's functions pass CuPy's arrays on to CuPy
 
-DEAD_GATE = -1e4  # a pre-activation at which every activation and its slope are exactly zero
-
 _CUBIC, _TANH_SCALE = 0.044715, math.sqrt(2 / math.pi)
-_TANH_GELUS = ("gelu_tanh", "rg+")
+_TANH_GELUS = ("gelu_tanh", "rg+", "raised_gelu")
 
 
 def activate(name: str, g: Array, threshold: Array = 0.0) -> Array:
     value = g if name == "relu" else g * _factor(name, g)
+    if name == "raised_gelu":
+        return (value + GELU_RISE) * ~(g <= DEAD_GATE)
     return value * ~(g <= threshold) if name in SPARSE_ACTIVATIONS else value
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from castref.train.ops.activations import DEAD_GATE, Array
+from castref.train.ops.activations import Array
 from castref.train.ops.fused import FusedOps
 from castref.train.ops.plain import BINS, FIRST_BIN, AdamStep
 from castref_engine.checkpoint.formats import GroupedFormat
@@ -258,7 +258,6 @@ class CudaOps(FusedOps):
             "first_thinned": int(config.first_unthinned),
             "activation": activation,
             "up_activation": up_activation,
-            "dead_gate": DEAD_GATE,
             "hidden": hidden,
             "live": live,
         }

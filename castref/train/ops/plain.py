@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from castref.train.ops.activations import DEAD_GATE, Array, activate, slope, soft_cap, soft_cap_slope
+from castref.train.ops.activations import Array, activate, slope, soft_cap, soft_cap_slope
 from castref_engine.checkpoint.formats import GroupedFormat, Matrix
-from castref_engine.config import ModelConfig
+from castref_engine.config import DEAD_GATE, ModelConfig
 from castref_engine.host import memory_limit
 
 # The leading 16 bits of a positive float32 are its bin: 128 to an octave, from 2^-20 to 2^12.

@@ -12,8 +12,9 @@ import numpy as np
 
 from castref.train.network.stacks import own_entries
 from castref.train.network.transformer import Network
-from castref.train.ops.activations import DEAD_GATE, Array, activate
+from castref.train.ops.activations import Array, activate
 from castref.train.ops.plain import BINS, FIRST_BIN
+from castref_engine.config import DEAD_GATE
 
 _COST_DECAY = 0.97
 _EDGES = ((np.arange(BINS + 1, dtype=np.int32) + FIRST_BIN) << 16).view(np.float32)

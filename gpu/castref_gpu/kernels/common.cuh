@@ -136,15 +136,21 @@ template <class T, class Op> INLINE T block_reduce(T value, Op op) {
     return value;
 }
 
-enum Activation { IDENTITY = -1, SILU, GELU, GELU_TANH, RELU, RS_PLUS, RG_PLUS };  // as in castref_engine.config
+// These are as in castref_engine.config.
+enum Activation { IDENTITY = -1, SILU, GELU, GELU_TANH, RELU, RS_PLUS, RG_PLUS, RAISED_GELU };
+constexpr float GELU_RISE = 0.125f, DEAD_GATE = -1e4f;
+
+INLINE bool has_threshold(int kind) { return kind >= RELU && kind <= RG_PLUS; }
+INLINE bool is_tanh_gelu(int kind) { return kind == GELU_TANH || kind >= RG_PLUS; }
 
 // A comparison with NaN is false, so NaN is never made zero.
 INLINE float activate(int kind, float g, float threshold) {
-    if (kind >= RELU && g <= threshold) return 0;
+    if (has_threshold(kind) && g <= threshold) return 0;
     if (kind == IDENTITY || kind == RELU) return g;
     if (kind == GELU) return 0.5f * g * erfcf(g * -0.70710678f);
-    bool cubic = kind == GELU_TANH || kind == RG_PLUS;
-    return __fdividef(g, 1 + __expf(cubic ? -1.59576912f * g * (1 + 0.044715f * g * g) : -g));
+    float value = __fdividef(g, 1 + __expf(is_tanh_gelu(kind) ? -1.59576912f * g * (1 + 0.044715f * g * g) : -g));
+    if (kind == RAISED_GELU) return g <= DEAD_GATE ? 0 : value + GELU_RISE;
+    return value;
 }
 
 // A soft cap. A cap of 0 is none.

@@ -141,10 +141,10 @@ KERNEL(256, 6) causal_softmax_backward(Softmax p) {
 }
 
 INLINE float slope(int kind, float g, float threshold) {
-    if (kind >= RELU && g <= threshold) return 0;
+    if (has_threshold(kind) && g <= threshold) return 0;
     if (kind == IDENTITY || kind == RELU) return 1;
     if (kind == GELU) return 0.5f * erfcf(g * -0.70710678f) + 0.39894228f * g * expf(-0.5f * g * g);
-    bool cubic = kind == GELU_TANH || kind == RG_PLUS;
+    bool cubic = is_tanh_gelu(kind);
     float factor = __fdividef(1, 1 + __expf(cubic ? -1.59576912f * g * (1 + 0.044715f * g * g) : -g));
     return factor * (1 + (cubic ? 1.59576912f * g * (1 + 0.134145f * g * g) : g) * (1 - factor));
 }

@@ -60,7 +60,7 @@ KERNEL(256, 4) activate_rows(Activate p) {
 
 // The gated product with the sites G and P, in one pass.
 struct ThinnedGate {
-    float* g;                           // (sequences * length, size); set to `dead_gate` where G makes a zero
+    float* g;                           // (sequences * length, size); set to DEAD_GATE where G makes a zero
     const float* u;                     // like g
     const float* threshold;             // (size,)
     const float* activation_threshold;  // (size,)
@@ -70,7 +70,6 @@ struct ThinnedGate {
     INT first_thinned;                  // position
     INT activation;
     INT up_activation;
-    double dead_gate;
     bf16* hidden;                       // like g
     u64* live;                          // (2,) at G and at P
 };
@@ -88,7 +87,7 @@ KERNEL(256, 4) thinned_gate(ThinnedGate p) {
     across_block<3>(p.size, load, [&](int i, Unit v) {
         float whole = activate(p.activation, v.g, v.threshold), gated = thins ? thinned(whole, v.at_g) : whole;
         // rs+, rg+ and relu have no slope where they give zero, so those gates need no store.
-        if (gated == 0 && (whole != 0 || p.activation < RELU)) p.g[row + i] = p.dead_gate;
+        if (gated == 0 && (whole != 0 || !has_threshold(p.activation))) p.g[row + i] = DEAD_GATE;
         bf16 rounded;
         store(&rounded, gated * activate(p.up_activation, v.u, 0));
         float product = thins ? thinned(to_float(rounded), v.at_p) : to_float(rounded);

@@ -40,7 +40,7 @@ from castref_engine.cpu.runtime.records import Packed, Rows, helper, row, share
 
 IDENTITY = -1
 _SILU, _GELU, _GELU_TANH, _RELU = map(ACTIVATIONS.index, ("silu", "gelu", "gelu_tanh", "relu"))
-_RS_PLUS, _RG_PLUS = map(ACTIVATIONS.index, ("rs+", "rg+"))
+_RS_PLUS, _RG_PLUS, _RAISED_GELU = map(ACTIVATIONS.index, ("rs+", "rg+", "raised_gelu"))
 
 
 class Gate(NamedTuple):
@@ -226,3 +226,5 @@ def _activate(kind: int, values: np.ndarray, thresholds: np.ndarray, count: int)
         activate_row("gelu_tanh", values, thresholds, count)
     elif kind == _RG_PLUS:
         activate_row("rg+", values, thresholds, count)
+    elif kind == _RAISED_GELU:
+        activate_row("raised_gelu", values, thresholds, count)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from functools import reduce
 
-from castref_engine.config import SPARSE_ACTIVATIONS
+from castref_engine.config import DEAD_GATE, GELU_RISE, SPARSE_ACTIVATIONS
 from castref_engine.cpu.simd.vectors import F32, I32, ROUNDER, Emitter, Operand, Value
 
 _CUBIC, _TANH_SCALE = 0.044715, math.sqrt(8 / math.pi)
@@ -13,7 +13,7 @@ _LN2_HIGH = 0.693359375  # ln 2 to nine bits, so that its product with an expone
 _ERFC_P = 0.3275911
 _ERFC_TERMS = (0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
 _TANH_TERMS = (1.0, -1 / 3, 2 / 15, -17 / 315, 62 / 2835, -1382 / 155925)
-_TANH_GELUS = ("gelu_tanh", "rg+")
+_TANH_GELUS = ("gelu_tanh", "rg+", "raised_gelu")
 
 
 def _polynomial(e: Emitter, x: Value, terms: Sequence[float]) -> Value:
@@ -76,6 +76,8 @@ def _factor(e: Emitter, name: str, g: Value) -> Value:
 def activate(e: Emitter, name: str, g: Value, threshold: Operand = 0.0) -> Value:
     """Apply the activation ``name``, or "identity". A comparison with NaN is false, so NaN is never made zero."""
     result = g if name in ("identity", "relu") else g * _factor(e, name, g)
+    if name == "raised_gelu":
+        return (result + GELU_RISE).unless(g <= DEAD_GATE, 0.0)
     return result.unless(g <= threshold, 0.0) if name in SPARSE_ACTIVATIONS else result
 
 
