@@ -41,7 +41,7 @@ def speedup_against_sparsity(axes: plt.Axes) -> None:
 def roofline(axes: plt.Axes) -> None:
     runs = records("cuda.jsonl", "ffn")
     peak, sizes = np.median([run["peak_gb_per_s"] for run in runs]), np.geomspace(10, 650, 50)
-    axes.loglog(sizes, 1e3 * sizes / peak, color="black", linewidth=1, label=f"a plain read: {peak / 1e3:.1f} TB/s")
+    axes.loglog(sizes, 1e3 * sizes / peak, color="black", linewidth=1, label=f"memory bandwidth: {peak / 1e3:.1f} TB/s")
     for run in runs:
         for kind, key in [(run["gate"], "sparse")] + [("dense", "dense")] * (run["gate"] == "standard"):
             time = run[f"{key}_us"]

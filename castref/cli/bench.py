@@ -50,7 +50,7 @@ def run_ffn(arguments: argparse.Namespace) -> None:
         "dense  {dense_us:10.1f} us {dense_gb_per_s:7.1f} GB/s  standard gate, H {d_ff}\n"
         "sparse {sparse_us:10.1f} us {sparse_gb_per_s:7.1f} GB/s  {gate} gate, H {sparse_d_ff}, "
         "sparsity {sparsity:.3f}\n"
-        "speed-up {speedup:.2f}x of a byte limit of {byte_limit:.2f}x; a plain read gives {peak_gb_per_s:.1f} GB/s"
+        "speed-up {speedup:.2f}x of a byte limit of {byte_limit:.2f}x; memory bandwidth {peak_gb_per_s:.1f} GB/s"
     )
     show(arguments, bench_ffn(**options(arguments)), text)
 
@@ -69,7 +69,7 @@ def run_decode(arguments: argparse.Namespace) -> None:
         )
         lines.append(
             f"{label:6} prefill {prefill:.1f} tok/s, decode {decode:.1f} tok/s, {size / 1e6:.1f} MB a token, "
-            f"{rate:.1f} GB/s ({share:.0%} of a plain read)"
+            f"{rate:.1f} GB/s ({share:.0%} of memory bandwidth)"
         )
     if "speedup" in result:
         lines.append("speed-up {speedup:.2f}x of a byte limit of {byte_limit:.2f}x")
