@@ -1,9 +1,11 @@
 import ctypes
 import gc
+import itertools
 import multiprocessing
 import os
 import threading
 import time
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +17,7 @@ from castref import reference
 from castref_engine import host
 from castref_engine.cpu.decoder import CpuDecoder
 from castref_engine.cpu.runtime.pointers import call
-from castref_engine.cpu.runtime.team import Program, Step, Team, _Clock
+from castref_engine.cpu.runtime.team import _ASLEEP, Program, Step, Team, _address, _Clock
 
 CHECKPOINT, IDS = tiny.checkpoint(tiny.config(d_ff=2500, n_layers=1)), decoder_cases.tokens(9)
 
@@ -54,6 +56,52 @@ def test_a_slow_worker_changes_nothing(monkeypatch, slow):
     monkeypatch.setattr("castref_engine.cpu.decoder.Program", delayed)
     assert np.array_equal(decoder_cases.scored(CpuDecoder(CHECKPOINT, 3), IDS), expected)
     assert len(naps) == len(made) >= 7
+
+
+class Both(NamedTuple):
+    caller: int
+    worker: int
+
+
+def both(arguments, thread, threads):
+    call(arguments[0].worker if thread else arguments[0].caller, (thread,))
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_yield"), reason="needs sched_yield")
+@pytest.mark.parametrize(("yield_ns", "expected"), [(100_000, [50, 50, 50]), (600_000, [1, 0, 0])])
+def test_a_waiter_yields_for_a_bounded_time_unless_its_core_is_shared(monkeypatch, yield_ns, expected):
+    caller, yields, counts = threading.get_ident(), [], []
+
+    @ctypes.CFUNCTYPE(None)
+    def sched_yield():
+        if threading.get_ident() == caller and started.is_set():
+            yields.append(yield_ns)
+
+    @ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.POINTER(ctypes.c_int64))
+    def clock_gettime(clock, timespec):
+        now = 999_000_000 + sum(yields) if threading.get_ident() == caller else 1000 * next(ticks)
+        timespec[0], timespec[1] = divmod(now, 10**9)
+
+    @_Clock
+    def hold(thread):
+        """Keep the caller waiting until its flag says that it sleeps."""
+        started.wait(30)
+        deadline = time.monotonic() + 30
+        while not team._crew.flags[_ASLEEP] and time.monotonic() < deadline:
+            time.sleep(0.001)
+        started.clear()
+        counts.append(len(yields) - sum(counts))
+
+    started, ticks = threading.Event(), itertools.count()
+    arrive = _Clock(lambda thread: started.set())
+    program = Program([Step("", both, Both(_address(arrive), _address(hold)))] * 3)
+    with monkeypatch.context() as patch:
+        patch.setattr("castref_engine.cpu.runtime.team.usable_cores", lambda: 2)
+        patch.setattr(ctypes, "CDLL", lambda _: SimpleNamespace(sched_yield=sched_yield, clock_gettime=clock_gettime))
+        team = Team(2)
+    team.run(program)
+    team = None  # its threads end while the callbacks that they call still live
+    assert counts == expected
 
 
 class Relay(NamedTuple):

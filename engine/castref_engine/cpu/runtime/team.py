@@ -26,6 +26,13 @@ _STOP = -1
 _SPINS, _CROWDED_SPINS = 4000, 20
 # Other processes crowd the cores too. So each spin in vain halves the next, until one succeeds or so many rounds pass.
 _FORGIVING_ROUNDS = 64
+# On a busy hypervisor a core that has slept is slow to wake. The others then give up and sleep in their turn, at every
+# barrier. So a waiter whose core nothing else wants stays awake for this long, and yields it meanwhile.
+_AWAKE_NS = 5_000_000
+# A first yield that takes this long has handed the core to another task. Yields then stop for so many rounds.
+_HANDED_OVER_NS, _SHARED_ROUNDS = 500_000, 1024
+# A thread's own words, after its flag of sleep. The time is a timespec, of two words.
+_FAILURES, _PERIOD, _SHARED_UNTIL, _TIME = range(1, 5)
 
 
 class Step(NamedTuple):
@@ -53,6 +60,28 @@ class _Shared(NamedTuple):
     release: int
     threads: int
     spins: int
+    sched_yield: int  # 0 if waiters are not to stay awake
+    clock_gettime: int
+    monotonic: int  # the clock's id
+
+
+@helper
+def _nanoseconds(team: _Shared, own: np.ndarray) -> int:
+    call(team.clock_gettime, (team.monotonic, at(own, _TIME)))
+    return own[_TIME] * 1_000_000_000 + own[_TIME + 1]
+
+
+@helper
+def _stay_awake(team: _Shared, own: np.ndarray, now: int) -> None:
+    """Yield until the round `now` is over, or for `_AWAKE_NS`, unless the core proves to be shared."""
+    began = _nanoseconds(team, own)
+    call(team.sched_yield, ())
+    # Only this first yield is judged: a hypervisor's pauses would make one of the many later ones look slow.
+    if _nanoseconds(team, own) - began > _HANDED_OVER_NS:
+        own[_SHARED_UNTIL] = now + _SHARED_ROUNDS
+        return
+    while atomic_load(at(team.flags, _ROUND)) == now and _nanoseconds(team, own) - began < _AWAKE_NS:
+        call(team.sched_yield, ())
 
 
 @helper
@@ -68,7 +97,7 @@ def _barrier(team: _Shared, thread: int) -> None:
                 call(team.release, (team.locks[other],))
         return
     asleep = at(team.flags, _ASLEEP + thread * _LINE)
-    failures, period = at(asleep, 1), at(asleep, 2)
+    failures, period = at(asleep, _FAILURES), at(asleep, _PERIOD)
     if period[0] != now // _FORGIVING_ROUNDS:
         failures[0], period[0] = 0, now // _FORGIVING_ROUNDS
     for _ in range(team.spins >> failures[0]):
@@ -78,6 +107,8 @@ def _barrier(team: _Shared, thread: int) -> None:
             return
         pause()
     failures[0] = min(failures[0] + 1, 8)
+    if team.sched_yield and now >= asleep[_SHARED_UNTIL]:
+        _stay_awake(team, asleep, now)
     # Whoever clears a raised flag releases its lock, exactly once. So a thread that finds the round over after
     # raising its flag either clears the flag itself, or takes the release that is on its way.
     while atomic_load(round_) == now:
@@ -102,6 +133,10 @@ def _serve(arguments: Packed, thread: int) -> None:
             return
 
 
+def _address(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
 def _python_api(name: str, result: Any, *arguments: Any) -> Any:
     return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
 
@@ -123,9 +158,25 @@ class _Crew:
         self._locks = [_new_lock() for _ in range(threads)]
         for lock in self._locks:
             _acquire(lock, 1)
-        functions = (ctypes.cast(function, ctypes.c_void_p).value or 0 for function in (_acquire, _release))
-        spins = _SPINS if threads <= usable_cores() else _CROWDED_SPINS
-        self._shared = Packed(_Shared._make((self.flags, np.array(self._locks, np.int64), *functions, threads, spins)))
+        crowded = threads > usable_cores()
+        sched_yield = clock_gettime = monotonic = 0
+        if not crowded and hasattr(os, "sched_yield") and hasattr(time, "CLOCK_MONOTONIC"):
+            libc = ctypes.CDLL(None)
+            sched_yield, clock_gettime = _address(libc.sched_yield), _address(libc.clock_gettime)
+            monotonic = time.CLOCK_MONOTONIC
+        self._shared = Packed(
+            _Shared(
+                flags=self.flags,
+                locks=np.array(self._locks, np.int64),
+                acquire=_address(_acquire),
+                release=_address(_release),
+                threads=threads,
+                spins=_CROWDED_SPINS if crowded else _SPINS,
+                sched_yield=sched_yield,
+                clock_gettime=clock_gettime,
+                monotonic=monotonic,
+            )
+        )
         self._serve = _Serve(compile_kernel(_serve, self._shared.type, int64).address)
         self._workers: list[threading.Thread] = []
         try:
@@ -166,7 +217,7 @@ class Team:
         """Run every step on every thread. With ``seconds``, add each stage's time to it."""
         times = [time.perf_counter()]
         clock = None if seconds is None else _Clock(lambda step: times.append(time.perf_counter()))
-        self._run(program.table, ctypes.cast(clock or 0, ctypes.c_void_p).value or 0)
+        self._run(program.table, _address(clock or 0))
         if seconds is not None:
             for stage, spent in zip(program.stages, np.diff(times), strict=True):
                 seconds[stage] = seconds.get(stage, 0.0) + float(spent)
