@@ -74,7 +74,8 @@ def _read_runs(file: Path, task: str) -> list[dict[str, Any]]:
 
 def _series_name(run: dict[str, Any]) -> str:
     if run["kind"] == "cast":
-        return f"castref, {run['recipe']} cast in {run['format']}"
+        cache = ", int8 KV" if run.get("kv_dtype") == "int8" else ""
+        return f"castref, {run['recipe']} cast in {run['format']}{cache}"
     if run["kind"] == "converted":
         return "castref, converted"
     if run["kind"] == "peer":
