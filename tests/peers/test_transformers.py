@@ -290,6 +290,7 @@ def test_a_real_model_in_f32_gives_the_logits_and_greedy_text_of_transformers(tm
     given = tokenizer(prompt, return_tensors="pt")
     ids = peer.generate(**given, max_new_tokens=80, do_sample=False)[0]
     assert prompt + model.generate(prompt, max_tokens=80, temperature=0) == tokenizer.decode(ids)
+    peer.double()  # GPT-2's logits reach 300, and on some processors PyTorch's own f32 is off by 3e-3
     with torch.no_grad():
         assert np.abs(model.logits(ids.numpy()) - peer(ids[None]).logits[0].numpy()).max() < 2e-3
 
