@@ -20,23 +20,25 @@ class ShimRuntime:
     def __init__(self, folder):
         self._folder, self._libraries = folder, {}
 
-    def _library(self, file, bits):
-        if (file, bits) not in self._libraries:
-            code = re.sub(r"extern __shared__ .*", "", source(file, bits))
+    def _library(self, *key):
+        if key not in self._libraries:
+            code = re.sub(r"extern __shared__ .*", "", source(*key))
             code += "".join(f"EXPORT({name})\n" for name in re.findall(r"^KERNEL\(.*?\) (\w+)", code, re.MULTILINE))
-            out, header = self._folder / f"{file}{bits}.so", Path(__file__).parent / "gpu/shim.h"
+            out, header = self._folder / f"{len(self._libraries)}.so", Path(__file__).parent / "gpu/shim.h"
             flags = ["-std=c++17", "-O1", "-fno-strict-aliasing", "-D_XOPEN_SOURCE=700", "-shared", "-fPIC", "-w"]
             flags.append("-U_FORTIFY_SOURCE")  # which forbids jumps between stacks
+            flags.append("-fvisibility=hidden")  # or libraries would share the static arrays of inline functions
             subprocess.run(
                 ["c++", *flags, "-include", header, "-x", "c++", "-", "-o", out], input=code.encode(), check=True
             )
-            self._libraries[file, bits] = ctypes.CDLL(str(out))
-        return self._libraries[file, bits]
+            self._libraries[key] = ctypes.CDLL(str(out))
+        return self._libraries[key]
 
     def launch(self, launch):
+        assert launch.shared <= self.max_shared
         file, name = launch.kernel.split(".")
         packed, shape = launch.packed(), (ctypes.c_uint * 3)(launch.blocks, launch.threads, launch.shared)
-        size = getattr(self._library(file, launch.bits), f"launch_{name}")(packed, len(packed), shape)
+        size = getattr(self._library(file, launch.bits, launch.defines), f"launch_{name}")(packed, len(packed), shape)
         assert size == len(packed), f"{launch.kernel} takes {size} bytes of arguments, not {len(packed)}"
 
     def record(self, launches):

@@ -105,11 +105,19 @@ def _roundings(decoder, dtype, length, prefilled):
     positions = np.arange(length)
     if decoder.device == "cpu":
         return [(twin.on_cpu(dtype, HOST.pair_dot), positions)]
-    together = prefilled - 1 if prefilled % decoder.chunk == 1 else prefilled  # a chunk of one token is a decode step
+    last_chunk = prefilled % decoder.chunk
+    together = prefilled - last_chunk if last_chunk <= decoder.short else prefilled
     return [
         (twin.on_cuda(dtype, prefill=True), positions[:together]),
         (twin.on_cuda(dtype, prefill=False), positions[together:]),
     ]
+
+
+def rows_of_cuda_step(checkpoint, sequence):
+    """By a matrix's name, whether the last token of a decoded sequence needed each of its stored rows."""
+    rounding = twin.on_cuda(checkpoint.format.name, prefill=False)
+    run = twin.Twin(checkpoint, sequence.tokens, rounding, cache_of(sequence, "bf16" if rounding.cache else "f32"))
+    return {name: rows[-1] for name, rows in run.needed_rows.items()}
 
 
 def assert_matches_twin(checkpoint, ids, sequence, logits, prefilled):
@@ -141,8 +149,7 @@ def assert_matches_twin(checkpoint, ids, sequence, logits, prefilled):
     slack = 0.005 * gates if near_jump.any() else 0
     assert abs(sequence.gates - gates) <= slack
     assert abs(sequence.dead_gates - dead_gates) <= slack
-    if sequence.decoder.device == "cpu":
-        assert abs(sequence.live_weights - live_weights) <= slack * checkpoint.config.unit_weights
+    assert abs(sequence.live_weights - live_weights) <= slack * checkpoint.config.unit_weights
 
 
 def check_matches_reference(open_decoder, config, dtype, length, steps, formats=None):

@@ -6,7 +6,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 from castref import ffn, testing
-from castref_engine.checkpoint.formats import FORMATS, GROUP, ROW_BLOCK, GroupedFormat, Matrix, from_bf16
+from castref_engine.checkpoint.formats import BF16, FORMATS, GROUP, ROW_BLOCK, GroupedFormat, Matrix, from_bf16
 from castref_engine.feedforward import FeedForwardWeights
 
 SPARSE = ("relu", "rs+")
@@ -16,7 +16,7 @@ SPARSE = ("relu", "rs+")
 class Case:
     weights: FeedForwardWeights
     x: np.ndarray  # (T, D)
-    rounds: bool  # whether the kernel rounds activations as the format's twin does
+    rounds: bool | str  # whether the kernel rounds activations as the format's twin does; or "bf16", as CUDA does
 
     def __repr__(self):
         return f"{self.weights.up.format.name} {self.decoded()}"
@@ -31,6 +31,7 @@ class Case:
         format = self.weights.up.format
         if not self.rounds or format.name == "f32":
             return testing.TOLERANCES["f32"]
+        format = BF16 if self.rounds == "bf16" else format
         if isinstance(format, GroupedFormat):
             return testing.Tolerance(latent_peak=0.5 / format.activation_levels, round_input=format.round_activations)
         return testing.Tolerance(operands=testing.TOLERANCES["bf16"].operands, round_input=format.round_activations)
@@ -39,7 +40,7 @@ class Case:
         """(T, D): the most that rounding int4's or int5's factors may add. test_combine.py holds that more tightly."""
         plain, down = self.decoded(), self.weights.down
         error = np.zeros(self.x.shape)
-        if not self.rounds or down.format.name not in ("int4", "int5"):
+        if self.rounds is not True or down.format.name not in ("int4", "int5"):
             return error
         g, g_error = plain.gate_values(self.tolerance)
         gated = np.abs(ffn.activate(g, plain.activation, plain.threshold))

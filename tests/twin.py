@@ -56,6 +56,7 @@ class Rounding(NamedTuple):
     with_scales: Mapping[str, Grid] = {}  # in place of `by_input`: such activations times one group's scales
     cache: Grid | None = None
     float32_angles: bool = True  # of RoPE
+    before_scale: bool = False  # whether `by_output` rounds an RMSNorm's result before the norm's scale is applied
 
 
 EXACT = Rounding(float32_angles=False)
@@ -69,8 +70,10 @@ def on_cpu(dtype, bf16_products):
 
 
 def on_cuda(dtype, prefill):
-    operands = dict.fromkeys(["bf16", "int8", "int5", "int4"], bf16) if prefill else {}
-    return Rounding(by_output=operands, by_input=operands, weights=operands, cache=None if dtype == "f32" else bf16)
+    operands, cache = dict.fromkeys(["bf16", "int8", "int5", "int4"], bf16), None if dtype == "f32" else bf16
+    if prefill:
+        return Rounding(by_output=operands, by_input=operands, weights=operands, cache=cache)
+    return Rounding(by_output=operands, cache=cache, before_scale=True)
 
 
 class Twin:
@@ -82,6 +85,7 @@ class Twin:
         self.gates = np.zeros(len(ids), int)
         self.dead_gates = np.zeros(len(ids), int)
         self.keys_and_values = []  # as ``cache``, before rounding
+        self._rms_norms = []  # each one's result and scale
         self.needed_rows = {}  # by a matrix's name, (T, stored rows): whether no zero of that token spares the row
 
         config = self._config
@@ -108,9 +112,13 @@ class Twin:
         return self._read(name) if name in self._config.tensors else 0
 
     def _norm(self, x, gain, eps=None):
-        x = x - x.mean(axis=-1, keepdims=True) if f"{gain}_bias" in self._config.tensors else x
-        unit = x / np.sqrt(np.mean(x**2, axis=-1, keepdims=True) + (eps or self._config.norm_eps))
-        return unit * self._read(gain) + self._bias(f"{gain}_bias")
+        layer_norm = f"{gain}_bias" in self._config.tensors
+        x = x - x.mean(axis=-1, keepdims=True) if layer_norm else x
+        scale = 1 / np.sqrt(np.mean(x**2, axis=-1, keepdims=True) + (eps or self._config.norm_eps))
+        normed = x * scale * self._read(gain) + self._bias(f"{gain}_bias")
+        if not layer_norm:
+            self._rms_norms.append((normed, scale))
+        return normed
 
     def _mark(self, x, distance, where=True):
         """Mark the tokens for which some entry of ``x``, (T, n), lies only a small ``distance`` from a jump."""
@@ -128,8 +136,10 @@ class Twin:
             return self._sum_of_rows(x, name, rounding.with_scales[format])
         matrix = rounded(self._read(name), rounding.weights.get(format))
         if grid := (rounding.by_input if by_input else rounding.by_output).get(format):
+            scale = next((scale for normed, scale in self._rms_norms if normed is x and rounding.before_scale), 1)
+            x = x / scale
             self._mark(x, grid(x) / 2 - np.abs(x - rounded(x, grid)), where=x != 0)
-            x = rounded(x, grid)
+            x = rounded(x, grid) * scale
         return x @ (matrix if spec.kind.by_input else matrix.T)
 
     def _sum_of_rows(self, x, name, grid):

@@ -106,7 +106,7 @@ class ResidualMatch(Loss):
         return (directions * (weights / weights.mean())) @ directions.T
 
     def on_residual(self, ops: Ops, layer: int, layers: int, residual: Array, teacher_residual: Array) -> Term:
-        error, share = residual - teacher_residual, 1 + self.tilt * (layers - 1 - 2 * layer) / layers
+        error, share = ops.add(residual, teacher_residual, -1.0), 1 + self.tilt * (layers - 1 - 2 * layer) / layers
         weighted = error if self.metrics is None else ops.matmul(ops.operand(error), self.metrics[layer])
         return ops.relative_error(error, weighted, teacher_residual, self.weight * share / layers)
 

@@ -1,25 +1,35 @@
-"""The CUDA decoder. A decode step is one replay of a graph, sampling included."""
+"""The CUDA decoder. A step of up to eight tokens is one replay of a graph, sampling included."""
 
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from castref_engine.checkpoint.base import Checkpoint
+from castref_engine.checkpoint.formats import GroupedFormat
 from castref_engine.errors import CastrefError
 from castref_engine.interface import Decoder
 from castref_engine.kvcache import PagedSequence
 from castref_engine.sampling import Sampling, broken_logits
-from castref_gpu.feedforward import COUNTS, Counts
-from castref_gpu.forward import PAGE, Forward
-from castref_gpu.launch import Launch
+from castref_gpu.forward import PAGE, Forward, Places
+from castref_gpu.launch import COUNTS, Counts, Launch
 from castref_gpu.records import address
 from castref_gpu.runtime import Runtime, cuda_runtime
 from castref_gpu.widening import describe_widening, held_bytes
 
 _SCRATCH_BYTES = 512 << 20  # beside the weights, for prefill and a first page
 _GREEDY = Sampling(temperature=0)
+
+
+class _Kind(NamedTuple):
+    """What a step's graph depends on."""
+
+    tokens: int
+    apart: bool  # whether each token has its own sequence
+    dense: bool
+    splits: int  # of attention
+    timed: bool
 
 
 class CudaSequence(PagedSequence):
@@ -40,6 +50,7 @@ class CudaDecoder(Decoder[CudaSequence]):
     def __init__(self, checkpoint: Checkpoint, context: int | None = None, runtime: Runtime | None = None) -> None:
         super().__init__(checkpoint, context)
         self.runtime = runtime = runtime or cuda_runtime()
+        self._quantised = isinstance(checkpoint.format, GroupedFormat)
         widening = describe_widening(checkpoint)
         self.description = f"cuda ({runtime.name}; {widening})" if widening else f"cuda ({runtime.name})"
         with runtime.in_use():
@@ -51,8 +62,13 @@ class CudaDecoder(Decoder[CudaSequence]):
                 )
             self._forward = Forward(runtime, checkpoint, self.chunk)
             self.fixed_bytes, self.cache_bytes = self._forward.fixed_bytes, self._forward.cache_bytes
-            self._graphs: dict[tuple[bool, bool], Callable[[], None]] = {}
-            self._graph(dense=False, timed=False)
+            self._graphs: dict[_Kind, Callable[[], None]] = {}
+            self._graph(_Kind(1, apart=True, dense=False, splits=1, timed=False))
+
+    @property
+    def short(self) -> int:
+        """A chunk of up to so many tokens runs as steps. cuBLAS takes long to start, and longer if it must widen."""
+        return self._forward.width * (8 if self._quantised else 2)
 
     def new_sequence(self, *, dense: bool = False) -> CudaSequence:
         return CudaSequence(self, dense)
@@ -65,26 +81,29 @@ class CudaDecoder(Decoder[CudaSequence]):
         return min(shared, prefilled) // self.chunk * self.chunk  # cuBLAS rounds differently for each shape
 
     def shared_by(self, batch: int) -> float:
-        return 1
+        return batch / -(-batch // self._forward.width)
 
     def sample(self, sequence: CudaSequence, token: int, sampling: Sampling, draw: float) -> int:
         ids = self._checked([sequence], [token], each=True)
         sequence.expect(sequence.length + 1)
         with self._turn(), self.runtime.in_use():
-            chosen = self._step(sequence, ids, sampling, draw)
+            self._step([sequence], ids, sampling, draw)
+            chosen = int(self._forward.reply[0, COUNTS])
         if chosen < 0:
             raise broken_logits()
         return chosen
 
     def _run(self, sequences: list[CudaSequence], tokens: np.ndarray, outputs: int) -> np.ndarray:
         with self.runtime.in_use():
-            if len(set(sequences)) < len(tokens):
+            if len(tokens) > self.short and sequences[0] is sequences[1]:
                 return self._run_together(sequences[0], tokens, outputs)
-            logits = np.empty((len(tokens), self.config.vocab_size), np.float32)
-            for index, sequence in enumerate(sequences):  # one by one, so that each is as it would be alone
-                self._step(sequence, tokens[index : index + 1], _GREEDY, 0.0)
-                logits[index] = self.runtime.download(self._forward.logits[: self.config.vocab_size])
-            return logits[len(tokens) - outputs :]
+            rows, width, first_output = [], self._forward.width, len(tokens) - outputs
+            for start in range(0, len(tokens), width):
+                part = tokens[start : start + width]
+                self._step(sequences[start : start + width], part, _GREEDY, 0.0)
+                wanted = self._forward.logits[max(first_output - start, 0) : len(part)]
+                rows.append(self.runtime.download(wanted)[:, : self.config.vocab_size])
+            return rows[0] if len(rows) == 1 else np.concatenate(rows)
 
     def complete(self, windows: np.ndarray, sampling: Sampling, draws: np.ndarray) -> None:
         """All windows go through cuBLAS together, so the weights are read once for each position."""
@@ -96,52 +115,55 @@ class CudaDecoder(Decoder[CudaSequence]):
         spread, holder, long = -(-length // PAGE), self.new_sequence(), self.config.is_long(length)
 
         def run() -> None:
-            logits = self._forward.run_together(count, count, apart=True)
+            logits, _ = self._forward.run_together(count, count, apart=True)
             runtime.launch(self._forward.sampler(logits, runtime.xp.empty_like(logits)))
 
         advance: Callable[[], None] = run
         with self._turn(), runtime.in_use():
-            table = holder.page_table(count * spread * PAGE)
+            tables = holder.page_table(count * spread * PAGE) + 8 * spread * np.arange(count)
             for position in range(length):
                 tokens = self._checked([], windows[:, position], each=False)
-                self._forward.ask(position, table, spread, long, tokens, sampling, draws[:, position])
-                if position == 1:  # the first compiles, which a capture does not allow
+                self._forward.ask(tokens, Places(position, tables, long), sampling, draws[:, position])
+                # The first position compiles, and a mixture asks which experts are taken. A capture allows neither.
+                if position == 1 and not self.config.experts:
                     advance = runtime.capture(advance)
                 try:
                     advance()
                 finally:
                     runtime.synchronise()
-                chosen, given = self._forward.reply[COUNTS : COUNTS + count], windows[:, position + 1]
+                chosen, given = self._forward.reply[:count, COUNTS], windows[:, position + 1]
                 if chosen.min() < 0:
                     raise broken_logits()
                 given[:] = np.where(given < 0, chosen, given)
 
-    def _advance(self, sequence: CudaSequence, tokens: np.ndarray, counts: Counts, unit_rows: int) -> None:
-        """Tally a run that read ``unit_rows`` rows of the FFNs beyond `fixed_bytes`."""
-        bytes_read = unit_rows * self._forward.unit_row_bytes + counts.head_rows * self._forward.head_row_bytes
-        sequence.tokens[sequence.length :] = tokens.tolist()
-        sequence.advance(len(tokens), counts.dead, counts.routed, bytes_read, counts.spared)
-
-    def _step(self, sequence: CudaSequence, token: np.ndarray, sampling: Sampling, draw: float) -> int:
-        table = sequence.page_table(sequence.length + 1)
-        self._forward.ask(sequence.length, table, 0, sequence.long, token, sampling, draw)
+    def _step(self, sequences: list[CudaSequence], tokens: np.ndarray, sampling: Sampling, draw: float) -> None:
+        """Append ``tokens[i]`` to ``sequences[i]``, which are all one or all distinct."""
+        count, first = len(tokens), sequences[0]
+        apart = count == 1 or first is not sequences[1]
+        positions = [each.length for each in sequences] if apart else range(first.length, first.length + count)
+        tables = [each.page_table(each.length + (1 if apart else count)) for each in sequences]
+        self._forward.ask(tokens, Places(positions, tables, [each.long for each in sequences]), sampling, draw)
+        splits = self._forward.splits_for(max(positions))
         try:
-            self._graph(sequence.dense, self.stage_seconds is not None)()
+            self._graph(_Kind(count, apart, first.dense, splits, self.stage_seconds is not None))()
         finally:  # even after Ctrl-C, the request must not change under a running graph
             self.runtime.synchronise()
-        *tallies, chosen = self._forward.reply[: COUNTS + 1].tolist()
-        counts = Counts(*tallies)
-        self._advance(sequence, token, counts, counts.up_rows + counts.down_rows + counts.routed)
+        tallies = [Counts(*row) for row in self._forward.reply[:count, :COUNTS].tolist()]
+        for sequence, token, counts in zip(sequences, tokens.tolist(), tallies, strict=True):
+            self._advance(sequence, [token], counts, tallies[0].bytes_read // count)
         if self.stage_seconds is not None:
             for stage, spent in zip(self._stages, np.diff(self.runtime.download(self._stamps)), strict=True):
                 self.stage_seconds[stage] = self.stage_seconds.get(stage, 0.0) + float(spent) / 1e9
-        return chosen
 
-    def _graph(self, dense: bool, timed: bool) -> Callable[[], None]:
-        if (dense, timed) not in self._graphs:
-            launches = self._forward.step_launches(dense)
-            self._graphs[dense, timed] = self.runtime.record(self._stamped(launches) if timed else launches)
-        return self._graphs[dense, timed]
+    def _advance(self, sequence: CudaSequence, tokens: list[int], counts: Counts, varying_bytes: int) -> None:
+        sequence.tokens[sequence.length :] = tokens
+        sequence.advance(len(tokens), counts.dead, counts.routed, varying_bytes, counts.spared)
+
+    def _graph(self, kind: _Kind) -> Callable[[], None]:
+        if kind not in self._graphs:
+            launches = self._forward.step_launches(kind.tokens, apart=kind.apart, dense=kind.dense, splits=kind.splits)
+            self._graphs[kind] = self.runtime.record(self._stamped(launches) if kind.timed else launches)
+        return self._graphs[kind]
 
     def _stamped(self, launches: list[Launch]) -> list[Launch]:
         """The launches, with a reading of the clock before the first stage and after each."""
@@ -153,10 +175,10 @@ class CudaDecoder(Decoder[CudaSequence]):
         return [launch for run, stamp in zip([[], *runs], stamps, strict=True) for launch in (*run, stamp)]
 
     def _run_together(self, sequence: CudaSequence, tokens: np.ndarray, outputs: int) -> np.ndarray:
-        table = sequence.page_table(sequence.length + len(tokens))
-        self._forward.ask(sequence.length, table, 0, sequence.long, tokens, _GREEDY, 0.0)
-        logits, config = self._forward.run_together(len(tokens), outputs), self.config
-        counts = Counts(*self.runtime.download(self._forward.counts).tolist())
-        rows = sum((3 if layer.experts else layer.unit_matrices) * layer.d_ff for layer in config.layers)
-        self._advance(sequence, tokens, counts, rows)
+        stop = sequence.length + len(tokens)
+        places = Places(np.arange(sequence.length, stop), sequence.page_table(stop), sequence.long)
+        self._forward.ask(tokens, places, _GREEDY, 0.0)
+        logits, layer_bytes = self._forward.run_together(len(tokens), outputs)
+        counts = Counts(*self.runtime.download(self._forward.counts[: len(tokens)]).sum(axis=0).tolist())
+        self._advance(sequence, tokens.tolist(), counts, layer_bytes + counts.bytes_read)
         return self.runtime.download(logits)

@@ -1,34 +1,43 @@
 """A model on the device: its weights and buffers, and the launches of its forward pass."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from castref_engine import rope
 from castref_engine.checkpoint.base import Checkpoint
 from castref_engine.memory import round_up
 from castref_engine.sampling import Sampling
-from castref_gpu.feedforward import COUNTS, FeedForwardLauncher, projection
+from castref_gpu import tiling
+from castref_gpu.feedforward import feed_forward
 from castref_gpu.head import Head
-from castref_gpu.launch import BITS, THREADS, Launch, request_record
+from castref_gpu.launch import BITS, COUNTS, THREADS, Launch, common_record
 from castref_gpu.prefill import Prefill
-from castref_gpu.records import Address
+from castref_gpu.products import Products, Site
 from castref_gpu.runtime import Runtime
-from castref_gpu.sites import Prepared, Sites
+from castref_gpu.sites import Sites
 from castref_gpu.stream import Stream
 from castref_gpu.weights import DeviceLayer, DeviceMatrix, Input, buffer, upload_vector
-from castref_gpu.widening import held_formats
 
 PAGE = 128  # positions, as in attention.cu
-_TOKEN = np.dtype([("id", np.int64), ("draw", np.float64)])  # one for each token follows the request; see begin.cu
+
+
+class Places(NamedTuple):
+    """Where a run's tokens go. Each field has one entry for each token, or one for all."""
+
+    position: ArrayLike
+    pages: ArrayLike  # the address of the sequence's page table
+    long_rope: ArrayLike
 
 
 class Forward:
     def __init__(self, runtime: Runtime, checkpoint: Checkpoint, chunk: int) -> None:
         """Upload the model, and allocate buffers for runs of up to ``chunk`` tokens."""
-        self._runtime, self._config, self._chunk = runtime, checkpoint.config, chunk
+        self._runtime, self._config, self._chunk = runtime, checkpoint.config, max(chunk, *tiling.WIDTHS)
         self._upload(checkpoint)
         self._allocate(BITS[checkpoint.format.name])
+        self.width = tiling.widest_batch(runtime, lambda tokens: self.step_launches(tokens, apart=True, dense=False))
 
     def _upload(self, checkpoint: Checkpoint) -> None:
         runtime, config = self._runtime, self._config
@@ -41,53 +50,43 @@ class Forward:
         if config.learned_positions:
             self._positions = buffer(runtime, config.max_context, config.d_model)
             self._positions[:, : config.d_model] = runtime.xp.asarray(checkpoint.read_float("positions"))
-        unit_bits = BITS[held_formats(checkpoint)["layers.0.down"].name]
         self._layers = []
         for index, own in enumerate(config.layers):
             parts = {spec.part: read(spec.name) for spec in config.layer_tensors(index)}
-            self._layers.append(DeviceLayer.upload(runtime, own, parts, unit_bits))
-        down = self._layers[0].ffn.down
-        self.unit_row_bytes, self.head_row_bytes = down.nbytes // down.rows, self._head.row_bytes
-        self.fixed_bytes = self._head.first_pass.nbytes
-        self.fixed_bytes += sum(
-            each.qkv.nbytes + each.attention_out.nbytes + each.ffn.gate_bytes for each in self._layers
-        )
+            self._layers.append(DeviceLayer.upload(runtime, own, parts))
+        self._fixed_layer_bytes = sum(each.ffn.gate_bytes for each in self._layers)
+        if not config.thinned:
+            self._fixed_layer_bytes += sum(each.qkv.nbytes + each.attention_out.nbytes for each in self._layers)
+        self.fixed_bytes = self._fixed_layer_bytes + self._head.first_pass.nbytes
 
     def _allocate(self, bits: int) -> None:
         runtime, config, xp = self._runtime, self._config, self._runtime.xp
         self._cache_bits, self._width = max(bits, 16), round_up(config.head_dim, 8)
         self.cache_bytes = config.n_layers * config.n_kv_heads * 2 * self._width * self._cache_bits // 8
         self._splits = max(1, min(32, 4 * runtime.multiprocessors // config.n_heads))
-        request_words = request_record().words
-        self._host_request = runtime.pinned(request_words + 2 * self._chunk)
-        self._host_tokens = self._host_request[request_words:].view(_TOKEN)  # (chunk,)
-        self.reply = runtime.pinned(COUNTS + self._chunk)
-        self._request, self._draws = xp.zeros(request_words, np.int64), xp.zeros(self._chunk, np.float64)
+        request, token, most = common_record("Request"), common_record("Token"), max(tiling.WIDTHS)
+        self._host_request = runtime.pinned(request.words + token.words * self._chunk)
+        self._host_tokens = self._host_request[request.words :].view(token.dtype)  # (chunk,)
+        self.reply = runtime.pinned(self._chunk * (COUNTS + 1)).reshape(self._chunk, -1)  # see sample.cu
+        self._request, self._tokens = xp.zeros(request.words, np.int64), xp.zeros((self._chunk, token.words), np.int64)
         ropes = rope.Tables.of(config)
         self._rope_kinds, self._rates, self._gains = ropes.kinds, xp.array(ropes.rates), xp.array(ropes.gains)
         self._rotations = xp.zeros((len(ropes.gains), self._chunk, config.head_dim), np.float32)
         self._stream = Stream(runtime, config, self._chunk)
         self._qkv = buffer(runtime, self._chunk, config.qkv_size)
         self._mixed = buffer(runtime, self._chunk, config.query_size)
-        self._split_parts = xp.zeros((config.n_heads, self._splits, self._width + 2), np.float32)
-        self._arrived = xp.zeros(config.n_heads, np.uint32)
-        self.logits, self._weights = buffer(runtime, 2, config.vocab_size)
-        self.counts = xp.zeros(COUNTS, np.uint64)
-        self._sites = Sites(runtime, self.counts, self._request if config.first_unthinned else None, self._chunk)
-        examples = dict(zip(config.layers, self._layers, strict=True))  # a layer for each shape of FFN
-        self._ffns = {own: FeedForwardLauncher(runtime, layer.ffn, self._sites) for own, layer in examples.items()}
+        self._split_parts = xp.zeros((most, config.n_heads, self._splits, self._width + 2), np.float32)
+        self._arrived = xp.zeros((most, config.n_heads), np.uint32)
+        self.logits, self._weights = (buffer(runtime, most, config.vocab_size) for _ in range(2))
+        self.counts, sink = xp.zeros((self._chunk, COUNTS), np.uint64), self._tokens if config.first_unthinned else None
+        self._sites = Sites(runtime, self.counts, sink, self._chunk)
+        self._products = Products(runtime, self.counts, sink)
         self._prefill = Prefill(runtime, self._sites, self._chunk)
 
-    def ask(
-        self, position: int, table: int, spread: int, long: bool, tokens: np.ndarray, sampling: Sampling, draws: Any
-    ) -> None:
-        """Write the next run's request, which is `Request` of common.cuh and then each token with its draw."""
-        size, record = self._config.vocab_size, request_record()
+    def ask(self, tokens: np.ndarray, places: Places, sampling: Sampling, draws: ArrayLike) -> None:
+        """Write the next run's `Request` and `Token`s, of common.cuh."""
+        size, record = self._config.vocab_size, common_record("Request")
         request = {
-            "position": position,
-            "pages": Address(table),
-            "spread": spread,
-            "long_rope": long,
             "top_k": min(sampling.top_k, size),
             "vocabulary": min(sampling.vocabulary or size, size),
             "temperature": float(sampling.temperature),
@@ -95,31 +94,42 @@ class Forward:
         }
         self._host_request[: record.words] = np.frombuffer(record.pack(request, "begin.begin"), np.int64)
         asked = self._host_tokens[: len(tokens)]
-        asked["id"] = tokens
-        asked["draw"] = draws
+        asked["id"], asked["draw"] = tokens, draws
+        asked["position"], asked["pages"], asked["long_rope"] = places
 
-    def step_launches(self, dense: bool) -> list[Launch]:
-        runtime, stream, head, out = self._runtime, self._stream, self._head, self._stream.output[:1]
-        launches = [self._begin(1)]
-        for index, (layer, own) in enumerate(zip(self._layers, self._config.layers, strict=True)):
-            (before_qkv, x), (thin_mixed, mixed) = self._attention_inputs(layer, 1)
-            before_ffn, ffn_x = stream.normed("ffn", slice(1), layer.ffn_norm, layer.ffn_norm_bias)
-            launches += [
-                *before_qkv,
-                projection(runtime, "qkv", x, layer.qkv, self._qkv, layer.qkv_bias),
-                self._attention(index, 1, write=True, attend=True),
-                *thin_mixed,
-                projection(runtime, "attention_out", mixed, layer.attention_out, out, layer.attention_out_bias, True),
-                *stream.join("attention_out", 1, layer.attention_output_norm),
-                *before_ffn,
-                *self._ffns[own].launches(layer.ffn, ffn_x, out, dense),
-                *stream.join("ffn", 1, layer.ffn_output_norm),
-            ]
+    def splits_for(self, position: int) -> int:
+        """The blocks to launch for each head of a step's attention. There are few sizes, since each needs a graph."""
+        return 1 if position < PAGE else min(4, self._splits) if position < 4 * PAGE else self._splits
+
+    def step_launches(self, tokens: int, *, apart: bool, dense: bool, splits: int = 1) -> list[Launch]:
+        """For up to `width` tokens, which follow each other in one sequence, or with ``apart`` each have their own.
+
+        ``splits`` is `splits_for` the last of their positions.
+        """
+        product, stream, head, out = self._products.product, self._stream, self._head, self._stream.output[:tokens]
+        launches = [self._begin(tokens)]
+
+        def add(stage: str, *lists: list[Launch]) -> None:
+            launches.extend(launch._replace(stage=stage) for each in lists for launch in each)
+
+        def site(thresholds: Any) -> Site | None:
+            return None if thresholds is None else Site(thresholds, not dense)
+
+        for index, layer in enumerate(self._layers):
+            norming, x = stream.normed(slice(tokens), layer.attention_norm, layer.attention_norm_bias)
+            add("qkv", norming, product(x, layer.qkv, site(layer.attention_input_threshold), self._qkv, layer.qkv_bias))
+            add("attention", self._attention(index, tokens, apart, splits))
+            mixed, site_o = self._mixed_input(tokens), site(layer.attention_output_threshold)
+            adding = product(mixed, layer.attention_out, site_o, out, layer.attention_out_bias, add=True)
+            add("attention_out", adding, stream.join(tokens, layer.attention_output_norm))
+            norming, x = stream.normed(slice(tokens), layer.ffn_norm, layer.ffn_norm_bias)
+            adding = feed_forward(self._products, layer.ffn, x, out, dense)
+            add("ffn", norming, adding, stream.join(tokens, layer.ffn_output_norm))
         launches[1] = launches[1]._replace(overlaps=False)  # attention reads what `begin` wrote before it waits
-        before_head, x = stream.normed("head", slice(1), self._final_norm, self._final_norm_bias)
-        logits = self.logits[None]
-        launches += [*before_head, projection(runtime, "head", x, head.first_pass, logits, head.bias)]
-        return [*launches, *head.finish(self._sites, x, logits), self.sampler(logits, self._weights)]
+        norming, x = stream.normed(slice(tokens), self._final_norm, self._final_norm_bias)
+        logits = self.logits[:tokens]
+        add("head", norming, product(x, head.first_pass, None, logits, head.bias), head.finish(self._sites, x, logits))
+        return [*launches, self.sampler(logits, self._weights)]
 
     def sampler(self, logits: Any, weights: Any) -> Launch:
         threads = self._runtime.max_threads
@@ -128,61 +138,56 @@ class Forward:
             "logits": logits,
             "weights": weights,
             "stride": logits.shape[1],
-            "draws": self._draws,
+            "tokens": self._tokens,
             "counts": self.counts,
             "reply": self.reply,
         }
         return Launch("sample.sample", 32, len(logits), threads, arguments, 8 * threads, "sampling")
 
-    def run_together(self, count: int, outputs: int, *, apart: bool = False) -> Any:
-        """Run the ``count`` tokens given to `ask` through cuBLAS, and return the logits of the last ``outputs``.
+    def run_together(self, count: int, outputs: int, *, apart: bool = False) -> tuple[Any, int]:
+        """Run the ``count`` tokens given to `ask` through cuBLAS. ``apart`` is as in `step_launches`.
 
-        They follow each other in one sequence, or with ``apart`` each has its own.
+        Returns the logits of the last ``outputs``, and the bytes of the layers that were read beyond the fixed ones.
         """
         prefill, stream, head, out = self._prefill, self._stream, self._head, self._stream.output[:count]
+        prefill.bytes_read = 0
+
+        def thinned(x: Input, thresholds: Any, matrix: DeviceMatrix) -> Any:
+            return prefill.prepare(prefill.run(self._sites.thin(x, thresholds, matrix.size)), matrix)
+
         self._launch([self._begin(count)])
         for index, layer in enumerate(self._layers):
-            site_a, site_o = self._attention_inputs(layer, count)
-            x = prefill.prepare(prefill.run(site_a), layer.qkv)
+            x = prefill.run(stream.normed(slice(count), layer.attention_norm, layer.attention_norm_bias))
+            x = thinned(x, layer.attention_input_threshold, layer.qkv)
             prefill.project(x, layer.qkv, self._qkv[:count], layer.qkv_bias)
-            self._launch([self._attention(index, count, write=True, attend=apart)])
-            if not apart:
-                self._launch([self._attention(index, count, write=False, attend=True)])
-            mixed = prefill.prepare(prefill.run(site_o), layer.attention_out)
+            self._launch(self._attention(index, count, apart, None))
+            mixed = thinned(self._mixed_input(count), layer.attention_output_threshold, layer.attention_out)
             prefill.project(mixed, layer.attention_out, out, layer.attention_out_bias, add=True)
-            self._launch(stream.join("attention_out", count, layer.attention_output_norm))
-            x = prefill.run(stream.normed("ffn", slice(count), layer.ffn_norm, layer.ffn_norm_bias))
+            self._launch(stream.join(count, layer.attention_output_norm))
+            x = prefill.run(stream.normed(slice(count), layer.ffn_norm, layer.ffn_norm_bias))
             prefill.feed_forward(layer.ffn, x, out)
-            self._launch(stream.join("ffn", count, layer.ffn_output_norm))
+            self._launch(stream.join(count, layer.ffn_output_norm))
+        varying_bytes = prefill.bytes_read - self._fixed_layer_bytes
         logits = self._runtime.xp.empty((outputs, self._config.vocab_size), np.float32)
         if outputs:
-            x = prefill.run(
-                stream.normed("head", slice(count - outputs, count), self._final_norm, self._final_norm_bias)
-            )
+            x = prefill.run(stream.normed(slice(count - outputs, count), self._final_norm, self._final_norm_bias))
             prefill.project(prefill.prepare(x, head.first_pass), head.first_pass, logits, head.bias)
             self._launch(head.finish(self._sites, x, logits))
-        return logits
+        return logits, varying_bytes
 
     def _launch(self, launches: list[Launch]) -> None:
         for launch in launches:
             self._runtime.launch(launch)
 
-    def _attention_inputs(self, layer: DeviceLayer, tokens: int) -> tuple[Prepared, Prepared]:
-        """The inputs of ``qkv`` and of ``attention_out``, which are the sites A and O."""
-        norming, x = self._stream.normed("qkv", slice(tokens), layer.attention_norm, layer.attention_norm_bias)
-        thinning, x = self._sites.thin("qkv", x, layer.attention_input_threshold, layer.qkv.rows)
-        mixed = Input(self._mixed[:tokens], None, layer.attention_out.size)
-        return (
-            Prepared(norming + thinning, x),
-            self._sites.thin("attention_out", mixed, layer.attention_output_threshold, layer.attention_out.rows),
-        )
+    def _mixed_input(self, tokens: int) -> Input:
+        return Input(self._mixed[:tokens], None, self._config.query_size)
 
     def _begin(self, tokens: int) -> Launch:
         config, stream = self._config, self._stream
         arguments = {
             "host_request": self._host_request,
             "request": self._request,
-            "draws": self._draws,
+            "tokens": self._tokens,
             "counts": self.counts,
             "embedding": self._embedding.fields,
             "scale": float(config.embedding_scale),
@@ -199,12 +204,17 @@ class Forward:
         threads = min(THREADS, self._runtime.max_threads)
         return Launch("begin.begin", self._embedding.bits, tokens, threads, arguments, stage="embedding")
 
-    def _attention(self, layer: int, tokens: int, *, write: bool, attend: bool) -> Launch:
-        config, splits = self._config, self._splits if tokens == 1 else 1
-        # Many small blocks hide each other's waits, but a block needs a thread for every 16 bytes of a head.
-        threads = min(128 if tokens > 1 and self._width <= 512 else 256, self._runtime.max_threads)
+    def _attention(self, layer: int, tokens: int, apart: bool, splits: int | None) -> list[Launch]:
+        """``splits`` is None outside a step. Tokens of one sequence read each other's keys, so they write first."""
+        if apart or tokens == 1:
+            return [self._attend(layer, tokens, splits, write=True, attend=True)]
+        return [self._attend(layer, tokens, splits, write=write, attend=not write) for write in (True, False)]
+
+    def _attend(self, layer: int, tokens: int, splits: int | None, *, write: bool, attend: bool) -> Launch:
+        config, launched = self._config, splits if splits and attend else 1
+        threads = min(256 if splits else 128, self._runtime.max_threads)  # many small blocks hide each other's waits
         arguments = {
-            "request": self._request,
+            "tokens": self._tokens,
             "qkv": self._qkv,
             "qkv_stride": self._qkv.shape[1],
             "rotations": self._rotations[self._rope_kinds[layer]],
@@ -215,7 +225,6 @@ class Forward:
             "n_heads": config.n_heads,
             "n_kv_heads": config.n_kv_heads,
             "head_dim": config.head_dim,
-            "width": self._width,
             "layer_offset": PAGE * self.cache_bytes // config.n_layers * layer,
             "window": config.window(layer),
             "query_gain": self._layers[layer].query_norm,
@@ -223,17 +232,11 @@ class Forward:
             "eps": float(config.norm_eps),
             "query_scale": config.query_scale,
             "cap": float(config.attention_cap or 0),
-            "splits": splits,
+            "splits": self._splits if splits and attend else 1,
+            "launched_splits": launched,
             "write": write,
             "attend": attend,
         }
-        shared = 4 * (self._width + 8 * threads)
-        return Launch(
-            "attention.attention",
-            self._cache_bits,
-            config.n_heads * splits * tokens,
-            threads,
-            arguments,
-            shared,
-            "attention",
-        )
+        blocks, shared = config.n_heads * launched * tokens, threads // 8 * (self._width + 2)
+        defines = (("WIDTH", self._width),)
+        return Launch("attention.attention", self._cache_bits, blocks, threads, arguments, shared, defines=defines)

@@ -20,7 +20,6 @@ class Head:
         read: Any = checkpoint.read
         self._runtime, self._config, self._exact_rows = runtime, config, config.exact_rows
         self._exact = embedding if config.tied_embeddings else DeviceMatrix.upload(runtime, read("head"))
-        self.row_bytes = self._exact.nbytes // config.vocab_size
         self.first_pass, self.bias = self._exact, None
         if config.exact_rows:
             self.first_pass = DeviceMatrix.upload(runtime, read("rough_head"))
@@ -41,10 +40,10 @@ class Head:
         )
         arguments = {"scores": scores, "count": scores.size, "scale": scale, "cap": cap}
         blocks = min(-(-scores.size // threads), 8 * self._runtime.multiprocessors)
-        return [*launches, Launch("norms.finish_logits", 32, blocks, threads, arguments, 0, "head")]
+        return [*launches, Launch("norms.finish_logits", 32, blocks, threads, arguments)]
 
     def _second_pass(self, sites: Sites, x: Input, scores: Array) -> list[Launch]:
-        launches, normed = sites.normalise("head", x)
+        launches, normed = sites.normalise(x)
         (tokens, stride), head, most_threads = scores.shape, self._exact, self._runtime.max_threads
         threads = min(256, most_threads)
         token_blocks = -(-head.rows // threads)
@@ -59,6 +58,6 @@ class Head:
         rescore = {"head": head.fields, "logits": scores, "counts": sites.counts, "token_blocks": token_blocks}
         return [
             *launches,
-            Launch("head.find_cut", head.bits, tokens, most_threads, both | cut, 0, "head"),
-            Launch("head.rescore", head.bits, tokens * token_blocks, threads, both | rescore, 0, "head"),
+            Launch("head.find_cut", head.bits, tokens, most_threads, both | cut),
+            Launch("head.rescore", head.bits, tokens * token_blocks, threads, both | rescore),
         ]

@@ -8,8 +8,24 @@ from typing import NamedTuple
 from castref_gpu.records import Fields, Record
 
 KERNELS = Path(__file__).parent / "kernels"
-BITS = {"f32": 32, "bf16": 16, "int8": 8, "int5": 8, "int4": 4}  # on the device, where int5 becomes int8
+BITS = {"f32": 32, "bf16": 16, "int8": 8, "int5": 5, "int4": 4}
 THREADS = 512
+
+Defines = tuple[tuple[str, int], ...]
+
+
+class Counts(NamedTuple):
+    """What a token tallies, as `Count` of common.cuh."""
+
+    dead: int
+    up_rows: int
+    down_rows: int
+    routed: int
+    spared: int
+    bytes_read: int
+
+
+COUNTS = len(Counts._fields)
 
 
 class Launch(NamedTuple):
@@ -20,9 +36,7 @@ class Launch(NamedTuple):
     arguments: Fields  # every field of the struct that the kernel takes, by name
     shared: int = 0  # bytes
     stage: str = ""  # what its time is reported under
-    # The percentage of a multiprocessor's memory to keep as shared while launches overlap. The rest is the L1 cache,
-    # which holds the loads in flight. Left to the driver, the split costs a LoPA model a tenth of its speed.
-    carve_out: int = 58
+    defines: Defines = ()  # the file's other macros
     overlaps: bool = True  # false makes it, and so all later ones, start only when all earlier ones have ended
 
     def packed(self) -> bytes:
@@ -42,12 +56,12 @@ def kernel_record(kernel: str) -> Record:
 
 
 @functools.cache
-def request_record() -> Record:
-    """The layout of `Request` in common.cuh."""
-    return Record("Request", (KERNELS / "common.cuh").read_text("utf-8"))
+def common_record(name: str) -> Record:
+    """The layout of a struct of common.cuh."""
+    return Record(name, (KERNELS / "common.cuh").read_text("utf-8"))
 
 
-def source(file: str, bits: int) -> str:
+def source(file: str, bits: int, defines: Defines = ()) -> str:
     """A kernel file with its headers written out, so that CuPy's cache sees a change in any of them."""
     seen = set()
 
@@ -58,4 +72,4 @@ def source(file: str, bits: int) -> str:
         text = (KERNELS / name).read_text("utf-8").replace("#pragma once\n", "")
         return re.sub(r'#include "(.+)"', lambda match: expand(match[1]), text)
 
-    return f"#define BITS {bits}\n{expand(f'{file}.cu')}"
+    return "".join(f"#define {name} {value}\n" for name, value in (("BITS", bits), *defines)) + expand(f"{file}.cu")

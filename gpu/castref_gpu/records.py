@@ -3,7 +3,7 @@
 import re
 import struct
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -13,12 +13,6 @@ Fields = Mapping[str, Any]  # a struct's values by name; that of a nested struct
 POINTER, INTEGER, DOUBLE = "an array or None", "an integer", "a float"  # the kinds of field, as errors name them
 _NUMBER_TYPES = {"i64": INTEGER, "INT": INTEGER, "double": DOUBLE}
 _INTEGERS = (int, np.integer)
-
-
-class Address(NamedTuple):
-    """A pointer to memory that something else keeps alive. A bare integer is not accepted as a pointer."""
-
-    value: int
 
 
 def address(array: Array) -> int:
@@ -43,6 +37,11 @@ class Record:
             kind._codes if isinstance(kind, Record) else "d" if kind == DOUBLE else "q" for kind in self.kinds.values()
         )
         self.words = len(self._codes)
+
+    @property
+    def dtype(self) -> np.dtype:
+        """For an array of a struct that nests no other."""
+        return np.dtype(list(zip(self.kinds, self._codes, strict=True)))
 
     def _add_field(self, declaration: str, code: str) -> None:
         parts = re.fullmatch(r"([\w *]+) (\w+);", declaration)
@@ -86,8 +85,6 @@ def _pointer(value: Any) -> int | None:
     """The word for a pointer field, or None if the value cannot be a pointer."""
     if value is None:
         return 0
-    if isinstance(value, Address):
-        return value.value
     try:
         return address(value)
     except AttributeError:

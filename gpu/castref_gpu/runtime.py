@@ -13,11 +13,12 @@ import numpy as np
 
 from castref_engine.errors import CastrefError
 from castref_gpu.cublas import Cublas
-from castref_gpu.launch import Launch, source
+from castref_gpu.launch import Defines, Launch, source
 from castref_gpu.records import Array
 
 _INSTALL = "`pip install '.[cuda12]'` in castref's checkout, or `'castref[cuda12] @ git+URL'` (cuda13 for CUDA 13)"
 _MAX_SHARED_OPT_IN = 97  # CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
+_STATIC_SHARED = 5120  # bytes that are left for what a kernel declares itself
 _PROGRAMMATIC_STREAM_SERIALIZATION = 6  # of CUlaunchAttributeID
 
 
@@ -47,13 +48,11 @@ class Runtime:
         if capability < 80:
             raise CastrefError(f"the {self.name} has compute capability {capability / 10}, under 8.0; use --device cpu")
         self.multiprocessors = device.attributes["MultiProcessorCount"]
-        self.max_shared = (
-            cupy.cuda.runtime.deviceGetAttribute(_MAX_SHARED_OPT_IN, device.id) - 2048
-        )  # less what is static
+        self.max_shared = cupy.cuda.runtime.deviceGetAttribute(_MAX_SHARED_OPT_IN, device.id) - _STATIC_SHARED
         # Graphs can hold overlapping launches from CUDA 12.3 on.
         self.overlap = capability >= 90 and cupy.cuda.runtime.driverGetVersion() >= 12030
         self._driver = _open_driver()
-        self._kernels: dict[tuple[str, int], Any] = {}
+        self._kernels: dict[tuple[str, int, Defines], Any] = {}
         self._graph_pools: dict[Any, weakref.ref] = {}  # each with its graph
 
     @functools.cached_property
@@ -91,11 +90,11 @@ class Runtime:
         self._cublas.matmul(a, b, out, add)
 
     def kernel(self, launch: Launch) -> Any:
-        key = launch.kernel, launch.bits
+        key = launch.kernel, launch.bits, launch.defines
         if key not in self._kernels:
             file, name = launch.kernel.split(".")
-            kernel = self.xp.RawKernel(source(file, launch.bits), name, options=("--std=c++17",))
-            kernel.max_dynamic_shared_size_bytes = self.max_shared
+            kernel = self.xp.RawKernel(source(file, launch.bits, launch.defines), name, options=("--std=c++17",))
+            kernel.max_dynamic_shared_size_bytes = self.max_shared + min(_STATIC_SHARED - kernel.shared_size_bytes, 0)
             self._kernels[key] = kernel
         if launch.shared > self.max_shared:
             raise CastrefError(f"the model is too wide for the shared memory of the {self.name}; use --device cpu")
@@ -117,8 +116,8 @@ class Runtime:
 
     def record(self, launches: Sequence[Launch]) -> Callable[[], None]:
         """A function that replays the launches as one graph. Their kernels must call ``await_previous``."""
-        for launch in launches:
-            self.kernel(launch).preferred_shared_memory_carveout = launch.carve_out if self.overlap else -1
+        for launch in launches:  # kernels can share a multiprocessor only if they split its memory alike
+            self.kernel(launch).preferred_shared_memory_carveout = 100 if self.overlap else -1
 
         def run() -> None:
             for launch in launches:

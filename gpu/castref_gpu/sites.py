@@ -1,4 +1,4 @@
-"""The launches that thin a matrix's input at the sites A, O and X."""
+"""The launches that write out a thinned input for cuBLAS, at the sites A, O and X, or only a normed one."""
 
 from typing import NamedTuple
 
@@ -17,35 +17,34 @@ class Sites:
     """Inputs of one size share a buffer, so each is valid until the next is thinned."""
 
     def __init__(self, runtime: Runtime, counts: Array, sink: Array | None, chunk: int) -> None:
-        """``sink`` is the run's request if position 0 passes the thresholds whole, and otherwise None."""
+        """``sink`` is the run's tokens if position 0 passes the thresholds whole, and otherwise None."""
         self._runtime, self._chunk = runtime, chunk
         self.counts, self.sink = counts, sink
         self._buffers: dict[int, Array] = {}
 
-    def thin(self, stage: str, x: Input, thresholds: Array | None, outputs: int) -> Prepared:
+    def thin(self, x: Input, thresholds: Array | None, outputs: int) -> Prepared:
         """Each zero spares ``outputs`` weights. Without thresholds, the input stays as it is."""
-        return Prepared([], x) if thresholds is None else self._written(stage, x, thresholds, outputs)
+        return Prepared([], x) if thresholds is None else self._written(x, thresholds, outputs)
 
     def thin_gate_input(self, x: Input, layer: DeviceFeedForward, expert_weights: Array | None) -> Prepared:
         """Site X. A mixture's router must have run, since a zero spares weights only of the experts taken."""
         if layer.input_threshold is None:
             return Prepared([], x)
-        outputs = layer.gate_v.rows if layer.gate_v else layer.expert_units
+        outputs = layer.gate_v.size if layer.gate_v else layer.expert_units
         if layer.experts:
-            return self._written("ffn", x, layer.input_threshold, outputs, expert_weights, layer.experts.count)
-        return self._written("ffn", x, layer.input_threshold, outputs)
+            return self._written(x, layer.input_threshold, outputs, expert_weights, layer.experts.count)
+        return self._written(x, layer.input_threshold, outputs)
 
-    def normalise(self, stage: str, x: Input) -> Prepared:
+    def normalise(self, x: Input) -> Prepared:
         """The input's RMSNorm alone, written out."""
-        return self._written(stage, x, None, 0)
+        return self._written(x, None, 0)
 
     def _written(
-        self, stage: str, x: Input, thresholds: Array, outputs: int, expert_weights: Array = None, experts: int = 0
+        self, x: Input, thresholds: Array, outputs: int, expert_weights: Array = None, experts: int = 0
     ) -> Prepared:
-        assert x.values is not None
         if x.size not in self._buffers:
             self._buffers[x.size] = buffer(self._runtime, self._chunk, x.size)
-        out = self._buffers[x.size][: len(x.values)]
+        out = self._buffers[x.size][: x.tokens]
         arguments = {
             "x": x.values,
             "gain": x.gain,
@@ -61,5 +60,5 @@ class Sites:
             "experts_stride": expert_weights.shape[1] if experts else 0,
             "experts": experts,
         }
-        launch = Launch("thin.thin", 32, len(out), min(THREADS, self._runtime.max_threads), arguments, 0, stage)
+        launch = Launch("thin.thin", 32, len(out), min(THREADS, self._runtime.max_threads), arguments)
         return Prepared([launch], Input(out, None, x.size))

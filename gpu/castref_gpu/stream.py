@@ -16,17 +16,17 @@ class Stream:
         self.output = buffer(runtime, chunk, config.d_model) if config.changes_outputs else self.residual
         self._normed = buffer(runtime, chunk, config.d_model) if config.layer_norm else None
 
-    def normed(self, stage: str, tokens: slice, gain: Array, bias: Array) -> Prepared:
+    def normed(self, tokens: slice, gain: Array, bias: Array) -> Prepared:
         """Those tokens after a norm. The next kernel applies an RMSNorm itself, but a LayerNorm is a launch."""
         x, size, eps = self.residual[tokens], self._config.d_model, float(self._config.norm_eps)
         if self._normed is None:
             return Prepared([], Input(x, gain, size, eps))
         out = self._normed[: len(x)]
         arguments = {"x": x, "gain": gain, "bias": bias, "size": size, "eps": eps, "stride": x.shape[1], "out": out}
-        launch = Launch("norms.layer_norm", 32, len(x), self._threads, arguments, 0, stage)
+        launch = Launch("norms.layer_norm", 32, len(x), self._threads, arguments)
         return Prepared([launch], Input(out, None, size))
 
-    def join(self, stage: str, tokens: int, gain: Array) -> list[Launch]:
+    def join(self, tokens: int, gain: Array) -> list[Launch]:
         """The launches that add `output` to the residual stream, if it is not that already."""
         config = self._config
         if self.output is self.residual:
@@ -40,4 +40,4 @@ class Stream:
             "stride": self.output.shape[1],
             "residual": self.residual,
         }
-        return [Launch("norms.add_output", 32, tokens, self._threads, arguments, 0, stage)]
+        return [Launch("norms.add_output", 32, tokens, self._threads, arguments)]

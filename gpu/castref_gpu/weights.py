@@ -1,5 +1,6 @@
 """Weights on the device, laid out as the kernels read them."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,53 +9,48 @@ from castref_engine.checkpoint.formats import GROUP, GroupedFormat, Matrix
 from castref_engine.config import Experts, ModelConfig, activation_codes
 from castref_engine.feedforward import FeedForwardWeights
 from castref_engine.memory import round_up
-from castref_gpu.launch import THREADS, Launch
+from castref_gpu.launch import BITS
 from castref_gpu.records import Array, Fields
 from castref_gpu.runtime import Runtime
-from castref_gpu.widening import FORMAT_OF_BITS, least_bits, matrix_bytes
+from castref_gpu.widening import widen, widest
+
+STRIP_BYTES = {32: 128, 16: 128, 8: 136, 5: 176, 4: 144}  # by a format's bits, as in formats.cuh
+STRIP_COLUMNS = {32: 32, 16: 64, 8: 128, 5: 256, 4: 256}
+
+
+def least_strips(bits: int) -> int:
+    """That a copy can move, since it takes multiples of 16 bytes."""
+    return 2 if bits == 8 else 1
+
+
+def strips_of(bits: int, columns: int) -> int:
+    return round_up(-(-columns // STRIP_COLUMNS[bits]), least_strips(bits))
 
 
 class DeviceMatrix(NamedTuple):
-    data: Array  # (rows, stride) bytes
+    data: Array  # (rows, stride) bytes, as formats.cuh describes them
     bits: int
     size: int  # the columns that are not padding
-    nbytes: int  # likewise
+    row_bytes: int  # likewise
+    by_input: bool  # whether a row holds the weights of one input
+    column_scales: Array  # or None
 
     @classmethod
-    def upload(cls, runtime: Runtime, matrix: Matrix, bits: int = 0, runs: int = 0) -> "DeviceMatrix":
-        """Copy a matrix to the device, in ``bits`` or more. ``runs`` is its `TensorSpec.transposed_runs`."""
-        bits = max(bits, _least_bits(matrix, runs))
-        if runs or FORMAT_OF_BITS[bits] is not matrix.format:
-            return cls._converted(runtime, matrix, bits, runs)
-        rows, stride = matrix.data.view(np.uint8), _stride(bits, matrix.columns)
-        parts = [rows]
-        if isinstance(matrix.format, GroupedFormat):
-            parts = [part.view(np.uint8) for part in reversed(matrix.format.unpack(rows, matrix.columns))]
-        if len(parts) > 1 or stride > rows.shape[1]:
-            rows = np.concatenate([*parts, np.zeros((len(rows), stride - rows.shape[1]), np.uint8)], axis=1)
-        return cls(runtime.xp.array(rows), bits, matrix.columns, matrix.nbytes)
-
-    @classmethod
-    def _converted(cls, runtime: Runtime, matrix: Matrix, bits: int, runs: int) -> "DeviceMatrix":
-        """A kernel does the work, since NumPy is slow to unpack and transpose a large model."""
-        format, (rows, columns) = matrix.format, matrix.shape
-        out_rows, out_columns = (runs * columns, rows // runs) if runs else (rows, columns)
-        out = runtime.xp.zeros((out_rows, _stride(bits, out_columns)), np.uint8)
-        stored = runtime.xp.array(np.ascontiguousarray(matrix.data).view(np.uint8))
-        arguments = {
-            "stored": stored,
-            "stored_stride": stored.shape[1],
-            "stored_bits": format.bits if isinstance(format, GroupedFormat) else 8 * format.dtype.itemsize,
-            "column_scales": upload_vector(runtime, matrix.column_scales),
-            "rows": rows,
-            "columns": columns,
-            "runs": runs,
-            "out": out,
-            "out_stride": out.shape[1],
-        }
-        threads = min(THREADS, runtime.max_threads)
-        runtime.launch(Launch("convert.convert", bits, 4 * runtime.multiprocessors, threads, arguments))
-        return cls(out, bits, out_columns, matrix_bytes(FORMAT_OF_BITS[bits], out_rows, out_columns))
+    def upload(cls, runtime: Runtime, matrix: Matrix, by_input: bool = False) -> "DeviceMatrix":
+        format, stored, bits = matrix.format, matrix.data.view(np.uint8), BITS[matrix.format.name]
+        parts, sizes, together = [stored], [128], least_strips(bits)
+        if isinstance(format, GroupedFormat):
+            scales, codes = format.unpack(stored, matrix.columns)
+            words, fifths = np.split(codes, [scales.shape[1] * (GROUP if bits == 8 else GROUP // 2)], axis=1)
+            parts, sizes = [words, scales.view(np.uint8), fifths], [128 * together, 16, 32 if bits == 5 else 0]
+        runs = strips_of(bits, matrix.columns) // together
+        parts = [
+            _filled_up(part, runs * size).reshape(len(part), runs, size)
+            for part, size in zip(parts, sizes, strict=True)
+        ]
+        rows = (np.concatenate(parts, axis=2) if len(parts) > 1 else parts[0]).reshape(len(stored), -1)
+        column_scales = upload_vector(runtime, matrix.column_scales)
+        return cls(runtime.xp.array(rows), bits, matrix.columns, stored.shape[1], by_input, column_scales)
 
     @property
     def rows(self) -> int:
@@ -65,17 +61,22 @@ class DeviceMatrix(NamedTuple):
         return round_up(self.size, GROUP)
 
     @property
+    def nbytes(self) -> int:
+        return self.rows * self.row_bytes
+
+    @property
+    def strips(self) -> int:
+        return strips_of(self.bits, self.size)
+
+    @property
     def fields(self) -> Fields:
         """This matrix as the struct ``Matrix`` of formats.cuh."""
-        return {"data": self.data, "stride": self.data.shape[1], "rows": self.rows, "columns": self.columns}
+        sizes = {"stride": self.data.shape[1], "rows": self.rows, "columns": self.columns, "row_bytes": self.row_bytes}
+        return {"data": self.data, **sizes}
 
 
-def _least_bits(matrix: Matrix, runs: int) -> int:
-    return least_bits(matrix.format, runs > 0, matrix.column_scales is not None)
-
-
-def _stride(bits: int, columns: int) -> int:
-    return round_up(matrix_bytes(FORMAT_OF_BITS[bits], 1, round_up(columns, GROUP)), 16)
+def _filled_up(rows: np.ndarray, width: int) -> np.ndarray:
+    return rows if rows.shape[1] == width else np.pad(rows, ((0, 0), (0, width - rows.shape[1])))
 
 
 def upload_vector(runtime: Runtime, vector: np.ndarray | None) -> Array:
@@ -90,19 +91,23 @@ def buffer(runtime: Runtime, rows: int, columns: int, dtype: type = np.float32) 
 class Input(NamedTuple):
     """The input of a matrix product. With a gain, the values pass through an RMSNorm."""
 
-    values: Array | None
+    values: Array  # (tokens, size filled up to whole groups)
     gain: Array | None
     size: int
     eps: float = 0.0
 
     @property
+    def tokens(self) -> int:
+        return len(self.values)
+
+    @property
     def fields(self) -> Fields:
-        """This input as the struct ``Input`` of matvec.cuh."""
-        return self._asdict()
+        """This input as the struct ``Input`` of batch.cuh."""
+        return self._asdict() | {"stride": self.values.shape[1], "tokens": self.tokens}
 
 
 class DeviceFeedForward(NamedTuple):
-    gate: DeviceMatrix  # with a row for each unit, also in a thinned layer
+    gate: DeviceMatrix
     up: DeviceMatrix | None
     down: DeviceMatrix
     activation: int  # as the kernels' enum
@@ -112,6 +117,7 @@ class DeviceFeedForward(NamedTuple):
     router: DeviceMatrix | None
     experts: Experts | None
     expert_units: int
+    gate_bytes: int  # as `FeedForwardWeights.gate_bytes`
     threshold: Array
     gate_gain: Array  # this and the rest may be None
     gate_bias: Array
@@ -122,28 +128,21 @@ class DeviceFeedForward(NamedTuple):
     product_threshold: Array
 
     @classmethod
-    def upload(cls, runtime: Runtime, layer: FeedForwardWeights, bits: int = 0) -> "DeviceFeedForward":
-        """Copy a layer to the device, with the gate, ``up`` and ``down`` in one format, of ``bits`` or more."""
-        gate_runs = len(layer.gate.data) // layer.down.columns if layer.thinned and not layer.gate_v else 0
-        units = {"gate": (layer.gate, gate_runs), "down": (layer.down, 0)} | ({"up": (layer.up, 0)} if layer.up else {})
-        bits = max(bits, *(_least_bits(matrix, runs) for matrix, runs in units.values()))
+    def upload(cls, runtime: Runtime, layer: FeedForwardWeights) -> "DeviceFeedForward":
+        """Copy a layer to the device. One kernel reads the matrices whose rows are units, so they take one format."""
+        gate_by_input = layer.thinned and not layer.gate_v
+        units = {"gate": None if gate_by_input else layer.gate, "up": layer.up, "down": layer.down}
+        format = widest([matrix.format for matrix in units.values() if matrix])
+        layer = replace(layer, **{name: widen(matrix, format) for name, matrix in units.items() if matrix})  # type: ignore[arg-type]
+        by_input = {"gate": gate_by_input, "gate_v": layer.thinned, "up": False, "down": True, "router": False}
         fields: dict[str, Any] = {
-            name: DeviceMatrix.upload(runtime, matrix, bits, runs) for name, (matrix, runs) in units.items()
+            name: getattr(layer, name) and DeviceMatrix.upload(runtime, getattr(layer, name), by_input[name])
+            for name in by_input
         }
-        fields.setdefault("up", None)
         fields["activation"], fields["up_activation"] = activation_codes(layer.activation, layer.up_activation)
-        fields["gate_v"] = layer.gate_v and DeviceMatrix.upload(runtime, layer.gate_v, runs=1 if layer.thinned else 0)
-        fields["router"] = layer.router and DeviceMatrix.upload(runtime, layer.router)
-        fields |= {"can_skip": layer.can_skip, "experts": layer.experts, "expert_units": layer.expert_units}
+        fields |= {name: getattr(layer, name) for name in ("can_skip", "experts", "expert_units", "gate_bytes")}
         vectors = {name: upload_vector(runtime, getattr(layer, name)) for name in cls._fields if name not in fields}
         return cls(**fields, **vectors)
-
-    @property
-    def gate_bytes(self) -> int:
-        """What every token reads: a router, or the whole gate, even if its input is thinned."""
-        if self.router:
-            return self.router.nbytes
-        return self.gate.nbytes + (self.gate_v.nbytes if self.gate_v else 0)
 
 
 class DeviceLayer(NamedTuple):
@@ -164,13 +163,12 @@ class DeviceLayer(NamedTuple):
     attention_output_threshold: Array
 
     @classmethod
-    def upload(cls, runtime: Runtime, config: ModelConfig, parts: dict[str, Any], unit_bits: int) -> "DeviceLayer":
+    def upload(cls, runtime: Runtime, config: ModelConfig, parts: dict[str, Any]) -> "DeviceLayer":
         """Copy one layer to the device. ``config`` is its own, and ``parts`` has its tensors by `TensorSpec.part`."""
-        runs = {spec.part: spec.transposed_runs for spec in config.layer_tensors(0)}
         fields: dict[str, Any] = {
-            name: DeviceMatrix.upload(runtime, parts[name], runs=runs[name]) for name in ("qkv", "attention_out")
+            name: DeviceMatrix.upload(runtime, parts[name], config.thinned) for name in ("qkv", "attention_out")
         }
-        fields["ffn"] = DeviceFeedForward.upload(runtime, FeedForwardWeights.read(config, parts.__getitem__), unit_bits)
+        fields["ffn"] = DeviceFeedForward.upload(runtime, FeedForwardWeights.read(config, parts.__getitem__))
         return cls(
             **fields, **{name: upload_vector(runtime, parts.get(name)) for name in cls._fields if name not in fields}
         )

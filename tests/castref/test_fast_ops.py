@@ -54,6 +54,29 @@ def test_the_gradients_of_each_family_s_features_match_numpy(fast, name):
     assert_gradients_match(fast, config, 0.15 if config.experts or config.activation == "rg+" else 0.05)
 
 
+@pytest.mark.parametrize(
+    ("changes", "tolerance"),
+    [({"activation": "silu"}, 0.05), ({"activation": "gelu"}, 0.05), ({"activation": "rs+", "thinned": True}, 0.2)],
+)
+def test_sizes_that_cuda_takes_four_at_a_time(fast, changes, tolerance):
+    assert_gradients_match(fast, tiny.config(d_model=44, d_ff=136, head_dim=16, vocab_size=68, **changes), tolerance)
+
+
+@pytest.mark.parametrize(
+    ("head_dim", "length", "window"), [(16, 1, 9), (16, 150, 999), (32, 150, 37), (80, 70, 999), (10, 140, 37)]
+)
+def test_attention_matches_numpy_over_several_tiles(fast, head_dim, length, window):
+    config, results = tiny.config(n_heads=4, n_kv_heads=2, head_dim=head_dim), []
+    for ops in (fast, Ops(np.float64)):
+        random, rotations = np.random.default_rng(0), tiny.network(tiny.checkpoint(config), ops).rotations(0, length)
+        qkv, d_out = (random.standard_normal((2 * length, size)) for size in (config.qkv_size, config.query_size))
+        out, saved = ops.attention(config, ops.xp.asarray(qkv, ops.dtype), rotations, window)
+        d_qkv = ops.attention_backward(config, ops.xp.asarray(d_out, ops.dtype), saved, rotations)
+        results.append([ops.to_host(ops.wide(each)) for each in (out, d_qkv)])
+    for found, expected in zip(*results, strict=True):
+        assert max(map(relative, found, expected)) < 0.03  # for each token
+
+
 class ExactProducts(CpuOps):
     def _multiply(self, a, b, out, add):
         out[...] = a @ b + (out if add else 0)

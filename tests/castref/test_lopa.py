@@ -180,5 +180,5 @@ def test_the_demonstration_gives_the_trainer_s_nll_on_both_devices(runtime):
 def test_a_baseline_on_cuda_scores_as_on_the_cpu(cuda, baseline):
     text = DEMO.with_name("README.md")
     ours, theirs = (castref.evaluate(DEMO, text, max_tokens=512, device=on, **baseline) for on in ("cuda", "cpu"))
-    assert ours["nll"] == pytest.approx(theirs["nll"], abs=0.05)
+    assert ours["nll"] == pytest.approx(theirs["nll"], rel=0.015)  # bf16 moves entries across the cut
     assert ours["flop_speedup"] == pytest.approx(theirs["flop_speedup"], rel=0.01)

@@ -1,16 +1,21 @@
 // Runs CUDA kernels on the CPU: blocks one after another, and a block's threads as coroutines that switch at
 // barriers and shuffles. Dynamic shared memory starts as NaN and is followed by a guard, and every other block runs
-// its threads backwards, so that a missing barrier or a short allocation shows.
+// its threads backwards, so that a missing barrier or a short allocation shows. An asynchronous copy spoils its target
+// at once, and lands only when it is waited for. On x86, subnormal floats count as zero, as CuPy compiles them.
 #include <math.h>
 #include <setjmp.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <ucontext.h>
+#ifdef __SSE__
+#include <xmmintrin.h>
+#endif
 
 #define __device__
 #define __global__
 #define __forceinline__ inline
+#define __noinline__
 #define __launch_bounds__(...)
 #define __shared__ static
 
@@ -68,6 +73,94 @@ template <class T> static const unsigned long long* exchange(T value) {
     return box + threadIdx.x / 32 * 32;
 }
 
+static void sync_first(unsigned threads) {
+    static Barrier first;
+    first.expected = threads, wait(first);
+}
+
+// The twins of copies.cuh.
+struct Release {
+    unsigned threads, arrived, laps;
+
+    void start(unsigned count) { threads = count, arrived = laps = 0; }
+    void arrive() {
+        if (progress++, ++arrived == threads) arrived = 0, laps++;
+    }
+    void await(unsigned lap) {
+        while (laps % 2 == lap) pause();
+    }
+};
+
+static unsigned copies_under_way;
+static void finish_copies() {}
+
+struct Arrival {
+    struct {
+        char* target;
+        const char* source;
+        unsigned size;
+    } copies[256];
+    unsigned warps, count, closers, laps;
+    int unannounced;  // bytes
+
+    void start(unsigned fetchers) { warps = fetchers, count = closers = laps = unannounced = 0; }
+    int copy(bool wanted, char* target, const char* source, unsigned size) {
+        if (wanted) {
+            if ((size_t(target) | size_t(source) | size) % 16 || !size) fail("a misaligned copy");
+            memset(target, 0xFF, size);
+            copies[count++] = {target, source, size}, unannounced += size, copies_under_way++;
+        }
+        const unsigned long long* sizes = exchange(wanted ? size : 0);
+        unsigned bytes = 0;
+        for (int lane = 0; lane < 32; lane++) bytes += sizes[lane];
+        return bytes;
+    }
+    void close(unsigned bytes) {
+        if (threadIdx.x % 32 == 0) closers++, unannounced -= bytes, progress++;
+        if (closers > warps) fail("a slot filled again before it was read");
+    }
+    void await(unsigned lap) {
+        for (; laps % 2 == lap; pause()) {
+            if (closers < warps) continue;
+            if (unannounced) fail("copies of other sizes than were announced");
+            for (unsigned i = 0; i < count; i++) memcpy(copies[i].target, copies[i].source, copies[i].size);
+            copies_under_way -= count, count = closers = 0, laps++, progress++;
+            return;
+        }
+    }
+};
+
+// The value of a float's bits, for the instructions that do take subnormals.
+static double exactly(unsigned bits) {
+    float value;
+    memcpy(&value, &bits, 4);
+    return bits & 0x7F800000 ? value : (bits & 0x7FFFFF) * (bits >> 31 ? -0x1p-149 : 0x1p-149);
+}
+
+// mma.m16n8k16 for bf16. Of each row of a and column of b, lane 4 g + q holds the pairs q and q + 4.
+static void multiply(float* sums, const unsigned* upper, const unsigned* lower, const unsigned* b) {
+    static double operands[2][1024][3][4];
+    Barrier& warp = warps[threadIdx.x / 32];
+    auto lanes = operands[warp.round % 2] + threadIdx.x / 32 * 32;
+    const unsigned *own[3] = {upper, lower, b}, lane = threadIdx.x % 32;
+    for (int i = 0; i < 12; i++) lanes[lane][i / 4][i % 4] = exactly(own[i / 4][i / 2 % 2] >> i % 2 * 16 << 16);
+    wait(warp);
+    for (int i = 0; i < 4; i++) {
+        double sum = sums[i];
+        for (int k = 0; k < 16; k++)
+            sum += lanes[lane / 4 * 4 + k / 4][i / 2][k % 4] * lanes[(lane % 4 * 2 + i % 2) * 4 + k / 4][2][k % 4];
+        sums[i] = sum;
+    }
+}
+
+static void load_matrices(unsigned* pairs, const unsigned short* row, bool turned) {
+    if (size_t(row) % 16) fail("a misaligned matrix");
+    auto rows = (const unsigned short* const*)exchange(row);
+    unsigned g = threadIdx.x % 32 / 4, q = threadIdx.x % 4 * 2;
+    for (int m = 0; m < 4; m++, rows += 8)
+        pairs[m] = turned ? rows[q][g] | rows[q + 1][g] << 16 : rows[g][q] | rows[g][q + 1] << 16;
+}
+
 static void serve() {
     for (;; pause()) {
         body(arguments);
@@ -98,6 +191,7 @@ static void run(void (*kernel)(void*), void* given, unsigned blocks, unsigned co
             }
             if (progress == before) fail("threads wait at different barriers");
         }
+        if (copies_under_way) fail("a copy that nothing waited for");
         for (unsigned i = 0; i < 1024; i++)
             if (((unsigned char*)shared_memory)[shared + i] != 0xFF) fail("a write past the shared memory");
     }
@@ -106,29 +200,64 @@ static void run(void (*kernel)(void*), void* given, unsigned blocks, unsigned co
 template <class Arguments> static int launch(void (*kernel)(Arguments), void* given, unsigned size, unsigned* shape) {
     static void (*typed)(Arguments);
     typed = kernel;
+#ifdef __SSE__
+    struct Flushing {
+        unsigned before = _mm_getcsr();
+        Flushing() { _mm_setcsr(before | 0x8040); }  // FTZ and DAZ
+        ~Flushing() { _mm_setcsr(before); }
+    } flushing;
+#endif
     if (size == sizeof(Arguments)) run([](void* p) { typed(*(Arguments*)p); }, given, shape[0], shape[1], shape[2]);
     return sizeof(Arguments);
 }
 }  // namespace shim
 
-#define EXPORT(name)                                                            \
-    extern "C" int launch_##name(void* given, unsigned size, unsigned* shape) { \
-        return shim::launch(name, given, size, shape);                          \
+#define EXPORT(name)                                                                                                   \
+    extern "C" __attribute__((visibility("default"))) int launch_##name(void* given, unsigned size, unsigned* shape) { \
+        return shim::launch(name, given, size, shape);                                                                 \
     }
 
 static void __syncthreads() { shim::wait(shim::block); }
+static void __syncwarp() { shim::wait(shim::warps[threadIdx.x / 32]); }
 static void __threadfence() {}
+
+static int __syncthreads_count(bool vote) {
+    static bool votes[2][1024];
+    bool* own = votes[shim::block.round % 2];
+    own[threadIdx.x] = vote, __syncthreads();
+    int count = 0;
+    for (unsigned t = 0; t < blockDim.x; t++) count += own[t];
+    return count;
+}
 
 template <class T> static T __shfl_xor_sync(unsigned, T value, int distance) {
     memcpy(&value, shim::exchange(value) + (threadIdx.x % 32 ^ distance), sizeof value);
     return value;
 }
 
-static unsigned __reduce_add_sync(unsigned, unsigned value) {
+template <class T> static T __shfl_sync(unsigned, T value, int lane) {
+    memcpy(&value, shim::exchange(value) + lane, sizeof value);
+    return value;
+}
+
+static int __reduce_add_sync(unsigned, int value) {
     const unsigned long long* values = shim::exchange(value);
-    unsigned sum = 0;
+    int sum = 0;
     for (int lane = 0; lane < 32; lane++) sum += values[lane];
     return sum;
+}
+
+static unsigned __byte_perm(unsigned low, unsigned high, unsigned selectors) {
+    unsigned long long bytes = (unsigned long long)high << 32 | low;
+    unsigned result = 0;
+    for (int i = 0; i < 4; i++) result |= (bytes >> 8 * (selectors >> 4 * i & 7) & 255) << 8 * i;
+    return result;
+}
+
+static int __reduce_max_sync(unsigned, int value) {
+    const unsigned long long* values = shim::exchange(value);
+    for (int lane = 0; lane < 32; lane++) value = int(values[lane]) > value ? values[lane] : value;
+    return value;
 }
 
 static unsigned __ballot_sync(unsigned, bool vote) {
@@ -152,6 +281,8 @@ static unsigned atomicInc(unsigned* place, unsigned last) {
     return *place = before >= last ? 0 : before + 1, before;
 }
 static float __fdividef(float a, float b) { return a / b; }
+static float __fmul_rn(float a, float b) { return a * b; }
+static float __fadd_rn(float a, float b) { return a + b; }
 static float rsqrtf(float value) { return 1 / sqrtf(value); }
 #define __expf expf
 static int __popc(unsigned bits) { return __builtin_popcount(bits); }

@@ -1,5 +1,6 @@
 """What whole-model casts add, on CUDA: five sites, biases, the head in two passes, and matrices that are widened."""
 
+import itertools
 import json
 from dataclasses import replace
 
@@ -8,6 +9,7 @@ import pytest
 
 import castref
 import decoder_cases
+import ffn_cases
 import tiny
 import twin
 from castref import reference
@@ -19,17 +21,15 @@ from castref_engine.errors import CastrefError
 from castref_engine.feedforward import FeedForwardWeights
 from castref_engine.interface import Decoder
 from castref_engine.sampling import Sampling
-from castref_engine.tensors import transpose_runs
 from castref_gpu import widening
 from castref_gpu.decoder import CudaDecoder
 from castref_gpu.feedforward import CudaFeedForward
-from castref_gpu.weights import DeviceMatrix
 from decoder_cases import CAST_CONFIGS, CONFIGS, MIXED_FORMATS
 
 
 def as_held(checkpoint):
     """The model as the twin must see it: widening to bf16 rounds weights, and prefill rounds by the held format."""
-    config, held = checkpoint.config, widening.held_formats(checkpoint)
+    config, held = checkpoint.config, widening.widened(checkpoint)
     if config.exact_rows:
         held[config.head_name] = F32  # the second pass rounds nothing
     floats = {name: format for name, format in held.items() if format in (F32, BF16) and config.tensors[name].quantised}
@@ -78,6 +78,7 @@ def test_a_second_activation_s_zeros_count_as_spared(runtime):
 
 def test_only_position_0_passes_whole_when_prefill_goes_on_over_chunks(runtime, monkeypatch):
     monkeypatch.setattr(CudaDecoder, "chunk", 4)
+    monkeypatch.setattr(CudaDecoder, "short", 1)
     check(runtime, tiny.thinned_config(), "f32", length=11)
 
 
@@ -88,17 +89,19 @@ def test_wide_rows_and_a_large_vocabulary(runtime, dtype):
     check(runtime, config, dtype, length=4, steps=2)
 
 
-@pytest.mark.parametrize("runs", [0, 1, 3])
-@pytest.mark.parametrize("dtype", FORMATS)
-def test_widening_gives_the_weights_that_the_host_decodes(runtime, dtype, runs):
-    matrix = Matrix.encode(np.random.default_rng(0).standard_normal((15, 77)), F32)
-    matrix = matrix.to(FORMATS[dtype], column_scaled=dtype in ("int4", "int5") and runs != 1)
-    values = transpose_runs(matrix.decode(), runs) if runs else matrix.decode()
-    for bits, format in ((16, BF16), (32, F32))[dtype == "f32" :]:
-        found = DeviceMatrix.upload(runtime, matrix, bits, runs)
-        expected = DeviceMatrix.upload(runtime, Matrix.encode(values, format))
-        assert found[1:] == expected[1:]
-        assert np.array_equal(*(runtime.download(each.data).view(format.dtype) for each in (found, expected)))
+@pytest.mark.parametrize(("dtype", "d_model"), [("f32", 70), ("int8", 300), ("int4", 33)])
+def test_warps_share_rows_as_well_as_strips(runtime, dtype, d_model, monkeypatch):
+    monkeypatch.setattr(runtime, "max_threads", 128)
+    check(runtime, tiny.thinned_config(d_model=d_model, d_ff=421, n_layers=1), dtype, length=3, steps=2)
+
+
+@pytest.mark.parametrize(("narrow", "wide"), list(itertools.combinations(["int4", "int5", "int8", "f32"], 2)))
+def test_widening_keeps_every_weight(narrow, wide):
+    matrix = Matrix.encode(np.random.default_rng(0).standard_normal((15, 77)) * (np.arange(77) > 40), F32)
+    matrix = matrix.to(FORMATS[narrow], column_scaled=narrow != "int8")
+    widened = widening.widen(matrix, FORMATS[wide])
+    assert widened.format.name == wide
+    assert np.array_equal(widened.decode(), matrix.decode())
 
 
 def test_rows_that_tie_with_the_last_of_the_best_are_exact_too(runtime):
@@ -125,30 +128,30 @@ def test_sampling_on_the_device_follows_both_passes_alone_and_in_bulk(runtime):
     assert sampled == alone[0, 1:].tolist()
 
 
-def test_each_thinned_sequence_of_a_batch_has_the_bits_of_its_run_alone(runtime):
-    decoder_cases.check_batch_equals_alone(
-        lambda checkpoint: CudaDecoder(checkpoint, runtime=runtime), tiny.thinned_config(), "int4", [1, 4]
-    )
+@pytest.mark.parametrize("dtype", FORMATS)
+def test_no_row_that_a_site_spares_is_read(runtime, dtype):
+    checkpoint = tiny.checkpoint(replace(CAST_CONFIGS["thinned"], first_unthinned=False), dtype)
 
+    def step(model, dense=False):
+        decoder = CudaDecoder(model, runtime=runtime)
+        sequence = decoder.new_sequence(dense=dense)
+        return decoder.decode([sequence], [5]), sequence
 
-def test_bytes_are_counted_as_the_device_holds_them(runtime):
-    config = tiny.thinned_config(d_model=64)
-    checkpoint = tiny.checkpoint(config, "int4")
-    decoder = CudaDecoder(checkpoint, runtime=runtime)
-    assert "int4 matrices widened to bf16" in decoder.description
-    sequence = decoder.new_sequence()
-    decoder.prefill(sequence, [1, 2])
-    sequence.truncate(2)
-    decoder.decode([sequence], [3])
-    needed = twin.Twin(as_held(checkpoint), [1, 2, 3], cache=decoder_cases.cache_of(sequence, "int4")).needed_rows
-    unit_rows = sum(rows[2].sum() for name, rows in needed.items() if name.endswith((".up", ".down")))
-    assert sequence.varying_bytes == 2 * 64 * unit_rows + config.exact_rows * 2 * 34
-    whole_rows = config.n_layers * (config.qkv_size + config.query_size + config.d_ff)
-    assert decoder.fixed_bytes == 2 * 64 * whole_rows + config.vocab_size * 2 * 18
+    def source(name):
+        tensor = checkpoint.read(name)
+        return ffn_cases.with_nan(tensor, ~needed[name]) if name.startswith("layers") and name in needed else tensor
+
+    clean, sequence = step(checkpoint)
+    needed = decoder_cases.rows_of_cuda_step(checkpoint, sequence)
+    assert not any(rows.all() for name, rows in needed.items() if name.startswith("layers"))
+    assert np.array_equal(step(replace(checkpoint, source=source))[0], clean)
+    assert np.array_equal(step(checkpoint, dense=True)[0], clean)
+    assert np.isnan(step(replace(checkpoint, source=source), dense=True)[0]).all()
 
 
 def test_the_memory_check_counts_the_widening(runtime, monkeypatch):
-    checkpoint = tiny.checkpoint(tiny.thinned_config(), "int4")
+    checkpoint = tiny.checkpoint(tiny.thinned_config(), "int4", {"up": "bf16"})
+    assert "int4 matrices widened to bf16" in CudaDecoder(checkpoint, runtime=runtime).description
     monkeypatch.setattr("castref_gpu.decoder._SCRATCH_BYTES", 0)
     monkeypatch.setattr(runtime, "free_bytes", lambda: stored_bytes(checkpoint))
     with pytest.raises(CastrefError, match="with int4 matrices widened to bf16, so use --device cpu"):

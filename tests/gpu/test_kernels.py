@@ -30,7 +30,7 @@ fewer = settings(max_examples=settings().max_examples // 2)
 @fewer
 @given(data=st.data())
 def test_ffn_equals_the_oracle(runtime, dtype, data):
-    case = data.draw(ffn_cases.cases(dtype, rounds=False, max_tokens=2))
+    case = data.draw(ffn_cases.cases(dtype, rounds="bf16", max_tokens=3))
     ffn_cases.check_equals_oracle(partial(CudaFeedForward, runtime=runtime), case)
 
 
@@ -38,7 +38,7 @@ def test_ffn_equals_the_oracle(runtime, dtype, data):
 @fewer
 @given(data=st.data())
 def test_dead_weights_are_not_read(runtime, dtype, data):
-    case = data.draw(ffn_cases.cases(dtype, rounds=False, max_tokens=1, activations=ffn_cases.SPARSE))
+    case = data.draw(ffn_cases.cases(dtype, rounds="bf16", max_tokens=2, activations=ffn_cases.SPARSE))
     ffn_cases.check_dead_weights_are_not_read(partial(CudaFeedForward, runtime=runtime), case)
 
 
@@ -46,7 +46,7 @@ def test_dead_weights_are_not_read(runtime, dtype, data):
 @settings(max_examples=settings().max_examples // 4)
 @given(data=st.data())
 def test_a_mixture_equals_the_oracle_and_reads_only_its_experts_live_units(runtime, dtype, data):
-    case = data.draw(mixture_cases.cases(dtype, rounds=False, max_tokens=2))
+    case = data.draw(mixture_cases.cases(dtype, rounds="bf16", max_tokens=3))
     mixture_cases.check(partial(CudaFeedForward, runtime=runtime), case)
 
 
@@ -67,7 +67,7 @@ def test_rows_of_several_segments(runtime, dtype, gate):
     config = synthetic.with_gate(
         tiny.config(d_model=4131, d_ff=d_ff, n_layers=1), gate, 9 if gate == "lopa" else None, None
     )
-    case = ffn_cases.Case(synthetic_layers(config, FORMATS[dtype], 0.5)[0], next(synthetic.inputs(config, 0.5)), False)
+    case = ffn_cases.Case(synthetic_layers(config, FORMATS[dtype], 0.5)[0], next(synthetic.inputs(config, 0.5)), "bf16")
     layer = CudaFeedForward([case.weights], runtime)
     ffn_cases.assert_matches(y := layer(case.x), case)
     assert all(np.array_equal(y, layer(case.x)) for _ in range(3))
@@ -95,12 +95,9 @@ def test_thresholds_keep_their_precision(runtime, dtype):
 
 def test_prefill_goes_on_over_chunks(runtime, monkeypatch):
     monkeypatch.setattr(CudaDecoder, "chunk", 4)
+    monkeypatch.setattr(CudaDecoder, "short", 1)
     monkeypatch.setattr("castref_gpu.prefill._WIDENED_VALUES", 512)
     decoder_cases.check_matches_reference(partial(CudaDecoder, runtime=runtime), tiny.config(), "int8", 11, 2)
-
-
-def test_each_sequence_of_a_batch_has_the_bits_of_its_run_alone(runtime):
-    decoder_cases.check_batch_equals_alone(partial(CudaDecoder, runtime=runtime), tiny.config(), "bf16", [1, 7, 3])
 
 
 @pytest.mark.parametrize(

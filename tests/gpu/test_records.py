@@ -7,14 +7,15 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from castref_gpu.launch import Launch, kernel_record, request_record
-from castref_gpu.records import Address, Record
+from castref_gpu.launch import Launch, common_record, kernel_record
+from castref_gpu.records import Record
 
 HOST = np.zeros(4, np.float32)
 DEVICE = SimpleNamespace(data=SimpleNamespace(ptr=1 << 46))  # as CuPy gives an array's address
-X = {"eps": 0.5, "size": np.int64(4), "gain": None, "values": HOST}
-WEIGHTS = {"data": DEVICE, "stride": 128, "rows": 3, "columns": 32}
-GOOD = {"early_rows": -1, "block_rows": 2, "add": True, "out": Address(64), "bias": None, "weights": WEIGHTS, "x": X}
+X = {"eps": 0.5, "tokens": 1, "stride": 32, "size": np.int64(4), "gain": None, "values": HOST}
+WEIGHTS = {"data": DEVICE, "stride": 128, "rows": 3, "columns": 32, "row_bytes": 16}
+GOOD = {"depth": 5, "block_rows": 2, "add": True, "out_stride": -1, "out": HOST[1:], "bias": None}
+GOOD |= {"warps": {"down": 8, "across": 2}, "weights": WEIGHTS, "x": X}
 
 
 def pack(arguments):
@@ -22,8 +23,9 @@ def pack(arguments):
 
 
 def test_fields_take_the_order_of_the_struct():
-    words = struct.unpack("3qd9q", pack(GOOD))
-    assert words == (HOST.ctypes.data, 0, 4, 0.5, 1 << 46, 128, 3, 32, 0, 64, 1, 2, -1)
+    words = struct.unpack("5qd13q", pack(GOOD))
+    x, weights = (HOST.ctypes.data, 0, 4, 32, 1, 0.5), (1 << 46, 128, 3, 32, 16)
+    assert words == (*x, *weights, 2, 8, 0, HOST.ctypes.data + 4, -1, 1, 2, 5)
 
 
 @pytest.mark.parametrize(
@@ -31,7 +33,7 @@ def test_fields_take_the_order_of_the_struct():
     [
         ({name: value for name, value in GOOD.items() if name != "bias"}, "field `bias` is missing"),
         (GOOD | {"biass": None}, "struct Projection has no field `biass`"),
-        (GOOD | {"x": {"values": HOST, "gain": None, "size": 4}}, "field `x.eps` is missing"),
+        (GOOD | {"x": {name: X[name] for name in X if name != "eps"}}, "field `x.eps` is missing"),
         (GOOD | {"out": 64}, "field `out` takes an array or None; got int"),
         (GOOD | {"out": np.float32(1)}, "field `out` takes an array or None; got float32"),
         (GOOD | {"block_rows": 2.0}, "field `block_rows` takes an integer; got float"),
@@ -47,8 +49,8 @@ def test_a_mismatch_names_the_kernel_and_the_field(arguments, message):
 
 
 def test_a_request_is_checked_too():
-    with pytest.raises(TypeError, match="field `pages` is missing"):
-        request_record().pack({"position": 0}, "begin.begin")
+    with pytest.raises(TypeError, match="field `top_p` is missing"):
+        common_record("Request").pack({"top_k": 0}, "begin.begin")
 
 
 def test_an_unknown_kernel_is_refused():

@@ -177,7 +177,7 @@ def feed_forward_backward(
         ops.matmul(d_logits, w["router"], d_normed)
     if hooks.wants(Site.GATE_INPUT):
         d_gate_input = _gate_backward(ops, config, w, d_w, saved, d_g, None)
-        d_normed += hooks.backward(ops, Site.GATE_INPUT, d_gate_input, saved.gate_input)
+        d_normed = ops.add(d_normed, hooks.backward(ops, Site.GATE_INPUT, d_gate_input, saved.gate_input))
     else:
         _gate_backward(ops, config, w, d_w, saved, d_g, d_normed)
     d_normed = hooks.backward(ops, Site.FFN_INPUT, d_normed, saved.normed)

@@ -158,7 +158,7 @@ class Network(Generic[Weights]):
             config = self.config.layers[layer]
             w, d_w, after = self.parameters.layer(layer), gradient.layer(layer), run.residuals[layer + 1]
             terms = (loss.on_residual(ops, layer, count, after, targets[layer + 1]) for loss in losses)
-            d_x = _add_terms(terms, values, d_x)
+            d_x = _add_terms(ops, terms, values, d_x)
             if recompute:
                 _, attention, ffn = self.layer(
                     layer, run.residuals[layer], length, layers.fixed(run.thresholds[layer]), hooks
@@ -168,10 +168,12 @@ class Network(Generic[Weights]):
             d_gated = d_logits = None
             if penalised:
                 gated = activate(config.activation, ffn.g, ffn.threshold)
-                d_gated = _add_terms((loss.on_gate(ops, layer, count, gated) for loss in losses), values)
+                d_gated = _add_terms(ops, (loss.on_gate(ops, layer, count, gated) for loss in losses), values)
             if ffn.routed:
                 logits, weights = (part.reshape(len(windows), length, -1) for part in ffn.routed[:2])
-                d_logits = _add_terms((loss.on_router(ops, layer, count, logits, weights) for loss in losses), values)
+                d_logits = _add_terms(
+                    ops, (loss.on_router(ops, layer, count, logits, weights) for loss in losses), values
+                )
                 d_logits = None if d_logits is None else d_logits.reshape(ffn.routed.logits.shape)
             at_sites = self._hooks(layer, length, hooks)
             d_hidden = layers.feed_forward_backward(ops, config, w, d_w, ffn, d_x, d_gated, d_logits, at_sites)
@@ -202,7 +204,7 @@ class Network(Generic[Weights]):
             rows = slice(start, start + ops.head_tokens)
             logits, normed = self.head(x[rows])
             theirs = teacher.head(teacher_x[rows])[0] if teacher else None
-            d_logits = _add_terms((loss.on_logits(ops, logits, targets[rows], theirs) for loss in losses), values)
+            d_logits = _add_terms(ops, (loss.on_logits(ops, logits, targets[rows], theirs) for loss in losses), values)
             if d_logits is None:
                 break
             if config.logit_cap:
@@ -215,9 +217,9 @@ class Network(Generic[Weights]):
         return d_x
 
 
-def _add_terms(terms: Iterable[Term | None], values: list[Array], total: Array | None = None) -> Array | None:
+def _add_terms(ops: Ops, terms: Iterable[Term | None], values: list[Array], total: Array | None = None) -> Array | None:
     """Append the terms' values to ``values``, and return ``total`` plus their gradients."""
     for value, gradient in filter(None, terms):
         values.append(value)
-        total = gradient if total is None else total + gradient
+        total = gradient if total is None else ops.add(total, gradient)
     return total

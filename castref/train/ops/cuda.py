@@ -3,19 +3,20 @@
 CuPy has no arithmetic on bf16, so such arrays hold their bits as uint16.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
+from castref.train.ops import tiled_attention
 from castref.train.ops.activations import Array
 from castref.train.ops.fused import FusedOps
 from castref.train.ops.plain import BINS, FIRST_BIN, AdamStep
 from castref_engine.checkpoint.formats import GroupedFormat
 from castref_engine.config import ModelConfig, activation_codes
 from castref_engine.memory import round_up
-from castref_gpu.feedforward import add_partials
 from castref_gpu.launch import Launch
+from castref_gpu.products import add_partials
 from castref_gpu.records import Fields
 from castref_gpu.runtime import Runtime
 
@@ -97,6 +98,14 @@ class CudaOps(FusedOps):
         self._run("train_layers.widen", self._blocks_for(x.size // 8), arguments)
         return out
 
+    def add(self, a: Array, b: Array, sign: float = 1.0) -> Array:
+        if getattr(b, "shape", None) != a.shape or {a.dtype, b.dtype} != {self.dtype}:  # as a user's loss may give
+            return super().add(a, b, sign)
+        out = self._empty(a.shape)
+        arguments = {"a": self._plain(a), "b": self._plain(b), "sign": sign, "out": out, "count": a.size}
+        self._run("train_layers.add", self._blocks_for(a.size // 8), arguments)
+        return out
+
     def thin(self, x: Array, threshold: Array, first_thinned: int) -> tuple[Array, Array]:
         (sequences, length, size), kernel = x.shape, "thin_operand" if x.dtype == _BF16 else "thin"
         x = self._plain(x)
@@ -104,13 +113,14 @@ class CudaOps(FusedOps):
         arguments = {
             "x": x,
             "threshold": self._plain(threshold),
+            "rows": sequences * length,
             "size": size,
             "length": length,
             "first_thinned": first_thinned,
             "out": out,
             "live": live,
         }
-        self._run(f"train_sites.{kernel}", sequences * length, arguments, threads=self._threads_for(size))
+        self._run(f"train_sites.{kernel}", self._blocks_for(32 * sequences * length), arguments)
         return out, live
 
     def where_live(self, values: Array, live: Array, dead: float) -> Array:
@@ -122,7 +132,7 @@ class CudaOps(FusedOps):
             "out": out,
             "count": out.size,
         }
-        self._run(f"train_sites.{kernel}", self._blocks_for(out.size // 6), arguments)
+        self._run(f"train_sites.{kernel}", self._blocks_for(out.size // 8), arguments)
         return out
 
     def activate(self, name: str, g: Array, threshold: Array) -> Array:
@@ -146,8 +156,8 @@ class CudaOps(FusedOps):
 
     def rms_norm(self, x: Array, gain: Array, eps: float) -> Array:
         out, size = self.xp.empty(x.shape, _BF16), x.shape[1]
-        arguments = {"x": x, "gain": gain, "size": size, "eps": float(eps), "stride": size, "out": out, "exact": None}
-        self._run("prefill.prepare", len(x), arguments, threads=self._threads_for(size))
+        arguments = {"x": x, "gain": gain, "rows": len(x), "size": size, "eps": float(eps), "out": out}
+        self._run("train_layers.rms_norm", self._blocks_for(32 * len(x)), arguments)
         return out
 
     def rms_norm_backward(self, d_y: Array, x: Array, gain: Array, eps: float, d_gain: Array, d_x: Array) -> None:
@@ -188,6 +198,16 @@ class CudaOps(FusedOps):
         }
         self._run("train_layers.move_heads", self._blocks_for(32 * len(by_token)), arguments)
 
+    def _attend(self, config: ModelConfig, q: Array, k: Array, v: Array, window: int) -> tuple[Array, Any]:
+        if not tiled_attention.suits(config):
+            return super()._attend(config, q, k, v, window)
+        return tiled_attention.forward(self._runtime, q, k, v, window)
+
+    def _attend_backward(self, config: ModelConfig, d_mixed: Array, saved: Any) -> Iterable[Array]:
+        if not tiled_attention.suits(config):
+            return super()._attend_backward(config, d_mixed, saved)
+        return tiled_attention.backward(self._runtime, d_mixed, saved)
+
     def _softmax(self, scores: Array, window: int) -> Array:
         weights = self.xp.empty(scores.shape, _BF16)
         rows, length = scores.reshape(-1, scores.shape[2]).shape
@@ -222,24 +242,15 @@ class CudaOps(FusedOps):
         arguments = {
             "g": g,
             "u": u,
-            "hidden": hidden,
-            "d_ff": d_ff,
-            "stride": d_ff,
-            "x": None,
-            "d_model": 0,
-            "x_stride": 0,
             "threshold": self._per_unit(threshold, d_ff),
-            "counts": dead,
+            "rows": len(g),
+            "size": d_ff,
             "activation": activation,
             "up_activation": up_activation,
-            "expert_weights": None,
-            "experts_stride": 0,
-            "expert_units": 0,
-            "activation_threshold": None,  # the trainer thins through its hooks
-            "product_threshold": None,
-            "sink": None,
+            "hidden": hidden,
+            "dead": dead,
         }
-        self._run("prefill.gate_product", len(g), arguments)
+        self._run("train_layers.gate", self._blocks_for(32 * len(g)), arguments)
         return hidden, dead
 
     def thinned_gate(
@@ -253,6 +264,7 @@ class CudaOps(FusedOps):
             "threshold": self._per_unit(thresholds[0], size),
             "activation_threshold": thresholds[1],
             "product_threshold": thresholds[2],
+            "rows": len(g),
             "size": size,
             "length": length,
             "first_thinned": int(config.first_unthinned),
@@ -261,7 +273,7 @@ class CudaOps(FusedOps):
             "hidden": hidden,
             "live": live,
         }
-        self._run("train_sites.thinned_gate", len(g), arguments)
+        self._run("train_sites.thinned_gate", self._blocks_for(32 * len(g)), arguments)
         return g, hidden, live
 
     def gate_backward(
@@ -275,13 +287,14 @@ class CudaOps(FusedOps):
             "u": u,
             "d_gated": d_gated,
             "threshold": self._per_unit(threshold, config.d_ff),
+            "rows": len(g),
             "d_ff": config.d_ff,
             "activation": activation,
             "up_activation": up_activation,
             "d_g": d_g,
             "d_u": d_u,
         }
-        self._run("train_layers.gate_backward", len(g), arguments)
+        self._run("train_layers.gate_backward", self._blocks_for(32 * len(g)), arguments)
         return d_g, d_u
 
     def add_unit_costs(self, config: ModelConfig, d_hidden: Array, u: Array, costs: Array) -> None:

@@ -1,6 +1,7 @@
 """What the devices' fast operations share: attention as stacks of matrix products between fused kernels."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -44,24 +45,33 @@ class FusedOps(Ops, ABC):
 
     def attention(self, config: ModelConfig, qkv: Array, rotations: Array, window: int) -> tuple[Array, Any]:
         q, k, v = (self._split(config, part, rotations, turns, scale) for part, turns, scale in _parts(config, qkv))
+        mixed, saved = self._attend(config, q, k, v, window)
+        out = self._empty((len(qkv), config.n_heads * config.head_dim), self.operand_dtype)
+        self._move_heads(out, mixed, rotations, False, 1.0, False)
+        return out, saved
+
+    def attention_backward(self, config: ModelConfig, d_out: Array, saved: Any, rotations: Array) -> Array:
+        d_heads = self._attend_backward(config, self._split(config, d_out, rotations, False, 1.0), saved)
+        d_qkv = self._empty((len(d_out), config.qkv_size), self.operand_dtype)
+        for (part, rotate, scale), heads in zip(_parts(config, d_qkv), d_heads, strict=True):
+            self._move_heads(part, heads, rotations, rotate, scale, False)
+        return d_qkv
+
+    def _attend(self, config: ModelConfig, q: Array, k: Array, v: Array, window: int) -> tuple[Array, Any]:
+        """For heads as `_split` gives them: their mixed values, and what `_attend_backward` needs."""
         scores = soft_cap(self.matmul(q, k.swapaxes(1, 2)), config.attention_cap)
         slopes = soft_cap_slope(scores, config.attention_cap) if config.attention_cap else None
         weights = self._softmax(scores, window)
-        out = self._empty((len(qkv), config.n_heads * config.head_dim), self.operand_dtype)
-        self._move_heads(out, self.matmul(weights, v), rotations, False, 1.0, False)
-        return out, (q, k, v, weights, slopes)
+        return self.matmul(weights, v), (q, k, v, weights, slopes)
 
-    def attention_backward(self, config: ModelConfig, d_out: Array, saved: Any, rotations: Array) -> Array:
+    def _attend_backward(self, config: ModelConfig, d_mixed: Array, saved: Any) -> Iterable[Array]:
+        """The gradients for the queries, the keys and the values."""
         q, k, v, weights, slopes = saved
-        d_mixed = self._split(config, d_out, rotations, False, 1.0)
         d_scores = self._softmax_backward(self.matmul(d_mixed, v.swapaxes(1, 2)), weights)
         if slopes is not None:
             d_scores = self.operand(self.wide(d_scores) * slopes)
-        d_qkv = self._empty((len(d_out), config.qkv_size), self.operand_dtype)
         factors = ((d_scores, k), (d_scores.swapaxes(1, 2), q), (weights.swapaxes(1, 2), d_mixed))
-        for (part, rotate, scale), (a, b) in zip(_parts(config, d_qkv), factors, strict=True):
-            self._move_heads(part, self.matmul(a, b), rotations, rotate, scale, False)
-        return d_qkv
+        return (self.matmul(a, b) for a, b in factors)
 
     def _split(self, config: ModelConfig, x: Array, rotations: Array, rotate: bool, scale: float) -> Array:
         """(N, heads * head_dim) as (B * KV heads, heads to each * T, head_dim)."""

@@ -51,6 +51,10 @@ class Ops:
     def copy(self, x: Array) -> Array:
         return x.copy()
 
+    def add(self, a: Array, b: Array, sign: float = 1.0) -> Array:
+        """``a + b`` as a new array, or with a sign of -1, ``a - b``."""
+        return a + b if sign > 0 else a - b
+
     def operand(self, x: Array, out: Array | None = None) -> Array:
         """``x`` in the type that `matmul` takes. If that needs a copy, it may go to ``out``."""
         if out is not None:

@@ -2,10 +2,10 @@
 #include "formats.cuh"
 
 struct Begin {
-    const Request* host_request;  // followed by each token's id and draw
+    const Request* host_request;  // followed by the tokens
     Request* request;
-    i64* draws;                   // (T,) the bits of doubles
-    u64* counts;                  // (COUNTS,)
+    Token* tokens;                // (T,)
+    u64* counts;                  // (T, COUNTS)
     Matrix embedding;
     double scale;                 // of the embedding
     const float* by_position;     // (context, columns) learned positions, or null
@@ -20,23 +20,24 @@ struct Begin {
 };
 
 KERNEL(512, 1) begin(Begin p) {
-    constexpr int WORDS = sizeof(Request) / 8;
-    __shared__ i64 asked[WORDS + 2];  // each read of the host's memory crosses the bus, so few threads make one
+    constexpr int WORDS = sizeof(Request) / 8, OWN_WORDS = sizeof(Token) / 8;
+    __shared__ i64 asked[OWN_WORDS];  // each read of the host's memory crosses the bus, so few threads make one
     release_next();
     await_previous();
-    if (threadIdx.x < WORDS + 2) {
-        i64 word = asked[LANE] = ((const i64*)p.host_request)[LANE + (LANE < WORDS ? 0 : 2 * blockIdx.x)];
-        if (LANE == WORDS + 1) p.draws[blockIdx.x] = word;
-        if (blockIdx.x == 0 && LANE < WORDS) ((i64*)p.request)[LANE] = word;
-        if (blockIdx.x == 0 && LANE < COUNTS) p.counts[LANE] = 0;
+    if (threadIdx.x < WORDS + OWN_WORDS) {
+        int own = LANE - WORDS;
+        i64 word = ((const i64*)p.host_request)[LANE + (own < 0 ? 0 : OWN_WORDS * blockIdx.x)];
+        if (own >= 0) asked[own] = ((i64*)(p.tokens + blockIdx.x))[own] = word;
+        else if (blockIdx.x == 0) ((i64*)p.request)[LANE] = word;
+        if (LANE < COUNTS) p.counts[blockIdx.x * COUNTS + LANE] = 0;
     }
     __syncthreads();
-    const Request& request = *(const Request*)asked;
-    i64 position = request.position + (request.spread ? 0 : blockIdx.x);
+    const Token& token = *(const Token*)asked;
+    i64 position = token.position;
     int columns = p.embedding.columns, pairs = p.head_dim / 2;
     FOR_THREADS(word, columns / PER_WORD) {
         Packet<1> packet;
-        packet.load(p.embedding.row(asked[WORDS]), columns, word);
+        packet.load(p.embedding.row(token.id), word);
 #pragma unroll
         for (int j = 0; j < PER_WORD; j++) {
             int column = word * PER_WORD + j;
@@ -47,7 +48,7 @@ KERNEL(512, 1) begin(Begin p) {
     }
     FOR_THREADS(i, p.kinds * pairs) {
         // The angle is rounded to float, as in training.
-        double angle = float(position) * p.rates[request.long_rope * p.kinds * pairs + i];
+        double angle = float(position) * p.rates[token.long_rope * p.kinds * pairs + i];
         float* rotation = p.rotations + (i / pairs * p.chunk + blockIdx.x) * p.head_dim + i % pairs;
         rotation[0] = p.gains[i] * cos(angle), rotation[pairs] = p.gains[i] * sin(angle);
     }

@@ -14,14 +14,18 @@ typedef unsigned short bf16;
 #define LANE (int(threadIdx.x) & 31)
 #define WARP (int(threadIdx.x) >> 5)
 #define WARPS (int(blockDim.x) >> 5)
-#define FOR_THREADS(i, count) for (int i = threadIdx.x; i < (count); i += blockDim.x)
+#ifndef THREADS
+#define THREADS int(blockDim.x)  // those that share a block's work. A launch that has further ones says how many do.
+#endif
+#define FOR_THREADS(i, count) for (int i = threadIdx.x; i < (count); i += THREADS)
 #define FOR_GRID(i, count) \
     for (i64 i = i64(blockIdx.x) * blockDim.x + threadIdx.x; i < (count); i += i64(gridDim.x) * blockDim.x)
 #define FOR_WARPS(i, count) for (int i = blockIdx.x * WARPS + WARP; i < (count); i += gridDim.x * WARPS)
 #define MINUS_INFINITY __uint_as_float(0xFF800000u)
 #define ALL_LANES 0xFFFFFFFFu
 
-extern __shared__ float4 shared_memory[];  // as much as the launch asks for
+// As much as the launch asks for. The copy engine is a tenth slower if a ring starts inside a line.
+extern __shared__ __align__(128) float4 shared_memory[];
 
 // On Hopper a kernel may start while the one before it still runs, which hides the launch and lets it prefetch.
 // It must then call `await_previous` before it touches what such a kernel may write or read.
@@ -46,21 +50,6 @@ INLINE void prefetch(const char* start, int bytes) {
 #elif defined(__CUDA_ARCH__)
 #pragma unroll 1
     for (int at = LANE * 128; at < bytes; at += 32 * 128) asm volatile("prefetch.global.L2 [%0];" ::"l"(start + at));
-#endif
-}
-
-// Copies 16 bytes from global to shared memory, at some time before `await_copies` returns.
-INLINE void copy_async(char* target, const char* source) {
-#ifdef __CUDA_ARCH__
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(u32(__cvta_generic_to_shared(target))), "l"(source));
-#else
-    load_aligned(target, source, 16);
-#endif
-}
-
-INLINE void await_copies() {
-#ifdef __CUDA_ARCH__
-    asm volatile("cp.async.wait_all;" ::: "memory");
 #endif
 }
 
@@ -91,7 +80,7 @@ template <int COUNT, class Load, class Use> INLINE void across_warp(int count, L
     in_batches<COUNT, int>(LANE, count, 32, load, use);
 }
 template <int COUNT, class Load, class Use> INLINE void across_block(int count, Load load, Use use) {
-    in_batches<COUNT, int>(threadIdx.x, count, blockDim.x, load, use);
+    in_batches<COUNT, int>(threadIdx.x, count, THREADS, load, use);
 }
 template <int COUNT, class Load, class Use> INLINE void across_grid(i64 count, Load load, Use use) {
     in_batches<COUNT, i64>(i64(blockIdx.x) * blockDim.x + threadIdx.x, count, i64(gridDim.x) * blockDim.x, load, use);
@@ -159,23 +148,26 @@ INLINE float capped(float score, float cap) { return cap != 0 ? cap * tanhf(scor
 // What a site leaves of a value. NaN stays NaN here too.
 INLINE float thinned(float value, float threshold) { return fabsf(value) <= threshold ? 0 : value; }
 
-// What a run tallies: zeros of the gates, rows of up and of down that were read, units of the experts taken, weights
-// that zeros other than the gates' spare, and rows that a head's second pass read.
-enum Count { DEAD, UP_ROWS, DOWN_ROWS, ROUTED, SPARED, HEAD_ROWS, COUNTS };
+// What each token tallies: zeros of the gates, units of the experts taken, and weights that other zeros spare. Rows of
+// up and of down, and bytes beyond those that every token needs, are read once for all and count for the first.
+enum Count { DEAD, UP_ROWS, DOWN_ROWS, ROUTED, SPARED, BYTES, COUNTS };
 
 // What the host asks of one run. `begin` copies it to the device, so that a graph can be replayed for any sequence.
 struct Request {
-    i64 position;        // of the first token
-    char* const* pages;  // (pages,) the KV cache's page table
-    i64 spread;          // 0 if the tokens follow each other; else each has its own sequence, of so many pages
-    i64 long_rope;       // 1 if the text takes LongRoPE's long factors
     i64 top_k;
     i64 vocabulary;
     double temperature;
     double top_p;
 };
 
-// Whether no site thins this token of the run. `sink` is the run's request, or null if position 0 is thinned too.
-INLINE bool passes_whole(const Request* sink, int token) {
-    return sink && sink->position + (sink->spread ? 0 : token) == 0;
-}
+// One of these for each token follows the request.
+struct Token {
+    i64 id;
+    i64 position;
+    char* const* pages;  // (pages,) its sequence's page table
+    i64 long_rope;       // 1 if its text takes LongRoPE's long factors
+    double draw;
+};
+
+// Whether no site thins this token of the run. `sink` is the run's tokens, or null if position 0 is thinned too.
+INLINE bool passes_whole(const Token* sink, int token) { return sink && sink[token].position == 0; }

@@ -1,179 +1,170 @@
-// The gate-first feed-forward layer for one token. A block owns a slice of the hidden units, one to a thread. It
-// computes their gates, lists the live ones in order, and reads only those rows of up and down, into a partial sum
-// of its own. `add_partials` then adds the sums in a fixed order.
-#include "matvec.cuh"
+// The gate-first feed-forward layer. A block owns a slice of the hidden units. It finds their gates, lists the units
+// that some token needs, and reads only those rows of up and down, into partial sums of its own.
+#include "dots.cuh"
+#include "sums.cuh"
+
+// A gate whose rows are inputs is a launch of `combine`, which leaves these.
+struct GateSums {
+    const float* partials;       // (tokens, active, count, columns), or null
+    INT count;
+    INT columns;
+    const float* column_scales;  // (columns,) or null
+};
 
 struct FeedForward {
     Input x;
-    Input latent;                 // the gate's input if that is not x: LoPA's V x, or x thinned; else null values
-    Matrix gate;
-    Matrix up;                    // in a two-matrix layer its data is null, which takes a kernel for casts
+    Input latent;                       // LoPA's V x, or null values
+    Matrix gate;                        // null data if `gate_sums` has it
+    GateSums gate_sums;
+    Matrix up;                          // null data in a two-matrix layer
     Matrix down;
-    const float* threshold;       // (d_ff,)
-    float* partials;              // (blocks, columns)
-    u64* counts;                  // (COUNTS,)
+    Warps gate_warps;
+    Warps up_warps;
+    SumShape shape;                     // of `down`
+    INT block_rows;                     // at most `Units::ROWS`
+    INT units;                          // of the layer, or of one expert
+    Mixture mixture;
     INT activation;
     INT up_activation;
     INT skip;
-    INT block_rows;               // of the gate; see `Slice`
-    INT early_rows;               // likewise
-    const int* chosen;            // (active,) for a mixture, as `route` lists them; each has its own run of blocks
-    const float* expert_weights;  // (experts,)
-    INT expert_units;
-    INT expert_blocks;
-    // Only the kernels for whole-model casts read the rest. Each may be null.
+    INT depth;                          // of the ring
+    Partials partials;
+    u64* counts;                        // (tokens, COUNTS)
+    const float* threshold;             // (d_ff,). All that follow may be null.
     const float* gate_bias;             // (d_ff,)
     const float* up_bias;               // (d_ff,)
-    const float* down_bias;             // (d_model,)
-    const float* thinned_x;             // (d_model,) after its norm and site X
+    const float* input_threshold;       // (d_model,) site X
     const float* activation_threshold;  // (d_ff,) site G
     const float* product_threshold;     // (d_ff,) site P
-    const Request* sink;                // see `passes_whole`
+    const Token* sink;                  // see `passes_whole`
 };
 
-// Lists the rows and values of the threads that keep theirs, in thread order. Returns how many there are.
-INLINE int compact(bool keep, int row, float value, int* rows, float* values) {
-    __shared__ int kept_by_warp[32];
-    u32 keepers = __ballot_sync(ALL_LANES, keep);
-    if (LANE == 0) kept_by_warp[WARP] = __popc(keepers);
-    __syncthreads();
-    int theirs = LANE < WARPS ? kept_by_warp[LANE] : 0;
-    int place = __reduce_add_sync(ALL_LANES, LANE < WARP ? theirs : 0) + __popc(keepers & ((1u << LANE) - 1));
-    if (keep) rows[place] = row, values[place] = value;
-    __syncthreads();
-    return __reduce_add_sync(ALL_LANES, theirs);
-}
+typedef Share<128> Units;
 
-// out = the sum of factors[i] * row rows[i]. A thread owns at most eight columns, so narrow formats fill a block.
-INLINE void block_combine(const Matrix& m, const int* rows, const float* factors, int count, float* out) {
-    typedef Packet<(BITS >= 16 ? 4 : BITS / 4)> Piece;
-    constexpr int IN_FLIGHT = SCALED ? 8 : 10;  // as many as the registers hold
-#pragma unroll 1
-    FOR_THREADS(index, m.columns / Piece::VALUES) {
-        float sums[Piece::VALUES] = {};
-#pragma unroll 1
-        for (int first = 0; first < count; first += IN_FLIGHT) {
-            Piece pieces[IN_FLIGHT];
-#pragma unroll
-            for (int i = 0; i < IN_FLIGHT; i++)
-                pieces[i].load(m.row(rows[min(first + i, count - 1)]), m.columns, index);
-            keep_loads_together();
-#pragma unroll
-            for (int i = 0; i < IN_FLIGHT; i++) {
-                float factor = (first + i < count ? factors[first + i] : 0) * pieces[i].scale();
-#pragma unroll
-                for (int j = 0; j < Piece::VALUES; j++) sums[j] += factor * pieces[i].level(j);
-            }
-        }
-#pragma unroll
-        for (int j = 0; j < Piece::VALUES; j += 4)
-            *(float4*)(out + index * Piece::VALUES + j) = float4{sums[j], sums[j + 1], sums[j + 2], sums[j + 3]};
-    }
-}
+// What a thread knows of its unit. A site that the layer lacks has thresholds of zero.
+struct Unit {
+    bool mine = false;
+    int column;  // LoPA's G x gives unit i entry i modulo D of the input
+    float threshold, gate_scale, gate_bias, up_bias, at_input, at_gate, at_product, gain;
 
-// CAST adds biases and thresholds. It is a separate kernel, so that other models spend no registers on them.
-template <bool MIXTURE, bool CAST> INLINE void add_units(const FeedForward& p) {
-    Slice units(p.gate, p.block_rows, p.early_rows, shared_memory);
-    bool own_input = p.latent.values, mine = threadIdx.x < units.count;
-    Staged x(p.up.columns, units.end()), gate_input(p.gate.columns, own_input ? x.end() : x.quads);
-    int *rows = (int*)gate_input.end(), unit = units.start + threadIdx.x;
-    float *values = (float*)rows + blockDim.x, *partials = values + blockDim.x;
-
-    release_next();
-    units.fetch_early(own_input ? p.latent : p.x);
-    float threshold = mine && !MIXTURE ? p.threshold[unit] : 0, weight = 1;
-    await_previous();
-    if (MIXTURE) {
-        int expert = p.chosen[blockIdx.x / p.expert_blocks], offset = blockIdx.x % p.expert_blocks * p.block_rows;
-        units.start = expert * p.expert_units + offset, unit = units.start + threadIdx.x;
-        units.count = expert < 0 ? 0 : max(0, min(p.block_rows, p.expert_units - offset));
-        mine = threadIdx.x < units.count;
-        if (mine) threshold = p.threshold[unit], weight = p.expert_weights[expert];
+    INLINE Unit() {}
+    INLINE Unit(const FeedForward& p, int first, int first_in_expert)
+        : mine(true), column(p.latent.values ? u32(first + Units::row()) % u32(p.x.size) : 0) {
+        auto read = [&](const float* vector, int i, float absent) { return vector ? vector[i] : absent; };
+        int own = first + Units::row();
+        threshold = read(p.threshold, own, 0), gate_bias = read(p.gate_bias, own, 0), up_bias = read(p.up_bias, own, 0);
+        at_gate = read(p.activation_threshold, own, 0), at_product = read(p.product_threshold, own, 0);
+        at_input = read(p.input_threshold, column, 0), gain = read(p.x.gain, column, 1);
+        gate_scale = read(p.gate_sums.column_scales, first_in_expert + Units::row(), 1);
     }
-    if (own_input) gate_input.fill(p.latent, p.gate.columns);
-    x.fill(p.x, p.up.columns);
-    units.await_early();
-    // LoPA's rows can be too short for two loads from each lane.
-    float g = SCALED && p.gate.columns <= 32 * Vector::VALUES
-                  ? block_dot<1>(units, p.gate.columns, gate_input, partials)
-                  : block_dot<2>(units, p.gate.columns, gate_input, partials);
-    float x_scale = x.scale(p.x);
-    if (CAST && p.thinned_x) {
-        bool lopa = p.latent.gain;
-        g = g * gate_input.scale(p.latent) + (lopa ? p.thinned_x[u32(unit) % u32(p.x.size)] : 0);
-    } else {
-        g = own_input ? g * gate_input.scale(p.latent) + x.at(u32(unit) % u32(p.x.size)) * x_scale : g * x_scale;
-    }
-    if (CAST && mine && p.gate_bias) g += p.gate_bias[unit];
-    float gated = mine ? activate(p.activation, g, threshold) : 0;
-    bool thins = CAST && p.thinned_x && !passes_whole(p.sink, 0);
-    if (thins && mine) gated = thinned(gated, p.activation_threshold[unit]);
-    u32 dead = __ballot_sync(ALL_LANES, mine && gated == 0);
-    if (MIXTURE) gated *= weight;
-
-    int live = compact(mine && (gated != 0 || !p.skip), unit, gated, rows, values), kept = live;
-    bool has_up = !CAST || p.up.data;
-    float lifted = has_up ? block_dot<2>(Listed{p.up, rows, live}, p.up.columns, x, partials) * x_scale : 1;
-    mine = threadIdx.x < live;
-    if (CAST && mine && p.up_bias) lifted += p.up_bias[rows[threadIdx.x]];
-    float hidden = mine && values[threadIdx.x] != 0 ? values[threadIdx.x] * activate(p.up_activation, lifted, 0) : 0;
-    if (thins && mine && has_up) hidden = thinned(hidden, p.product_threshold[rows[threadIdx.x]]);
-    bool more_zeros = (thins && has_up) || p.up_activation != IDENTITY;
-    if (more_zeros) {
-        u32 late = __ballot_sync(ALL_LANES, mine && values[threadIdx.x] != 0 && hidden == 0);
-        if (LANE == 0 && late) atomicAdd(p.counts + SPARED, u64(__popc(late)) * p.x.size);
-    }
-    if (p.skip && more_zeros) {
-        kept = compact(hidden != 0, mine ? rows[threadIdx.x] : 0, hidden, rows, values);
-    } else {
-        values[threadIdx.x] = hidden;
-        __syncthreads();
-    }
-    if (LANE == 0 && dead) atomicAdd(p.counts + DEAD, u64(__popc(dead)));
-    if (threadIdx.x == 0 && has_up) atomicAdd(p.counts + UP_ROWS, u64(live));
-    if (threadIdx.x == 0) atomicAdd(p.counts + DOWN_ROWS, u64(kept));
-    block_combine(p.down, rows, values, kept, p.partials + blockIdx.x * p.down.columns);
-    if (CAST && p.down_bias && blockIdx.x == 0) {
-        __syncthreads();
-        FOR_THREADS(i, p.x.size) p.partials[i] += p.down_bias[i];
-    }
-}
-
-KERNEL(512, 2) feed_forward(FeedForward p) { add_units<false, false>(p); }
-KERNEL(512, 2) mix_experts(FeedForward p) { add_units<true, false>(p); }
-KERNEL(512, 2) feed_forward_cast(FeedForward p) { add_units<false, true>(p); }
-KERNEL(512, 2) mix_experts_cast(FeedForward p) { add_units<true, true>(p); }
-
-struct PartialSums {
-    const float* partials;  // (count, columns)
-    INT count;
-    INT columns;
-    float* out;             // (size,)
-    INT size;               // of the columns that are not padding
 };
 
-// A block adds up 32 columns. It is small, so that the next launches can already sit beside it.
-KERNEL(256, 6) add_partials(PartialSums p) {
-    constexpr int IN_FLIGHT = 17;  // with eight warps, one round for the 132 blocks of an H100
-    __shared__ float of_warp[8][32];
-    release_next();
-    await_previous();
-    int column = blockIdx.x * 32 + LANE;
-    if (column >= p.columns) return;
-    float sum = WARP == 0 && column < p.size ? p.out[column] : 0;
+// Leaves the sums in `dots`, as if `gate_warps.across` columns of warps had computed them.
+INLINE void gather_gates(const FeedForward& p, const Turn& turn, const Dots& dots, int first, int count) {
+    const GateSums& sums = p.gate_sums;
+    int part = threadIdx.x / dots.room, unit = threadIdx.x % dots.room, parts = p.gate_warps.across;
+    if (part >= parts || unit >= count) return;
 #pragma unroll 1
-    for (int first = WARP; first < p.count; first += IN_FLIGHT * WARPS) {
-        float parts[IN_FLIGHT];
-#pragma unroll
-        for (int k = 0, i = first; k < IN_FLIGHT; k++, i += WARPS)
-            parts[k] = i < p.count ? p.partials[i * p.columns + column] : 0;
-#pragma unroll
-        for (int k = 0; k < IN_FLIGHT; k++) sum += parts[k];
+    for (int t = 0; t < TOKENS; t++) {
+        const float* own = sums.partials + i64(turn.runs[t]) * sums.count * sums.columns + first + unit;
+        float sum = 0;
+        auto load = [&](int i) { return own[i * sums.columns]; };
+        in_batches<10, int>(part, turn.serves(t) ? sums.count : 0, parts, load, [&](int, float v) { sum += v; });
+        dots.at(part, t, unit) = sum;
     }
-    of_warp[WARP][LANE] = sum;
-    __syncthreads();
-    if (WARP || column >= p.size) return;
-#pragma unroll
-    for (int warp = 1; warp < 8; warp++) sum += warp < WARPS ? of_warp[warp][LANE] : 0;
-    p.out[column] = sum;
+}
+
+// Without a second source of zeros, `down` has the rows of `up`.
+INLINE bool lists_twice(const FeedForward& p) {
+    return p.skip && p.up.data && (p.product_threshold || p.up_activation != IDENTITY);
+}
+
+// Each matrix's rows are fetched as soon as they are known, so that they travel during the product before.
+INLINE void fetch_units(const FeedForward& p, Ring& ring, const LiveRows<Units>& live, int first, int count) {
+    const int *listed = p.skip ? live.memory->rows : nullptr, *places = p.skip ? live.memory->places : nullptr;
+    if (p.gate.data) fetch_dots(ring, Rows{p.gate, first, nullptr}, count, p.gate_warps);
+    if (p.skip) ring.lists[0].await(0);
+    if (p.up.data) fetch_dots(ring, Rows{p.up, first, listed}, p.skip ? live.count() : count, p.up_warps);
+    if (lists_twice(p)) ring.lists[1].await(0);
+    fetch_sums(ring, Rows{p.down, first, listed}, SumPlan(p.shape, p.down.columns, count, places, 0));
+    finish_copies();
+}
+
+KERNEL(BOUND, 1) feed_forward(FeedForward p) {
+    release_next();
+    Ring ring(p.depth);
+    Turn turn(p.mixture, p.x.tokens);
+    if (turn.needless(p.mixture)) return;
+    int start = min(turn.block * p.block_rows, p.units), first = max(turn.expert, 0) * p.units + start;
+    int count = turn.expert < 0 ? 0 : min(p.block_rows, p.units - start);
+    LiveRows<Units> live(ring.end());
+    if (is_fetcher()) return fetch_units(p, ring, live, first, count);
+
+    bool lopa = p.latent.values;
+    Staged x(p.down.columns, live.end()), gate_input(p.gate.columns, lopa ? x.end() : live.end());
+    Dots dots((float*)gate_input.end(), p.block_rows);
+    if (WARP == 0 && p.x.gain && blockIdx.x == 0) prefetch((const char*)p.x.gain, 4 * p.x.stride);
+    if (WARP == 1 && lopa && blockIdx.x == 0) prefetch((const char*)p.latent.gain, 4 * p.latent.stride);
+    await_previous();
+    if (lopa) gate_input.fill(p.latent);
+    if (!p.gate.data) gather_gates(p, turn, dots, start, count);
+    x.fill(p.x);
+    if (p.gate.data) sync_workers();  // otherwise the barrier of the empty product below does
+
+    Unit unit;
+    float values[Units::TURNS] = {};  // LoPA's G x at first, then the activations, and then their products with `up`
+    float scales[Units::TURNS] = {};  // of the input's norm
+    bool served[Units::TURNS] = {}, thins[Units::TURNS] = {}, needed = false;
+    if (threadIdx.x / Units::ROWS < TOKENS && Units::row() < count) unit = Unit(p, first, start);
+    Units::each_token([&](int own, int t) {
+        served[own] = unit.mine && turn.serves(t);
+        if (served[own] && lopa) values[own] = p.x.of(t)[unit.column];
+        thins[own] = served[own] && p.input_threshold && !passes_whole(p.sink, t);
+    });
+    dots.compute(ring, p.gate.data ? count : 0, p.gate_warps, gate_input);
+
+    Units::each_token([&](int own, int t) {
+        if (!served[own]) return;
+        float product = dots.total(p.gate_warps.across, t, Units::row());
+        scales[own] = x.norm.scale(p.x, t);
+        float scale = lopa ? gate_input.norm.scale(p.latent, t) : p.gate.data ? scales[own] : unit.gate_scale;
+        float added = thinned(values[own] * scales[own] * unit.gain, thins[own] ? unit.at_input : 0);
+        float g = fmaf(product, scale, __fadd_rn(lopa ? added : 0, unit.gate_bias));
+        values[own] = thinned(activate(p.activation, g, unit.threshold), thins[own] ? unit.at_gate : 0);
+        needed |= values[own] != 0;
+    });
+    int place = p.skip ? live.list(needed) : unit.mine ? Units::row() : -1;
+    if (p.skip) ring.lists[0].arrive();
+    sync_workers();
+    Units::each_token([&](int own, int t) {
+        tally(p.counts + t * COUNTS + DEAD, served[own] && values[own] == 0, 1);
+        served[own] &= values[own] != 0;
+        if (served[own] && p.mixture.chosen) values[own] *= p.mixture.weights[t * p.mixture.stride + turn.expert];
+    });
+    int up_rows = !p.up.data ? 0 : p.skip ? live.count() : count;
+
+    if (p.up.data) {
+        dots.compute(ring, up_rows, p.up_warps, x);
+        needed = false;
+        Units::each_token([&](int own, int t) {
+            if (!served[own]) return;
+            float lifted = fmaf(dots.total(p.up_warps.across, t, place), scales[own], unit.up_bias);
+            values[own] = thinned(values[own] * activate(p.up_activation, lifted, 0), thins[own] ? unit.at_product : 0);
+            needed |= values[own] != 0;
+        });
+        if (lists_twice(p) && up_rows) place = live.list(needed);  // the fetchers may still be reading an empty list
+        if (lists_twice(p)) ring.lists[1].arrive();
+    }
+    live.set_factors(place, values);
+    sync_workers();
+
+    Units::each_token(
+        [&](int own, int t) { tally(p.counts + t * COUNTS + SPARED, served[own] && values[own] == 0, p.x.size); });
+    if (threadIdx.x == THREADS - 1) {
+        i64 down_rows = p.skip ? live.count() : count, gate_rows = p.mixture.chosen && p.gate.data ? count : 0;
+        atomicAdd(p.counts + UP_ROWS, u64(up_rows)), atomicAdd(p.counts + DOWN_ROWS, u64(down_rows));
+        atomicAdd(p.counts + BYTES, u64((gate_rows + up_rows + down_rows) * p.down.row_bytes));
+    }
+    SumPlan plan(p.shape, p.down.columns, count, p.skip ? live.memory->places : nullptr, 0);
+    sum_rows(ring, plan, live.memory->factors, turn.block, turn, p.partials);
 }

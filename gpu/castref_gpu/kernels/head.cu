@@ -18,7 +18,7 @@ struct Cut {
 KERNEL(1024, 1) find_cut(Cut p) {
     release_next();
     await_previous();
-    u32 floor = highest_floor(p.rough + blockIdx.x * p.stride, p.vocab_size, p.exact_rows, One());
+    u32 floor = floor_of_best(p.rough + blockIdx.x * p.stride, p.vocab_size, p.exact_rows);
     float score = 0;
     FOR_THREADS(i, p.x_stride) score += p.x[blockIdx.x * p.x_stride + i] * p.mean[i];
     score = block_reduce(score, Sum());
@@ -32,7 +32,7 @@ struct Rescore {
     const float* x;            // (T, columns) after the final norm
     const u32* floors;         // (T,)
     const float* mean_scores;  // (T,)
-    u64* counts;               // (COUNTS,)
+    u64* counts;               // (T, COUNTS)
     INT token_blocks;          // enough for a thread to each row
 };
 
@@ -51,9 +51,10 @@ KERNEL(256, 4) rescore(Rescore p) {
     for (int lane = 0; lane < 32; lane++) {
         if (!(best >> lane & 1)) continue;
         float sum = 0;
+#pragma unroll 4
         for (int index = LANE; index < p.head.columns / Packet<4>::VALUES; index += 32) {
             Packet<4> weights;
-            weights.load(p.head.row(first + lane * apart), p.head.columns, index);
+            weights.load(p.head.row(first + lane * apart), index);
             float dot = 0;
 #pragma unroll
             for (int j = 0; j < Packet<4>::VALUES; j++) dot += weights.level(j) * x[index * Packet<4>::VALUES + j];
@@ -63,5 +64,5 @@ KERNEL(256, 4) rescore(Rescore p) {
         if (LANE == lane) logit = sum;
     }
     if (mine) logits[own] = logit;
-    if (LANE == 0 && best) atomicAdd(p.counts + HEAD_ROWS, u64(__popc(best)));
+    if (LANE == 0 && best) atomicAdd(p.counts + BYTES, u64(__popc(best)) * p.head.row_bytes);
 }

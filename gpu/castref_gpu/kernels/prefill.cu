@@ -9,16 +9,20 @@ typedef bf16 Operand;
 
 struct Widen {
     Matrix weights;
-    Operand* out;  // (rows, columns)
+    const float* column_scales;  // (columns,) or null
+    Operand* out;                // (rows, columns)
 };
 
 KERNEL(512, 2) widen(Widen p) {
     i64 words = p.weights.columns / PER_WORD;
     FOR_GRID(i, p.weights.rows * words) {
         Packet<1> packet;
-        packet.load(p.weights.row(i / words), p.weights.columns, i % words);
+        packet.load(p.weights.row(i / words), i % words);
 #pragma unroll
-        for (int j = 0; j < PER_WORD; j++) store(p.out + i * PER_WORD + j, packet.level(j) * packet.scale());
+        for (int j = 0; j < PER_WORD; j++) {
+            float scale = p.column_scales ? p.column_scales[i % words * PER_WORD + j] : 1;
+            store(p.out + i * PER_WORD + j, packet.level(j) * packet.scale() * scale);
+        }
     }
 }
 
@@ -44,47 +48,82 @@ KERNEL(512, 2) prepare(Prepare p) {
     });
 }
 
+// In a mixture, the tokens that take an expert are gathered into a run of rows, and all runs are equally long.
+struct Pairs {
+    const int* tokens;     // (rows,) each row's token, or -1 for none. Null if the layer is no mixture.
+    const float* weights;  // (T, stride) of the experts
+    INT stride;
+    INT first_expert;
+    INT run;
+};
+
 struct GateProduct {
-    const float* g;               // (T, stride)
-    const float* u;               // (T, stride), or null in a two-matrix layer
-    Operand* hidden;              // (T, stride)
-    i64 d_ff;
+    const float* g;                     // (rows, stride)
+    const float* u;                     // (rows, stride), or null in a two-matrix layer
+    Operand* hidden;                    // (rows, stride)
+    i64 units;                          // of the layer, or of one expert
     i64 stride;
-    const float* x;               // (T, x_stride) for LoPA's G x, or null
+    const float* x;                     // (T, x_stride) for LoPA's G x, or null
     i64 d_model;
     i64 x_stride;
-    const float* threshold;       // (d_ff,)
-    u64* counts;                  // (COUNTS,)
+    Pairs pairs;
+    const float* threshold;             // (d_ff,)
+    const float* gate_bias;             // (d_ff,) or null
+    const float* up_bias;               // (d_ff,) or null
+    u64* counts;                        // (T, COUNTS)
     i64 activation;
     i64 up_activation;
-    const float* expert_weights;  // (T, experts_stride) for a mixture, or null
-    i64 experts_stride;
-    i64 expert_units;
     const float* activation_threshold;  // (d_ff,) site G, or null for a layer that is not thinned
     const float* product_threshold;     // (d_ff,) site P, likewise; null without `u` too
-    const Request* sink;                // see `passes_whole`
+    const Token* sink;                  // see `passes_whole`
 };
 
 KERNEL(512, 2) gate_product(GateProduct p) {
+    int token = blockIdx.x, first = 0;
+    float weight = 1;
+    if (p.pairs.tokens) {
+        int expert = p.pairs.first_expert + blockIdx.x / p.pairs.run;
+        if ((token = p.pairs.tokens[blockIdx.x]) < 0) return;  // nothing reads that row's result
+        first = expert * p.units, weight = p.pairs.weights[token * p.pairs.stride + expert];
+    }
     i64 row = blockIdx.x * p.stride;
     int dead = 0, late = 0;  // zeros of the gate, and those that only the product has
-    bool thins = p.activation_threshold && !passes_whole(p.sink, blockIdx.x);
-    auto load = [&](int i) { return float4{p.g[row + i], p.u ? p.u[row + i] : 1, p.threshold[i]}; };
-    across_block<6>(p.d_ff, load, [&](int i, float4 v) {
-        float g = v.x + (p.x ? p.x[blockIdx.x * p.x_stride + i % int(p.d_model)] : 0);
-        float gated = activate(p.activation, g, v.z);
-        if (thins) gated = thinned(gated, p.activation_threshold[i]);
-        float weight = p.expert_weights ? p.expert_weights[blockIdx.x * p.experts_stride + i / int(p.expert_units)] : 1;
-        bool live = weight != 0 && gated != 0;
-        float hidden = live ? weight * gated * activate(p.up_activation, v.y, 0) : 0;
-        if (thins && p.u) hidden = thinned(hidden, p.product_threshold[i]);
+    bool thins = p.activation_threshold && !passes_whole(p.sink, token);
+    auto load = [&](int i) {
+        float g = p.g[row + i] + (p.gate_bias ? p.gate_bias[first + i] : 0);
+        return float4{g, p.u ? p.u[row + i] + (p.up_bias ? p.up_bias[first + i] : 0) : 1, p.threshold[first + i]};
+    };
+    across_block<6>(p.units, load, [&](int i, float4 v) {
+        float gated = activate(p.activation, v.x + (p.x ? p.x[token * p.x_stride + i % int(p.d_model)] : 0), v.z);
+        if (thins) gated = thinned(gated, p.activation_threshold[first + i]);
+        float hidden = gated != 0 ? weight * gated * activate(p.up_activation, v.y, 0) : 0;
+        if (thins && p.u) hidden = thinned(hidden, p.product_threshold[first + i]);
         store(p.hidden + row + i, hidden);
-        late += live && hidden == 0;
-        dead += weight != 0 && !live;
+        late += gated != 0 && hidden == 0;
+        dead += gated == 0;
     });
     dead = block_reduce(dead, Sum());
-    if (threadIdx.x == 0) atomicAdd(p.counts + DEAD, u64(dead));
+    if (threadIdx.x == 0) atomicAdd(p.counts + token * COUNTS + DEAD, u64(dead));
     if (!thins && p.up_activation == IDENTITY) return;
     late = block_reduce(late, Sum());
-    if (threadIdx.x == 0) atomicAdd(p.counts + SPARED, u64(late) * p.d_model);
+    if (threadIdx.x == 0) atomicAdd(p.counts + token * COUNTS + SPARED, u64(late) * p.d_model);
+}
+
+struct Scatter {
+    const float* y;   // (rows, stride) the experts' outputs
+    const int* rows;  // (T, active) each token's among them, or -1
+    INT active;
+    INT size;
+    i64 stride;
+    float* out;       // (T, stride) to be added to
+};
+
+// One token a block.
+KERNEL(512, 2) add_experts(Scatter p) {
+    FOR_THREADS(i, p.size) {
+        float sum = 0;
+        for (int k = 0; k < p.active; k++)
+            if (int row = p.rows[blockIdx.x * p.active + k]; row >= 0) sum += p.y[row * p.stride + i];
+        p.out[blockIdx.x * p.stride + i] += sum;
+    }
 }

@@ -1,33 +1,45 @@
-// The dense projection of one token: an optional RMSNorm, a matrix product and an optional residual add.
-#include "matvec.cuh"
+// The product with a matrix whose rows are outputs: an optional RMSNorm, all rows, a bias and an optional residual add.
+#include "dots.cuh"
 
 struct Projection {
     Input x;
     Matrix weights;
+    Warps warps;
     const float* bias;  // (rows,) or null
-    float* out;         // (rows,)
+    float* out;         // (tokens, out_stride)
+    INT out_stride;
     INT add;
-    INT block_rows;     // see `Slice`
-    INT early_rows;     // see `Slice`
+    INT block_rows;
+    INT depth;          // of the ring
 };
 
-template <bool ALONE> INLINE void add_rows(const Projection& p) {
-    Slice slice(p.weights, p.block_rows, p.early_rows, shared_memory);
-    Staged x(p.weights.columns, slice.end());
-    if (!ALONE) release_next();
-    slice.fetch_early(p.x);
-    bool mine = threadIdx.x < slice.count;
-    float bias = mine && p.bias ? p.bias[slice.start + threadIdx.x] : 0;
-    await_previous();
-    if (ALONE) release_next();
-    float* out = p.out + slice.start + threadIdx.x;
-    float before = mine && p.add ? *out : 0;
-    x.fill(p.x, p.weights.columns);
-    slice.await_early();
-    float scale = x.scale(p.x), product = block_dot<2>(slice, p.weights.columns, x, (float*)x.end());
-    if (mine) *out = before + bias + product * scale;
-}
+KERNEL(BOUND, 1) project(Projection p) {
+    release_next();
+    Ring ring(p.depth);
+    __syncthreads();
+    int first = min(int(blockIdx.x) * p.block_rows, p.weights.rows), count = min(p.block_rows, p.weights.rows - first);
+    if (is_fetcher()) return fetch_dots(ring, Rows{p.weights, first, nullptr}, count, p.warps), finish_copies();
 
-KERNEL(512, 2) project(Projection p) { add_rows<false>(p); }
-// Holds the next launch back until its own rows are on their way. LoPA's V is faster so than beside the fetch of U.
-KERNEL(512, 2) project_first(Projection p) { add_rows<true>(p); }
+    Staged x(p.weights.columns, ring.end());
+    Dots dots((float*)x.end(), p.block_rows);
+    if (WARP == 0 && p.x.gain && blockIdx.x == 0) prefetch((const char*)p.x.gain, 4 * p.x.stride);
+    await_previous();
+
+    int results = count * p.x.tokens;
+    auto token_of = [&](int i) { return ALONE ? 0 : i / count; };
+    auto load = [&](int i) {  // what is added to the product
+        int token = token_of(i), row = first + i - token * count;
+        return float2{p.add ? p.out[token * p.out_stride + row] : 0, p.bias ? p.bias[row] : 0};
+    };
+    float2 added = threadIdx.x < results ? load(threadIdx.x) : float2{};
+    x.fill(p.x);
+    sync_workers();
+    dots.compute(ring, count, p.warps, x);
+#pragma unroll 1
+    FOR_THREADS(i, results) {
+        if (i >= THREADS) added = load(i);
+        int token = token_of(i), row = i - token * count;
+        float product = dots.total(p.warps.across, token, row);
+        p.out[token * p.out_stride + first + row] = fmaf(product, x.norm.scale(p.x, token), added.x + added.y);
+    }
+}

@@ -9,8 +9,8 @@ struct Route {
     INT normalise;
     INT softmax;
     INT units;      // of an expert
-    int* chosen;    // (active,) for a single token, or null. They are in order, and -1 after the last.
-    u64* counts;    // (COUNTS,)
+    int* chosen;    // (T, active) in order, and -1 after the last
+    u64* counts;    // (T, COUNTS)
 };
 
 KERNEL(256, 4) route(Route p) {
@@ -32,12 +32,9 @@ KERNEL(256, 4) route(Route p) {
     FOR_THREADS(i, p.count) scores[i] = broken ? __uint_as_float(0x7FC00000u) : weights[i] / (p.softmax ? total : 1);
     __syncthreads();
     if (threadIdx.x) return;
-    int taken = 0;
-    for (int i = 0; i < p.count && taken < p.active; i++) {
-        if (scores[i] == 0) continue;
-        if (p.chosen) p.chosen[taken] = i;
-        taken++;
-    }
-    atomicAdd(p.counts + ROUTED, u64(taken) * p.units);
-    for (; p.chosen && taken < p.active; taken++) p.chosen[taken] = -1;
+    int taken = 0, *chosen = p.chosen + blockIdx.x * p.active;
+    for (int i = 0; i < p.count && taken < p.active; i++)
+        if (scores[i] != 0) chosen[taken++] = i;
+    atomicAdd(p.counts + blockIdx.x * COUNTS + ROUTED, u64(taken) * p.units);
+    for (; taken < p.active; taken++) chosen[taken] = -1;
 }

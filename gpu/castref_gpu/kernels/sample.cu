@@ -7,9 +7,9 @@ struct Sample {
     const float* logits;  // (T, stride)
     float* weights;       // (T, stride) scratch
     i64 stride;
-    const double* draws;  // (T,)
-    const u64* counts;    // (COUNTS,)
-    i64* reply;           // (COUNTS + T,) pinned: the counts; then each token, or -1 if its logits are not finite
+    const Token* tokens;  // (T,)
+    const u64* counts;    // (T, COUNTS)
+    i64* reply;           // (T, COUNTS + 1) pinned: the counts, and then the token, or -1 if its logits are not finite
 };
 
 struct Itself {
@@ -17,7 +17,7 @@ struct Itself {
 };
 
 INLINE int draw_token(const Sample& p, const Request& r, int count, float largest) {
-    u32 floor = 0 < r.top_k && r.top_k < count ? highest_floor(p.logits, count, r.top_k, One()) : 0;
+    u32 floor = 0 < r.top_k && r.top_k < count ? floor_of_best(p.logits, count, r.top_k) : 0;
     float temperature = r.temperature < 1e-30 ? 1e-30 : r.temperature;
     double total = 0;
     FOR_THREADS(i, count)
@@ -31,7 +31,7 @@ INLINE int draw_token(const Sample& p, const Request& r, int count, float larges
     double own = 0, before = 0;
     for (int i = start; i < stop; i++) own += ordered(p.weights[i]) >= floor ? p.weights[i] : 0;
     of_thread[threadIdx.x] = own;
-    double target = p.draws[blockIdx.x] * block_reduce(own, Sum());
+    double target = p.tokens[blockIdx.x].draw * block_reduce(own, Sum());
     for (int thread = 0; thread < threadIdx.x; thread++) before += of_thread[thread];
     int chosen = -1;
     for (int i = start; i < stop && before <= target; i++)
@@ -51,6 +51,6 @@ KERNEL(1024, 1) sample(Sample p) {
     float largest = p.logits[token];
     if (largest - largest != 0) token = -1;
     else if (r.temperature > 0) token = draw_token(p, r, count, largest);
-    if (threadIdx.x == COUNTS) p.reply[COUNTS + blockIdx.x] = token;
-    if (threadIdx.x < COUNTS && blockIdx.x == 0) p.reply[threadIdx.x] = p.counts[threadIdx.x];
+    i64* reply = p.reply + blockIdx.x * (COUNTS + 1);
+    if (threadIdx.x <= COUNTS) reply[LANE] = LANE < COUNTS ? i64(p.counts[blockIdx.x * COUNTS + LANE]) : token;
 }

@@ -8,9 +8,9 @@ struct Thin {
     double eps;
     i64 stride;
     const float* thresholds;      // (size,) or null for the RMSNorm alone
-    const Request* sink;          // see `passes_whole`
+    const Token* sink;            // see `passes_whole`
     float* out;                   // (T, stride)
-    u64* counts;                  // (COUNTS,)
+    u64* counts;                  // (T, COUNTS)
     i64 outputs;                  // the weights that a zero spares; in a mixture, of each expert taken
     const float* expert_weights;  // (T, experts_stride) for a mixture, or null
     i64 experts_stride;
@@ -40,5 +40,5 @@ KERNEL(512, 2) thin(Thin p) {
         FOR_THREADS(i, p.experts) taken += p.expert_weights[blockIdx.x * p.experts_stride + i] != 0;
         taken = block_reduce(taken, Sum());
     }
-    if (threadIdx.x == 0) atomicAdd(p.counts + SPARED, u64(zeros) * taken * p.outputs);
+    if (threadIdx.x == 0) atomicAdd(p.counts + blockIdx.x * COUNTS + SPARED, u64(zeros) * taken * p.outputs);
 }

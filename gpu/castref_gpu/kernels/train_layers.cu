@@ -1,27 +1,66 @@
 // Fused twins of the layer operations in castref.train.ops. Inputs of matrix products are written as bf16.
-#include "common.cuh"
+#include "quads.cuh"
 
-template <class T> struct Convert {
-    const float* x;  // (count,)
-    T* out;          // (count,)
+template <class From, class To> struct Convert {
+    const From* x;  // (count,)
+    To* out;        // (count,)
     i64 count;
 
     INLINE void run() const {
-        across_grid<8>(count, [&](i64 i) { return x[i]; }, [&](i64 i, float value) { store(out + i, value); });
+        auto body = [&](auto w) {
+            auto use = [&](i64 i, auto v) { w.put(out, i, [&](int k) { return v.of[k]; }); };
+            across_grid<4>(count / w.SIZE, [&](i64 i) { return w.get(x, i); }, use);
+        };
+        in_fours(count, body, x, out);
     }
 };
 
-KERNEL(256, 4) narrow(Convert<bf16> p) { p.run(); }
-KERNEL(256, 4) copy(Convert<float> p) { p.run(); }
+KERNEL(256, 4) narrow(Convert<float, bf16> p) { p.run(); }
+KERNEL(256, 4) copy(Convert<float, float> p) { p.run(); }
+KERNEL(256, 4) widen(Convert<bf16, float> p) { p.run(); }
 
-struct Widen {
-    const bf16* x;  // (count,)
-    float* out;     // (count,)
+struct Addition {
+    const float* a;  // (count,)
+    const float* b;  // (count,)
+    double sign;     // of b
+    float* out;      // (count,)
     i64 count;
 };
 
-KERNEL(256, 4) widen(Widen p) {
-    across_grid<8>(p.count, [&](i64 i) { return p.x[i]; }, [&](i64 i, bf16 value) { p.out[i] = to_float(value); });
+KERNEL(256, 4) add(Addition p) {
+    auto body = [&](auto w) {
+        FOR_GRID(i, p.count / w.SIZE) {
+            auto a = w.get(p.a, i), b = w.get(p.b, i);
+            w.put(p.out, i, [&](int k) { return a.of[k] + float(p.sign) * b.of[k]; });
+        }
+    };
+    in_fours(p.count, body, p.a, p.b, p.out);
+}
+
+struct NormForward {
+    const float* x;     // (rows, size)
+    const float* gain;  // (size,)
+    INT rows;
+    INT size;
+    double eps;
+    bf16* out;          // (rows, size)
+};
+
+// A warp takes a row, here and in the kernels below.
+KERNEL(256, 4) rms_norm(NormForward p) {
+    auto body = [&](auto w) {
+        FOR_WARPS(row, p.rows) {
+            const float* x = p.x + i64(row) * p.size;
+            float squares = 0;
+            w.template along<5>(
+                p.size, x)([&](int, auto v) { w.each([&](int k) { return squares += v[0].of[k] * v[0].of[k]; }); });
+            float scale = 1 / sqrtf(warp_reduce(squares, Sum()) / p.size + float(p.eps));
+            w.template along<3>(p.size, x, p.gain)([&](int i, auto v) {
+                w.put(p.out + i64(row) * p.size, i, [&](int k) { return v[0].of[k] * scale * v[1].of[k]; });
+            });
+        }
+    };
+    in_fours(p.size, body, p.x, p.gain, p.out);
 }
 
 struct NormBackward {
@@ -40,19 +79,26 @@ struct NormBackward {
 KERNEL(256, 4) rms_norm_backward(NormBackward p) {
     int size = p.size;
     float *by_warp = (float*)shared_memory, *d_gain = by_warp + WARP * size;
-    for (int i = LANE; i < size; i += 32) d_gain[i] = 0;
-    FOR_WARPS(row, p.rows) {
-        const float *x = p.x + row * p.size, *d_y = p.d_y + row * p.size;
-        float *d_x = p.d_x + row * p.size, squares = 0, along = 0;
-        auto load = [&](int i) { return float4{x[i], d_y[i], p.gain[i], d_x[i]}; };
-        across_warp<9>(size, load, [&](int, float4 v) { squares += v.x * v.x, along += v.x * v.y * v.z; });
-        float scale = 1 / sqrtf(warp_reduce(squares, Sum()) / size + float(p.eps));
-        along = warp_reduce(along, Sum()) * scale * scale / size;
-        across_warp<6>(size, load, [&](int i, float4 v) {
-            d_gain[i] += v.x * v.y * scale;
-            d_x[i] = v.w + scale * (v.y * v.z - v.x * along);
-        });
-    }
+    auto body = [&](auto w) {
+        for (int i = LANE; i < size / w.SIZE; i += 32) w.put(d_gain, i, [](int) { return 0.0f; });
+        FOR_WARPS(row, p.rows) {
+            const float *x = p.x + row * p.size, *d_y = p.d_y + row * p.size;
+            float *d_x = p.d_x + row * p.size, squares = 0, along = 0;
+            w.template along<3>(size, x, d_y, p.gain)([&](int, auto v) {
+                w.each([&](int k) { return squares += v[0].of[k] * v[0].of[k]; });
+                w.each([&](int k) { return along += v[0].of[k] * v[1].of[k] * v[2].of[k]; });
+            });
+            float scale = 1 / sqrtf(warp_reduce(squares, Sum()) / size + float(p.eps));
+            along = warp_reduce(along, Sum()) * scale * scale / size;
+            w.template along<2>(size, x, d_y, p.gain, d_x)([&](int i, auto v) {
+                auto sums = w.get(d_gain, i);
+                w.put(d_gain, i, [&](int k) { return sums.of[k] + v[0].of[k] * v[1].of[k] * scale; });
+                w.put(d_x, i,
+                      [&](int k) { return v[3].of[k] + scale * (v[1].of[k] * v[2].of[k] - v[0].of[k] * along); });
+            });
+        }
+    };
+    in_fours(size, body, p.x, p.d_y, p.gain, p.d_x);
     __syncthreads();
     FOR_THREADS(i, size) {
         float sum = 0;
@@ -110,43 +156,85 @@ struct Softmax {
     i64 window;
 };
 
+// Writes value(j, loaded) for the first `seen` of a row, and zeros after them.
+template <class W, class Value, class... T>
+INLINE void write_seen(W w, bf16* out, int seen, int length, Value value, const T*... rows) {
+    w.template along<2>(seen, rows...)([&](int i, auto v) {
+        w.put(out, i, [&](int k) { return i * w.SIZE + k < seen ? value(i * w.SIZE + k, v, k) : 0.0f; });
+    });
+    for (int i = (seen + w.SIZE - 1) / w.SIZE + LANE; i < length / w.SIZE; i += 32)
+        w.put(out, i, [](int) { return 0.0f; });
+}
+
 KERNEL(256, 6) causal_softmax(Softmax p) {
-    FOR_WARPS(row, p.rows) {
-        int seen = row % u32(p.length) + 1, start = max(seen - int(p.window), 0);
-        const float* scores = p.scores + row * p.length;
-        bf16* weights = p.weights + row * p.length;
-        float largest = MINUS_INFINITY, total = 0;
-        auto load = [&](int i) { return i >= start && i < seen ? scores[i] : MINUS_INFINITY; };
-        across_warp<8>(seen, load, [&](int, float score) { largest = fmaxf(largest, score); });
-        largest = warp_reduce(largest, Max());
-        across_warp<4>(seen, load, [&](int, float score) { total += __expf(score - largest); });
-        float scale = 1 / warp_reduce(total, Sum());
-        across_warp<8>(p.length, load,
-                       [&](int i, float score) { store(weights + i, __expf(score - largest) * scale); });
-    }
+    auto body = [&](auto w) {
+        FOR_WARPS(row, p.rows) {
+            int seen = row % u32(p.length) + 1, start = max(seen - int(p.window), 0);
+            const float* scores = p.scores + row * p.length;
+            float largest = -3e38f, total = 0;  // of this lane's, at first
+            w.template along<2>(seen, scores)([&](int i, auto v) {
+                auto own = w.each([&](int k) {
+                    return u32(i * w.SIZE + k - start) < u32(seen - start) ? v[0].of[k] : MINUS_INFINITY;
+                });
+                add_exponentials(w, own, largest, total);
+            });
+            float overall = warp_reduce(largest, Max());
+            float scale = __fdividef(1, warp_reduce(total * __expf(largest - overall), Sum()));
+            auto weight = [&](int j, auto v, int k) { return j < start ? 0 : __expf(v[0].of[k] - overall) * scale; };
+            write_seen(w, p.weights + row * p.length, seen, p.length, weight, scores);
+        }
+    };
+    in_fours(p.length, body, p.scores, p.weights);
 }
 
 KERNEL(256, 6) causal_softmax_backward(Softmax p) {
-    FOR_WARPS(row, p.rows) {
-        int seen = row % u32(p.length) + 1;
-        const float* d_weights = p.scores + row * p.length;
-        const bf16* weights = p.weights + row * p.length;
-        bf16* d_scores = p.d_scores + row * p.length;
-        float mean = 0, total = 0;  // rounded weights do not quite add up to one
-        auto load = [&](int i) { return i < seen ? float2{d_weights[i], to_float(weights[i])} : float2{}; };
-        across_warp<8>(seen, load, [&](int, float2 v) { mean += v.x * v.y, total += v.y; });
-        mean = warp_reduce(mean, Sum()) / warp_reduce(total, Sum());
-        across_warp<8>(p.length, load, [&](int i, float2 v) { store(d_scores + i, (v.x - mean) * v.y); });
-    }
+    auto body = [&](auto w) {
+        FOR_WARPS(row, p.rows) {
+            int seen = row % u32(p.length) + 1;
+            const float* d_weights = p.scores + row * p.length;
+            const bf16* weights = p.weights + row * p.length;
+            float mean = 0, total = 0;  // rounded weights do not quite add up to one
+            w.template along<2>(seen, d_weights, weights)([&](int, auto v) {
+                w.each([&](int k) { return mean += v[0].of[k] * v[1].of[k], total += v[1].of[k]; });
+            });
+            mean = warp_reduce(mean, Sum()) / warp_reduce(total, Sum());
+            auto d_score = [&](int, auto v, int k) { return (v[0].of[k] - mean) * v[1].of[k]; };
+            write_seen(w, p.d_scores + row * p.length, seen, p.length, d_score, d_weights, weights);
+        }
+    };
+    in_fours(p.length, body, p.scores, p.weights, p.d_scores);
 }
 
-INLINE float slope(int kind, float g, float threshold) {
-    if (has_threshold(kind) && g <= threshold) return 0;
-    if (kind == IDENTITY || kind == RELU) return 1;
-    if (kind == GELU) return 0.5f * erfcf(g * -0.70710678f) + 0.39894228f * g * expf(-0.5f * g * g);
-    bool cubic = is_tanh_gelu(kind);
-    float factor = __fdividef(1, 1 + __expf(cubic ? -1.59576912f * g * (1 + 0.044715f * g * g) : -g));
-    return factor * (1 + (cubic ? 1.59576912f * g * (1 + 0.134145f * g * g) : g) * (1 - factor));
+struct Gate {
+    const float* g;          // (rows, size)
+    const float* u;          // (rows, size)
+    const float* threshold;  // (size,)
+    INT rows;
+    INT size;
+    INT activation;
+    INT up_activation;
+    bf16* hidden;            // (rows, size)
+    u64* dead;               // (1,)
+};
+
+KERNEL(256, 4) gate(Gate p) {
+    int dead = 0;
+    auto body = [&](auto w) {
+        with_activations(p.activation, p.up_activation, [&](auto activation, auto up_activation) {
+            FOR_WARPS(row, p.rows) {
+                i64 at = i64(row) * p.size;
+                w.template along<3>(p.size, p.g + at, p.u + at, p.threshold)([&](int i, auto v) {
+                    w.put(p.hidden + at, i, [&](int k) {
+                        float gated = activation.value(v[0].of[k], v[2].of[k]);
+                        dead += gated == 0;
+                        return gated != 0 ? gated * up_activation.value(v[1].of[k], 0) : 0;
+                    });
+                });
+            }
+        });
+    };
+    in_fours(p.size, body, p.g, p.u, p.threshold, p.hidden);
+    add_count(p.dead, dead);
 }
 
 struct GateBackward {
@@ -155,6 +243,7 @@ struct GateBackward {
     const float* u;          // (N, d_ff)
     const float* d_gated;    // (N, d_ff) or null
     const float* threshold;  // (d_ff,)
+    i64 rows;
     i64 d_ff;
     i64 activation;
     i64 up_activation;
@@ -163,14 +252,25 @@ struct GateBackward {
 };
 
 KERNEL(256, 4) gate_backward(GateBackward p) {
-    i64 row = blockIdx.x * p.d_ff;
-    auto load = [&](int i) { return float4{p.g[row + i], p.u[row + i], p.d_hidden[row + i], p.threshold[i]}; };
-    across_block<3>(p.d_ff, load, [&](int i, float4 v) {
-        float g = v.x, u = v.y, d_hidden = v.z, threshold = v.w;
-        float d_gated = d_hidden * activate(p.up_activation, u, 0) + (p.d_gated ? p.d_gated[row + i] : 0);
-        store(p.d_g + row + i, d_gated * slope(p.activation, g, threshold));
-        store(p.d_u + row + i, d_hidden * activate(p.activation, g, threshold) * slope(p.up_activation, u, 0));
-    });
+    auto body = [&](auto w) {
+        with_activations(p.activation, p.up_activation, [&](auto activation, auto up_activation) {
+            FOR_WARPS(row, p.rows) {
+                i64 at = row * p.d_ff;
+                w.template along<2>(p.d_ff, p.g + at, p.u + at, p.d_hidden + at, p.threshold)([&](int i, auto v) {
+                    const float *g = v[0].of, *u = v[1].of, *d_hidden = v[2].of, *threshold = v[3].of;
+                    auto further = p.d_gated ? w.get(p.d_gated + at, i) : w.each([](int) { return 0.0f; });
+                    w.put(p.d_g + at, i, [&](int k) {
+                        float d_gated = d_hidden[k] * up_activation.value(u[k], 0) + further.of[k];
+                        return d_gated * activation.slope_at(g[k], threshold[k]);
+                    });
+                    w.put(p.d_u + at, i, [&](int k) {
+                        return d_hidden[k] * activation.value(g[k], threshold[k]) * up_activation.slope_at(u[k], 0);
+                    });
+                });
+            }
+        });
+    };
+    in_fours(p.d_ff, body, p.g, p.u, p.d_hidden, p.threshold, p.d_gated, p.d_g, p.d_u);
 }
 
 struct UnitCosts {

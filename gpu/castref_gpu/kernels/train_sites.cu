@@ -1,9 +1,10 @@
-// Fused twins of what a thinned model does at its sites, from castref.train.ops. A block takes a row.
-#include "common.cuh"
+// Fused twins of what a thinned model does at its sites, from castref.train.ops. A warp takes a row.
+#include "quads.cuh"
 
 template <class T> struct Thin {
     const T* x;              // (sequences * length, size)
     const float* threshold;  // (size,)
+    INT rows;
     INT size;
     INT length;
     INT first_thinned;       // position
@@ -11,17 +12,20 @@ template <class T> struct Thin {
     u64* live;               // (1,)
 
     INLINE void run() const {
-        i64 row = i64(blockIdx.x) * size;
-        bool thins = int(blockIdx.x % length) >= first_thinned;
         int count = 0;
-        auto load = [&](int i) { return float2{to_float(x[row + i]), threshold[i]}; };
-        across_block<6>(size, load, [&](int i, float2 v) {
-            float value = thins ? thinned(v.x, v.y) : v.x;
-            store(out + row + i, value);
-            count += value != 0;
-        });
-        count = block_reduce(count, Sum());
-        if (threadIdx.x == 0) atomicAdd(live, u64(count));
+        auto body = [&](auto w) {
+            FOR_WARPS(row, rows) {
+                bool thins = row % length >= first_thinned;
+                w.template along<4>(size, x + i64(row) * size, threshold)([&](int i, auto v) {
+                    w.put(out + i64(row) * size, i, [&](int k) {
+                        float value = thins ? thinned(v[0].of[k], v[1].of[k]) : v[0].of[k];
+                        return count += value != 0, value;
+                    });
+                });
+            }
+        };
+        in_fours(size, body, x, threshold, out);
+        add_count(live, count);
     }
 };
 
@@ -36,8 +40,13 @@ template <class T> struct WhereLive {
     i64 count;
 
     INLINE void run() const {
-        auto load = [&](i64 i) { return float2{to_float(values[i]), live[i]}; };
-        across_grid<6>(count, load, [&](i64 i, float2 v) { out[i] = v.x != 0 ? v.y : float(dead); });
+        auto body = [&](auto w) {
+            FOR_GRID(i, count / w.SIZE) {
+                auto mask = w.get(values, i), kept = w.get(live, i);
+                w.put(out, i, [&](int k) { return mask.of[k] != 0 ? kept.of[k] : float(dead); });
+            }
+        };
+        in_fours(count, body, values, live, out);
     }
 };
 
@@ -65,6 +74,7 @@ struct ThinnedGate {
     const float* threshold;             // (size,)
     const float* activation_threshold;  // (size,)
     const float* product_threshold;     // (size,)
+    INT rows;
     INT size;
     INT length;
     INT first_thinned;                  // position
@@ -75,25 +85,34 @@ struct ThinnedGate {
 };
 
 KERNEL(256, 4) thinned_gate(ThinnedGate p) {
-    i64 row = i64(blockIdx.x) * p.size;
-    bool thins = int(blockIdx.x % p.length) >= p.first_thinned;
     int live_gates = 0, live_products = 0;
-    struct Unit {
-        float g, u, threshold, at_g, at_p;
+    auto body = [&](auto w) {
+        with_activations(p.activation, p.up_activation, [&](auto activation, auto up_activation) {
+            FOR_WARPS(row, p.rows) {
+                i64 at = i64(row) * p.size;
+                bool thins = row % p.length >= p.first_thinned;
+                w.template along<2>(p.size, p.g + at, p.u + at, p.threshold, p.activation_threshold,
+                                    p.product_threshold)([&](int i, auto v) {
+                    const float *u = v[1].of, *threshold = v[2].of, *at_g = v[3].of, *at_p = v[4].of;
+                    auto g = v[0];
+                    bool changed = false;
+                    w.put(p.hidden + at, i, [&](int k) {
+                        float whole = activation.value(g.of[k], threshold[k]);
+                        float gated = thins ? thinned(whole, at_g[k]) : whole;
+                        // rs+, rg+ and relu have no slope where they give zero, so those gates need no store.
+                        if (gated == 0 && (whole != 0 || !has_threshold(activation.kind)))
+                            g.of[k] = DEAD_GATE, changed = true;
+                        bf16 rounded;
+                        store(&rounded, gated * up_activation.value(u[k], 0));
+                        float product = thins ? thinned(to_float(rounded), at_p[k]) : to_float(rounded);
+                        live_gates += gated != 0, live_products += product != 0;
+                        return product;
+                    });
+                    if (changed) w.put(p.g + at, i, [&](int k) { return g.of[k]; });
+                });
+            }
+        });
     };
-    auto load = [&](int i) {
-        return Unit{p.g[row + i], p.u[row + i], p.threshold[i], p.activation_threshold[i], p.product_threshold[i]};
-    };
-    across_block<3>(p.size, load, [&](int i, Unit v) {
-        float whole = activate(p.activation, v.g, v.threshold), gated = thins ? thinned(whole, v.at_g) : whole;
-        // rs+, rg+ and relu have no slope where they give zero, so those gates need no store.
-        if (gated == 0 && (whole != 0 || !has_threshold(p.activation))) p.g[row + i] = DEAD_GATE;
-        bf16 rounded;
-        store(&rounded, gated * activate(p.up_activation, v.u, 0));
-        float product = thins ? thinned(to_float(rounded), v.at_p) : to_float(rounded);
-        store(p.hidden + row + i, product);
-        live_gates += gated != 0, live_products += product != 0;
-    });
-    live_gates = block_reduce(live_gates, Sum()), live_products = block_reduce(live_products, Sum());
-    if (threadIdx.x == 0) atomicAdd(p.live, u64(live_gates)), atomicAdd(p.live + 1, u64(live_products));
+    in_fours(p.size, body, p.g, p.u, p.threshold, p.activation_threshold, p.product_threshold, p.hidden);
+    add_count(p.live, live_gates), add_count(p.live + 1, live_products);
 }

@@ -1,5 +1,5 @@
 // Fused twins of the losses and the updates in castref.train.ops.
-#include "common.cuh"
+#include "quads.cuh"
 
 // A block takes a token. With a teacher this is the KL divergence from it, and otherwise the cross-entropy.
 struct LogitLoss {
@@ -12,29 +12,32 @@ struct LogitLoss {
 };
 
 // The log of the sum of exponentials, in one pass over memory.
-INLINE float log_total(const float* logits, int size) {
+template <class W> INLINE float log_total(W w, const float* logits, int size) {
     float largest = -3e38f, total = 0;
-#pragma unroll 4
-    FOR_THREADS(i, size) {
-        float logit = logits[i], decay = expf(-fabsf(logit - largest));
-        total = logit > largest ? total * decay + 1 : total + decay;
-        largest = fmaxf(largest, logit);
-    }
+    auto use = [&](int, auto values) { add_exponentials(w, values, largest, total); };
+    across_block<6>(size / w.SIZE, [&](int i) { return w.get(logits, i); }, use);
     float overall = block_reduce(largest, Max());
     return overall + logf(block_reduce(total * expf(largest - overall), Sum()));
 }
 
 KERNEL(1024, 1) logit_loss(LogitLoss p) {
-    const float *logits = p.logits + blockIdx.x * p.size, *teacher = p.teacher + blockIdx.x * p.size;
-    float ours = log_total(logits, p.size), theirs = p.teacher ? log_total(teacher, p.size) : 0, value = 0;
+    const float *logits = p.logits + blockIdx.x * p.size,
+                *teacher = p.teacher ? p.teacher + blockIdx.x * p.size : logits;
     int target = p.teacher ? -1 : p.targets[blockIdx.x];
-#pragma unroll 4
-    FOR_THREADS(i, p.size) {
-        float log_ours = logits[i] - ours, log_theirs = p.teacher ? teacher[i] - theirs : 0;
-        float wanted = p.teacher ? expf(log_theirs) : i == target;
-        value += wanted * (log_theirs - log_ours);
-        p.gradient[blockIdx.x * p.size + i] = expf(log_ours) - wanted;
-    }
+    float value = 0;
+    auto body = [&](auto w) {
+        float ours = log_total(w, logits, p.size), theirs = p.teacher ? log_total(w, teacher, p.size) : 0;
+        auto load = [&](int i) { return Values<decltype(w.get(logits, i)), 2>{w.get(logits, i), w.get(teacher, i)}; };
+        across_block<3>(p.size / w.SIZE, load, [&](int i, auto v) {
+            w.put(p.gradient + blockIdx.x * p.size, i, [&](int k) {
+                float log_ours = v.of[0].of[k] - ours, log_theirs = p.teacher ? v.of[1].of[k] - theirs : 0;
+                float wanted = p.teacher ? __expf(log_theirs) : i * w.SIZE + k == target;
+                value += wanted * (log_theirs - log_ours);
+                return __expf(log_ours) - wanted;
+            });
+        });
+    };
+    in_fours(p.size, body, logits, teacher, p.gradient);
     value = block_reduce(value, Sum());
     if (threadIdx.x == 0) p.values[blockIdx.x] = value;
 }

@@ -1,0 +1,83 @@
+// How weights reach a block: through a ring of slots in shared memory. A slot holds one tile for each working warp,
+// which is 16 rows by one strip. Further warps do nothing but fetch, so the next slots fill during the arithmetic, the
+// barriers and the launch before. A block waits only for its own threads and copies.
+#pragma once
+#include "copies.cuh"
+#include "formats.cuh"
+
+constexpr int TILE_ROWS = 16, WORKING_WARPS = THREADS / 32, MOST_SLOTS = 16;
+// Neighbouring rows of a slot are skewed by what dots.cuh reads of each at once, so that they lie in different banks.
+constexpr int SKEW = BITS == 16 ? 64 : BITS == 8 ? 32 : 16;
+constexpr int PITCH = (WORKING_WARPS * STRIP_BYTES + 127) / 128 * 128 + SKEW, SLOT_BYTES = TILE_ROWS * PITCH;
+
+INLINE bool is_fetcher() { return threadIdx.x >= THREADS; }
+INLINE void sync_workers() { sync_first(THREADS); }
+
+// A block's working warps as a grid: `across` take neighbouring strips of the same rows, and `down` share the rows.
+struct Warps {
+    INT across;  // a power of two
+    INT down;
+
+    INLINE int column() const { return WARP & (across - 1); }
+    INLINE int row() const { return WARP >> __popc(across - 1); }
+};
+
+// Some of a block's rows of a matrix.
+struct Rows {
+    const Matrix& matrix;
+    int first;          // the block's
+    const int* listed;  // those that are wanted, counted from that one; or null for all
+};
+
+// Fetchers and workers each have a copy, and go through the same steps, of one slot each.
+struct Ring {
+    struct Slot {
+        Arrival full;
+        Release empty;
+    };
+    Slot* states;    // (depth,)
+    Release* lists;  // (2,) which open when the workers have listed the rows to fetch
+    int depth, slot = 0, lap = 0;
+
+    // A barrier of the whole block must follow.
+    INLINE Ring(int depth) : depth(depth) {
+        __shared__ Slot own_states[MOST_SLOTS];
+        __shared__ Release own_lists[2];
+        states = own_states, lists = own_lists;
+        if (threadIdx.x < 2) lists[threadIdx.x].start(THREADS);
+        if (threadIdx.x < depth)
+            states[threadIdx.x].empty.start(WORKING_WARPS), states[threadIdx.x].full.start(FETCHERS);
+    }
+    INLINE float4* end() const { return shared_memory + depth * (SLOT_BYTES / 16); }
+    INLINE char* data() const { return (char*)shared_memory + slot * SLOT_BYTES; }
+    INLINE void advance() {
+        if (++slot == depth) slot = 0, lap ^= 1;
+    }
+
+    // Fills a slot with `strips` strips from `strip` on. Row i of the tiles of the d-th row of warps is the wanted row
+    // place(d, i), unless that is negative.
+    template <class Place> INLINE void fetch(const Rows& rows, const Warps& warps, int strip, int strips, Place place) {
+        states[slot].empty.await(lap ^ 1);
+        int bytes = 0;
+#pragma unroll 1
+        for (int first = WARP - WORKING_WARPS; first < TILE_ROWS * warps.down; first += 32 * FETCHERS) {
+            int own = first + LANE * FETCHERS, part = own / TILE_ROWS;
+            int row = part < warps.down ? place(part, own % TILE_ROWS) : -1;
+            if (row >= 0 && rows.listed) row = rows.listed[row];
+            char* target = data() + own % TILE_ROWS * PITCH + part * warps.across * STRIP_BYTES;
+            bytes += states[slot].full.copy(row >= 0, target, rows.matrix.row(rows.first + row) + strip * STRIP_BYTES,
+                                            strips * STRIP_BYTES);
+        }
+        states[slot].full.close(bytes);
+        advance();
+    }
+
+    // Calls use(the slot) once it is full, if `wanted`. Rows and strips that were not fetched are stale.
+    template <class Use> INLINE void take(bool wanted, Use use) {
+        states[slot].full.await(lap);
+        if (wanted) use(data());
+        __syncwarp();
+        if (LANE == 0) states[slot].empty.arrive();
+        advance();
+    }
+};

@@ -1,0 +1,156 @@
+"""How blocks and warps share a matrix, and the shared memory that they need; see ring.cuh, dots.cuh and sums.cuh.
+
+A product's order of summation follows from these choices, so none of them may depend on the number of tokens.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+from castref_engine.memory import round_up
+from castref_gpu.launch import Launch
+from castref_gpu.records import Fields
+from castref_gpu.runtime import Runtime
+from castref_gpu.weights import STRIP_BYTES, STRIP_COLUMNS, DeviceMatrix, least_strips
+
+WIDTHS = (1, 2, 4, 8)  # the numbers of tokens that kernels are compiled for
+TILE_ROWS = 16
+MOST_UNITS, MOST_INPUTS = 128, 256  # the rows of a block of ffn.cu, and of combine.cu
+MOST_RESULTS = 1024  # of a block of project.cu, over all its tokens
+_THREADS, _FETCHERS = 512, 2  # a block's threads that work, and its further warps that fetch
+_ROOMY = 160_000  # bytes of shared memory, under which a block has half as many workers
+_SKEWS = {32: 16, 16: 64, 8: 32, 5: 16, 4: 16}  # by bits, as in ring.cuh
+_MOST_SLOTS = 16  # likewise
+# The small launches between two products can start early if these leave them shared memory and registers. A kernel for
+# one token therefore takes its registers as if it had so many threads.
+_RING_BYTES = 190_000
+_BOUNDS = {"project.project": 896, "combine.combine": 896, "ffn.feed_forward": 768}
+# In the time of one row of a warp's strip: to write that warp's sums, and to read one more partial sum of a column.
+_WRITING_COST, _PARTIAL_COST = 8, 1 / 16
+
+
+class Warps(NamedTuple):
+    """As `Warps` of ring.cuh."""
+
+    across: int
+    down: int
+
+
+class SumShape(NamedTuple):
+    """As `SumShape` of sums.cuh."""
+
+    warps: Warps
+    part_rows: int
+    block_strips: int
+    row_blocks: int
+
+    @property
+    def partials(self) -> int:
+        return self.row_blocks * self.warps.down
+
+    @property
+    def cost(self) -> int:
+        return self.block_strips // self.warps.across * (self.part_rows + _WRITING_COST)
+
+    @property
+    def fields(self) -> Fields:
+        sizes = {"part_rows": self.part_rows, "block_strips": self.block_strips, "count": self.partials}
+        return sizes | {"warps": self.warps._asdict()}
+
+
+def _ceil(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def _powers_of_two(most: int, least: int = 1) -> list[int]:
+    """From the largest down, so that it wins a tie."""
+    return [1 << power for power in reversed(range(least.bit_length() - 1, most.bit_length()))]
+
+
+@functools.cache
+def _input_shape(rows: int, strips: int, least: int, warps: int, wave: int) -> SumShape:
+    """The quickest way for a wave of blocks to add up rows. A block may take only some of the strips."""
+    costs = {}
+    for across in _powers_of_two(warps, least):
+        for rounds in range(1, _ceil(strips, across) + 1):
+            column_blocks, down = _ceil(strips, across * rounds), warps // across
+            part_rows = _ceil(rows, max(wave // column_blocks, 1) * down)
+            part_rows = min(max(part_rows, TILE_ROWS // 2), min(MOST_INPUTS, 32 * warps) // down)
+            shape = SumShape(Warps(across, down), part_rows, across * rounds, _ceil(rows, part_rows * down))
+            costs[shape] = _ceil(shape.row_blocks * column_blocks, wave) * shape.cost + shape.partials * _PARTIAL_COST
+    return min(costs, key=costs.__getitem__)
+
+
+class Tiling:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self.threads = min(_THREADS if runtime.max_shared >= _ROOMY else _THREADS // 2, runtime.max_threads)
+        self._warps = self.threads // 32
+
+    def blocks(self, rows: int, most: int, experts: int = 1) -> tuple[int, int]:
+        """The blocks for each expert's ``rows``, and how many lie in one. Whole waves of blocks end together."""
+        wave = self._runtime.multiprocessors
+        blocks = max(_ceil(rows, most), wave * _ceil(experts * rows, wave * most) // experts)
+        return blocks, _ceil(rows, blocks)
+
+    def dot_warps(self, matrix: DeviceMatrix, block_rows: int) -> Warps:
+        def steps(warps: Warps) -> int:
+            return _ceil(matrix.strips, warps.across) * _ceil(block_rows, TILE_ROWS * warps.down)
+
+        widths = _powers_of_two(min(self._warps, 2 * matrix.strips - 1), least_strips(matrix.bits))
+        return min((Warps(across, self._warps // across) for across in widths), key=steps)
+
+    def unit_shape(self, down: DeviceMatrix, blocks: int, block_rows: int) -> SumShape:
+        """For blocks that each add up whole rows."""
+        shapes = [
+            SumShape(Warps(across, parts), _ceil(block_rows, parts), round_up(down.strips, across), blocks)
+            for across in _powers_of_two(self._warps, least_strips(down.bits))
+            for parts in _powers_of_two(self._warps // across)
+        ]
+        return min(shapes, key=lambda shape: shape.cost + shape.partials * _PARTIAL_COST)
+
+    def input_shape(self, matrix: DeviceMatrix, inputs: int, experts: int) -> tuple[SumShape, int]:
+        """The shape for each expert's ``inputs`` rows, and how many blocks share the same rows."""
+        wave = max(self._runtime.multiprocessors // experts, 1)
+        shape = _input_shape(inputs, matrix.strips, least_strips(matrix.bits), self._warps, wave)
+        return shape, _ceil(matrix.strips, shape.block_strips)
+
+    def launch(self, kernel: str, bits: int, tokens: int, blocks: int, arguments: Fields, shared: int) -> Launch:
+        """``shared`` is what the kernel needs beside its ring, which takes the rest."""
+        most, threads = self._runtime.max_shared, self.threads + 32 * _FETCHERS
+        slot = TILE_ROWS * (round_up(self._warps * STRIP_BYTES[bits], 128) + _SKEWS[bits])
+        depth = min(max(min(_RING_BYTES, most - shared) // slot, 2), _MOST_SLOTS)
+        # With less than half, a launch that starts early could put two blocks on one multiprocessor.
+        shared = max(shared + depth * slot, most // 2 + 4096)
+        bound = _BOUNDS[kernel] if tokens == 1 else threads
+        defines = (("TOKENS", width(tokens)), ("THREADS", self.threads), ("FETCHERS", _FETCHERS), ("BOUND", bound))
+        return Launch(kernel, bits, blocks, threads, {**arguments, "depth": depth}, shared, defines=defines)
+
+    def live_bytes(self, most_rows: int, tokens: int) -> int:
+        return round_up(4 * (min(most_rows, self.threads) * (width(tokens) + 2) + 1 + self._warps), 16)
+
+
+def width(tokens: int) -> int:
+    return next(each for each in WIDTHS if each >= tokens)
+
+
+def widest_batch(runtime: Runtime, launches: Callable[[int], list[Launch]]) -> int:
+    """The most tokens whose ``launches`` fit the shared memory. If not even one's do, recording them says so."""
+    for tokens in reversed(WIDTHS):
+        if all(launch.shared <= runtime.max_shared for launch in launches(tokens)):
+            return tokens
+    return 1
+
+
+def norm_bytes(tokens: int) -> int:
+    return 128 * width(tokens)
+
+
+def staged_bytes(matrix: DeviceMatrix, tokens: int) -> int:
+    columns = matrix.strips * STRIP_COLUMNS[matrix.bits]
+    own = columns * (4 if matrix.bits == 32 else 2) + 64 + (columns // 8 if matrix.bits <= 8 else 0)
+    return norm_bytes(tokens) + width(tokens) * own
+
+
+def dots_bytes(across: int, block_rows: int, tokens: int) -> int:
+    return 4 * across * width(tokens) * round_up(block_rows, TILE_ROWS)
