@@ -1,7 +1,7 @@
 """The benchmarks behind docs/performance.md, as JSON lines. Run it with nothing else running.
 
 python tools/measure_speed.py start ffn sweep synthetic --model cast.safetensors > docs/figures/cpu.jsonl
-python tools/measure_speed.py ffn shapes 7b --device cuda > docs/figures/cuda.jsonl
+python tools/measure_speed.py ffn shapes 7b torch models --device cuda --model ... > docs/figures/cuda.jsonl
 """
 
 import argparse
@@ -15,19 +15,21 @@ from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
 
+import castref
 from castref.analysis import synthetic
-from castref.analysis.bench_decode import bench_decode
+from castref.analysis.bench_decode import DecodeTimer, bench_decode
 from castref.analysis.bench_ffn import bench_ffn
 
 GATES, DTYPES = ("standard", "lopa"), ("f32", "bf16", "int8", "int4")
+ON_CUDA = {"context": 128, "steps": 64, "rounds": 5, "device": "cuda"}
 
 
 def _ffn(device: str, **options) -> dict:
     result = bench_ffn(device=device, seconds=3 if device == "cpu" else 0.2, **options)
-    if device == "cuda" and result["dtype"] in ("f32", "bf16") and result["gate"] == "standard":
-        from torch_baselines import cublas_ffn_us
+    if device == "cuda" and result["dtype"] in ("f32", "bf16", "int4") and result["gate"] == "standard":
+        from torch_baselines import torch_ffn_us
 
-        result["cublas_us"] = cublas_ffn_us(result["d_model"], result["d_ff"], result["dtype"], result["layers"])
+        result["torch_us"] = torch_ffn_us(result["d_model"], result["d_ff"], result["dtype"], result["layers"])
     return result | {"up_activation": options.get("up_activation")}
 
 
@@ -78,11 +80,37 @@ def scaling(arguments: argparse.Namespace) -> Iterator[dict]:
 
 
 def seven_b(arguments: argparse.Namespace) -> Iterator[dict]:
+    cases = [{"gate": "standard", "dtype": dtype} for dtype in ("bf16", "int8", "int4")] + [{"gate": "lopa"}]
+    cases += [{"read": read, "dtype": dtype} for dtype in ("int8", "int4") for read in (0.56, 0.4)]
+    yield from (bench_decode(synthetic="7B", **case, **ON_CUDA) | {"case": case} for case in cases)
+
+
+def compiled(arguments: argparse.Namespace) -> Iterator[dict]:
     from torch_baselines import compiled_tokens_per_s
 
-    for gate in GATES:
-        yield bench_decode(synthetic="7B", gate=gate, context=128, steps=64, rounds=3, device="cuda") | {"gate": gate}
-    yield {"torch_compile_tokens_per_s": compiled_tokens_per_s(synthetic.SHAPES["7B"], 128)}
+    for dtype in ("bf16", "int4"):
+        yield {"dtype": dtype, "tokens_per_s": compiled_tokens_per_s(synthetic.SHAPES["7B"], ON_CUDA["context"], dtype)}
+
+
+def models(arguments: argparse.Namespace) -> Iterator[dict]:
+    """Each --model on CUDA: alone, in a batch of 8, and its time to the first token after a short prompt."""
+    for model in arguments.model:
+        name = {"weights": Path(model).name}
+        yield from (bench_decode(model, batch=batch, **ON_CUDA) | name for batch in (1, 8))
+        yield name | {"first_token_ms": first_token_ms(castref.load(model, "cuda"))}
+
+
+def first_token_ms(model: castref.Model) -> dict[int, float]:
+    """By the prompt's length: the time of a whole call that generates one token, once warm."""
+    text, found = DecodeTimer(model, 2, 1).text, {}
+    for length in (2, 8, 16, 64, 128):
+        seconds, prompt = [], model.tokenizer.decode(text(length).tolist())
+        for _ in range(8):
+            started = time.perf_counter()
+            model.generate(prompt, max_tokens=1, temperature=0)
+            seconds.append(time.perf_counter() - started)
+        found[length] = 1e3 * median(seconds[1:])
+    return found
 
 
 def _python(*words: str) -> tuple[float, int]:
@@ -124,6 +152,8 @@ SUITES = {
     "synthetic": whole,
     "scaling": scaling,
     "7b": seven_b,
+    "torch": compiled,
+    "models": models,
     "start": start,
 }
 
@@ -131,7 +161,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("suites", nargs="+", choices=SUITES)
     parser.add_argument("--device", default="cpu", choices=("cpu", "cuda"))
-    parser.add_argument("--model", nargs="*", default=[], help="cast files, for the suite start")
+    parser.add_argument("--model", nargs="*", default=[], help="cast files, for the suites start and models")
     given = parser.parse_args()
     for suite in given.suites:
         for record in SUITES[suite](given):

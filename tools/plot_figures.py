@@ -6,12 +6,13 @@ python tools/plot_figures.py peers.png  # the README's, from the lines of compar
 
 import argparse
 import json
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 import matplotlib.pyplot as plt
 import numpy as np
-from plot_peers import nll_against_speed
+from plot_peers import casts_against_a_smaller_model, nll_against_speed
 
 from castref import flops
 
@@ -55,28 +56,39 @@ def roofline(axes: plt.Axes) -> None:
     for axis, ticks in ((axes.xaxis, (10, 20, 50, 100, 200, 500)), (axes.yaxis, (2, 5, 10, 20, 50, 100))):
         axis.set_ticks(ticks, map(str, ticks))
     axes.set(xlabel="MB read", ylabel="microseconds", title=title)
+    axes.legend(frameon=False, fontsize=9, loc="lower right")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", help="the pictures to draw (default: all)")
-    parser.add_argument("--peers", type=Path, default=FIGURES / "peers.jsonl", help="the records of peers.png")
+    parser.add_argument("--peers", type=Path, help="your own records, to draw alone in peers.png")
     parser.add_argument("--context", type=int, default=64, help="of the decode in peers.png")
     parser.add_argument("--out", type=Path, default=FIGURES, help="the folder for the pictures")
     arguments = parser.parse_args()
-    plots = {
-        "speedup.png": speedup_against_sparsity,
-        "roofline.png": roofline,
-        "peers.png": partial(nll_against_speed, file=arguments.peers, context=arguments.context),
+    peers = partial(nll_against_speed, file=arguments.peers or FIGURES / "peers.jsonl", context=arguments.context)
+    deep = partial(
+        casts_against_a_smaller_model,
+        timings=FIGURES / "deep.jsonl",
+        losses=FIGURES / "deep-nll.json",
+        context=arguments.context,
+    )
+    plots: dict[str, list[Callable[[plt.Axes], None]]] = {
+        "speedup.png": [speedup_against_sparsity],
+        "roofline.png": [roofline],
+        "peers.png": [peers] if arguments.peers else [peers, deep],
     }
     if unknown := set(arguments.names) - set(plots):
         parser.error(f"there is no picture {unknown.pop()}; choose from {', '.join(plots)}")
     for name in arguments.names or plots:
-        figure, axes = plt.subplots(figsize=(7, 4.2), layout="constrained")
-        plots[name](axes)
-        axes.grid(alpha=0.25)
-        if axes.get_legend() is None:
-            axes.legend(frameon=False, fontsize=9)
+        widths = (7, 4.5)[: len(plots[name])]
+        figure = plt.figure(figsize=(sum(widths), 4.2), layout="constrained")
+        panels = figure.subplots(ncols=len(widths), width_ratios=widths, squeeze=False)[0]
+        for plot, axes in zip(plots[name], panels, strict=True):
+            plot(axes)
+            axes.grid(alpha=0.25)
+            if axes.get_legend() is None:
+                axes.legend(frameon=False, fontsize=9)
         figure.savefig(arguments.out / name, dpi=200 if name == "peers.png" else 110)
 
 

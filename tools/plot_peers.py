@@ -48,6 +48,27 @@ def nll_against_speed(axes: plt.Axes, file: Path, context: int) -> None:
             text = f"read {round(run['read'], 2):g}" if kind == "cast" else run["format"]
             labels.append(Label(text, point, style["color"]))
     first = runs[0]
+    host = f"{first['processor']} {first['hardware'].removeprefix('cpu ')}"
+    _finish(axes, f"{first['model']} on {host}", context, labels)
+
+
+def casts_against_a_smaller_model(axes: plt.Axes, timings: Path, losses: Path, context: int) -> None:
+    """``losses`` has the NLL of each cast that a file in ``timings`` stands in for, under that file's name."""
+    runs, nll = [json.loads(line) for line in timings.read_text().splitlines()], json.loads(losses.read_text())
+    whole = [run for run in runs if run["name"].endswith("read 1")]
+    thinned = [run for run in runs if run not in whole]
+    labels = []
+    for name, own, colour, marks in (
+        ("int4, nothing skipped", whole, _GREY, "^--"),
+        ("int4, with skipping", thinned, _CAST_COLOURS[0], "o"),
+    ):
+        points = [(run["tokens_per_s"][f"decode_{context}"], nll[run["name"]]) for run in own]
+        axes.plot(*zip(*points, strict=True), marks, color=colour, label=name, markersize=6)
+        labels += [Label(run["name"], point, colour) for run, point in zip(own, points, strict=True)]
+    _finish(axes, f"NLL of casts made on a GPU; speed of stand-ins\non {runs[0]['processor']}", context, labels)
+
+
+def _finish(axes: plt.Axes, title: str, context: int, labels: list[Label]) -> None:
     axes.set(xlabel=f"decode at a context of {context:,}, tok/s (log scale)", ylabel="NLL (lower is better)")
     # On a log scale a ratio of speeds is the same distance everywhere, and the peers' crowded corner opens up.
     axes.set(xscale="log", xmargin=0.1, ymargin=0.09)
@@ -55,8 +76,7 @@ def nll_against_speed(axes: plt.Axes, file: Path, context: int) -> None:
     axes.xaxis.set_major_formatter("{x:g}")
     axes.minorticks_off()
     axes.figure.set_figheight(4.8)
-    host = f"{first['processor']} {first['hardware'].removeprefix('cpu ')}"
-    axes.set_title(f"{first['model']} on {host}", fontsize=11)
+    axes.set_title(title, fontsize=11)
     axes.legend(frameon=False, fontsize=9, loc="upper left")
     _place(axes, labels)
 
@@ -91,7 +111,7 @@ def _place(axes: plt.Axes, labels: list[Label]) -> None:
     taken = [Bbox([spot, spot]).padded(3.5 * scale) for spot in spots] + [axes.get_legend().get_window_extent()]
     for line in axes.get_lines():
         if line.get_linestyle() != "None":
-            along = axes.transData.transform(line.get_path().interpolated(20).vertices)
+            along = axes.transData.transform_path(line.get_path()).interpolated(100).vertices
             taken += [Bbox([spot, spot]).padded(scale) for spot in along]
 
     def write(label: Label, distance: int, direction: tuple[int, int]) -> Text:
