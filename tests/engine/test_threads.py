@@ -16,8 +16,8 @@ import tiny
 from castref import reference
 from castref_engine import host
 from castref_engine.cpu.decoder import CpuDecoder
-from castref_engine.cpu.runtime.pointers import call
-from castref_engine.cpu.runtime.team import _ASLEEP, Program, Step, Team, _address, _Clock
+from castref_engine.cpu.runtime.pointers import call, function_address
+from castref_engine.cpu.runtime.team import _ASLEEP, Program, Step, Team, _Clock
 
 CHECKPOINT, IDS = tiny.checkpoint(tiny.config(d_ff=2500, n_layers=1)), decoder_cases.tokens(9)
 
@@ -46,7 +46,7 @@ def delay(arguments, thread, threads):
 def test_a_slow_worker_changes_nothing(monkeypatch, slow):
     expected, naps = decoder_cases.scored(CpuDecoder(CHECKPOINT, 3), IDS), []
     nap = _Clock(lambda thread: naps.append(time.sleep(0.01)))  # long enough for the others to fall asleep
-    wait = Delay(ctypes.cast(nap, ctypes.c_void_p).value, slow)
+    wait = Delay(function_address(nap), slow)
     made = []
 
     def delayed(plain):
@@ -94,7 +94,7 @@ def test_a_waiter_yields_for_a_bounded_time_unless_its_core_is_shared(monkeypatc
 
     started, ticks = threading.Event(), itertools.count()
     arrive = _Clock(lambda thread: started.set())
-    program = Program([Step("", both, Both(_address(arrive), _address(hold)))] * 3)
+    program = Program([Step("", both, Both(function_address(arrive), function_address(hold)))] * 3)
     with monkeypatch.context() as patch:
         patch.setattr("castref_engine.cpu.runtime.team.usable_cores", lambda: 2)
         patch.setattr(ctypes, "CDLL", lambda _: SimpleNamespace(sched_yield=sched_yield, clock_gettime=clock_gettime))

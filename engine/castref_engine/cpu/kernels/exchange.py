@@ -4,7 +4,7 @@ import ctypes
 from collections.abc import Callable
 from typing import NamedTuple
 
-from castref_engine.cpu.runtime.pointers import call
+from castref_engine.cpu.runtime.pointers import call, function_address
 from castref_engine.cpu.runtime.records import Packed
 from castref_engine.cpu.runtime.team import Step
 
@@ -31,7 +31,7 @@ class Exchange:
                 errors.append(error)
 
         self._errors, self._function = errors, ctypes.CFUNCTYPE(None, ctypes.c_int64)(guarded)
-        self.step = Step("all-reduce", _call_back, _Callback(ctypes.cast(self._function, ctypes.c_void_p).value or 0))
+        self.step = Step("all-reduce", _call_back, _Callback(function_address(self._function)))
 
     def check(self) -> None:
         if self._errors:

@@ -1,5 +1,6 @@
 """What compiled code needs beyond plain Numba: pointer arithmetic, indirect calls and atomics."""
 
+import ctypes
 import platform
 from typing import Any
 
@@ -9,6 +10,11 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 _ORDER = "seq_cst"
+
+
+def function_address(function: Any) -> int:
+    """Where compiled code can call a ctypes function."""
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
 @intrinsic

@@ -12,7 +12,16 @@ import numpy as np
 from numba import int64
 
 from castref_engine.cpu.runtime.compiler import compile_kernel
-from castref_engine.cpu.runtime.pointers import at, atomic_add, atomic_load, atomic_swap, call, pause, pointer_to
+from castref_engine.cpu.runtime.pointers import (
+    at,
+    atomic_add,
+    atomic_load,
+    atomic_swap,
+    call,
+    function_address,
+    pause,
+    pointer_to,
+)
 from castref_engine.cpu.runtime.records import Packed, helper
 from castref_engine.errors import CastrefError
 from castref_engine.host import usable_cores
@@ -133,10 +142,6 @@ def _serve(arguments: Packed, thread: int) -> None:
             return
 
 
-def _address(function: Any) -> int:
-    return ctypes.cast(function, ctypes.c_void_p).value or 0
-
-
 def _python_api(name: str, result: Any, *arguments: Any) -> Any:
     return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
 
@@ -162,14 +167,14 @@ class _Crew:
         sched_yield = clock_gettime = monotonic = 0
         if not crowded and hasattr(os, "sched_yield") and hasattr(time, "CLOCK_MONOTONIC"):
             libc = ctypes.CDLL(None)
-            sched_yield, clock_gettime = _address(libc.sched_yield), _address(libc.clock_gettime)
+            sched_yield, clock_gettime = function_address(libc.sched_yield), function_address(libc.clock_gettime)
             monotonic = time.CLOCK_MONOTONIC
         self._shared = Packed(
             _Shared(
                 flags=self.flags,
                 locks=np.array(self._locks, np.int64),
-                acquire=_address(_acquire),
-                release=_address(_release),
+                acquire=function_address(_acquire),
+                release=function_address(_release),
                 threads=threads,
                 spins=_CROWDED_SPINS if crowded else _SPINS,
                 sched_yield=sched_yield,
@@ -217,7 +222,7 @@ class Team:
         """Run every step on every thread. With ``seconds``, add each stage's time to it."""
         times = [time.perf_counter()]
         clock = None if seconds is None else _Clock(lambda step: times.append(time.perf_counter()))
-        self._run(program.table, _address(clock or 0))
+        self._run(program.table, function_address(clock or 0))
         if seconds is not None:
             for stage, spent in zip(program.stages, np.diff(times), strict=True):
                 seconds[stage] = seconds.get(stage, 0.0) + float(spent)
