@@ -9,12 +9,12 @@ struct Combination {
     Matrix weights;           // a row for each input; in a mixture, for each expert in turn
     INT outputs;              // the weights that a zero spares
     SumShape shape;
-    INT column_blocks;        // which share the same rows
+    INT column_blocks;  // which share the same rows
     INT skip;
     Mixture mixture;
     Partials partials;
-    u64* counts;              // (tokens, COUNTS)
-    INT depth;                // of the ring
+    u64* counts;  // (tokens, COUNTS)
+    INT depth;    // of the ring
 };
 
 typedef Share<256> Inputs;
@@ -57,11 +57,10 @@ KERNEL(BOUND, 1) combine(Combination p) {
             FOR_TOKENS(t) quads.of[t] = ((const float4*)p.x.of(t))[i];
             return quads;
         };
-        across_block < TOKENS<4 ? 4 : 2>(
-                           p.x.stride / 4, load,
-                           [&](int, const Quads& quads) {
-                               FOR_TOKENS(t) squares.of[t] = add_squares(squares.of[t], quads.of[t]);
-                           });
+        constexpr int AT_ONCE = TOKENS < 4 ? 4 : 2;
+        across_block<AT_ONCE>(p.x.stride / 4, load, [&](int, const Quads& quads) {
+            FOR_TOKENS(t) squares.of[t] = add_squares(squares.of[t], quads.of[t]);
+        });
         norm.give(squares);
         sync_workers();
     }
