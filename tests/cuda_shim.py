@@ -34,11 +34,12 @@ class ShimRuntime:
             self._libraries[key] = ctypes.CDLL(str(out))
         return self._libraries[key]
 
-    def launch(self, launch):
+    def launch(self, launch, report=None):
         assert launch.shared <= self.max_shared
         file, name = launch.kernel.split(".")
         packed, shape = launch.packed(), (ctypes.c_uint * 3)(launch.blocks, launch.threads, launch.shared)
-        size = getattr(self._library(file, launch.bits, launch.defines), f"launch_{name}")(packed, len(packed), shape)
+        function = getattr(self._library(file, launch.bits, launch.defines), f"launch_{name}")
+        size = function(packed, len(packed), shape, report)
         assert size == len(packed), f"{launch.kernel} takes {size} bytes of arguments, not {len(packed)}"
 
     def record(self, launches):

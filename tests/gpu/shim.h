@@ -2,6 +2,7 @@
 // barriers and shuffles. Dynamic shared memory starts as NaN and is followed by a guard, and every other block runs
 // its threads backwards, so that a missing barrier or a short allocation shows. An asynchronous copy spoils its target
 // at once, and lands only when it is waited for. On x86, subnormal floats count as zero, as CuPy compiles them.
+// In a launch that starts early, each block gets as far as it can before `await_previous` lets any thread pass.
 #include <math.h>
 #include <setjmp.h>
 #include <stdio.h>
@@ -71,6 +72,16 @@ template <class T> static const unsigned long long* exchange(T value) {
     box[threadIdx.x] = 0, memcpy(box + threadIdx.x, &value, sizeof value);
     wait(warp);
     return box + threadIdx.x / 32 * 32;
+}
+
+// Tells the host that a block starts early, or that its wait is over. Null if the launch does not start early.
+enum Moment { STARTED, AWAITED, ENDED_UNAWAITED };
+static void (*report)(Moment);
+static bool early, awaited;
+
+static void await_previous() {
+    if (early) awaited = true, progress++;
+    while (early) pause();
 }
 
 static void sync_first(unsigned threads) {
@@ -183,14 +194,19 @@ static void run(void (*kernel)(void*), void* given, unsigned blocks, unsigned co
         memset(shared_memory, 0xFF, shared + 1024);
         block = {count, 0, 0};
         for (unsigned t = 0; t < count; t++) warps[t / 32] = {32, 0, 0}, done[t] = false;
+        early = report, awaited = false;
+        if (early) report(STARTED);
         while (block.expected) {
             unsigned long long before = progress;
             for (unsigned i = 0; i < count; i++) {
                 threadIdx.x = blockIdx.x % 2 ? count - 1 - i : i;
                 if (!done[threadIdx.x]) resume(threadIdx.x);
             }
-            if (progress == before) fail("threads wait at different barriers");
+            if (progress != before) continue;
+            if (!early || !awaited) fail("threads wait at different barriers");
+            early = false, report(AWAITED);
         }
+        if (early) report(ENDED_UNAWAITED);
         if (copies_under_way) fail("a copy that nothing waited for");
         for (unsigned i = 0; i < 1024; i++)
             if (((unsigned char*)shared_memory)[shared + i] != 0xFF) fail("a write past the shared memory");
@@ -212,9 +228,10 @@ template <class Arguments> static int launch(void (*kernel)(Arguments), void* gi
 }
 }  // namespace shim
 
-#define EXPORT(name)                                                                                                   \
-    extern "C" __attribute__((visibility("default"))) int launch_##name(void* given, unsigned size, unsigned* shape) { \
-        return shim::launch(name, given, size, shape);                                                                 \
+#define EXPORT(name)                                                                                                 \
+    extern "C" __attribute__((visibility("default"))) int launch_##name(void* given, unsigned size, unsigned* shape, \
+                                                                        void (*report)(shim::Moment)) {              \
+        return shim::report = report, shim::launch(name, given, size, shape);                                        \
     }
 
 static void __syncthreads() { shim::wait(shim::block); }

@@ -24,6 +24,7 @@ from castref_engine.sampling import Sampling
 from castref_gpu import widening
 from castref_gpu.decoder import CudaDecoder
 from castref_gpu.feedforward import CudaFeedForward
+from castref_gpu.runtime import _STATIC_SHARED, Runtime
 from decoder_cases import CAST_CONFIGS, CONFIGS, MIXED_FORMATS
 
 
@@ -93,6 +94,14 @@ def test_wide_rows_and_a_large_vocabulary(runtime, dtype):
 def test_warps_share_rows_as_well_as_strips(runtime, dtype, d_model, monkeypatch):
     monkeypatch.setattr(runtime, "max_threads", 128)
     check(runtime, tiny.thinned_config(d_model=d_model, d_ff=421, n_layers=1), dtype, length=3, steps=2)
+
+
+@pytest.mark.parametrize(("kibibytes", "dtype"), [(227, "int4"), (163, "f32"), (99, "int4"), (99, "bf16")])
+def test_the_shim_runs_the_blocks_of_real_cards(shim, kibibytes, dtype, monkeypatch):
+    """The shared memory of compute capability 9.0, 8.0 and 8.6, from which a block's threads and its ring follow."""
+    monkeypatch.setattr(shim, "max_threads", Runtime.max_threads)
+    monkeypatch.setattr(shim, "max_shared", 1024 * kibibytes - _STATIC_SHARED)
+    check(shim, tiny.thinned_config(d_model=301, d_ff=421, n_layers=1), dtype, length=3, steps=1)
 
 
 @pytest.mark.parametrize(("narrow", "wide"), list(itertools.combinations(["int4", "int5", "int8", "f32"], 2)))

@@ -38,6 +38,8 @@ INLINE void release_next() {
 INLINE void await_previous() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
+#elif !defined(__CUDA_ARCH__)
+    shim::await_previous();
 #endif
 }
 
