@@ -15,10 +15,11 @@ from castref_gpu.launch import source
 class ShimRuntime:
     # Small, so that small tests still have several blocks, several warps and more than one wave.
     name, multiprocessors, max_threads, max_shared, overlap = "CPU shim", 3, 64, 40_000, True
-    xp = np
+    xp, cooperative = np, True
+    bandwidth = 4e9  # so that sites fetch some rows early, and not all
 
     def __init__(self, folder):
-        self._folder, self._libraries = folder, {}
+        self._folder, self._libraries, self.bytes_copied = folder, {}, 0
 
     def _library(self, *key):
         if key not in self._libraries:
@@ -28,6 +29,8 @@ class ShimRuntime:
             flags = ["-std=c++17", "-O1", "-fno-strict-aliasing", "-D_XOPEN_SOURCE=700", "-shared", "-fPIC", "-w"]
             flags.append("-U_FORTIFY_SOURCE")  # which forbids jumps between stacks
             flags.append("-fvisibility=hidden")  # or libraries would share the static arrays of inline functions
+            if key[0] == "persistent":
+                flags += ["-DBLOCKS_TOGETHER", "-pthread"]
             subprocess.run(
                 ["c++", *flags, "-include", header, "-x", "c++", "-", "-o", out], input=code.encode(), check=True
             )
@@ -38,8 +41,9 @@ class ShimRuntime:
         assert launch.shared <= self.max_shared
         file, name = launch.kernel.split(".")
         packed, shape = launch.packed(), (ctypes.c_uint * 3)(launch.blocks, launch.threads, launch.shared)
-        function = getattr(self._library(file, launch.bits, launch.defines), f"launch_{name}")
-        size = function(packed, len(packed), shape, report)
+        library = self._library(file, launch.bits, launch.defines)
+        size = getattr(library, f"launch_{name}")(packed, len(packed), shape, report)
+        self.bytes_copied += library.bytes_copied()
         assert size == len(packed), f"{launch.kernel} takes {size} bytes of arguments, not {len(packed)}"
 
     def record(self, launches):

@@ -31,10 +31,13 @@ class Case:
         format = self.weights.up.format
         if not self.rounds or format.name == "f32":
             return testing.TOLERANCES["f32"]
+        operands = testing.TOLERANCES["bf16"].operands
+        if self.rounds == "bf16" and isinstance(format, GroupedFormat) and not self.weights.can_skip:
+            operands *= 2  # tiles.cuh also rounds a factor's product with each scale
         format = BF16 if self.rounds == "bf16" else format
         if isinstance(format, GroupedFormat):
             return testing.Tolerance(latent_peak=0.5 / format.activation_levels, round_input=format.round_activations)
-        return testing.Tolerance(operands=testing.TOLERANCES["bf16"].operands, round_input=format.round_activations)
+        return testing.Tolerance(operands=operands, round_input=format.round_activations)
 
     def down_error(self, unit_weights=1.0):
         """(T, D): the most that rounding int4's or int5's factors may add. test_combine.py holds that more tightly."""

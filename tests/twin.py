@@ -54,6 +54,7 @@ class Rounding(NamedTuple):
     by_input: Mapping[str, Grid] = {}  # activations that meet one whose rows are inputs
     weights: Mapping[str, Grid] = {}  # once more, after they are decoded
     with_scales: Mapping[str, Grid] = {}  # in place of `by_input`: such activations times one group's scales
+    tiled: Mapping[str, Grid] = {}  # likewise, but the activations are rounded first as well; see `Twin._is_tiled`
     cache: Grid | None = None
     float32_angles: bool = True  # of RoPE
     before_scale: bool = False  # whether `by_output` rounds an RMSNorm's result before the norm's scale is applied
@@ -73,7 +74,8 @@ def on_cuda(dtype, prefill):
     operands, cache = dict.fromkeys(["bf16", "int8", "int5", "int4"], bf16), None if dtype == "f32" else bf16
     if prefill:
         return Rounding(by_output=operands, by_input=operands, weights=operands, cache=cache)
-    return Rounding(by_output=operands, cache=cache, before_scale=True)
+    tiled = dict.fromkeys(["int8", "int5", "int4"], bf16)
+    return Rounding(by_output=operands, tiled=tiled, cache=cache, before_scale=True)
 
 
 class Twin:
@@ -134,6 +136,10 @@ class Twin:
         self.needed_rows[name] = np.tile(x != 0, spec.transposed_runs or 1) if by_input else every_row
         if by_input and format in rounding.with_scales:
             return self._sum_of_rows(x, name, rounding.with_scales[format])
+        if by_input and format in rounding.tiled and self._is_tiled(spec):
+            grid = rounding.tiled[format]
+            self._mark(x, grid(x) / 2 - np.abs(x - rounded(x, grid)), where=x != 0)
+            return self._sum_of_rows(rounded(x, grid), name, grid, exact_factors=True)
         matrix = rounded(self._read(name), rounding.weights.get(format))
         if grid := (rounding.by_input if by_input else rounding.by_output).get(format):
             scale = next((scale for normed, scale in self._rms_norms if normed is x and rounding.before_scale), 1)
@@ -142,7 +148,12 @@ class Twin:
             x = rounded(x, grid) * scale
         return x @ (matrix if spec.kind.by_input else matrix.T)
 
-    def _sum_of_rows(self, x, name, grid):
+    def _is_tiled(self, spec):
+        """On CUDA, all but a gate-only cast's `down`."""
+        config = self._config.layers[spec.layer]
+        return config.thinned or not {config.activation, config.up_activation} & set(SPARSE_ACTIVATIONS)
+
+    def _sum_of_rows(self, x, name, grid, exact_factors=False):
         """`_product` for a matrix whose stored rows are inputs. Every expert's rows are rounded on their own."""
         stored, spec = self._checkpoint.read(name), self._config.tensors[name]
         runs = spec.transposed_runs or self._config.layers[spec.layer].n_experts
@@ -153,7 +164,10 @@ class Twin:
             groups = []
             for group, scale in enumerate(own_scales.T):
                 factors = own_x * scale  # (T, rows)
-                self._mark(factors, grid(factors) / 2 - np.abs(factors - rounded(factors, grid)), where=factors != 0)
+                if not exact_factors:
+                    self._mark(
+                        factors, grid(factors) / 2 - np.abs(factors - rounded(factors, grid)), where=factors != 0
+                    )
                 codes = weights[:, group * GROUP : (group + 1) * GROUP] / np.where(scale == 0, 1, scale)[:, None]
                 groups.append(rounded(factors, grid) @ codes)
             sums.append(np.hstack(groups) * (1 if stored.column_scales is None else stored.column_scales))

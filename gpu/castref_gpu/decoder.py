@@ -32,6 +32,13 @@ class _Kind(NamedTuple):
     timed: bool
 
 
+class _Clock(NamedTuple):
+    """Where a timed graph notes the time."""
+
+    stages: list[str]
+    stamps: Any  # (stages + 1,) nanoseconds
+
+
 class CudaSequence(PagedSequence):
     page, run = PAGE, 1
     decoder: "CudaDecoder"
@@ -63,6 +70,7 @@ class CudaDecoder(Decoder[CudaSequence]):
             self._forward = Forward(runtime, checkpoint, self.chunk)
             self.fixed_bytes, self.cache_bytes = self._forward.fixed_bytes, self._forward.cache_bytes
             self._graphs: dict[_Kind, Callable[[], None]] = {}
+            self._clocks: dict[_Kind, _Clock] = {}
             self._graph(_Kind(1, apart=True, dense=False, splits=1, timed=False))
 
     @property
@@ -144,15 +152,17 @@ class CudaDecoder(Decoder[CudaSequence]):
         tables = [each.page_table(each.length + (1 if apart else count)) for each in sequences]
         self._forward.ask(tokens, Places(positions, tables, [each.long for each in sequences]), sampling, draw)
         splits = self._forward.splits_for(max(positions))
+        kind = _Kind(count, apart, first.dense, splits, self.stage_seconds is not None)
         try:
-            self._graph(_Kind(count, apart, first.dense, splits, self.stage_seconds is not None))()
+            self._graph(kind)()
         finally:  # even after Ctrl-C, the request must not change under a running graph
             self.runtime.synchronise()
         tallies = [Counts(*row) for row in self._forward.reply[:count, :COUNTS].tolist()]
         for sequence, token, counts in zip(sequences, tokens.tolist(), tallies, strict=True):
             self._advance(sequence, [token], counts, tallies[0].bytes_read // count)
         if self.stage_seconds is not None:
-            for stage, spent in zip(self._stages, np.diff(self.runtime.download(self._stamps)), strict=True):
+            stages, stamps = self._clocks[kind]
+            for stage, spent in zip(stages, np.diff(self.runtime.download(stamps)), strict=True):
                 self.stage_seconds[stage] = self.stage_seconds.get(stage, 0.0) + float(spent) / 1e9
 
     def _advance(self, sequence: CudaSequence, tokens: list[int], counts: Counts, varying_bytes: int) -> None:
@@ -162,17 +172,29 @@ class CudaDecoder(Decoder[CudaSequence]):
     def _graph(self, kind: _Kind) -> Callable[[], None]:
         if kind not in self._graphs:
             launches = self._forward.step_launches(kind.tokens, apart=kind.apart, dense=kind.dense, splits=kind.splits)
-            self._graphs[kind] = self.runtime.record(self._stamped(launches) if kind.timed else launches)
+            if kind.timed:
+                launches, self._clocks[kind] = self._stamped(launches)
+            self._graphs[kind] = self.runtime.record(launches)
         return self._graphs[kind]
 
-    def _stamped(self, launches: list[Launch]) -> list[Launch]:
+    def _stamped(self, launches: list[Launch]) -> tuple[list[Launch], _Clock]:
         """The launches, with a reading of the clock before the first stage and after each."""
         runs = [list(run) for _, run in itertools.groupby(launches, lambda launch: launch.stage)]
-        if not hasattr(self, "_stamps"):
-            self._stages = [run[0].stage for run in runs]
-            self._stamps = self.runtime.xp.zeros(len(runs) + 1, np.int64)
-        stamps = [Launch("measure.stamp", 32, 1, 32, {"nanoseconds": self._stamps[i:]}) for i in range(len(runs) + 1)]
-        return [launch for run, stamp in zip([[], *runs], stamps, strict=True) for launch in (*run, stamp)]
+        stages = [stage for run in runs for stage in run[0].inner_stages or [run[0].stage]]
+        stamps, done = self.runtime.xp.zeros(len(stages) + 1, np.int64), 0
+
+        def stamp() -> Launch:
+            return Launch("measure.stamp", 32, 1, 32, {"nanoseconds": stamps[done:]})
+
+        stamped = [stamp()]
+        for run in runs:
+            if inner := run[0].inner_stages:  # the persistent kernel reads the clock itself
+                stamped.append(run[0]._replace(arguments={**run[0].arguments, "stamps": stamps[done + 1 :]}))
+                done += len(inner)
+            else:
+                done += 1
+                stamped += [*run, stamp()]
+        return stamped, _Clock(stages, stamps)
 
     def _run_together(self, sequence: CudaSequence, tokens: np.ndarray, outputs: int) -> np.ndarray:
         stop = sequence.length + len(tokens)

@@ -7,9 +7,9 @@ import numpy as np
 from castref_engine.config import LOPA_EPS, Experts
 from castref_engine.feedforward import FeedForwardWeights
 from castref_engine.memory import round_up
-from castref_gpu import tiling
+from castref_gpu import persistent, tiling
 from castref_gpu.launch import COUNTS, Launch
-from castref_gpu.products import UNROUTED, Products, Routes, Site, add_partials
+from castref_gpu.products import UNROUTED, Products, Routes, Site, Target, add_partials
 from castref_gpu.records import Array
 from castref_gpu.runtime import Runtime, cuda_runtime
 from castref_gpu.weights import DeviceFeedForward, Input, buffer
@@ -33,24 +33,27 @@ def routing(runtime: Runtime, experts: Experts, units: int, routes: Routes, coun
     return Launch("route.route", 32, len(routes.weights), threads, arguments, shared)
 
 
-def feed_forward(products: Products, layer: DeviceFeedForward, x: Input, add_to: Array, dense: bool) -> list[Launch]:
+def feed_forward(
+    products: Products, layer: DeviceFeedForward, x: Input, target: Target, dense: bool, relayed: Array = None
+) -> list[Launch]:
+    """``relayed`` is as in partials.cuh."""
     launches, routes, latent, gate_sums = [], UNROUTED, None, None
-    site = None if layer.input_threshold is None else Site(layer.input_threshold, not dense)
+    site = None if layer.input_threshold is None else Site("X", layer.input_threshold, not dense)
     if layer.router and layer.experts:
         chosen = products.scratch("chosen", x.tokens, layer.experts.active, dtype=np.int32)
         routes = Routes(chosen, products.scratch("scores", x.tokens, layer.experts.count), layer.experts.active)
-        launches += products.product(x, layer.router, None, routes.weights)
+        launches += products.product(x, layer.router, None, Target(routes.weights))
         launches.append(routing(products.runtime, layer.experts, layer.expert_units, routes, products.counts))
     if layer.gate_v:
         values = products.scratch(f"latent of {layer.gate.size}", x.tokens, layer.gate.columns)
         latent = Input(values, layer.gate_gain, layer.gate.size, LOPA_EPS)
-        launches += products.product(x, layer.gate_v, site, values)
+        launches += products.product(x, layer.gate_v, site, Target(values))
     elif site:
         to_gates, gate_sums = products.combine(x, layer.gate, site, routes)
         launches.append(to_gates)
     units, partials = _units(products, layer, x, latent, gate_sums, routes, layer.can_skip and not dense)
-    options = {"scales": layer.down.column_scales, "bias": layer.down_bias}
-    return [*launches, units, add_partials(products.runtime, partials, add_to, layer.down.size, **options)]
+    target, down = target._replace(bias=layer.down_bias), layer.down
+    return [*launches, units, add_partials(products.runtime, partials, target, down.size, down.column_scales, relayed)]
 
 
 def _units(
@@ -62,11 +65,12 @@ def _units(
     routes: Routes,
     skip: bool,
 ) -> tuple[Launch, Array]:
-    """The launch of ffn.cu, and the partial sums that it leaves."""
+    """The launch of ffn.cuh, and the partial sums that it leaves."""
     plan, gate, down, tokens = products.tiling, layer.gate, layer.down, x.tokens
     blocks, rows = plan.blocks(layer.expert_units, min(tiling.MOST_UNITS, plan.threads), routes.active)
     room, up_warps = round_up(rows, tiling.TILE_ROWS), plan.dot_warps(down, rows)
-    shape = plan.unit_shape(down, blocks, rows)
+    shape = plan.unit_shape(down, blocks, rows, layer.tiled_down)
+    fetches_early = skip and shape.tiled and layer.up and routes.chosen is None
     if gate_sums is None:
         gate_warps = plan.dot_warps(gate, rows)
     else:
@@ -94,6 +98,7 @@ def _units(
         "activation": layer.activation,
         "up_activation": layer.up_activation,
         "skip": skip,
+        "early_rows": plan.early_units(down, up_warps, blocks) if fetches_early else 0,
         "partials": {"sums": partials, "columns": down.columns},
         "counts": products.counts,
         "threshold": layer.threshold,
@@ -105,10 +110,10 @@ def _units(
         "sink": products.sink,
     }
     shared = tiling.staged_bytes(down, tokens) + (tiling.staged_bytes(gate, tokens) if latent else 0)
-    shared += plan.live_bytes(tiling.MOST_UNITS, tokens)
+    shared += plan.live_bytes(tiling.MOST_UNITS, tokens) + plan.tiled_bytes(tiling.MOST_UNITS, tokens)
     shared += tiling.dots_bytes(max(gate_warps.across, up_warps.across), rows, tokens)
     launch = plan.launch("ffn.feed_forward", down.bits, tokens, blocks * routes.runs(tokens), arguments, shared)
-    return launch, partials
+    return launch._replace(sent=(partials,)), partials
 
 
 class CudaFeedForward:
@@ -124,19 +129,22 @@ class CudaFeedForward:
         self._size, most = self._layers[0].down.size, max(tiling.WIDTHS)
         self._products = Products(runtime, runtime.xp.zeros((most, COUNTS), np.uint64), None)
         self._x, self._y = buffer(runtime, most, self._size), buffer(runtime, most, self._size)
-        self._width = tiling.widest_batch(runtime, lambda tokens: self._launches(tokens, False))
+        self._width = tiling.widest_batch(runtime, lambda tokens: self._layer_launches(tokens, False))
         self._graphs: dict[tuple[int, bool], Callable[[], None]] = {}
 
-    def _launches(self, tokens: int, dense: bool) -> list[Launch]:
-        x = Input(self._x[:tokens], None, self._size)
-        return [each for layer in self._layers for each in feed_forward(self._products, layer, x, self._y, dense)]
+    def _layer_launches(self, tokens: int, dense: bool) -> list[list[Launch]]:
+        """All layers have the same input. Each sends it on with its output, so that the next waits as in a model."""
+        x, y = Input(self._x[:tokens], None, self._size), Target(self._y[:tokens], residual=self._y[:tokens])
+        return [feed_forward(self._products, layer, x, y, dense, x.values) for layer in self._layers]
 
     def __call__(self, x: np.ndarray, *, dense: bool = False) -> np.ndarray:
         runtime, rows, self.seconds = self._runtime, [], 0.0
         for part in np.split(x, range(self._width, len(x), self._width)):
             tokens = len(part)
             if (tokens, dense) not in self._graphs:
-                self._graphs[tokens, dense] = runtime.record(self._launches(tokens, dense))
+                self._graphs[tokens, dense] = runtime.record(
+                    persistent.launches_of(runtime, self._layer_launches(tokens, dense))
+                )
             self._x[:tokens, : self._size], self._y[:] = runtime.xp.asarray(part, np.float32), 0
             self.seconds += runtime.seconds(self._graphs[tokens, dense])
             rows.append(runtime.download(self._y)[:tokens, : self._size])

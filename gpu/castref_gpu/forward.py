@@ -1,5 +1,6 @@
 """A model on the device: its weights and buffers, and the launches of its forward pass."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,18 +10,18 @@ from castref_engine import rope
 from castref_engine.checkpoint.base import Checkpoint
 from castref_engine.memory import round_up
 from castref_engine.sampling import Sampling
-from castref_gpu import tiling
+from castref_gpu import persistent, tiling
 from castref_gpu.feedforward import feed_forward
 from castref_gpu.head import Head
 from castref_gpu.launch import BITS, COUNTS, THREADS, Launch, common_record
 from castref_gpu.prefill import Prefill
-from castref_gpu.products import Products, Site
+from castref_gpu.products import Products, Site, Target
 from castref_gpu.runtime import Runtime
 from castref_gpu.sites import Sites
 from castref_gpu.stream import Stream
 from castref_gpu.weights import DeviceLayer, DeviceMatrix, Input, buffer, upload_vector
 
-PAGE = 128  # positions, as in attention.cu
+PAGE = 128  # positions, as in softmax.cuh
 
 
 class Places(NamedTuple):
@@ -31,13 +32,19 @@ class Places(NamedTuple):
     long_rope: ArrayLike
 
 
+def _timed_as(stage: str, *lists: list[Launch]) -> list[Launch]:
+    return [launch._replace(stage=stage) for each in lists for launch in each]
+
+
 class Forward:
     def __init__(self, runtime: Runtime, checkpoint: Checkpoint, chunk: int) -> None:
         """Upload the model, and allocate buffers for runs of up to ``chunk`` tokens."""
         self._runtime, self._config, self._chunk = runtime, checkpoint.config, max(chunk, *tiling.WIDTHS)
         self._upload(checkpoint)
         self._allocate(BITS[checkpoint.format.name])
-        self.width = tiling.widest_batch(runtime, lambda tokens: self.step_launches(tokens, apart=True, dense=False))
+        self.width = tiling.widest_batch(
+            runtime, lambda tokens: [*self._layer_launches(tokens, True, False, 1), self._head_launches(tokens)]
+        )
 
     def _upload(self, checkpoint: Checkpoint) -> None:
         runtime, config = self._runtime, self._config
@@ -63,7 +70,7 @@ class Forward:
         runtime, config, xp = self._runtime, self._config, self._runtime.xp
         self._cache_bits, self._width = max(bits, 16), round_up(config.head_dim, 8)
         self.cache_bytes = config.n_layers * config.n_kv_heads * 2 * self._width * self._cache_bits // 8
-        self._splits = max(1, min(32, 4 * runtime.multiprocessors // config.n_heads))
+        self._splits = max(1, min(32, runtime.multiprocessors // config.n_heads))
         request, token, most = common_record("Request"), common_record("Token"), max(tiling.WIDTHS)
         self._host_request = runtime.pinned(request.words + token.words * self._chunk)
         self._host_tokens = self._host_request[request.words :].view(token.dtype)  # (chunk,)
@@ -106,30 +113,39 @@ class Forward:
 
         ``splits`` is `splits_for` the last of their positions.
         """
-        product, stream, head, out = self._products.product, self._stream, self._head, self._stream.output[:tokens]
-        launches = [self._begin(tokens)]
+        layers = self._layer_launches(tokens, apart, dense, splits)
+        first, *rest = persistent.launches_of(self._runtime, layers, may_persist=apart)
+        if not rest[0].cooperative:
+            first = first._replace(overlaps=False)  # attention reads what `begin` wrote before it waits
+        sampler = self.sampler(self.logits[:tokens], self._weights)
+        return [self._begin(tokens), first, *rest, *self._head_launches(tokens), sampler]
 
-        def add(stage: str, *lists: list[Launch]) -> None:
-            launches.extend(launch._replace(stage=stage) for each in lists for launch in each)
+    def _layer_launches(self, tokens: int, apart: bool, dense: bool, splits: int) -> list[list[Launch]]:
+        product, stream = self._products.product, self._stream
+        out, halfway, qkv = stream.output[:tokens], stream.halfway[:tokens], self._qkv[:tokens]
 
-        def site(thresholds: Any) -> Site | None:
-            return None if thresholds is None else Site(thresholds, not dense)
+        def site(name: str, thresholds: Any) -> Site | None:
+            return None if thresholds is None else Site(name, thresholds, not dense)
 
-        for index, layer in enumerate(self._layers):
+        def launches(index: int, layer: DeviceLayer) -> Iterator[Launch]:
             norming, x = stream.normed(slice(tokens), layer.attention_norm, layer.attention_norm_bias)
-            add("qkv", norming, product(x, layer.qkv, site(layer.attention_input_threshold), self._qkv, layer.qkv_bias))
-            add("attention", self._attention(index, tokens, apart, splits))
-            mixed, site_o = self._mixed_input(tokens), site(layer.attention_output_threshold)
-            adding = product(mixed, layer.attention_out, site_o, out, layer.attention_out_bias, add=True)
-            add("attention_out", adding, stream.join(tokens, layer.attention_output_norm))
-            norming, x = stream.normed(slice(tokens), layer.ffn_norm, layer.ffn_norm_bias)
-            adding = feed_forward(self._products, layer.ffn, x, out, dense)
-            add("ffn", norming, adding, stream.join(tokens, layer.ffn_output_norm))
-        launches[1] = launches[1]._replace(overlaps=False)  # attention reads what `begin` wrote before it waits
-        norming, x = stream.normed(slice(tokens), self._final_norm, self._final_norm_bias)
-        logits = self.logits[:tokens]
-        add("head", norming, product(x, head.first_pass, None, logits, head.bias), head.finish(self._sites, x, logits))
-        return [*launches, self.sampler(logits, self._weights)]
+            site_a, site_o = site("A", layer.attention_input_threshold), site("O", layer.attention_output_threshold)
+            yield from _timed_as("qkv", norming, product(x, layer.qkv, site_a, Target(qkv, layer.qkv_bias)))
+            yield from _timed_as("attention", self._attention(index, tokens, apart, splits))
+            target = Target(halfway, layer.attention_out_bias, residual=out)
+            adding = product(self._mixed_input(tokens), layer.attention_out, site_o, target)
+            yield from _timed_as("attention_out", adding, stream.join(tokens, layer.attention_output_norm))
+            norming, x = stream.normed_halfway(tokens, layer.ffn_norm, layer.ffn_norm_bias)
+            adding = feed_forward(self._products, layer.ffn, x, Target(out, residual=halfway), dense)
+            yield from _timed_as("ffn", norming, adding, stream.join(tokens, layer.ffn_output_norm))
+
+        return [list(launches(index, layer)) for index, layer in enumerate(self._layers)]
+
+    def _head_launches(self, tokens: int) -> list[Launch]:
+        head, logits = self._head, self.logits[:tokens]
+        norming, x = self._stream.normed(slice(tokens), self._final_norm, self._final_norm_bias)
+        scoring = self._products.product(x, head.first_pass, None, Target(logits, head.bias))
+        return _timed_as("head", norming, scoring, head.finish(self._sites, x, logits))
 
     def sampler(self, logits: Any, weights: Any) -> Launch:
         threads = self._runtime.max_threads
@@ -212,9 +228,11 @@ class Forward:
 
     def _attend(self, layer: int, tokens: int, splits: int | None, *, write: bool, attend: bool) -> Launch:
         config, launched = self._config, splits if splits and attend else 1
-        threads = min(256 if splits else 128, self._runtime.max_threads)  # many small blocks hide each other's waits
+        threads = self._products.tiling.threads
+        threads = threads if splits else min(128, threads)  # many small blocks hide each other's waits
         arguments = {
-            "tokens": self._tokens,
+            "asked": self._tokens,
+            "tokens": tokens,
             "qkv": self._qkv,
             "qkv_stride": self._qkv.shape[1],
             "rotations": self._rotations[self._rope_kinds[layer]],
@@ -233,10 +251,11 @@ class Forward:
             "query_scale": config.query_scale,
             "cap": float(config.attention_cap or 0),
             "splits": self._splits if splits and attend else 1,
-            "launched_splits": launched,
             "write": write,
             "attend": attend,
         }
-        blocks, shared = config.n_heads * launched * tokens, threads // 8 * (self._width + 2)
-        defines = (("WIDTH", self._width),)
-        return Launch("attention.attention", self._cache_bits, blocks, threads, arguments, shared, defines=defines)
+        blocks = config.n_heads * launched * tokens
+        shared = 4 * (7 * self._width + threads // 32 * (self._width + 2) + 1)  # for `Heads` of attention.cuh
+        defines = (("CACHE_BITS", self._cache_bits), ("WIDTH", self._width), ("THREADS", threads))
+        launch = Launch("attention.attention", 32, blocks, threads, arguments, shared, defines=defines)
+        return launch._replace(beside_ring=shared, sent=(self._mixed[:tokens],))

@@ -5,13 +5,13 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from castref_gpu.records import Fields, Record
+from castref_gpu.records import Array, Fields, Record
 
 KERNELS = Path(__file__).parent / "kernels"
 BITS = {"f32": 32, "bf16": 16, "int8": 8, "int5": 5, "int4": 4}
 THREADS = 512
 
-Defines = tuple[tuple[str, int], ...]
+Defines = tuple[tuple[str, int | str], ...]
 
 
 class Counts(NamedTuple):
@@ -38,10 +38,20 @@ class Launch(NamedTuple):
     stage: str = ""  # what its time is reported under
     defines: Defines = ()  # the file's other macros
     overlaps: bool = True  # false makes it, and so all later ones, start only when all earlier ones have ended
+    cooperative: bool = False  # whether all its blocks must be on the card at once
+    # For the persistent kernel:
+    beside_ring: int = 0  # the bytes of shared memory that it needs as a stage
+    sent: tuple[Array, ...] = ()  # the buffers that it sends to later stages
+    inner_stages: tuple[str, ...] = ()  # in place of `stage`: one for each of its own readings of the clock
 
     def packed(self) -> bytes:
         """The bytes of the kernel's struct. Arguments that do not match it raise a TypeError."""
         return kernel_record(self.kernel).pack(self.arguments, self.kernel)
+
+    def specialised(self) -> "Launch":
+        """The launch of a kernel that is compiled for these sizes, and without the parts that it leaves unused."""
+        facts = [field.fact for field in kernel_record(self.kernel).flat_fields(self.arguments, "p")]
+        return self._replace(defines=(*self.defines, ("KNOWN_FIELDS", " ".join(facts))))
 
 
 @functools.cache

@@ -33,35 +33,40 @@ UNROUTED = Routes()
 class Site(NamedTuple):
     """What thins the input of a matrix whose rows are inputs."""
 
+    name: str
     thresholds: Array
     skip: bool  # whether the rows of zeros are left unread
 
 
+class Target(NamedTuple):
+    """Where a product goes, and what is added to it."""
+
+    out: Array  # (tokens, size filled up to whole groups)
+    bias: Array = None
+    residual: Array = None  # like `out`, which it may be
+
+
 def add_partials(
-    runtime: Runtime,
-    partials: Array,
-    out: Array,
-    size: int,
-    *,
-    scales: Array = None,
-    bias: Array = None,
-    add: bool = True,
+    runtime: Runtime, partials: Array, target: Target, size: int, scales: Array = None, relayed: Array = None
 ) -> Launch:
-    """Adds up (count, columns) or (tokens, count, columns) partial sums, into the first ``size`` columns of ``out``."""
-    tokens, count, columns = (1, *partials.shape)[-3:]
+    """Adds up (count, columns) or (tokens, count, columns) partial sums, into the target's first ``size`` columns."""
+    (tokens, count, columns), threads = (1, *partials.shape)[-3:], tiling.Tiling(runtime).threads
+    quads = next((each for each in (2, 4, 8, 16) if 4 * each * runtime.multiprocessors >= size), 32)
     arguments = {
+        **target._asdict(),
         "partials": partials,
         "tokens": tokens,
         "count": count,
         "columns": columns,
+        "block_quads": quads,
         "column_scales": scales,
-        "bias": bias,
-        "out": out,
         "size": size,
-        "add": add,
+        "relayed": relayed,
     }
-    blocks = max(tokens * columns // 32, runtime.multiprocessors)
-    return Launch("partials.add_partials", 32, blocks, min(256, runtime.max_threads), arguments)
+    blocks, shared = max(-(-size // (4 * quads)), runtime.multiprocessors), tiling.width(tokens) * threads // 2 * quads
+    defines = (("TOKENS", tiling.width(tokens)), ("THREADS", threads))
+    launch = Launch("partials.add_partials", 32, blocks, threads, arguments, shared, defines=defines)
+    return launch._replace(beside_ring=shared, sent=(target.out,) if relayed is None else (target.out, relayed))
 
 
 class Products:
@@ -76,17 +81,14 @@ class Products:
             self._scratch[name, shape] = self.runtime.xp.zeros((max(tiling.WIDTHS), *shape), dtype)
         return self._scratch[name, shape][:tokens]
 
-    def product(
-        self, x: Input, matrix: DeviceMatrix, site: Site | None, out: Array, bias: Array = None, add: bool = False
-    ) -> list[Launch]:
-        """``out`` becomes the product, or has it added. A matrix has a site exactly if its rows are inputs."""
+    def product(self, x: Input, matrix: DeviceMatrix, site: Site | None, target: Target) -> list[Launch]:
+        """A matrix has a site exactly if its rows are inputs."""
         if site is None:
-            return [self._project(x, matrix, out, bias, add)]
+            return [self._project(x, matrix, target)]
         launch, partials = self.combine(x, matrix, site, UNROUTED)
-        options = {"scales": matrix.column_scales, "bias": bias, "add": add}
-        return [launch, add_partials(self.runtime, partials, out, matrix.size, **options)]
+        return [launch, add_partials(self.runtime, partials, target, matrix.size, matrix.column_scales)]
 
-    def _project(self, x: Input, matrix: DeviceMatrix, out: Array, bias: Array, add: bool) -> Launch:
+    def _project(self, x: Input, matrix: DeviceMatrix, target: Target) -> Launch:
         # A row's result depends on its warps, but not on its block.
         warps = self.tiling.dot_warps(matrix, self.tiling.blocks(matrix.rows, tiling.MOST_RESULTS)[1])
         blocks, rows = self.tiling.blocks(matrix.rows, tiling.MOST_RESULTS // tiling.width(x.tokens))
@@ -94,20 +96,23 @@ class Products:
             "x": x.fields,
             "weights": matrix.fields,
             "warps": warps._asdict(),
-            "bias": bias,
-            "out": out,
-            "out_stride": out.shape[1],
-            "add": add,
+            **target._asdict(),
+            "out_stride": target.out.shape[1],
             "block_rows": rows,
         }
         shared = tiling.staged_bytes(matrix, x.tokens) + tiling.dots_bytes(warps.across, rows, x.tokens)
-        return self.tiling.launch("project.project", matrix.bits, x.tokens, blocks, arguments, shared)
+        launch = self.tiling.launch("project.project", matrix.bits, x.tokens, blocks, arguments, shared)
+        return launch._replace(sent=(target.out,))
 
     def combine(self, x: Input, matrix: DeviceMatrix, site: Site, routes: Routes) -> tuple[Launch, Array]:
         """The launch for a matrix whose rows are inputs, and the (tokens, active * count, columns) sums it leaves."""
         shape, column_blocks = self.tiling.input_shape(matrix, x.size, routes.active)
-        partials = self.scratch("combined", x.tokens, routes.active * shape.partials, matrix.columns)
+        partials = self.scratch(f"site {site.name}", x.tokens, routes.active * shape.partials, matrix.columns)
         blocks = shape.row_blocks * column_blocks
+        if not site.skip:
+            early_rows = shape.part_rows
+        else:  # a mixture's rows are not known any earlier
+            early_rows = self.tiling.early_inputs(matrix, shape, blocks) if routes.chosen is None else 0
         arguments = {
             "x": x.fields,
             "thresholds": site.thresholds,
@@ -117,10 +122,13 @@ class Products:
             "shape": shape.fields,
             "column_blocks": column_blocks,
             "skip": site.skip,
+            "early_rows": early_rows,
             "mixture": routes.fields(blocks),
             "partials": {"sums": partials, "columns": matrix.columns},
             "counts": self.counts,
         }
         shared = tiling.norm_bytes(x.tokens) + self.tiling.live_bytes(tiling.MOST_INPUTS, x.tokens)
+        shared += 4 * tiling.width(x.tokens) * min(tiling.MOST_INPUTS, self.tiling.threads)  # the block's inputs
         blocks *= routes.runs(x.tokens)
-        return self.tiling.launch("combine.combine", matrix.bits, x.tokens, blocks, arguments, shared), partials
+        launch = self.tiling.launch("combine.combine", matrix.bits, x.tokens, blocks, arguments, shared)
+        return launch._replace(sent=(partials,)), partials

@@ -2,8 +2,8 @@
 
 import re
 import struct
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,6 +20,21 @@ def address(array: Array) -> int:
     return array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr
 
 
+class FlatField(NamedTuple):
+    """A field as the compiler may know it: a size, a float or a null pointer is constant."""
+
+    path: str
+    constant: str | None  # in C
+    is_pointer: bool = False
+
+    @property
+    def fact(self) -> str:
+        """The C statement that tells the compiler, if there is anything to tell."""
+        if self.constant is not None:
+            return f"{self.path} = {self.constant};"
+        return f"__builtin_assume({self.path} != nullptr);" if self.is_pointer else ""
+
+
 class Record:
     """The layout of one C struct. Every pointer and number in it takes one word of 8 bytes."""
 
@@ -30,6 +45,7 @@ class Record:
             raise ValueError(f"the source has no struct {name}")
         self.name = name
         self.kinds: dict[str, str | Record] = {}
+        self._sizes: set[str] = set()  # the fields declared as INT
         for line in found[1].splitlines():
             if declaration := line.partition("//")[0].strip():
                 self._add_field(declaration, code)
@@ -52,6 +68,8 @@ class Record:
             self.kinds[field] = POINTER
         elif c_type in _NUMBER_TYPES:
             self.kinds[field] = _NUMBER_TYPES[c_type]
+            if c_type == "INT":
+                self._sizes.add(field)
         elif f"struct {c_type} {{" in code:
             self.kinds[field] = Record(c_type, code)
         else:
@@ -62,6 +80,20 @@ class Record:
         words: list[Any] = []
         self._collect(values, words, user, "")
         return struct.pack(self._codes, *words)
+
+    def flat_fields(self, values: Fields, path: str) -> Iterator[FlatField]:
+        """Each word of the struct at ``path``, in order."""
+        for name, kind in self.kinds.items():
+            own, value = f"{path}.{name}", values[name]
+            if isinstance(kind, Record):
+                yield from kind.flat_fields(value, own)
+            elif kind is POINTER:
+                yield FlatField(own, "nullptr" if value is None else None, is_pointer=True)
+            elif kind is DOUBLE:
+                yield FlatField(own, value.hex())
+            else:  # a batch's size stays open, or each would compile kernels of its own
+                known = name in self._sizes and (name != "tokens" or value == 1)
+                yield FlatField(own, str(int(value)) if known else None)
 
     def _collect(self, values: Fields, words: list[Any], user: str, path: str) -> None:
         if values.keys() != self.kinds.keys():

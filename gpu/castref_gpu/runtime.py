@@ -18,8 +18,9 @@ from castref_gpu.records import Array
 
 _INSTALL = "`pip install '.[cuda12]'` in castref's checkout, or `'castref[cuda12] @ git+URL'` (cuda13 for CUDA 13)"
 _MAX_SHARED_OPT_IN = 97  # CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
+_MEMORY_KILOHERTZ, _MEMORY_BUS_BITS, _CAN_COOPERATE = 36, 37, 95  # likewise
+_COOPERATIVE, _PROGRAMMATIC_STREAM_SERIALIZATION = 2, 6  # of CUlaunchAttributeID
 _STATIC_SHARED = 5120  # bytes that are left for what a kernel declares itself
-_PROGRAMMATIC_STREAM_SERIALIZATION = 6  # of CUlaunchAttributeID
 
 
 class _Attribute(ctypes.Structure):
@@ -48,7 +49,15 @@ class Runtime:
         if capability < 80:
             raise CastrefError(f"the {self.name} has compute capability {capability / 10}, under 8.0; use --device cpu")
         self.multiprocessors = device.attributes["MultiProcessorCount"]
-        self.max_shared = cupy.cuda.runtime.deviceGetAttribute(_MAX_SHARED_OPT_IN, device.id) - _STATIC_SHARED
+
+        def attribute(number: int) -> int:
+            return cupy.cuda.runtime.deviceGetAttribute(number, device.id)
+
+        self.max_shared = attribute(_MAX_SHARED_OPT_IN) - _STATIC_SHARED
+        self.bandwidth = (
+            2e3 * attribute(_MEMORY_KILOHERTZ) * attribute(_MEMORY_BUS_BITS) / 8
+        )  # bytes a second, as rated
+        self.cooperative = bool(attribute(_CAN_COOPERATE))
         # Graphs can hold overlapping launches from CUDA 12.3 on.
         self.overlap = capability >= 90 and cupy.cuda.runtime.driverGetVersion() >= 12030
         self._driver = _open_driver()
@@ -105,9 +114,9 @@ class Runtime:
         struct = np.frombuffer(packed, [("words", np.int64, (len(packed) // 8,))])
         self.kernel(launch)((launch.blocks,), (launch.threads,), (struct,), shared_mem=launch.shared)
 
-    def _launch_overlapping(self, launch: Launch) -> None:
+    def _launch_with(self, attribute_id: int, launch: Launch) -> None:
         """CuPy passes no launch attributes, so this goes to the driver."""
-        attribute = _Attribute(_PROGRAMMATIC_STREAM_SERIALIZATION, (1,))
+        attribute = _Attribute(attribute_id, (1,))
         sizes = (launch.blocks, 1, 1, launch.threads, 1, 1, launch.shared)
         config = _LaunchConfig(sizes, self.xp.cuda.get_current_stream().ptr, ctypes.pointer(attribute), 1)
         function, arguments = ctypes.c_void_p(self.kernel(launch).kernel.ptr), (ctypes.c_char_p * 1)(launch.packed())
@@ -121,7 +130,12 @@ class Runtime:
 
         def run() -> None:
             for launch in launches:
-                (self._launch_overlapping if self.overlap and launch.overlaps else self.launch)(launch)
+                if launch.cooperative:
+                    self._launch_with(_COOPERATIVE, launch)
+                elif self.overlap and launch.overlaps:
+                    self._launch_with(_PROGRAMMATIC_STREAM_SERIALIZATION, launch)
+                else:
+                    self.launch(launch)
 
         return self.capture(run)
 

@@ -1,4 +1,4 @@
-"""How blocks and warps share a matrix, and the shared memory that they need; see ring.cuh, dots.cuh and sums.cuh.
+"""How blocks and warps share a matrix, and the shared memory that they need; see ring.cuh and the kernels that use it.
 
 A product's order of summation follows from these choices, so none of them may depend on the number of tokens.
 """
@@ -15,11 +15,11 @@ from castref_gpu.weights import STRIP_BYTES, STRIP_COLUMNS, DeviceMatrix, least_
 
 WIDTHS = (1, 2, 4, 8)  # the numbers of tokens that kernels are compiled for
 TILE_ROWS = 16
-MOST_UNITS, MOST_INPUTS = 128, 256  # the rows of a block of ffn.cu, and of combine.cu
-MOST_RESULTS = 1024  # of a block of project.cu, over all its tokens
+MOST_UNITS, MOST_INPUTS = 128, 256  # the rows of a block of ffn.cuh, and of combine.cuh
+MOST_RESULTS = 1024  # of a block of project.cuh, over all its tokens
 _THREADS, _FETCHERS = 512, 2  # a block's threads that work, and its further warps that fetch
 _ROOMY = 160_000  # bytes of shared memory, under which a block has half as many workers
-_SKEWS = {32: 16, 16: 64, 8: 32, 5: 16, 4: 16}  # by bits, as in ring.cuh
+_SKEWS = {32: 16, 16: 64, 8: 16, 5: 16, 4: 16}  # by bits, as in ring.cuh
 _MOST_SLOTS = 16  # likewise
 # The small launches between two products can start early if these leave them shared memory and registers. A kernel for
 # one token therefore takes its registers as if it had so many threads.
@@ -27,6 +27,8 @@ _RING_BYTES = 190_000
 _BOUNDS = {"project.project": 896, "combine.combine": 896, "ffn.feed_forward": 768}
 # In the time of one row of a warp's strip: to write that warp's sums, and to read one more partial sum of a column.
 _WRITING_COST, _PARTIAL_COST = 8, 1 / 16
+# The seconds that memory would stand idle before rows are chosen: at a site, and between a gate and `up`.
+_SITE_WAIT, _GATE_WAIT = 3.5e-6, 3.5e-6
 
 
 class Warps(NamedTuple):
@@ -43,6 +45,7 @@ class SumShape(NamedTuple):
     part_rows: int
     block_strips: int
     row_blocks: int
+    tiled: bool
 
     @property
     def partials(self) -> int:
@@ -55,7 +58,7 @@ class SumShape(NamedTuple):
     @property
     def fields(self) -> Fields:
         sizes = {"part_rows": self.part_rows, "block_strips": self.block_strips, "count": self.partials}
-        return sizes | {"warps": self.warps._asdict()}
+        return sizes | {"warps": self.warps._asdict(), "tiled": self.tiled}
 
 
 def _ceil(count: int, size: int) -> int:
@@ -68,15 +71,16 @@ def _powers_of_two(most: int, least: int = 1) -> list[int]:
 
 
 @functools.cache
-def _input_shape(rows: int, strips: int, least: int, warps: int, wave: int) -> SumShape:
+def _input_shape(rows: int, strips: int, least: int, warps: int, wave: int, tiled: bool) -> SumShape:
     """The quickest way for a wave of blocks to add up rows. A block may take only some of the strips."""
     costs = {}
     for across in _powers_of_two(warps, least):
         for rounds in range(1, _ceil(strips, across) + 1):
             column_blocks, down = _ceil(strips, across * rounds), warps // across
             part_rows = _ceil(rows, max(wave // column_blocks, 1) * down)
-            part_rows = min(max(part_rows, TILE_ROWS // 2), min(MOST_INPUTS, 32 * warps) // down)
-            shape = SumShape(Warps(across, down), part_rows, across * rounds, _ceil(rows, part_rows * down))
+            part_rows = round_up(part_rows, TILE_ROWS) if tiled else round_up(max(part_rows, TILE_ROWS // 2), 4)
+            part_rows = min(part_rows, min(MOST_INPUTS, 32 * warps) // down)
+            shape = SumShape(Warps(across, down), part_rows, across * rounds, _ceil(rows, part_rows * down), tiled)
             costs[shape] = _ceil(shape.row_blocks * column_blocks, wave) * shape.cost + shape.partials * _PARTIAL_COST
     return min(costs, key=costs.__getitem__)
 
@@ -100,44 +104,67 @@ class Tiling:
         widths = _powers_of_two(min(self._warps, 2 * matrix.strips - 1), least_strips(matrix.bits))
         return min((Warps(across, self._warps // across) for across in widths), key=steps)
 
-    def unit_shape(self, down: DeviceMatrix, blocks: int, block_rows: int) -> SumShape:
+    def unit_shape(self, down: DeviceMatrix, blocks: int, block_rows: int, tiled: bool) -> SumShape:
         """For blocks that each add up whole rows."""
-        shapes = [
-            SumShape(Warps(across, parts), _ceil(block_rows, parts), round_up(down.strips, across), blocks)
-            for across in _powers_of_two(self._warps, least_strips(down.bits))
-            for parts in _powers_of_two(self._warps // across)
-        ]
+        shapes = []
+        for across in _powers_of_two(self._warps, least_strips(down.bits)):
+            for parts in _powers_of_two(self._warps // across):
+                part_rows = round_up(_ceil(block_rows, parts), TILE_ROWS if tiled else 1)
+                if not tiled or parts * part_rows <= min(MOST_UNITS, self.threads):
+                    shapes.append(
+                        SumShape(Warps(across, parts), part_rows, round_up(down.strips, across), blocks, tiled)
+                    )
         return min(shapes, key=lambda shape: shape.cost + shape.partials * _PARTIAL_COST)
 
     def input_shape(self, matrix: DeviceMatrix, inputs: int, experts: int) -> tuple[SumShape, int]:
         """The shape for each expert's ``inputs`` rows, and how many blocks share the same rows."""
         wave = max(self._runtime.multiprocessors // experts, 1)
-        shape = _input_shape(inputs, matrix.strips, least_strips(matrix.bits), self._warps, wave)
+        shape = _input_shape(inputs, matrix.strips, least_strips(matrix.bits), self._warps, wave, matrix.quantised)
         return shape, _ceil(matrix.strips, shape.block_strips)
 
-    def launch(self, kernel: str, bits: int, tokens: int, blocks: int, arguments: Fields, shared: int) -> Launch:
-        """``shared`` is what the kernel needs beside its ring, which takes the rest."""
+    def early_inputs(self, matrix: DeviceMatrix, shape: SumShape, blocks: int) -> int:
+        """The rows of each part that are fetched before a site's input is known, since memory has time for them."""
+        step_bytes = TILE_ROWS * shape.warps.down * min(shape.block_strips, matrix.strips) * STRIP_BYTES[matrix.bits]
+        return min(TILE_ROWS * self._steps_in(_SITE_WAIT, blocks * step_bytes), shape.part_rows)
+
+    def early_units(self, up: DeviceMatrix, warps: Warps, blocks: int) -> int:
+        """Likewise a block's rows of `up`, while the gate's sums are on their way."""
+        rows = TILE_ROWS * warps.down
+        return min(rows * self._steps_in(_GATE_WAIT, blocks * rows * up.row_bytes), MOST_UNITS)
+
+    def _steps_in(self, seconds: float, step_bytes: int) -> int:
+        return round(seconds * self._runtime.bandwidth / step_bytes)
+
+    def launch(self, kernel: str, bits: int, tokens: int, blocks: int, arguments: Fields, beside_ring: int) -> Launch:
+        """The ring takes the shared memory that the kernel does not need beside it."""
         most, threads = self._runtime.max_shared, self.threads + 32 * _FETCHERS
         slot = TILE_ROWS * (round_up(self._warps * STRIP_BYTES[bits], 128) + _SKEWS[bits])
-        depth = min(max(min(_RING_BYTES, most - shared) // slot, 2), _MOST_SLOTS)
+        room = most - beside_ring if kernel not in _BOUNDS else min(_RING_BYTES, most - beside_ring)
+        depth = min(max(room // slot, 2), _MOST_SLOTS)
         # With less than half, a launch that starts early could put two blocks on one multiprocessor.
-        shared = max(shared + depth * slot, most // 2 + 4096)
-        bound = _BOUNDS[kernel] if tokens == 1 else threads
+        shared = max(beside_ring + depth * slot, most // 2 + 4096)
+        bound = _BOUNDS.get(kernel, threads) if tokens == 1 else threads
         defines = (("TOKENS", width(tokens)), ("THREADS", self.threads), ("FETCHERS", _FETCHERS), ("BOUND", bound))
-        return Launch(kernel, bits, blocks, threads, {**arguments, "depth": depth}, shared, defines=defines)
+        arguments = {**arguments, "depth": depth}
+        return Launch(kernel, bits, blocks, threads, arguments, shared, defines=defines, beside_ring=beside_ring)
 
     def live_bytes(self, most_rows: int, tokens: int) -> int:
-        return round_up(4 * (min(most_rows, self.threads) * (width(tokens) + 2) + 1 + self._warps), 16)
+        """Of `LiveRows` in sums.cuh."""
+        return round_up(4 * (min(most_rows, self.threads) * (width(tokens) + 2) + 1 + self._warps), 32)
+
+    def tiled_bytes(self, most_rows: int, tokens: int) -> int:
+        """Of `TiledRows` in tiles.cuh, which is the smaller."""
+        return round_up(16 + 2 * width(tokens) * (min(most_rows, self.threads) + 8) + 4 * self._warps, 16)
 
 
 def width(tokens: int) -> int:
     return next(each for each in WIDTHS if each >= tokens)
 
 
-def widest_batch(runtime: Runtime, launches: Callable[[int], list[Launch]]) -> int:
-    """The most tokens whose ``launches`` fit the shared memory. If not even one's do, recording them says so."""
+def widest_batch(runtime: Runtime, layers: Callable[[int], list[list[Launch]]]) -> int:
+    """The most tokens whose launches all fit the shared memory. If not even one's do, recording them says so."""
     for tokens in reversed(WIDTHS):
-        if all(launch.shared <= runtime.max_shared for launch in launches(tokens)):
+        if all(launch.shared <= runtime.max_shared for layer in layers(tokens) for launch in layer):
             return tokens
     return 1
 
@@ -148,7 +175,7 @@ def norm_bytes(tokens: int) -> int:
 
 def staged_bytes(matrix: DeviceMatrix, tokens: int) -> int:
     columns = matrix.strips * STRIP_COLUMNS[matrix.bits]
-    own = columns * (4 if matrix.bits == 32 else 2) + 64 + (columns // 8 if matrix.bits <= 8 else 0)
+    own = columns * (4 if matrix.bits == 32 else 2) + 64 + (columns // 8 if matrix.quantised else 0)
     return norm_bytes(tokens) + width(tokens) * own
 
 

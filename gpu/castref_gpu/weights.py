@@ -53,6 +53,10 @@ class DeviceMatrix(NamedTuple):
         return cls(runtime.xp.array(rows), bits, matrix.columns, stored.shape[1], by_input, column_scales)
 
     @property
+    def quantised(self) -> bool:
+        return self.bits <= 8
+
+    @property
     def rows(self) -> int:
         return len(self.data)
 
@@ -126,6 +130,11 @@ class DeviceFeedForward(NamedTuple):
     input_threshold: Array
     activation_threshold: Array
     product_threshold: Array
+
+    @property
+    def tiled_down(self) -> bool:
+        """Whether tensor cores add up `down`. They take every row, which would slow a gate-only cast."""
+        return self.down.quantised and (self.input_threshold is not None or not self.can_skip)
 
     @classmethod
     def upload(cls, runtime: Runtime, layer: FeedForwardWeights) -> "DeviceFeedForward":

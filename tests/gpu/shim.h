@@ -3,14 +3,27 @@
 // its threads backwards, so that a missing barrier or a short allocation shows. An asynchronous copy spoils its target
 // at once, and lands only when it is waited for. On x86, subnormal floats count as zero, as CuPy compiles them.
 // In a launch that starts early, each block gets as far as it can before `await_previous` lets any thread pass.
+// The persistent kernel's blocks each have a thread of the host. They take turns, and each runs until it must wait for
+// another, so that they lie as far apart as they can.
 #include <math.h>
 #include <setjmp.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <ucontext.h>
+
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+#include <vector>
 #ifdef __SSE__
 #include <xmmintrin.h>
+#endif
+
+#ifdef BLOCKS_TOGETHER
+#define OF_BLOCK static thread_local
+#else
+#define OF_BLOCK static
 #endif
 
 #define __device__
@@ -18,7 +31,8 @@
 #define __forceinline__ inline
 #define __noinline__
 #define __launch_bounds__(...)
-#define __shared__ static
+#define __shared__ OF_BLOCK
+#define __builtin_assume(fact) ((fact) ? void() : shim::fail("a wrong assumption"))
 
 struct alignas(16) float4 {
     float x, y, z, w;
@@ -32,20 +46,22 @@ struct alignas(16) uint4 {
 struct alignas(8) uint2 {
     unsigned x, y;
 };
-static struct {
+struct Index {
     unsigned x;
-} threadIdx, blockIdx, blockDim, gridDim;
-static float4 shared_memory[1 << 14];
+};
+OF_BLOCK Index threadIdx, blockIdx;
+static Index blockDim, gridDim;
+OF_BLOCK float4 shared_memory[1 << 14];
 
 namespace shim {
 struct Barrier {
     unsigned expected, arrived, round;
 };
-static jmp_buf scheduler, threads[1024];  // swapcontext would make a system call at every switch
-static char stacks[1024][1 << 15];
-static bool started[1024], done[1024];
-static Barrier block, warps[32];
-static unsigned long long mailbox[2][1024], progress;
+OF_BLOCK jmp_buf scheduler, threads[1024];  // swapcontext would make a system call at every switch
+OF_BLOCK char stacks[1024][1 << 15];
+OF_BLOCK bool started[1024], done[1024], polling;
+OF_BLOCK Barrier block, warps[32];
+OF_BLOCK unsigned long long mailbox[2][1024], progress;
 static void (*body)(void*);
 static void* arguments;
 
@@ -85,8 +101,20 @@ static void await_previous() {
 }
 
 static void sync_first(unsigned threads) {
-    static Barrier first;
+    OF_BLOCK Barrier first;
     first.expected = threads, wait(first);
+}
+
+// The twins of stage.cuh.
+constexpr unsigned MOST_POLLS = 100000;
+static void let_others_run() { polling = true, pause(); }
+template <class T> static void load_fresh(T& values, const float* place) {
+    if (size_t(place) % alignof(T)) fail("a misaligned load");
+    memcpy(&values, place, sizeof values);
+}
+template <class T> static void store_fresh(float* place, const T& values) {
+    if (size_t(place) % alignof(T)) fail("a misaligned store");
+    memcpy(place, &values, sizeof values);
 }
 
 // The twins of copies.cuh.
@@ -102,7 +130,8 @@ struct Release {
     }
 };
 
-static unsigned copies_under_way;
+OF_BLOCK unsigned copies_under_way;
+static unsigned long long bytes_copied;
 static void finish_copies() {}
 
 struct Arrival {
@@ -119,7 +148,7 @@ struct Arrival {
         if (wanted) {
             if ((size_t(target) | size_t(source) | size) % 16 || !size) fail("a misaligned copy");
             memset(target, 0xFF, size);
-            copies[count++] = {target, source, size}, unannounced += size, copies_under_way++;
+            copies[count++] = {target, source, size}, unannounced += size, copies_under_way++, bytes_copied += size;
         }
         const unsigned long long* sizes = exchange(wanted ? size : 0);
         unsigned bytes = 0;
@@ -150,7 +179,7 @@ static double exactly(unsigned bits) {
 
 // mma.m16n8k16 for bf16. Of each row of a and column of b, lane 4 g + q holds the pairs q and q + 4.
 static void multiply(float* sums, const unsigned* upper, const unsigned* lower, const unsigned* b) {
-    static double operands[2][1024][3][4];
+    OF_BLOCK double operands[2][1024][3][4];
     Barrier& warp = warps[threadIdx.x / 32];
     auto lanes = operands[warp.round % 2] + threadIdx.x / 32 * 32;
     const unsigned *own[3] = {upper, lower, b}, lane = threadIdx.x % 32;
@@ -188,34 +217,8 @@ static void resume(unsigned t) {
     makecontext(&first, serve, 0), setcontext(&first);
 }
 
-static void run(void (*kernel)(void*), void* given, unsigned blocks, unsigned count, unsigned shared) {
-    body = kernel, arguments = given, gridDim.x = blocks, blockDim.x = count;
-    for (blockIdx.x = 0; blockIdx.x < blocks; blockIdx.x++) {
-        memset(shared_memory, 0xFF, shared + 1024);
-        block = {count, 0, 0};
-        for (unsigned t = 0; t < count; t++) warps[t / 32] = {32, 0, 0}, done[t] = false;
-        early = report, awaited = false;
-        if (early) report(STARTED);
-        while (block.expected) {
-            unsigned long long before = progress;
-            for (unsigned i = 0; i < count; i++) {
-                threadIdx.x = blockIdx.x % 2 ? count - 1 - i : i;
-                if (!done[threadIdx.x]) resume(threadIdx.x);
-            }
-            if (progress != before) continue;
-            if (!early || !awaited) fail("threads wait at different barriers");
-            early = false, report(AWAITED);
-        }
-        if (early) report(ENDED_UNAWAITED);
-        if (copies_under_way) fail("a copy that nothing waited for");
-        for (unsigned i = 0; i < 1024; i++)
-            if (((unsigned char*)shared_memory)[shared + i] != 0xFF) fail("a write past the shared memory");
-    }
-}
-
-template <class Arguments> static int launch(void (*kernel)(Arguments), void* given, unsigned size, unsigned* shape) {
-    static void (*typed)(Arguments);
-    typed = kernel;
+// wait_for_others() is called when the block can go no further without another's results.
+template <class Wait> static void run_block(unsigned index, unsigned shared, Wait wait_for_others) {
 #ifdef __SSE__
     struct Flushing {
         unsigned before = _mm_getcsr();
@@ -223,23 +226,83 @@ template <class Arguments> static int launch(void (*kernel)(Arguments), void* gi
         ~Flushing() { _mm_setcsr(before); }
     } flushing;
 #endif
-    if (size == sizeof(Arguments)) run([](void* p) { typed(*(Arguments*)p); }, given, shape[0], shape[1], shape[2]);
+    unsigned count = blockDim.x;
+    memset(shared_memory, 0xFF, shared + 1024);
+    blockIdx.x = index, block = {count, 0, 0};
+    for (unsigned t = 0; t < count; t++) warps[t / 32] = {32, 0, 0}, done[t] = false;
+    early = report, awaited = false;
+    if (early) report(STARTED);
+    while (block.expected) {
+        unsigned long long before = progress;
+        polling = false;
+        for (unsigned i = 0; i < count; i++) {
+            threadIdx.x = index % 2 ? count - 1 - i : i;
+            if (!done[threadIdx.x]) resume(threadIdx.x);
+        }
+        if (progress != before) continue;
+        if (polling) wait_for_others();
+        else if (early && awaited) early = false, report(AWAITED);
+        else fail("threads wait at different barriers");
+    }
+    if (early) report(ENDED_UNAWAITED);
+    if (copies_under_way) fail("a copy that nothing waited for");
+    for (unsigned i = 0; i < 1024; i++)
+        if (((unsigned char*)shared_memory)[shared + i] != 0xFF) fail("a write past the shared memory");
+}
+
+#ifdef BLOCKS_TOGETHER
+static void run(unsigned shared) {
+    std::mutex mutex;
+    std::condition_variable changed;
+    std::vector<bool> ended(gridDim.x);
+    unsigned turn = 0, seed = 1;
+    auto pass_on = [&] {  // to any block that has not ended, so that some fall far behind
+        turn = rand_r(&seed) % gridDim.x;
+        for (unsigned tries = 0; tries < gridDim.x && ended[turn]; tries++) turn = (turn + 1) % gridDim.x;
+        changed.notify_all();
+    };
+    std::vector<std::thread> hosts;
+    for (unsigned index = 0; index < gridDim.x; index++)
+        hosts.emplace_back([&, index] {
+            std::unique_lock<std::mutex> lock(mutex);
+            auto await_turn = [&] { changed.wait(lock, [&] { return turn == index; }); };
+            await_turn();
+            run_block(index, shared, [&] { pass_on(), await_turn(); });
+            ended[index] = true, pass_on();
+        });
+    for (std::thread& host : hosts) host.join();
+}
+#else
+static void run(unsigned shared) {
+    for (unsigned index = 0; index < gridDim.x; index++) run_block(index, shared, [] { fail("a wait for another block"); });
+}
+#endif
+
+template <class Arguments> static int launch(void (*kernel)(Arguments), void* given, unsigned size, unsigned* shape) {
+    static void (*typed)(Arguments);
+    typed = kernel, body = [](void* p) { typed(*(Arguments*)p); };
+    arguments = given, gridDim.x = shape[0], blockDim.x = shape[1], bytes_copied = 0;
+    if (size == sizeof(Arguments)) run(shape[2]);
     return sizeof(Arguments);
 }
 }  // namespace shim
 
-#define EXPORT(name)                                                                                                 \
-    extern "C" __attribute__((visibility("default"))) int launch_##name(void* given, unsigned size, unsigned* shape, \
-                                                                        void (*report)(shim::Moment)) {              \
-        return shim::report = report, shim::launch(name, given, size, shape);                                        \
+#define VISIBLE extern "C" __attribute__((visibility("default")))
+#define EXPORT(name)                                                                                       \
+    VISIBLE int launch_##name(void* given, unsigned size, unsigned* shape, void (*report)(shim::Moment)) { \
+        return shim::report = report, shim::launch(name, given, size, shape);                              \
     }
 
+// By the copies of the last launch.
+VISIBLE int bytes_copied() { return shim::bytes_copied; }
+
+static void __trap() { shim::fail("a value that never comes"); }
 static void __syncthreads() { shim::wait(shim::block); }
 static void __syncwarp() { shim::wait(shim::warps[threadIdx.x / 32]); }
 static void __threadfence() {}
 
 static int __syncthreads_count(bool vote) {
-    static bool votes[2][1024];
+    OF_BLOCK bool votes[2][1024];
     bool* own = votes[shim::block.round % 2];
     own[threadIdx.x] = vote, __syncthreads();
     int count = 0;

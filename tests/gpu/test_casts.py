@@ -138,7 +138,7 @@ def test_sampling_on_the_device_follows_both_passes_alone_and_in_bulk(runtime):
 
 
 @pytest.mark.parametrize("dtype", FORMATS)
-def test_no_row_that_a_site_spares_is_read(runtime, dtype):
+def test_no_row_that_a_site_spares_reaches_the_result(runtime, dtype):
     checkpoint = tiny.checkpoint(replace(CAST_CONFIGS["thinned"], first_unthinned=False), dtype)
 
     def step(model, dense=False):
@@ -156,6 +156,22 @@ def test_no_row_that_a_site_spares_is_read(runtime, dtype):
     assert np.array_equal(step(replace(checkpoint, source=source))[0], clean)
     assert np.array_equal(step(checkpoint, dense=True)[0], clean)
     assert np.isnan(step(replace(checkpoint, source=source), dense=True)[0]).all()
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "int8", "int4"])
+def test_the_bytes_reported_are_those_fetched_early_or_not(shim, dtype, monkeypatch):
+    """Rows of whole strips, which have no padding to copy."""
+    sizes = {"d_model": 256, "d_ff": 256, "n_heads": 4, "n_kv_heads": 2, "head_dim": 64, "n_layers": 1}
+    checkpoint, found = tiny.checkpoint(tiny.config(thinned=True, **sizes), dtype), []
+    for bandwidth in (0, 4e9, 1e12):
+        monkeypatch.setattr(shim, "bandwidth", bandwidth)
+        decoder, shim.bytes_copied = CudaDecoder(checkpoint, runtime=shim), 0
+        logits = decoder.decode([sequence := decoder.new_sequence()], [5])
+        assert shim.bytes_copied == decoder.fixed_bytes + sequence.varying_bytes
+        found.append((shim.bytes_copied, logits.tobytes(), sequence.read))
+    (least, *result), (some, *with_some), (most, *with_all) = found
+    assert result == with_some == with_all
+    assert least == most if dtype == "bf16" else least < some < most
 
 
 def test_the_memory_check_counts_the_widening(runtime, monkeypatch):

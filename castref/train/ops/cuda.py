@@ -16,7 +16,7 @@ from castref_engine.checkpoint.formats import GroupedFormat
 from castref_engine.config import ModelConfig, activation_codes
 from castref_engine.memory import round_up
 from castref_gpu.launch import Launch
-from castref_gpu.products import add_partials
+from castref_gpu.products import Target, add_partials
 from castref_gpu.records import Fields
 from castref_gpu.runtime import Runtime
 
@@ -177,7 +177,7 @@ class CudaOps(FusedOps):
             "stride": stride,
         }
         self._run("train_layers.rms_norm_backward", blocks, arguments, shared=4 * size * warps, threads=32 * warps)
-        self._runtime.launch(add_partials(self._runtime, parts, d_gain, size))
+        self._runtime.launch(add_partials(self._runtime, parts, Target(d_gain, residual=d_gain), size))
 
     def _move_heads(
         self, by_token: Array, by_head: Array, rotations: Array, rotate: bool, scale: float, split: bool
@@ -311,7 +311,7 @@ class CudaOps(FusedOps):
             "stride": parts.shape[1],
         }
         self._run("train_layers.unit_costs", len(parts), arguments)
-        self._runtime.launch(add_partials(self._runtime, parts, costs, config.d_ff))
+        self._runtime.launch(add_partials(self._runtime, parts, Target(costs, residual=costs), config.d_ff))
 
     def count_scores(self, config: ModelConfig, g: Array, weights: Array, histogram: Array) -> None:
         rows, d_ff = g.shape

@@ -1,29 +1,27 @@
 // The tokens that share one reading of the weights. A kernel is compiled for TOKENS of them, and a token's arithmetic
 // is the same for any TOKENS. A run with fewer repeats its last, and writes no result for the repeats.
 #pragma once
-#include "common.cuh"
+#include "stage.cuh"
 
 #define FOR_TOKENS(t) _Pragma("unroll") for (int t = 0; t < TOKENS; t++)
 
 constexpr bool ALONE = TOKENS == 1;  // then registers are left to unroll loops
 
-struct alignas(TOKENS < 4 ? 4 * TOKENS : 16) ByToken {
-    float of[TOKENS];
-};
+typedef Floats<TOKENS> ByToken;
 
 struct Input {
     const float* values;  // (tokens, stride), filled up with zeros like a matrix's columns
     const float* gain;    // (stride,) filled up likewise, or null for no RMSNorm
-    INT size;
+    INT size;             // in the persistent kernel a multiple of 4, since no stage sends the filling
     INT stride;
     INT tokens;
     double eps;
 
-    INLINE const float* of(int token) const { return values + min(token, tokens - 1) * stride; }
+    INLINE const float* of(int token) const { return values + (ALONE ? 0 : min(token, tokens - 1) * stride); }
 };
 
-INLINE float add_squares(float sum, float4 v) {
-    return fmaf(v.w, v.w, fmaf(v.z, v.z, fmaf(v.y, v.y, fmaf(v.x, v.x, sum))));
+INLINE float add_squares(float sum, const Quad& v) {
+    return fmaf(v.of[3], v.of[3], fmaf(v.of[2], v.of[2], fmaf(v.of[1], v.of[1], fmaf(v.of[0], v.of[0], sum))));
 }
 
 // The scales of an input's RMSNorm. Every thread gives its sums of squares, and after a barrier any may ask.
@@ -42,10 +40,8 @@ struct Norm {
 
     INLINE float scale(const Input& x, int token) const {
         if (!x.gain) return 1;
-        float squares = 0;
-#pragma unroll
-        for (int warp = 0; warp < THREADS / 32; warp++) squares += of_warp[32 * token + warp];
-        return rsqrtf(fmaf(squares, __fdividef(1, x.size), x.eps));
+        float squares = sum_in_pairs<WORKING_WARPS>([&](int warp) { return of_warp[32 * token + warp]; });
+        return rsqrtf(fmaf(squares, 1.0f / x.size, x.eps));
     }
 };
 
@@ -62,34 +58,32 @@ struct Mixture {
 struct Turn {
     int expert = 0;  // -1 where a token takes too few: the block then only clears that token's sums
     int block;       // among the expert's
-    int* runs;       // (TOKENS,) each token's place in `chosen`, or -1 if the block does not serve it
+    int tokens;
+    int* runs = nullptr;    // (TOKENS,) in a mixture: see `run`
+    bool needless = false;  // whether an earlier token's blocks do the work
 
-    // It is also a barrier.
-    INLINE Turn(const Mixture& mixture, int tokens) : block(blockIdx.x) {
-        __shared__ int own_runs[TOKENS];
-        int token = threadIdx.x, run = token < tokens ? token : -1;
-        if (mixture.chosen) {
-            await_previous();
-            int listed = blockIdx.x / mixture.blocks;
-            expert = mixture.chosen[listed], block = blockIdx.x % mixture.blocks;
-            run = token == listed / mixture.active ? listed : -1;
+    // In a mixture it is also a barrier of the whole block, so the persistent kernel takes none.
+    INLINE Turn(const Mixture& mixture, int tokens, const Stage& stage) : block(stage.block), tokens(tokens) {
+        if (!mixture.chosen) return;
+        stage.await_launch();
+        int listed = block / mixture.blocks, asking = listed / mixture.active;
+        int token = threadIdx.x, run = token == asking ? listed : -1;
+        expert = mixture.chosen[listed], block %= mixture.blocks, runs = shared_runs();
 #pragma unroll 1
-            for (int k = token * mixture.active; token < tokens && k < (token + 1) * mixture.active; k++)
-                if (expert >= 0 && mixture.chosen[k] == expert) run = k;
-        }
-        runs = own_runs;
+        for (int k = token * mixture.active; token < tokens && k < (token + 1) * mixture.active; k++)
+            if (expert >= 0 && mixture.chosen[k] == expert) run = k;
         if (token < TOKENS) runs[token] = run;
         __syncthreads();
+        for (int earlier = 0; !ALONE && earlier < asking; earlier++) needless |= serves(earlier);
+    }
+    INLINE static int* shared_runs() {
+        __shared__ int runs[TOKENS];
+        return runs;
     }
 
-    INLINE bool serves(int token) const { return runs[token] >= 0; }
-
-    INLINE bool needless(const Mixture& mixture) const {
-        if (ALONE || !mixture.chosen) return false;
-        bool earlier = false;
-        for (int token = blockIdx.x / mixture.blocks / mixture.active; token--;) earlier |= serves(token);
-        return earlier;
-    }
+    // A token's place in `chosen`, or -1 if the block does not serve it.
+    INLINE int run(int token) const { return runs ? runs[token] : ALONE || token < tokens ? token : -1; }
+    INLINE bool serves(int token) const { return run(token) >= 0; }
 };
 
 // How threads share a block's pairs of a row and a token, for up to MOST rows. A thread keeps to one row, and a warp's
@@ -99,12 +93,27 @@ template <int MOST> struct Share {
     static constexpr int TURNS = (TOKENS + AT_ONCE - 1) / AT_ONCE;
 
     INLINE static int row() { return threadIdx.x % ROWS; }
+    INLINE static int token(int turn) { return turn * AT_ONCE + threadIdx.x / ROWS; }
 
     // use(turn, token) for each of this thread's tokens.
     template <class Use> INLINE static void each_token(Use use) {
 #pragma unroll
         for (int turn = 0; turn < TURNS; turn++)
-            if (int token = turn * AT_ONCE + threadIdx.x / ROWS; token < TOKENS) use(turn, token);
+            if (token(turn) < TOKENS) use(turn, ALONE ? 0 : token(turn));
+    }
+
+    // Every worker says whether its tokens need its row. `votes` has a word for each warp.
+    INLINE static void vote(u32* votes, bool needed) {
+        u32 own = __ballot_sync(ALL_LANES, needed);
+        if (LANE == 0) votes[WARP] = own;
+    }
+
+    // After a barrier: whether some token needs each of the 32 rows of that word.
+    INLINE static u32 needed(const u32* votes, int word) {
+        u32 bits = 0;
+#pragma unroll
+        for (int k = 0; k < min(TOKENS, AT_ONCE); k++) bits |= votes[k * (ROWS / 32) + word];
+        return bits;
     }
 };
 

@@ -21,6 +21,9 @@ typedef unsigned short bf16;
 #define FOR_GRID(i, count) \
     for (i64 i = i64(blockIdx.x) * blockDim.x + threadIdx.x; i < (count); i += i64(gridDim.x) * blockDim.x)
 #define FOR_WARPS(i, count) for (int i = blockIdx.x * WARPS + WARP; i < (count); i += gridDim.x * WARPS)
+#ifndef KNOWN_FIELDS
+#define KNOWN_FIELDS  // what `Launch.specialised` lets the compiler assume of the kernel's struct
+#endif
 #define MINUS_INFINITY __uint_as_float(0xFF800000u)
 #define ALL_LANES 0xFFFFFFFFu
 
@@ -53,6 +56,14 @@ INLINE void prefetch(const char* start, int bytes) {
 #pragma unroll 1
     for (int at = LANE * 128; at < bytes; at += 32 * 128) asm volatile("prefetch.global.L2 [%0];" ::"l"(start + at));
 #endif
+}
+
+INLINE u64 clock_now() {
+    u64 nanoseconds = 0;
+#ifdef __CUDA_ARCH__
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(nanoseconds));
+#endif
+    return nanoseconds;
 }
 
 // Stops the compiler from moving each load down to its first use, where they would wait one after another.
@@ -114,6 +125,12 @@ struct Max {
 template <class T, class Op> INLINE T warp_reduce(T value, Op op) {
     for (int distance = 16; distance; distance >>= 1) value = op(value, __shfl_xor_sync(ALL_LANES, value, distance));
     return value;
+}
+
+// term(0) + ... + term(COUNT - 1) as a tree, which waits for fewer additions than a chain.
+template <int COUNT, int FIRST = 0, class Term> INLINE float sum_in_pairs(Term term) {
+    if constexpr (COUNT == 1) return term(FIRST);
+    else return sum_in_pairs<COUNT / 2, FIRST>(term) + sum_in_pairs<COUNT - COUNT / 2, FIRST + COUNT / 2>(term);
 }
 
 // Every thread gets the result. It is also a barrier, and may be called again at once.

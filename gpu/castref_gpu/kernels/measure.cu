@@ -18,14 +18,6 @@ KERNEL(512, 4) read_memory(Read p) {
     if (seen == ~0u) *p.out = seen;  // so that the compiler cannot drop the loads
 }
 
-INLINE u64 clock_now() {
-    u64 nanoseconds = 0;
-#ifdef __CUDA_ARCH__
-    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(nanoseconds));
-#endif
-    return nanoseconds;
-}
-
 struct Stamp {
     u64* nanoseconds;  // (1,)
 };

@@ -1,17 +1,16 @@
 // How weights reach a block: through a ring of slots in shared memory. A slot holds one tile for each working warp,
 // which is 16 rows by one strip. Further warps do nothing but fetch, so the next slots fill during the arithmetic, the
-// barriers and the launch before. A block waits only for its own threads and copies.
+// barriers and the stages before.
 #pragma once
-#include "copies.cuh"
 #include "formats.cuh"
+#include "stage.cuh"
 
-constexpr int TILE_ROWS = 16, WORKING_WARPS = THREADS / 32, MOST_SLOTS = 16;
-// Neighbouring rows of a slot are skewed by what dots.cuh reads of each at once, so that they lie in different banks.
-constexpr int SKEW = BITS == 16 ? 64 : BITS == 8 ? 32 : 16;
+constexpr int TILE_ROWS = 16, MOST_SLOTS = 16;
+// Neighbouring rows of a slot are skewed by what a warp reads of each at once, so that they lie in different banks.
+constexpr int SKEW = BITS == 16 ? 64 : 16;
 constexpr int PITCH = (WORKING_WARPS * STRIP_BYTES + 127) / 128 * 128 + SKEW, SLOT_BYTES = TILE_ROWS * PITCH;
 
 INLINE bool is_fetcher() { return threadIdx.x >= THREADS; }
-INLINE void sync_workers() { sync_first(THREADS); }
 
 // A block's working warps as a grid: `across` take neighbouring strips of the same rows, and `down` share the rows.
 struct Warps {
@@ -35,23 +34,35 @@ struct Ring {
         Arrival full;
         Release empty;
     };
-    Slot* states;    // (depth,)
-    Release* lists;  // (2,) which open when the workers have listed the rows to fetch
+    Slot* states;      // (depth,)
+    Release* choices;  // (2,) which open when the workers have chosen the rows to fetch
     int depth, slot = 0, lap = 0;
+    u32 choice_laps = 0;  // a bit for each
 
-    // A barrier of the whole block must follow.
+    // It is also a barrier of the whole block.
     INLINE Ring(int depth) : depth(depth) {
         __shared__ Slot own_states[MOST_SLOTS];
-        __shared__ Release own_lists[2];
-        states = own_states, lists = own_lists;
-        if (threadIdx.x < 2) lists[threadIdx.x].start(THREADS);
+        __shared__ Release own_choices[2];
+        states = own_states, choices = own_choices;
+        if (threadIdx.x < 2) choices[threadIdx.x].start(WORKING_WARPS);
         if (threadIdx.x < depth)
             states[threadIdx.x].empty.start(WORKING_WARPS), states[threadIdx.x].full.start(FETCHERS);
+        __syncthreads();
     }
     INLINE float4* end() const { return shared_memory + depth * (SLOT_BYTES / 16); }
     INLINE char* data() const { return (char*)shared_memory + slot * SLOT_BYTES; }
     INLINE void advance() {
         if (++slot == depth) slot = 0, lap ^= 1;
+    }
+
+    // All workers announce a choice, and all fetchers await it. A step must follow before the same is announced again.
+    INLINE void announce(int choice) const {
+        __syncwarp();
+        if (LANE == 0) choices[choice].arrive();
+    }
+    INLINE void await_choice(int choice) {
+        choices[choice].await(choice_laps >> choice & 1);
+        choice_laps ^= 1 << choice;
     }
 
     // Fills a slot with `strips` strips from `strip` on. Row i of the tiles of the d-th row of warps is the wanted row
@@ -81,3 +92,12 @@ struct Ring {
         advance();
     }
 };
+
+// A stage with a matrix, as a launch of its own.
+template <class Arguments> INLINE void run_alone(const Arguments& p) {
+    release_next();
+    Ring ring(p.depth);
+    Stage stage{int(blockIdx.x), ring.end()};
+    if (is_fetcher()) fetch(p, stage, ring), finish_copies();
+    else work(p, stage, ring);
+}

@@ -1,6 +1,6 @@
 // The product with a matrix whose rows are inputs: a block's sum of its rows, each times a factor for each token.
 // A row is read only if some token's factor is not zero. A warp adds its rows one after another, so that a row which
-// only other tokens need adds an exact zero. Tensor cores would round by where the rows fall in the list.
+// only other tokens need adds an exact zero. The work follows the rows that are read, which suits very few of them.
 #pragma once
 #include "batch.cuh"
 #include "ring.cuh"
@@ -36,14 +36,11 @@ template <class Owners> struct LiveRows {
     // Every worker says whether its tokens need its row. Returns that row's place in the list, or -1. A barrier must
     // follow.
     INLINE int list(bool needed) const {
-        u32 votes = __ballot_sync(ALL_LANES, needed);
-        if (LANE == 0) memory->votes[WARP] = votes;
+        Owners::vote(memory->votes, needed);
         sync_workers();
         if (threadIdx.x / ROWS >= TOKENS) return -1;
-        int row = Owners::row(), word = LANE % WORDS;
-        u32 bits = 0;
-#pragma unroll
-        for (int k = 0; k < min(TOKENS, Owners::AT_ONCE); k++) bits |= memory->votes[k * WORDS + word];
+        int row = Owners::row();
+        u32 bits = Owners::needed(memory->votes, LANE % WORDS);
         int place = __reduce_add_sync(ALL_LANES, LANE < row / 32 ? __popc(bits) : 0);
         bits = __shfl_sync(ALL_LANES, bits, row / 32);
         place += __popc(bits & ((1u << LANE) - 1));
@@ -68,6 +65,9 @@ struct SumShape {
     INT part_rows;  // of a row of warps, live or not
     INT block_strips;
     INT count;      // of the partial sums of one token and expert
+    INT tiled;      // whether tiles.cuh adds the rows up. A part then has whole tiles.
+
+    INLINE int block_rows() const { return warps.down * part_rows; }
 };
 
 // A block's work. A row of warps takes the wanted rows of its part, and each of its warps every `across`-th strip.
@@ -75,15 +75,18 @@ struct SumPlan {
     const SumShape& shape;
     const int* places;  // of `LiveRows`, or null for all `count` rows
     int count, first_strip, stop_strip;
-    int most_rows;  // of any part. Even without any there is a step, which writes the zeros.
 
     INLINE SumPlan(const SumShape& shape, int columns, int count, const int* places, int first_strip)
         : shape(shape),
           places(places),
           count(count),
           first_strip(first_strip),
-          stop_strip(min(first_strip + shape.block_strips, strips_of(columns))) {
-        most_rows = max(__reduce_max_sync(ALL_LANES, start(LANE + 1) - start(LANE)), 1);
+          stop_strip(min(first_strip + shape.block_strips, strips_of(columns))) {}
+
+    // Of any part. Even without any there is a step, which writes the zeros.
+    INLINE int most_rows() const {
+        if (shape.warps.down == 1) return max(start(1), 1);
+        return max(__reduce_max_sync(ALL_LANES, start(LANE + 1) - start(LANE)), 1);
     }
     INLINE int start(int part) const {
         int row = min(part * shape.part_rows, count);
@@ -93,10 +96,11 @@ struct SumPlan {
 
 INLINE void fetch_sums(Ring& ring, const Rows& rows, const SumPlan& plan) {
     const Warps& warps = plan.shape.warps;
+    int most_rows = plan.most_rows();
 #pragma unroll 1
     for (int strip = plan.first_strip; strip < plan.stop_strip; strip += warps.across)
 #pragma unroll 1
-        for (int first = 0; first < plan.most_rows; first += TILE_ROWS) {
+        for (int first = 0; first < most_rows; first += TILE_ROWS) {
             auto place = [&](int part, int i) {
                 return (i += first + plan.start(part)) < plan.start(part + 1) ? i : -1;
             };
@@ -106,9 +110,7 @@ INLINE void fetch_sums(Ring& ring, const Rows& rows, const SumPlan& plan) {
 
 // A lane's sums of its word's columns.
 struct Columns {
-    struct alignas(PER_WORD < 4 ? 4 * PER_WORD : 16) Values {
-        float of[PER_WORD];
-    };
+    typedef Floats<PER_WORD> Values;
     Values sums[TOKENS] = {};
     ByToken totals = {};  // of the factors, to take the zero's code off at the end
 
@@ -151,13 +153,17 @@ struct Columns {
 struct Partials {
     float* sums;  // (tokens, active, shape.count, columns)
     INT columns;
+
+    INLINE float* row(const SumShape& shape, int run, int block, int part) const {
+        return sums + i64(run * shape.count + block * shape.warps.down + part) * columns;
+    }
 };
 
 // The twin of `fetch_sums`. The block is the `block`-th along the matrix's rows.
 INLINE void sum_rows(Ring& ring, const SumPlan& plan, const ByToken* factors, int block, const Turn& turn,
-                     const Partials& partials) {
+                     const Partials& partials, const Stage& stage) {
     const Warps& warps = plan.shape.warps;
-    int part = warps.row(), start = plan.start(part), rows = plan.start(part + 1) - start;
+    int part = warps.row(), start = plan.start(part), rows = plan.start(part + 1) - start, most_rows = plan.most_rows();
     Strip own(WARP);
     own.words += 4 * LANE, own.scales += LANE * PER_WORD / 32 * 2, own.fifths += LANE / 4 * 4;
 #pragma unroll 1
@@ -166,7 +172,7 @@ INLINE void sum_rows(Ring& ring, const SumPlan& plan, const ByToken* factors, in
         bool working = part < warps.down && first_strip + warps.column() < plan.stop_strip;
         Columns sums;
 #pragma unroll 1
-        for (int first = 0; first < plan.most_rows; first += TILE_ROWS)
+        for (int first = 0; first < most_rows; first += TILE_ROWS)
             ring.take(working, [&](const char* slot) {
                 const ByToken* next = factors + start + first;
                 constexpr int TOGETHER = ALONE ? 8 : 2;
@@ -180,9 +186,7 @@ INLINE void sum_rows(Ring& ring, const SumPlan& plan, const ByToken* factors, in
             });
         if (!working || column >= partials.columns) continue;
         FOR_TOKENS(t) {
-            int row = turn.runs[t] * plan.shape.count + block * warps.down + part;
-            if (turn.serves(t))
-                *(Columns::Values*)(partials.sums + i64(row) * partials.columns + column) = sums.finished(t);
+            if (turn.serves(t)) stage.send(partials.row(plan.shape, turn.run(t), block, part) + column, sums.finished(t));
         }
     }
 }

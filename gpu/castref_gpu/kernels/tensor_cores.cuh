@@ -14,6 +14,17 @@ INLINE u32 round_pair(float low, float high) {
 #endif
 }
 
+INLINE float half_of(u32 pair, int half) { return __uint_as_float(half ? pair & 0xFFFF0000u : pair << 16); }
+
+INLINE u32 multiply_pairs(u32 a, u32 b) {
+#ifdef __CUDA_ARCH__
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(0x80008000u));  // a plain product needs Hopper
+    return a;
+#else
+    return round_pair(half_of(a, 0) * half_of(b, 0), half_of(a, 1) * half_of(b, 1));
+#endif
+}
+
 // sums += a b, where a is (16, 16) and b is (16, 8). Lane 4 g + q holds rows g and g + 8 of a, column g of b, and
 // columns 2 q and 2 q + 1 of those rows of the sums.
 INLINE void multiply(float (&sums)[4], const u32* upper, const u32* lower, const u32* b) {

@@ -1,0 +1,176 @@
+// Rotary embeddings, the write to the KV cache, and attention. A block takes one query head of one token over a run of
+// pages. For each layer and KV head, a page holds the keys and then the values, both (PAGE, WIDTH), where WIDTH is
+// head_dim rounded up to 8. CACHE_BITS is 32 or 16.
+#pragma once
+#include "softmax.cuh"
+
+struct Attention {
+    const Token* asked;       // (T,)
+    INT tokens;               // T
+    const float* qkv;         // (T, qkv_stride)
+    INT qkv_stride;
+    const float* rotations;   // (T, head_dim): cosines, then sines
+    float* out;               // (T, out_stride)
+    INT out_stride;
+    float* partials;          // (T, heads, splits, WIDTH + 2): mixed values, their largest score, their weights' sum
+    u32* arrived;             // (T, heads) splits that are done
+    INT n_heads;
+    INT n_kv_heads;
+    INT head_dim;
+    i64 layer_offset;         // bytes from a page's start to this layer
+    i64 window;               // the positions that a token sees, its own among them
+    const float* query_gain;  // (head_dim,) of the heads' RMSNorm, or null
+    const float* key_gain;    // (head_dim,) or null
+    double eps;
+    double query_scale;
+    double cap;               // a soft cap on the scores, or 0
+    INT splits;               // the most that share a head; more than one only in a step
+    INT write;                // whether to store keys and values
+    INT attend;               // several tokens write and attend in separate launches, since they read each other's keys
+};
+
+// A block's head, token and positions. The splits that have work come first in the grid.
+struct Span {
+    int head, kv_head, token, split;
+    int position, start, stop;
+    int active;          // the token's splits that have work
+    char* const* pages;  // its page table
+    i64 offset;          // from a page's start to the KV head's keys
+
+    INLINE Span(const Attention& p, int block)
+        : head(block % p.n_heads),
+          kv_head(head / (p.n_heads / p.n_kv_heads)),
+          token(block / p.n_heads % p.tokens),
+          split(block / p.n_heads / p.tokens),
+          position(p.asked[token].position),
+          pages(p.asked[token].pages),
+          offset(p.layer_offset + i64(kv_head) * 2 * HALF_PAGE_BYTES) {
+        int oldest = max(position + 1 - int(p.window), 0), later_pages = position / PAGE - oldest / PAGE;
+        int run = later_pages / p.splits + 1, first_page = oldest / PAGE + split * run;
+        active = later_pages < p.splits ? later_pages + 1 : later_pages / run + 1;
+        start = max(oldest, first_page * PAGE), stop = min(position + 1, (first_page + run) * PAGE);
+    }
+
+    // Two warps, for the keys and for the values, have a page fetched into L2.
+    INLINE void prefetch_page(int page, int warp) const {
+        if (warp < 2 && page * PAGE < stop)
+            prefetch(pages[page] + offset + warp * HALF_PAGE_BYTES, min(PAGE, stop - page * PAGE) * VECTORS * 16);
+    }
+};
+
+// A block's shared memory.
+struct Heads {
+    Element fresh[2 * WIDTH];  // the token's own key and value, as the cache has them
+    float query[WIDTH];
+    float received[3][WIDTH];  // the query, key and value before their norms and rotations
+    float rotation[WIDTH];
+    float by_warp[WORKING_WARPS][WIDTH + 2];
+    bool last;  // whether this block joins the splits
+};
+
+// A query or key head, after its norm if it has one. Every warp finds the scale, which saves a barrier.
+struct Head {
+    const float *values, *gain;
+    int half;
+    float scale = 1;
+
+    INLINE Head(const float* values, const float* gain, int size, float eps)
+        : values(values), gain(gain), half(size / 2) {
+        if (!gain) return;
+        float squares = 0;
+        for (int i = LANE; i < size; i += 32) squares = fmaf(values[i], values[i], squares);
+        scale = 1 / sqrtf(warp_reduce(squares, Sum()) / size + eps);
+    }
+    INLINE float at(int i) const { return gain ? values[i] * scale * gain[i] : values[i]; }
+    INLINE float rotated(const float* rotation, int i) const {
+        int pair = i < half ? i : i - half;
+        return fmaf(at(i), rotation[pair], __fmul_rn(i < half ? -at(i + half) : at(pair), rotation[half + pair]));
+    }
+};
+
+// Gets the query, and if the block `writes`, also the key and the value, which go to the cache. A barrier must follow.
+INLINE void receive_heads(const Attention& p, const Span& span, bool writes, Heads& heads, const Stage& stage) {
+    int size = p.head_dim, parts = writes ? 3 : 1;
+    Element* cached = (Element*)(span.pages[span.position / PAGE] + span.offset) + span.position % PAGE * WIDTH;
+#pragma unroll 1
+    FOR_THREADS(each, parts * WIDTH) {
+        int part = each / WIDTH, i = each % WIDTH;
+        int head = part == 0 ? span.head : p.n_heads + (part - 1) * p.n_kv_heads + span.kv_head;
+        float rotation = each < size ? p.rotations[span.token * size + i] : 0;
+        heads.received[part][i] = stage.receive(i < size, p.qkv + span.token * p.qkv_stride + head * size + i);
+        if (part == 0) heads.rotation[i] = rotation;
+    }
+    sync_workers();
+    Head query(heads.received[0], p.query_gain, size, p.eps);
+    Head key(heads.received[1], writes ? p.key_gain : nullptr, size, p.eps);
+#pragma unroll 1
+    FOR_THREADS(each, parts * WIDTH) {
+        int part = each / WIDTH, i = each % WIDTH;
+        float value = heads.received[part][i];
+        if (part < 2 && i < size) value = (part ? Head(key) : Head(query)).rotated(heads.rotation, i);
+        // The heads of a group all write the same bits, so that none has to wait for another.
+        if (part == 0) heads.query[i] = value * float(p.query_scale);
+        else store(heads.fresh + each - WIDTH, value), store(cached + (part - 1) * PAGE * WIDTH + i, value);
+    }
+}
+
+// Whichever block of a head ends last joins the splits, in their own order. Heads are counted over all tokens.
+INLINE void join_splits(const Attention& p, int head, int active, bool& last, float* out, const Stage& stage) {
+    __threadfence();
+    sync_workers();
+    if (threadIdx.x == 0) last = atomicInc(p.arrived + head, active - 1) == active - 1;
+    sync_workers();
+    if (!last) return;
+    __threadfence();
+    const float* parts = p.partials + head * p.splits * (WIDTH + 2);
+    FOR_THREADS(i, p.head_dim) {
+        float4 sums = joined(active, i, [&](int at) { return __ldcg(parts + at); });
+        stage.send(out + i, sums.x / sums.z);
+    }
+}
+
+INLINE void work(const Attention& p, const Stage& stage) {
+    // `begin` has ended, so the tokens and their earlier keys can be read while the stage before this still runs.
+    Span span(p, stage.block);
+    if (span.split >= span.active) return;
+    Heads& heads = *(Heads*)stage.memory;
+    int group = threadIdx.x / GROUP;
+    bool writes = p.write && span.split == span.active - 1;
+    Round round;
+    if (!p.write) stage.await_launch();
+    if (p.attend) round.load(span.pages, span.offset, span.start + group, span.stop);
+    if (p.attend && GROUPS * IN_FLIGHT < PAGE) span.prefetch_page(span.start / PAGE, WARP);
+    stage.await_launch();
+    receive_heads(p, span, writes, heads, stage);
+    if (!p.attend) return;
+    sync_workers();
+
+    Mix mix;
+#pragma unroll 1
+    for (int first = span.start, fetched = first / PAGE;;) {
+        if (first / PAGE >= fetched) span.prefetch_page(fetched = first / PAGE + 1, WARP);
+        int count = 0;
+#pragma unroll
+        for (int i = 0, own = first + group; i < IN_FLIGHT; i++, own += GROUPS) {
+            if (writes && own == span.position) round.replace(i, heads.fresh);
+            count += own < span.stop;
+        }
+        mix.add(round, count, heads.query, p.cap);
+        if ((first += IN_FLIGHT * GROUPS) >= span.stop) break;
+        round.load(span.pages, span.offset, first + group, span.stop);
+    }
+    mix.write(heads.by_warp[WARP]);
+    sync_workers();
+
+    int head = span.token * p.n_heads + span.head;
+    float* out = p.out + span.token * p.out_stride + span.head * p.head_dim;
+    float* part = p.partials + (head * p.splits + span.split) * (WIDTH + 2);
+#pragma unroll 1
+    FOR_THREADS(i, p.head_dim) {
+        float4 sums = joined(WORKING_WARPS, i, [&](int at) { return ((const float*)heads.by_warp)[at]; });
+        if (span.active == 1) stage.send(out + i, sums.x / sums.z);
+        else part[i] = sums.x;
+        if (span.active > 1 && i == 0) part[WIDTH] = sums.y, part[WIDTH + 1] = sums.z;
+    }
+    if (span.active > 1) join_splits(p, head, span.active, heads.last, out, stage);
+}

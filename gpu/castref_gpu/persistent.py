@@ -1,0 +1,102 @@
+"""Turns the launches of a step's layers into one, where their stages allow it; see persistent.cu."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from castref_gpu.launch import THREADS, Launch, kernel_record
+from castref_gpu.records import address
+from castref_gpu.runtime import Runtime
+from castref_gpu.tiling import Tiling
+
+FEWEST_LAYERS = 4  # for which it is worth compiling kernels for the model's own sizes
+_WITH_MATRIX = ("project.project", "combine.combine", "ffn.feed_forward")
+_STAGES = (*_WITH_MATRIX, "partials.add_partials", "attention.attention")
+
+
+class _Table(NamedTuple):
+    """The stages' arguments that are not compiled in."""
+
+    common: list[int]  # the words that all layers have alike
+    own: list[tuple[int, ...]]  # each other word, by layer
+
+    def place(self, words: tuple[int, ...]) -> str:
+        """Take in a word of every layer, and return the C expression that reads it."""
+        if len(set(words)) == 1:
+            self.common.append(words[0])
+            return f"common[{len(self.common) - 1}]"
+        self.own.append(words)
+        return f"own[{len(self.own) - 1}]"
+
+    def words(self) -> np.ndarray:
+        return np.array([*self.common, *(word for layer in zip(*self.own, strict=True) for word in layer)], np.int64)
+
+
+def launches_of(runtime: Runtime, layers: list[list[Launch]], *, may_persist: bool = True) -> list[Launch]:
+    """The quickest launches that run the layers in turn. All ways give the same bits."""
+    if len(layers) < FEWEST_LAYERS:
+        return [launch for layer in layers for launch in layer]
+    special = [[launch.specialised() if launch.kernel in _STAGES else launch for launch in layer] for layer in layers]
+    if may_persist and runtime.cooperative and _are_stages_alike(special):
+        together = _run_layers(runtime, layers)
+        if together.shared <= runtime.max_shared:
+            return [_retag(runtime, layers), together]
+    return [launch for layer in special for launch in layer]
+
+
+def _are_stages_alike(layers: list[list[Launch]]) -> bool:
+    def outline(launch: Launch) -> Any:
+        return launch.kernel, launch.bits, launch.blocks, launch.defines, [address(each) for each in launch.sent]
+
+    first = layers[0]
+    inputs = [launch.arguments[name] for launch in first for name in ("x", "latent") if name in launch.arguments]
+    return (
+        all(launch.kernel in _STAGES for launch in first)
+        and len({launch.bits for launch in first if launch.kernel in _WITH_MATRIX}) == 1
+        and all(x["size"] % 4 == 0 for x in inputs)
+        and all(list(map(outline, layer)) == list(map(outline, first)) for layer in layers)
+    )
+
+
+def _statements(launches: tuple[Launch, ...], table: _Table) -> Iterator[str]:
+    """The C that fills in ``p`` for one stage, given its launch in every layer."""
+    record = kernel_record(launches[0].kernel)
+    words = np.stack([np.frombuffer(launch.packed(), np.int64) for launch in launches], axis=1).tolist()
+    for field, by_layer in zip(record.flat_fields(launches[0].arguments, "p"), words, strict=True):
+        if field.constant is None:
+            yield f"{field.path} = (decltype({field.path})){table.place(tuple(by_layer))};"
+        yield field.fact
+
+
+def _run_layers(runtime: Runtime, layers: list[list[Launch]]) -> Launch:
+    first, table, stages = layers[0], _Table([], []), []
+    for index, launches in enumerate(zip(*layers, strict=True)):
+        struct, blocks = kernel_record(launches[0].kernel).name, table.place((launches[0].blocks,))
+        stages.append(f"STAGE({index}, {struct}, int({blocks}), {' '.join(_statements(launches, table))})")
+    words, product = table.words(), next(launch for launch in first if launch.kernel in _WITH_MATRIX)
+    arguments = {
+        "words": runtime.xp.array(words),
+        "common_words": len(table.common),
+        "own_words": len(table.own),
+        "layers": len(layers),
+        "stamps": None,
+    }
+    defines = {name: value for launch in first for name, value in launch.defines}
+    beside_ring = 16 * -(-len(words) // 2) + max(launch.beside_ring for launch in first)
+    launch = Tiling(runtime).launch(
+        "persistent.run_layers", product.bits, int(defines["TOKENS"]), runtime.multiprocessors, arguments, beside_ring
+    )
+    defines |= dict(launch.defines) | {"PERSISTENT": 1, "STAGE_COUNT": len(stages), "STAGES": " ".join(stages)}
+    inner = tuple(each.stage for layer in layers for each in layer)
+    return launch._replace(defines=tuple(defines.items()), overlaps=False, cooperative=True, inner_stages=inner)
+
+
+def _retag(runtime: Runtime, layers: list[list[Launch]]) -> Launch:
+    """The last stage's buffers hold the first layer's input. The others must not yet have that layer's tag."""
+    stages, tag = layers[0], len(layers) % 2
+    rows = [(address(each), each.size // 4, 1 - tag, 0) for launch in stages[:-1] for each in launch.sent]
+    rows += [(address(each), each.size // 4, tag, 1) for each in stages[-1].sent]  # as `Tagged` of tags.cu
+    arguments = {"buffers": runtime.xp.array(np.array(rows, np.int64)), "count": len(rows)}
+    threads = min(THREADS, runtime.max_threads)
+    return Launch("tags.retag", 32, runtime.multiprocessors, threads, arguments, stage="embedding")
