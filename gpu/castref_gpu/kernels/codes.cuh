@@ -21,11 +21,10 @@ INLINE Pairs byte_pairs(u32 first, u32 second) {
 // `fifths` has int5's fifth bits of the word, moved down to bits 0 and 1 of each byte.
 INLINE Pairs nibble_pairs(u32 word, u32 fifths) {
     if (BITS == 4) return Pairs{word & 0x000F000F, word & 0x00F000F0, word >> 8 & 0x000F000F, word >> 8 & 0x00F000F0};
-    Pairs pairs;
-#pragma unroll
-    for (int i = 0; i < 4; i++)
-        pairs.of[i] = mask_and_flip(word >> 4 * i, 0x000F000F, fifths >> (i / 2 * 8 + i % 2) << 4 & 0x00100010);
-    return pairs;
+    auto pair = [&](int i) {
+        return mask_and_flip(word >> 4 * i, 0x000F000F, fifths >> (i / 2 * 8 + i % 2) << 4 & 0x00100010);
+    };
+    return Pairs{pair(0), pair(1), pair(2), pair(3)};
 }
 
 // use(group, pairs of the upper eight rows, pairs of the lower) for each group of the warp's tile of a slot.

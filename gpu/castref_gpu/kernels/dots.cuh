@@ -50,8 +50,9 @@ struct TileDots {
 
     // The products' eight columns are tokens.
     INLINE void add_codes(const char* slot, const char* own_scales, const Staged& x, int strip) {
-        struct alignas(2 * PER_WORD) Scales {
-            u32 pairs[(PER_WORD + 1) / 2];
+        constexpr int PAIRS = (PER_WORD + 1) / 2;
+        struct alignas(4 * PAIRS) Scales {
+            u32 pairs[PAIRS];
         } scales[2] = {*(const Scales*)own_scales, *(const Scales*)(own_scales + 8 * PITCH)};
         Floats<PER_WORD> offsets[2];
 #pragma unroll
