@@ -70,7 +70,7 @@ class Forward:
         runtime, config, xp = self._runtime, self._config, self._runtime.xp
         self._cache_bits, self._width = max(bits, 16), round_up(config.head_dim, 8)
         self.cache_bytes = config.n_layers * config.n_kv_heads * 2 * self._width * self._cache_bits // 8
-        self._splits = max(1, min(32, runtime.multiprocessors // config.n_heads))
+        self._splits = max(1, min(tiling.Tiling(runtime).threads // 32, runtime.multiprocessors // config.n_heads))
         request, token, most = common_record("Request"), common_record("Token"), max(tiling.WIDTHS)
         self._host_request = runtime.pinned(request.words + token.words * self._chunk)
         self._host_tokens = self._host_request[request.words :].view(token.dtype)  # (chunk,)
@@ -82,7 +82,7 @@ class Forward:
         self._stream = Stream(runtime, config, self._chunk)
         self._qkv = buffer(runtime, self._chunk, config.qkv_size)
         self._mixed = buffer(runtime, self._chunk, config.query_size)
-        self._split_parts = xp.zeros((most, config.n_heads, self._splits, self._width + 2), np.float32)
+        self._split_parts = xp.zeros((most, config.n_heads, self._splits, self._width + 4), np.float32)
         self._arrived = xp.zeros((most, config.n_heads), np.uint32)
         self.logits, self._weights = (buffer(runtime, most, config.vocab_size) for _ in range(2))
         self.counts, sink = xp.zeros((self._chunk, COUNTS), np.uint64), self._tokens if config.first_unthinned else None
@@ -251,11 +251,12 @@ class Forward:
             "query_scale": config.query_scale,
             "cap": float(config.attention_cap or 0),
             "splits": self._splits if splits and attend else 1,
+            "launched": launched,
             "write": write,
             "attend": attend,
         }
         blocks = config.n_heads * launched * tokens
-        shared = 4 * (7 * self._width + threads // 32 * (self._width + 2) + 1)  # for `Heads` of attention.cuh
+        shared = 4 * (7 * self._width + threads // 32 * (self._width + 4) + 1)  # for `Heads` of attention.cuh
         defines = (("CACHE_BITS", self._cache_bits), ("WIDTH", self._width), ("THREADS", threads))
         launch = Launch("attention.attention", 32, blocks, threads, arguments, shared, defines=defines)
-        return launch._replace(beside_ring=shared, sent=(self._mixed[:tokens],))
+        return launch._replace(beside_ring=shared, sent=(self._mixed[:tokens], self._split_parts[:tokens]))

@@ -65,29 +65,33 @@ def _statements(launches: tuple[Launch, ...], table: _Table) -> Iterator[str]:
     words = np.stack([np.frombuffer(launch.packed(), np.int64) for launch in launches], axis=1).tolist()
     for field, by_layer in zip(record.flat_fields(launches[0].arguments, "p"), words, strict=True):
         if field.constant is None:
-            yield f"{field.path} = (decltype({field.path})){table.place(tuple(by_layer))};"
+            yield f"read_word({field.path}, {table.place(tuple(by_layer))});"
         yield field.fact
 
 
 def _run_layers(runtime: Runtime, layers: list[list[Launch]]) -> Launch:
     first, table, stages = layers[0], _Table([], []), []
     for index, launches in enumerate(zip(*layers, strict=True)):
-        struct, blocks = kernel_record(launches[0].kernel).name, table.place((launches[0].blocks,))
-        stages.append(f"STAGE({index}, {struct}, int({blocks}), {' '.join(_statements(launches, table))})")
-    words, product = table.words(), next(launch for launch in first if launch.kernel in _WITH_MATRIX)
-    arguments = {
-        "words": runtime.xp.array(words),
-        "common_words": len(table.common),
-        "own_words": len(table.own),
-        "layers": len(layers),
-        "stamps": None,
-    }
+        struct, blocks = kernel_record(launches[0].kernel).name, launches[0].blocks
+        statements = " ".join([f"blocks = {table.place((blocks,))};", *_statements(launches, table)])
+        stages.append(f"STAGE({index}, {struct}, {-(-blocks // runtime.multiprocessors)}, {statements})")
+    words, product = table.words(), next(launch for launch in first if launch.kernel == "ffn.feed_forward")
+    arguments = {"words": runtime.xp.array(words), "counts": product.arguments["counts"], "stamps": None}
     defines = {name: value for launch in first for name, value in launch.defines}
     beside_ring = 16 * -(-len(words) // 2) + max(launch.beside_ring for launch in first)
     launch = Tiling(runtime).launch(
-        "persistent.run_layers", product.bits, int(defines["TOKENS"]), runtime.multiprocessors, arguments, beside_ring
+        "persistent.run_layers", product.bits, int(defines["TOKENS"]), runtime.multiprocessors, {}, beside_ring
     )
-    defines |= dict(launch.defines) | {"PERSISTENT": 1, "STAGE_COUNT": len(stages), "STAGES": " ".join(stages)}
+    defines |= dict(launch.defines) | {
+        "PERSISTENT": 1,
+        "DEPTH": launch.arguments["depth"],
+        "LAYERS": len(layers),
+        "COMMON_WORDS": len(table.common),
+        "LAYER_WORDS": len(table.own),
+        "STAGE_COUNT": len(stages),
+        "STAGES": " ".join(stages),
+    }
+    launch = launch._replace(arguments=arguments)
     inner = tuple(each.stage for layer in layers for each in layer)
     return launch._replace(defines=tuple(defines.items()), overlaps=False, cooperative=True, inner_stages=inner)
 

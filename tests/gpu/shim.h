@@ -15,6 +15,7 @@
 #include <condition_variable>
 #include <mutex>
 #include <thread>
+#include <utility>
 #include <vector>
 #ifdef __SSE__
 #include <xmmintrin.h>
@@ -352,10 +353,10 @@ static void load_aligned(void* target, const void* source, size_t size) {
     memcpy(target, source, size);
 }
 template <class T> static T __ldcs(const T* place) { return *place; }
-template <class T> static T __ldcg(const T* place) { return *place; }
 template <class T> static T min(T a, T b) { return b < a ? b : a; }
 template <class T> static T max(T a, T b) { return a < b ? b : a; }
 template <class T> static T atomicAdd(T* place, T value) { return (*place += value) - value; }
+static unsigned atomicExch(unsigned* place, unsigned value) { return std::exchange(*place, value); }
 static unsigned atomicInc(unsigned* place, unsigned last) {
     unsigned before = *place;
     return *place = before >= last ? 0 : before + 1, before;

@@ -12,7 +12,7 @@ struct Attention {
     const float* rotations;   // (T, head_dim): cosines, then sines
     float* out;               // (T, out_stride)
     INT out_stride;
-    float* partials;          // (T, heads, splits, WIDTH + 2): mixed values, their largest score, their weights' sum
+    float* partials;          // (T, heads, splits, PART)
     u32* arrived;             // (T, heads) splits that are done
     INT n_heads;
     INT n_kv_heads;
@@ -24,7 +24,8 @@ struct Attention {
     double eps;
     double query_scale;
     double cap;               // a soft cap on the scores, or 0
-    INT splits;               // the most that share a head; more than one only in a step
+    INT splits;               // the most that share a head, up to WORKING_WARPS; more than one only in a step
+    i64 launched;             // of those
     INT write;                // whether to store keys and values
     INT attend;               // several tokens write and attend in separate launches, since they read each other's keys
 };
@@ -64,7 +65,7 @@ struct Heads {
     float query[WIDTH];
     float received[3][WIDTH];  // the query, key and value before their norms and rotations
     float rotation[WIDTH];
-    float by_warp[WORKING_WARPS][WIDTH + 2];
+    float parts[WORKING_WARPS][PART];  // of the warps, and then of the splits
     bool last;  // whether this block joins the splits
 };
 
@@ -114,32 +115,16 @@ INLINE void receive_heads(const Attention& p, const Span& span, bool writes, Hea
     }
 }
 
-// Whichever block of a head ends last joins the splits, in their own order. Heads are counted over all tokens.
-INLINE void join_splits(const Attention& p, int head, int active, bool& last, float* out, const Stage& stage) {
-    __threadfence();
-    sync_workers();
-    if (threadIdx.x == 0) last = atomicInc(p.arrived + head, active - 1) == active - 1;
-    sync_workers();
-    if (!last) return;
-    __threadfence();
-    const float* parts = p.partials + head * p.splits * (WIDTH + 2);
-    FOR_THREADS(i, p.head_dim) {
-        float4 sums = joined(active, i, [&](int at) { return __ldcg(parts + at); });
-        stage.send(out + i, sums.x / sums.z);
-    }
-}
-
-INLINE void work(const Attention& p, const Stage& stage) {
+// Leaves the warps' parts in `heads`, if the block is to attend.
+INLINE void attend(const Attention& p, const Span& span, Heads& heads, const Stage& stage) {
     // `begin` has ended, so the tokens and their earlier keys can be read while the stage before this still runs.
-    Span span(p, stage.block);
-    if (span.split >= span.active) return;
-    Heads& heads = *(Heads*)stage.memory;
     int group = threadIdx.x / GROUP;
     bool writes = p.write && span.split == span.active - 1;
     Round round;
     if (!p.write) stage.await_launch();
     if (p.attend) round.load(span.pages, span.offset, span.start + group, span.stop);
     if (p.attend && GROUPS * IN_FLIGHT < PAGE) span.prefetch_page(span.start / PAGE, WARP);
+    if (p.attend) span.prefetch_page(span.start / PAGE + 1, WARP);
     stage.await_launch();
     receive_heads(p, span, writes, heads, stage);
     if (!p.attend) return;
@@ -147,8 +132,7 @@ INLINE void work(const Attention& p, const Stage& stage) {
 
     Mix mix;
 #pragma unroll 1
-    for (int first = span.start, fetched = first / PAGE;;) {
-        if (first / PAGE >= fetched) span.prefetch_page(fetched = first / PAGE + 1, WARP);
+    for (int first = span.start, fetched = first / PAGE + 1;;) {
         int count = 0;
 #pragma unroll
         for (int i = 0, own = first + group; i < IN_FLIGHT; i++, own += GROUPS) {
@@ -158,19 +142,54 @@ INLINE void work(const Attention& p, const Stage& stage) {
         mix.add(round, count, heads.query, p.cap);
         if ((first += IN_FLIGHT * GROUPS) >= span.stop) break;
         round.load(span.pages, span.offset, first + group, span.stop);
+        if (first / PAGE >= fetched) span.prefetch_page(fetched = first / PAGE + 1, WARP);
     }
-    mix.write(heads.by_warp[WARP]);
+    mix.write(heads.parts[WARP]);
     sync_workers();
+}
 
-    int head = span.token * p.n_heads + span.head;
-    float* out = p.out + span.token * p.out_stride + span.head * p.head_dim;
-    float* part = p.partials + (head * p.splits + span.split) * (WIDTH + 2);
-#pragma unroll 1
-    FOR_THREADS(i, p.head_dim) {
-        float4 sums = joined(WORKING_WARPS, i, [&](int at) { return ((const float*)heads.by_warp)[at]; });
-        if (span.active == 1) stage.send(out + i, sums.x / sums.z);
-        else part[i] = sums.x;
-        if (span.active > 1 && i == 0) part[WIDTH] = sums.y, part[WIDTH + 1] = sums.z;
+// Whether this block joins its head's splits. In a launch of its own no block may wait, so it is the last to end.
+INLINE bool joins_splits(const Attention& p, const Span& span, Heads& heads) {
+    if (PERSISTENT) return sync_workers(), span.split == 0;
+    __threadfence();
+    sync_workers();
+    u32* arrived = p.arrived + span.token * p.n_heads + span.head;
+    if (threadIdx.x == 0) heads.last = atomicInc(arrived, span.active - 1) == span.active - 1;
+    sync_workers();
+    if (heads.last) __threadfence();
+    return heads.last;
+}
+
+INLINE void work(const Attention& p, const Stage& stage) {
+    Span span(p, stage.block);
+    Heads& heads = *(Heads*)stage.memory;
+    float* parts = p.partials + (span.token * p.n_heads + span.head) * p.splits * PART;
+    float* own = parts + span.split * PART;
+    int senders = PERSISTENT ? p.launched : span.active;  // a tag must change in every layer, whatever its window
+    if (span.split >= span.active) {
+        if (PERSISTENT) FOR_THREADS(i, WIDTH + 2) stage.send(own + i, 0.0f);
+        return;
     }
-    if (span.active > 1) join_splits(p, head, span.active, heads.last, out, stage);
+    attend(p, span, heads, stage);
+    if (!p.attend) return;
+
+    float* out = p.out + span.token * p.out_stride + span.head * p.head_dim;
+    auto send_result = [&](int i, float mixed, float, float total) {  // the same bits, whether or not they were sent
+        if (i < p.head_dim) stage.send(out + i, __fdividef(with_tag(mixed, 0), with_tag(total, 0)));
+    };
+    if (senders == 1) return join(heads.parts, WORKING_WARPS, send_result);
+    join(heads.parts, WORKING_WARPS, [&](int i, float mixed, float largest, float total) {
+        stage.send(own + i, mixed);
+        if (i == 0) stage.send(own + WIDTH, Floats<2>{largest, total});
+    });
+    if (!joins_splits(p, span, heads)) return;
+
+    Floats<1> values[(WIDTH + 2 + 31) / 32];
+    auto wanted = [&](int k) { return WARP < senders && LANE + 32 * k < WIDTH + 2; };
+    stage.receive(values, wanted, [&](int k) { return parts + WARP * PART + LANE + 32 * k; });
+#pragma unroll
+    for (int k = 0; 32 * k < WIDTH + 2; k++)
+        if (wanted(k)) heads.parts[WARP][LANE + 32 * k] = values[k].of[0];
+    sync_workers();
+    join(heads.parts, span.active, send_result);
 }

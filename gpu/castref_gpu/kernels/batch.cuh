@@ -117,8 +117,30 @@ template <int MOST> struct Share {
     }
 };
 
-// Adds the number of this warp's threads for which `holds`, times `each`, to a count.
-INLINE void tally(u64* count, bool holds, i64 each) {
-    u32 votes = __ballot_sync(ALL_LANES, holds);
-    if (LANE == 0 && votes) atomicAdd(count, u64(__popc(votes) * each));
+// What a block counts. It reaches global memory in one addition, since all blocks' go to one place and queue there.
+namespace tallies {
+INLINE u32* own() {
+    __shared__ u32 counts[TOKENS * COUNTS];
+    return counts;
 }
+
+// A barrier must follow.
+INLINE void clear() {
+    if (threadIdx.x < TOKENS * COUNTS) own()[threadIdx.x] = 0;
+}
+
+INLINE void add(int token, Count count, u32 amount) { atomicAdd(own() + token * COUNTS + count, amount); }
+
+// Adds `each` for every thread of this warp for which `holds`.
+INLINE void add_each(int token, Count count, bool holds, u32 each) {
+    u32 votes = __ballot_sync(ALL_LANES, holds);
+    if (LANE == 0 && votes) add(token, count, __popc(votes) * each);
+}
+
+// All workers call it, at least once a layer. `counts` is (tokens, COUNTS).
+INLINE void hand_in(u64* counts) {
+    sync_workers();
+    if (int i = THREADS - 1 - threadIdx.x; i < TOKENS * COUNTS)
+        if (u32 amount = atomicExch(own() + i, 0)) atomicAdd(counts + i, u64(amount));
+}
+}  // namespace tallies

@@ -18,9 +18,21 @@ INLINE Pairs byte_pairs(u32 first, u32 second) {
     return Pairs{first & 0x00FF00FF, __byte_perm(first, 0, 0x4341), second & 0x00FF00FF, __byte_perm(second, 0, 0x4341)};
 }
 
+INLINE u32 subtract_apart(u32 a, u32 b) {
+#ifdef __CUDA_ARCH__
+    asm("mad.lo.u32 %0, %1, -1, %0;" : "+r"(a) : "r"(b));
+    return a;
+#else
+    return a - b;
+#endif
+}
+
 // `fifths` has int5's fifth bits of the word, moved down to bits 0 and 1 of each byte.
 INLINE Pairs nibble_pairs(u32 word, u32 fifths) {
-    if (BITS == 4) return Pairs{word & 0x000F000F, word & 0x00F000F0, word >> 8 & 0x000F000F, word >> 8 & 0x00F000F0};
+    if (BITS == 4) {  // the subtraction can go to a unit that is less busy than that of the masks
+        u32 bytes = __byte_perm(word, 0, 0x4341), low = bytes & 0x000F000F;
+        return Pairs{word & 0x000F000F, word & 0x00F000F0, low, subtract_apart(bytes, low)};
+    }
     auto pair = [&](int i) {
         return mask_and_flip(word >> 4 * i, 0x000F000F, fifths >> (i / 2 * 8 + i % 2) << 4 & 0x00100010);
     };

@@ -3,5 +3,7 @@
 
 KERNEL(BOUND, 1) combine(Combination p) {
     KNOWN_FIELDS
+    tallies::clear();
     run_alone(p);
+    if (!is_fetcher()) tallies::hand_in(p.counts);
 }

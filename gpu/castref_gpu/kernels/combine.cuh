@@ -50,6 +50,7 @@ struct InputBlock {
 INLINE void fetch(const Combination& p, const Stage& stage, Ring& ring) {
     InputBlock block(p, stage);
     if (block.turn.needless) return;
+    prefetch_floats(p.x.gain, block.start, block.count), prefetch_floats(p.thresholds, block.start, block.count);
     int first = max(block.turn.expert, 0) * p.x.size + block.start;
     if constexpr (SCALED) {
         fetch_tiles(ring, Rows{p.weights, first, nullptr}, block.plan(p), block.tiled, p.early_rows, 0);
@@ -114,7 +115,7 @@ INLINE void work(const Combination& p, const Stage& stage, Ring& ring) {
     }
     if (block.first_strip > 0) return;
     Inputs::each_token([&](int own, int t) {
-        tally(p.counts + t * COUNTS + SPARED, mine && turn.serves(t) && values[own] == 0, p.outputs);
+        tallies::add_each(t, SPARED, mine && turn.serves(t) && values[own] == 0, p.outputs);
     });
-    if (threadIdx.x < Inputs::ROWS) tally(p.counts + BYTES, fetched, p.weights.row_bytes);
+    if (threadIdx.x < Inputs::ROWS) tallies::add_each(0, BYTES, fetched, p.weights.row_bytes);
 }

@@ -10,6 +10,7 @@ typedef unsigned short bf16;
 
 #define INT alignas(8) int  // a field that fits 32 bits, whose arithmetic is much cheaper
 #define INLINE __device__ __forceinline__
+#define NOT_INLINE __device__ __noinline__
 #define KERNEL(threads, blocks) extern "C" __global__ void __launch_bounds__(threads, blocks)
 #define LANE (int(threadIdx.x) & 31)
 #define WARP (int(threadIdx.x) >> 5)

@@ -17,6 +17,17 @@ INLINE void fetch_dots(Ring& ring, const Rows& rows, int start, int stop, const 
     }
 }
 
+// As one instruction. Given a branch, the compiler would work the factors out again in each.
+INLINE void add_if(bool wanted, float a, float b, float& sum) {
+#ifdef __CUDA_ARCH__
+    asm("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p fma.rn.ftz.f32 %0, %1, %2, %0; }"
+        : "+f"(sum)
+        : "f"(a), "f"(b), "r"(u32(wanted)));
+#else
+    if (wanted) sum = fmaf(a, b, sum);
+#endif
+}
+
 // A warp's sums of 16 rows. Lane 4 g + q has rows g and g + 8. Each quarter of a strip has sums of its own. In f32, and
 // for one token's codes, they are lane q's. Otherwise that lane has all quarters of tokens 2 q and 2 q + 1.
 struct TileDots {
@@ -36,11 +47,17 @@ struct TileDots {
     // use(token, row, its sum) for those that this lane writes.
     template <class Use> INLINE void finish(Use use) const {
 #pragma unroll
-        for (int i = 0; i < 2 * HELD; i++) {
-            float sum = sum_in_pairs<QUARTERS>([&](int quarter) { return sums[i / HELD][i % HELD][quarter]; });
-            if (BY_LANE) sum += __shfl_xor_sync(ALL_LANES, sum, 1), sum += __shfl_xor_sync(ALL_LANES, sum, 2);
-            int token = BY_LANE ? i % HELD : LANE % 4 * 2 + i % HELD;
-            if (BY_LANE ? LANE % 4 == 0 : token < TOKENS) use(token, i / HELD * 8 + LANE / 4, sum * (1 / PRODUCTS_LOWERED));
+        for (int k = 0; k < HELD; k++) {
+            auto whole = [&](int half) { return sum_in_pairs<QUARTERS>([&](int own) { return sums[half][k][own]; }); };
+            auto write = [&](int token, int half, float sum) { use(token, 8 * half + LANE / 4, sum / PRODUCTS_LOWERED); };
+            if (BY_LANE) {  // odd lanes take over the lower row
+                bool odd = LANE % 2;
+                float sum = (odd ? whole(1) : whole(0)) + __shfl_xor_sync(ALL_LANES, odd ? whole(0) : whole(1), 1);
+                sum += __shfl_xor_sync(ALL_LANES, sum, 2);
+                if (LANE % 4 < 2) write(k, odd, sum);
+            } else if (int token = LANE % 4 * 2 + k; token < TOKENS) {
+                write(token, 0, whole(0)), write(token, 1, whole(1));
+            }
         }
     }
 
@@ -73,11 +90,12 @@ struct TileDots {
     // column of the codes' own group is of use.
     INLINE void add_codes_alone(const char* slot, const char* own_scales, const Staged& x, int strip) {
         int quarter = LANE % 4;
-        u32 scales[2];
+        float scales[2][2];
 #pragma unroll
         for (int half = 0; half < 2; half++) {
             const char* place = own_scales + half * 8 * PITCH + 2 * QUARTER_GROUPS * quarter;
-            scales[half] = QUARTER_GROUPS == 2 ? *(const u32*)place : *(const bf16*)place;
+            u32 pair = QUARTER_GROUPS == 2 ? *(const u32*)place : *(const bf16*)place;
+            scales[half][0] = half_of(pair, 0), scales[half][1] = half_of(pair, 1);
         }
         Floats<QUARTER_GROUPS> offsets = ((const Floats<QUARTER_GROUPS>*)x.offsets(0))[4 * strip + quarter];
         Pairs input = *(const Pairs*)x.at(0, strip * (STRIP_COLUMNS / 8) + LANE / 4 * PER_WORD / 8 * 4 + quarter);
@@ -86,8 +104,7 @@ struct TileDots {
             multiply_group(dots, upper, lower, input);
 #pragma unroll
             for (int half = 0, own = group % QUARTER_GROUPS; half < 2; half++)
-                if (quarter == group / QUARTER_GROUPS)
-                    sums[half][0][0] = fmaf(dots[2 * half + own], half_of(scales[half], own), sums[half][0][0]);
+                add_if(quarter == group / QUARTER_GROUPS, dots[2 * half + own], scales[half][own], sums[half][0][0]);
         });
     }
 

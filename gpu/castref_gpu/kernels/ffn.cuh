@@ -95,8 +95,12 @@ struct UnitBlock {
 INLINE void fetch(const FeedForward& p, const Stage& stage, Ring& ring) {
     UnitBlock block(p, stage);
     if (block.turn.needless) return;
-    if (p.x.gain && stage.block == 0) prefetch((const char*)p.x.gain, 4 * p.x.stride);
-    if (p.latent.values && stage.block == 0) prefetch((const char*)p.latent.gain, 4 * p.latent.stride);
+    if (stage.block == 0) prefetch_floats(p.x.gain, 0, p.x.size);
+    if (stage.block == 0 && p.latent.values) prefetch_floats(p.latent.gain, 0, p.latent.size);
+    const float* by_unit[] = {p.threshold, p.gate_bias, p.up_bias, p.activation_threshold, p.product_threshold};
+#pragma unroll
+    for (const float* vector : by_unit) prefetch_floats(vector, block.first, block.count);
+    prefetch_floats(p.gate_sums.column_scales, block.start, block.count);
     const int* listed = p.skip ? block.live.memory->rows : nullptr;
     if (p.gate.data) fetch_dots(ring, Rows{p.gate, block.first, nullptr}, 0, block.count, p.gate_warps);
     if (p.up.data) fetch_dots(ring, Rows{p.up, block.first, nullptr}, 0, block.early_rows, p.up_warps);
@@ -170,11 +174,12 @@ INLINE void work(const FeedForward& p, const Stage& stage, Ring& ring) {
         thins[own] = served[own] && p.input_threshold && !passes_whole(p.sink, t);
     });
     Floats<1> bypassed[Units::TURNS];  // LoPA's G x
-    stage.receive(
-        bypassed, [&](int own) { return lopa && served[own]; },
-        [&](int own) { return p.x.of(Units::token(own)) + unit.column; });
+    auto bypasses = [&](int own) { return lopa && served[own]; };
+    auto bypassed_at = [&](int own) { return p.x.of(Units::token(own)) + unit.column; };
+    stage.ask(bypassed, bypasses, bypassed_at);
     x.fill(p.x, stage);
     if (lopa) gate_input.fill(p.latent, stage);
+    stage.settle(bypassed, bypasses, bypassed_at);
     if (p.gate.data) sync_workers();  // otherwise the barrier of the empty product below does
     else gather_gates(p, block, dots, stage);
     dots.compute(ring, p.gate.data ? block.count : 0, p.gate_warps, gate_input);
@@ -196,7 +201,7 @@ INLINE void work(const FeedForward& p, const Stage& stage, Ring& ring) {
     if (block.lists_gates) ring.announce(0);
     sync_workers();
     Units::each_token([&](int own, int t) {
-        tally(p.counts + t * COUNTS + DEAD, served[own] && values[own] == 0, 1);
+        tallies::add_each(t, DEAD, served[own] && values[own] == 0, 1);
         served[own] &= values[own] != 0;
         if (served[own] && p.mixture.chosen) values[own] *= p.mixture.weights[t * p.mixture.stride + turn.expert];
     });
@@ -212,11 +217,10 @@ INLINE void work(const FeedForward& p, const Stage& stage, Ring& ring) {
     }
     int down_rows = add_down(p, block, values, place, stage, ring);
 
-    Units::each_token(
-        [&](int own, int t) { tally(p.counts + t * COUNTS + SPARED, served[own] && values[own] == 0, p.x.size); });
+    Units::each_token([&](int own, int t) { tallies::add_each(t, SPARED, served[own] && values[own] == 0, p.x.size); });
     if (threadIdx.x == THREADS - 1) {
-        i64 gate_rows = p.mixture.chosen && p.gate.data ? block.count : 0;
-        atomicAdd(p.counts + UP_ROWS, u64(up_rows)), atomicAdd(p.counts + DOWN_ROWS, u64(down_rows));
-        atomicAdd(p.counts + BYTES, u64((gate_rows + up_rows + down_rows) * p.down.row_bytes));
+        int gate_rows = p.mixture.chosen && p.gate.data ? block.count : 0;
+        tallies::add(0, UP_ROWS, up_rows), tallies::add(0, DOWN_ROWS, down_rows);
+        tallies::add(0, BYTES, (gate_rows + up_rows + down_rows) * p.down.row_bytes);
     }
 }

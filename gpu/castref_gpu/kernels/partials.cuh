@@ -43,27 +43,27 @@ INLINE void work(const PartialSums& p, const Stage& stage) {
     int width = 4 * p.block_quads, results = (ALONE ? 1 : p.tokens) * width;
     auto column_of = [&](int i) { return stage.block * width + i % width; };
     auto place_of = [&](int i) { return i / width * p.columns + column_of(i); };
-    auto load = [&](int i) {  // the scale, the bias, the residual and what is relayed
-        bool inside = i < results && column_of(i) < p.size;
-        float scale = inside && p.column_scales ? p.column_scales[column_of(i)] : 1;
-        float bias = inside && p.bias ? p.bias[column_of(i)] : 0;
-        Floats<1> sent[2];
-        auto source = [&](int k) { return k ? p.relayed : p.residual; };
-        stage.receive(sent, [&](int k) { return inside && source(k); }, [&](int k) { return source(k) + place_of(i); });
-        return float4{scale, bias, sent[0].of[0], sent[1].of[0]};
-    };
+    int i = threadIdx.x;
+    auto inside = [&] { return i < results && column_of(i) < p.size; };
+    auto read = [&](const float* vector, float absent) { return inside() && vector ? vector[column_of(i)] : absent; };
+    auto source = [&](int k) { return k ? p.relayed : p.residual; };
+    auto wanted = [&](int k) { return inside() && source(k); };
+    auto place = [&](int k) { return source(k) + place_of(i); };
+    float scale = read(p.column_scales, 1), bias = read(p.bias, 0);
+    Floats<1> sent[2];  // the residual, and what is relayed
     stage.await_launch();
     if (stage.block * width >= p.size) return;
-    float4 own = load(threadIdx.x);
+    stage.ask(sent, wanted, place);
     add_by_warp(p, stage, (Quad*)stage.memory);
+    stage.settle(sent, wanted, place);
     sync_workers();
 #pragma unroll 1
-    FOR_THREADS(i, results) {
-        if (i >= THREADS) own = load(i);
-        if (column_of(i) >= p.size) continue;
+    for (; i < results; i += THREADS) {
+        if (i >= THREADS) scale = read(p.column_scales, 1), bias = read(p.bias, 0), stage.receive(sent, wanted, place);
+        if (!inside()) continue;
         const float* of_warp = (const float*)stage.memory + i / width * WORKING_WARPS * width + i % width;
         float total = sum_in_pairs<WORKING_WARPS>([&](int warp) { return of_warp[warp * width]; });
-        stage.send(p.out + place_of(i), fmaf(total, own.x, own.y + own.z));
-        if (p.relayed) stage.send(p.relayed + place_of(i), own.w);
+        stage.send(p.out + place_of(i), fmaf(total, scale, bias + sent[0].of[0]));
+        if (p.relayed) stage.send(p.relayed + place_of(i), sent[1].of[0]);
     }
 }

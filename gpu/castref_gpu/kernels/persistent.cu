@@ -18,52 +18,81 @@ INLINE void fetch(const Attention& p, const Stage& stage, Ring&) {
 INLINE void work(const Attention& p, const Stage& stage, Ring&) { work(p, stage); }
 #endif
 
-INLINE void fetch(const PartialSums&, const Stage&, Ring&) {}
+INLINE void fetch(const PartialSums& p, const Stage& stage, Ring&) {
+    int first = stage.block * 4 * p.block_quads, count = min(4 * p.block_quads, p.size - first);
+    prefetch_floats(p.column_scales, first, count), prefetch_floats(p.bias, first, count);
+}
 INLINE void work(const PartialSums& p, const Stage& stage, Ring&) { work(p, stage); }
+
+// The shared memory after the ring starts with a copy of `Layers::words`.
+constexpr int WORDS = COMMON_WORDS + LAYERS * LAYER_WORDS;
+INLINE u64* own_words() { return (u64*)(shared_memory + DEPTH * (SLOT_BYTES / 16)); }
 
 struct Layers {
     const u64* words;  // the stages' arguments: those that all layers have in common, and then each layer's own
-    INT common_words;
-    INT own_words;
-    INT layers;
-    INT depth;         // of the ring
-    u64* stamps;       // (layers, STAGE_COUNT) the clock after each of the first block's stages, or null
+    u64* counts;       // (tokens, COUNTS)
+    u64* stamps;       // (LAYERS, STAGE_COUNT) the clock after each of the first block's stages, or null
 };
 
-// STAGES, which persistent.py writes, has one of these for each stage. Its statements fill in `p` from `common` and
-// `own`. The last stage sends to the next layer.
-#define STAGE(index, Arguments, blocks, ...)                                                    \
-    {                                                                                           \
-        Arguments p;                                                                            \
-        __VA_ARGS__                                                                             \
-        _Pragma("unroll 1") for (int block = blockIdx.x; block < (blocks); block += gridDim.x)  \
-            run(p, Stage{block, memory, tag, tag ^ (index == STAGE_COUNT - 1)});                \
-        if (stamps && blockIdx.x == 0 && threadIdx.x == 0) *stamps++ = clock_now();             \
-    }
+template <class T> INLINE void read_word(T& number, u64 word) { number = word; }
+template <class T> INLINE void read_word(T*& pointer, u64 word) {
+#ifdef __CUDA_ARCH__
+    pointer = (T*)__cvta_global_to_generic(word);  // or each use would ask what memory it lies in
+#else
+    pointer = (T*)word;
+#endif
+}
 
-template <class Run> INLINE void each_stage(const Layers& all, const u64* common, float4* memory, u64* stamps, Run run) {
-    const u64* own = common + all.common_words;
+// STAGES, which persistent.py writes, has one of these for each stage. Its statements fill in `p` and `blocks`, which
+// need at most so many ROUNDS of the grid, from `common` and `own`.
+template <int INDEX> struct Plan;
+#define STAGE(index, Arguments, rounds, ...)                  \
+    template <> struct Plan<index> {                          \
+        static constexpr int ROUNDS = rounds;                 \
+        Arguments p;                                          \
+        int blocks;                                           \
+        INLINE Plan(const u64* common, const u64* own) { __VA_ARGS__ } \
+    };
+STAGES
+
+// The last stage sends to the next layer, and the last layer's output has no tag.
+template <int INDEX, class Run> INLINE void each_block(int layer, Run run) {
+    Plan<INDEX> plan(own_words(), own_words() + COMMON_WORDS + layer * LAYER_WORDS);
+    u32 tag = (LAYERS - layer) & 1;
 #pragma unroll 1
-    for (int layer = 0; layer < all.layers; layer++, own += all.own_words) {
-        u32 tag = (all.layers - layer) % 2;  // so that the last layer's output has none
-        STAGES
-    }
+    for (int round = 0, block = blockIdx.x; round < plan.ROUNDS && block < plan.blocks; round++, block += gridDim.x)
+        run(plan.p, Stage{block, (float4*)own_words() + (WORDS + 1) / 2, tag, tag ^ (INDEX == STAGE_COUNT - 1)});
+}
+
+template <int INDEX = 0> INLINE void fetch_layer(Ring& ring, int layer) {
+    each_block<INDEX>(layer, [&](const auto& p, const Stage& stage) { fetch(p, stage, ring); });
+    if constexpr (INDEX + 1 < STAGE_COUNT) fetch_layer<INDEX + 1>(ring, layer);
+}
+
+// Inlined, what each stage works out from its thread's index would be kept for all layers, in too few registers.
+template <int INDEX> NOT_INLINE Ring work_stage(Ring ring, int layer) {
+    ring.depth = DEPTH;
+    __builtin_assume(threadIdx.x < THREADS);
+    each_block<INDEX>(layer, [&](const auto& p, const Stage& stage) { sync_workers(), work(p, stage, ring); });
+    return ring;
+}
+
+template <int INDEX = 0> INLINE void work_layer(Ring& ring, int layer, u64* stamps) {
+    ring = work_stage<INDEX>(ring, layer);
+    if (stamps && blockIdx.x == 0 && threadIdx.x == 0) stamps[layer * STAGE_COUNT + INDEX] = clock_now();
+    if constexpr (INDEX + 1 < STAGE_COUNT) work_layer<INDEX + 1>(ring, layer, stamps);
 }
 
 KERNEL(BOUND, 1) run_layers(Layers p) {
-    KNOWN_FIELDS
     release_next();
-    int count = p.common_words + p.layers * p.own_words;
-    u64* words = (u64*)(shared_memory + p.depth * (SLOT_BYTES / 16));
-    for (int i = threadIdx.x; i < count; i += blockDim.x) words[i] = p.words[i];
-    Ring ring(p.depth);
-    float4* memory = ring.end() + (count + 1) / 2;
+    for (int i = threadIdx.x; i < WORDS; i += blockDim.x) own_words()[i] = p.words[i];
+    tallies::clear();
+    Ring ring(DEPTH);
     if (is_fetcher()) {
-        each_stage(p, words, memory, nullptr, [&](const auto& arguments, const Stage& stage) { fetch(arguments, stage, ring); });
+#pragma unroll 1
+        for (int layer = 0; layer < LAYERS; layer++) fetch_layer(ring, layer);
         return finish_copies();
     }
-    each_stage(p, words, memory, p.stamps, [&](const auto& arguments, const Stage& stage) {
-        work(arguments, stage, ring);
-        sync_workers();
-    });
+#pragma unroll 1
+    for (int layer = 0; layer < LAYERS; layer++) work_layer(ring, layer, p.stamps), tallies::hand_in(p.counts);
 }

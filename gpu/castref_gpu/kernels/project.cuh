@@ -18,7 +18,8 @@ struct Projection {
 };
 
 INLINE void fetch(const Projection& p, const Stage& stage, Ring& ring) {
-    if (p.x.gain && stage.block == 0) prefetch((const char*)p.x.gain, 4 * p.x.stride);
+    if (stage.block == 0) prefetch_floats(p.x.gain, 0, p.x.size);
+    prefetch_floats(p.bias, p.first_row(stage), p.rows(stage));
     fetch_dots(ring, Rows{p.weights, p.first_row(stage), nullptr}, 0, p.rows(stage), p.warps);
 }
 
@@ -28,23 +29,25 @@ INLINE void work(const Projection& p, const Stage& stage, Ring& ring) {
     int first = p.first_row(stage), count = p.rows(stage), results = (ALONE ? 1 : p.x.tokens) * p.block_rows;
     auto token_of = [&](int i) { return ALONE ? 0 : i / p.block_rows; };
     auto row_of = [&](int i) { return i - token_of(i) * p.block_rows; };
-    auto load = [&](int i) {  // what is added to the product
-        bool inside = i < results && row_of(i) < count;
-        int row = first + row_of(i);
-        float bias = inside && p.bias ? p.bias[row] : 0;
-        return float2{stage.receive(inside && p.residual, p.residual + token_of(i) * p.out_stride + row), bias};
-    };
+    auto inside = [&](int i) { return i < results && row_of(i) < count; };
+    auto place_of = [&](int i) { return token_of(i) * p.out_stride + first + row_of(i); };
+    auto bias_of = [&](int i) { return inside(i) && p.bias ? p.bias[first + row_of(i)] : 0; };
+    int i = threadIdx.x;
+    auto has_residual = [&](int) { return inside(i) && p.residual; };
+    auto residual_at = [&](int) { return p.residual + place_of(i); };
+    float bias = bias_of(i);
+    Floats<1> residual[1];
     stage.await_launch();
-    float2 added = load(threadIdx.x);
+    stage.ask(residual, has_residual, residual_at);
     x.fill(p.x, stage);
+    stage.settle(residual, has_residual, residual_at);
     sync_workers();
     dots.compute(ring, count, p.warps, x);
 #pragma unroll 1
-    FOR_THREADS(i, results) {
-        if (i >= THREADS) added = load(i);
-        int token = token_of(i), row = row_of(i);
-        if (row >= count) continue;
-        float sum = fmaf(dots.total(p.warps.across, token, row), x.norm.scale(p.x, token), added.x + added.y);
-        stage.send(p.out + token * p.out_stride + first + row, sum);
+    for (; i < results; i += THREADS) {
+        if (i >= THREADS) bias = bias_of(i), stage.receive(residual, has_residual, residual_at);
+        if (!inside(i)) continue;
+        float product = dots.total(p.warps.across, token_of(i), row_of(i));
+        stage.send(p.out + place_of(i), fmaf(product, x.norm.scale(p.x, token_of(i)), residual[0].of[0] + bias));
     }
 }

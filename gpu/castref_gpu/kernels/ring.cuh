@@ -18,8 +18,17 @@ struct Warps {
     INT down;
 
     INLINE int column() const { return WARP & (across - 1); }
-    INLINE int row() const { return WARP >> __popc(across - 1); }
+    INLINE int row() const { return across == WORKING_WARPS ? 0 : WARP >> __popc(across - 1); }
 };
+
+// The fetchers have part of a vector brought into L2, so that the workers need not wait for memory. It may be null.
+INLINE void prefetch_floats(const float* vector, int first, int count) {
+#ifdef __CUDA_ARCH__
+#pragma unroll 1
+    for (int at = first / 32 * 32 + 32 * (threadIdx.x - THREADS); vector && at < first + count; at += 32 * 32 * FETCHERS)
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(vector + at));
+#endif
+}
 
 // Some of a block's rows of a matrix.
 struct Rows {
@@ -34,19 +43,23 @@ struct Ring {
         Arrival full;
         Release empty;
     };
-    Slot* states;      // (depth,)
-    Release* choices;  // (2,) which open when the workers have chosen the rows to fetch
     int depth, slot = 0, lap = 0;
     u32 choice_laps = 0;  // a bit for each
 
+    INLINE static Slot& state(int slot) {
+        __shared__ Slot states[MOST_SLOTS];
+        return states[slot];
+    }
+    // Each of the two opens when the workers have chosen the rows to fetch.
+    INLINE static Release& chosen(int choice) {
+        __shared__ Release choices[2];
+        return choices[choice];
+    }
+
     // It is also a barrier of the whole block.
     INLINE Ring(int depth) : depth(depth) {
-        __shared__ Slot own_states[MOST_SLOTS];
-        __shared__ Release own_choices[2];
-        states = own_states, choices = own_choices;
-        if (threadIdx.x < 2) choices[threadIdx.x].start(WORKING_WARPS);
-        if (threadIdx.x < depth)
-            states[threadIdx.x].empty.start(WORKING_WARPS), states[threadIdx.x].full.start(FETCHERS);
+        if (threadIdx.x < 2) chosen(threadIdx.x).start(WORKING_WARPS);
+        if (threadIdx.x < depth) state(threadIdx.x).empty.start(WORKING_WARPS), state(threadIdx.x).full.start(FETCHERS);
         __syncthreads();
     }
     INLINE float4* end() const { return shared_memory + depth * (SLOT_BYTES / 16); }
@@ -58,17 +71,17 @@ struct Ring {
     // All workers announce a choice, and all fetchers await it. A step must follow before the same is announced again.
     INLINE void announce(int choice) const {
         __syncwarp();
-        if (LANE == 0) choices[choice].arrive();
+        if (LANE == 0) chosen(choice).arrive();
     }
     INLINE void await_choice(int choice) {
-        choices[choice].await(choice_laps >> choice & 1);
+        chosen(choice).await(choice_laps >> choice & 1);
         choice_laps ^= 1 << choice;
     }
 
     // Fills a slot with `strips` strips from `strip` on. Row i of the tiles of the d-th row of warps is the wanted row
     // place(d, i), unless that is negative.
     template <class Place> INLINE void fetch(const Rows& rows, const Warps& warps, int strip, int strips, Place place) {
-        states[slot].empty.await(lap ^ 1);
+        state(slot).empty.await(lap ^ 1);
         int bytes = 0;
 #pragma unroll 1
         for (int first = WARP - WORKING_WARPS; first < TILE_ROWS * warps.down; first += 32 * FETCHERS) {
@@ -76,19 +89,19 @@ struct Ring {
             int row = part < warps.down ? place(part, own % TILE_ROWS) : -1;
             if (row >= 0 && rows.listed) row = rows.listed[row];
             char* target = data() + own % TILE_ROWS * PITCH + part * warps.across * STRIP_BYTES;
-            bytes += states[slot].full.copy(row >= 0, target, rows.matrix.row(rows.first + row) + strip * STRIP_BYTES,
+            bytes += state(slot).full.copy(row >= 0, target, rows.matrix.row(rows.first + row) + strip * STRIP_BYTES,
                                             strips * STRIP_BYTES);
         }
-        states[slot].full.close(bytes);
+        state(slot).full.close(bytes);
         advance();
     }
 
     // Calls use(the slot) once it is full, if `wanted`. Rows and strips that were not fetched are stale.
     template <class Use> INLINE void take(bool wanted, Use use) {
-        states[slot].full.await(lap);
+        state(slot).full.await(lap);
         if (wanted) use(data());
         __syncwarp();
-        if (LANE == 0) states[slot].empty.arrive();
+        if (LANE == 0) state(slot).empty.arrive();
         advance();
     }
 };

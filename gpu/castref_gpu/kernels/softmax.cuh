@@ -67,6 +67,15 @@ struct Round {
     }
 };
 
+// None of them may be NaN.
+INLINE float warp_largest(float score) {
+    auto flipped = [](int bits) { return bits < 0 ? bits ^ 0x7FFFFFFF : bits; };  // integers in the floats' order
+    return __uint_as_float(flipped(__reduce_max_sync(ALL_LANES, flipped(__float_as_uint(score)))));
+}
+
+// A softmax's sums over some positions: the mixed values, and then the largest score and the weights' sum.
+constexpr int PART = WIDTH + 4;
+
 // A softmax's sums so far, relative to its largest score.
 struct Mix {
     float largest = -3e38f, total = 0, values[OWN_VALUES] = {};
@@ -109,7 +118,7 @@ struct Mix {
 
     // Joins the warp's groups, and writes their values, their largest score and their weights' sum.
     INLINE void write(float* out) {
-        raise(warp_reduce(largest, Max()));
+        raise(warp_largest(largest));
         for (int distance = GROUP; distance < 32; distance *= 2) {
             total += __shfl_xor_sync(ALL_LANES, total, distance);
 #pragma unroll
@@ -123,16 +132,16 @@ struct Mix {
     }
 };
 
-// Entry i of `count` such sums, joined in their order: its value, the largest score and the weights' sum.
-template <class Read> INLINE float4 joined(int count, int i, Read read) {
-    float largest = -3e38f, total = 0, mixed = 0;
-#pragma unroll 16
-    for (int part = 0; part < count; part++) largest = fmaxf(largest, read(part * (WIDTH + 2) + WIDTH));
-#pragma unroll 16
-    for (int part = 0; part < count; part++) {
-        float weight = __expf(read(part * (WIDTH + 2) + WIDTH) - largest);
-        total = fmaf(weight, read(part * (WIDTH + 2) + WIDTH + 1), total);
-        mixed = fmaf(weight, read(part * (WIDTH + 2) + i), mixed);
+// Joins the first `count` parts in their order, and calls use(i, mixed value i, the largest score, the weights' sum).
+template <class Use> INLINE void join(const float (&parts)[WORKING_WARPS][PART], int count, Use use) {
+#pragma unroll 1
+    for (int first = 32 * WARP; first < WIDTH; first += THREADS) {
+        int i = min(first + LANE, WIDTH - 1), own = min(LANE, count - 1);
+        float largest = warp_largest(parts[own][WIDTH]), weight = __expf(parts[own][WIDTH] - largest);
+        float total = warp_reduce(LANE < count ? __fmul_rn(weight, parts[own][WIDTH + 1]) : 0, Sum());
+        float mixed = sum_in_pairs<WORKING_WARPS>([&](int part) {
+            return __fmul_rn(__shfl_sync(ALL_LANES, weight, part), part < count ? parts[part][i] : 0);
+        });
+        if (first + LANE < WIDTH) use(i, mixed, largest, total);
     }
-    return float4{mixed, largest, total};
 }

@@ -69,11 +69,21 @@ struct Stage {
     // values[k] becomes what is sent to place(k) if wanted(k), and otherwise zero. The loads are in flight together.
     template <int SIZE, int COUNT, class Wanted, class Place>
     INLINE void receive(Floats<SIZE> (&values)[COUNT], Wanted wanted, Place place) const {
+        ask(values, wanted, place), settle(values, wanted, place);
+    }
+
+    // The two halves of `receive`. Other loads between them wait at the same time.
+    template <int SIZE, int COUNT, class Wanted, class Place>
+    INLINE void ask(Floats<SIZE> (&values)[COUNT], Wanted wanted, Place place) const {
 #pragma unroll
         for (int k = 0; k < COUNT; k++) {
             values[k] = {};
             if (wanted(k)) load_fresh(values[k], place(k));
         }
+    }
+
+    template <int SIZE, int COUNT, class Wanted, class Place>
+    INLINE void settle(Floats<SIZE> (&values)[COUNT], Wanted wanted, Place place) const {
 #pragma unroll 1
         for (u32 polls = 0; PERSISTENT; polls++) {
             bool late[COUNT], any = false;

@@ -30,9 +30,10 @@ INLINE u32 multiply_pairs(u32 a, u32 b) {
 INLINE void multiply(float (&sums)[4], const u32* upper, const u32* lower, const u32* b) {
 #ifdef __CUDA_ARCH__
     asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
-        "{%0, %1, %2, %3};"
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-        : "r"(upper[0]), "r"(lower[0]), "r"(upper[1]), "r"(lower[1]), "r"(b[0]), "r"(b[1]));
+        "{%10, %11, %12, %13};"
+        : "=f"(sums[0]), "=f"(sums[1]), "=f"(sums[2]), "=f"(sums[3])
+        : "r"(upper[0]), "r"(lower[0]), "r"(upper[1]), "r"(lower[1]), "r"(b[0]), "r"(b[1]), "f"(sums[0]), "f"(sums[1]),
+          "f"(sums[2]), "f"(sums[3]));
 #else
     shim::multiply(sums, upper, lower, b);
 #endif
