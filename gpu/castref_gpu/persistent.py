@@ -65,7 +65,7 @@ def _statements(launches: tuple[Launch, ...], table: _Table) -> Iterator[str]:
     words = np.stack([np.frombuffer(launch.packed(), np.int64) for launch in launches], axis=1).tolist()
     for field, by_layer in zip(record.flat_fields(launches[0].arguments, "p"), words, strict=True):
         if field.constant is None:
-            yield f"read_word({field.path}, {table.place(tuple(by_layer))});"
+            yield f"{field.path} = (decltype({field.path})){table.place(tuple(by_layer))};"
         yield field.fact
 
 

@@ -34,15 +34,6 @@ struct Layers {
     u64* stamps;       // (LAYERS, STAGE_COUNT) the clock after each of the first block's stages, or null
 };
 
-template <class T> INLINE void read_word(T& number, u64 word) { number = word; }
-template <class T> INLINE void read_word(T*& pointer, u64 word) {
-#ifdef __CUDA_ARCH__
-    pointer = (T*)__cvta_global_to_generic(word);  // or each use would ask what memory it lies in
-#else
-    pointer = (T*)word;
-#endif
-}
-
 // STAGES, which persistent.py writes, has one of these for each stage. Its statements fill in `p` and `blocks`, which
 // need at most so many ROUNDS of the grid, from `common` and `own`.
 template <int INDEX> struct Plan;
@@ -61,11 +52,11 @@ template <int INDEX, class Run> INLINE void each_block(int layer, Run run) {
     u32 tag = (LAYERS - layer) & 1;
 #pragma unroll 1
     for (int round = 0, block = blockIdx.x; round < plan.ROUNDS && block < plan.blocks; round++, block += gridDim.x)
-        run(plan.p, Stage{block, (float4*)own_words() + (WORDS + 1) / 2, tag, tag ^ (INDEX == STAGE_COUNT - 1)});
+        run(plan, Stage{block, (float4*)own_words() + (WORDS + 1) / 2, tag, tag ^ (INDEX == STAGE_COUNT - 1)});
 }
 
 template <int INDEX = 0> INLINE void fetch_layer(Ring& ring, int layer) {
-    each_block<INDEX>(layer, [&](const auto& p, const Stage& stage) { fetch(p, stage, ring); });
+    each_block<INDEX>(layer, [&](const Plan<INDEX>& plan, const Stage& stage) { fetch(plan.p, stage, ring); });
     if constexpr (INDEX + 1 < STAGE_COUNT) fetch_layer<INDEX + 1>(ring, layer);
 }
 
@@ -73,7 +64,7 @@ template <int INDEX = 0> INLINE void fetch_layer(Ring& ring, int layer) {
 template <int INDEX> NOT_INLINE Ring work_stage(Ring ring, int layer) {
     ring.depth = DEPTH;
     __builtin_assume(threadIdx.x < THREADS);
-    each_block<INDEX>(layer, [&](const auto& p, const Stage& stage) { sync_workers(), work(p, stage, ring); });
+    each_block<INDEX>(layer, [&](const Plan<INDEX>& plan, const Stage& stage) { sync_workers(), work(plan.p, stage, ring); });
     return ring;
 }
 
