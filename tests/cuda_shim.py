@@ -69,7 +69,7 @@ class ShimRuntime:
     def pinned(self, words):
         return np.zeros(words, np.int64)
 
-    def download(self, array):
+    def download(self, array, pinned=False):
         return array.copy()
 
     def synchronise(self):

@@ -110,7 +110,7 @@ class CudaDecoder(Decoder[CudaSequence]):
                 part = tokens[start : start + width]
                 self._step(sequences[start : start + width], part, _GREEDY, 0.0)
                 wanted = self._forward.logits[max(first_output - start, 0) : len(part)]
-                rows.append(self.runtime.download(wanted)[:, : self.config.vocab_size])
+                rows.append(self.runtime.download(wanted, pinned=True)[:, : self.config.vocab_size])
             return rows[0] if len(rows) == 1 else np.concatenate(rows)
 
     def complete(self, windows: np.ndarray, sampling: Sampling, draws: np.ndarray) -> None:

@@ -70,7 +70,7 @@ def _units(
     blocks, rows = plan.blocks(layer.expert_units, min(tiling.MOST_UNITS, plan.threads), routes.active)
     room, up_warps = round_up(rows, tiling.TILE_ROWS), plan.dot_warps(down, rows)
     shape = plan.unit_shape(down, blocks, rows, layer.tiled_down)
-    fetches_early = skip and shape.tiled and layer.up and routes.chosen is None
+    fetches_early = skip and layer.product_threshold is not None and layer.up and routes.chosen is None
     if gate_sums is None:
         gate_warps = plan.dot_warps(gate, rows)
     else:

@@ -84,7 +84,7 @@ def _run_layers(runtime: Runtime, layers: list[list[Launch]]) -> Launch:
     )
     defines |= dict(launch.defines) | {
         "PERSISTENT": 1,
-        "DEPTH": launch.arguments["depth"],
+        "RING_ROWS": launch.arguments["ring_rows"],
         "LAYERS": len(layers),
         "COMMON_WORDS": len(table.common),
         "LAYER_WORDS": len(table.own),

@@ -113,6 +113,7 @@ class Products:
             early_rows = shape.part_rows
         else:  # a mixture's rows are not known any earlier
             early_rows = self.tiling.early_inputs(matrix, shape, blocks) if routes.chosen is None else 0
+        skip = site.skip and (shape.tiled or early_rows < shape.part_rows)
         arguments = {
             "x": x.fields,
             "thresholds": site.thresholds,
@@ -121,7 +122,7 @@ class Products:
             "outputs": matrix.size,
             "shape": shape.fields,
             "column_blocks": column_blocks,
-            "skip": site.skip,
+            "skip": skip,
             "early_rows": early_rows,
             "mixture": routes.fields(blocks),
             "partials": {"sums": partials, "columns": matrix.columns},

@@ -88,8 +88,12 @@ class Runtime:
         array[:] = 0
         return array
 
-    def download(self, array: Array) -> np.ndarray:
-        return array.get()
+    def download(self, array: Array, pinned: bool = False) -> np.ndarray:
+        """``pinned`` spares the driver a copy, in memory that is slow to get the first time."""
+        if not (pinned and array.size):
+            return array.get()
+        memory = self.xp.cuda.alloc_pinned_memory(array.nbytes)
+        return array.get(out=np.frombuffer(memory, array.dtype, array.size).reshape(array.shape))
 
     def synchronise(self) -> None:
         self.xp.cuda.get_current_stream().synchronize()

@@ -13,6 +13,7 @@ from castref_gpu.records import Fields
 from castref_gpu.runtime import Runtime
 from castref_gpu.weights import STRIP_BYTES, STRIP_COLUMNS, DeviceMatrix, least_strips
 
+TILED = False
 WIDTHS = (1, 2, 4, 8)  # the numbers of tokens that kernels are compiled for
 TILE_ROWS = 16
 MOST_UNITS, MOST_INPUTS = 128, 256  # the rows of a block of ffn.cuh, and of combine.cuh
@@ -20,7 +21,6 @@ MOST_RESULTS = 1024  # of a block of project.cuh, over all its tokens
 _THREADS, _FETCHERS = 512, 2  # a block's threads that work, and its further warps that fetch
 _ROOMY = 160_000  # bytes of shared memory, under which a block has half as many workers
 _SKEWS = {32: 16, 16: 64, 8: 16, 5: 16, 4: 16}  # by bits, as in ring.cuh
-_MOST_SLOTS = 16  # likewise
 # The small launches between two products can start early if these leave them shared memory and registers. A kernel for
 # one token therefore takes its registers as if it had so many threads.
 _RING_BYTES = 190_000
@@ -119,7 +119,7 @@ class Tiling:
     def input_shape(self, matrix: DeviceMatrix, inputs: int, experts: int) -> tuple[SumShape, int]:
         """The shape for each expert's ``inputs`` rows, and how many blocks share the same rows."""
         wave = max(self._runtime.multiprocessors // experts, 1)
-        shape = _input_shape(inputs, matrix.strips, least_strips(matrix.bits), self._warps, wave, matrix.quantised)
+        shape = _input_shape(inputs, matrix.strips, least_strips(matrix.bits), self._warps, wave, matrix.quantised and TILED)
         return shape, _ceil(matrix.strips, shape.block_strips)
 
     def early_inputs(self, matrix: DeviceMatrix, shape: SumShape, blocks: int) -> int:
@@ -138,14 +138,14 @@ class Tiling:
     def launch(self, kernel: str, bits: int, tokens: int, blocks: int, arguments: Fields, beside_ring: int) -> Launch:
         """The ring takes the shared memory that the kernel does not need beside it."""
         most, threads = self._runtime.max_shared, self.threads + 32 * _FETCHERS
-        slot = TILE_ROWS * (round_up(self._warps * STRIP_BYTES[bits], 128) + _SKEWS[bits])
+        pitch = round_up(self._warps * STRIP_BYTES[bits], 128) + _SKEWS[bits]
         room = most - beside_ring if kernel not in _BOUNDS else min(_RING_BYTES, most - beside_ring)
-        depth = min(max(room // slot, 2), _MOST_SLOTS)
+        ring_rows = max(room // pitch, 2 * TILE_ROWS)
         # With less than half, a launch that starts early could put two blocks on one multiprocessor.
-        shared = max(beside_ring + depth * slot, most // 2 + 4096)
+        shared = max(beside_ring + ring_rows * pitch, most // 2 + 4096)
         bound = _BOUNDS.get(kernel, threads) if tokens == 1 else threads
         defines = (("TOKENS", width(tokens)), ("THREADS", self.threads), ("FETCHERS", _FETCHERS), ("BOUND", bound))
-        arguments = {**arguments, "depth": depth}
+        arguments = {**arguments, "ring_rows": ring_rows}
         return Launch(kernel, bits, blocks, threads, arguments, shared, defines=defines, beside_ring=beside_ring)
 
     def live_bytes(self, most_rows: int, tokens: int) -> int:

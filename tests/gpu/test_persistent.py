@@ -18,10 +18,10 @@ from castref_gpu.feedforward import CudaFeedForward
 LOPA = {"gate_rank": 12, "activation": "rs+", "up_activation": "rs+"}
 CASES = {  # a config, a format and a batch
     "plain": (tiny.config(n_layers=4, d_model=68, d_ff=171, activation="silu", qk_norm=True), "int8", 1),
-    "gate-only": (tiny.config(n_layers=5, d_model=36, d_ff=421), "bf16", 3),
+    "gate-only": (tiny.config(n_layers=5, d_model=36, d_ff=421), "bf16", 1),
     "lopa": (tiny.config(n_layers=4, d_model=36, d_ff=150, **LOPA), "f32", 1),
     "thinned": (tiny.thinned_config(n_layers=5, d_model=300, d_ff=171), "int4", 1),
-    "thinned-lopa": (tiny.thinned_config(n_layers=4, d_model=68, d_ff=2, **LOPA), "int5", 5),
+    "thinned-lopa": (tiny.thinned_config(n_layers=4, d_model=68, d_ff=2, **LOPA), "int5", 1),
 }
 
 

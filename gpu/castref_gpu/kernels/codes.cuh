@@ -39,18 +39,18 @@ INLINE Pairs nibble_pairs(u32 word, u32 fifths) {
     return Pairs{pair(0), pair(1), pair(2), pair(3)};
 }
 
-// use(group, pairs of the upper eight rows, pairs of the lower) for each group of the warp's tile of a slot.
+// use(group, pairs of the upper eight rows, pairs of the lower) for each group of the warp's tile.
 // Lane 4 g + q has row g's word q of every 16 bytes. If TURNED, it has their g-th two bytes of rows 2 q and 2 q + 1.
-template <bool TURNED, class Use> INLINE void each_group(const char* slot, Use use) {
+template <bool TURNED, class Use> INLINE void each_group(const Tiles& tiles, Use use) {
     Strip own(WARP);
     auto fifths = [&](int group, int half) -> u32 {
         if (BITS != 5) return 0;
-        const char* start = slot + own.fifths + 4 * group + 8 * half * PITCH;
-        if (!TURNED) return *(const u32*)(start + LANE / 4 * PITCH) >> LANE % 4 * 2;
-        const char* even_row = start + LANE % 4 * 2 * PITCH + LANE / 4 % 2 * 2;
-        return (*(const bf16*)even_row | u32(*(const bf16*)(even_row + PITCH)) << 16) >> LANE / 8 * 2;
+        auto of_row = [&](int row) { return tiles.row(8 * half + row) + own.fifths + 4 * group; };
+        if (!TURNED) return *(const u32*)of_row(LANE / 4) >> LANE % 4 * 2;
+        auto two_bytes = [&](int row) -> u32 { return ((const bf16*)of_row(row))[LANE / 4 % 2]; };
+        return (two_bytes(LANE % 4 * 2) | two_bytes(LANE % 4 * 2 + 1) << 16) >> LANE / 8 * 2;
     };
-    const char* words = slot + own.words + LANE % 16 * PITCH + LANE / 16 * 16;
+    const char* words = tiles.row(LANE % 16) + own.words + LANE / 16 * 16;
     u32 loaded[4][4];  // the upper and lower rows of 16 bytes, and then of the next 16
 #pragma unroll
     for (int k = 0; k < 4; k++) load_matrices<TURNED>(loaded[k], (const bf16*)(words + 32 * k));

@@ -16,7 +16,7 @@ struct Combination {
     Mixture mixture;
     Partials partials;
     u64* counts;              // (tokens, COUNTS)
-    INT depth;                // of the ring
+    INT ring_rows;
 };
 
 typedef Share<256> Inputs;
@@ -43,7 +43,8 @@ struct InputBlock {
           live((float4*)(inputs + TOKENS * Inputs::ROWS)) {}
 
     INLINE SumPlan plan(const Combination& p) const {
-        return SumPlan(p.shape, p.weights.columns, count, !SCALED && p.skip ? live.memory->places : nullptr, first_strip);
+        const int* places = !p.shape.tiled && p.skip ? live.memory->places : nullptr;
+        return SumPlan(p.shape, p.weights.columns, count, places, first_strip, places ? p.early_rows : 0);
     }
 };
 
@@ -52,12 +53,11 @@ INLINE void fetch(const Combination& p, const Stage& stage, Ring& ring) {
     if (block.turn.needless) return;
     prefetch_floats(p.x.gain, block.start, block.count), prefetch_floats(p.thresholds, block.start, block.count);
     int first = max(block.turn.expert, 0) * p.x.size + block.start;
-    if constexpr (SCALED) {
-        fetch_tiles(ring, Rows{p.weights, first, nullptr}, block.plan(p), block.tiled, p.early_rows, 0);
-    } else {
-        if (p.skip) ring.await_choice(0);
-        fetch_sums(ring, Rows{p.weights, first, p.skip ? block.live.memory->rows : nullptr}, block.plan(p));
-    }
+    Rows all{p.weights, first, nullptr};
+    if constexpr (SCALED)
+        if (p.shape.tiled) return fetch_tiles(ring, all, block.plan(p), block.tiled, p.early_rows, 0);
+    if (p.skip) fetch_early_sums(ring, all, block.plan(p)), ring.await_choice(0);
+    fetch_sums(ring, Rows{p.weights, first, p.skip ? block.live.memory->rows : nullptr}, block.plan(p));
 }
 
 // Puts the block's inputs in shared memory. An RMSNorm needs all the others too. A barrier must follow.
@@ -99,13 +99,14 @@ INLINE void work(const Combination& p, const Stage& stage, Ring& ring) {
         needed |= values[own] != 0;
     });
     bool fetched;
-    if constexpr (SCALED) {
+    if (SCALED && p.shape.tiled) {
         block.tiled.set(needed, values);
         if (p.early_rows < p.shape.part_rows) ring.announce(0);
         sync_workers();
         fetched = block.tiled.is_needed(row) || (mine && row % p.shape.part_rows < p.early_rows);
-        sum_tiles(ring, block.plan(p), block.tiled, block.row_block, turn, p.partials, stage);
+        if constexpr (SCALED) sum_tiles(ring, block.plan(p), block.tiled, block.row_block, turn, p.partials, stage);
     } else {
+        needed |= mine && row % p.shape.part_rows < p.early_rows;
         int place = p.skip ? block.live.list(needed) : mine ? row : -1;
         if (p.skip) ring.announce(0);
         block.live.set_factors(place, values);

@@ -13,7 +13,7 @@ INLINE void fetch_dots(Ring& ring, const Rows& rows, int start, int stop, const 
         auto place = [&](int part, int i) { return (i += first + part * TILE_ROWS) < stop ? i : -1; };
 #pragma unroll 1
         for (int strip = 0; strip < strips; strip += warps.across)
-            ring.fetch(rows, warps, strip, min(warps.across, strips - strip), place);
+            ring.fetch(rows, warps, min(stop - first, TILE_ROWS), strip, min(warps.across, strips - strip), place);
     }
 }
 
@@ -36,12 +36,13 @@ struct TileDots {
     static constexpr int QUARTER_GROUPS = (PER_WORD + 3) / 4;
     float sums[2][HELD][QUARTERS] = {};
 
-    INLINE void add(const char* slot, const Staged& x, int strip) {
-        const char* row = slot + LANE / 4 * PITCH;
-        if constexpr (BITS == 32) add_floats(row + Strip(WARP).words + LANE % 4 * 32, x, strip);
-        else if constexpr (BITS == 16) add_halves(row + Strip(WARP).words + LANE % 4 * 16, x, strip);
-        else if constexpr (ALONE) add_codes_alone(slot, row + Strip(WARP).scales, x, strip);
-        else add_codes(slot, row + Strip(WARP).scales, x, strip);
+    INLINE void add(const Tiles& tiles, const Staged& x, int strip) {
+        int own = SCALED ? Strip(WARP).scales : Strip(WARP).words + LANE % 4 * (BITS == 32 ? 32 : 16);
+        const char* rows[2] = {tiles.row(LANE / 4) + own, tiles.row(LANE / 4 + 8) + own};
+        if constexpr (BITS == 32) add_floats(rows, x, strip);
+        else if constexpr (BITS == 16) add_halves(rows, x, strip);
+        else if constexpr (ALONE) add_codes_alone(tiles, rows, x, strip);
+        else add_codes(tiles, rows, x, strip);
     }
 
     // use(token, row, its sum) for those that this lane writes.
@@ -66,16 +67,16 @@ struct TileDots {
     }
 
     // The products' eight columns are tokens.
-    INLINE void add_codes(const char* slot, const char* own_scales, const Staged& x, int strip) {
+    INLINE void add_codes(const Tiles& tiles, const char* const* own_scales, const Staged& x, int strip) {
         constexpr int PAIRS = (PER_WORD + 1) / 2;
         struct alignas(4 * PAIRS) Scales {
             u32 pairs[PAIRS];
-        } scales[2] = {*(const Scales*)own_scales, *(const Scales*)(own_scales + 8 * PITCH)};
+        } scales[2] = {*(const Scales*)own_scales[0], *(const Scales*)own_scales[1]};
         Floats<PER_WORD> offsets[2];
 #pragma unroll
         for (int k = 0; k < 2; k++) offsets[k] = ((const Floats<PER_WORD>*)x.offsets((LANE % 4 * 2 + k) % TOKENS))[strip];
         const Pairs* inputs = (const Pairs*)x.at(LANE / 4 % TOKENS, strip * (STRIP_COLUMNS / 8) + LANE % 4);
-        each_group<false>(slot, [&](int group, const Pairs& upper, const Pairs& lower) {
+        each_group<false>(tiles, [&](int group, const Pairs& upper, const Pairs& lower) {
             float even = offsets[0].of[group], odd = offsets[1].of[group], dots[4] = {even, odd, even, odd};
             multiply_group(dots, upper, lower, Pairs(inputs[4 * group]));
 #pragma unroll
@@ -88,18 +89,18 @@ struct TileDots {
 
     // The products' eight columns are the input's groups, so that one load gets them all. Of each product, only the
     // column of the codes' own group is of use.
-    INLINE void add_codes_alone(const char* slot, const char* own_scales, const Staged& x, int strip) {
+    INLINE void add_codes_alone(const Tiles& tiles, const char* const* own_scales, const Staged& x, int strip) {
         int quarter = LANE % 4;
         float scales[2][2];
 #pragma unroll
         for (int half = 0; half < 2; half++) {
-            const char* place = own_scales + half * 8 * PITCH + 2 * QUARTER_GROUPS * quarter;
+            const char* place = own_scales[half] + 2 * QUARTER_GROUPS * quarter;
             u32 pair = QUARTER_GROUPS == 2 ? *(const u32*)place : *(const bf16*)place;
             scales[half][0] = half_of(pair, 0), scales[half][1] = half_of(pair, 1);
         }
         Floats<QUARTER_GROUPS> offsets = ((const Floats<QUARTER_GROUPS>*)x.offsets(0))[4 * strip + quarter];
         Pairs input = *(const Pairs*)x.at(0, strip * (STRIP_COLUMNS / 8) + LANE / 4 * PER_WORD / 8 * 4 + quarter);
-        each_group<false>(slot, [&](int group, const Pairs& upper, const Pairs& lower) {
+        each_group<false>(tiles, [&](int group, const Pairs& upper, const Pairs& lower) {
             float even = offsets.of[0], odd = offsets.of[QUARTER_GROUPS - 1], dots[4] = {even, odd, even, odd};
             multiply_group(dots, upper, lower, input);
 #pragma unroll
@@ -108,11 +109,11 @@ struct TileDots {
         });
     }
 
-    INLINE void add_halves(const char* words, const Staged& x, int strip) {
+    INLINE void add_halves(const char* const* words, const Staged& x, int strip) {
         const Pairs* inputs = (const Pairs*)x.at(LANE / 4 % TOKENS, strip * (STRIP_COLUMNS / 8) + LANE % 4);
 #pragma unroll
         for (int group = 0; group < 2; group++) {
-            Pairs upper = *(const Pairs*)(words + 64 * group), lower = *(const Pairs*)(words + 64 * group + 8 * PITCH);
+            Pairs upper = *(const Pairs*)(words[0] + 64 * group), lower = *(const Pairs*)(words[1] + 64 * group);
             float dots[4] = {};
             multiply_group(dots, upper, lower, Pairs(inputs[4 * group]));
 #pragma unroll
@@ -120,10 +121,10 @@ struct TileDots {
         }
     }
 
-    INLINE void add_floats(const char* words, const Staged& x, int strip) {
+    INLINE void add_floats(const char* const* words, const Staged& x, int strip) {
 #pragma unroll
         for (int i = 0; i < 4; i++) {
-            float4 w = ((const float4*)(words + i / 2 * 8 * PITCH))[i % 2];
+            float4 w = ((const float4*)words[i / 2])[i % 2];
 #pragma unroll
             for (int t = 0; t < HELD; t++) {
                 float4 v = ((const float4*)x.at(t, 4 * strip + LANE % 4))[i % 2];
@@ -151,10 +152,14 @@ struct Dots {
 #pragma unroll 1
         for (int first = 0, start = warps.row() * TILE_ROWS; first < count; first += warps.down * TILE_ROWS) {
             TileDots tile;
-            bool working = first + start < count;
+            bool working = warps.down == 1 || first + start < count;
 #pragma unroll 1
-            for (int strip = column; strip - column < strips; strip += warps.across)
-                ring.take(working && strip < strips, [&](const char* slot) { tile.add(slot, x, strip); });
+            for (int left = 0; left < strips; left += warps.across) {
+                bool inside = (strips & (warps.across - 1)) == 0 || left + column < strips;
+                ring.take(min(count - first, TILE_ROWS), working && inside, [&](const Tiles& tiles) {
+                    tile.add(tiles, x, left + column);
+                });
+            }
             if (working) tile.finish([&](int token, int row, float sum) { at(column, token, first + start + row) = sum; });
         }
         sync_workers();

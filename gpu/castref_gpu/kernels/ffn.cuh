@@ -29,7 +29,7 @@ struct FeedForward {
     INT up_activation;
     INT skip;
     INT early_rows;                     // of `up`, in whole steps: fetched live or not. Only if tiled.
-    INT depth;                          // of the ring
+    INT ring_rows;
     Partials partials;
     u64* counts;                        // (tokens, COUNTS)
     const float* threshold;             // (d_ff,). All that follow may be null.
@@ -87,7 +87,7 @@ struct UnitBlock {
 
     INLINE int listed(const FeedForward& p) const { return p.skip ? live.count() : count; }
     INLINE SumPlan plan(const FeedForward& p) const {
-        return SumPlan(p.shape, p.down.columns, count, p.skip && !is_tiled ? live.memory->places : nullptr, 0);
+        return SumPlan(p.shape, p.down.columns, count, p.skip && !is_tiled ? live.memory->places : nullptr, 0, 0);
     }
 };
 

@@ -26,7 +26,7 @@ INLINE void work(const PartialSums& p, const Stage& stage, Ring&) { work(p, stag
 
 // The shared memory after the ring starts with a copy of `Layers::words`.
 constexpr int WORDS = COMMON_WORDS + LAYERS * LAYER_WORDS;
-INLINE u64* own_words() { return (u64*)(shared_memory + DEPTH * (SLOT_BYTES / 16)); }
+INLINE u64* own_words() { return (u64*)(shared_memory + RING_ROWS * (PITCH / 16)); }
 
 struct Layers {
     const u64* words;  // the stages' arguments: those that all layers have in common, and then each layer's own
@@ -62,7 +62,7 @@ template <int INDEX = 0> INLINE void fetch_layer(Ring& ring, int layer) {
 
 // Inlined, what each stage works out from its thread's index would be kept for all layers, in too few registers.
 template <int INDEX> NOT_INLINE Ring work_stage(Ring ring, int layer) {
-    ring.depth = DEPTH;
+    ring.size = RING_ROWS;
     __builtin_assume(threadIdx.x < THREADS);
     each_block<INDEX>(layer, [&](const Plan<INDEX>& plan, const Stage& stage) { sync_workers(), work(plan.p, stage, ring); });
     return ring;
@@ -78,7 +78,7 @@ KERNEL(BOUND, 1) run_layers(Layers p) {
     release_next();
     for (int i = threadIdx.x; i < WORDS; i += blockDim.x) own_words()[i] = p.words[i];
     tallies::clear();
-    Ring ring(DEPTH);
+    Ring ring(RING_ROWS);
     if (is_fetcher()) {
 #pragma unroll 1
         for (int layer = 0; layer < LAYERS; layer++) fetch_layer(ring, layer);

@@ -11,7 +11,7 @@ struct Projection {
     float* out;             // (tokens, out_stride)
     INT out_stride;
     INT block_rows;
-    INT depth;              // of the ring
+    INT ring_rows;
 
     INLINE int first_row(const Stage& stage) const { return min(stage.block * block_rows, weights.rows); }
     INLINE int rows(const Stage& stage) const { return min(block_rows, weights.rows - first_row(stage)); }

@@ -1,14 +1,14 @@
-// How weights reach a block: through a ring of slots in shared memory. A slot holds one tile for each working warp,
-// which is 16 rows by one strip. Further warps do nothing but fetch, so the next slots fill during the arithmetic, the
-// barriers and the stages before.
+// How weights reach a block: through a ring of rows in shared memory. A step takes up to 16 of them, which hold one tile
+// for each working warp, a strip wide. Further warps do nothing but fetch, so the next steps' rows arrive during the
+// arithmetic, the barriers and the stages before.
 #pragma once
 #include "formats.cuh"
 #include "stage.cuh"
 
-constexpr int TILE_ROWS = 16, MOST_SLOTS = 16;
-// Neighbouring rows of a slot are skewed by what a warp reads of each at once, so that they lie in different banks.
+constexpr int TILE_ROWS = 16, MOST_STEPS = 16;  // in the ring at once
+// Neighbouring rows of the ring are skewed by what a warp reads of each at once, so that they lie in different banks.
 constexpr int SKEW = BITS == 16 ? 64 : 16;
-constexpr int PITCH = (WORKING_WARPS * STRIP_BYTES + 127) / 128 * 128 + SKEW, SLOT_BYTES = TILE_ROWS * PITCH;
+constexpr int PITCH = (WORKING_WARPS * STRIP_BYTES + 127) / 128 * 128 + SKEW;
 
 INLINE bool is_fetcher() { return threadIdx.x >= THREADS; }
 
@@ -37,19 +37,33 @@ struct Rows {
     const int* listed;  // those that are wanted, counted from that one; or null for all
 };
 
-// Fetchers and workers each have a copy, and go through the same steps, of one slot each.
+// A step's rows of the ring.
+struct Tiles {
+    const char* first;
+    int height;
+
+    // A warp always reads 16 rows. Those beyond the step's belong to others, so the last one stands in for them.
+    INLINE const char* row(int i) const { return first + min(i, height - 1) * PITCH; }
+};
+
+// Fetchers and workers each have a copy, and go through the same steps.
 struct Ring {
-    struct Slot {
+    struct Barriers {
         Arrival full;
         Release empty;
     };
-    int depth, slot = 0, lap = 0;
-    u32 choice_laps = 0;  // a bit for each
+    int size;             // in rows
+    int next = 0;         // the row after the last step's
+    u32 step = 0;
+    int laps_rows = 0;    // fetchers only: the rows of all earlier laps
+    int began = -size;    // fetchers only, in lane i: where the latest step with barriers i began, counting those rows
+    u32 choice_laps = 0;  // fetchers only: a bit for each choice
 
-    INLINE static Slot& state(int slot) {
-        __shared__ Slot states[MOST_SLOTS];
-        return states[slot];
+    INLINE static Barriers& barriers(u32 step) {
+        __shared__ Barriers all[MOST_STEPS];
+        return all[step % MOST_STEPS];
     }
+    INLINE static int phase(u32 step) { return step / MOST_STEPS % 2; }
     // Each of the two opens when the workers have chosen the rows to fetch.
     INLINE static Release& chosen(int choice) {
         __shared__ Release choices[2];
@@ -57,15 +71,18 @@ struct Ring {
     }
 
     // It is also a barrier of the whole block.
-    INLINE Ring(int depth) : depth(depth) {
+    INLINE Ring(int size) : size(size) {
         if (threadIdx.x < 2) chosen(threadIdx.x).start(WORKING_WARPS);
-        if (threadIdx.x < depth) state(threadIdx.x).empty.start(WORKING_WARPS), state(threadIdx.x).full.start(FETCHERS);
+        if (threadIdx.x < MOST_STEPS)
+            barriers(threadIdx.x).empty.start(WORKING_WARPS), barriers(threadIdx.x).full.start(FETCHERS);
         __syncthreads();
     }
-    INLINE float4* end() const { return shared_memory + depth * (SLOT_BYTES / 16); }
-    INLINE char* data() const { return (char*)shared_memory + slot * SLOT_BYTES; }
-    INLINE void advance() {
-        if (++slot == depth) slot = 0, lap ^= 1;
+    INLINE float4* end() const { return shared_memory + size * (PITCH / 16); }
+
+    INLINE char* allot(int height) {
+        if (next + height > size) next = 0, laps_rows += size;
+        next += height;
+        return (char*)shared_memory + (next - height) * PITCH;
     }
 
     // All workers announce a choice, and all fetchers await it. A step must follow before the same is announced again.
@@ -78,38 +95,48 @@ struct Ring {
         choice_laps ^= 1 << choice;
     }
 
-    // Fills a slot with `strips` strips from `strip` on. Row i of the tiles of the d-th row of warps is the wanted row
-    // place(d, i), unless that is negative.
-    template <class Place> INLINE void fetch(const Rows& rows, const Warps& warps, int strip, int strips, Place place) {
-        state(slot).empty.await(lap ^ 1);
-        int bytes = 0;
-#pragma unroll 1
-        for (int first = WARP - WORKING_WARPS; first < TILE_ROWS * warps.down; first += 32 * FETCHERS) {
-            int own = first + LANE * FETCHERS, part = own / TILE_ROWS;
-            int row = part < warps.down ? place(part, own % TILE_ROWS) : -1;
-            if (row >= 0 && rows.listed) row = rows.listed[row];
-            char* target = data() + own % TILE_ROWS * PITCH + part * warps.across * STRIP_BYTES;
-            bytes += state(slot).full.copy(row >= 0, target, rows.matrix.row(rows.first + row) + strip * STRIP_BYTES,
-                                            strips * STRIP_BYTES);
-        }
-        state(slot).full.close(bytes);
-        advance();
+    // Waits until the workers are done with the rows just allotted, and with this step's barriers.
+    INLINE void await_room(int height) {
+        bool own = LANE == step % MOST_STEPS, may_stay = !own && began >= laps_rows + next - size && began >= 0;
+        u32 last_to_leave = step - 1 - __popc(__ballot_sync(ALL_LANES, may_stay));
+        barriers(last_to_leave).empty.await(phase(last_to_leave));
+        if (own) began = laps_rows + next - height;
     }
 
-    // Calls use(the slot) once it is full, if `wanted`. Rows and strips that were not fetched are stale.
-    template <class Use> INLINE void take(bool wanted, Use use) {
-        state(slot).full.await(lap);
-        if (wanted) use(data());
+    // Fills a step of `height` rows with `strips` strips from `strip` on. Row i of the tiles of the d-th row of warps is
+    // the wanted row place(d, i), unless that is negative.
+    template <class Place>
+    INLINE void fetch(const Rows& rows, const Warps& warps, int height, int strip, int strips, Place place) {
+        char* tiles = allot(height);
+        await_room(height);
+        int bytes = 0;
+#pragma unroll 1
+        for (int first = 0; first < TILE_ROWS * warps.down; first += 32 * FETCHERS) {
+            u32 own = first + LANE * FETCHERS + WARP % FETCHERS, part = own / TILE_ROWS;
+            int row = part < warps.down ? place(part, own % TILE_ROWS) : -1;
+            if (row >= 0 && rows.listed) row = rows.listed[row];
+            char* target = tiles + own % TILE_ROWS * PITCH + part * warps.across * STRIP_BYTES;
+            const char* source = rows.matrix.row(rows.first + row) + strip * STRIP_BYTES;
+            bytes += barriers(step).full.copy(row >= 0, target, source, strips * STRIP_BYTES);
+        }
+        barriers(step++).full.close(bytes);
+    }
+
+    // Calls use(the step's `Tiles`) once they are there, if `wanted`. Rows and strips that were not fetched are stale.
+    template <class Use> INLINE void take(int height, bool wanted, Use use) {
+        Tiles tiles{allot(height), height};
+        barriers(step).full.await(phase(step));
+        if (wanted) use(tiles);
         __syncwarp();
-        if (LANE == 0) state(slot).empty.arrive();
-        advance();
+        if (LANE == 0) barriers(step).empty.arrive();
+        step++;
     }
 };
 
 // A stage with a matrix, as a launch of its own.
 template <class Arguments> INLINE void run_alone(const Arguments& p) {
     release_next();
-    Ring ring(p.depth);
+    Ring ring(p.ring_rows);
     Stage stage{int(blockIdx.x), ring.end()};
     if (is_fetcher()) fetch(p, stage, ring), finish_copies();
     else work(p, stage, ring);

@@ -75,18 +75,20 @@ struct SumPlan {
     const SumShape& shape;
     const int* places;  // of `LiveRows`, or null for all `count` rows
     int count, first_strip, stop_strip;
+    int early_rows;     // of each part, in whole steps: fetched before the list is known, and so always on it
 
-    INLINE SumPlan(const SumShape& shape, int columns, int count, const int* places, int first_strip)
+    INLINE SumPlan(const SumShape& shape, int columns, int count, const int* places, int first_strip, int early_rows)
         : shape(shape),
           places(places),
           count(count),
           first_strip(first_strip),
-          stop_strip(min(first_strip + shape.block_strips, strips_of(columns))) {}
+          stop_strip(min(first_strip + shape.block_strips, strips_of(columns))),
+          early_rows(early_rows) {}
 
-    // Of any part. Even without any there is a step, which writes the zeros.
+    // Of any part. Even without any, a step follows the list, and the zeros are written.
     INLINE int most_rows() const {
-        if (shape.warps.down == 1) return max(start(1), 1);
-        return max(__reduce_max_sync(ALL_LANES, start(LANE + 1) - start(LANE)), 1);
+        int most = shape.warps.down == 1 ? start(1) : __reduce_max_sync(ALL_LANES, start(LANE + 1) - start(LANE));
+        return max(most, early_rows + 1);
     }
     INLINE int start(int part) const {
         int row = min(part * shape.part_rows, count);
@@ -94,17 +96,27 @@ struct SumPlan {
     }
 };
 
+INLINE void fetch_early_sums(Ring& ring, const Rows& rows, const SumPlan& plan) {
+    const Warps& warps = plan.shape.warps;
+#pragma unroll 1
+    for (int first = 0; first < plan.early_rows; first += TILE_ROWS) {
+        auto place = [&](int part, int i) { return (i += first + part * plan.shape.part_rows) < plan.count ? i : -1; };
+        ring.fetch(rows, warps, TILE_ROWS, plan.first_strip, min(warps.across, plan.stop_strip - plan.first_strip), place);
+    }
+}
+
 INLINE void fetch_sums(Ring& ring, const Rows& rows, const SumPlan& plan) {
     const Warps& warps = plan.shape.warps;
     int most_rows = plan.most_rows();
 #pragma unroll 1
     for (int strip = plan.first_strip; strip < plan.stop_strip; strip += warps.across)
 #pragma unroll 1
-        for (int first = 0; first < most_rows; first += TILE_ROWS) {
+        for (int first = strip == plan.first_strip ? plan.early_rows : 0; first < most_rows; first += TILE_ROWS) {
             auto place = [&](int part, int i) {
                 return (i += first + plan.start(part)) < plan.start(part + 1) ? i : -1;
             };
-            ring.fetch(rows, warps, strip, min(warps.across, plan.stop_strip - strip), place);
+            int height = min(most_rows - first, TILE_ROWS);
+            ring.fetch(rows, warps, height, strip, min(warps.across, plan.stop_strip - strip), place);
         }
 }
 
@@ -173,16 +185,17 @@ INLINE void sum_rows(Ring& ring, const SumPlan& plan, const ByToken* factors, in
         Columns sums;
 #pragma unroll 1
         for (int first = 0; first < most_rows; first += TILE_ROWS)
-            ring.take(working, [&](const char* slot) {
+            ring.take(min(most_rows - first, TILE_ROWS), working, [&](const Tiles& tiles) {
+                const char* row = tiles.first;
                 const ByToken* next = factors + start + first;
                 constexpr int TOGETHER = ALONE ? 8 : 2;
                 int left = min(TILE_ROWS, rows - first);
 #pragma unroll 1
-                for (; left >= TOGETHER; left -= TOGETHER, slot += TOGETHER * PITCH, next += TOGETHER)
+                for (; left >= TOGETHER; left -= TOGETHER, row += TOGETHER * PITCH, next += TOGETHER)
 #pragma unroll
-                    for (int i = 0; i < TOGETHER; i++) sums.add(slot + i * PITCH, own, next[i]);
+                    for (int i = 0; i < TOGETHER; i++) sums.add(row + i * PITCH, own, next[i]);
 #pragma unroll 1
-                for (; left > 0; left--, slot += PITCH) sums.add(slot, own, *next++);
+                for (; left > 0; left--, row += PITCH) sums.add(row, own, *next++);
             });
         if (!working || column >= partials.columns) continue;
         FOR_TOKENS(t) {

@@ -46,7 +46,7 @@ INLINE void fetch_tiles(Ring& ring, const Rows& rows, const SumPlan& plan, const
                 int row = part * plan.shape.part_rows + first + i;
                 return (first < early_rows ? row < plan.count : tiled.is_needed(row)) ? row : -1;
             };
-            ring.fetch(rows, warps, strip, min(warps.across, plan.stop_strip - strip), place);
+            ring.fetch(rows, warps, TILE_ROWS, strip, min(warps.across, plan.stop_strip - strip), place);
         }
 }
 
@@ -61,8 +61,8 @@ struct TileSums {
     INLINE static int first_scale() { return WARP % STRIPS_TOGETHER * PER_WORD; }
 
     // The tile's rows start at the block's row `first`.
-    template <class Owners> INLINE void add(const char* slot, const TiledRows<Owners>& tiled, int first) {
-        const char* stored = slot + LANE % 16 * PITCH + Strip(WARP - WARP % STRIPS_TOGETHER).scales;
+    template <class Owners> INLINE void add(const Tiles& tiles, const TiledRows<Owners>& tiled, int first) {
+        const char* stored = tiles.row(LANE % 16) + Strip(WARP - WARP % STRIPS_TOGETHER).scales;
         u32 scales[4];  // of group g, for rows 2 q and 2 q + 1, and for those eight further
         load_matrices<true>(scales, (const bf16*)(tiled.is_needed(first + LANE % 16) ? stored : (char*)&tiled.memory->no_scales));
         const u32* own = (const u32*)(tiled.memory->factors[LANE / 4 % TOKENS] + first) + LANE % 4;
@@ -72,7 +72,7 @@ struct TileSums {
             u32 ones[2] = {ONES, ONES};
             multiply(totals, ones, ones, scaled);
         }
-        each_group<true>(slot, [&](int group, const Pairs& upper, const Pairs& lower) {
+        each_group<true>(tiles, [&](int group, const Pairs& upper, const Pairs& lower) {
             u32 operand[2];
 #pragma unroll
             for (int k = 0; k < 2; k++) {
@@ -118,7 +118,7 @@ INLINE void sum_tiles(Ring& ring, const SumPlan& plan, const TiledRows<Owners>& 
         TileSums sums;
 #pragma unroll 1
         for (int first = 0; first < plan.shape.part_rows; first += TILE_ROWS)
-            ring.take(working, [&](const char* slot) { sums.add(slot, tiled, start + first); });
+            ring.take(TILE_ROWS, working, [&](const Tiles& tiles) { sums.add(tiles, tiled, start + first); });
         if (!working) continue;
         sums.finish([&](int token, int group, const Quad& values) {
             int column = strip * STRIP_COLUMNS + 32 * group;
