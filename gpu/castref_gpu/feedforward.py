@@ -70,7 +70,8 @@ def _units(
     blocks, rows = plan.blocks(layer.expert_units, min(tiling.MOST_UNITS, plan.threads), routes.active)
     room, up_warps = round_up(rows, tiling.TILE_ROWS), plan.dot_warps(down, rows)
     shape = plan.unit_shape(down, blocks, rows, layer.tiled_down)
-    fetches_early = skip and layer.product_threshold is not None and layer.up and routes.chosen is None
+    thinned = layer.input_threshold is not None
+    skip = skip and (not thinned or plan.is_worth_skipping(down))
     if gate_sums is None:
         gate_warps = plan.dot_warps(gate, rows)
     else:
@@ -98,7 +99,7 @@ def _units(
         "activation": layer.activation,
         "up_activation": layer.up_activation,
         "skip": skip,
-        "early_rows": plan.early_units(down, up_warps, blocks) if fetches_early else 0,
+        "guess": thinned,
         "partials": {"sums": partials, "columns": down.columns},
         "counts": products.counts,
         "threshold": layer.threshold,

@@ -109,11 +109,6 @@ class Products:
         shape, column_blocks = self.tiling.input_shape(matrix, x.size, routes.active)
         partials = self.scratch(f"site {site.name}", x.tokens, routes.active * shape.partials, matrix.columns)
         blocks = shape.row_blocks * column_blocks
-        if not site.skip:
-            early_rows = shape.part_rows
-        else:  # a mixture's rows are not known any earlier
-            early_rows = self.tiling.early_inputs(matrix, shape, blocks) if routes.chosen is None else 0
-        skip = site.skip and (shape.tiled or early_rows < shape.part_rows)
         arguments = {
             "x": x.fields,
             "thresholds": site.thresholds,
@@ -122,8 +117,7 @@ class Products:
             "outputs": matrix.size,
             "shape": shape.fields,
             "column_blocks": column_blocks,
-            "skip": skip,
-            "early_rows": early_rows,
+            "skip": site.skip and self.tiling.is_worth_skipping(matrix),
             "mixture": routes.fields(blocks),
             "partials": {"sums": partials, "columns": matrix.columns},
             "counts": self.counts,

@@ -13,7 +13,6 @@ from castref_gpu.records import Fields
 from castref_gpu.runtime import Runtime
 from castref_gpu.weights import STRIP_BYTES, STRIP_COLUMNS, DeviceMatrix, least_strips
 
-TILED = False
 WIDTHS = (1, 2, 4, 8)  # the numbers of tokens that kernels are compiled for
 TILE_ROWS = 16
 MOST_UNITS, MOST_INPUTS = 128, 256  # the rows of a block of ffn.cuh, and of combine.cuh
@@ -27,8 +26,8 @@ _RING_BYTES = 190_000
 _BOUNDS = {"project.project": 896, "combine.combine": 896, "ffn.feed_forward": 768}
 # In the time of one row of a warp's strip: to write that warp's sums, and to read one more partial sum of a column.
 _WRITING_COST, _PARTIAL_COST = 8, 1 / 16
-# The seconds that memory would stand idle before rows are chosen: at a site, and between a gate and `up`.
-_SITE_WAIT, _GATE_WAIT = 3.5e-6, 3.5e-6
+_CHOICE_SECONDS = 1e-6  # that it costs to fetch rows only once they are chosen
+_PREFETCH_SHARE = 0.9  # of the rated bandwidth
 
 
 class Warps(NamedTuple):
@@ -119,21 +118,12 @@ class Tiling:
     def input_shape(self, matrix: DeviceMatrix, inputs: int, experts: int) -> tuple[SumShape, int]:
         """The shape for each expert's ``inputs`` rows, and how many blocks share the same rows."""
         wave = max(self._runtime.multiprocessors // experts, 1)
-        shape = _input_shape(inputs, matrix.strips, least_strips(matrix.bits), self._warps, wave, matrix.quantised and TILED)
+        shape = _input_shape(inputs, matrix.strips, least_strips(matrix.bits), self._warps, wave, matrix.quantised)
         return shape, _ceil(matrix.strips, shape.block_strips)
 
-    def early_inputs(self, matrix: DeviceMatrix, shape: SumShape, blocks: int) -> int:
-        """The rows of each part that are fetched before a site's input is known, since memory has time for them."""
-        step_bytes = TILE_ROWS * shape.warps.down * min(shape.block_strips, matrix.strips) * STRIP_BYTES[matrix.bits]
-        return min(TILE_ROWS * self._steps_in(_SITE_WAIT, blocks * step_bytes), shape.part_rows)
-
-    def early_units(self, up: DeviceMatrix, warps: Warps, blocks: int) -> int:
-        """Likewise a block's rows of `up`, while the gate's sums are on their way."""
-        rows = TILE_ROWS * warps.down
-        return min(rows * self._steps_in(_GATE_WAIT, blocks * rows * up.row_bytes), MOST_UNITS)
-
-    def _steps_in(self, seconds: float, step_bytes: int) -> int:
-        return round(seconds * self._runtime.bandwidth / step_bytes)
+    def is_worth_skipping(self, matrix: DeviceMatrix) -> bool:
+        """A small matrix is fetched whole, before its input is known, since waiting for that would take longer."""
+        return matrix.nbytes > _CHOICE_SECONDS * self._runtime.bandwidth
 
     def launch(self, kernel: str, bits: int, tokens: int, blocks: int, arguments: Fields, beside_ring: int) -> Launch:
         """The ring takes the shared memory that the kernel does not need beside it."""
@@ -145,6 +135,9 @@ class Tiling:
         shared = max(beside_ring + ring_rows * pitch, most // 2 + 4096)
         bound = _BOUNDS.get(kernel, threads) if tokens == 1 else threads
         defines = (("TOKENS", width(tokens)), ("THREADS", self.threads), ("FETCHERS", _FETCHERS), ("BOUND", bound))
+        runtime = self._runtime
+        clocks = 1024 * runtime.clock * runtime.multiprocessors / (_PREFETCH_SHARE * runtime.bandwidth)
+        defines += (("CLOCKS_PER_KB", round(clocks)),)
         arguments = {**arguments, "ring_rows": ring_rows}
         return Launch(kernel, bits, blocks, threads, arguments, shared, defines=defines, beside_ring=beside_ring)
 

@@ -134,8 +134,7 @@ class DeviceFeedForward(NamedTuple):
     @property
     def tiled_down(self) -> bool:
         """Whether tensor cores add up `down`. They take every row, which would slow a gate-only cast."""
-        from castref_gpu.tiling import TILED
-        return self.down.quantised and ((TILED and self.input_threshold is not None) or not self.can_skip)
+        return self.down.quantised and (self.input_threshold is not None or not self.can_skip)
 
     @classmethod
     def upload(cls, runtime: Runtime, layer: FeedForwardWeights) -> "DeviceFeedForward":

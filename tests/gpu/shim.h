@@ -126,14 +126,19 @@ struct Release {
     void arrive() {
         if (progress++, ++arrived == threads) arrived = 0, laps++;
     }
+    bool is_open(unsigned lap) { return laps % 2 != lap; }
     void await(unsigned lap) {
         while (laps % 2 == lap) pause();
     }
 };
 
 OF_BLOCK unsigned copies_under_way;
-static unsigned long long bytes_copied;
+static unsigned long long bytes_copied, bytes_prefetched;
 static void finish_copies() {}
+static void prefetch(const char* start, unsigned size) {
+    if ((size_t(start) | size) % 16 || !size) fail("a misaligned prefetch");
+    bytes_prefetched += size;
+}
 
 struct Arrival {
     struct {

@@ -12,7 +12,6 @@ struct Combination {
     SumShape shape;           // tiled exactly if the weights are codes
     INT column_blocks;        // which share the same rows
     INT skip;
-    INT early_rows;           // of each part: fetched before the input is known, needed or not. Only for codes.
     Mixture mixture;
     Partials partials;
     u64* counts;              // (tokens, COUNTS)
@@ -43,21 +42,24 @@ struct InputBlock {
           live((float4*)(inputs + TOKENS * Inputs::ROWS)) {}
 
     INLINE SumPlan plan(const Combination& p) const {
-        const int* places = !p.shape.tiled && p.skip ? live.memory->places : nullptr;
-        return SumPlan(p.shape, p.weights.columns, count, places, first_strip, places ? p.early_rows : 0);
+        return SumPlan(p.shape, p.weights.columns, count, !SCALED && p.skip ? live.memory->places : nullptr, first_strip);
     }
 };
 
-INLINE void fetch(const Combination& p, const Stage& stage, Ring& ring) {
+INLINE void prefetch_vectors(const Combination& p, const Stage& stage) {
+    int start = stage.block % p.mixture.blocks / p.column_blocks * p.shape.block_rows();
+    int count = min(p.shape.block_rows(), p.x.size - start);
+    prefetch_floats(p.x.gain, start, count), prefetch_floats(p.thresholds, start, count);
+}
+
+template <class Feed> INLINE void fetch(const Combination& p, const Stage& stage, Feed& ring) {
     InputBlock block(p, stage);
     if (block.turn.needless) return;
-    prefetch_floats(p.x.gain, block.start, block.count), prefetch_floats(p.thresholds, block.start, block.count);
-    int first = max(block.turn.expert, 0) * p.x.size + block.start;
-    Rows all{p.weights, first, nullptr};
-    if constexpr (SCALED)
-        if (p.shape.tiled) return fetch_tiles(ring, all, block.plan(p), block.tiled, p.early_rows, 0);
-    if (p.skip) fetch_early_sums(ring, all, block.plan(p)), ring.await_choice(0);
-    fetch_sums(ring, Rows{p.weights, first, p.skip ? block.live.memory->rows : nullptr}, block.plan(p));
+    Rows all{p.weights, max(block.turn.expert, 0) * p.x.size + block.start, nullptr};
+    SumPlan plan = block.plan(p);
+    if (p.skip && !ring.await_choice(0, Guess{all, block.count, plan.first_strip, plan.stop_strip})) return;
+    if constexpr (SCALED) fetch_tiles(ring, all, plan, block.tiled, p.skip);
+    else fetch_sums(ring, Rows{p.weights, all.first, p.skip ? block.live.memory->rows : nullptr}, plan);
 }
 
 // Puts the block's inputs in shared memory. An RMSNorm needs all the others too. A barrier must follow.
@@ -99,14 +101,13 @@ INLINE void work(const Combination& p, const Stage& stage, Ring& ring) {
         needed |= values[own] != 0;
     });
     bool fetched;
-    if (SCALED && p.shape.tiled) {
+    if constexpr (SCALED) {
         block.tiled.set(needed, values);
-        if (p.early_rows < p.shape.part_rows) ring.announce(0);
+        if (p.skip) ring.announce(0);
         sync_workers();
-        fetched = block.tiled.is_needed(row) || (mine && row % p.shape.part_rows < p.early_rows);
-        if constexpr (SCALED) sum_tiles(ring, block.plan(p), block.tiled, block.row_block, turn, p.partials, stage);
+        fetched = block.tiled.is_needed(row);
+        sum_tiles(ring, block.plan(p), block.tiled, block.row_block, turn, p.partials, stage);
     } else {
-        needed |= mine && row % p.shape.part_rows < p.early_rows;
         int place = p.skip ? block.live.list(needed) : mine ? row : -1;
         if (p.skip) ring.announce(0);
         block.live.set_factors(place, values);

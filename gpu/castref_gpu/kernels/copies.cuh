@@ -26,6 +26,15 @@ struct Phases {
         asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
     }
 
+    INLINE bool is_open(int lap) {
+        u32 open;
+        asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                     : "=r"(open)
+                     : "r"(shared_address(this)), "r"(lap)
+                     : "memory");
+        return open;
+    }
+
     // Until it has opened in the lap of that parity. At the start, an odd lap has just ended.
     INLINE void await(int lap) {
         for (u32 open = 0; !open;)

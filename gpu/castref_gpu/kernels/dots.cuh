@@ -4,12 +4,11 @@
 #pragma once
 #include "staged.cuh"
 
-// A row of warps takes every `down`-th run of 16 rows, and each of its warps every `across`-th strip. A fetch may go on
-// from where another stopped, if `start` is a multiple of 16 `down`.
-INLINE void fetch_dots(Ring& ring, const Rows& rows, int start, int stop, const Warps& warps) {
+// A row of warps takes every `down`-th run of 16 rows, and each of its warps every `across`-th strip.
+template <class Feed> INLINE void fetch_dots(Feed& ring, const Rows& rows, int stop, const Warps& warps) {
     int strips = strips_of(rows.matrix.columns);
 #pragma unroll 1
-    for (int first = start; first < stop; first += warps.down * TILE_ROWS) {
+    for (int first = 0; first < stop; first += warps.down * TILE_ROWS) {
         auto place = [&](int part, int i) { return (i += first + part * TILE_ROWS) < stop ? i : -1; };
 #pragma unroll 1
         for (int strip = 0; strip < strips; strip += warps.across)

@@ -28,7 +28,7 @@ struct FeedForward {
     INT activation;
     INT up_activation;
     INT skip;
-    INT early_rows;                     // of `up`, in whole steps: fetched live or not. Only if tiled.
+    INT guess;                          // whether enough rows are live to be worth a `Guess`
     INT ring_rows;
     Partials partials;
     u64* counts;                        // (tokens, COUNTS)
@@ -66,7 +66,6 @@ struct UnitBlock {
     Turn turn;
     int start, first;  // its first unit: in its expert, and in the layer
     int count;
-    int early_rows;
     LiveRows<Units> live;
     TiledRows<Units> tiled;
     bool is_tiled;       // whether `down` is
@@ -78,7 +77,6 @@ struct UnitBlock {
           start(min(turn.block * p.block_rows, p.units)),
           first(max(turn.expert, 0) * p.units + start),
           count(turn.expert < 0 ? 0 : min(p.block_rows, p.units - start)),
-          early_rows(min(p.early_rows, count)),
           live(stage.memory),
           tiled(live.end()),
           is_tiled(SCALED && p.shape.tiled),
@@ -87,30 +85,36 @@ struct UnitBlock {
 
     INLINE int listed(const FeedForward& p) const { return p.skip ? live.count() : count; }
     INLINE SumPlan plan(const FeedForward& p) const {
-        return SumPlan(p.shape, p.down.columns, count, p.skip && !is_tiled ? live.memory->places : nullptr, 0, 0);
+        return SumPlan(p.shape, p.down.columns, count, p.skip && !is_tiled ? live.memory->places : nullptr, 0);
     }
 };
 
-// Each matrix's rows are fetched as soon as they are known, so that they travel during the product before.
-INLINE void fetch(const FeedForward& p, const Stage& stage, Ring& ring) {
-    UnitBlock block(p, stage);
-    if (block.turn.needless) return;
+INLINE void prefetch_vectors(const FeedForward& p, const Stage& stage) {
     if (stage.block == 0) prefetch_floats(p.x.gain, 0, p.x.size);
     if (stage.block == 0 && p.latent.values) prefetch_floats(p.latent.gain, 0, p.latent.size);
-    const float* by_unit[] = {p.threshold, p.gate_bias, p.up_bias, p.activation_threshold, p.product_threshold};
+    if (p.mixture.chosen) return;
+    int first = stage.block * p.block_rows, count = min(p.block_rows, p.units - first);
+    const float* by_unit[] = {p.threshold,          p.gate_bias,         p.up_bias, p.activation_threshold,
+                              p.product_threshold, p.gate_sums.column_scales};
 #pragma unroll
-    for (const float* vector : by_unit) prefetch_floats(vector, block.first, block.count);
-    prefetch_floats(p.gate_sums.column_scales, block.start, block.count);
+    for (const float* vector : by_unit) prefetch_floats(vector, first, count);
+}
+
+// Each matrix's rows are fetched as soon as they are known, so that they travel during the product before.
+template <class Feed> INLINE void fetch(const FeedForward& p, const Stage& stage, Feed& ring) {
+    UnitBlock block(p, stage);
+    if (block.turn.needless) return;
     const int* listed = p.skip ? block.live.memory->rows : nullptr;
-    if (p.gate.data) fetch_dots(ring, Rows{p.gate, block.first, nullptr}, 0, block.count, p.gate_warps);
-    if (p.up.data) fetch_dots(ring, Rows{p.up, block.first, nullptr}, 0, block.early_rows, p.up_warps);
-    if (block.lists_gates) ring.await_choice(0);
-    if (p.up.data) fetch_dots(ring, Rows{p.up, block.first, listed}, p.early_rows, block.listed(p), p.up_warps);
-    if constexpr (SCALED) {
-        Rows all{p.down, block.first, nullptr};
-        if (block.is_tiled) return fetch_tiles(ring, all, block.plan(p), block.tiled, p.skip ? 0 : p.shape.part_rows, 1);
-    }
-    if (block.chooses_again) ring.await_choice(1);
+    int strips = strips_of(p.down.columns);
+    if (p.gate.data) fetch_dots(ring, Rows{p.gate, block.first, nullptr}, block.count, p.gate_warps);
+    Guess of_up{{p.up, block.first, nullptr}, p.guess && p.up.data ? block.count : 0, 0, strips};
+    if (block.lists_gates && !ring.await_choice(0, of_up)) return;
+    if (p.up.data) fetch_dots(ring, Rows{p.up, block.first, listed}, block.listed(p), p.up_warps);
+    // Unless `down` is tiled, the workers are about to write the list again.
+    Guess of_down{{p.down, block.first, listed}, p.guess && p.up.data && block.is_tiled ? block.listed(p) : 0, 0, strips};
+    if (block.chooses_again && !ring.await_choice(1, of_down)) return;
+    if constexpr (SCALED)
+        if (block.is_tiled) return fetch_tiles(ring, Rows{p.down, block.first, nullptr}, block.plan(p), block.tiled, p.skip);
     fetch_sums(ring, Rows{p.down, block.first, listed}, block.plan(p));
 }
 
@@ -186,7 +190,7 @@ INLINE void work(const FeedForward& p, const Stage& stage, Ring& ring) {
 
     float values[Units::TURNS] = {};  // the activations, and then their products with `up`
     float scales[Units::TURNS] = {};  // of the input's norm
-    bool listed = Units::row() < block.early_rows;
+    bool listed = false;
     Units::each_token([&](int own, int t) {
         if (!served[own]) return;
         float product = dots.total(p.gate_warps.across, t, Units::row());

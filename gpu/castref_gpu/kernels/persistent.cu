@@ -7,10 +7,12 @@
 #include "ffn.cuh"
 #include "partials.cuh"
 #include "project.cuh"
+#include "scout.cuh"
 #ifdef WIDTH
 #include "attention.cuh"
 
-INLINE void fetch(const Attention& p, const Stage& stage, Ring&) {
+template <class Feed> INLINE void fetch(const Attention&, const Stage&, Feed&) {}
+INLINE void prefetch_vectors(const Attention& p, const Stage& stage) {
     Span span(p, stage.block);
     for (int warp = WARP - WORKING_WARPS; warp < 2 && span.split < span.active; warp += FETCHERS)
         span.prefetch_page(span.start / PAGE, warp);
@@ -18,7 +20,8 @@ INLINE void fetch(const Attention& p, const Stage& stage, Ring&) {
 INLINE void work(const Attention& p, const Stage& stage, Ring&) { work(p, stage); }
 #endif
 
-INLINE void fetch(const PartialSums& p, const Stage& stage, Ring&) {
+template <class Feed> INLINE void fetch(const PartialSums&, const Stage&, Feed&) {}
+INLINE void prefetch_vectors(const PartialSums& p, const Stage& stage) {
     int first = stage.block * 4 * p.block_quads, count = min(4 * p.block_quads, p.size - first);
     prefetch_floats(p.column_scales, first, count), prefetch_floats(p.bias, first, count);
 }
@@ -56,8 +59,16 @@ template <int INDEX, class Run> INLINE void each_block(int layer, Run run) {
 }
 
 template <int INDEX = 0> INLINE void fetch_layer(Ring& ring, int layer) {
-    each_block<INDEX>(layer, [&](const Plan<INDEX>& plan, const Stage& stage) { fetch(plan.p, stage, ring); });
+    each_block<INDEX>(layer, [&](const Plan<INDEX>& plan, const Stage& stage) {
+        prefetch_vectors(plan.p, stage), ring.foreseen = true;
+        fetch(plan.p, stage, ring);
+    });
     if constexpr (INDEX + 1 < STAGE_COUNT) fetch_layer<INDEX + 1>(ring, layer);
+}
+
+template <int INDEX = 0> INLINE void scout_layer(Scout& scout, int layer) {
+    each_block<INDEX>(layer, [&](const Plan<INDEX>& plan, const Stage& stage) { fetch(plan.p, stage, scout); });
+    if constexpr (INDEX + 1 < STAGE_COUNT) scout_layer<INDEX + 1>(scout, layer);
 }
 
 // Inlined, what each stage works out from its thread's index would be kept for all layers, in too few registers.
@@ -79,6 +90,12 @@ KERNEL(BOUND, 1) run_layers(Layers p) {
     for (int i = threadIdx.x; i < WORDS; i += blockDim.x) own_words()[i] = p.words[i];
     tallies::clear();
     Ring ring(RING_ROWS);
+    if (is_scout()) {
+        Scout scout;
+#pragma unroll 1
+        for (int layer = 0; LEAD_BYTES && layer < LAYERS; layer++) scout_layer(scout, layer);
+        return;
+    }
     if (is_fetcher()) {
 #pragma unroll 1
         for (int layer = 0; layer < LAYERS; layer++) fetch_layer(ring, layer);

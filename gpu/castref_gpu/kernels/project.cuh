@@ -17,10 +17,13 @@ struct Projection {
     INLINE int rows(const Stage& stage) const { return min(block_rows, weights.rows - first_row(stage)); }
 };
 
-INLINE void fetch(const Projection& p, const Stage& stage, Ring& ring) {
+INLINE void prefetch_vectors(const Projection& p, const Stage& stage) {
     if (stage.block == 0) prefetch_floats(p.x.gain, 0, p.x.size);
     prefetch_floats(p.bias, p.first_row(stage), p.rows(stage));
-    fetch_dots(ring, Rows{p.weights, p.first_row(stage), nullptr}, 0, p.rows(stage), p.warps);
+}
+
+template <class Feed> INLINE void fetch(const Projection& p, const Stage& stage, Feed& ring) {
+    fetch_dots(ring, Rows{p.weights, p.first_row(stage), nullptr}, p.rows(stage), p.warps);
 }
 
 INLINE void work(const Projection& p, const Stage& stage, Ring& ring) {

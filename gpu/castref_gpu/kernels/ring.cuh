@@ -3,8 +3,11 @@
 // arithmetic, the barriers and the stages before.
 #pragma once
 #include "formats.cuh"
-#include "stage.cuh"
+#include "prefetches.cuh"
 
+#ifndef GUESS_LAG
+#define GUESS_LAG 2
+#endif
 constexpr int TILE_ROWS = 16, MOST_STEPS = 16;  // in the ring at once
 // Neighbouring rows of the ring are skewed by what a warp reads of each at once, so that they lie in different banks.
 constexpr int SKEW = BITS == 16 ? 64 : 16;
@@ -21,20 +24,21 @@ struct Warps {
     INLINE int row() const { return across == WORKING_WARPS ? 0 : WARP >> __popc(across - 1); }
 };
 
-// The fetchers have part of a vector brought into L2, so that the workers need not wait for memory. It may be null.
-INLINE void prefetch_floats(const float* vector, int first, int count) {
-#ifdef __CUDA_ARCH__
-#pragma unroll 1
-    for (int at = first / 32 * 32 + 32 * (threadIdx.x - THREADS); vector && at < first + count; at += 32 * 32 * FETCHERS)
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(vector + at));
-#endif
-}
-
 // Some of a block's rows of a matrix.
 struct Rows {
     const Matrix& matrix;
     int first;          // the block's
     const int* listed;  // those that are wanted, counted from that one; or null for all
+
+    INLINE const char* at(int wanted, int strip) const {
+        return matrix.row(first + (listed ? listed[wanted] : wanted)) + strip * STRIP_BYTES;
+    }
+};
+
+// Rows of which a coming choice will want many. Memory is idle until then, so it brings them into L2 all the same.
+struct Guess {
+    Rows rows;
+    int count, first_strip, stop_strip;
 };
 
 // A step's rows of the ring.
@@ -58,6 +62,13 @@ struct Ring {
     int laps_rows = 0;    // fetchers only: the rows of all earlier laps
     int began = -size;    // fetchers only, in lane i: where the latest step with barriers i began, counting those rows
     u32 choice_laps = 0;  // fetchers only: a bit for each choice
+    bool foreseen = false;  // fetchers only: whether a `Scout` has these steps too
+
+    // The rows of all the steps that were foreseen and have been fetched.
+    INLINE static u32* progress() {
+        __shared__ u32 rows;
+        return &rows;
+    }
 
     INLINE static Barriers& barriers(u32 step) {
         __shared__ Barriers all[MOST_STEPS];
@@ -72,6 +83,7 @@ struct Ring {
 
     // It is also a barrier of the whole block.
     INLINE Ring(int size) : size(size) {
+        if (threadIdx.x == 0) *progress() = 0;
         if (threadIdx.x < 2) chosen(threadIdx.x).start(WORKING_WARPS);
         if (threadIdx.x < MOST_STEPS)
             barriers(threadIdx.x).empty.start(WORKING_WARPS), barriers(threadIdx.x).full.start(FETCHERS);
@@ -90,9 +102,22 @@ struct Ring {
         __syncwarp();
         if (LANE == 0) chosen(choice).arrive();
     }
-    INLINE void await_choice(int choice) {
-        chosen(choice).await(choice_laps >> choice & 1);
-        choice_laps ^= 1 << choice;
+    INLINE bool await_choice(int choice, const Guess& guess) {
+        int lap = choice_laps >> choice & 1, bytes = (guess.stop_strip - guess.first_strip) * STRIP_BYTES;
+        if (guess.count > 0 && WARP == WORKING_WARPS && GUESS_LAG) {
+            barriers(step - GUESS_LAG).full.await(phase(step - GUESS_LAG));
+            Pace pace;
+#pragma unroll 1
+            for (int first = 0, burst = min(Pace::BURST_BYTES / bytes + 1, 32); first < guess.count;) {
+                if (chosen(choice).is_open(lap)) break;
+                if (!pace.is_due()) continue;
+                if (LANE < min(burst, guess.count - first)) prefetch_run(guess.rows.at(first + LANE, guess.first_strip), bytes);
+                pace.spend(burst * bytes), first += burst;
+            }
+        }
+        chosen(choice).await(lap);
+        choice_laps ^= 1 << choice, foreseen = false;
+        return true;
     }
 
     // Waits until the workers are done with the rows just allotted, and with this step's barriers.
@@ -114,12 +139,12 @@ struct Ring {
         for (int first = 0; first < TILE_ROWS * warps.down; first += 32 * FETCHERS) {
             u32 own = first + LANE * FETCHERS + WARP % FETCHERS, part = own / TILE_ROWS;
             int row = part < warps.down ? place(part, own % TILE_ROWS) : -1;
-            if (row >= 0 && rows.listed) row = rows.listed[row];
             char* target = tiles + own % TILE_ROWS * PITCH + part * warps.across * STRIP_BYTES;
-            const char* source = rows.matrix.row(rows.first + row) + strip * STRIP_BYTES;
+            const char* source = row < 0 ? nullptr : rows.at(row, strip);
             bytes += barriers(step).full.copy(row >= 0, target, source, strips * STRIP_BYTES);
         }
         barriers(step++).full.close(bytes);
+        if (foreseen && threadIdx.x == THREADS) atomicAdd(progress(), u32(height));
     }
 
     // Calls use(the step's `Tiles`) once they are there, if `wanted`. Rows and strips that were not fetched are stale.
@@ -138,6 +163,6 @@ template <class Arguments> INLINE void run_alone(const Arguments& p) {
     release_next();
     Ring ring(p.ring_rows);
     Stage stage{int(blockIdx.x), ring.end()};
-    if (is_fetcher()) fetch(p, stage, ring), finish_copies();
+    if (is_fetcher()) prefetch_vectors(p, stage), fetch(p, stage, ring), finish_copies();
     else work(p, stage, ring);
 }

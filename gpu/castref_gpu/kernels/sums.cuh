@@ -75,20 +75,18 @@ struct SumPlan {
     const SumShape& shape;
     const int* places;  // of `LiveRows`, or null for all `count` rows
     int count, first_strip, stop_strip;
-    int early_rows;     // of each part, in whole steps: fetched before the list is known, and so always on it
 
-    INLINE SumPlan(const SumShape& shape, int columns, int count, const int* places, int first_strip, int early_rows)
+    INLINE SumPlan(const SumShape& shape, int columns, int count, const int* places, int first_strip)
         : shape(shape),
           places(places),
           count(count),
           first_strip(first_strip),
-          stop_strip(min(first_strip + shape.block_strips, strips_of(columns))),
-          early_rows(early_rows) {}
+          stop_strip(min(first_strip + shape.block_strips, strips_of(columns))) {}
 
     // Of any part. Even without any, a step follows the list, and the zeros are written.
     INLINE int most_rows() const {
         int most = shape.warps.down == 1 ? start(1) : __reduce_max_sync(ALL_LANES, start(LANE + 1) - start(LANE));
-        return max(most, early_rows + 1);
+        return max(most, 1);
     }
     INLINE int start(int part) const {
         int row = min(part * shape.part_rows, count);
@@ -96,22 +94,13 @@ struct SumPlan {
     }
 };
 
-INLINE void fetch_early_sums(Ring& ring, const Rows& rows, const SumPlan& plan) {
-    const Warps& warps = plan.shape.warps;
-#pragma unroll 1
-    for (int first = 0; first < plan.early_rows; first += TILE_ROWS) {
-        auto place = [&](int part, int i) { return (i += first + part * plan.shape.part_rows) < plan.count ? i : -1; };
-        ring.fetch(rows, warps, TILE_ROWS, plan.first_strip, min(warps.across, plan.stop_strip - plan.first_strip), place);
-    }
-}
-
-INLINE void fetch_sums(Ring& ring, const Rows& rows, const SumPlan& plan) {
+template <class Feed> INLINE void fetch_sums(Feed& ring, const Rows& rows, const SumPlan& plan) {
     const Warps& warps = plan.shape.warps;
     int most_rows = plan.most_rows();
 #pragma unroll 1
     for (int strip = plan.first_strip; strip < plan.stop_strip; strip += warps.across)
 #pragma unroll 1
-        for (int first = strip == plan.first_strip ? plan.early_rows : 0; first < most_rows; first += TILE_ROWS) {
+        for (int first = 0; first < most_rows; first += TILE_ROWS) {
             auto place = [&](int part, int i) {
                 return (i += first + plan.start(part)) < plan.start(part + 1) ? i : -1;
             };

@@ -32,19 +32,17 @@ template <class Owners> struct TiledRows {
     }
 };
 
-// The first `early_rows` of each part are fetched whole. If there are more, the workers must announce that choice.
-template <class Owners>
-INLINE void fetch_tiles(Ring& ring, const Rows& rows, const SumPlan& plan, const TiledRows<Owners>& tiled, int early_rows,
-                        int choice) {
+// All the block's rows, or if `chosen` those that are needed.
+template <class Feed, class Owners>
+INLINE void fetch_tiles(Feed& ring, const Rows& rows, const SumPlan& plan, const TiledRows<Owners>& tiled, bool chosen) {
     const Warps& warps = plan.shape.warps;
 #pragma unroll 1
     for (int strip = plan.first_strip; strip < plan.stop_strip; strip += warps.across)
 #pragma unroll 1
         for (int first = 0; first < plan.shape.part_rows; first += TILE_ROWS) {
-            if (first == early_rows && strip == plan.first_strip) ring.await_choice(choice);
             auto place = [&](int part, int i) {
                 int row = part * plan.shape.part_rows + first + i;
-                return (first < early_rows ? row < plan.count : tiled.is_needed(row)) ? row : -1;
+                return (chosen ? tiled.is_needed(row) : row < plan.count) ? row : -1;
             };
             ring.fetch(rows, warps, TILE_ROWS, strip, min(warps.across, plan.stop_strip - strip), place);
         }
