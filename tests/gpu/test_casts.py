@@ -159,11 +159,11 @@ def test_no_row_that_a_site_spares_reaches_the_result(runtime, dtype):
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "int8", "int4"])
-def test_the_bytes_reported_are_those_fetched_early_or_not(shim, dtype, monkeypatch):
+def test_the_bytes_reported_are_those_fetched_whether_or_not_it_pays_to_skip(shim, dtype, monkeypatch):
     """Rows of whole strips, which have no padding to copy."""
     sizes = {"d_model": 256, "d_ff": 256, "n_heads": 4, "n_kv_heads": 2, "head_dim": 64, "n_layers": 1}
     checkpoint, found = tiny.checkpoint(tiny.config(thinned=True, **sizes), dtype), []
-    for bandwidth in (0, 4e9, 1e12):
+    for bandwidth in (1e6, 1.5e6 * checkpoint.read("layers.0.up").data.nbytes, 1e12):  # qkv is twice as large
         monkeypatch.setattr(shim, "bandwidth", bandwidth)
         decoder, shim.bytes_copied = CudaDecoder(checkpoint, runtime=shim), 0
         logits = decoder.decode([sequence := decoder.new_sequence()], [5])
@@ -171,7 +171,7 @@ def test_the_bytes_reported_are_those_fetched_early_or_not(shim, dtype, monkeypa
         found.append((shim.bytes_copied, logits.tobytes(), sequence.read))
     (least, *result), (some, *with_some), (most, *with_all) = found
     assert result == with_some == with_all
-    assert least == most if dtype == "bf16" else least < some < most
+    assert least < some < most
 
 
 def test_the_memory_check_counts_the_widening(runtime, monkeypatch):

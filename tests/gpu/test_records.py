@@ -14,7 +14,7 @@ HOST = np.zeros(4, np.float32)
 DEVICE = SimpleNamespace(data=SimpleNamespace(ptr=1 << 46))  # as CuPy gives an array's address
 X = {"eps": 0.5, "tokens": 1, "stride": 32, "size": np.int64(4), "gain": None, "values": HOST}
 WEIGHTS = {"data": DEVICE, "stride": 128, "rows": 3, "columns": 32, "row_bytes": 16}
-GOOD = {"depth": 5, "block_rows": 2, "out_stride": -1, "out": HOST[1:], "residual": HOST, "bias": None}
+GOOD = {"ring_rows": 5, "block_rows": 2, "out_stride": -1, "out": HOST[1:], "residual": HOST, "bias": None}
 GOOD |= {"warps": {"down": 8, "across": 2}, "weights": WEIGHTS, "x": X}
 
 

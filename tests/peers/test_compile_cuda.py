@@ -4,12 +4,29 @@ import ctypes
 import itertools
 import re
 from importlib.metadata import files
-from types import SimpleNamespace
 
 import pytest
 
+import tiny
+from castref_gpu.decoder import CudaDecoder
 from castref_gpu.launch import BITS, KERNELS, kernel_record, source
 from castref_gpu.tiling import Tiling
+from cuda_shim import ShimRuntime
+
+ARCHITECTURES = ["sm_80", "sm_90"]
+
+
+class Card(ShimRuntime):
+    """It has an H200's sizes, and only notes the launches of the last graph."""
+
+    multiprocessors, max_threads, max_shared = 132, 1024, 227_000
+    bandwidth, clock = 1e8, 2e9  # a tiny matrix is then worth skipping in
+
+    def __init__(self):
+        self.launches = []
+
+    def record(self, launches):
+        self.launches = launches
 
 
 @pytest.fixture(scope="module")
@@ -30,21 +47,34 @@ def size_checks(file, text):
 
 def defines_of(file, text, bits, tokens):
     if kernel := re.search(r"^KERNEL\(BOUND, 1\) (\w+)", text, re.MULTILINE):
-        card = Tiling(SimpleNamespace(max_shared=227_000, max_threads=1024))
-        return card.launch(f"{file}.{kernel[1]}", bits, tokens, 1, {}, 0).defines
-    return (("WIDTH", 128),)
+        return Tiling(Card()).launch(f"{file}.{kernel[1]}", bits, tokens, 1, {}, 0).defines
+    if file == "attention":
+        return (("WIDTH", 128), ("CACHE_BITS", bits), ("THREADS", 128))
+    return (("TOKENS", tokens), ("THREADS", 512)) if file == "partials" else ()
 
 
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
-@pytest.mark.parametrize("file", sorted(path.stem for path in KERNELS.glob("*.cu")))
+def complaints(nvrtc, file, bits, defines, architecture):
+    code = source(file, bits, defines) + size_checks(file, (KERNELS / f"{file}.cu").read_text())
+    program, log = ctypes.c_void_p(), ctypes.create_string_buffer(1 << 20)
+    assert nvrtc.nvrtcCreateProgram(ctypes.byref(program), code.encode(), None, 0, None, None) == 0
+    options = (ctypes.c_char_p * 2)(b"--std=c++17", f"--gpu-architecture={architecture}".encode())
+    status = nvrtc.nvrtcCompileProgram(program, len(options), options)
+    nvrtc.nvrtcGetProgramLog(program, log)
+    return status, log.value.decode()
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("file", sorted({path.stem for path in KERNELS.glob("*.cu")} - {"persistent"}))
 def test_compiles_without_warnings(nvrtc, file, architecture):
     text, whole = (KERNELS / f"{file}.cu").read_text(), source(file, 32)
     formats = [32, 16] if file == "attention" else BITS.values() if "struct Matrix" in whole else [32]
     for bits, tokens in itertools.product(formats, [1, 8] if "TOKENS" in whole else [1]):
-        code = source(file, bits, defines_of(file, text, bits, tokens)) + size_checks(file, text)
-        program, log = ctypes.c_void_p(), ctypes.create_string_buffer(1 << 20)
-        assert nvrtc.nvrtcCreateProgram(ctypes.byref(program), code.encode(), None, 0, None, None) == 0
-        options = (ctypes.c_char_p * 2)(b"--std=c++17", f"--gpu-architecture={architecture}".encode())
-        status = nvrtc.nvrtcCompileProgram(program, len(options), options)
-        nvrtc.nvrtcGetProgramLog(program, log)
-        assert (status, log.value.decode()) == (0, "")
+        assert complaints(nvrtc, file, bits, defines_of(file, text, bits, tokens), architecture) == (0, "")
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize(("make", "dtype"), [(tiny.config, "f32"), (tiny.thinned_config, "int4")])
+def test_the_persistent_kernel_compiles_without_warnings(nvrtc, make, dtype, architecture):
+    CudaDecoder(tiny.checkpoint(make(n_layers=4, d_model=68), dtype), runtime=(card := Card()))
+    (launch,) = (each for each in card.launches if each.kernel == "persistent.run_layers")
+    assert complaints(nvrtc, "persistent", launch.bits, launch.defines, architecture) == (0, "")
