@@ -40,6 +40,7 @@ def cuda(pytestconfig):
     except CastrefError as error:
         pytest.skip(str(error))
     runtime.multiprocessors = pytestconfig.getoption("multiprocessors") or runtime.multiprocessors
+    runtime.bandwidth = ShimRuntime.bandwidth
     return runtime
 
 

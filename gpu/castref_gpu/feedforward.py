@@ -70,8 +70,7 @@ def _units(
     blocks, rows = plan.blocks(layer.expert_units, min(tiling.MOST_UNITS, plan.threads), routes.active)
     room, up_warps = round_up(rows, tiling.TILE_ROWS), plan.dot_warps(down, rows)
     shape = plan.unit_shape(down, blocks, rows, layer.tiled_down)
-    thinned = layer.input_threshold is not None
-    skip = skip and (not thinned or plan.is_worth_skipping(down))
+    skip = skip and (layer.input_threshold is None or plan.is_worth_skipping(down))
     if gate_sums is None:
         gate_warps = plan.dot_warps(gate, rows)
     else:
@@ -99,7 +98,6 @@ def _units(
         "activation": layer.activation,
         "up_activation": layer.up_activation,
         "skip": skip,
-        "guess": thinned,
         "partials": {"sums": partials, "columns": down.columns},
         "counts": products.counts,
         "threshold": layer.threshold,

@@ -26,8 +26,7 @@ _RING_BYTES = 190_000
 _BOUNDS = {"project.project": 896, "combine.combine": 896, "ffn.feed_forward": 768}
 # In the time of one row of a warp's strip: to write that warp's sums, and to read one more partial sum of a column.
 _WRITING_COST, _PARTIAL_COST = 8, 1 / 16
-_CHOICE_SECONDS = 1e-6  # that it costs to fetch rows only once they are chosen
-_PREFETCH_SHARE = 0.9  # of the rated bandwidth
+_LEAST_SKIPPING_SECONDS = 3e-6  # that reading a thinned matrix whole must take, for its zeros to be worth the wait
 
 
 class Warps(NamedTuple):
@@ -123,7 +122,7 @@ class Tiling:
 
     def is_worth_skipping(self, matrix: DeviceMatrix) -> bool:
         """A small matrix is fetched whole, before its input is known, since waiting for that would take longer."""
-        return matrix.nbytes > _CHOICE_SECONDS * self._runtime.bandwidth
+        return matrix.nbytes > _LEAST_SKIPPING_SECONDS * self._runtime.bandwidth
 
     def launch(self, kernel: str, bits: int, tokens: int, blocks: int, arguments: Fields, beside_ring: int) -> Launch:
         """The ring takes the shared memory that the kernel does not need beside it."""
@@ -135,9 +134,6 @@ class Tiling:
         shared = max(beside_ring + ring_rows * pitch, most // 2 + 4096)
         bound = _BOUNDS.get(kernel, threads) if tokens == 1 else threads
         defines = (("TOKENS", width(tokens)), ("THREADS", self.threads), ("FETCHERS", _FETCHERS), ("BOUND", bound))
-        runtime = self._runtime
-        clocks = 1024 * runtime.clock * runtime.multiprocessors / (_PREFETCH_SHARE * runtime.bandwidth)
-        defines += (("CLOCKS_PER_KB", round(clocks)),)
         arguments = {**arguments, "ring_rows": ring_rows}
         return Launch(kernel, bits, blocks, threads, arguments, shared, defines=defines, beside_ring=beside_ring)
 

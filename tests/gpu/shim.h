@@ -126,18 +126,19 @@ struct Release {
     void arrive() {
         if (progress++, ++arrived == threads) arrived = 0, laps++;
     }
-    bool is_open(unsigned lap) { return laps % 2 != lap; }
     void await(unsigned lap) {
         while (laps % 2 == lap) pause();
     }
 };
 
 OF_BLOCK unsigned copies_under_way;
-static unsigned long long bytes_copied, bytes_prefetched;
+static unsigned long long bytes_copied;
 static void finish_copies() {}
-static void prefetch(const char* start, unsigned size) {
+static void rest() { pause(); }
+constexpr bool CAN_PREFETCH_RUNS = true;
+static void prefetch_line(const void*) {}
+static void prefetch_run(const char* start, unsigned size) {
     if ((size_t(start) | size) % 16 || !size) fail("a misaligned prefetch");
-    bytes_prefetched += size;
 }
 
 struct Arrival {
@@ -165,6 +166,7 @@ struct Arrival {
         if (threadIdx.x % 32 == 0) closers++, unannounced -= bytes, progress++;
         if (closers > warps) fail("a slot filled again before it was read");
     }
+    bool is_open(unsigned lap) { return laps % 2 != lap; }
     void await(unsigned lap) {
         for (; laps % 2 == lap; pause()) {
             if (closers < warps) continue;

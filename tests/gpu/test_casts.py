@@ -163,7 +163,7 @@ def test_the_bytes_reported_are_those_fetched_whether_or_not_it_pays_to_skip(shi
     """Rows of whole strips, which have no padding to copy."""
     sizes = {"d_model": 256, "d_ff": 256, "n_heads": 4, "n_kv_heads": 2, "head_dim": 64, "n_layers": 1}
     checkpoint, found = tiny.checkpoint(tiny.config(thinned=True, **sizes), dtype), []
-    for bandwidth in (1e6, 1.5e6 * checkpoint.read("layers.0.up").data.nbytes, 1e12):  # qkv is twice as large
+    for bandwidth in (1e6, 5e5 * checkpoint.read("layers.0.up").data.nbytes, 1e12):  # qkv is twice as large
         monkeypatch.setattr(shim, "bandwidth", bandwidth)
         decoder, shim.bytes_copied = CudaDecoder(checkpoint, runtime=shim), 0
         logits = decoder.decode([sequence := decoder.new_sequence()], [5])

@@ -16,12 +16,12 @@ from castref_gpu.decoder import CudaDecoder
 from castref_gpu.feedforward import CudaFeedForward
 
 LOPA = {"gate_rank": 12, "activation": "rs+", "up_activation": "rs+"}
-CASES = {  # a config, a format and a batch
-    "plain": (tiny.config(n_layers=4, d_model=68, d_ff=171, activation="silu", qk_norm=True), "int8", 1),
-    "gate-only": (tiny.config(n_layers=5, d_model=36, d_ff=421), "bf16", 1),
-    "lopa": (tiny.config(n_layers=4, d_model=36, d_ff=150, **LOPA), "f32", 1),
-    "thinned": (tiny.thinned_config(n_layers=5, d_model=300, d_ff=171), "int4", 1),
-    "thinned-lopa": (tiny.thinned_config(n_layers=4, d_model=68, d_ff=2, **LOPA), "int5", 1),
+CASES = {  # a config and a format
+    "plain": (tiny.config(n_layers=4, d_model=68, d_ff=171, activation="silu", qk_norm=True), "int8"),
+    "gate-only": (tiny.config(n_layers=5, d_model=36, d_ff=421), "bf16"),
+    "lopa": (tiny.config(n_layers=4, d_model=36, d_ff=150, **LOPA), "f32"),
+    "thinned": (tiny.thinned_config(n_layers=5, d_model=300, d_ff=171), "int4"),
+    "thinned-lopa": (tiny.thinned_config(n_layers=4, d_model=68, d_ff=2, **LOPA), "int5"),
 }
 
 
@@ -29,7 +29,9 @@ CASES = {  # a config, a format and a batch
 def kernels(runtime, monkeypatch):
     """The names of the kernels in the graphs that are recorded."""
     names, record = set(), runtime.record
-    monkeypatch.setattr(runtime, "record", lambda launches: names.update(each.kernel for each in launches) or record(launches))
+    monkeypatch.setattr(
+        runtime, "record", lambda launches: names.update(each.kernel for each in launches) or record(launches)
+    )
     return names
 
 
@@ -52,8 +54,7 @@ def plainly(monkeypatch, run):
 
 @pytest.mark.parametrize("name", CASES)
 def test_one_launch_for_all_layers_changes_no_bit(runtime, name, kernels, monkeypatch):
-    config, dtype, batch = CASES[name]
-    checkpoint, lengths = tiny.checkpoint(config, dtype, threshold=0.5), range(7, 7 + batch)
+    checkpoint, lengths = tiny.checkpoint(*CASES[name], threshold=0.5), [7]
     expected = plainly(monkeypatch, lambda: steps(runtime, checkpoint, lengths))
     assert "persistent.run_layers" not in kernels
     assert steps(runtime, checkpoint, lengths) == expected
@@ -61,7 +62,9 @@ def test_one_launch_for_all_layers_changes_no_bit(runtime, name, kernels, monkey
 
 
 def test_blocks_may_split_the_attention_of_only_some_layers(runtime, kernels, monkeypatch):
-    config = tiny.config(n_layers=4, d_model=36, d_ff=13, n_heads=1, n_kv_heads=1, head_dim=12, windows=(200, 5, 131, 200))
+    config = tiny.config(
+        n_layers=4, d_model=36, d_ff=13, n_heads=1, n_kv_heads=1, head_dim=12, windows=(200, 5, 131, 200)
+    )
     checkpoint = tiny.checkpoint(config, "bf16")
     assert steps(runtime, checkpoint, [255]) == plainly(monkeypatch, lambda: steps(runtime, checkpoint, [255]))
     assert "persistent.run_layers" in kernels
@@ -78,9 +81,7 @@ def test_other_layers_take_launches_compiled_for_their_sizes(runtime, changes, f
 
 
 def test_nan_passes_the_stages_and_leaves_nothing_behind(runtime):
-    config, dtype, _ = CASES["plain"]
-    checkpoint = tiny.checkpoint(config, dtype)
-    decoder = CudaDecoder(checkpoint, runtime=runtime)
+    decoder = CudaDecoder(tiny.checkpoint(*CASES["plain"]), runtime=runtime)
     clean = decoder.decode([decoder.new_sequence()], [3])
     gain = decoder._forward._layers[1].ffn_norm
     kept = gain.copy()
@@ -91,7 +92,7 @@ def test_nan_passes_the_stages_and_leaves_nothing_behind(runtime):
 
 
 def test_its_stages_are_timed_without_changing_the_result(runtime):
-    decoder = CudaDecoder(tiny.checkpoint(*CASES["plain"][:2]), runtime=runtime)
+    decoder = CudaDecoder(tiny.checkpoint(*CASES["plain"]), runtime=runtime)
     plain, decoder.stage_seconds = decoder.decode([decoder.new_sequence()], [1]), {}
     assert np.array_equal(plain, decoder.decode([decoder.new_sequence()], [1]))
     assert set(decoder.stage_seconds) == {"embedding", "qkv", "attention", "attention_out", "ffn", "head", "sampling"}

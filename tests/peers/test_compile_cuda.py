@@ -20,7 +20,6 @@ class Card(ShimRuntime):
     """It has an H200's sizes, and only notes the launches of the last graph."""
 
     multiprocessors, max_threads, max_shared = 132, 1024, 227_000
-    bandwidth, clock = 1e8, 2e9  # a tiny matrix is then worth skipping in
 
     def __init__(self):
         self.launches = []

@@ -52,14 +52,14 @@ INLINE void prefetch_vectors(const Combination& p, const Stage& stage) {
     prefetch_floats(p.x.gain, start, count), prefetch_floats(p.thresholds, start, count);
 }
 
-template <class Feed> INLINE void fetch(const Combination& p, const Stage& stage, Feed& ring) {
+template <class Feed> INLINE void fetch(const Combination& p, const Stage& stage, Feed& feed) {
     InputBlock block(p, stage);
     if (block.turn.needless) return;
     Rows all{p.weights, max(block.turn.expert, 0) * p.x.size + block.start, nullptr};
     SumPlan plan = block.plan(p);
-    if (p.skip && !ring.await_choice(0, Guess{all, block.count, plan.first_strip, plan.stop_strip})) return;
-    if constexpr (SCALED) fetch_tiles(ring, all, plan, block.tiled, p.skip);
-    else fetch_sums(ring, Rows{p.weights, all.first, p.skip ? block.live.memory->rows : nullptr}, plan);
+    if (p.skip && !feed.await_choice(0)) return;
+    if constexpr (SCALED) fetch_tiles(feed, all, plan, block.tiled, p.skip);
+    else fetch_sums(feed, Rows{p.weights, all.first, p.skip ? block.live.memory->rows : nullptr}, plan);
 }
 
 // Puts the block's inputs in shared memory. An RMSNorm needs all the others too. A barrier must follow.

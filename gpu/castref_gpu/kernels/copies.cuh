@@ -97,10 +97,24 @@ struct Arrival : Phases {
     }
 };
 
+constexpr bool CAN_PREFETCH_RUNS = BULK_COPIES;
+
+// Into L2. Both ends of a run are multiples of 16 bytes.
+INLINE void prefetch_line(const void* place) { asm volatile("prefetch.global.L2 [%0];" ::"l"(place)); }
+INLINE void prefetch_run(const char* start, int bytes) {
+#if BULK_COPIES
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes));
+#endif
+}
+
+// Between two looks at something that no barrier announces.
+INLINE void rest() { __nanosleep(20); }
+
 // A thread must not end before copies of its own.
 INLINE void finish_copies() {
     if (!BULK_COPIES) asm volatile("cp.async.wait_all;" ::: "memory");
 }
 #else
 using shim::Arrival, shim::Release, shim::sync_first, shim::finish_copies;
+using shim::CAN_PREFETCH_RUNS, shim::prefetch_line, shim::prefetch_run, shim::rest;
 #endif

@@ -5,14 +5,14 @@
 #include "staged.cuh"
 
 // A row of warps takes every `down`-th run of 16 rows, and each of its warps every `across`-th strip.
-template <class Feed> INLINE void fetch_dots(Feed& ring, const Rows& rows, int stop, const Warps& warps) {
+template <class Feed> INLINE void fetch_dots(Feed& feed, const Rows& rows, int stop, const Warps& warps) {
     int strips = strips_of(rows.matrix.columns);
 #pragma unroll 1
     for (int first = 0; first < stop; first += warps.down * TILE_ROWS) {
         auto place = [&](int part, int i) { return (i += first + part * TILE_ROWS) < stop ? i : -1; };
 #pragma unroll 1
         for (int strip = 0; strip < strips; strip += warps.across)
-            ring.fetch(rows, warps, min(stop - first, TILE_ROWS), strip, min(warps.across, strips - strip), place);
+            feed.fetch(rows, warps, min(stop - first, TILE_ROWS), strip, min(warps.across, strips - strip), place);
     }
 }
 

@@ -28,7 +28,6 @@ struct FeedForward {
     INT activation;
     INT up_activation;
     INT skip;
-    INT guess;                          // whether enough rows are live to be worth a `Guess`
     INT ring_rows;
     Partials partials;
     u64* counts;                        // (tokens, COUNTS)
@@ -101,21 +100,17 @@ INLINE void prefetch_vectors(const FeedForward& p, const Stage& stage) {
 }
 
 // Each matrix's rows are fetched as soon as they are known, so that they travel during the product before.
-template <class Feed> INLINE void fetch(const FeedForward& p, const Stage& stage, Feed& ring) {
+template <class Feed> INLINE void fetch(const FeedForward& p, const Stage& stage, Feed& feed) {
     UnitBlock block(p, stage);
     if (block.turn.needless) return;
     const int* listed = p.skip ? block.live.memory->rows : nullptr;
-    int strips = strips_of(p.down.columns);
-    if (p.gate.data) fetch_dots(ring, Rows{p.gate, block.first, nullptr}, block.count, p.gate_warps);
-    Guess of_up{{p.up, block.first, nullptr}, p.guess && p.up.data ? block.count : 0, 0, strips};
-    if (block.lists_gates && !ring.await_choice(0, of_up)) return;
-    if (p.up.data) fetch_dots(ring, Rows{p.up, block.first, listed}, block.listed(p), p.up_warps);
-    // Unless `down` is tiled, the workers are about to write the list again.
-    Guess of_down{{p.down, block.first, listed}, p.guess && p.up.data && block.is_tiled ? block.listed(p) : 0, 0, strips};
-    if (block.chooses_again && !ring.await_choice(1, of_down)) return;
+    if (p.gate.data) fetch_dots(feed, Rows{p.gate, block.first, nullptr}, block.count, p.gate_warps);
+    if (block.lists_gates && !feed.await_choice(0)) return;
+    if (p.up.data) fetch_dots(feed, Rows{p.up, block.first, listed}, block.listed(p), p.up_warps);
+    if (block.chooses_again && !feed.await_choice(1)) return;
     if constexpr (SCALED)
-        if (block.is_tiled) return fetch_tiles(ring, Rows{p.down, block.first, nullptr}, block.plan(p), block.tiled, p.skip);
-    fetch_sums(ring, Rows{p.down, block.first, listed}, block.plan(p));
+        if (block.is_tiled) return fetch_tiles(feed, Rows{p.down, block.first, nullptr}, block.plan(p), block.tiled, p.skip);
+    fetch_sums(feed, Rows{p.down, block.first, listed}, block.plan(p));
 }
 
 // Leaves the sums in `dots`, as if `gate_warps.across` columns of warps had computed them.

@@ -93,7 +93,7 @@ KERNEL(BOUND, 1) run_layers(Layers p) {
     if (is_scout()) {
         Scout scout;
 #pragma unroll 1
-        for (int layer = 0; LEAD_BYTES && layer < LAYERS; layer++) scout_layer(scout, layer);
+        for (int layer = 0; CAN_PREFETCH_RUNS && layer < LAYERS; layer++) scout_layer(scout, layer);
         return;
     }
     if (is_fetcher()) {

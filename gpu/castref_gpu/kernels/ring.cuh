@@ -3,17 +3,21 @@
 // arithmetic, the barriers and the stages before.
 #pragma once
 #include "formats.cuh"
-#include "prefetches.cuh"
+#include "stage.cuh"
 
-#ifndef GUESS_LAG
-#define GUESS_LAG 2
-#endif
 constexpr int TILE_ROWS = 16, MOST_STEPS = 16;  // in the ring at once
 // Neighbouring rows of the ring are skewed by what a warp reads of each at once, so that they lie in different banks.
 constexpr int SKEW = BITS == 16 ? 64 : 16;
 constexpr int PITCH = (WORKING_WARPS * STRIP_BYTES + 127) / 128 * 128 + SKEW;
 
 INLINE bool is_fetcher() { return threadIdx.x >= THREADS; }
+
+// The fetchers have part of a vector brought into L2, so that the workers need not wait for memory. It may be null.
+INLINE void prefetch_floats(const float* vector, int first, int count) {
+    int start = first / 32 * 32 + 32 * (threadIdx.x - THREADS);
+#pragma unroll 1
+    for (int at = start; vector && at < first + count; at += 32 * 32 * FETCHERS) prefetch_line(vector + at);
+}
 
 // A block's working warps as a grid: `across` take neighbouring strips of the same rows, and `down` share the rows.
 struct Warps {
@@ -35,10 +39,23 @@ struct Rows {
     }
 };
 
-// Rows of which a coming choice will want many. Memory is idle until then, so it brings them into L2 all the same.
-struct Guess {
-    Rows rows;
-    int count, first_strip, stop_strip;
+// How far the fetchers are, for the `Scout`. It travels as one word.
+struct Progress {
+    int rows;         // as `Ring::foreseen_rows`
+    u32 step;         // their next, as far as its barriers and their phase tell it
+    bool wants_room;  // whether that one is foreseen, and they wait to fetch it
+
+    INLINE static u32* word() {
+        __shared__ u32 packed;
+        return &packed;
+    }
+    INLINE void publish() const {
+        if (PERSISTENT && threadIdx.x == THREADS) atomicExch(word(), rows << 8 | step % 128 << 1 | wants_room);
+    }
+    INLINE static Progress read() {
+        u32 packed = __shfl_sync(ALL_LANES, LANE ? 0 : atomicAdd(word(), 0u), 0);
+        return {int(packed >> 8), packed >> 1 & 127, bool(packed & 1)};
+    }
 };
 
 // A step's rows of the ring.
@@ -56,19 +73,15 @@ struct Ring {
         Arrival full;
         Release empty;
     };
-    int size;             // in rows
-    int next = 0;         // the row after the last step's
+    int size;      // in rows
+    int next = 0;  // the row after the last step's
     u32 step = 0;
-    int laps_rows = 0;    // fetchers only: the rows of all earlier laps
-    int began = -size;    // fetchers only, in lane i: where the latest step with barriers i began, counting those rows
-    u32 choice_laps = 0;  // fetchers only: a bit for each choice
-    bool foreseen = false;  // fetchers only: whether a `Scout` has these steps too
-
-    // The rows of all the steps that were foreseen and have been fetched.
-    INLINE static u32* progress() {
-        __shared__ u32 rows;
-        return &rows;
-    }
+    // For fetchers only:
+    int laps_rows = 0;      // the rows of all earlier laps
+    int began = -size;      // in lane i: where the latest step with barriers i began, counting those rows
+    u32 choice_laps = 0;    // a bit for each choice
+    bool foreseen = true;   // whether the stage has awaited no choice so far
+    int foreseen_rows = 0;  // of all such steps that have been fetched
 
     INLINE static Barriers& barriers(u32 step) {
         __shared__ Barriers all[MOST_STEPS];
@@ -83,7 +96,7 @@ struct Ring {
 
     // It is also a barrier of the whole block.
     INLINE Ring(int size) : size(size) {
-        if (threadIdx.x == 0) *progress() = 0;
+        if (threadIdx.x == 0) *Progress::word() = 0;
         if (threadIdx.x < 2) chosen(threadIdx.x).start(WORKING_WARPS);
         if (threadIdx.x < MOST_STEPS)
             barriers(threadIdx.x).empty.start(WORKING_WARPS), barriers(threadIdx.x).full.start(FETCHERS);
@@ -102,20 +115,8 @@ struct Ring {
         __syncwarp();
         if (LANE == 0) chosen(choice).arrive();
     }
-    INLINE bool await_choice(int choice, const Guess& guess) {
-        int lap = choice_laps >> choice & 1, bytes = (guess.stop_strip - guess.first_strip) * STRIP_BYTES;
-        if (guess.count > 0 && WARP == WORKING_WARPS && GUESS_LAG) {
-            barriers(step - GUESS_LAG).full.await(phase(step - GUESS_LAG));
-            Pace pace;
-#pragma unroll 1
-            for (int first = 0, burst = min(Pace::BURST_BYTES / bytes + 1, 32); first < guess.count;) {
-                if (chosen(choice).is_open(lap)) break;
-                if (!pace.is_due()) continue;
-                if (LANE < min(burst, guess.count - first)) prefetch_run(guess.rows.at(first + LANE, guess.first_strip), bytes);
-                pace.spend(burst * bytes), first += burst;
-            }
-        }
-        chosen(choice).await(lap);
+    INLINE bool await_choice(int choice) {
+        chosen(choice).await(choice_laps >> choice & 1);
         choice_laps ^= 1 << choice, foreseen = false;
         return true;
     }
@@ -133,6 +134,7 @@ struct Ring {
     template <class Place>
     INLINE void fetch(const Rows& rows, const Warps& warps, int height, int strip, int strips, Place place) {
         char* tiles = allot(height);
+        if (foreseen) Progress{foreseen_rows, step, true}.publish();
         await_room(height);
         int bytes = 0;
 #pragma unroll 1
@@ -144,7 +146,7 @@ struct Ring {
             bytes += barriers(step).full.copy(row >= 0, target, source, strips * STRIP_BYTES);
         }
         barriers(step++).full.close(bytes);
-        if (foreseen && threadIdx.x == THREADS) atomicAdd(progress(), u32(height));
+        if (foreseen) Progress{foreseen_rows += height, step, false}.publish();
     }
 
     // Calls use(the step's `Tiles`) once they are there, if `wanted`. Rows and strips that were not fetched are stale.

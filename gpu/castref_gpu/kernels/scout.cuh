@@ -1,37 +1,34 @@
 // A further warp of the persistent kernel. It goes through the fetchers' steps ahead of them, as far as no choice is
-// needed, and brings those rows into L2. So memory has work even while the ring is full.
+// needed. While the ring is full and memory is idle, it has those rows brought into L2.
 #pragma once
 #include "ring.cuh"
 
 INLINE bool is_scout() { return WARP == WORKING_WARPS + FETCHERS; }
 
 struct Scout {
-    static constexpr int LEAD_ROWS = LEAD_BYTES / PITCH, BURST_ROWS = 4;
-    Pace pace;
-    u32 position = 0;  // as `Ring::progress`
+    static constexpr int LEAD_ROWS = LEAD_BYTES / PITCH;
+    int position = 0;  // as `Ring::foreseen_rows`
 
-    INLINE int lead() const { return position - __shfl_sync(ALL_LANES, LANE ? 0 : atomicAdd(Ring::progress(), 0u), 0); }
+    // Returns false once the fetchers have passed. Prefetches beside copies under way would only slow them.
+    INLINE bool await_idle_memory() const {
+        for (;; rest()) {
+            Progress seen = Progress::read();
+            if (position < seen.rows) return false;
+            bool landed = Ring::barriers(seen.step - 1).full.is_open(Ring::phase(seen.step - 1));
+            if (__ballot_sync(ALL_LANES, landed) && seen.wants_room && position - seen.rows <= LEAD_ROWS) return true;
+        }
+    }
 
     // These two stand in for those of `Ring`.
-    INLINE bool await_choice(int, const Guess&) const { return false; }
+    INLINE bool await_choice(int) const { return false; }
 
     template <class Place>
     INLINE void fetch(const Rows& rows, const Warps& warps, int height, int strip, int strips, Place place) {
-        int ahead;
-        while ((ahead = lead()) > LEAD_ROWS) Pace::rest();
+        bool in_time = await_idle_memory();
         position += height;
-        if (ahead < 0) return;
 #pragma unroll 1
-        for (int first = 0; first < height; first += BURST_ROWS) {
-            while (!pace.is_due()) Pace::rest();
-            int wanted = 0;
-#pragma unroll 1
-            for (int part = LANE / BURST_ROWS; part - LANE / BURST_ROWS < warps.down; part += 32 / BURST_ROWS) {
-                int row = part < warps.down ? place(part, first + LANE % BURST_ROWS) : -1;
-                if (row >= 0) prefetch_run(rows.at(row, strip), strips * STRIP_BYTES);
-                wanted += __popc(__ballot_sync(ALL_LANES, row >= 0));
-            }
-            pace.spend(wanted * strips * STRIP_BYTES);
-        }
+        for (int own = LANE; in_time && own < TILE_ROWS * warps.down; own += 32)
+            if (int row = place(own / TILE_ROWS, own % TILE_ROWS); row >= 0)
+                prefetch_run(rows.at(row, strip), strips * STRIP_BYTES);
     }
 };

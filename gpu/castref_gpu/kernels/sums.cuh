@@ -94,7 +94,7 @@ struct SumPlan {
     }
 };
 
-template <class Feed> INLINE void fetch_sums(Feed& ring, const Rows& rows, const SumPlan& plan) {
+template <class Feed> INLINE void fetch_sums(Feed& feed, const Rows& rows, const SumPlan& plan) {
     const Warps& warps = plan.shape.warps;
     int most_rows = plan.most_rows();
 #pragma unroll 1
@@ -105,7 +105,7 @@ template <class Feed> INLINE void fetch_sums(Feed& ring, const Rows& rows, const
                 return (i += first + plan.start(part)) < plan.start(part + 1) ? i : -1;
             };
             int height = min(most_rows - first, TILE_ROWS);
-            ring.fetch(rows, warps, height, strip, min(warps.across, plan.stop_strip - strip), place);
+            feed.fetch(rows, warps, height, strip, min(warps.across, plan.stop_strip - strip), place);
         }
 }
 

@@ -34,7 +34,7 @@ template <class Owners> struct TiledRows {
 
 // All the block's rows, or if `chosen` those that are needed.
 template <class Feed, class Owners>
-INLINE void fetch_tiles(Feed& ring, const Rows& rows, const SumPlan& plan, const TiledRows<Owners>& tiled, bool chosen) {
+INLINE void fetch_tiles(Feed& feed, const Rows& rows, const SumPlan& plan, const TiledRows<Owners>& tiled, bool chosen) {
     const Warps& warps = plan.shape.warps;
 #pragma unroll 1
     for (int strip = plan.first_strip; strip < plan.stop_strip; strip += warps.across)
@@ -44,7 +44,7 @@ INLINE void fetch_tiles(Feed& ring, const Rows& rows, const SumPlan& plan, const
                 int row = part * plan.shape.part_rows + first + i;
                 return (chosen ? tiled.is_needed(row) : row < plan.count) ? row : -1;
             };
-            ring.fetch(rows, warps, TILE_ROWS, strip, min(warps.across, plan.stop_strip - strip), place);
+            feed.fetch(rows, warps, TILE_ROWS, strip, min(warps.across, plan.stop_strip - strip), place);
         }
 }
 
