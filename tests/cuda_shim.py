@@ -16,7 +16,7 @@ class ShimRuntime:
     # Small, so that small tests still have several blocks, several warps and more than one wave.
     name, multiprocessors, max_threads, max_shared, overlap = "CPU shim", 3, 64, 40_000, True
     xp, cooperative = np, True
-    bandwidth, l2_bytes = 1e6, 40_000  # so that even a tiny matrix is worth skipping in
+    bandwidth = 1e6  # so that even a tiny matrix is worth skipping in
 
     def __init__(self, folder):
         self._folder, self._libraries, self.bytes_copied = folder, {}, 0

@@ -80,7 +80,8 @@ def scaling(arguments: argparse.Namespace) -> Iterator[dict]:
 
 
 def seven_b(arguments: argparse.Namespace) -> Iterator[dict]:
-    cases = [{"gate": "standard", "dtype": dtype} for dtype in ("bf16", "int8", "int4")] + [{"gate": "lopa"}]
+    cases: list[dict] = [{"gate": "lopa"}]
+    cases += [{"sparsity": sparsity, "dtype": dtype} for sparsity in (0, 0.9) for dtype in ("bf16", "int8", "int4")]
     cases += [{"read": read, "dtype": dtype} for dtype in ("int8", "int4") for read in (0.56, 0.4)]
     yield from (bench_decode(synthetic="7B", **case, **ON_CUDA) | {"case": case} for case in cases)
 

@@ -92,7 +92,8 @@ def bench_decode(
 ) -> dict[str, Any]:
     """Time a model, or ``synthetic`` weights of a named shape with ``gate``, ``rank``, ``dtype`` and ``sparsity``.
 
-    With ``read`` in place of ``sparsity``, the synthetic model is thinned at five sites as a light cast is.
+    With ``read`` in place of ``sparsity``, the synthetic model is thinned at five sites as a light cast is. With a
+    ``sparsity`` of 0 it is no cast.
     Rates are medians over ``rounds``. A model that can skip is also run dense, in turns.
     """
     for name, value, least in (
@@ -167,7 +168,9 @@ def _synthetic(
         if (gate, rank, sparsity) != ("standard", None, None):
             raise CastrefError("a synthetic model with a read has a standard gate; leave out gate, rank and sparsity")
         return shapes.thinned_checkpoint(shapes.SHAPES[name], weight_format(dtype), read)
+    if (gate, rank, sparsity) == ("standard", None, 0):
+        return shapes.checkpoint(shapes.SHAPES[name], weight_format(dtype), 0)
     sparsity = 0.9 if sparsity is None else sparsity
-    check_number("a synthetic model's sparsity", sparsity, 0.5, 1)
+    check_number("a synthetic cast's sparsity", sparsity, 0.5, 1)
     config = shapes.with_gate(shapes.SHAPES[name], gate, rank, None)
     return shapes.checkpoint(config, weight_format(dtype), sparsity)

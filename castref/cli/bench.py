@@ -36,7 +36,8 @@ def register(commands: Any) -> None:
         weights.add_argument("--gate", choices=("standard", "lopa"), help="lopa widens the layer to equal parameters")
         weights.add_argument("--rank", type=int, help="of the LoPA gate (default: an eighth of the model's width)")
         weights.add_argument("--dtype", choices=DTYPES, help="default: bf16")
-        weights.add_argument("--sparsity", type=float, help="default: 0.9")
+        uncast = "0 is a model that was never cast; " if parser is decode else ""
+        weights.add_argument("--sparsity", type=float, help=f"{uncast}default: 0.9")
         if parser is decode:
             weights.add_argument("--read", type=float, help="instead, thin five sites to read this share of the layers")
         add_device(parser)

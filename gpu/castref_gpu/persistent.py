@@ -11,7 +11,6 @@ from castref_gpu.runtime import Runtime
 from castref_gpu.tiling import Tiling
 
 FEWEST_LAYERS = 4  # for which it is worth compiling kernels for the model's own sizes
-_L2_SHARE = 0.3  # that weights may take which no fetcher has asked for yet
 _WITH_MATRIX = ("project.project", "combine.combine", "ffn.feed_forward")
 _STAGES = (*_WITH_MATRIX, "partials.add_partials", "attention.attention")
 
@@ -86,15 +85,13 @@ def _run_layers(runtime: Runtime, layers: list[list[Launch]]) -> Launch:
     defines |= dict(launch.defines) | {
         "PERSISTENT": 1,
         "RING_ROWS": launch.arguments["ring_rows"],
-        "LEAD_BYTES": round(_L2_SHARE * runtime.l2_bytes / runtime.multiprocessors),
-        "BOUND": launch.threads + 32,
         "LAYERS": len(layers),
         "COMMON_WORDS": len(table.common),
         "LAYER_WORDS": len(table.own),
         "STAGE_COUNT": len(stages),
         "STAGES": " ".join(stages),
     }
-    launch = launch._replace(arguments=arguments, threads=launch.threads + 32)  # and the scout
+    launch = launch._replace(arguments=arguments)
     inner = tuple(each.stage for layer in layers for each in layer)
     return launch._replace(defines=tuple(defines.items()), overlaps=False, cooperative=True, inner_stages=inner)
 

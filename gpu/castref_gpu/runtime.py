@@ -18,7 +18,7 @@ from castref_gpu.records import Array
 
 _INSTALL = "`pip install '.[cuda12]'` in castref's checkout, or `'castref[cuda12] @ git+URL'` (cuda13 for CUDA 13)"
 _MAX_SHARED_OPT_IN = 97  # CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
-_MEMORY_KILOHERTZ, _MEMORY_BUS_BITS, _L2_BYTES, _CAN_COOPERATE = 36, 37, 38, 95  # likewise
+_MEMORY_KILOHERTZ, _MEMORY_BUS_BITS, _CAN_COOPERATE = 36, 37, 95  # likewise
 _COOPERATIVE, _PROGRAMMATIC_STREAM_SERIALIZATION = 2, 6  # of CUlaunchAttributeID
 _STATIC_SHARED = 5120  # bytes that are left for what a kernel declares itself
 
@@ -55,7 +55,7 @@ class Runtime:
 
         self.max_shared = attribute(_MAX_SHARED_OPT_IN) - _STATIC_SHARED
         self.bandwidth = 2e3 * attribute(_MEMORY_KILOHERTZ) * attribute(_MEMORY_BUS_BITS) / 8  # rated bytes a second
-        self.l2_bytes, self.cooperative = attribute(_L2_BYTES), bool(attribute(_CAN_COOPERATE))
+        self.cooperative = bool(attribute(_CAN_COOPERATE))
         # Graphs can hold overlapping launches from CUDA 12.3 on.
         self.overlap = capability >= 90 and cupy.cuda.runtime.driverGetVersion() >= 12030
         self._driver = _open_driver()

@@ -26,7 +26,7 @@ _RING_BYTES = 190_000
 _BOUNDS = {"project.project": 896, "combine.combine": 896, "ffn.feed_forward": 768}
 # In the time of one row of a warp's strip: to write that warp's sums, and to read one more partial sum of a column.
 _WRITING_COST, _PARTIAL_COST = 8, 1 / 16
-_LEAST_SKIPPING_SECONDS = 3e-6  # that reading a thinned matrix whole must take, for its zeros to be worth the wait
+_LEAST_SKIPPING_SECONDS = 2e-6  # that reading a thinned matrix whole must take, for its zeros to be worth the wait
 
 
 class Warps(NamedTuple):

@@ -175,6 +175,15 @@ def test_bench_decode_times_a_thinned_model_at_the_read_asked_for(read, dtype, m
     assert 1 / result["byte_limit"] == pytest.approx(read, abs=0.04)  # the head and the cache are read whole
 
 
+def test_bench_decode_times_a_plain_model_at_sparsity_0(monkeypatch):
+    monkeypatch.setitem(synthetic.SHAPES, "tiny", tiny.config(activation="silu"))
+    result = bench_decode(synthetic="tiny", sparsity=0, context=17, prefill=2, rounds=1, device="cpu")
+    assert (result["read"], result["sparsity"]) == (1, 0)
+    assert "speedup" not in result
+    with pytest.raises(CastrefError, match="cast's sparsity must be"):
+        bench_decode(synthetic="tiny", sparsity=0, gate="lopa")
+
+
 def test_bench_decode_refuses_a_read_beside_a_sparsity(capsys):
     assert main(["bench", "decode", "--synthetic", "135M", "--read", "0.6", "--sparsity", "0.9"]) == 1
     assert "leave out gate, rank and sparsity" in capsys.readouterr().err

@@ -122,10 +122,11 @@ template <class T> static void store_fresh(float* place, const T& values) {
 struct Release {
     unsigned threads, arrived, laps;
 
-    void start(unsigned count) { threads = count, arrived = laps = 0; }
+    void start(unsigned warps) { threads = 32 * warps, arrived = laps = 0; }
     void arrive() {
         if (progress++, ++arrived == threads) arrived = 0, laps++;
     }
+    bool is_open(unsigned lap) { return laps % 2 != lap; }
     void await(unsigned lap) {
         while (laps % 2 == lap) pause();
     }
@@ -134,12 +135,7 @@ struct Release {
 OF_BLOCK unsigned copies_under_way;
 static unsigned long long bytes_copied;
 static void finish_copies() {}
-static void rest() { pause(); }
-constexpr bool CAN_PREFETCH_RUNS = true;
 static void prefetch_line(const void*) {}
-static void prefetch_run(const char* start, unsigned size) {
-    if ((size_t(start) | size) % 16 || !size) fail("a misaligned prefetch");
-}
 
 struct Arrival {
     struct {
@@ -164,9 +160,8 @@ struct Arrival {
     }
     void close(unsigned bytes) {
         if (threadIdx.x % 32 == 0) closers++, unannounced -= bytes, progress++;
-        if (closers > warps) fail("a slot filled again before it was read");
+        if (closers > warps) fail("a step filled again before it was read");
     }
-    bool is_open(unsigned lap) { return laps % 2 != lap; }
     void await(unsigned lap) {
         for (; laps % 2 == lap; pause()) {
             if (closers < warps) continue;
@@ -282,7 +277,8 @@ static void run(unsigned shared) {
 }
 #else
 static void run(unsigned shared) {
-    for (unsigned index = 0; index < gridDim.x; index++) run_block(index, shared, [] { fail("a wait for another block"); });
+    for (unsigned index = 0; index < gridDim.x; index++)
+        run_block(index, shared, [] { fail("a wait for another block"); });
 }
 #endif
 

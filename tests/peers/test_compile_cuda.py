@@ -47,7 +47,7 @@ def size_checks(file, text):
 def defines_of(file, text, bits, tokens):
     if kernel := re.search(r"^KERNEL\(BOUND, 1\) (\w+)", text, re.MULTILINE):
         return Tiling(Card()).launch(f"{file}.{kernel[1]}", bits, tokens, 1, {}, 0).defines
-    if file == "attention":
+    if file.endswith("attention"):
         return (("WIDTH", 128), ("CACHE_BITS", bits), ("THREADS", 128))
     return (("TOKENS", tokens), ("THREADS", 512)) if file == "partials" else ()
 

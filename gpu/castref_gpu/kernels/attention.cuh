@@ -5,15 +5,15 @@
 #include "softmax.cuh"
 
 struct Attention {
-    const Token* asked;       // (T,)
-    INT tokens;               // T
-    const float* qkv;         // (T, qkv_stride)
+    const Token* asked;  // (T,)
+    INT tokens;          // T
+    const float* qkv;    // (T, qkv_stride)
     INT qkv_stride;
-    const float* rotations;   // (T, head_dim): cosines, then sines
-    float* out;               // (T, out_stride)
+    const float* rotations;  // (T, head_dim): cosines, then sines
+    float* out;              // (T, out_stride)
     INT out_stride;
-    float* partials;          // (T, heads, splits, PART)
-    u32* arrived;             // (T, heads) splits that are done
+    float* partials;  // (T, heads, splits, PART)
+    u32* arrived;     // (T, heads) splits that are done
     INT n_heads;
     INT n_kv_heads;
     INT head_dim;
@@ -23,11 +23,11 @@ struct Attention {
     const float* key_gain;    // (head_dim,) or null
     double eps;
     double query_scale;
-    double cap;               // a soft cap on the scores, or 0
-    INT splits;               // the most that share a head, up to WORKING_WARPS; more than one only in a step
-    i64 launched;             // of those
-    INT write;                // whether to store keys and values
-    INT attend;               // several tokens write and attend in separate launches, since they read each other's keys
+    double cap;    // a soft cap on the scores, or 0
+    INT splits;    // the most that share a head, up to WORKING_WARPS; more than one only in a step
+    i64 launched;  // of those
+    INT write;     // whether to store keys and values
+    INT attend;    // several tokens write and attend in separate launches, since they read each other's keys
 };
 
 // A block's head, token and positions. The splits that have work come first in the grid.
@@ -66,7 +66,7 @@ struct Heads {
     float received[3][WIDTH];  // the query, key and value before their norms and rotations
     float rotation[WIDTH];
     float parts[WORKING_WARPS][PART];  // of the warps, and then of the splits
-    bool last;  // whether this block joins the splits
+    bool last;                         // whether this block joins the splits
 };
 
 // A query or key head, after its norm if it has one. Every warp finds the scale, which saves a barrier.
@@ -167,7 +167,8 @@ INLINE void work(const Attention& p, const Stage& stage) {
     float* own = parts + span.split * PART;
     int senders = PERSISTENT ? p.launched : span.active;  // a tag must change in every layer, whatever its window
     if (span.split >= span.active) {
-        if (PERSISTENT) FOR_THREADS(i, WIDTH + 2) stage.send(own + i, 0.0f);
+        if (PERSISTENT)
+            FOR_THREADS(i, WIDTH + 2) stage.send(own + i, 0.0f);
         return;
     }
     attend(p, span, heads, stage);

@@ -50,8 +50,8 @@ struct Mixture {
     const int* chosen;     // (tokens, active) as `route` lists them; null if the layer is no mixture
     const float* weights;  // (tokens, stride)
     INT stride;
-    INT active;            // 1 if the layer is no mixture
-    INT blocks;            // for one expert, or for the whole layer
+    INT active;  // 1 if the layer is no mixture
+    INT blocks;  // for one expert, or for the whole layer
 };
 
 // A block's expert. The blocks of the first token that takes it serve every token that does.

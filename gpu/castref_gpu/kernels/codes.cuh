@@ -9,13 +9,14 @@ struct alignas(16) Pairs {
 };
 
 // The other operand is raised to bring the products back into range. They are then so much smaller than they should be.
-constexpr float OPERAND_RAISE = SCALED ? 0x1p96f : 1, PRODUCTS_LOWERED = SCALED ? 0x1p-37f : 1;
+[[maybe_unused]] constexpr float OPERAND_RAISE = SCALED ? 0x1p96f : 1, PRODUCTS_LOWERED = SCALED ? 0x1p-37f : 1;
 
 // int4's odd pairs are left four bits up in their halves, which spares a shift.
 INLINE constexpr float pair_excess(int pair) { return BITS == 4 && pair % 2 ? 16 : 1; }
 
 INLINE Pairs byte_pairs(u32 first, u32 second) {
-    return Pairs{first & 0x00FF00FF, __byte_perm(first, 0, 0x4341), second & 0x00FF00FF, __byte_perm(second, 0, 0x4341)};
+    return Pairs{first & 0x00FF00FF, __byte_perm(first, 0, 0x4341), second & 0x00FF00FF,
+                 __byte_perm(second, 0, 0x4341)};
 }
 
 INLINE u32 subtract_apart(u32 a, u32 b) {

@@ -14,7 +14,7 @@ struct Combination {
     INT skip;
     Mixture mixture;
     Partials partials;
-    u64* counts;              // (tokens, COUNTS)
+    u64* counts;  // (tokens, COUNTS)
     INT ring_rows;
 };
 
@@ -42,7 +42,8 @@ struct InputBlock {
           live((float4*)(inputs + TOKENS * Inputs::ROWS)) {}
 
     INLINE SumPlan plan(const Combination& p) const {
-        return SumPlan(p.shape, p.weights.columns, count, !SCALED && p.skip ? live.memory->places : nullptr, first_strip);
+        return SumPlan(p.shape, p.weights.columns, count, !SCALED && p.skip ? live.memory->places : nullptr,
+                       first_strip);
     }
 };
 
@@ -52,14 +53,14 @@ INLINE void prefetch_vectors(const Combination& p, const Stage& stage) {
     prefetch_floats(p.x.gain, start, count), prefetch_floats(p.thresholds, start, count);
 }
 
-template <class Feed> INLINE void fetch(const Combination& p, const Stage& stage, Feed& feed) {
+INLINE void fetch(const Combination& p, const Stage& stage, Ring& ring) {
     InputBlock block(p, stage);
     if (block.turn.needless) return;
     Rows all{p.weights, max(block.turn.expert, 0) * p.x.size + block.start, nullptr};
     SumPlan plan = block.plan(p);
-    if (p.skip && !feed.await_choice(0)) return;
-    if constexpr (SCALED) fetch_tiles(feed, all, plan, block.tiled, p.skip);
-    else fetch_sums(feed, Rows{p.weights, all.first, p.skip ? block.live.memory->rows : nullptr}, plan);
+    if (p.skip) ring.await_choice(0);
+    if constexpr (SCALED) fetch_tiles(ring, all, plan, block.tiled, p.skip);
+    else fetch_sums(ring, Rows{p.weights, all.first, p.skip ? block.live.memory->rows : nullptr}, plan);
 }
 
 // Puts the block's inputs in shared memory. An RMSNorm needs all the others too. A barrier must follow.
@@ -71,7 +72,8 @@ INLINE void receive_inputs(const Input& x, const InputBlock& block, const Stage&
     for (int first = start + 4 * threadIdx.x; first < stop; first += 4 * ROUNDS * THREADS) {
         auto column = [&](int k) { return first + k / TOKENS * 4 * THREADS; };
         Quad loaded[ROUNDS * TOKENS];
-        stage.receive(loaded, [&](int k) { return column(k) < stop; }, [&](int k) { return x.of(k % TOKENS) + column(k); });
+        stage.receive(
+            loaded, [&](int k) { return column(k) < stop; }, [&](int k) { return x.of(k % TOKENS) + column(k); });
 #pragma unroll
         for (int k = 0; k < ROUNDS * TOKENS; k++) {
             squares.of[k % TOKENS] = add_squares(squares.of[k % TOKENS], loaded[k]);
@@ -116,8 +118,7 @@ INLINE void work(const Combination& p, const Stage& stage, Ring& ring) {
         sum_rows(ring, block.plan(p), block.live.memory->factors, block.row_block, turn, p.partials, stage);
     }
     if (block.first_strip > 0) return;
-    Inputs::each_token([&](int own, int t) {
-        tallies::add_each(t, SPARED, mine && turn.serves(t) && values[own] == 0, p.outputs);
-    });
+    Inputs::each_token(
+        [&](int own, int t) { tallies::add_each(t, SPARED, mine && turn.serves(t) && values[own] == 0, p.outputs); });
     if (threadIdx.x < Inputs::ROWS) tallies::add_each(0, BYTES, fetched, p.weights.row_bytes);
 }

@@ -45,16 +45,27 @@ struct Phases {
     }
 };
 
-// Opens when so many threads have arrived.
+// Lane 0 can arrive for its warp, but racecheck does not follow that.
+#ifndef ARRIVING_LANES
+#define ARRIVING_LANES 32
+#endif
+INLINE bool arrives() {
+    if (ARRIVING_LANES == 1) __syncwarp();
+    return ARRIVING_LANES == 32 || LANE == 0;
+}
+
+// Opens when so many warps have arrived.
 struct Release : Phases {
-    INLINE void start(int threads) { expect(threads); }
-    INLINE void arrive() { asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory"); }
+    INLINE void start(int warps) { expect(ARRIVING_LANES * warps); }
+    INLINE void arrive() {
+        if (arrives()) asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+    }
 };
 
 // Opens when so many warps have called `close`, and their copies have landed.
 struct Arrival : Phases {
     INLINE void start(int warps) {
-        expect(BULK_COPIES ? warps : 32 * warps);
+        expect((BULK_COPIES ? ARRIVING_LANES : 32) * warps);
 #if BULK_COPIES
         asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 #endif
@@ -88,8 +99,9 @@ struct Arrival : Phases {
     // `bytes` is what this warp's copies add up to.
     INLINE void close(int bytes) {
 #if BULK_COPIES
-        if (LANE == 0)
-            asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
+        if (arrives())
+            asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)),
+                         "r"(LANE ? 0 : bytes)
                          : "memory");
 #else
         asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(this)) : "memory");
@@ -97,24 +109,12 @@ struct Arrival : Phases {
     }
 };
 
-constexpr bool CAN_PREFETCH_RUNS = BULK_COPIES;
-
-// Into L2. Both ends of a run are multiples of 16 bytes.
 INLINE void prefetch_line(const void* place) { asm volatile("prefetch.global.L2 [%0];" ::"l"(place)); }
-INLINE void prefetch_run(const char* start, int bytes) {
-#if BULK_COPIES
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes));
-#endif
-}
-
-// Between two looks at something that no barrier announces.
-INLINE void rest() { __nanosleep(20); }
 
 // A thread must not end before copies of its own.
 INLINE void finish_copies() {
     if (!BULK_COPIES) asm volatile("cp.async.wait_all;" ::: "memory");
 }
 #else
-using shim::Arrival, shim::Release, shim::sync_first, shim::finish_copies;
-using shim::CAN_PREFETCH_RUNS, shim::prefetch_line, shim::prefetch_run, shim::rest;
+using shim::Arrival, shim::Release, shim::sync_first, shim::finish_copies, shim::prefetch_line;
 #endif

@@ -5,14 +5,14 @@
 #include "staged.cuh"
 
 // A row of warps takes every `down`-th run of 16 rows, and each of its warps every `across`-th strip.
-template <class Feed> INLINE void fetch_dots(Feed& feed, const Rows& rows, int stop, const Warps& warps) {
+INLINE void fetch_dots(Ring& ring, const Rows& rows, int stop, const Warps& warps) {
     int strips = strips_of(rows.matrix.columns);
 #pragma unroll 1
     for (int first = 0; first < stop; first += warps.down * TILE_ROWS) {
         auto place = [&](int part, int i) { return (i += first + part * TILE_ROWS) < stop ? i : -1; };
 #pragma unroll 1
         for (int strip = 0; strip < strips; strip += warps.across)
-            feed.fetch(rows, warps, min(stop - first, TILE_ROWS), strip, min(warps.across, strips - strip), place);
+            ring.fetch(rows, warps, min(stop - first, TILE_ROWS), strip, min(warps.across, strips - strip), place);
     }
 }
 
@@ -49,7 +49,9 @@ struct TileDots {
 #pragma unroll
         for (int k = 0; k < HELD; k++) {
             auto whole = [&](int half) { return sum_in_pairs<QUARTERS>([&](int own) { return sums[half][k][own]; }); };
-            auto write = [&](int token, int half, float sum) { use(token, 8 * half + LANE / 4, sum / PRODUCTS_LOWERED); };
+            auto write = [&](int token, int half, float sum) {
+                use(token, 8 * half + LANE / 4, sum / PRODUCTS_LOWERED);
+            };
             if (BY_LANE) {  // odd lanes take over the lower row
                 bool odd = LANE % 2;
                 float sum = (odd ? whole(1) : whole(0)) + __shfl_xor_sync(ALL_LANES, odd ? whole(0) : whole(1), 1);
@@ -73,7 +75,8 @@ struct TileDots {
         } scales[2] = {*(const Scales*)own_scales[0], *(const Scales*)own_scales[1]};
         Floats<PER_WORD> offsets[2];
 #pragma unroll
-        for (int k = 0; k < 2; k++) offsets[k] = ((const Floats<PER_WORD>*)x.offsets((LANE % 4 * 2 + k) % TOKENS))[strip];
+        for (int k = 0; k < 2; k++)
+            offsets[k] = ((const Floats<PER_WORD>*)x.offsets((LANE % 4 * 2 + k) % TOKENS))[strip];
         const Pairs* inputs = (const Pairs*)x.at(LANE / 4 % TOKENS, strip * (STRIP_COLUMNS / 8) + LANE % 4);
         each_group<false>(tiles, [&](int group, const Pairs& upper, const Pairs& lower) {
             float even = offsets[0].of[group], odd = offsets[1].of[group], dots[4] = {even, odd, even, odd};
@@ -155,11 +158,11 @@ struct Dots {
 #pragma unroll 1
             for (int left = 0; left < strips; left += warps.across) {
                 bool inside = (strips & (warps.across - 1)) == 0 || left + column < strips;
-                ring.take(min(count - first, TILE_ROWS), working && inside, [&](const Tiles& tiles) {
-                    tile.add(tiles, x, left + column);
-                });
+                ring.take(min(count - first, TILE_ROWS), working && inside,
+                          [&](const Tiles& tiles) { tile.add(tiles, x, left + column); });
             }
-            if (working) tile.finish([&](int token, int row, float sum) { at(column, token, first + start + row) = sum; });
+            if (working)
+                tile.finish([&](int token, int row, float sum) { at(column, token, first + start + row) = sum; });
         }
         sync_workers();
     }

@@ -6,7 +6,7 @@
 
 // A gate whose rows are inputs is a stage of combine.cuh, which leaves these.
 struct GateSums {
-    const float* partials;       // (tokens, active, count, columns), or null
+    const float* partials;  // (tokens, active, count, columns), or null
     INT count;
     INT columns;
     const float* column_scales;  // (columns,) or null
@@ -14,16 +14,16 @@ struct GateSums {
 
 struct FeedForward {
     Input x;
-    Input latent;                       // LoPA's V x, or null values
-    Matrix gate;                        // null data if `gate_sums` has it
+    Input latent;  // LoPA's V x, or null values
+    Matrix gate;   // null data if `gate_sums` has it
     GateSums gate_sums;
-    Matrix up;                          // null data in a two-matrix layer
+    Matrix up;  // null data in a two-matrix layer
     Matrix down;
     Warps gate_warps;
     Warps up_warps;
-    SumShape shape;                     // of `down`
-    INT block_rows;                     // at most `Units::ROWS`
-    INT units;                          // of the layer, or of one expert
+    SumShape shape;  // of `down`
+    INT block_rows;  // at most `Units::ROWS`
+    INT units;       // of the layer, or of one expert
     Mixture mixture;
     INT activation;
     INT up_activation;
@@ -93,24 +93,25 @@ INLINE void prefetch_vectors(const FeedForward& p, const Stage& stage) {
     if (stage.block == 0 && p.latent.values) prefetch_floats(p.latent.gain, 0, p.latent.size);
     if (p.mixture.chosen) return;
     int first = stage.block * p.block_rows, count = min(p.block_rows, p.units - first);
-    const float* by_unit[] = {p.threshold,          p.gate_bias,         p.up_bias, p.activation_threshold,
-                              p.product_threshold, p.gate_sums.column_scales};
+    const float* by_unit[] = {
+        p.threshold, p.gate_bias, p.up_bias, p.activation_threshold, p.product_threshold, p.gate_sums.column_scales};
 #pragma unroll
     for (const float* vector : by_unit) prefetch_floats(vector, first, count);
 }
 
 // Each matrix's rows are fetched as soon as they are known, so that they travel during the product before.
-template <class Feed> INLINE void fetch(const FeedForward& p, const Stage& stage, Feed& feed) {
+INLINE void fetch(const FeedForward& p, const Stage& stage, Ring& ring) {
     UnitBlock block(p, stage);
     if (block.turn.needless) return;
     const int* listed = p.skip ? block.live.memory->rows : nullptr;
-    if (p.gate.data) fetch_dots(feed, Rows{p.gate, block.first, nullptr}, block.count, p.gate_warps);
-    if (block.lists_gates && !feed.await_choice(0)) return;
-    if (p.up.data) fetch_dots(feed, Rows{p.up, block.first, listed}, block.listed(p), p.up_warps);
-    if (block.chooses_again && !feed.await_choice(1)) return;
+    if (p.gate.data) fetch_dots(ring, Rows{p.gate, block.first, nullptr}, block.count, p.gate_warps);
+    if (block.lists_gates) ring.await_choice(0);
+    if (p.up.data) fetch_dots(ring, Rows{p.up, block.first, listed}, block.listed(p), p.up_warps);
+    if (block.chooses_again) ring.await_choice(1);
     if constexpr (SCALED)
-        if (block.is_tiled) return fetch_tiles(feed, Rows{p.down, block.first, nullptr}, block.plan(p), block.tiled, p.skip);
-    fetch_sums(feed, Rows{p.down, block.first, listed}, block.plan(p));
+        if (block.is_tiled)
+            return fetch_tiles(ring, Rows{p.down, block.first, nullptr}, block.plan(p), block.tiled, p.skip);
+    fetch_sums(ring, Rows{p.down, block.first, listed}, block.plan(p));
 }
 
 // Leaves the sums in `dots`, as if `gate_warps.across` columns of warps had computed them.
@@ -126,7 +127,8 @@ INLINE void gather_gates(const FeedForward& p, const UnitBlock& block, const Dot
         auto wanted = [&](int k) { return row(k) < gate.count && block.turn.serves(k % TOKENS); };
         Floats<1> loaded[ROUNDS * TOKENS];
         stage.receive(loaded, wanted, [&](int k) {
-            return gate.partials + (block.turn.run(k % TOKENS) * gate.count + row(k)) * gate.columns + block.start + unit;
+            return gate.partials + (block.turn.run(k % TOKENS) * gate.count + row(k)) * gate.columns + block.start +
+                   unit;
         });
 #pragma unroll
         for (int k = 0; k < ROUNDS * TOKENS; k++) sums.of[k % TOKENS] += loaded[k].of[0];
@@ -148,7 +150,8 @@ INLINE int add_down(const FeedForward& p, const UnitBlock& block, const float (&
             return block.tiled.count();
         }
     }
-    if (block.chooses_again && block.live.count()) place = block.live.list(needed);  // fetchers may still read an empty list
+    if (block.chooses_again && block.live.count())
+        place = block.live.list(needed);  // fetchers may still read an empty list
     if (block.chooses_again) ring.announce(1);
     block.live.set_factors(place, values);
     sync_workers();

@@ -4,7 +4,7 @@
 struct Read {
     const uint4* data;  // (count,)
     i64 count;
-    u32* out;           // (1,)
+    u32* out;  // (1,)
 };
 
 KERNEL(512, 4) read_memory(Read p) {

@@ -3,7 +3,7 @@
 #include "batch.cuh"
 
 struct PartialSums {
-    const float* partials;       // (tokens, count, columns)
+    const float* partials;  // (tokens, count, columns)
     INT tokens;
     INT count;
     INT columns;                 // a multiple of 32
@@ -13,7 +13,7 @@ struct PartialSums {
     const float* residual;       // (tokens, columns) or null
     float* out;                  // (tokens, columns)
     INT size;                    // of the columns that are not padding
-    float* relayed;              // (tokens, columns) or null. It is sent again, so that its readers wait for this stage.
+    float* relayed;  // (tokens, columns) or null. It is sent again, so that its readers wait for this stage.
 };
 
 // Leaves each warp's sums of its share of the partial sums in `of_warp`, (TOKENS, WORKING_WARPS, block_quads).
@@ -27,7 +27,8 @@ INLINE void add_by_warp(const PartialSums& p, const Stage& stage, Quad* of_warp)
         auto row = [&](int k) { return first + k / TOKENS * parts; };
         auto wanted = [&](int k) { return row(k) < p.count && (ALONE || k % TOKENS < p.tokens) && column < p.size; };
         Quad loaded[ROUNDS * TOKENS];
-        stage.receive(loaded, wanted, [&](int k) { return p.partials + (k % TOKENS * p.count + row(k)) * p.columns + column; });
+        stage.receive(loaded, wanted,
+                      [&](int k) { return p.partials + (k % TOKENS * p.count + row(k)) * p.columns + column; });
 #pragma unroll
         for (int i = 0; i < 4 * ROUNDS * TOKENS; i++) sums[i / 4 % TOKENS].of[i % 4] += loaded[i / 4].of[i % 4];
     }

@@ -7,11 +7,10 @@
 #include "ffn.cuh"
 #include "partials.cuh"
 #include "project.cuh"
-#include "scout.cuh"
 #ifdef WIDTH
 #include "attention.cuh"
 
-template <class Feed> INLINE void fetch(const Attention&, const Stage&, Feed&) {}
+INLINE void fetch(const Attention&, const Stage&, Ring&) {}
 INLINE void prefetch_vectors(const Attention& p, const Stage& stage) {
     Span span(p, stage.block);
     for (int warp = WARP - WORKING_WARPS; warp < 2 && span.split < span.active; warp += FETCHERS)
@@ -20,7 +19,7 @@ INLINE void prefetch_vectors(const Attention& p, const Stage& stage) {
 INLINE void work(const Attention& p, const Stage& stage, Ring&) { work(p, stage); }
 #endif
 
-template <class Feed> INLINE void fetch(const PartialSums&, const Stage&, Feed&) {}
+INLINE void fetch(const PartialSums&, const Stage&, Ring&) {}
 INLINE void prefetch_vectors(const PartialSums& p, const Stage& stage) {
     int first = stage.block * 4 * p.block_quads, count = min(4 * p.block_quads, p.size - first);
     prefetch_floats(p.column_scales, first, count), prefetch_floats(p.bias, first, count);
@@ -40,11 +39,11 @@ struct Layers {
 // STAGES, which persistent.py writes, has one of these for each stage. Its statements fill in `p` and `blocks`, which
 // need at most so many ROUNDS of the grid, from `common` and `own`.
 template <int INDEX> struct Plan;
-#define STAGE(index, Arguments, rounds, ...)                  \
-    template <> struct Plan<index> {                          \
-        static constexpr int ROUNDS = rounds;                 \
-        Arguments p;                                          \
-        int blocks;                                           \
+#define STAGE(index, Arguments, rounds, ...)                           \
+    template <> struct Plan<index> {                                   \
+        static constexpr int ROUNDS = rounds;                          \
+        Arguments p;                                                   \
+        int blocks;                                                    \
         INLINE Plan(const u64* common, const u64* own) { __VA_ARGS__ } \
     };
 STAGES
@@ -60,22 +59,18 @@ template <int INDEX, class Run> INLINE void each_block(int layer, Run run) {
 
 template <int INDEX = 0> INLINE void fetch_layer(Ring& ring, int layer) {
     each_block<INDEX>(layer, [&](const Plan<INDEX>& plan, const Stage& stage) {
-        prefetch_vectors(plan.p, stage), ring.foreseen = true;
+        prefetch_vectors(plan.p, stage), ring.begin_stage();
         fetch(plan.p, stage, ring);
     });
     if constexpr (INDEX + 1 < STAGE_COUNT) fetch_layer<INDEX + 1>(ring, layer);
-}
-
-template <int INDEX = 0> INLINE void scout_layer(Scout& scout, int layer) {
-    each_block<INDEX>(layer, [&](const Plan<INDEX>& plan, const Stage& stage) { fetch(plan.p, stage, scout); });
-    if constexpr (INDEX + 1 < STAGE_COUNT) scout_layer<INDEX + 1>(scout, layer);
 }
 
 // Inlined, what each stage works out from its thread's index would be kept for all layers, in too few registers.
 template <int INDEX> NOT_INLINE Ring work_stage(Ring ring, int layer) {
     ring.size = RING_ROWS;
     __builtin_assume(threadIdx.x < THREADS);
-    each_block<INDEX>(layer, [&](const Plan<INDEX>& plan, const Stage& stage) { sync_workers(), work(plan.p, stage, ring); });
+    each_block<INDEX>(layer,
+                      [&](const Plan<INDEX>& plan, const Stage& stage) { sync_workers(), work(plan.p, stage, ring); });
     return ring;
 }
 
@@ -90,12 +85,6 @@ KERNEL(BOUND, 1) run_layers(Layers p) {
     for (int i = threadIdx.x; i < WORDS; i += blockDim.x) own_words()[i] = p.words[i];
     tallies::clear();
     Ring ring(RING_ROWS);
-    if (is_scout()) {
-        Scout scout;
-#pragma unroll 1
-        for (int layer = 0; CAN_PREFETCH_RUNS && layer < LAYERS; layer++) scout_layer(scout, layer);
-        return;
-    }
     if (is_fetcher()) {
 #pragma unroll 1
         for (int layer = 0; layer < LAYERS; layer++) fetch_layer(ring, layer);

@@ -22,8 +22,8 @@ INLINE void prefetch_vectors(const Projection& p, const Stage& stage) {
     prefetch_floats(p.bias, p.first_row(stage), p.rows(stage));
 }
 
-template <class Feed> INLINE void fetch(const Projection& p, const Stage& stage, Feed& feed) {
-    fetch_dots(feed, Rows{p.weights, p.first_row(stage), nullptr}, p.rows(stage), p.warps);
+INLINE void fetch(const Projection& p, const Stage& stage, Ring& ring) {
+    fetch_dots(ring, Rows{p.weights, p.first_row(stage), nullptr}, p.rows(stage), p.warps);
 }
 
 INLINE void work(const Projection& p, const Stage& stage, Ring& ring) {

@@ -1,11 +1,12 @@
-// How weights reach a block: through a ring of rows in shared memory. A step takes up to 16 of them, which hold one tile
-// for each working warp, a strip wide. Further warps do nothing but fetch, so the next steps' rows arrive during the
-// arithmetic, the barriers and the stages before.
+// How weights reach a block: through a ring of rows in shared memory. A step takes up to 16 of them, which hold one
+// tile for each working warp, a strip wide. Further warps do nothing but fetch, so the next steps' rows arrive during
+// the arithmetic, the barriers and the stages before.
 #pragma once
 #include "formats.cuh"
 #include "stage.cuh"
 
 constexpr int TILE_ROWS = 16, MOST_STEPS = 16;  // in the ring at once
+constexpr int EARLY_ROWS = 16;                  // under way at once, for a stage that has not begun
 // Neighbouring rows of the ring are skewed by what a warp reads of each at once, so that they lie in different banks.
 constexpr int SKEW = BITS == 16 ? 64 : 16;
 constexpr int PITCH = (WORKING_WARPS * STRIP_BYTES + 127) / 128 * 128 + SKEW;
@@ -39,25 +40,6 @@ struct Rows {
     }
 };
 
-// How far the fetchers are, for the `Scout`. It travels as one word.
-struct Progress {
-    int rows;         // as `Ring::foreseen_rows`
-    u32 step;         // their next, as far as its barriers and their phase tell it
-    bool wants_room;  // whether that one is foreseen, and they wait to fetch it
-
-    INLINE static u32* word() {
-        __shared__ u32 packed;
-        return &packed;
-    }
-    INLINE void publish() const {
-        if (PERSISTENT && threadIdx.x == THREADS) atomicExch(word(), rows << 8 | step % 128 << 1 | wants_room);
-    }
-    INLINE static Progress read() {
-        u32 packed = __shfl_sync(ALL_LANES, LANE ? 0 : atomicAdd(word(), 0u), 0);
-        return {int(packed >> 8), packed >> 1 & 127, bool(packed & 1)};
-    }
-};
-
 // A step's rows of the ring.
 struct Tiles {
     const char* first;
@@ -77,11 +59,11 @@ struct Ring {
     int next = 0;  // the row after the last step's
     u32 step = 0;
     // For fetchers only:
-    int laps_rows = 0;      // the rows of all earlier laps
-    int began = -size;      // in lane i: where the latest step with barriers i began, counting those rows
-    u32 choice_laps = 0;    // a bit for each choice
-    bool foreseen = true;   // whether the stage has awaited no choice so far
-    int foreseen_rows = 0;  // of all such steps that have been fetched
+    int laps_rows = 0;    // the rows of all earlier laps
+    int began = -size;    // in lane i: where the latest step with barriers i began, counting those rows
+    u32 choice_laps = 0;  // a bit for each choice
+    u32 stage_step = 0;   // the stage's first
+    bool early = false;   // whether the workers have yet to get through that one
 
     INLINE static Barriers& barriers(u32 step) {
         __shared__ Barriers all[MOST_STEPS];
@@ -96,7 +78,6 @@ struct Ring {
 
     // It is also a barrier of the whole block.
     INLINE Ring(int size) : size(size) {
-        if (threadIdx.x == 0) *Progress::word() = 0;
         if (threadIdx.x < 2) chosen(threadIdx.x).start(WORKING_WARPS);
         if (threadIdx.x < MOST_STEPS)
             barriers(threadIdx.x).empty.start(WORKING_WARPS), barriers(threadIdx.x).full.start(FETCHERS);
@@ -111,31 +92,44 @@ struct Ring {
     }
 
     // All workers announce a choice, and all fetchers await it. A step must follow before the same is announced again.
-    INLINE void announce(int choice) const {
-        __syncwarp();
-        if (LANE == 0) chosen(choice).arrive();
-    }
-    INLINE bool await_choice(int choice) {
+    INLINE void announce(int choice) const { chosen(choice).arrive(); }
+    INLINE void await_choice(int choice) {
         chosen(choice).await(choice_laps >> choice & 1);
-        choice_laps ^= 1 << choice, foreseen = false;
-        return true;
+        choice_laps ^= 1 << choice, early = false;
+    }
+
+    // The latest earlier step that does not lie within so many rows of this one's end, or that had its barriers.
+    INLINE u32 latest_beyond(int rows) const {
+        u32 within = __ballot_sync(ALL_LANES, began >= max(laps_rows + next - rows, 0));
+        return step - 1 - min(__popc(within), MOST_STEPS - 1);
     }
 
     // Waits until the workers are done with the rows just allotted, and with this step's barriers.
-    INLINE void await_room(int height) {
-        bool own = LANE == step % MOST_STEPS, may_stay = !own && began >= laps_rows + next - size && began >= 0;
-        u32 last_to_leave = step - 1 - __popc(__ballot_sync(ALL_LANES, may_stay));
+    INLINE void await_room() const {
+        u32 last_to_leave = latest_beyond(size);
         barriers(last_to_leave).empty.await(phase(last_to_leave));
-        if (own) began = laps_rows + next - height;
     }
 
-    // Fills a step of `height` rows with `strips` strips from `strip` on. Row i of the tiles of the d-th row of warps is
-    // the wanted row place(d, i), unless that is negative.
+    // Copies under way hold up every load behind them, such as those of the stage that the workers are still in. So
+    // the rows of a later stage come a few at a time.
+    INLINE void begin_stage() { stage_step = step, early = true; }
+    INLINE void hold_back() {
+        if (step != stage_step && __ballot_sync(ALL_LANES, barriers(stage_step).empty.is_open(phase(stage_step)))) {
+            early = false;
+            return;
+        }
+        u32 last_to_land = latest_beyond(EARLY_ROWS);
+        barriers(last_to_land).full.await(phase(last_to_land));
+    }
+
+    // Fills a step of `height` rows with `strips` strips from `strip` on. Row i of the tiles of the d-th row of warps
+    // is the wanted row place(d, i), unless that is negative.
     template <class Place>
     INLINE void fetch(const Rows& rows, const Warps& warps, int height, int strip, int strips, Place place) {
         char* tiles = allot(height);
-        if (foreseen) Progress{foreseen_rows, step, true}.publish();
-        await_room(height);
+        await_room();
+        if (PERSISTENT && early) hold_back();
+        if (LANE == step % MOST_STEPS) began = laps_rows + next - height;
         int bytes = 0;
 #pragma unroll 1
         for (int first = 0; first < TILE_ROWS * warps.down; first += 32 * FETCHERS) {
@@ -146,7 +140,6 @@ struct Ring {
             bytes += barriers(step).full.copy(row >= 0, target, source, strips * STRIP_BYTES);
         }
         barriers(step++).full.close(bytes);
-        if (foreseen) Progress{foreseen_rows += height, step, false}.publish();
     }
 
     // Calls use(the step's `Tiles`) once they are there, if `wanted`. Rows and strips that were not fetched are stale.
@@ -154,9 +147,7 @@ struct Ring {
         Tiles tiles{allot(height), height};
         barriers(step).full.await(phase(step));
         if (wanted) use(tiles);
-        __syncwarp();
-        if (LANE == 0) barriers(step).empty.arrive();
-        step++;
+        barriers(step++).empty.arrive();
     }
 };
 

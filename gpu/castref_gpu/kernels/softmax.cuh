@@ -36,7 +36,8 @@ constexpr int VECTORS = WIDTH / Vector::VALUES, HALF_PAGE_BYTES = PAGE * VECTORS
 constexpr int GROUP = VECTORS > 16 ? 32 : VECTORS > 8 ? 16 : VECTORS > 4 ? 8 : VECTORS > 2 ? 4 : VECTORS;
 constexpr int OWN = (VECTORS + GROUP - 1) / GROUP, OWN_VALUES = OWN * Vector::VALUES;
 constexpr int GROUPS = THREADS / GROUP, MOST_IN_FLIGHT = OWN > 2 || GROUPS >= PAGE ? 1 : 4 / OWN;
-constexpr int IN_FLIGHT = GROUPS * MOST_IN_FLIGHT > PAGE ? (PAGE + GROUPS - 1) / GROUPS : MOST_IN_FLIGHT;  // for a group
+constexpr int IN_FLIGHT =
+    GROUPS * MOST_IN_FLIGHT > PAGE ? (PAGE + GROUPS - 1) / GROUPS : MOST_IN_FLIGHT;  // for a group
 
 INLINE int own_vector(int k) { return threadIdx.x % GROUP + k * GROUP; }
 
@@ -95,7 +96,8 @@ struct Mix {
             int k = j / Vector::VALUES, vector = own_vector(k);
             float asked = vector < VECTORS ? query[vector * Vector::VALUES + j % Vector::VALUES] : 0;
 #pragma unroll
-            for (int i = 0; i < IN_FLIGHT; i++) scores[i] = fmaf(asked, round.keys[i][k].level(j % Vector::VALUES), scores[i]);
+            for (int i = 0; i < IN_FLIGHT; i++)
+                scores[i] = fmaf(asked, round.keys[i][k].level(j % Vector::VALUES), scores[i]);
         }
 #pragma unroll
         for (int i = 0; i < IN_FLIGHT; i++) {

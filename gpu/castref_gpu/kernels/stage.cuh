@@ -97,7 +97,8 @@ struct Stage {
                 if (late[k]) load_fresh(values[k], place(k));
         }
 #pragma unroll
-        for (int i = 0; i < COUNT * SIZE; i++) values[i / SIZE].of[i % SIZE] = with_tag(values[i / SIZE].of[i % SIZE], 0);
+        for (int i = 0; i < COUNT * SIZE; i++)
+            values[i / SIZE].of[i % SIZE] = with_tag(values[i / SIZE].of[i % SIZE], 0);
     }
 
     INLINE float receive(bool wanted, const float* place) const {

@@ -1,11 +1,14 @@
 // The tokens' inputs in shared memory as dots.cuh takes them: times their gain, filled up with zeros to whole strips,
-// and except in f32 rounded to bf16. The scale of the RMSNorm is left for the results, so that the input needs one pass.
+// and except in f32 rounded to bf16. The scale of the RMSNorm is left for the results, so that the input needs one
+// pass.
 #pragma once
 #include "batch.cuh"
 #include "codes.cuh"
 
 // Four lanes share a group, and each takes an octet of its columns: those that `each_group` gives it the codes of.
-INLINE int quad_of_octet(int octet, int half) { return BITS == 8 ? octet / 4 * 8 + 4 * half + octet % 4 : 2 * octet + half; }
+INLINE int quad_of_octet(int octet, int half) {
+    return BITS == 8 ? octet / 4 * 8 + 4 * half + octet % 4 : 2 * octet + half;
+}
 INLINE constexpr int first_of_pair(int pair) {
     return BITS == 16 ? 2 * pair : BITS == 8 ? pair / 2 * 4 + pair % 2 : pair;
 }
@@ -40,7 +43,8 @@ struct Staged {
                 squares.of[t] = add_squares(add_squares(squares.of[t], values[2 * t]), values[2 * t + 1]);
                 Floats<8> scaled;
 #pragma unroll
-                for (int j = 0; j < 8; j++) scaled.of[j] = __fmul_rn(values[2 * t + j / 4].of[j % 4], gains[j / 4].of[j % 4]);
+                for (int j = 0; j < 8; j++)
+                    scaled.of[j] = __fmul_rn(values[2 * t + j / 4].of[j % 4], gains[j / 4].of[j % 4]);
                 if constexpr (BITS == 32) *(Floats<8>*)at(t, octet) = scaled;
                 else put_rounded(t, octet, scaled.of);
             }

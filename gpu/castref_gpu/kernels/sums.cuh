@@ -64,8 +64,8 @@ struct SumShape {
     Warps warps;
     INT part_rows;  // of a row of warps, live or not
     INT block_strips;
-    INT count;      // of the partial sums of one token and expert
-    INT tiled;      // whether tiles.cuh adds the rows up. A part then has whole tiles.
+    INT count;  // of the partial sums of one token and expert
+    INT tiled;  // whether tiles.cuh adds the rows up. A part then has whole tiles.
 
     INLINE int block_rows() const { return warps.down * part_rows; }
 };
@@ -94,7 +94,7 @@ struct SumPlan {
     }
 };
 
-template <class Feed> INLINE void fetch_sums(Feed& feed, const Rows& rows, const SumPlan& plan) {
+INLINE void fetch_sums(Ring& ring, const Rows& rows, const SumPlan& plan) {
     const Warps& warps = plan.shape.warps;
     int most_rows = plan.most_rows();
 #pragma unroll 1
@@ -105,7 +105,7 @@ template <class Feed> INLINE void fetch_sums(Feed& feed, const Rows& rows, const
                 return (i += first + plan.start(part)) < plan.start(part + 1) ? i : -1;
             };
             int height = min(most_rows - first, TILE_ROWS);
-            feed.fetch(rows, warps, height, strip, min(warps.across, plan.stop_strip - strip), place);
+            ring.fetch(rows, warps, height, strip, min(warps.across, plan.stop_strip - strip), place);
         }
 }
 
@@ -188,7 +188,8 @@ INLINE void sum_rows(Ring& ring, const SumPlan& plan, const ByToken* factors, in
             });
         if (!working || column >= partials.columns) continue;
         FOR_TOKENS(t) {
-            if (turn.serves(t)) stage.send(partials.row(plan.shape, turn.run(t), block, part) + column, sums.finished(t));
+            if (turn.serves(t))
+                stage.send(partials.row(plan.shape, turn.run(t), block, part) + column, sums.finished(t));
         }
     }
 }

@@ -27,14 +27,16 @@ template <class Owners> struct TiledRows {
     // Every worker says whether its tokens need its row. A barrier must follow.
     INLINE void set(bool needed, const float (&factors)[Owners::TURNS]) const {
         Owners::vote(memory->votes, needed);
-        Owners::each_token([&](int turn, int t) { store(memory->factors[t] + Owners::row(), factors[turn] * OPERAND_RAISE); });
+        Owners::each_token(
+            [&](int turn, int t) { store(memory->factors[t] + Owners::row(), factors[turn] * OPERAND_RAISE); });
         if (threadIdx.x == 0) memory->no_scales = uint4{};
     }
 };
 
 // All the block's rows, or if `chosen` those that are needed.
-template <class Feed, class Owners>
-INLINE void fetch_tiles(Feed& feed, const Rows& rows, const SumPlan& plan, const TiledRows<Owners>& tiled, bool chosen) {
+template <class Owners>
+INLINE void fetch_tiles(Ring& ring, const Rows& rows, const SumPlan& plan, const TiledRows<Owners>& tiled,
+                        bool chosen) {
     const Warps& warps = plan.shape.warps;
 #pragma unroll 1
     for (int strip = plan.first_strip; strip < plan.stop_strip; strip += warps.across)
@@ -44,7 +46,7 @@ INLINE void fetch_tiles(Feed& feed, const Rows& rows, const SumPlan& plan, const
                 int row = part * plan.shape.part_rows + first + i;
                 return (chosen ? tiled.is_needed(row) : row < plan.count) ? row : -1;
             };
-            feed.fetch(rows, warps, TILE_ROWS, strip, min(warps.across, plan.stop_strip - strip), place);
+            ring.fetch(rows, warps, TILE_ROWS, strip, min(warps.across, plan.stop_strip - strip), place);
         }
 }
 
@@ -53,7 +55,8 @@ INLINE void fetch_tiles(Feed& feed, const Rows& rows, const SumPlan& plan, const
 struct TileSums {
     static constexpr u32 ONES = 0x3F803F80;
     float sums[ALONE ? 1 : PER_WORD][2][4] = {};
-    float totals[4] = {};  // of the factors times the scales, to take the zero's code off. For tokens, a row is a group.
+    float totals[4] =
+        {};  // of the factors times the scales, to take the zero's code off. For tokens, a row is a group.
 
     // A pair of int8's strips has its eight scales together.
     INLINE static int first_scale() { return WARP % STRIPS_TOGETHER * PER_WORD; }
@@ -62,7 +65,8 @@ struct TileSums {
     template <class Owners> INLINE void add(const Tiles& tiles, const TiledRows<Owners>& tiled, int first) {
         const char* stored = tiles.row(LANE % 16) + Strip(WARP - WARP % STRIPS_TOGETHER).scales;
         u32 scales[4];  // of group g, for rows 2 q and 2 q + 1, and for those eight further
-        load_matrices<true>(scales, (const bf16*)(tiled.is_needed(first + LANE % 16) ? stored : (char*)&tiled.memory->no_scales));
+        load_matrices<true>(
+            scales, (const bf16*)(tiled.is_needed(first + LANE % 16) ? stored : (char*)&tiled.memory->no_scales));
         const u32* own = (const u32*)(tiled.memory->factors[LANE / 4 % TOKENS] + first) + LANE % 4;
         u32 factors[2] = {own[0], own[4]}, scaled[2];
         if (ALONE) {
@@ -75,7 +79,9 @@ struct TileSums {
 #pragma unroll
             for (int k = 0; k < 2; k++) {
                 if (ALONE) operand[k] = LANE / 4 == first_scale() + group ? scaled[k] : 0;
-                else operand[k] = multiply_pairs(factors[k], __shfl_sync(ALL_LANES, scales[k], 4 * (first_scale() + group) + LANE % 4));
+                else
+                    operand[k] = multiply_pairs(
+                        factors[k], __shfl_sync(ALL_LANES, scales[k], 4 * (first_scale() + group) + LANE % 4));
             }
 #pragma unroll
             for (int n = 0; n < 2; n++) {
@@ -96,8 +102,10 @@ struct TileSums {
             Quad values;
 #pragma unroll
             for (int j = 0; j < 4; j++)
-                values.of[j] = fmaf(sums[i / 2][j / 2][j % 2 * 2 + i % 2], 1 / PRODUCTS_LOWERED / pair_excess(j), offset);
-            int column = LANE % 4 * 2 + i % 2, token = ALONE ? 0 : column, group = ALONE ? column - first_scale() : i / 2;
+                values.of[j] =
+                    fmaf(sums[i / 2][j / 2][j % 2 * 2 + i % 2], 1 / PRODUCTS_LOWERED / pair_excess(j), offset);
+            int column = LANE % 4 * 2 + i % 2, token = ALONE ? 0 : column,
+                group = ALONE ? column - first_scale() : i / 2;
             if (token < TOKENS && group >= 0 && group < PER_WORD) use(token, group, values);
         }
     }
