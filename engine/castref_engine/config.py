@@ -238,7 +238,7 @@ class ModelConfig:
         """The matrices whose rows a dead unit spares: ``down``, and ``up`` if there is one."""
         return 2 if self.gated else 1
 
-    @property
+    @cached_property
     def unit_weights(self) -> int:
         """The weights of one hidden unit: its rows of the gate, of ``up`` and of ``down``."""
         return (self.gate_rank or self.d_model) + self.unit_matrices * self.d_model

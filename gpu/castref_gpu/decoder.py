@@ -108,9 +108,9 @@ class CudaDecoder(Decoder[CudaSequence]):
             rows, width, first_output = [], self._forward.width, len(tokens) - outputs
             for start in range(0, len(tokens), width):
                 part = tokens[start : start + width]
-                self._step(sequences[start : start + width], part, _GREEDY, 0.0)
                 wanted = self._forward.logits[max(first_output - start, 0) : len(part)]
-                rows.append(self.runtime.download(wanted, pinned=True)[:, : self.config.vocab_size])
+                logits = self._step(sequences[start : start + width], part, _GREEDY, 0.0, wanted)
+                rows.append(logits[:, : self.config.vocab_size])
             return rows[0] if len(rows) == 1 else np.concatenate(rows)
 
     def complete(self, windows: np.ndarray, sampling: Sampling, draws: np.ndarray) -> None:
@@ -144,8 +144,13 @@ class CudaDecoder(Decoder[CudaSequence]):
                     raise broken_logits()
                 given[:] = np.where(given < 0, chosen, given)
 
-    def _step(self, sequences: list[CudaSequence], tokens: np.ndarray, sampling: Sampling, draw: float) -> None:
-        """Append ``tokens[i]`` to ``sequences[i]``, which are all one or all distinct."""
+    def _step(
+        self, sequences: list[CudaSequence], tokens: np.ndarray, sampling: Sampling, draw: float, wanted: Any = None
+    ) -> Any:
+        """Append ``tokens[i]`` to ``sequences[i]``, which are all one or all distinct.
+
+        Returns the device array ``wanted`` as the step leaves it. Its copy is asked for while the step still runs.
+        """
         count, first = len(tokens), sequences[0]
         apart = count == 1 or first is not sequences[1]
         positions = [each.length for each in sequences] if apart else range(first.length, first.length + count)
@@ -155,6 +160,7 @@ class CudaDecoder(Decoder[CudaSequence]):
         kind = _Kind(count, apart, first.dense, splits, self.stage_seconds is not None)
         try:
             self._graph(kind)()
+            result = None if wanted is None else self.runtime.download(wanted, pinned=True)
         finally:  # even after Ctrl-C, the request must not change under a running graph
             self.runtime.synchronise()
         tallies = [Counts(*row) for row in self._forward.reply[:count, :COUNTS].tolist()]
@@ -164,6 +170,7 @@ class CudaDecoder(Decoder[CudaSequence]):
             stages, stamps = self._clocks[kind]
             for stage, spent in zip(stages, np.diff(self.runtime.download(stamps)), strict=True):
                 self.stage_seconds[stage] = self.stage_seconds.get(stage, 0.0) + float(spent) / 1e9
+        return result
 
     def _advance(self, sequence: CudaSequence, tokens: list[int], counts: Counts, varying_bytes: int) -> None:
         sequence.tokens[sequence.length :] = tokens
