@@ -40,7 +40,7 @@ def cuda(pytestconfig):
     except CastrefError as error:
         pytest.skip(str(error))
     runtime.multiprocessors = pytestconfig.getoption("multiprocessors") or runtime.multiprocessors
-    runtime.bandwidth = ShimRuntime.bandwidth
+    runtime.bandwidth = ShimRuntime.bandwidth  # or no tiny matrix would be worth skipping in
     return runtime
 
 

@@ -1,5 +1,6 @@
 """What whole-model casts add, on CUDA: five sites, biases, the head in two passes, and matrices that are widened."""
 
+import functools
 import itertools
 import json
 from dataclasses import replace
@@ -35,6 +36,7 @@ def as_held(checkpoint):
         held[config.head_name] = F32  # the second pass rounds nothing
     floats = {name: format for name, format in held.items() if format in (F32, BF16) and config.tensors[name].quantised}
 
+    @functools.cache
     def source(name):
         return checkpoint.read_float(name) if name in floats else checkpoint.read(name)
 

@@ -45,27 +45,16 @@ struct Phases {
     }
 };
 
-// Lane 0 can arrive for its warp, but racecheck does not follow that.
-#ifndef ARRIVING_LANES
-#define ARRIVING_LANES 32
-#endif
-INLINE bool arrives() {
-    if (ARRIVING_LANES == 1) __syncwarp();
-    return ARRIVING_LANES == 32 || LANE == 0;
-}
-
-// Opens when so many warps have arrived.
+// Opens when so many warps have arrived. Every lane does: a single one is no quicker, and misleads racecheck.
 struct Release : Phases {
-    INLINE void start(int warps) { expect(ARRIVING_LANES * warps); }
-    INLINE void arrive() {
-        if (arrives()) asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
-    }
+    INLINE void start(int warps) { expect(32 * warps); }
+    INLINE void arrive() { asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory"); }
 };
 
 // Opens when so many warps have called `close`, and their copies have landed.
 struct Arrival : Phases {
     INLINE void start(int warps) {
-        expect((BULK_COPIES ? ARRIVING_LANES : 32) * warps);
+        expect(32 * warps);
 #if BULK_COPIES
         asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 #endif
@@ -99,10 +88,9 @@ struct Arrival : Phases {
     // `bytes` is what this warp's copies add up to.
     INLINE void close(int bytes) {
 #if BULK_COPIES
-        if (arrives())
-            asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)),
-                         "r"(LANE ? 0 : bytes)
-                         : "memory");
+        asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)),
+                     "r"(LANE ? 0 : bytes)
+                     : "memory");
 #else
         asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(this)) : "memory");
 #endif

@@ -6,7 +6,6 @@
 #include "stage.cuh"
 
 constexpr int TILE_ROWS = 16, MOST_STEPS = 16;  // in the ring at once
-constexpr int EARLY_ROWS = 16;                  // under way at once, for a stage that has not begun
 // Neighbouring rows of the ring are skewed by what a warp reads of each at once, so that they lie in different banks.
 constexpr int SKEW = BITS == 16 ? 64 : 16;
 constexpr int PITCH = (WORKING_WARPS * STRIP_BYTES + 127) / 128 * 128 + SKEW;
@@ -98,28 +97,19 @@ struct Ring {
         choice_laps ^= 1 << choice, early = false;
     }
 
-    // The latest earlier step that does not lie within so many rows of this one's end, or that had its barriers.
-    INLINE u32 latest_beyond(int rows) const {
-        u32 within = __ballot_sync(ALL_LANES, began >= max(laps_rows + next - rows, 0));
-        return step - 1 - min(__popc(within), MOST_STEPS - 1);
-    }
-
     // Waits until the workers are done with the rows just allotted, and with this step's barriers.
     INLINE void await_room() const {
-        u32 last_to_leave = latest_beyond(size);
+        u32 may_stay = __ballot_sync(ALL_LANES, began >= max(laps_rows + next - size, 0));
+        u32 last_to_leave = step - 1 - min(__popc(may_stay), MOST_STEPS - 1);
         barriers(last_to_leave).empty.await(phase(last_to_leave));
     }
 
     // Copies under way hold up every load behind them, such as those of the stage that the workers are still in. So
-    // the rows of a later stage come a few at a time.
+    // the steps of a later stage come one at a time.
     INLINE void begin_stage() { stage_step = step, early = true; }
     INLINE void hold_back() {
-        if (step != stage_step && __ballot_sync(ALL_LANES, barriers(stage_step).empty.is_open(phase(stage_step)))) {
-            early = false;
-            return;
-        }
-        u32 last_to_land = latest_beyond(EARLY_ROWS);
-        barriers(last_to_land).full.await(phase(last_to_land));
+        early = step == stage_step || !__ballot_sync(ALL_LANES, barriers(stage_step).empty.is_open(phase(stage_step)));
+        if (early) barriers(step - 1).full.await(phase(step - 1));
     }
 
     // Fills a step of `height` rows with `strips` strips from `strip` on. Row i of the tiles of the d-th row of warps
