@@ -12,11 +12,13 @@
 #include <string.h>
 #include <ucontext.h>
 
+#include <utility>
+#ifdef BLOCKS_TOGETHER  // these take longer to compile than most kernels
 #include <condition_variable>
 #include <mutex>
 #include <thread>
-#include <utility>
 #include <vector>
+#endif
 #ifdef __SSE__
 #include <xmmintrin.h>
 #endif
