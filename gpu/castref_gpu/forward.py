@@ -114,7 +114,7 @@ class Forward:
         ``splits`` is `splits_for` the last of their positions.
         """
         layers = self._layer_launches(tokens, apart, dense, splits)
-        first, *rest = persistent.launches_of(self._runtime, layers, may_persist=tokens == 1)
+        first, *rest = persistent.launches_of(self._runtime, layers)
         if not rest[0].cooperative:
             first = first._replace(overlaps=False)  # attention reads what `begin` wrote before it waits
         sampler = self.sampler(self.logits[:tokens], self._weights)

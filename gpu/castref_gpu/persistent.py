@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from castref_engine.memory import round_up
 from castref_gpu.launch import THREADS, Launch, kernel_record
 from castref_gpu.records import address
 from castref_gpu.runtime import Runtime
@@ -33,12 +34,13 @@ class _Table(NamedTuple):
         return np.array([*self.common, *(word for layer in zip(*self.own, strict=True) for word in layer)], np.int64)
 
 
-def launches_of(runtime: Runtime, layers: list[list[Launch]], *, may_persist: bool = True) -> list[Launch]:
+def launches_of(runtime: Runtime, layers: list[list[Launch]]) -> list[Launch]:
     """The quickest launches that run the layers in turn. All ways give the same bits."""
     if len(layers) < FEWEST_LAYERS:
         return [launch for layer in layers for launch in layer]
     special = [[launch.specialised() if launch.kernel in _STAGES else launch for launch in layer] for layer in layers]
-    if may_persist and runtime.cooperative and _are_stages_alike(special):
+    alone = all(dict(launch.defines).get("TOKENS", 1) == 1 for launch in layers[0])  # a batch is quicker apart
+    if alone and runtime.cooperative and _are_stages_alike(special):
         together = _run_layers(runtime, layers)
         if together.shared <= runtime.max_shared:
             return [_retag(runtime, layers), together]
@@ -78,10 +80,8 @@ def _run_layers(runtime: Runtime, layers: list[list[Launch]]) -> Launch:
     words, product = table.words(), next(launch for launch in first if launch.kernel == "ffn.feed_forward")
     arguments = {"words": runtime.xp.array(words), "counts": product.arguments["counts"], "stamps": None}
     defines = {name: value for launch in first for name, value in launch.defines}
-    beside_ring = 16 * -(-len(words) // 2) + max(launch.beside_ring for launch in first)
-    launch = Tiling(runtime).launch(
-        "persistent.run_layers", product.bits, int(defines["TOKENS"]), runtime.multiprocessors, {}, beside_ring
-    )
+    beside_ring = round_up(words.nbytes, 16) + max(launch.beside_ring for launch in first)
+    launch = Tiling(runtime).launch("persistent.run_layers", product.bits, 1, runtime.multiprocessors, {}, beside_ring)
     defines |= dict(launch.defines) | {
         "PERSISTENT": 1,
         "RING_ROWS": launch.arguments["ring_rows"],
@@ -91,9 +91,10 @@ def _run_layers(runtime: Runtime, layers: list[list[Launch]]) -> Launch:
         "STAGE_COUNT": len(stages),
         "STAGES": " ".join(stages),
     }
-    launch = launch._replace(arguments=arguments)
     inner = tuple(each.stage for layer in layers for each in layer)
-    return launch._replace(defines=tuple(defines.items()), overlaps=False, cooperative=True, inner_stages=inner)
+    return launch._replace(
+        arguments=arguments, defines=tuple(defines.items()), overlaps=False, cooperative=True, inner_stages=inner
+    )
 
 
 def _retag(runtime: Runtime, layers: list[list[Launch]]) -> Launch:

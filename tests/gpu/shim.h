@@ -137,7 +137,6 @@ struct Release {
 OF_BLOCK unsigned copies_under_way;
 static unsigned long long bytes_copied;
 static void finish_copies() {}
-static void prefetch_line(const void*) {}
 
 struct Arrival {
     struct {

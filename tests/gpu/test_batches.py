@@ -66,8 +66,7 @@ def test_a_short_prompt_has_the_bits_and_tallies_of_its_tokens_decoded(runtime, 
 
 
 @pytest.mark.parametrize("name", ["thinned", "thinned-experts"])
-def test_a_batch_reads_once_each_row_that_some_token_needs(runtime, name, monkeypatch):
-    monkeypatch.setattr(runtime, "bandwidth", 0)  # so that no row is fetched early
+def test_a_batch_reads_once_each_row_that_some_token_needs(runtime, name):
     checkpoint = tiny.checkpoint(replace(CAST_CONFIGS[name], exact_rows=None, first_unthinned=False), "int4")
     decoder = CudaDecoder(checkpoint, runtime=runtime)
     sequences = [decoder.new_sequence() for _ in range(3)]

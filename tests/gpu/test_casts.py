@@ -140,7 +140,7 @@ def test_sampling_on_the_device_follows_both_passes_alone_and_in_bulk(runtime):
 
 
 @pytest.mark.parametrize("dtype", FORMATS)
-def test_no_row_that_a_site_spares_reaches_the_result(runtime, dtype):
+def test_no_row_that_a_site_spares_is_read(runtime, dtype):
     checkpoint = tiny.checkpoint(replace(CAST_CONFIGS["thinned"], first_unthinned=False), dtype)
 
     def step(model, dense=False):

@@ -67,8 +67,7 @@ def complaints(nvrtc, file, bits, defines, architecture):
 def test_compiles_without_warnings(nvrtc, file, architecture):
     text, whole = (KERNELS / f"{file}.cu").read_text(), source(file, 32)
     formats = [32, 16] if file == "attention" else BITS.values() if "struct Matrix" in whole else [32]
-    batches = "TOKENS" in whole and architecture == "sm_90"  # no code for batches depends on the architecture
-    for bits, tokens in itertools.product(formats, [1, 8] if batches else [1]):
+    for bits, tokens in itertools.product(formats, [1, 8] if "TOKENS" in whole else [1]):
         assert complaints(nvrtc, file, bits, defines_of(file, text, bits, tokens), architecture) == (0, "")
 
 

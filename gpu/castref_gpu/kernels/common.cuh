@@ -47,6 +47,12 @@ INLINE void await_previous() {
 #endif
 }
 
+INLINE void prefetch_line(const void* place) {
+#ifdef __CUDA_ARCH__
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(place));
+#endif
+}
+
 // A whole warp calls this to have a range fetched into L2. Both ends are multiples of 16 bytes.
 INLINE void prefetch(const char* start, int bytes) {
 #if __CUDA_ARCH__ >= 900
@@ -55,7 +61,7 @@ INLINE void prefetch(const char* start, int bytes) {
         asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start + at), "r"(min(bytes - at, 4096)));
 #elif defined(__CUDA_ARCH__)
 #pragma unroll 1
-    for (int at = LANE * 128; at < bytes; at += 32 * 128) asm volatile("prefetch.global.L2 [%0];" ::"l"(start + at));
+    for (int at = LANE * 128; at < bytes; at += 32 * 128) prefetch_line(start + at);
 #endif
 }
 
@@ -102,6 +108,7 @@ template <int COUNT, class Load, class Use> INLINE void across_grid(i64 count, L
 
 INLINE float to_float(float value) { return value; }
 INLINE float to_float(bf16 value) { return __uint_as_float(u32(value) << 16); }
+INLINE float half_of(u32 pair, int half) { return __uint_as_float(half ? pair & 0xFFFF0000u : pair << 16); }
 INLINE void store(float* place, float value) { *place = value; }
 INLINE void store(bf16* place, float value) {  // to nearest, ties to even
 #ifdef __CUDA_ARCH__

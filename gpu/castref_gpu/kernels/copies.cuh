@@ -97,12 +97,10 @@ struct Arrival : Phases {
     }
 };
 
-INLINE void prefetch_line(const void* place) { asm volatile("prefetch.global.L2 [%0];" ::"l"(place)); }
-
 // A thread must not end before copies of its own.
 INLINE void finish_copies() {
     if (!BULK_COPIES) asm volatile("cp.async.wait_all;" ::: "memory");
 }
 #else
-using shim::Arrival, shim::Release, shim::sync_first, shim::finish_copies, shim::prefetch_line;
+using shim::Arrival, shim::Release, shim::sync_first, shim::finish_copies;
 #endif

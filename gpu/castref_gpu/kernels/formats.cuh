@@ -83,6 +83,6 @@ template <int WORDS> struct Packet {
             if (BITS == 5) code |= (fifths >> (i % 8 / 2 * 8 + i / 8 * 2 + i % 2) & 1) << 4;
             return __uint_as_float(code | 150 << 23) - float((1 << 23) + ZERO);  // a conversion would be slower
         }
-        return __uint_as_float(BITS == 32 ? word : shift ? word & 0xFFFF0000u : word << 16);
+        return BITS == 32 ? __uint_as_float(word) : half_of(word, shift);
     }
 };

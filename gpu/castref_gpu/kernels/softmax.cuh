@@ -27,7 +27,7 @@ struct Vector {
 
     INLINE float level(int i) const {
         u32 word = words[i * 4 / VALUES];
-        return __uint_as_float(CACHE_BITS == 32 ? word : i % 2 ? word & 0xFFFF0000u : word << 16);
+        return CACHE_BITS == 32 ? __uint_as_float(word) : half_of(word, i % 2);
     }
 };
 

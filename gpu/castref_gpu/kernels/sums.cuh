@@ -118,7 +118,7 @@ struct Columns {
     // A subnormal has 24 bits, so codes above those are moved down.
     INLINE static constexpr int bit_of(int j) { return BITS == 5 ? j / 2 * 8 : j * WORD_BITS; }
     INLINE static float weight(u32 word, int j) {
-        if (!SCALED) return __uint_as_float(BITS == 32 ? word : j ? word & 0xFFFF0000u : word << 16);
+        if (!SCALED) return BITS == 32 ? __uint_as_float(word) : half_of(word, j);
         return __uint_as_float((bit_of(j) < 24 ? word : word >> 24) & (2 * ZERO - 1) << bit_of(j) % 24);
     }
 

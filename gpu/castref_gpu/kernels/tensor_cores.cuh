@@ -14,8 +14,6 @@ INLINE u32 round_pair(float low, float high) {
 #endif
 }
 
-INLINE float half_of(u32 pair, int half) { return __uint_as_float(half ? pair & 0xFFFF0000u : pair << 16); }
-
 INLINE u32 multiply_pairs(u32 a, u32 b) {
 #ifdef __CUDA_ARCH__
     asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(0x80008000u));  // a plain product needs Hopper

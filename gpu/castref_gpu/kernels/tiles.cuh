@@ -55,8 +55,8 @@ INLINE void fetch_tiles(Ring& ring, const Rows& rows, const SumPlan& plan, const
 struct TileSums {
     static constexpr u32 ONES = 0x3F803F80;
     float sums[ALONE ? 1 : PER_WORD][2][4] = {};
-    float totals[4] =
-        {};  // of the factors times the scales, to take the zero's code off. For tokens, a row is a group.
+    // Of the factors times the scales, to take the zero's code off. For tokens, a row is a group.
+    float totals[4] = {};
 
     // A pair of int8's strips has its eight scales together.
     INLINE static int first_scale() { return WARP % STRIPS_TOGETHER * PER_WORD; }
