@@ -22,10 +22,10 @@ __all__ = [
 if TYPE_CHECKING:
     from castref.analysis.inspection import inspect
     from castref.analysis.nll import evaluate
+    from castref.casting.pipeline import cast
     from castref.conversion import convert
     from castref.interop.export import export
     from castref.model import Model, load
-    from castref.train.casting import cast
     from castref.train.pretraining import pretrain
     from castref.train.recipes import Recipe
     from castref_engine.errors import CastrefError, CastrefWarning
@@ -36,7 +36,7 @@ _HOMES = {
     "CastrefWarning": "castref_engine.errors",
     "Model": "castref.model",
     "Recipe": "castref.train.recipes",
-    "cast": "castref.train.casting",
+    "cast": "castref.casting.pipeline",
     "convert": "castref.conversion",
     "evaluate": "castref.analysis.nll",
     "export": "castref.interop.export",

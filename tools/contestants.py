@@ -12,8 +12,8 @@ from peer_files import FORMATS, Folder, checksum, say
 import castref
 from castref.analysis.bench_decode import DecodeTimer
 from castref.analysis.nll import evaluate
+from castref.casting.teachers import fingerprint
 from castref.model import Model
-from castref.train.casts.teachers import fingerprint
 from castref_engine.checkpoint.castfile import bytes_per_token
 from castref_engine.checkpoint.sources import open_checkpoint
 from castref_engine.config import ModelConfig

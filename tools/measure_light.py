@@ -18,9 +18,9 @@ from pathlib import Path
 
 import castref
 from castref.analysis import synthetic
+from castref.data.scoring import logits_of, score_windows
+from castref.data.sequences import SampledText
 from castref.model import DEMO
-from castref.text.scoring import logits_of, score_windows
-from castref.train.runs.data import SampledText
 from castref_engine.checkpoint.castfile import write_cast_file
 from castref_engine.checkpoint.formats import BF16
 from castref_engine.checkpoint.sources import open_checkpoint

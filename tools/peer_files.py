@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 from gguf_twin import header_bytes, read_twin, write_twin
 from peer_builds import Build
 
+from castref.casting.plan import DEFAULT_TOKENS
+from castref.casting.teachers import fingerprint
+from castref.data.prompts import PROMPTS
+from castref.data.sequences import SampledText
 from castref.model import Model
-from castref.train.casts.teachers import fingerprint
-from castref.train.light.plan import DEFAULT_TOKENS
-from castref.train.light.prompts import PROMPTS
-from castref.train.runs.data import SampledText
 from castref.train.steps.planning import LENGTH
 from castref_engine.checkpoint.base import Checkpoint
 from castref_engine.errors import CastrefError

@@ -10,7 +10,7 @@ import json
 import numpy as np
 
 import castref
-from castref.text.scoring import text_windows
+from castref.data.scoring import text_windows
 
 FORMS = ("What is {}?", "Describe {} in one sentence.", "Give me three facts about {}.", "Why do people study {}?")
 TOPICS = ("a volcano", "inflation", "the Roman Empire", "photosynthesis", "chess", "a black hole", "jazz", "a vaccine")

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from castref import flops
+from castref.data.marks import is_scored, unmarked
 from castref.model import Model
-from castref.text.marks import is_scored, unmarked
 from castref.train.network.hooks import Hook, Site
 from castref.train.network.parameters import Parameters
 from castref.train.network.transformer import Network

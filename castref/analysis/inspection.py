@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from castref import extras
+from castref.data.corpus import Sources
+from castref.data.scoring import DEFAULT_CONTEXT, score_windows, text_windows
 from castref.devices import choose_device
 from castref.model import Model
 from castref.quality import sound_figures
-from castref.text.corpus import Sources
-from castref.text.scoring import DEFAULT_CONTEXT, score_windows, text_windows
 from castref.text.tokenizer import Tokenizer
 from castref_engine.checkpoint.base import Checkpoint
 from castref_engine.checkpoint.castfile import COLUMN_SCALES, bytes_per_token, head_bytes, layouts_of

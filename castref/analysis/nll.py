@@ -5,11 +5,11 @@ from typing import Any
 
 import tokenizers
 
+from castref.data.corpus import Sources, open_corpora
+from castref.data.scoring import DEFAULT_CONTEXT, logits_of, score_windows, text_windows
 from castref.model import Model, check_loaded_with, load
 from castref.mpi import world_of
 from castref.progress import progress_bar
-from castref.text.corpus import Sources, open_corpora
-from castref.text.scoring import DEFAULT_CONTEXT, logits_of, score_windows, text_windows
 from castref_engine.checkpoint.sources import Source
 from castref_engine.errors import CastrefError, check_integer, check_number
 

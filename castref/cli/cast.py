@@ -61,7 +61,7 @@ def register(commands: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from castref.train.casting import cast
+    from castref.casting.pipeline import cast
 
     given = options(arguments)
     if not given.keys() & {"read", "max_kl", "recipe"}:

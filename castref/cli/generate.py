@@ -42,7 +42,7 @@ def run(arguments: argparse.Namespace) -> None:
         common.report("note", _DEMO_NOTE)
     model = common.take_model(given)
     if "prompt_file" in given:
-        from castref.text.files import read_prompt
+        from castref.data.files import read_prompt
 
         file = given.pop("prompt_file")  # only the first rank has standard input
         given["prompt"] = model.world.first("" if model.world.rank else read_prompt(file, model.max_characters))

@@ -1,1 +1,1 @@
-"""Text in and out: the tokenizer, chat templates, generation and corpora."""
+"""Text in and out of a model: the tokenizer, chat templates, generation and grammars."""

@@ -7,7 +7,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from castref.text.marks import is_scored, unmarked
+from castref.data.marks import is_scored, unmarked
 from castref.train.ops.activations import Array, activate, slope, softmax
 from castref.train.ops.by_layer import map_layers
 from castref.train.ops.plain import Ops

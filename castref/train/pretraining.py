@@ -9,17 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from castref.text.layouts import Chat
+from castref.data.layouts import Chat
+from castref.data.passages import sample_pieces
+from castref.data.sequences import CorpusText
 from castref.text.tokenizer import Tokenizer, train_tokenizer
 from castref.train.losses import CrossEntropy, LoadBalance
 from castref.train.network.parameters import Parameters
 from castref.train.network.transformer import Network
 from castref.train.recipes import Recipe, held_steps
 from castref.train.runs import job
-from castref.train.runs.data import CorpusText
 from castref.train.runs.job import Job, TrainingOptions
 from castref.train.runs.loop import train
-from castref.train.runs.passages import sample_pieces
 from castref.train.runs.shapes import parameter_count, parse_size, shape_for, with_experts, with_lopa
 from castref.train.steps import planning
 from castref.train.steps.trainer import Trainer

@@ -8,10 +8,10 @@ import pytest
 import castref
 import tiny
 from castref import CastrefError, CastrefWarning, reference
+from castref.data.sequences import CorpusText, MixedText, SampledText
 from castref.train.losses import CrossEntropy, Loss
 from castref.train.ops.plain import Ops
 from castref.train.runs import loop
-from castref.train.runs.data import CorpusText, MixedText, SampledText
 from castref.train.steps import planning
 from castref_engine.checkpoint.base import TextAssets
 from castref_engine.checkpoint.castfile import write_cast_file
@@ -148,7 +148,7 @@ def test_casting_further_keeps_the_original_as_teacher(cast, folder, tmp_path):
 def test_a_quantised_cast_is_trained_on_the_weights_that_it_stores(cast, monkeypatch):
     seen = []
     monkeypatch.setattr(
-        "castref.train.casts.gate_only.train", lambda trainer, *rest: (loop.train(trainer, *rest), seen.append(trainer))
+        "castref.casting.gate_only.train", lambda trainer, *rest: (loop.train(trainer, *rest), seen.append(trainer))
     )
     stored = open_checkpoint(cast(dtype="int4")["out"])
     for name, working in seen[0].student.parameters.working.items():
@@ -219,7 +219,7 @@ def test_mixed_text_takes_each_source_in_order_and_in_its_share(folder, corpus):
 @pytest.mark.parametrize(("options", "share"), [({}, 0.25), ({"sampled": 0}, 0), ({"recipe": "swap"}, 0)])
 def test_a_teacher_adds_its_own_text_to_a_corpus_unless_told_not_to(cast, monkeypatch, options, share):
     seen = []
-    monkeypatch.setattr("castref.train.casts.gate_only.train", lambda trainer, text, *rest: seen.append(text))
+    monkeypatch.setattr("castref.casting.gate_only.train", lambda trainer, text, *rest: seen.append(text))
     assert open_checkpoint(cast(**options)["out"]).casting["sampled"] == share
     assert isinstance(seen[0], MixedText) == (share > 0)
 

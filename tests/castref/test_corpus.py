@@ -14,7 +14,7 @@ import pytest
 import castref
 import tiny
 from castref import CastrefError, CastrefWarning
-from castref.text.corpus import Corpus, open_corpora
+from castref.data.corpus import Corpus, open_corpora
 from data_cases import SUFFIXES, turns, write, write_chat_model
 
 pytestmark = pytest.mark.filterwarnings("error::castref.CastrefWarning")
@@ -215,7 +215,7 @@ def test_what_texts_cannot_do_together_is_refused(corpus):
 
 @pytest.mark.parametrize("name", ["a.json", "a.csv", "a.parquet", "a.arrow", "piped.json"])
 def test_ten_times_the_records_take_the_same_memory(tmp_path, pipe, monkeypatch, name):
-    monkeypatch.setattr("castref.text.records._BUFFER", 1 << 14)
+    monkeypatch.setattr("castref.data.records._BUFFER", 1 << 14)
     text, peaks = tiny.prose(400), []
     for count in (200, 2000):
         records = [{"text": f"{number} {text}"} for number in range(count)]

@@ -10,8 +10,8 @@ import castref
 from cast_cases import IDS, fail_with, model_file
 from castref import CastrefError, reference
 from castref.analysis import plots
-from castref.train.deep.finish import Finish
-from castref.train.deep.steering import blend
+from castref.casting.finish import Finish
+from castref.casting.steering import blend
 from castref.train.network.hooks import Site
 from castref_engine.checkpoint.sources import open_checkpoint
 from castref_engine.config import Experts
@@ -24,9 +24,9 @@ MIXTURE = {"d_ff": 3 * 37, "experts": Experts(3, 2), "qk_norm": True}
 
 @pytest.fixture
 def deep(cast, monkeypatch):
-    monkeypatch.setattr("castref.train.deep.steering.MEASURING_TOKENS", 128)
+    monkeypatch.setattr("castref.casting.steering.MEASURING_TOKENS", 128)
     monkeypatch.setattr("castref.train.runs.job.HELD_OUT_TOKENS", 512)
-    monkeypatch.setattr("castref.train.light.plan.DEFAULT_TOKENS", {"cpu": 1024})
+    monkeypatch.setattr("castref.casting.plan.DEFAULT_TOKENS", {"cpu": 1024})
 
     def run(*out, **options):
         return cast(*out, **{"read": 0.4, "recipe": RECIPE, "tokens": 768, "sampled": 0, "threads": 1} | options)

@@ -12,10 +12,10 @@ import decoder_cases
 import ffn_cases
 import tiny
 from castref import CastrefError, ffn, flops, reference, testing
+from castref.casting.raising import lowered, raised
 from castref.interop.scheduler import Job, Scheduler
 from castref.model import Model
 from castref.text.generation import Completion
-from castref.train.casts.raising import lowered, raised
 from castref.train.runs.resume import ResumeFile
 from castref_engine.checkpoint.castfile import write_cast_file
 from castref_engine.checkpoint.hfconfig import read_config, write_config
@@ -159,7 +159,7 @@ def test_a_gelu_cast_that_was_begun_with_rs_plus_resumes_with_it(corpus, tmp_pat
     folder, out = tiny.write_model_folder(tmp_path / "model", hidden_act="gelu"), tmp_path / "cast"
     options = {"data": corpus, "context": 32, "device": "cpu", "sampled": 0, "tokens": 6000}
     with monkeypatch.context() as patch:
-        patch.setattr("castref.train.casts.retraining._GELUS", ())
+        patch.setattr("castref.casting.retraining._GELUS", ())
         stop_at(1, KeyboardInterrupt)
         with pytest.raises(KeyboardInterrupt):
             castref.cast(folder, out, **options)

@@ -12,12 +12,12 @@ import pytest
 import castref
 import tiny
 from castref import CastrefError, CastrefWarning
+from castref.data.marks import unmarked
+from castref.data.sequences import PackedText
 from castref.testing import check_gradient
-from castref.text.marks import unmarked
 from castref.train.losses import ReplyCrossEntropy
 from castref.train.ops.choice import open_ops
 from castref.train.ops.plain import Ops
-from castref.train.runs.data import PackedText
 from castref.train.steps.trainer import Plan, Trainer
 from castref_engine.checkpoint.sources import open_checkpoint
 from data_cases import chats, turns, write, write_chat_model
@@ -41,9 +41,9 @@ def chat_model(tmp_path_factory):
 
 @pytest.fixture
 def talk(tmp_path, monkeypatch):
-    monkeypatch.setattr("castref.train.light.plan.DEFAULT_TOKENS", {"cpu": 512})
+    monkeypatch.setattr("castref.casting.plan.DEFAULT_TOKENS", {"cpu": 512})
     monkeypatch.setattr("castref.train.runs.job.HELD_OUT_TOKENS", 1024)
-    monkeypatch.setattr("castref.train.casts.gate_only._CALIBRATION_TOKENS", 1024)
+    monkeypatch.setattr("castref.casting.gate_only._CALIBRATION_TOKENS", 1024)
     return write(tmp_path / "talk.parquet", chats(60))
 
 

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 import castref
 import tiny
 from castref import CastrefError
+from castref.data.corpus import Corpus
 from castref.interop.openai_requests import ApiError, read_order
-from castref.text.corpus import Corpus
 
 pytestmark = pytest.mark.filterwarnings("ignore::castref_engine.errors.CastrefWarning")
 

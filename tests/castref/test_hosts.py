@@ -16,9 +16,9 @@ from threadpoolctl import threadpool_info, threadpool_limits
 import castref
 import tiny
 from castref import CastrefError
+from castref.data import sequences as data
 from castref.text.tokenizer import Tokenizer
 from castref.train.ops.by_layer import map_layers
-from castref.train.runs import data
 from castref_engine.checkpoint import tensorfile
 from castref_engine.checkpoint.sources import open_checkpoint
 
@@ -119,7 +119,7 @@ def test_input_past_a_limit_is_refused_under_a_memory_cap(tmp_path, changes, fla
 
 
 def test_a_corpus_ten_times_larger_takes_the_same_memory(folder, tmp_path, monkeypatch):
-    monkeypatch.setattr("castref.train.runs.passages._LEAST_KEPT", 100_000)
+    monkeypatch.setattr("castref.data.passages._LEAST_KEPT", 100_000)
     tokenizer, peaks = Tokenizer(open_checkpoint(folder).text, 264), []
     for copies in (5, 50):
         (tmp_path / "corpus.txt").write_text(tiny.prose(20_000) * copies, "utf-8")

@@ -10,10 +10,10 @@ import castref
 import tiny
 from cast_cases import IDS, fail_with, model_file
 from castref import CastrefError, CastrefWarning, reference
-from castref.train.light import choice
-from castref.train.light.rounding import Rounding
-from castref.train.light.run import LightCast
-from castref.train.light.tuning import Tuner
+from castref.casting import choice
+from castref.casting.light import LightCast
+from castref.casting.rounding import Rounding
+from castref.casting.tuning import Tuner
 from castref_engine.checkpoint.sources import open_checkpoint
 from castref_engine.checkpoint.tensorfile import TensorFile
 from castref_engine.config import Experts
@@ -83,7 +83,7 @@ def test_a_price_in_time_takes_more_from_long_rows_at_the_same_read(cast, tmp_pa
 def test_a_wide_ffn_is_rounded_in_runs_which_costs_a_little(cast, tmp_path, monkeypatch):
     options = {"model": model_file(tmp_path / "source.safetensors"), "read": 1, "dtype": "int4", "sampled": 0}
     whole = cast(**options)["kl"]
-    monkeypatch.setattr("castref.train.light.rounding._LONGEST_RUN", 15)
+    monkeypatch.setattr("castref.casting.rounding._LONGEST_RUN", 15)
     in_runs = cast(**options)["kl"]
     assert in_runs != whole
     assert in_runs == pytest.approx(whole, rel=0.3)
@@ -137,7 +137,7 @@ def test_tuning_that_breaks_the_limit_is_left_out(cast):
 def test_a_run_that_cannot_or_need_not_be_resumed_leaves_nothing_in_the_way(cast, monkeypatch, tmp_path):
     monkeypatch.setattr("castref.train.runs.loop.SAVE_SECONDS", -1)
     with monkeypatch.context() as patch:
-        patch.setattr("castref.train.runs.data.CorpusText.windows", fail_with(KeyboardInterrupt))
+        patch.setattr("castref.data.sequences.CorpusText.windows", fail_with(KeyboardInterrupt))
         with pytest.raises(KeyboardInterrupt):
             cast(read=0.7, sampled=0)
     with pytest.raises(CastrefError, match="lower --lr"):
@@ -157,7 +157,7 @@ def test_a_cast_that_is_stopped_at_its_end_resumes_there(cast, monkeypatch, meth
 
 
 def test_a_gate_only_cast_outlives_a_failure_of_its_scoring(cast, monkeypatch, tmp_path):
-    monkeypatch.setattr("castref.train.casts.base.Cast.judge", fail_with(MemoryError))
+    monkeypatch.setattr("castref.casting.base.Cast.judge", fail_with(MemoryError))
     with pytest.raises(MemoryError):
         cast(sampled=0, tokens=256)
     assert open_checkpoint(tmp_path / "cast.safetensors").casting["tokens"] == 256
@@ -247,7 +247,7 @@ def test_minutes_set_the_budget(cast):
 
 def test_a_job_that_does_not_fit_is_refused_before_any_text_is_read(cast, monkeypatch):
     monkeypatch.setattr("castref.train.ops.plain.memory_limit", lambda: 100 << 20)
-    monkeypatch.setattr("castref.train.casts.base.CorpusText", None)
+    monkeypatch.setattr("castref.casting.base.CorpusText", None)
     with pytest.raises(CastrefError, match=r"needs about 0\.\d GB of memory, but this system allows 0\.1 GB"):
         cast(read=0.6)
 

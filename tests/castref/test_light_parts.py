@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 import decoder_cases
 import tiny
 from castref import reference, testing
-from castref.train.light.choice import Probe
-from castref.train.light.gptq import Calibration, round_input_major, round_output_major
-from castref.train.light.worth import measure
+from castref.casting.choice import Probe
+from castref.casting.gptq import Calibration, round_input_major, round_output_major
+from castref.casting.importance import measure
 from castref.train.losses import CrossEntropy
 from castref.train.network.frozen import FrozenWeights
 from castref.train.network.transformer import Network

@@ -13,10 +13,10 @@ from safetensors.numpy import load_file, save_file
 import castref
 import tiny
 from castref import CastrefError, ffn, reference
+from castref.casting.gate_fit import fit_gate
+from castref.casting.options import Options
 from castref.model import DEMO
 from castref.testing import check_gradient
-from castref.train.casts.gate_fit import fit_gate
-from castref.train.casts.options import Options
 from castref.train.losses import GateL1
 from castref.train.runs.shapes import parameter_count, shape_for, with_lopa
 from castref_engine.checkpoint.sources import open_checkpoint

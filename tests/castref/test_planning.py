@@ -8,12 +8,12 @@ import pytest
 
 import tiny
 from castref import CastrefError
+from castref.data.sequences import sampling_bytes
 from castref.train.network.frozen import FrozenWeights
 from castref.train.network.parameters import Parameters
 from castref.train.network.transformer import Network
 from castref.train.ops.cuda import CudaOps
 from castref.train.recipes import Recipe
-from castref.train.runs.data import sampling_bytes
 from castref.train.steps import planning
 from castref.train.steps.trainer import Plan, Trainer
 from castref_engine.world import World

@@ -16,9 +16,9 @@ import tiny
 from castref import CastrefError, CastrefWarning
 from castref.analysis.bench_decode import DecodeTimer
 from castref.cli import main
+from castref.data.scoring import logits_of, score_windows, text_windows
 from castref.model import DEMO, warn_if_ruined
 from castref.quality import sound_figures
-from castref.text.scoring import logits_of, score_windows, text_windows
 from castref_engine.checkpoint.castfile import write_cast_file
 from castref_engine.checkpoint.formats import INT4, INT5, INT8
 from castref_engine.checkpoint.sources import open_checkpoint

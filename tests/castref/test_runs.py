@@ -8,7 +8,7 @@ import pytest
 
 import castref
 from castref import CastrefError
-from castref.train.light.run import Tuner
+from castref.casting.light import Tuner
 from castref.train.runs.resume import RESUME_VERSION, ResumeFile
 from castref.train.steps.trainer import Trainer
 from castref_engine.world import ALONE

@@ -5,8 +5,8 @@ import pytest
 
 import tiny
 from castref import CastrefError, reference
+from castref.data.scoring import logits_of, score_windows, standard_error
 from castref.model import Model
-from castref.text.scoring import logits_of, score_windows, standard_error
 
 CAST = tiny.checkpoint(tiny.config(), threshold=3.0)
 ORIGINAL = tiny.checkpoint(tiny.config())
@@ -37,7 +37,7 @@ def figures(window):
 
 @pytest.mark.parametrize("height", [None, 1, 7, 1000])
 def test_the_figures_are_the_reference_s_whatever_the_pieces(decoder, height, monkeypatch):
-    monkeypatch.setattr("castref.text.scoring._BLOCK", 5 * 67)
+    monkeypatch.setattr("castref.data.scoring._BLOCK", 5 * 67)
 
     def pieces(tokens):
         logits = reference.logits(ORIGINAL, tokens).astype(np.float32)

@@ -37,7 +37,8 @@ def failing(self, windows):
 Trainer.step = failing
 """
 TWO_PASSES = """
-from castref.train.light import run, student
+from castref.casting import light as run
+from castref.casting import student
 run.light_checkpoint = lambda source, format, thinned, exact_rows: student.light_checkpoint(source, format, thinned, 16)
 """
 OFTEN_MEASURED = """
@@ -49,7 +50,7 @@ DeepRecipe.of = lambda recipe: replace(usual(recipe), measuring_steps=2)
 LIGHT_FAULT = """
 import os, signal
 from mpi4py import MPI
-from castref.train.light.run import Rounding, Tuner
+from castref.casting.light import Rounding, Tuner
 work = {0}
 def failing(self, index, *rest):
     if index == 1 and MPI.COMM_WORLD.rank == 0:

@@ -6,7 +6,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from castref.text.marks import unmarked
+from castref.data.marks import unmarked
 from castref.train.losses import Loss, Term
 from castref.train.network import layers
 from castref.train.network.frozen import FrozenWeights

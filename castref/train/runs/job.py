@@ -10,14 +10,14 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from castref.conversion import save
+from castref.data.corpus import Sources, open_corpora
+from castref.data.scoring import DEFAULT_CONTEXT, score_windows, text_windows
+from castref.data.sequences import Text
 from castref.devices import choose_device
 from castref.model import Model
 from castref.mpi import world_of
-from castref.text.corpus import Sources, open_corpora
-from castref.text.scoring import DEFAULT_CONTEXT, score_windows, text_windows
 from castref.text.tokenizer import Tokenizer
 from castref.train.ops.choice import open_ops
-from castref.train.runs.data import Text
 from castref.train.runs.log import Log
 from castref.train.runs.resume import ResumeFile, locked
 from castref.train.runs.stopping import sigterm_as_interrupt

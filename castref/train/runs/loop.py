@@ -4,8 +4,8 @@ import sys
 import time
 from collections.abc import Callable, Mapping
 
+from castref.data.sequences import Text
 from castref.progress import progress_bar
-from castref.train.runs.data import Text
 from castref.train.runs.log import Log
 from castref.train.runs.resume import ResumeFile
 from castref.train.runs.stopping import interrupts_noted

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from castref.text.marks import is_scored
+from castref.data.marks import is_scored
 from castref.train.losses import GateL1, RouterL1
 from castref.train.network.transformer import Network
 from castref.train.ops.activations import Array

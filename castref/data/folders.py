@@ -5,8 +5,8 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 
-from castref.text.files import kind_of
-from castref.text.records import READERS
+from castref.data.files import kind_of
+from castref.data.records import READERS
 from castref_engine.errors import CastrefError, CastrefWarning
 
 _PROSE = {".txt", ".md"}

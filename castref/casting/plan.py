@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from castref.train.light.gptq import OUTPUTS_AT_ONCE
+from castref.casting.gptq import OUTPUTS_AT_ONCE
+from castref.data.sequences import sampling_bytes
 from castref.train.network.transformer import Network
 from castref.train.ops.plain import Ops
-from castref.train.runs.data import sampling_bytes
 from castref.train.steps.planning import first_that_fits
 from castref.train.steps.trainer import Plan
 from castref_engine.checkpoint.base import Checkpoint

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from castref.text.corpus import Corpus, Sources
-from castref.text.layouts import Chat
-from castref.text.marks import is_scored, marked_chat, scored_windows, unmarked
+from castref.data.corpus import Corpus, Sources
+from castref.data.layouts import Chat
+from castref.data.marks import is_scored, marked_chat, scored_windows, unmarked
 from castref.text.tokenizer import Tokenizer
 from castref_engine.errors import CastrefError
 from castref_engine.interface import Decoder

@@ -8,19 +8,19 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
+from castref.casting.base import Cast
+from castref.casting.gate_fit import fit_gates
+from castref.casting.options import Options
+from castref.casting.raising import lowered
+from castref.data.marks import unmarked
+from castref.data.scoring import score_windows
+from castref.data.sequences import LaterText, SampledText, Text, sampling_bytes
 from castref.model import Model
-from castref.text.marks import unmarked
-from castref.text.scoring import score_windows
-from castref.train.casts.base import Cast
-from castref.train.casts.gate_fit import fit_gates
-from castref.train.casts.options import Options
-from castref.train.casts.raising import lowered
 from castref.train.network.frozen import FrozenWeights
 from castref.train.network.parameters import Parameters
 from castref.train.network.transformer import Network
 from castref.train.ops.by_layer import map_layers
 from castref.train.recipes import Recipe
-from castref.train.runs.data import LaterText, SampledText, Text, sampling_bytes
 from castref.train.runs.resume import ResumeFile
 from castref.train.steps import planning
 from castref.train.steps.trainer import Plan

@@ -4,11 +4,11 @@ from typing import Any
 
 from threadpoolctl import threadpool_limits
 
-from castref.train.casts.fine_tuning import with_held_goal
-from castref.train.casts.gate_only import GateOnlyCast
-from castref.train.casts.options import Options
-from castref.train.deep.run import DeepCast
-from castref.train.light.run import LightCast
+from castref.casting.deep import DeepCast
+from castref.casting.fine_tuning import with_held_goal
+from castref.casting.gate_only import GateOnlyCast
+from castref.casting.light import LightCast
+from castref.casting.options import Options
 from castref.train.runs.job import sole_run
 from castref_engine.checkpoint.sources import Source
 

@@ -8,22 +8,23 @@ from typing import Any
 
 import numpy as np
 
+from castref.casting import choice, plan
+from castref.casting import importance as worth
+from castref.casting.base import Cast, UnopenedModel
+from castref.casting.options import Options
+from castref.casting.raising import raised
+from castref.casting.rounding import Rounding
+from castref.casting.state import State
+from castref.casting.student import Student, light_checkpoint
+from castref.casting.tuning import Tuner
+from castref.data.prompts import PROMPTS
+from castref.data.sequences import share_in_batches
 from castref.progress import StageBar
-from castref.train.casts.base import Cast, UnopenedModel
-from castref.train.casts.options import Options
-from castref.train.casts.raising import raised
-from castref.train.light import choice, plan, worth
-from castref.train.light.prompts import PROMPTS
-from castref.train.light.rounding import Rounding
-from castref.train.light.state import State
-from castref.train.light.student import Student, light_checkpoint
-from castref.train.light.tuning import Tuner
 from castref.train.network.frozen import FrozenMatrices, FrozenWeights
 from castref.train.network.transformer import Network
 from castref.train.ops.activations import Array
 from castref.train.recipes import LightRecipe
 from castref.train.runs import job
-from castref.train.runs.data import share_in_batches
 from castref.train.steps.trainer import Plan
 from castref_engine.checkpoint.base import Checkpoint
 from castref_engine.checkpoint.castfile import stored_bytes

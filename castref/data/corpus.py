@@ -10,10 +10,10 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from castref.text.files import check_text, decoded, kind_of, opened, opening
-from castref.text.folders import files_in
-from castref.text.layouts import TEXT, Chat, columns_read, layouts_of, read_record
-from castref.text.records import READERS
+from castref.data.files import check_text, decoded, kind_of, opened, opening
+from castref.data.folders import files_in
+from castref.data.layouts import TEXT, Chat, columns_read, layouts_of, read_record
+from castref.data.records import READERS
 from castref_engine.checkpoint.sources import Source
 from castref_engine.errors import CastrefError, CastrefWarning
 

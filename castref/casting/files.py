@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from castref.train.casts.options import Options
+from castref.casting.options import Options
 from castref.train.steps.trainer import Plan
 from castref_engine.checkpoint.sources import Source, output_path
 from castref_engine.errors import CastrefError

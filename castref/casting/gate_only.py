@@ -5,9 +5,9 @@ import warnings
 from dataclasses import asdict, replace
 from typing import Any
 
-from castref.text.scoring import logits_of
-from castref.train.casts.options import Options
-from castref.train.casts.retraining import RetrainingCast
+from castref.casting.options import Options
+from castref.casting.retraining import RetrainingCast
+from castref.data.scoring import logits_of
 from castref.train.recipes import at_once
 from castref.train.runs.loop import train
 from castref.train.steps import planning

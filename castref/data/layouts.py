@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from castref.text.files import check_text
+from castref.data.files import check_text
 from castref.text.messages import Message
 from castref_engine.errors import CastrefError
 

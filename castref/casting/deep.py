@@ -10,24 +10,25 @@ from typing import Any
 
 import numpy as np
 
-from castref.text.marks import unmarked
-from castref.text.scoring import logits_of
-from castref.train.casts.options import Options
-from castref.train.casts.retraining import RetrainingCast
-from castref.train.deep.files import SideFiles
-from castref.train.deep.finish import Finish
-from castref.train.deep.steering import MEASURING_TOKENS, Steering
-from castref.train.deep.watching import Watch
-from castref.train.light import choice, worth
-from castref.train.light import plan as light_plan
-from castref.train.light.prompts import PROMPTS
-from castref.train.light.state import DeadEndError
-from castref.train.light.student import light_checkpoint
+from castref.casting import choice
+from castref.casting import importance as worth
+from castref.casting import plan as light_plan
+from castref.casting.files import SideFiles
+from castref.casting.finish import Finish
+from castref.casting.options import Options
+from castref.casting.retraining import RetrainingCast
+from castref.casting.state import DeadEndError
+from castref.casting.steering import MEASURING_TOKENS, Steering
+from castref.casting.student import light_checkpoint
+from castref.casting.watching import Watch
+from castref.data.marks import unmarked
+from castref.data.prompts import PROMPTS
+from castref.data.scoring import logits_of
+from castref.data.sequences import Text, share_in_batches
 from castref.train.network.frozen import FrozenWeights
 from castref.train.network.transformer import Network
 from castref.train.recipes import DeepRecipe
 from castref.train.runs import loop
-from castref.train.runs.data import Text, share_in_batches
 from castref.train.steps import planning
 from castref.train.steps.trainer import Plan, Trainer
 from castref_engine.checkpoint.base import Checkpoint

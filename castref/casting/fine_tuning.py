@@ -3,8 +3,8 @@
 from dataclasses import fields, replace
 from typing import Any
 
+from castref.data.scoring import DEFAULT_CONTEXT
 from castref.quality import sound_figures
-from castref.text.scoring import DEFAULT_CONTEXT
 from castref.train.recipes import DeepRecipe, Recipe
 from castref_engine.checkpoint.base import Checkpoint
 from castref_engine.checkpoint.sources import Source, open_checkpoint

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from castref.text.corpus import Corpus, Piece
-from castref.text.layouts import Chat
-from castref.text.marks import marked_chat
+from castref.data.corpus import Corpus, Piece
+from castref.data.layouts import Chat
+from castref.data.marks import marked_chat
 from castref.text.tokenizer import Tokenizer
 
 _PASSAGE = 4096  # characters; a corpus is shuffled in passages of about this size

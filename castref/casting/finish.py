@@ -4,16 +4,17 @@ from dataclasses import replace
 
 import numpy as np
 
+from castref.casting import importance as worth
+from castref.casting import plan
+from castref.casting.rounding import Rounding
+from castref.casting.student import Student
+from castref.casting.tuning import Tuner
+from castref.data.sequences import share_in_batches
 from castref.progress import progress_bar
-from castref.train.light import plan, worth
-from castref.train.light.rounding import Rounding
-from castref.train.light.student import Student
-from castref.train.light.tuning import Tuner
 from castref.train.network.frozen import FrozenMatrices
 from castref.train.network.transformer import Network
 from castref.train.ops.plain import Ops
 from castref.train.recipes import RECIPES, DeepRecipe, LightRecipe
-from castref.train.runs.data import share_in_batches
 from castref_engine.checkpoint.base import Checkpoint
 from castref_engine.world import World
 

@@ -5,14 +5,14 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+from castref.casting.options import Options
+from castref.casting.teachers import find_teacher, fingerprint
+from castref.data.scoring import Logits, score_windows
+from castref.data.sequences import CorpusText, MixedText, PackedText, SampledText, Text, Writer
 from castref.model import warn_if_ruined
-from castref.text.scoring import Logits, score_windows
 from castref.text.tokenizer import Tokenizer
-from castref.train.casts.options import Options
-from castref.train.casts.teachers import find_teacher, fingerprint
 from castref.train.recipes import Recipe
 from castref.train.runs import job
-from castref.train.runs.data import CorpusText, MixedText, PackedText, SampledText, Text, Writer
 from castref.train.runs.job import Job
 from castref.train.steps import planning
 from castref.version import __version__

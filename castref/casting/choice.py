@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from castref.train.light.state import DeadEndError
-from castref.train.light.worth import LEVEL_SPAN, Level
+from castref.casting.importance import LEVEL_SPAN, Level
+from castref.casting.state import DeadEndError
 from castref.train.network.frozen import FrozenWeights
 from castref.train.network.transformer import Network
 from castref.train.ops.activations import Array

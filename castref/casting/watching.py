@@ -5,12 +5,12 @@ from itertools import groupby
 
 import numpy as np
 
-from castref.text.marks import is_scored, unmarked
-from castref.train.light.worth import site_shapes
+from castref.casting.importance import site_shapes
+from castref.data.marks import is_scored, unmarked
+from castref.data.sequences import share_in_batches
 from castref.train.network.hooks import Site
 from castref.train.network.transformer import Network
 from castref.train.ops.activations import Array
-from castref.train.runs.data import share_in_batches
 from castref_engine.world import World
 
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from castref.train.light.state import DeadEndError
-from castref.train.light.worth import Measures
+from castref.casting.importance import Measures
+from castref.casting.state import DeadEndError
 from castref.train.network.hooks import Site
 from castref.train.network.transformer import Network
 from castref.train.ops.activations import Array

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from castref.text.layouts import Chat
+from castref.data.layouts import Chat
 from castref.text.tokenizer import Tokenizer
 from castref_engine.errors import CastrefError
 

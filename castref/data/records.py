@@ -11,7 +11,7 @@ from types import SimpleNamespace
 from typing import IO, Any
 
 from castref import extras
-from castref.text.files import check_text, decoded, opening
+from castref.data.files import check_text, decoded, opening
 from castref_engine.errors import CastrefError
 
 Records = Iterator[tuple[str, Any]]  # a place, such as "a.csv line 7", and the record there

@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from castref.train.light import worth
-from castref.train.light.choice import Probe
+from castref.casting import importance as worth
+from castref.casting.choice import Probe
+from castref.data.sequences import share_in_batches
 from castref.train.network.hooks import Site
 from castref.train.network.transformer import Network
 from castref.train.ops.activations import Array
 from castref.train.recipes import DeepRecipe
-from castref.train.runs.data import share_in_batches
 from castref.train.steps.trainer import Plan
 from castref_engine.world import World
 

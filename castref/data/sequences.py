@@ -8,10 +8,10 @@ from typing import Protocol
 
 import numpy as np
 
-from castref.text.corpus import Corpus, Sources
-from castref.text.marks import is_scored, packed, scored_windows, unmarked
+from castref.data.corpus import Corpus, Sources
+from castref.data.marks import is_scored, packed, scored_windows, unmarked
+from castref.data.passages import sample_tokens
 from castref.text.tokenizer import Tokenizer
-from castref.train.runs.passages import sample_tokens
 from castref_engine.config import ModelConfig
 from castref_engine.errors import CastrefError, CastrefWarning
 from castref_engine.interface import Decoder

@@ -1,0 +1,1 @@
+"""Casting: one pipeline and its stages. `pipeline.py` has them in order."""

@@ -1,0 +1,1 @@
+"""Corpora, tables and conversations as sequences of tokens, to train on and to evaluate on."""

@@ -1,1 +1,0 @@
-"""What is particular to casting: its options, its teacher, and each kind of cast."""

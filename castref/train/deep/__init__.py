@@ -1,1 +1,0 @@
-"""The deep cast: every weight is retrained while all five sites are thinned."""
