@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from castref_engine.checkpoint.sources import Source, output_path
+from castref_engine.checkpoint.sources import Source, writable_path
 from castref_engine.errors import CastrefError
 
 _BLUE, _ORANGE = "#0072b2", "#d55e00"
@@ -31,7 +31,7 @@ Curves = dict[str, list[tuple[float, float]]]  # for each key of a log, the toke
 def picture_path(plot: Source) -> Path:
     if Path(plot).suffix.lower() not in (".png", ".svg", ".pdf"):
         raise CastrefError(f"the picture {plot} must end in .png, .svg or .pdf")
-    return output_path(plot, None, 0)
+    return writable_path(plot, 0)
 
 
 def read_log(log: Source) -> Curves:

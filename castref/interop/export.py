@@ -16,7 +16,7 @@ from castref_engine.checkpoint.base import Checkpoint
 from castref_engine.checkpoint.castfile import stored_bytes
 from castref_engine.checkpoint.formats import BF16, F32, Matrix
 from castref_engine.checkpoint.hfconfig import write_config
-from castref_engine.checkpoint.sources import Source, open_checkpoint, output_path
+from castref_engine.checkpoint.sources import Source, open_checkpoint, writable_path
 from castref_engine.checkpoint.tensorfile import Layout, write_tensors
 from castref_engine.checkpoint.tensornames import EXPORT
 from castref_engine.errors import CastrefError
@@ -35,7 +35,7 @@ def export(model: Source, out: Source) -> dict[str, Any]:
         raise CastrefError(f"{folder} exists and is not an empty folder; give a new name")
     checkpoint = _in_floats(open_checkpoint(model))
     partial = folder.with_name(f".{folder.name[:100]}.{uuid.uuid4().hex[:8]}.partial")
-    output_path(partial, None, stored_bytes(checkpoint))
+    writable_path(partial, stored_bytes(checkpoint))
     try:
         partial.mkdir()
         for name, text in _texts(checkpoint).items():

@@ -1,5 +1,6 @@
 """Finds the model that a user names, and checks where they want a model written."""
 
+import json
 import os
 import shutil
 import tempfile
@@ -12,10 +13,28 @@ from castref_engine.checkpoint.base import Checkpoint
 from castref_engine.checkpoint.castfile import is_cast_file, open_cast_file
 from castref_engine.checkpoint.hfweights import weight_files
 from castref_engine.checkpoint.hub import HUB_ID, download
+from castref_engine.checkpoint.hub import cached_model as cached_model
 from castref_engine.checkpoint.huggingface import open_folder
+from castref_engine.checkpoint.tensorfile import MAX_HEADER_BYTES
 from castref_engine.errors import CastrefError, CastrefWarning
 
 Source = str | os.PathLike[str]
+
+_MODEL_SUFFIXES = (".bin", ".ckpt", ".ggml", ".gguf", ".h5", ".npy", ".npz", ".onnx", ".pkl", ".pt", ".pth", ".tflite")
+_DOCUMENT_SUFFIXES = (
+    ".csv",
+    ".gz",
+    ".json",
+    ".jsonl",
+    ".md",
+    ".parquet",
+    ".pdf",
+    ".png",
+    ".py",
+    ".tar",
+    ".txt",
+    ".zip",
+)
 
 
 def open_checkpoint(source: Source) -> Checkpoint:
@@ -40,10 +59,17 @@ def locate(source: Source) -> Path:
         return files[0] if len(files) == 1 and is_cast_file(files[0]) else path
     if path.is_file() or path.is_dir():
         return path
-    named = HUB_ID.fullmatch(source) if isinstance(source, str) else None
-    if named and not named["repo"].endswith((".safetensors", ".gguf")):
-        return download(**named.groupdict())
+    if name := hub_id(source):
+        return download(name)
     raise CastrefError(f"no model at {path}; give a cast file, a Hugging Face folder or a hub id (owner/name)")
+
+
+def hub_id(source: Source) -> str | None:
+    """The source, with any revision and file, if `locate` takes it from the hub. None for a local path."""
+    if not isinstance(source, str) or not (named := HUB_ID.fullmatch(source)):
+        return None
+    is_local = named["repo"].endswith((".safetensors", ".gguf")) or Path(source).exists()
+    return None if is_local else source
 
 
 def _base_of(adapter: AdapterConfig) -> Path:
@@ -63,16 +89,29 @@ def _base_of(adapter: AdapterConfig) -> Path:
     return base
 
 
-def output_path(out: Source, model: Path | None, size: int) -> Path:
-    """Check, before any work is done, that ``size`` bytes can be written there without harm to the model."""
+def output_path(out: Source, model: Path | None, size: int, force: bool = False) -> Path:
+    """Check, before any work is done, that a cast file of ``size`` bytes can be written there with nothing lost.
+
+    It may replace another cast file or an empty one. With ``force`` it may replace any file but those of ``model``.
+    """
+    path = writable_path(out, size)
+    if model and path.exists() and any(file.exists() and path.samefile(file) for file in _files_of(model)):
+        raise CastrefError(f"writing {path} would replace the model being read; give another name")
+    suffix = path.suffix.lower()
+    if suffix not in _MODEL_SUFFIXES and not force and path.exists() and not _is_replaceable(path):
+        raise CastrefError(f"{path} exists, and castref did not write it; give another name, or --force to replace it")
+    if suffix in _MODEL_SUFFIXES or (suffix in _DOCUMENT_SUFFIXES and not force):
+        raise CastrefError(f"{path} would be a safetensors file, not {suffix}; give a name that ends in .safetensors")
+    return path
+
+
+def writable_path(out: Source, size: int) -> Path:
+    """Check that the name can be a regular file, in a folder that can be written and has ``size`` bytes free."""
     path = Path(out).expanduser()
     if path.is_symlink() and not path.exists():
         raise CastrefError(f"{path} is a broken link; give another file name to write")
-    if path.exists():
-        if not path.is_file():
-            raise CastrefError(f"{path} is not a regular file; give a file name to write")
-        if model and any(file.exists() and path.samefile(file) for file in _files_of(model)):
-            raise CastrefError(f"writing {path} would replace the model being read; give another name")
+    if path.exists() and not path.is_file():
+        raise CastrefError(f"{path} is not a regular file; give a file name to write")
     try:
         tempfile.TemporaryFile(dir=path.parent).close()
     except OSError as error:
@@ -80,6 +119,18 @@ def output_path(out: Source, model: Path | None, size: int) -> Path:
     if size > (free := shutil.disk_usage(path.parent).free):
         raise CastrefError(f"{path} needs {size / 1e9:.2f} GB, but its disk has {free / 1e9:.2f} GB free")
     return path
+
+
+def _is_replaceable(path: Path) -> bool:
+    """Whether the file is empty or has a cast file's header. `is_cast_file` would refuse one that is cut off."""
+    try:
+        with path.open("rb") as file:
+            if not (start := file.read(8)):
+                return True
+            length = int.from_bytes(start, "little")
+            return length <= MAX_HEADER_BYTES and "castref" in json.loads(file.read(length))["__metadata__"]
+    except (OSError, ValueError, LookupError, TypeError, RecursionError):
+        return False
 
 
 def _files_of(model: Path) -> list[Path]:
