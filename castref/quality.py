@@ -4,8 +4,19 @@ from collections.abc import Mapping
 from numbers import Real
 from typing import Any
 
+from castref_engine.checkpoint.hub import cached_model
+
 RUINOUS_KL = 1.0  # nats a token
 
+OWN_TEXT = "the text of --eval-text"  # how a record describes text that the user named
+
+# The descriptions of the held-out text that name no file.
+_TEXTS = (
+    OWN_TEXT,
+    "held-out passages of the training text",
+    "held-out replies of the training text",
+    "held-out text sampled from the original model",
+)
 _LARGEST = {
     "read": 1e3,  # above 1 where a cast adds weights to its source's
     "sparsity": 1.0,
@@ -45,6 +56,21 @@ def without_figures(casting: Mapping[str, Any] | None) -> Mapping[str, Any] | No
         return None
     kept = {key: value for key, value in casting.items() if key != "quality"}
     return kept | {"quality": {"ruined": True}} if is_ruined(casting.get("quality")) else kept
+
+
+def without_paths(casting: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
+    """A casting record that is fit to publish. Those of castref 0.2.0 and earlier name local files."""
+    if casting is None:
+        return None
+    record = dict(casting)
+    for key in ("teacher", "fine_tuned_from"):
+        if isinstance(model := record.get(key), Mapping) and "name" in model:
+            record[key] = {field: value for field, value in model.items() if field != "name"}
+            if cached_model(str(model["name"])):  # only the cache can tell a hub id from a relative path
+                record[key]["hub_id"] = model["name"]
+    if isinstance(quality := record.get("quality"), Mapping) and quality.get("text", OWN_TEXT) not in _TEXTS:
+        record["quality"] = {**quality, "text": OWN_TEXT}
+    return record
 
 
 def _is_number(value: object) -> bool:
