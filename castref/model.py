@@ -18,7 +18,7 @@ from castref.text.generation import Generation
 from castref.text.grammar import json_grammar
 from castref.text.messages import Message, starts_a_reply
 from castref.text.schemas import asked_schema
-from castref.text.settings import MAX_TOKENS, TEMPERATURE, TOP_K, TOP_P, settle, warn_of_unsupported
+from castref.text.settings import settle, warn_of_unsupported
 from castref.text.tokenizer import Tokenizer, TooLong
 from castref_engine.checkpoint.base import Checkpoint
 from castref_engine.checkpoint.sources import Source, open_checkpoint
@@ -120,10 +120,10 @@ class Model:
         prompt: Prompt = "",
         *,
         chat: bool = False,
-        max_tokens: int = MAX_TOKENS,
-        temperature: float = TEMPERATURE,
-        top_k: int = TOP_K,
-        top_p: float = TOP_P,
+        max_tokens: int | None = None,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
         min_p: float | None = None,
         repetition_penalty: float | None = None,
         seed: int | None = None,
@@ -140,7 +140,8 @@ class Model:
     ) -> Generation:
         """An iterator over pieces of the text that follows the prompt, which also keeps statistics.
 
-        A setting that is not given is that of the model's generation_config.json, or else the default shown.
+        A setting that is None is that of the model's generation_config.json, or else castref's default: 128 tokens,
+        at a temperature of 0.7, with no other filter or penalty.
 
         Args:
             prompt: text, or a conversation as dicts with "role" and "content".

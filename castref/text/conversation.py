@@ -6,10 +6,12 @@ from typing import Any, Protocol
 from castref.text.generation import Generation
 from castref.text.messages import Message
 from castref.text.prefixes import shared_length
-from castref.text.settings import MAX_REPLY_TOKENS, settle
+from castref.text.settings import settle
 from castref.text.tokenizer import Tokenizer
 from castref_engine.errors import CastrefError, check_integer
 from castref_engine.interface import Decoder
+
+MAX_REPLY_TOKENS = 512  # unless the caller or the model says otherwise
 
 
 class ChatModel(Protocol):
@@ -33,12 +35,12 @@ class Conversation:
     """``system`` is a first message that is never dropped. The options are those of `Model.stream`."""
 
     def __init__(
-        self, model: ChatModel, system: str | None = None, *, max_tokens: int = MAX_REPLY_TOKENS, **options: Any
+        self, model: ChatModel, system: str | None = None, *, max_tokens: int | None = None, **options: Any
     ) -> None:
-        check_integer("max_tokens", max_tokens, 1)
         self._model = model
         self._for_template = {key: options.pop(key, None) for key in ("tools", "chat_template_kwargs")}
         self._options = settle(model.generation_config, options | {"max_tokens": max_tokens, "reply": True})
+        check_integer("max_tokens", self._options.setdefault("max_tokens", MAX_REPLY_TOKENS), 1)
         self._opening = [] if system is None else [{"role": "system", "content": system}]
         self._sequence = model.decoder.new_sequence()
         self._turns: list[tuple[str, Generation]] = []

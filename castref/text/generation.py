@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from castref.text.grammar import Grammar
-from castref.text.settings import MAX_TOKENS, TEMPERATURE, TOP_K, TOP_P, checked_bias, checked_stops
+from castref.text.settings import checked_bias, checked_stops
 from castref.text.streaming import TextStream
 from castref.text.tokenizer import Tokenizer
 from castref_engine import interface
@@ -30,10 +30,10 @@ class Completion:
         prompt: list[int],
         context: int,
         *,
-        max_tokens: int = MAX_TOKENS,
-        temperature: float = TEMPERATURE,
-        top_k: int = TOP_K,
-        top_p: float = TOP_P,
+        max_tokens: int = 128,
+        temperature: float = 0.7,
+        top_k: int = 0,
+        top_p: float = 1.0,
         min_p: float = 0.0,
         repetition_penalty: float = 1.0,
         seed: int | None = None,
