@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from castref import ffn, testing
 from castref_engine.checkpoint.formats import BF16, FORMATS, GROUP, ROW_BLOCK, GroupedFormat, Matrix, from_bf16
 from castref_engine.feedforward import FeedForwardWeights
+from castref_engine.tensors import INPUT_MAJOR
 
 SPARSE = ("relu", "rs+")
 
@@ -71,6 +72,11 @@ def with_nan(matrix, rows):
     return replace(matrix, data=data)
 
 
+def unit_matrices(format, gate, up, down):
+    """Three (H, D) arrays, as a model without activation sparsity stores them."""
+    return Matrix.encode(gate, format), Matrix.encode(up, format), Matrix.encode(down, format, INPUT_MAJOR)
+
+
 @st.composite
 def cases(draw, dtype, *, rounds, max_tokens=9, activations=(*ffn.ACTIVATIONS, "rs+", "rs+")):
     kinds = {"gates": ("standard", "lopa"), "up_activations": (None, None, None, "rs+", *ffn.ACTIVATIONS)}
@@ -78,7 +84,7 @@ def cases(draw, dtype, *, rounds, max_tokens=9, activations=(*ffn.ACTIVATIONS, "
     gate, lopa = drawn.gate, ()
     if isinstance(gate, ffn.LoPAGate):
         gate, lopa = gate.u, (Matrix.encode(gate.v, FORMATS[dtype]), np.float32(gate.gain))
-    matrices = (Matrix.encode(values, FORMATS[dtype]) for values in (gate, drawn.up, drawn.down.T))
+    matrices = unit_matrices(FORMATS[dtype], gate, drawn.up, drawn.down.T)
     weights = FeedForwardWeights(*matrices, drawn.threshold, drawn.activation, drawn.up_activation, *lopa)
     case = Case(weights, drawn.x, rounds)
     # Thresholds are moved clear of every gate's rounding, so that the zeros can be counted exactly.
@@ -118,7 +124,7 @@ def _integer_case(dtype, gates, threshold, rounds=False):
     gate = np.zeros((len(gates), 5))
     gate[:, 0] = gates
     ones, format = np.ones_like(gate), FORMATS[dtype]
-    matrices = (Matrix.encode(values, format) for values in (gate, ones, ones))
+    matrices = unit_matrices(format, gate, ones, ones)
     weights = FeedForwardWeights(*matrices, np.full(len(gates), threshold, np.float32), "relu")
     return Case(weights, np.array([[1, 0, 0, 0, 0]], np.float32), rounds)
 

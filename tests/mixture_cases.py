@@ -23,7 +23,7 @@ def cases(draw, dtype, *, rounds, max_tokens=9):
         random.standard_normal((rows, d_model)) / d_model**0.5 for rows in [count * units] * 3 + [count]
     )
     weights = FeedForwardWeights(
-        *(Matrix.encode(values, FORMATS[dtype]) for values in matrices),
+        *ffn_cases.unit_matrices(FORMATS[dtype], *matrices),
         np.float32(random.random(count * units) * draw(st.sampled_from([0, 2, 100]))),
         router=Matrix.encode(router, F32),
         experts=experts,
@@ -58,7 +58,8 @@ def check(open_layer, case):
 def check_the_earlier_expert_wins_a_tie(open_layer):
     """Each expert has one unit, which writes to a column of its own. The router's logits are exact integers."""
     x, logits = np.eye(1, 5, dtype=np.float32), np.array([1, 2, 3, 2, 2])
-    ones, down, router = (Matrix.encode(values, F32) for values in (np.ones((5, 5)), np.eye(5), logits[:, None] * x))
+    ones, _, down = ffn_cases.unit_matrices(F32, np.ones((5, 5)), np.ones((5, 5)), np.eye(5))
+    router = Matrix.encode(logits[:, None] * x, F32)
     for active, taken in [(2, [1, 2]), (3, [1, 2, 3])]:
         weights = FeedForwardWeights(
             ones, ones, down, np.zeros(5, np.float32), router=router, experts=Experts(5, active)

@@ -131,7 +131,7 @@ def _random_checkpoint(config: ModelConfig, format: WeightFormat, thresholds: di
         rows, (height, columns) = pools[spec.part], spec.stored_shape
         data = aligned_zeros((height, rows.shape[1]), rows.dtype)
         np.take(rows, random.permutation(height), axis=0, out=data, mode="wrap")
-        return Matrix(result.format_of(name), data, columns)
+        return Matrix(result.format_of(name), data, columns, None, spec.orientation)
 
     result = Checkpoint(config, format, source)
     return result

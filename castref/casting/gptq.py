@@ -1,6 +1,6 @@
-"""Rounds a matrix so that its products with real inputs change little (GPTQ; Frantar et al., 2022).
+"""Quantises a matrix so that its products with real inputs change little (GPTQ; Frantar et al., 2022).
 
-The inputs' weights are rounded one input after another, and later ones make up for the errors of earlier ones as far
+The inputs' weights are quantised one input after another, and later ones make up for the errors of earlier ones as far
 as the inputs are correlated. Arrays here have a row for each input.
 """
 
@@ -11,42 +11,49 @@ import numpy as np
 
 from castref.train.ops.activations import Array
 from castref.train.ops.plain import Ops
-from castref_engine.checkpoint.formats import GROUP, GroupedFormat, Matrix, choose_column_scales, from_bf16, to_bf16
+from castref_engine.checkpoint.formats import (
+    CACHED_VALUES,
+    GROUP,
+    GroupedFormat,
+    Matrix,
+    choose_column_scales,
+    from_bf16,
+    grouped,
+)
 from castref_engine.errors import CastrefError
 from castref_engine.memory import aligned_zeros, round_up
-from castref_engine.tensors import transpose_runs
+from castref_engine.tensors import INPUT_MAJOR, transpose_runs
 
-_OWN_DAMPING = 0.03  # of each input's own energy
+_OWN_DAMPING = 0.03  # of each input's own mean square
 _SHORTEST_RUN = 32  # of inputs; within one, errors are passed on a row at a time
 OUTPUTS_AT_ONCE = 1 << 14  # bounds the memory that a tall matrix takes
-_CACHED_VALUES = 1 << 14
 
 
 class Calibration(NamedTuple):
-    """What rounding needs to know of a matrix's inputs."""
+    """What GPTQ needs to know of a matrix's inputs."""
 
-    energy: np.ndarray  # (inputs,) damped mean squares
-    order: np.ndarray  # (inputs,) by falling energy, so that many inputs are left to make up for the large ones
+    energy: np.ndarray  # (inputs,) the Hessian's diagonal, damped
+    order: np.ndarray  # (inputs,) by falling mean square, so that many inputs are left to make up for the large ones
     feedback: np.ndarray  # (inputs, inputs) in that order: the share of each earlier input's error that a row takes on
 
     @classmethod
-    def of(cls, ops: Ops, moments: Array, damping: float) -> "Calibration":
-        """From the (inputs, inputs) sums of the inputs' products, on the device."""
-        energy = ops.to_host(moments.diagonal()).astype(np.float64)
-        if not np.isfinite(energy).all():
+    def of(cls, ops: Ops, hessian: Array, damping: float) -> "Calibration":
+        """From the Hessian on the device: the (inputs, inputs) sums of the inputs' products."""
+        diagonal = ops.to_host(hessian.diagonal()).astype(np.float64)
+        if not np.isfinite(diagonal).all():
             raise CastrefError("the model's activations hold NaN or infinity, so its weights are damaged")
-        # The text is short, so some correlations are chance. Inputs that it never lit get the energy of the others.
-        typical = np.median(energy[energy > 0]) if energy.any() else 1.0
-        energy += _OWN_DAMPING * energy + damping * typical
-        order = np.argsort(-energy, kind="stable")
-        # The moments as U D U', with U upper triangular, is a Cholesky factorisation in the reverse order.
+        # The text is short, so some correlations are chance. Inputs that were always zero get a typical size.
+        typical = np.median(diagonal[diagonal > 0]) if diagonal.any() else 1.0
+        diagonal += _OWN_DAMPING * diagonal + damping * typical
+        order = np.argsort(-diagonal, kind="stable")
+        # The Hessian as U D U', with U upper triangular, is a Cholesky factorisation in the reverse order.
         reverse = ops.xp.asarray(order[::-1].copy())
-        damped = moments.take(reverse, axis=0).take(reverse, axis=1).astype(np.float64)
-        ops.xp.fill_diagonal(damped, ops.xp.asarray(energy[order[::-1]]))
+        damped = hessian.take(reverse, axis=0).take(reverse, axis=1).astype(np.float64)
+        ops.xp.fill_diagonal(damped, ops.xp.asarray(diagonal[order[::-1]]))
         factor = ops.xp.linalg.cholesky(damped)
         del damped
         factor /= factor.diagonal().copy()
-        return cls(energy, order, transpose_runs(ops.to_host(factor[::-1, ::-1].astype(np.float32))))
+        return cls(diagonal, order, transpose_runs(ops.to_host(factor[::-1, ::-1].astype(np.float32))))
 
 
 def join_rows(parts: Sequence[np.ndarray]) -> np.ndarray:
@@ -61,54 +68,54 @@ def round_input_major(
     runs = np.split(weights, len(calibrations))
     scales = choose_column_scales(runs) if column_scaled else None
     stored = [
-        _round_inputs(run if scales is None else run / scales, calibration, format)
+        _quantise_inputs(run if scales is None else run / scales, calibration, format)
         for run, calibration in zip(runs, calibrations, strict=True)
     ]
-    return Matrix(format, join_rows(stored), weights.shape[1], scales)
+    return Matrix(format, join_rows(stored), weights.shape[1], scales, INPUT_MAJOR)
 
 
-def _round_inputs(weights: np.ndarray, calibration: Calibration, format: GroupedFormat) -> np.ndarray:
+def _quantise_inputs(weights: np.ndarray, calibration: Calibration, format: GroupedFormat) -> np.ndarray:
     """The stored rows. A row's scales are chosen when its turn comes."""
-    padded = _whole_groups(weights)
+    padded = grouped(weights, GROUP).reshape(len(weights), -1)
     scales = np.empty((len(weights), padded.shape[1] // GROUP), np.uint16)
 
-    def steps_for(row: int, values: np.ndarray) -> np.ndarray:
+    def scales_for(row: int, values: np.ndarray) -> np.ndarray:
         scales[row] = _choose_scales(values.reshape(-1, GROUP), format)
         return np.repeat(from_bf16(scales[row]), GROUP)
 
-    codes = _round_rows(padded, calibration, format, steps_for)
+    codes = _quantise_rows(padded, calibration, format, scales_for)
     return format.pack(scales, codes)
 
 
 def round_output_major(weights: np.ndarray, calibration: Calibration, format: GroupedFormat) -> Matrix:
     """Store (outputs, inputs) weights as they are. A group spans many turns, so scales are chosen beforehand."""
     parts = np.split(weights, range(OUTPUTS_AT_ONCE, len(weights), OUTPUTS_AT_ONCE))
-    stored = [_round_outputs(part, calibration, format) for part in parts]
+    stored = [_quantise_outputs(part, calibration, format) for part in parts]
     return Matrix(format, join_rows(stored), weights.shape[1])
 
 
-def _round_outputs(weights: np.ndarray, calibration: Calibration, format: GroupedFormat) -> np.ndarray:
+def _quantise_outputs(weights: np.ndarray, calibration: Calibration, format: GroupedFormat) -> np.ndarray:
     outputs, inputs = weights.shape
-    groups = _whole_groups(weights).reshape(outputs, -1, GROUP)
-    importance = _whole_groups(np.sqrt(calibration.energy / calibration.energy.mean())[None]).reshape(-1, GROUP)
-    step = max(1, _CACHED_VALUES // inputs)
+    groups = grouped(weights, GROUP)
+    importance = grouped(np.sqrt(calibration.energy / calibration.energy.mean()), GROUP)
+    step = max(1, CACHED_VALUES // inputs)
     scales = np.concatenate([_choose_scales(groups[i : i + step], format, importance) for i in range(0, outputs, step)])
-    steps = transpose_runs(from_bf16(scales))  # (groups, outputs)
+    by_group = transpose_runs(from_bf16(scales))  # (groups, outputs)
     codes = np.full((outputs, round_up(inputs, GROUP)), format.zero, np.uint8)
-    rounded = _round_rows(transpose_runs(weights), calibration, format, lambda row, values: steps[row // GROUP])
-    codes[:, :inputs] = transpose_runs(rounded)
+    by_input = _quantise_rows(transpose_runs(weights), calibration, format, lambda row, values: by_group[row // GROUP])
+    codes[:, :inputs] = transpose_runs(by_input)
     return format.pack(scales, codes)
 
 
-def _round_rows(
+def _quantise_rows(
     weights: np.ndarray,
     calibration: Calibration,
     format: GroupedFormat,
-    steps_for: Callable[[int, np.ndarray], np.ndarray],
+    scales_for: Callable[[int, np.ndarray], np.ndarray],
 ) -> np.ndarray:
-    """The codes of (inputs, outputs) weights. ``steps_for`` gives a row's scale for each weight, from its values."""
+    """The codes of (inputs, outputs) weights. ``scales_for`` gives a row's scale for each weight, from its values."""
     order, feedback = calibration.order, calibration.feedback
-    errors = weights[order]  # a row's rounded weights are taken off at its turn
+    errors = weights[order]  # a row's quantised weights are taken off at its turn
     targets, codes = errors.copy(), np.empty(weights.shape, np.uint8)
     for turn, row in enumerate(order.tolist()):
         start = turn - turn % _SHORTEST_RUN
@@ -117,35 +124,18 @@ def _round_rows(
             size = turn & -turn
             targets[turn : turn + size] += feedback[turn : turn + size, turn - size : turn] @ errors[turn - size : turn]
         values = targets[turn] + feedback[turn, start:turn] @ errors[start:turn]
-        steps = steps_for(row, values)
-        levels = _levels(values, steps, format)
-        errors[turn] -= levels * steps
+        scales = scales_for(row, values)
+        levels = format.levels(values, scales)
+        errors[turn] -= levels * scales
         codes[row] = levels + format.zero
     return codes
 
 
 def _choose_scales(groups: np.ndarray, format: GroupedFormat, importance: np.ndarray | None = None) -> np.ndarray:
     """For (..., GROUP) weights, the bf16 scales with the least squared error among the format's candidates."""
-    extreme = np.take_along_axis(groups, np.abs(groups).argmax(axis=-1)[..., None], axis=-1)  # (..., 1)
-    if not np.isfinite(extreme).all():
-        raise CastrefError(f"weights that hold NaN or infinity cannot be stored as {format.name}")
-    candidates = to_bf16(np.divide.outer(-extreme[..., 0], np.array(format.extremes, np.float32)))  # (..., candidates)
-    steps = from_bf16(candidates)[..., None]
-    misses = _levels(groups[..., None, :], steps, format)
-    misses *= steps
-    misses -= groups[..., None, :]
-    weighted = misses if importance is None else misses * importance[:, None]
-    best = np.einsum("...i,...i->...", misses, weighted).argmin(axis=-1)
-    return np.take_along_axis(candidates, best[..., None], axis=-1)[..., 0]
+    peaks = np.take_along_axis(groups, np.abs(groups).argmax(axis=-1)[..., None], axis=-1)
 
+    def cost(errors: np.ndarray) -> np.ndarray:
+        return np.einsum("...i,...i->...", errors, errors if importance is None else errors * importance)
 
-def _levels(values: np.ndarray, steps: np.ndarray, format: GroupedFormat) -> np.ndarray:
-    levels = values / np.where(steps == 0, np.float32(np.inf), steps)
-    np.rint(levels, out=levels)
-    return levels.clip(-format.zero, format.zero - 1, out=levels)
-
-
-def _whole_groups(values: np.ndarray) -> np.ndarray:
-    """Float32 rows, filled up with zeros."""
-    missing = -values.shape[1] % GROUP
-    return (np.pad(values, ((0, 0), (0, missing))) if missing else values).astype(np.float32, copy=False)
+    return format.search_scales(groups, peaks, cost)[..., 0]

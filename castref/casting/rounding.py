@@ -1,6 +1,7 @@
-"""Rounds a student a layer at a time, on the inputs that each matrix really gets."""
+"""Quantises a student a layer at a time, on the inputs that each matrix really gets."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from castref.train.network import layers
 from castref.train.ops.activations import Array
 from castref.train.ops.plain import Ops
 from castref_engine.checkpoint.base import Checkpoint, Tensor
-from castref_engine.checkpoint.formats import F32, INT8, GroupedFormat, Matrix, WeightFormat
+from castref_engine.checkpoint.formats import F32, INT8, GroupedFormat, Matrix
 from castref_engine.config import ModelConfig
 from castref_engine.tensors import Role, TensorSpec
 from castref_engine.world import World
@@ -23,7 +24,7 @@ class Rounding:
     def __init__(
         self, student: Student, result: Checkpoint, batches: Sequence[np.ndarray], damping: float, world: World
     ) -> None:
-        """``result`` has the formats to round to, and ``batches`` are this rank's (B, T + 1) tokens."""
+        """``result`` has the formats to quantise to, and ``batches`` are this rank's (B, T + 1) tokens."""
         self._student, self._result, self._damping, self._world = student, result, damping, world
         self._network, self._ops = student.network, student.network.ops
         self._lengths = [batch.shape[1] - 1 for batch in batches]
@@ -33,75 +34,70 @@ class Rounding:
         """Pass the text through the next layer, and return its matrices as they will be stored."""
         specs = [spec for spec in self._result.config.layer_tensors(layer) if spec.quantised]
         # At 8 bits, calibration has nothing to gain.
-        moments = self.pass_layer(layer, [spec for spec in specs if self._result.format_of(spec.name) is not INT8])
-        return {spec.name: self._round(spec, moments.pop(spec.part, None)) for spec in specs}
+        hessians = self.pass_layer(layer, [spec for spec in specs if self._result.format_of(spec.name) is not INT8])
+        return {spec.name: self._quantise(spec, hessians.pop(spec.part, None)) for spec in specs}
 
     def pass_layer(self, layer: int, specs: Sequence[TensorSpec] = ()) -> dict[str, Array]:
-        """Pass the text through the next layer, thinned but not yet rounded.
+        """Pass the text through the next layer, sparsified but not yet quantised.
 
-        Returns the sums of the products of those matrices' inputs, as (runs, inputs of a run, inputs of a run).
+        Returns those matrices' Hessians: for each run of n inputs, the (n, n) sums of their products.
         """
-        ops, moments = self._ops, {}
+        ops, hessians = self._ops, {}
         for spec in specs:
             inputs = spec.shape[0 if spec.kind.by_input else 1]
             runs = _runs_of_units(self._network.config.layers[layer]) if spec.kind.by_input else 1
-            moments[spec.part] = ops.xp.zeros((runs, inputs // runs, inputs // runs), ops.dtype)
+            hessians[spec.part] = ops.xp.zeros((runs, inputs // runs, inputs // runs), ops.dtype)
         thresholds = layers.fixed(self._network.threshold(layer))
         for index, length in enumerate(self._lengths):
             self._streams[index], attention, ffn = self._network.layer(layer, self._streams[index], length, thresholds)
             seen = {"qkv": attention.normed, "attention_out": attention.mixed, "up": ffn.normed, "down": ffn.hidden}
             seen |= {"gate": ffn.gate_input, "gate_v": ffn.gate_input, "gate_u": ffn.latent and ffn.latent[1]}
-            for part, totals in moments.items():
+            for part, totals in hessians.items():
                 for x, total in zip(np.split(_shortened(ops, seen[part]), len(totals), axis=1), totals, strict=True):
                     x = ops.operand(ops.xp.ascontiguousarray(x))
                     ops.matmul(x.T, x, total)
-        for totals in moments.values():
+        for totals in hessians.values():
             self._world.add_up(totals)
-        return moments
+        return hessians
 
     def round_ends(self) -> dict[str, Tensor]:
-        """The embedding, the head and any rough head, once the text has passed every layer."""
+        """The embedding, the head and any low-bit head, once the text has passed every layer."""
         config = self._result.config
         names = [spec.name for spec in config.tensors.values() if spec.role in (Role.EMBEDDING, Role.HEAD)]
-        tensors: dict[str, Tensor] = {
-            name: _plainly(self._stored(name), self._result.format_of(name)) for name in names
-        }
-        return tensors | self._rough_head(self._stored(config.head_name)) if config.exact_rows else tensors
+        source = self._student.source
+        tensors: dict[str, Tensor] = {name: source.matrix(name).to(self._result.format_of(name)) for name in names}
+        return tensors | self._low_bit_head(source.matrix(config.head_name)) if config.exact_rows else tensors
 
-    def _stored(self, name: str) -> Matrix:
-        matrix = self._student.source.read(name)
-        assert isinstance(matrix, Matrix)
-        return matrix
-
-    def _rough_head(self, head: Matrix) -> dict[str, Tensor]:
+    def _low_bit_head(self, head: Matrix) -> dict[str, Tensor]:
         """The head less its mean row, which moves all logits alike. A bias makes it exact for the mean input."""
         format, (vocab_size, d_model) = self._result.format_of("rough_head"), head.shape
         assert isinstance(format, GroupedFormat)
         mean_input, covariance = self._hidden_statistics()
         calibration = Calibration.of(self._ops, covariance, self._damping)
-        pieces = _pieces(head)
+        pieces = [slice(start, start + OUTPUTS_AT_ONCE) for start in range(0, vocab_size, OUTPUTS_AT_ONCE)]
         totals = [head.decode(rows).sum(axis=0, dtype=np.float64) for rows in pieces]
         mean_row = (np.sum(totals, axis=0) / vocab_size).astype(np.float32)
         stored, biases = [], []
         for rows in pieces:
             centred = head.decode(rows) - mean_row
-            rough = round_output_major(centred, calibration, format)
-            stored.append(rough.data)
-            biases.append((centred - rough.decode()) @ mean_input)
-        rough = Matrix(format, join_rows(stored), d_model)
-        return {"rough_head": rough, "rough_head_bias": np.concatenate(biases), "head_mean": mean_row}
+            low_bit = round_output_major(centred, calibration, format)
+            stored.append(low_bit.data)
+            biases.append((centred - low_bit.decode()) @ mean_input)
+        low_bit = Matrix(format, join_rows(stored), d_model)
+        return {"rough_head": low_bit, "rough_head_bias": np.concatenate(biases), "head_mean": mean_row}
 
-    def _round(self, spec: TensorSpec, moments: Array | None) -> Matrix:
-        format, weights = self._result.format_of(spec.name), self._student.source.read_float(spec.name)
-        if moments is None:
-            return _plainly(Matrix.encode(spec.to_stored(weights), F32), format)
+    def _quantise(self, spec: TensorSpec, hessians: Array | None) -> Matrix:
+        format, orientation, _, column_scaled = self._result.storage(spec.name)
+        weights = self._student.source.read_float(spec.name)
+        if hessians is None:
+            return Matrix.encode(weights, F32, orientation).to(format, column_scaled)
         assert isinstance(format, GroupedFormat)
-        calibrations = [Calibration.of(self._ops, each, self._damping) for each in moments]
-        if not spec.kind.by_input and not spec.transposed_runs:
+        calibrations = [Calibration.of(self._ops, each, self._damping) for each in hessians]
+        if not orientation.input_major:
             return round_output_major(weights, calibrations[0], format)
-        calibrations *= spec.transposed_runs or 1  # the experts' gates all read the same input
-        column_scaled = self._result.has_column_scales(spec.name)
-        return round_input_major(spec.to_stored(weights), calibrations, format, column_scaled)
+        calibrations *= orientation.transposed_runs or 1  # the experts' gates all read the same input
+        matrix = round_input_major(orientation.to_stored(weights), calibrations, format, column_scaled)
+        return replace(matrix, orientation=orientation)
 
     def _hidden_statistics(self) -> tuple[np.ndarray, Array]:
         """The mean of what the head reads, on the host, and the sums of the products of its deviations."""
@@ -110,31 +106,20 @@ class Rounding:
         def hidden() -> Iterator[Array]:
             return (ops.wide(self._network.final_norm(x)) for x in self._streams)
 
-        sums, moments = ops.xp.zeros(config.d_model, ops.dtype), ops.xp.zeros((config.d_model,) * 2, ops.dtype)
+        sums, covariance = ops.xp.zeros(config.d_model, ops.dtype), ops.xp.zeros((config.d_model,) * 2, ops.dtype)
         for x in hidden():
             sums += x.sum(axis=0)
         self._world.add_up(sums)
         mean = sums / sum(self._world.gather(sum(map(len, self._streams))))
         for x in hidden():
             x = ops.operand(x - mean)
-            ops.matmul(x.T, x, moments)
-        self._world.add_up(moments)
-        return ops.to_host(mean).astype(np.float32), moments
-
-
-def _pieces(matrix: Matrix) -> list[slice]:
-    return [slice(start, start + OUTPUTS_AT_ONCE) for start in range(0, len(matrix.data), OUTPUTS_AT_ONCE)]
-
-
-def _plainly(matrix: Matrix, format: WeightFormat) -> Matrix:
-    """The matrix in a format without column scales, rounded with no calibration."""
-    if matrix.format is format:
-        return matrix
-    return Matrix(format, join_rows([format.encode(matrix.decode(rows)) for rows in _pieces(matrix)]), matrix.columns)
+            ops.matmul(x.T, x, covariance)
+        self._world.add_up(covariance)
+        return ops.to_host(mean).astype(np.float32), covariance
 
 
 def _runs_of_units(config: ModelConfig) -> int:
-    """How many equal runs of `down`'s rows are rounded apart: each expert's, cut shorter where they divide evenly."""
+    """How many equal runs of `down`'s rows are quantised apart: each expert's, cut shorter where they divide evenly."""
     fewest = -(-config.expert_units // _LONGEST_RUN)
     cuts = next((count for count in range(fewest, 2 * fewest) if config.expert_units % count == 0), 1)
     return config.n_experts * cuts

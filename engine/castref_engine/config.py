@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from castref_engine.errors import CastrefError, check_choice, check_integer, check_number
-from castref_engine.tensors import AFTER_LAYERS, BEFORE_LAYERS, IN_EACH_LAYER, Kind, TensorSpec
+from castref_engine.tensors import AFTER_LAYERS, BEFORE_LAYERS, IN_EACH_LAYER, Kind, Orientation, TensorSpec
 
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "rs+", "rg+", "raised_gelu")
 SPARSE_ACTIVATIONS = ("relu", "rs+", "rg+")  # exactly zero at and below a threshold
@@ -112,9 +112,9 @@ class ModelConfig:
     windows: tuple[int | None, ...] | None = None  # for each layer, the latest positions that it sees; None is all
     experts: Experts | None = None
     ffn_bias: bool = False
-    thinned: bool = False  # whether thresholds zero the small entries at five sites of each layer
+    thinned: bool = False  # activation sparsity: thresholds zero the small entries at five sites of each layer
     first_unthinned: bool = False  # whether position 0, which is attention's sink, passes those thresholds whole
-    exact_rows: int | None = None  # with a head in two passes, the rows that the second scores
+    exact_rows: int | None = None  # with a low-bit head, the k of its top-k rescoring
     gated: bool = True  # whether the FFN has `up`; without it, it is the two-matrix FFN, down A(gate x)
     dense_layers: tuple[int, ...] = ()  # those of a mixture that have a plain FFN
     dense_d_ff: int | None = None  # the width of that FFN
@@ -235,7 +235,7 @@ class ModelConfig:
 
     @property
     def unit_matrices(self) -> int:
-        """The matrices whose rows a dead unit spares: ``down``, and ``up`` if there is one."""
+        """The matrices whose rows a dead unit skips: ``down``, and ``up`` if there is one."""
         return 2 if self.gated else 1
 
     @cached_property
@@ -256,7 +256,7 @@ class ModelConfig:
 
     @property
     def dense_weights(self) -> int:
-        """The layers' weights that a token reads if no zero spares any. Of a mixture, the experts taken count."""
+        """The layers' weights that a token reads if none is skipped. Of a mixture, the experts taken count."""
         return self.unitless_weights + sum(layer.active_units for layer in self.layers) * self.unit_weights
 
     @property
@@ -281,7 +281,7 @@ class ModelConfig:
 
     @property
     def has_product_site(self) -> bool:
-        """Whether site P exists. A two-matrix FFN's product is its activation, which site G has thinned already."""
+        """Whether site P exists. A two-matrix FFN's product is its activation, which site G has sparsified already."""
         return self.thinned and self.gated
 
     @property
@@ -332,10 +332,11 @@ class ModelConfig:
         specs = []
         for part, kind in table.items():
             if kind.when is None or getattr(self, kind.when):
-                spec = TensorSpec(part, layer, tuple(getattr(self, size) for size in kind.sizes), kind)
-                if self.thinned and kind.thinned_by:
-                    spec = spec._replace(transposed_runs=self.n_experts if spec.split else 1)
-                specs.append(spec)
+                orientation = Orientation(input_major=kind.by_input)
+                if self.thinned and kind.site:
+                    orientation = Orientation(True, self.n_experts if kind.sizes[0] == "d_ff" else 1)
+                shape = tuple(getattr(self, size) for size in kind.sizes)
+                specs.append(TensorSpec(part, layer, shape, kind, orientation))
         return specs
 
     def layer_shapes(self) -> dict[str, tuple[int, ...]]:

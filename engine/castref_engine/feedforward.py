@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from castref_engine.checkpoint.formats import GROUP, ROW_BLOCK, GroupedFormat, Matrix
+from castref_engine.checkpoint.formats import GROUP, ROW_BLOCK, Matrix
 from castref_engine.config import ACTIVATIONS, SPARSE_ACTIVATIONS, Experts, ModelConfig
 from castref_engine.errors import CastrefError, check_choice
 from castref_engine.memory import round_up
@@ -21,13 +21,13 @@ _UNIT_VECTORS = ("threshold", "gate_bias", "up_bias", "activation_threshold", "p
 class FeedForwardWeights:
     """An FFN's tensors as they are stored. Their shapes are checked here, since kernels check nothing."""
 
-    gate: Matrix  # (H, D), or LoPA's U (H, r). If a standard gate is thinned, (D, units) for each expert in turn.
+    gate: Matrix  # (H, D), or LoPA's U (H, r). If it is input-major, (D, units) for each expert in turn.
     up: Matrix | None  # (H, D); a two-matrix FFN has none, nor its bias or site P
     down: Matrix  # (H, D)
     threshold: np.ndarray  # (H,)
     activation: str = "rs+"
     up_activation: str | None = None
-    gate_v: Matrix | None = None  # (r, D), or (D, r) if thinned
+    gate_v: Matrix | None = None  # (r, D), or (D, r) if input-major
     gate_gain: np.ndarray | None = None  # (r,)
     router: Matrix | None = None  # (E, D)
     experts: Experts | None = None
@@ -50,6 +50,8 @@ class FeedForwardWeights:
             raise CastrefError(f"{self.experts} needs a router of width {d_model} with a row for each expert")
         if self.experts and (self.gate_v or (self.whole_units or d_ff) % self.experts.count):
             raise CastrefError("experts must be of equal width, with a standard gate")
+        if not self.down.input_major or (self.gate_v or self.gate).input_major != self.thinned:
+            raise CastrefError("down must be input-major, and the gate's first matrix too if its input is sparsified")
         for name, expected in self._shapes().items():
             if (found := getattr(getattr(self, name), "shape", None)) != expected:
                 raise CastrefError(f"an FFN with down {self.down.shape} needs {name} {expected}; got {found}")
@@ -59,15 +61,15 @@ class FeedForwardWeights:
         (d_ff, d_model), rank = self.down.shape, self.gate.columns
         shapes: dict[str, tuple[int, ...] | None] = {"up": (d_ff, d_model), "threshold": (d_ff,), "gate_gain": None}
         if self.gate_v:
-            v = (d_model, rank) if self.thinned else (rank, d_model)
+            v = (d_model, rank) if self.gate_v.input_major else (rank, d_model)
             shapes |= {"gate": (d_ff, rank), "gate_v": v, "gate_gain": (rank,)}
-        elif not self.thinned:
+        elif not self.gate.input_major:
             shapes["gate"] = (d_ff, d_model)
         elif self.experts:
             shapes["gate"] = (d_ff // self.expert_units * d_model, self.expert_units)
         else:
-            columns = _whole_groups(self.first_unit, self.first_unit + d_ff, self.expert_units)
-            shapes["gate"] = (d_model, columns.stop - columns.start)
+            stop = min(round_up(self.first_unit + d_ff, GROUP), self.expert_units)
+            shapes["gate"] = (d_model, stop - self.first_unit + self.first_gate_column)
         for names in (_BIASES, _SITES):
             if any(getattr(self, name) is not None for name in names):
                 shapes |= {name: (d_ff,) if name in _UNIT_VECTORS else (d_model,) for name in names}
@@ -108,16 +110,13 @@ class FeedForwardWeights:
 
     @property
     def gate_bytes(self) -> int:
-        """What every token reads, whatever its zeros: a router, or the parts of the gate that are not thinned."""
-        if self.router:
-            return self.router.nbytes
-        if self.gate_v:
-            return self.gate.nbytes + (0 if self.thinned else self.gate_v.nbytes)
-        return 0 if self.thinned else self.gate.nbytes
+        """What every token reads, whatever its zeros: a router, or the gate's output-major matrices."""
+        matrices = [self.router] if self.router else [self.gate, self.gate_v]
+        return sum(matrix.nbytes for matrix in matrices if matrix and not matrix.input_major)
 
     @property
     def first_gate_column(self) -> int:
-        """The column of ``first_unit`` in a gate whose rows are inputs, which ranks cut only between groups."""
+        """The column of ``first_unit`` in an input-major gate, which ranks cut only between groups."""
         return 0 if self.experts else self.first_unit % GROUP
 
     def share(self, world: World) -> "FeedForwardWeights":
@@ -133,7 +132,7 @@ class FeedForwardWeights:
         own = world.share(count)
         part = self._units(own.start * size, min(own.stop * size, len(self.threshold)))
         names = ("gate", "up", "down") if self.up else ("gate", "down")
-        copies: dict[str, Any] = {name: getattr(part, name).copy_of(slice(None)) for name in names}
+        copies: dict[str, Any] = {name: getattr(part, name).copy() for name in names}
         return replace(part, **copies)
 
     def each_expert(self) -> list["FeedForwardWeights"]:
@@ -145,43 +144,13 @@ class FeedForwardWeights:
 
     def _units(self, start: int, stop: int) -> "FeedForwardWeights":
         """A run of the units, which in a mixture must be whole experts."""
-        units, d_model, size = slice(start, stop), self.down.columns, self.expert_units
-        if self.gate_v or not self.thinned:
-            gate = _rows(self.gate, units)
-        elif self.experts:
-            gate = _rows(self.gate, slice(start // size * d_model, stop // size * d_model))
-        else:
-            gate = _columns(self.gate, _whole_groups(start, stop, size))
-        vectors = {name: getattr(self, name)[units] for name in _UNIT_VECTORS if getattr(self, name) is not None}
+        vectors = {name: v[start:stop] for name in _UNIT_VECTORS if (v := getattr(self, name)) is not None}
         return replace(
             self,
-            gate=gate,
-            up=self.up and _rows(self.up, units),
-            down=_rows(self.down, units),
+            gate=self.gate.take(start, stop),
+            up=self.up and self.up.take(start, stop),
+            down=self.down.take(start, stop),
             first_unit=self.first_unit + start,
             whole_units=self.whole_units or len(self.threshold),
             **vectors,
         )
-
-
-def _whole_groups(start: int, stop: int, columns: int) -> slice:
-    """A run of a matrix's columns, widened to the groups that it touches."""
-    return slice(start // GROUP * GROUP, min(round_up(stop, GROUP), columns))
-
-
-def _rows(matrix: Matrix, rows: slice) -> Matrix:
-    return replace(matrix, data=matrix.data[rows])
-
-
-def _columns(matrix: Matrix, columns: slice) -> Matrix:
-    """Whole groups of a matrix's columns, with the same scales and codes."""
-    format, count = matrix.format, columns.stop - columns.start
-    scales = None if matrix.column_scales is None else matrix.column_scales[columns]
-    if not isinstance(format, GroupedFormat):
-        return Matrix(format, matrix.data[:, columns], count, scales)
-    groups, first, stop = (round_up(column, GROUP) // GROUP for column in (matrix.columns, columns.start, columns.stop))
-    # A row is a few sections, each with so many bytes for every group: scales, then codes, then any fifth bits.
-    sizes = (2, GROUP // 2, GROUP // 8) if format.bits == 5 else (2, GROUP * format.bits // 8)
-    sections = np.split(matrix.data, groups * np.cumsum(sizes[:-1]), axis=1)
-    kept = [section[:, first * size : stop * size] for section, size in zip(sections, sizes, strict=True)]
-    return Matrix(format, np.concatenate(kept, axis=1), count, scales)

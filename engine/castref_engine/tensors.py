@@ -2,7 +2,7 @@
 
 import math
 from enum import Enum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -29,9 +29,9 @@ class Kind(NamedTuple):
     sizes: tuple[str, ...]  # of its axes
     role: Role
     when: str | None = None  # the model has this tensor if that is set; None is always
-    by_input: bool = False  # whether a row holds the weights of one input, and not those of one output
+    by_input: bool = False  # whether its plain shape is (inputs, outputs), and not (outputs, inputs)
     writes_residual: bool = False  # whether its product is added to the residual stream
-    thinned_by: str | None = None  # the threshold whose zeros spare some of its inputs' weights
+    site: str | None = None  # the threshold that sparsifies its input, for which it is stored transposed
 
 
 _D, _H = "d_model", "d_ff"
@@ -43,10 +43,8 @@ BEFORE_LAYERS = {
 # Resume files lay their buffer out in this order, so a new line must not change the order of the others.
 IN_EACH_LAYER = {
     "attention_norm": Kind((_D,), Role.GAIN),
-    "qkv": Kind(("qkv_size", _D), Role.ATTENTION, thinned_by="attention_input_threshold"),
-    "attention_out": Kind(
-        (_D, "query_size"), Role.ATTENTION, writes_residual=True, thinned_by="attention_output_threshold"
-    ),
+    "qkv": Kind(("qkv_size", _D), Role.ATTENTION, site="attention_input_threshold"),
+    "attention_out": Kind((_D, "query_size"), Role.ATTENTION, writes_residual=True, site="attention_output_threshold"),
     "ffn_norm": Kind((_D,), Role.GAIN),
     "qkv_bias": Kind(("qkv_size",), Role.BIAS, "qkv_bias"),
     "attention_out_bias": Kind((_D,), Role.BIAS, "attention_out_bias"),
@@ -57,8 +55,8 @@ IN_EACH_LAYER = {
     "attention_output_norm": Kind((_D,), Role.GAIN, "output_norms"),
     "ffn_output_norm": Kind((_D,), Role.GAIN, "output_norms"),
     "router": Kind(("n_experts", _D), Role.ROUTER, "experts"),
-    "gate": Kind((_H, _D), Role.GATE, "standard_gate", thinned_by="input_threshold"),
-    "gate_v": Kind(("gate_rank", _D), Role.GATE, "gate_rank", thinned_by="input_threshold"),
+    "gate": Kind((_H, _D), Role.GATE, "standard_gate", site="input_threshold"),
+    "gate_v": Kind(("gate_rank", _D), Role.GATE, "gate_rank", site="input_threshold"),
     "gate_gain": Kind(("gate_rank",), Role.GAIN, "gate_rank"),
     "gate_u": Kind((_H, "gate_rank"), Role.GATE, "gate_rank"),
     "threshold": Kind((_H,), Role.THRESHOLD),
@@ -78,11 +76,35 @@ AFTER_LAYERS = {
     "final_norm": Kind((_D,), Role.GAIN),
     "final_norm_bias": Kind((_D,), Role.SHIFT, "layer_norm"),
     "head": Kind(("vocab_size", _D), Role.HEAD, "separate_head"),
-    # The first pass of a head in two: about the head less its mean row, in few bits.
+    # The low-bit head, whose top-k rows are rescored exactly: about the head less its mean row.
     "rough_head": Kind(("vocab_size", _D), Role.ROUGH_HEAD, "exact_rows"),
     "rough_head_bias": Kind(("vocab_size",), Role.ROUGH_HEAD, "exact_rows"),
     "head_mean": Kind((_D,), Role.ROUGH_HEAD, "exact_rows"),
 }
+
+
+class Orientation(NamedTuple):
+    """How a matrix's stored rows relate to its plain shape, which is the one in the table."""
+
+    input_major: bool = False  # whether a stored row holds one input's weights, which a zero input then skips
+    # If not 0, the plain rows are cut into so many equal runs, one for each expert, and each is stored transposed.
+    transposed_runs: int = 0
+
+    def stored_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        runs = self.transposed_runs
+        return (runs * shape[1], shape[0] // runs) if runs else shape
+
+    def to_stored(self, values: np.ndarray) -> np.ndarray:
+        return transpose_runs(values, self.transposed_runs) if self.transposed_runs else values
+
+    def to_plain(self, stored: Any) -> Any:
+        """The inverse of `to_stored`, for an array on any device. It is a view unless there are several runs."""
+        if not (runs := self.transposed_runs):
+            return stored
+        return stored.reshape(runs, -1, stored.shape[1]).swapaxes(1, 2).reshape(-1, len(stored) // runs)
+
+
+OUTPUT_MAJOR, INPUT_MAJOR = Orientation(), Orientation(input_major=True)  # both are stored in their plain shape
 
 
 class TensorSpec(NamedTuple):
@@ -92,9 +114,11 @@ class TensorSpec(NamedTuple):
     layer: int | None
     shape: tuple[int, ...]
     kind: Kind
-    # A thinned model stores a matrix with a row for each input, so that a zero spares a whole row. Its rows are cut
-    # into this many runs, one for each expert, and each is transposed. 0 is a tensor that is stored as it is.
-    transposed_runs: int = 0
+    orientation: Orientation
+
+    @property
+    def transposed_runs(self) -> int:
+        return self.orientation.transposed_runs
 
     @property
     def name(self) -> str:
@@ -122,7 +146,7 @@ class TensorSpec(NamedTuple):
 
     @property
     def trained(self) -> bool:
-        """Whether it has a gradient, and so counts as a parameter. Thresholds and a rough head are fitted."""
+        """Whether it has a gradient, and so counts as a parameter. Thresholds and a low-bit head are fitted."""
         return self.role not in (Role.THRESHOLD, Role.ROUGH_HEAD)
 
     @property
@@ -137,8 +161,7 @@ class TensorSpec(NamedTuple):
 
     @property
     def stored_shape(self) -> tuple[int, ...]:
-        runs = self.transposed_runs
-        return (runs * self.shape[1], self.shape[0] // runs) if runs else self.shape
+        return self.orientation.stored_shape(self.shape)
 
     def to_stored(self, values: np.ndarray) -> np.ndarray:
         """Values of `shape`, as `stored_shape`."""

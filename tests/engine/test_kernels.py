@@ -12,7 +12,7 @@ import ffn_cases
 import mixture_cases
 import tiny
 from castref import ffn
-from castref_engine.checkpoint.formats import FORMATS, Matrix
+from castref_engine.checkpoint.formats import FORMATS
 from castref_engine.cpu.decoder import CpuDecoder
 from castref_engine.cpu.simd.target import HOST
 from castref_engine.cpu.steps import CpuFeedForward
@@ -70,9 +70,8 @@ def test_ties_nan_and_all_live_or_dead(dtype, threads):
 
 @pytest.mark.parametrize("activation", ffn.ACTIVATIONS)
 def test_activations_over_their_whole_range(activation):
-    one = Matrix.encode(np.array([[1.0, 0.0]]), FORMATS["f32"])
-    other = Matrix.encode(np.array([[0.0, 1.0]]), FORMATS["f32"])
-    layer = opener(1, 512)([FeedForwardWeights(one, other, one, np.zeros(1, np.float32), activation)])
+    matrices = ffn_cases.unit_matrices(FORMATS["f32"], *np.array([[[1.0, 0.0]], [[0.0, 1.0]], [[1.0, 0.0]]]))
+    layer = opener(1, 512)([FeedForwardWeights(*matrices, np.zeros(1, np.float32), activation)])
     g = np.concatenate([np.linspace(-12, 12, 500), [-1e30, -1e4, -90, 90, 1e4, 1e30]]).astype(np.float32)
     y = layer(np.stack([g, np.ones_like(g)], axis=1))[:, 0]
     np.testing.assert_allclose(y, ffn.activate(g, activation), rtol=2e-6, atol=1e-6, equal_nan=False)

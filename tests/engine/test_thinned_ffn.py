@@ -103,7 +103,7 @@ def integer_checkpoint(config, format, live, random):
     def source(name):
         spec = config.tensors[name]
         if spec.quantised:
-            return exactly(spec.to_stored(arrays[name]), format)
+            return replace(exactly(spec.orientation.to_stored(arrays[name]), format), orientation=spec.orientation)
         # Integer products come back through a scale, which may miss a tie by a last bit.
         off_ties = isinstance(format, GroupedFormat) and spec.part in SITES[1:]
         return np.float32(arrays[name] + 0.25 * off_ties)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from castref_engine.checkpoint.formats import F32, INT4, INT5, INT8, GroupedFormat, Matrix, WeightFormat
+from castref_engine.checkpoint.formats import F32, INT4, INT8, Matrix, Storage, WeightFormat
 from castref_engine.config import SPARSE_ACTIVATIONS, ModelConfig
 from castref_engine.errors import CastrefError, check_integer
 from castref_engine.tensors import Role
@@ -46,7 +46,7 @@ class Checkpoint:
 
     config: ModelConfig
     format: WeightFormat
-    # By the names of `ModelConfig.tensors`: a `Matrix` of its stored shape in any format, or floats of its plain shape.
+    # By the names of `ModelConfig.tensors`: a `Matrix` in any format, or floats of its plain shape.
     source: Callable[[str], Tensor]
     text: TextAssets = field(default_factory=TextAssets)
     casting: Mapping[str, Any] | None = None  # how the model was cast, if it was
@@ -62,7 +62,7 @@ class Checkpoint:
 
     @property
     def source_weights(self) -> int:
-        """The layers' weights that a token reads in the model that this was cast from: the whole that read is of."""
+        """The layers' weights that a token reads in the model that this was cast from. Density is a share of these."""
         return (self.casting or {}).get("source_weights", self.config.dense_weights)
 
     def in_format(self, format: WeightFormat) -> "Checkpoint":
@@ -73,26 +73,37 @@ class Checkpoint:
         spec = self.config.tensors[name]
         if not spec.quantised:
             return F32
-        if name in self.formats or not isinstance(self.format, GroupedFormat):
+        if name in self.formats or not self.format.quantised:
             return self.formats.get(name, self.format)
         if spec.role is Role.ROUGH_HEAD:
             return INT4
         # The head's errors reach the logits with nothing to average them out, so it keeps 8 bits.
         return INT8 if name == self.config.head_name else self.format
 
+    def storage(self, name: str) -> Storage:
+        """How a matrix is stored. Once it is read, the `Matrix` itself tells."""
+        spec, format = self.config.tensors[name], self.format_of(name)
+        column_scaled = self.config.thinned and format.takes_column_scales(spec.orientation)
+        return Storage(format, spec.orientation, spec.stored_shape, column_scaled)
+
     def has_column_scales(self, name: str) -> bool:
-        """Whether a tensor is an int4 or int5 matrix of a thinned model with a row for each input."""
-        spec = self.config.tensors[name]
-        by_input = spec.kind.by_input or spec.transposed_runs > 0
-        return self.config.thinned and by_input and self.format_of(name) in (INT4, INT5)
+        return self.storage(name).column_scaled
+
+    def matrix(self, name: str) -> Matrix:
+        """A matrix as `storage` has it. One that the source has in another format is converted, without calibration."""
+        tensor, storage = self.source(name), self.storage(name)
+        if not isinstance(tensor, Matrix):
+            tensor = Matrix.encode(tensor, F32, storage.orientation)
+        if tensor.orientation != storage.orientation:
+            raise ValueError(f"{name} must be stored as {storage.orientation}; got {tensor.orientation}")
+        return tensor.to(storage.format, storage.column_scaled)
 
     def read(self, name: str) -> Tensor:
-        """A tensor as it is stored: a matrix in this checkpoint's format, and of its stored shape."""
-        tensor, spec = self.source(name), self.config.tensors[name]
-        if isinstance(tensor, Matrix):
-            return tensor.to(self.format_of(name), self.has_column_scales(name))
-        if spec.is_matrix:
-            return Matrix.encode(spec.to_stored(tensor), F32).to(self.format_of(name), self.has_column_scales(name))
+        """A `matrix`, or a vector."""
+        if (spec := self.config.tensors[name]).is_matrix:
+            return self.matrix(name)
+        tensor = self.source(name)
+        assert isinstance(tensor, np.ndarray)
         if spec.role is Role.THRESHOLD and not np.all(tensor >= 0):
             raise CastrefError(f"{name} must be 0 or more; it holds {tensor.min()}")
         if spec.part == "threshold" and self.config.activation not in SPARSE_ACTIVATIONS and tensor.any():
@@ -102,7 +113,7 @@ class Checkpoint:
     def read_float(self, name: str) -> np.ndarray:
         """A tensor's values as float32, of its plain shape."""
         tensor = self.read(name)
-        return self.config.tensors[name].from_stored(tensor.decode()) if isinstance(tensor, Matrix) else tensor
+        return tensor.values() if isinstance(tensor, Matrix) else tensor
 
 
 def from_arrays(arrays: Mapping[str, np.ndarray]) -> Callable[[str], Tensor]:

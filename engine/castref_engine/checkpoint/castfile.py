@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from castref_engine.checkpoint.base import Checkpoint, Tensor, TextAssets
+from castref_engine.checkpoint.formats import COLUMN_SCALES as COLUMN_SCALES
 from castref_engine.checkpoint.formats import FORMATS, Matrix, WeightFormat, weight_format
 from castref_engine.checkpoint.tensorfile import Layout, TensorFile, write_tensors
 from castref_engine.config import ModelConfig
@@ -16,36 +17,31 @@ from castref_engine.errors import CastrefError, check_choice, check_integer
 FORMAT_VERSION = 2
 _METADATA_KEY = "castref"
 _TOKENIZER = "tokenizer"  # a tensor of bytes: megabytes of JSON would slow every reader of the header
-COLUMN_SCALES = ".column_scales"  # follows a matrix's name, to give that of its `Matrix.column_scales`
+
+
+def tensor_layouts(checkpoint: Checkpoint, name: str) -> dict[str, Layout]:
+    """The arrays that a file holds for a tensor. A matrix may have several, whose names start with its own."""
+    if not (spec := checkpoint.config.tensors[name]).is_matrix:
+        return {name: Layout(np.dtype(np.float32), spec.shape)}
+    return {name + ending: Layout(*type) for ending, type in checkpoint.storage(name).array_types().items()}
 
 
 def layouts_of(checkpoint: Checkpoint) -> dict[str, Layout]:
-    """How each of the model's tensors is stored, and the column scales of those that have them."""
-    layouts = {}
-    for name, spec in checkpoint.config.tensors.items():
-        format = checkpoint.format_of(name)
-        layouts[name] = Layout(format.dtype, (*spec.stored_shape[:-1], format.width(spec.stored_shape[-1])))
-        if checkpoint.has_column_scales(name):
-            layouts[name + COLUMN_SCALES] = Layout(np.dtype(np.float32), spec.stored_shape[1:])
-    return layouts
+    """The `tensor_layouts` of the whole model."""
+    return dict(item for name in checkpoint.config.tensors for item in tensor_layouts(checkpoint, name).items())
 
 
 def stored_arrays(name: str, tensor: Tensor) -> dict[str, np.ndarray]:
     """The arrays that a file holds for a tensor, by their names in `layouts_of`."""
-    if not isinstance(tensor, Matrix):
-        return {name: tensor}
-    if tensor.column_scales is None:
-        return {name: tensor.data}
-    return {name: tensor.data, name + COLUMN_SCALES: tensor.column_scales}
+    arrays = tensor.arrays() if isinstance(tensor, Matrix) else {"": tensor}
+    return {name + ending: array for ending, array in arrays.items()}
 
 
 def stored_tensor(checkpoint: Checkpoint, name: str, read: Callable[[str], np.ndarray]) -> Tensor:
     """One of a checkpoint's tensors, from the arrays of `stored_arrays`, which ``read`` gives by name."""
-    spec = checkpoint.config.tensors[name]
-    if not spec.is_matrix:
+    if not checkpoint.config.tensors[name].is_matrix:
         return read(name)
-    scales = read(name + COLUMN_SCALES) if checkpoint.has_column_scales(name) else None
-    return Matrix(checkpoint.format_of(name), read(name), spec.stored_shape[1], scales)
+    return checkpoint.storage(name).assemble(lambda ending: read(name + ending))
 
 
 def stored_bytes(checkpoint: Checkpoint) -> int:
@@ -54,7 +50,7 @@ def stored_bytes(checkpoint: Checkpoint) -> int:
 
 
 def bytes_per_token(checkpoint: Checkpoint, read: float) -> int:
-    """About the bytes of weights that decoding a token takes, at that read."""
+    """About the bytes of weights that decoding a token takes, at that density."""
     config, layouts = checkpoint.config, layouts_of(checkpoint)
     matrices = [spec for spec in config.tensors.values() if spec.is_matrix and spec.layer is not None]
     weight_bytes = sum(layouts[spec.name].nbytes for spec in matrices) / sum(spec.size for spec in matrices)
@@ -63,7 +59,7 @@ def bytes_per_token(checkpoint: Checkpoint, read: float) -> int:
 
 
 def head_bytes(checkpoint: Checkpoint) -> float:
-    """The bytes that the head reads for a token: all of it, or in two passes its rough copy and the best rows."""
+    """The bytes that the head reads for a token: all of it, or the low-bit head and the rescored rows."""
     config, layouts = checkpoint.config, layouts_of(checkpoint)
     exact = layouts[config.head_name].nbytes
     if config.exact_rows is None:
@@ -79,14 +75,14 @@ def write_cast_file(path: Path, checkpoint: Checkpoint, on_written: Callable[[in
     if text.tokenizer is not None:
         layouts[_TOKENIZER] = Layout(tokenizer.dtype, tokenizer.shape)
 
-    waiting: dict[str, np.ndarray] = {}  # a matrix and its column scales are made together, and written apart
+    owners = {array: name for name in checkpoint.config.tensors for array in tensor_layouts(checkpoint, name)}
+    waiting: dict[str, np.ndarray] = {}  # a matrix's arrays are made together, and written apart
 
     def produce(name: str) -> np.ndarray:
         if name == _TOKENIZER:
             return tokenizer
         if name not in waiting:
-            owner = name.removesuffix(COLUMN_SCALES)
-            waiting.update(stored_arrays(owner, checkpoint.read(owner)))
+            waiting.update(stored_arrays(owners[name], checkpoint.read(owners[name])))
         on_written(waiting[name].nbytes)
         return waiting.pop(name)
 

@@ -1,21 +1,25 @@
 """How a matrix is stored. These NumPy versions define each format; the kernels are tested against them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from castref_engine.errors import CastrefError, check_choice
 from castref_engine.memory import aligned_zeros, round_up
+from castref_engine.tensors import OUTPUT_MAJOR, Orientation
 
 GROUP = 32  # consecutive weights of a row that share a scale
-ROW_BLOCK = 32  # consecutive rows whose factors the CPU rounds together, where it adds rows up in integers
+ROW_BLOCK = 32  # consecutive rows whose factors the CPU rounds together, in an input-major integer GEMV
 # The column of its group that each bit of a word of fifth bits belongs to. Byte b of that word goes with byte b of
 # each of the group's four words of low bits, so that one shift and one mask put four bits in their places.
 FIFTH_BIT_COLUMNS = [8 * word + 2 * byte + half for byte in range(4) for word in range(4) for half in range(2)]
 _IMPORTANCE_FLOOR = 0.4  # of a group's mean square: how much the error of even a zero weight counts
-_BLOCK_VALUES = 1 << 16  # the quantiser makes many passes, so it works on pieces that stay in the cache
+CACHED_VALUES = 1 << 15  # the scale search makes many passes, so it works on pieces that stay in the cache
+_BLOCK_VALUES = 1 << 22  # the most that a conversion holds as float32
+COLUMN_SCALES = ".column_scales"  # in a file, it follows a matrix's name to give that of its column scales
 
 
 def to_bf16(values: np.ndarray) -> np.ndarray:
@@ -41,6 +45,19 @@ class WeightFormat(ABC):
 
     name: str
     dtype: np.dtype  # of the stored array
+    bits: int  # of one weight, without scales
+    quantised = False
+
+    def row_bytes(self, columns: int) -> int:
+        return self.width(columns) * self.dtype.itemsize
+
+    def takes_column_scales(self, orientation: Orientation) -> bool:
+        """Whether such a matrix of a model with activation sparsity has `Matrix.column_scales`."""
+        return False
+
+    def take_columns(self, stored: np.ndarray, start: int, stop: int) -> np.ndarray:
+        """The stored rows of some columns, with the same weights. ``start`` is a multiple of `GROUP`."""
+        return stored[:, start:stop]
 
     @abstractmethod
     def width(self, columns: int) -> int:
@@ -61,7 +78,7 @@ class WeightFormat(ABC):
 
 class FloatFormat(WeightFormat):
     def __init__(self, name: str, dtype: type) -> None:
-        self.name, self.dtype = name, np.dtype(dtype)
+        self.name, self.dtype, self.bits = name, np.dtype(dtype), 8 * np.dtype(dtype).itemsize
 
     def width(self, columns: int) -> int:
         return columns
@@ -86,38 +103,38 @@ class GroupedFormat(WeightFormat):
     """
 
     dtype = np.dtype(np.uint8)
+    quantised = True
 
     def __init__(self, bits: int, activation_levels: int, extremes: tuple[float, ...]) -> None:
         self.name, self.bits, self.zero = f"int{bits}", bits, 1 << (bits - 1)
         # Activations share a scale as far as one 32-bit word of codes reaches.
         self.activation_group, self.activation_levels = 4 if bits == 8 else 8, activation_levels
         self.extremes = extremes  # the levels that the quantiser tries for a group's largest weight
+        # A group's bytes in each section of a row: scales, codes and any fifth bits.
+        self.section_bytes = (2, GROUP // 2, GROUP // 8) if bits == 5 else (2, GROUP * bits // 8)
 
     def width(self, columns: int) -> int:
-        return round_up(columns, GROUP) // GROUP * (2 + GROUP * self.bits // 8)
+        return round_up(columns, GROUP) // GROUP * sum(self.section_bytes)
+
+    def takes_column_scales(self, orientation: Orientation) -> bool:
+        return self.bits < 8 and orientation.input_major
 
     def encode(self, values: np.ndarray) -> np.ndarray:
         rows, columns = values.shape
         stored = np.empty((rows, self.width(columns)), np.uint8)
-        step = max(1, _BLOCK_VALUES // columns)
+        step = max(1, CACHED_VALUES // columns)
         for start in range(0, rows, step):
             block = values[start : start + step]
             # One group to a column, so that every reduction is a sum of whole rows.
-            groups = np.ascontiguousarray(_grouped(block, GROUP).reshape(-1, GROUP).T)
-            scales = self._choose_scales(groups)
-            codes = (self._levels(groups, from_bf16(scales)) + self.zero).astype(np.uint8)
+            groups = np.ascontiguousarray(grouped(block, GROUP).reshape(-1, GROUP).T)
+            scales = self._uncalibrated_scales(groups)
+            codes = (self.levels(groups, from_bf16(scales)) + self.zero).astype(np.uint8)
             stored[start : start + step] = self.pack(scales.reshape(len(block), -1), codes.T.reshape(len(block), -1))
         return stored
 
     def decode(self, stored: np.ndarray, columns: int) -> np.ndarray:
-        scales, codes = self.unpack(stored, columns)
-        if self.bits < 8:
-            nibbles, fifths = np.split(codes, [scales.shape[1] * GROUP // 2], axis=1)
-            codes = np.stack([nibbles & 15, nibbles >> 4], axis=-1).reshape(*scales.shape, GROUP)
-            if self.bits == 5:
-                bits = np.unpackbits(fifths, axis=1, bitorder="little").reshape(codes.shape)
-                codes |= bits[..., np.argsort(FIFTH_BIT_COLUMNS)] << 4
-        levels = codes.reshape(*scales.shape, GROUP).astype(np.float32) - self.zero
+        scales = self.scales(stored)
+        levels = self.codes(stored).reshape(*scales.shape, GROUP).astype(np.float32) - self.zero
         return (levels * from_bf16(scales)[..., None]).reshape(len(stored), -1)[:, :columns]
 
     def pack(self, scales: np.ndarray, codes: np.ndarray) -> np.ndarray:
@@ -128,13 +145,78 @@ class GroupedFormat(WeightFormat):
             parts.append(np.packbits(bits.reshape(codes.shape), axis=1, bitorder="little"))
         return np.concatenate([scales.view(np.uint8), *parts], axis=1)
 
+    def sections(self, stored: np.ndarray) -> list[np.ndarray]:
+        """The stored rows' sections, each as a view of (rows, groups * `section_bytes`) bytes."""
+        groups = stored.shape[1] // sum(self.section_bytes)
+        return np.split(stored, groups * np.cumsum(self.section_bytes[:-1]), axis=1)
+
+    def scales(self, stored: np.ndarray) -> np.ndarray:
+        """The scales that `pack` was given."""
+        return self.sections(stored)[0].view(np.uint16)
+
+    def codes(self, stored: np.ndarray) -> np.ndarray:
+        """The codes that `pack` was given."""
+        _, codes, *fifths = self.sections(stored)
+        if self.bits < 8:
+            codes = np.stack([codes & 15, codes >> 4], axis=-1).reshape(len(stored), -1)
+        if fifths:
+            bits = np.unpackbits(fifths[0], axis=1, bitorder="little").reshape(len(stored), -1, GROUP)
+            codes |= bits[..., np.argsort(FIFTH_BIT_COLUMNS)].reshape(codes.shape) << 4
+        return codes
+
     def unpack(self, stored: np.ndarray, columns: int) -> tuple[np.ndarray, np.ndarray]:
         """Views of the stored rows: their bf16 scales, and the bytes that hold their codes."""
         scale_bytes = 2 * round_up(columns, GROUP) // GROUP
         return stored[:, :scale_bytes].view(np.uint16), stored[:, scale_bytes:]
 
+    def take_columns(self, stored: np.ndarray, start: int, stop: int) -> np.ndarray:
+        first, last = start // GROUP, round_up(stop, GROUP) // GROUP
+        sections = zip(self.sections(stored), self.section_bytes, strict=True)
+        return np.concatenate([section[:, first * size : last * size] for section, size in sections], axis=1)
+
+    def levels(self, values: np.ndarray, scales: np.ndarray) -> np.ndarray:
+        """The nearest codes less their zero, as floats."""
+        levels = values / np.where(scales == 0, np.float32(np.inf), scales)
+        return np.rint(levels, out=levels).clip(-self.zero, self.zero - 1, out=levels)
+
+    def search_scales(
+        self, groups: np.ndarray, peaks: np.ndarray, cost: Callable[[np.ndarray], np.ndarray]
+    ) -> np.ndarray:
+        """Each group's bf16 scale: of those that put its peak at one of `extremes`, the one that costs least.
+
+        ``peaks`` are the weights of the largest magnitude, with a group's axis kept, and the result has their shape.
+        ``cost`` reduces that axis of (candidates, *groups.shape) quantisation errors.
+        """
+        if not np.isfinite(peaks).all():
+            raise CastrefError(f"weights that hold NaN or infinity cannot be stored as {self.name}")
+        # The levels reach further below zero than above, so the peak goes to that side.
+        candidates = to_bf16(peaks / -np.array(self.extremes, np.float32).reshape(-1, *[1] * peaks.ndim))
+        if len(candidates) == 1:
+            return candidates[0]
+        scales = from_bf16(candidates)
+        errors = self.levels(groups, scales)
+        errors *= scales
+        errors -= groups
+        return np.take_along_axis(candidates, cost(errors).argmin(axis=0).reshape(1, *peaks.shape), axis=0)[0]
+
+    def _uncalibrated_scales(self, groups: np.ndarray) -> np.ndarray:
+        """The scales of (GROUP, groups) weights, with no knowledge of the inputs.
+
+        A weight's squared error counts for more the larger the weight is. Plain squared error would clip the large
+        weights, which matter most.
+        """
+        high, low = groups.max(axis=0, keepdims=True), groups.min(axis=0, keepdims=True)
+        peaks = np.where(high > -low, high, low)
+
+        def cost(errors: np.ndarray) -> np.ndarray:
+            squares = np.square(groups / np.where(peaks == 0, np.float32(1), peaks))
+            importance = squares + np.float32(_IMPORTANCE_FLOOR) * squares.mean(axis=0)
+            return np.array([np.einsum("ij,ij,ij->j", each, each, importance) for each in errors])
+
+        return self.search_scales(groups, peaks, cost)
+
     def round_activations(self, x: np.ndarray) -> np.ndarray:
-        groups = _grouped(x, self.activation_group)
+        groups = grouped(x, self.activation_group)
         largest = np.maximum(np.abs(groups).max(axis=-1, keepdims=True), np.float32(1e-30))
         scale = largest / np.float32(self.activation_levels)
         return (np.rint(groups / scale) * scale).reshape(*x.shape[:-1], -1)[..., : x.shape[-1]]
@@ -143,45 +225,22 @@ class GroupedFormat(WeightFormat):
         """What the CPU kernels multiply int4 or int5 levels by, in a sum of rows with the factors ``x``.
 
         For (..., rows) factors and (rows, groups) float scales, it gives (..., rows, groups) products. Those of a group
-        and a block of `ROW_BLOCK` rows are rounded to bytes that share a step. A zero factor ignores its scales.
+        and a block of `ROW_BLOCK` rows are rounded to bytes that share a scale. A zero factor ignores its scales.
         """
         x = np.asarray(x, np.float32)[..., None]
-        blocks = _grouped(np.where(x == 0, x, x * scales).swapaxes(-1, -2), ROW_BLOCK)  # (..., groups, blocks, rows)
+        blocks = grouped(np.where(x == 0, x, x * scales).swapaxes(-1, -2), ROW_BLOCK)  # (..., groups, blocks, rows)
         peak = np.maximum(np.abs(blocks).max(axis=-1, keepdims=True), np.float32(1e-30))
         # The kernels round the exact product, with a fused multiply-add.
         levels = np.rint(blocks.astype(np.float64) * (np.float32(127) / peak)).astype(np.float32)
         rounded = levels * (peak * np.float32(1 / 127))
         return rounded.reshape(*blocks.shape[:-2], -1)[..., : len(scales)].swapaxes(-1, -2)
 
-    def _choose_scales(self, groups: np.ndarray) -> np.ndarray:
-        """For each column of (GROUP, groups) weights, the candidate bf16 scale with the least error.
 
-        A weight's squared error counts for more the larger the weight is. Plain squared error would clip the large
-        weights, which matter most.
-        """
-        high, low = groups.max(axis=0), groups.min(axis=0)
-        extreme = np.where(high > -low, high, low)
-        if not np.isfinite(extreme).all():
-            raise CastrefError(f"weights that hold NaN or infinity cannot be stored as {self.name}")
-        # The levels reach further below zero than above, so the largest weight goes to that side.
-        candidates = to_bf16(extreme / -np.array(self.extremes, np.float32)[:, None])
-        squares = np.square(groups / np.where(extreme == 0, np.float32(1), extreme))
-        errors, importance = [], squares + np.float32(_IMPORTANCE_FLOOR) * squares.mean(axis=0)
-        for scale in from_bf16(candidates):
-            miss = self._levels(groups, scale) * scale - groups
-            errors.append(np.einsum("ij,ij,ij->j", miss, miss, importance))
-        return np.take_along_axis(candidates, np.argmin(errors, axis=0)[None], axis=0)[0]
-
-    def _levels(self, groups: np.ndarray, scale: np.ndarray) -> np.ndarray:
-        levels = groups / np.where(scale == 0, np.float32(1), scale)
-        return np.clip(np.rint(levels, out=levels), -self.zero, self.zero - 1, out=levels)
-
-
-def _grouped(values: np.ndarray, size: int) -> np.ndarray:
+def grouped(values: np.ndarray, size: int) -> np.ndarray:
     """(..., columns) as float32 (..., groups, size), filled up with zeros."""
-    padded = np.zeros((*values.shape[:-1], round_up(values.shape[-1], size)), np.float32)
-    padded[..., : values.shape[-1]] = values
-    return padded.reshape(*values.shape[:-1], -1, size)
+    if missing := -values.shape[-1] % size:
+        values = np.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, missing)])
+    return values.astype(np.float32, copy=False).reshape(*values.shape[:-1], -1, size)
 
 
 F32 = FloatFormat("f32", np.float32)
@@ -215,14 +274,35 @@ def choose_column_scales(blocks: Iterable[np.ndarray]) -> np.ndarray:
     return np.where(np.isfinite(scales) & (scales > 0), scales, np.float32(1))
 
 
+class Storage(NamedTuple):
+    """How one of a model's matrices is stored. `Checkpoint.storage` decides it."""
+
+    format: WeightFormat
+    orientation: Orientation
+    shape: tuple[int, ...]  # as it is stored: (rows, columns)
+    column_scaled: bool
+
+    def array_types(self) -> dict[str, tuple[np.dtype, tuple[int, ...]]]:
+        """The dtype and the shape of each of `Matrix.arrays`."""
+        rows, columns = self.shape
+        scales = {COLUMN_SCALES: (np.dtype(np.float32), (columns,))} if self.column_scaled else {}
+        return {"": (self.format.dtype, (rows, self.format.width(columns))), **scales}
+
+    def assemble(self, read: Callable[[str], np.ndarray]) -> "Matrix":
+        """The matrix whose `Matrix.arrays` are given by ``read``."""
+        scales = read(COLUMN_SCALES) if self.column_scaled else None
+        return Matrix(self.format, read(""), self.shape[1], scales, self.orientation)
+
+
 @dataclass(frozen=True, eq=False)
 class Matrix:
-    """A matrix in its stored format."""
+    """A matrix as it is stored. `shape`, rows and columns are the stored ones; `values` has the plain shape."""
 
     format: WeightFormat
     data: np.ndarray  # (rows, format.width(columns))
     columns: int
     column_scales: np.ndarray | None = None  # (columns,) float32 factors of the weights that the rows stand for
+    orientation: Orientation = OUTPUT_MAJOR
 
     def __post_init__(self) -> None:
         if self.data.dtype != self.format.dtype or self.data.shape[1:] != (self.format.width(self.columns),):
@@ -231,8 +311,14 @@ class Matrix:
             )
 
     @classmethod
-    def encode(cls, values: np.ndarray, format: WeightFormat) -> "Matrix":
-        return cls(format, format.encode(values), values.shape[1])
+    def encode(cls, values: np.ndarray, format: WeightFormat, orientation: Orientation = OUTPUT_MAJOR) -> "Matrix":
+        """Store floats of the plain shape, without calibration or column scales."""
+        stored = orientation.to_stored(values)
+        return cls(format, format.encode(stored), stored.shape[1], None, orientation)
+
+    @property
+    def input_major(self) -> bool:
+        return self.orientation.input_major
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -242,29 +328,68 @@ class Matrix:
     def nbytes(self) -> int:
         return self.data.nbytes
 
+    @property
+    def row_bytes(self) -> int:
+        """The size of a row in the file, which is what counts as read, however a device pads it."""
+        return self.format.row_bytes(self.columns)
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        """What a file holds of the matrix, by the endings of their names."""
+        return {"": self.data} | ({} if self.column_scales is None else {COLUMN_SCALES: self.column_scales})
+
+    def values(self) -> np.ndarray:
+        """The weights as float32, in the plain shape."""
+        return self.orientation.to_stored(self.decode())  # transposing runs is its own inverse, and this copy is quick
+
     def decode(self, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
-        """Some or all of the rows, as float32."""
+        """Some or all of the stored rows, as float32."""
         values = self.format.decode(self.data[rows], self.columns)
         return values if self.column_scales is None else values * self.column_scales
 
-    def copy_of(self, rows: slice) -> "Matrix":
-        data = aligned_zeros(self.data[rows].shape, self.data.dtype)
-        data[:] = self.data[rows]
+    def take(self, start: int, stop: int) -> "Matrix":
+        """Some rows of the plain shape, with the same weights. They must be whole runs if several are transposed.
+
+        A single transposed run is cut only between groups, so the result starts ``start % GROUP`` rows early.
+        """
+        if not (runs := self.orientation.transposed_runs):
+            return replace(self, data=self.data[start:stop])
+        if start % self.columns == stop % self.columns == 0:
+            first, last, height = start // self.columns, stop // self.columns, len(self.data) // runs
+            orientation = self.orientation._replace(transposed_runs=last - first)
+            return replace(self, data=self.data[first * height : last * height], orientation=orientation)
+        start, stop = start - start % GROUP, min(round_up(stop, GROUP), self.columns)
+        scales = None if self.column_scales is None else self.column_scales[start:stop]
+        data = self.format.take_columns(self.data, start, stop)
+        return replace(self, data=data, columns=stop - start, column_scales=scales)
+
+    def copy(self) -> "Matrix":
+        """The matrix in memory of its own, which starts on a cache line."""
+        data = aligned_zeros(self.data.shape, self.data.dtype)
+        data[:] = self.data
         return replace(self, data=data)
 
     def to(self, format: WeightFormat, column_scaled: bool = False) -> "Matrix":
-        """The matrix in a format, with or without column scales. Codes that can stay are not rounded again."""
+        """The matrix in a format, with or without column scales. Codes that can stay are not quantised again."""
         if format is self.format and column_scaled == (self.column_scales is not None):
             return self
         if format is self.format and column_scaled:
             return replace(self, column_scales=np.ones(self.columns, np.float32))
         scales = choose_column_scales(map(self.decode, self._blocks())) if column_scaled else None
-        data = np.empty((len(self.data), format.width(self.columns)), format.dtype)
+        data = aligned_zeros((len(self.data), format.width(self.columns)), format.dtype)
         for rows in self._blocks():
             data[rows] = format.encode(self.decode(rows) if scales is None else self.decode(rows) / scales)
-        return Matrix(format, data, self.columns, scales)
+        return Matrix(format, data, self.columns, scales, self.orientation)
+
+    def widened(self, format: WeightFormat) -> "Matrix":
+        """The matrix in a format of as many bits or more. Codes keep their levels and scales, so only bf16 rounds."""
+        narrow = self.format
+        if format is narrow:
+            return self
+        if not (isinstance(format, GroupedFormat) and isinstance(narrow, GroupedFormat)):
+            return self.to(format)
+        codes = narrow.codes(self.data) + np.uint8(format.zero - narrow.zero)
+        return replace(self, format=format, data=format.pack(narrow.scales(self.data), codes))
 
     def _blocks(self) -> Iterator[slice]:
-        """Runs of rows, so that the whole matrix is never in float32."""
-        step = max(1, 64 * _BLOCK_VALUES // self.columns)
+        step = max(1, _BLOCK_VALUES // self.columns)
         return (slice(start, start + step) for start in range(0, len(self.data), step))

@@ -56,7 +56,7 @@ def open_folder(folder: Path, adapter: AdapterConfig | None = None) -> Checkpoin
         parts = [part if part.dtype == format.dtype else as_float32(part) for part in parts]
         parts = [transpose_runs(part) if spec.kind.by_input else part for part in parts]
         values = family.names.as_ours(config, spec, parts[0] if len(parts) == 1 else np.concatenate(parts))
-        return Matrix(format, spec.to_stored(values), spec.stored_shape[1])
+        return Matrix(format, spec.orientation.to_stored(values), spec.stored_shape[1], None, spec.orientation)
 
     casting = stated.get("casting") if stated["model_type"] == "castref" else None
     text = read_text_assets(folder, stated, _tokenizer_folder(folder, adapter))

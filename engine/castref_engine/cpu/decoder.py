@@ -212,7 +212,7 @@ class CpuDecoder(Decoder[PagedSequence]):
         )
 
         def product(name: str, x: Input, out: Rows, *, add: bool) -> list[Step]:
-            matrix, bias, site = parts[name], parts.get(f"{name}_bias"), IN_EACH_LAYER[name].thinned_by
+            matrix, bias, site = parts[name], parts.get(f"{name}_bias"), IN_EACH_LAYER[name].site
             if site in parts:
                 # Every rank computes attention, so the first alone counts what its zeros spare.
                 spares = 0 if self._world.rank else matrix.columns
