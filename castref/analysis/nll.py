@@ -70,8 +70,9 @@ def evaluate(
             against = load(against, model.device, threads, comm=comm)
         _check_comparable(model, against)
         longest, original = min(longest, against.decoder.context), logits_of(against.decoder)
-    check_integer("context", context := context or min(DEFAULT_CONTEXT, longest), 2, longest)
-    windows = text_windows(model.tokenizer, corpus, context, max_tokens, marked=True)
+    check_integer("context", context or longest, 2, longest)
+    longest, context = context or longest, context or min(DEFAULT_CONTEXT, longest)
+    windows = text_windows(model.tokenizer, corpus, context, max_tokens, marked=True, conversation_context=longest)
     total = None if max_tokens is None else -(-max_tokens // context)
     with progress_bar(progress, "scoring", iterable=windows, total=total, unit="window", delay=2, leave=False) as shown:
         if top_p is None and teal is None:

@@ -22,10 +22,10 @@ def is_scored(tokens: Any) -> Any:
     return tokens >= 0
 
 
-def marked_chat(tokenizer: Tokenizer, chat: Chat) -> np.ndarray:
-    """A conversation in the model's template, with only the assistant's turns scored."""
+def marked_chat(tokenizer: Tokenizer, chat: Chat, limit: int | None = None) -> np.ndarray:
+    """A conversation's tokens, or the first ``limit`` of them, with a loss mask that scores the assistant's turns."""
     try:
-        ids, is_assistant = tokenizer.encode_conversation(chat.messages, tools=chat.tools)
+        ids, is_assistant = tokenizer.encode_conversation(chat.messages, tools=chat.tools, limit=limit)
     except CastrefError as error:
         raise CastrefError(f"{chat.place}: {error}") from None
     tokens = np.array(ids, np.int32)

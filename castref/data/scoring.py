@@ -1,6 +1,8 @@
 """Cuts a text into windows of tokens, and scores a decoder on them."""
 
 import math
+import sys
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from typing import Any
@@ -11,7 +13,7 @@ from castref.data.corpus import Corpus, Sources
 from castref.data.layouts import Chat
 from castref.data.marks import is_scored, marked_chat, scored_windows, unmarked
 from castref.text.tokenizer import Tokenizer
-from castref_engine.errors import CastrefError
+from castref_engine.errors import CastrefError, CastrefWarning
 from castref_engine.interface import Decoder
 from castref_engine.sampling import broken_logits
 
@@ -23,37 +25,46 @@ Logits = Callable[[np.ndarray], Iterable[np.ndarray]]  # from a window's T input
 
 
 def text_windows(
-    tokenizer: Tokenizer, text: Sources | Corpus, context: int, max_tokens: int | None, *, marked: bool = False
+    tokenizer: Tokenizer,
+    text: Sources | Corpus,
+    context: int,
+    max_tokens: int | None,
+    *,
+    marked: bool = False,
+    conversation_context: int | None = None,
 ) -> Iterator[np.ndarray]:
-    """The first ``max_tokens`` of the text in windows of ``context``. The last may be as short as two tokens.
+    """The first ``max_tokens`` of the text as sequences of ``context`` tokens. The last may be as short as two.
 
-    A conversation has windows of its own. If they are ``marked``, only its assistant's turns are to be scored.
+    A conversation is one sequence, which ends with its last reply. One that is longer than ``conversation_context``
+    (by default ``context``) loses its end, and a warning counts those. With ``marked`` the sequences carry a loss
+    mask, which scores only the assistant's turns of a conversation; see `castref.data.marks`.
     """
-    corpus, empty = Corpus.of(text), True
-    for window in _windows(tokenizer, corpus, context, max_tokens or math.inf):
-        empty = False
-        yield window if marked else unmarked(window)
-    if empty:
-        cure = "give more text" if max_tokens is None else f"give more text, or score more than {max_tokens:,} tokens"
-        raise CastrefError(f"{corpus} has fewer than 2 tokens, or no assistant's turn, so nothing is scored; {cure}")
-
-
-def _windows(tokenizer: Tokenizer, corpus: Corpus, context: int, left: float) -> Iterator[np.ndarray]:
-    pending = np.zeros(0, np.int64)
+    corpus, longest = Corpus.of(text), conversation_context or context
+    pending, left, sequences, conversations, cut = np.zeros(0, np.int64), max_tokens or sys.maxsize, 0, 0, 0
     for piece in corpus.pieces(_PIECE):
-        ids = marked_chat(tokenizer, piece) if isinstance(piece, Chat) else tokenizer.encode_text([piece.text])[0]
-        tokens = np.array(ids[: int(min(left, len(ids)))], np.int64)
         if isinstance(piece, Chat):
-            yield from scored_windows(tokens, context)
+            tokens = marked_chat(tokenizer, piece, min(left, longest + 1)).astype(np.int64)
+            conversations, cut, tokens = conversations + 1, cut + (len(tokens) > longest), tokens[:longest]
+            ready = list(scored_windows(tokens, longest))
         else:
+            tokens = np.array(tokenizer.encode_text([piece.text])[0][:left], np.int64)
             pending = np.concatenate([pending, tokens])
             whole = len(pending) // context * context
-            yield from pending[:whole].reshape(-1, context)
-            pending = pending[whole:]
-        if (left := left - len(tokens)) == 0:
+            ready, pending = list(pending[:whole].reshape(-1, context)), pending[whole:]
+        yield from ready if marked else map(unmarked, ready)
+        sequences, left = sequences + len(ready), left - len(tokens)
+        if not left:
             break
     if len(pending) > 1:
         yield pending
+    elif not sequences and cut:
+        raise CastrefError(f"no reply in {corpus} starts within the context of {longest:,} tokens; give a longer one")
+    elif not sequences:
+        cure = "give more text" if max_tokens is None else f"give more text, or score more than {max_tokens:,} tokens"
+        raise CastrefError(f"{corpus} has fewer than 2 tokens, or no assistant's turn, so nothing is scored; {cure}")
+    if cut:
+        message = f"{cut:,} of {conversations:,} conversations exceed the context of {longest:,} tokens"
+        warnings.warn(f"{message}, so their ends are left out", CastrefWarning, stacklevel=2)
 
 
 def logits_of(decoder: Decoder) -> Logits:

@@ -14,13 +14,16 @@ from castref_engine.checkpoint.base import TextAssets
 from castref_engine.errors import CastrefError
 
 _BOUNDARY = "<|endoftext|>"
-_PIECE = 1 << 15  # characters that are counted at once; the tokenizer takes some 300 bytes for each
+_PIECE = 1 << 15  # characters that are tokenised at once; the library takes some 300 bytes for each
+_MARGIN = 256  # characters at a piece's edge whose tokens the cut may have changed
 _CUT_TOKENS = 64  # far more than cutting a text in two adds to its tokens
 
 # A byte-level tokenizer writes a printable byte as itself, and the others, in order, as the characters from 256 on.
 _PRINTABLE = [byte for byte in range(33, 256) if chr(byte).isprintable()]
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE}
 _BYTE_OF |= {chr(256 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
+
+_Token = tuple[int, int, int]  # its id, its first character and the one past its last
 
 
 class TooLong(CastrefError):
@@ -145,17 +148,50 @@ class Tokenizer:
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        limit: int | None = None,
     ) -> tuple[list[int], list[bool]]:
-        """A whole conversation's ids, and for each whether it is of an assistant's turn or is that turn's end token."""
+        """A conversation's ids, or the first ``limit``, and a mask of the assistant's turns with their end tokens."""
         from castref.text.turns import render_with_turns
 
         ends = [name for token in self.end_ids if (name := self._inner.id_to_token(token))]
         given = self._shielded(messages, tools, chat_template_kwargs)
         text, turns = render_with_turns(self.assets, *given, [token.content for token in self._special.values()], ends)
-        encoding, written = self._encode_rendered(text), bytearray(len(text) + 1)  # a flag for each character
+        written = bytearray(len(text) + 1)  # a flag for each character
         for start, end in turns:
             written[start:end] = b"\1" * (end - start)
-        return encoding.ids, [any(written[start : max(end, start + 1)]) for start, end in encoding.offsets]
+        ids, mask = [], []
+        for token, start, end in islice(self._tokens_with_offsets(text), limit):
+            ids.append(token)
+            mask.append(any(written[start : max(end, start + 1)]))
+        return ids, mask
+
+    def _tokens_with_offsets(self, text: str) -> Iterator[_Token]:
+        """The tokens of a rendered text of any length, from overlapping pieces, so that memory stays small.
+
+        Two pieces are joined where they give the same tokens. If they differ, as they may inside a long run of one
+        character, the first is read again at twice the length.
+        """
+
+        def encode(start: int, stop: int) -> list[_Token]:
+            encoding = self._encode_rendered(text[start:stop])
+            return [(id_, start + a, start + b) for id_, (a, b) in zip(encoding.ids, encoding.offsets, strict=True)]
+
+        def between(tokens: list[_Token], low: int, high: int) -> list[_Token]:
+            return [token for token in tokens if low <= token[1] < high]
+
+        start, stop, done = 0, _PIECE, 0
+        tokens = encode(start, stop)
+        while stop < len(text):
+            low, high = stop - 2 * _MARGIN, stop - _MARGIN
+            restart = max((place for _, place, _ in tokens if place <= low - _MARGIN), default=start)
+            following, overlap = encode(restart, stop + _PIECE), between(tokens, low, high)
+            if overlap and overlap == between(following, low, high):
+                yield from between(tokens, done, low)
+                tokens, start, stop, done = following, restart, stop + _PIECE, low
+            else:
+                stop += stop - start
+                tokens = encode(start, stop)
+        yield from between(tokens, done, len(text) + 1)
 
     def chat_opening(self) -> list[int]:
         """The template up to where the user's first words go, or nothing if there is no template."""

@@ -15,6 +15,7 @@ import castref
 import tiny
 from castref import CastrefError, CastrefWarning
 from castref.data.corpus import Corpus, open_corpora
+from castref.data.scoring import text_windows
 from data_cases import SUFFIXES, turns, write, write_chat_model
 
 pytestmark = pytest.mark.filterwarnings("error::castref.CastrefWarning")
@@ -98,9 +99,23 @@ def test_conversations_score_their_replies_alike_in_every_layout_and_format(mode
     assert result["read"] == pytest.approx(1)
 
 
-def test_a_long_conversation_is_scored_in_windows_and_one_with_no_reply_is_refused(model, tmp_path):
-    path = write(tmp_path / "a.jsonl", [{"messages": turns("q" * 23, "r" * 39, "unanswered")}])  # the reply is 40 to 79
-    assert castref.evaluate(model, path, context=16)["tokens"] == 40 - 2
+def test_the_context_fits_a_conversation_by_default(model, tmp_path, monkeypatch):
+    path = write(tmp_path / "a.jsonl", [{"messages": turns("q" * 23, "r" * 39, "unanswered")}])
+    whole = castref.evaluate(model, path, context=model.decoder.context)
+    monkeypatch.setattr("castref.analysis.nll.DEFAULT_CONTEXT", 16)
+    result = castref.evaluate(model, path)
+    assert (result["nll"], result["tokens"]) == (whole["nll"], 40)
+
+
+def test_a_conversation_beyond_the_context_loses_only_its_end(model, tmp_path):
+    records = [turns("q" * 23, "r" * 39), turns("q" * 60, "r"), turns("q", "r")]  # the first reply is tokens 40 to 79
+    path = write(tmp_path / "a.jsonl", [{"messages": messages} for messages in records])
+    with pytest.warns(CastrefWarning, match="2 of 3 conversations exceed the context of 50 tokens"):
+        found = [each.tolist() for each in text_windows(model.tokenizer, path, 8, None, conversation_context=50)]
+        assert castref.evaluate(model, path, context=50)["tokens"] == 10 + 2
+    assert found == [model.tokenizer.encode_conversation(messages)[0][:50] for messages in records[::2]]
+    with pytest.raises(CastrefError, match=r"no reply in .*a\.jsonl starts within the context of 16"):
+        castref.evaluate(model, path, context=16)
     with pytest.raises(CastrefError, match=r"a\.jsonl .* no assistant's turn.* more than 30 tokens"):
         castref.evaluate(model, path, max_tokens=30)
 
