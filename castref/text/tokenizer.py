@@ -61,7 +61,7 @@ class Tokenizer:
 
     @cached_property
     def _plain(self) -> tokenizers.Tokenizer:
-        """A twin that reads a special token's name as ordinary text."""
+        """A copy of the tokenizer that reads a special token's name as ordinary text."""
         plain = self._parse()
         plain.encode_special_tokens = True
         return plain
@@ -76,15 +76,15 @@ class Tokenizer:
 
     @cached_property
     def _unshielding(self) -> tokenizers.Tokenizer:
-        """A twin that finds the special tokens and then deletes the shields, so a text is still read in one piece."""
-        twin, steps = self._parse(), tokenizers.normalizers
-        own = [] if twin.normalizer is None else [twin.normalizer]
-        twin.normalizer = steps.Sequence([steps.Replace(tokenizers.Regex(LAST_SHIELD), ""), *own])
+        """A copy of the tokenizer that finds the special tokens and then deletes the escapes that `Shield` added."""
+        copy, steps = self._parse(), tokenizers.normalizers
+        own = [] if copy.normalizer is None else [copy.normalizer]
+        copy.normalizer = steps.Sequence([steps.Replace(tokenizers.Regex(LAST_SHIELD), ""), *own])
         late = [token for token in self._special.values() if token.normalized]  # would be found once unshielded
-        twin.add_special_tokens(
+        copy.add_special_tokens(
             [tokenizers.AddedToken(**token.__getstate__() | {"normalized": False}) for token in late]
         )
-        return twin
+        return copy
 
     def encode_text(self, texts: Sequence[str]) -> list[list[int]]:
         """Each text's tokens, with no special token added or recognised."""
@@ -94,7 +94,7 @@ class Tokenizer:
         return [self._known(encoding.ids) for encoding in encodings]
 
     def encode(self, text: str, *, start: bool) -> list[int]:
-        """With special tokens by name, and if ``start`` with those that the model puts around a text."""
+        """The text's tokens, with special tokens recognised by name. ``start`` adds the model's own, such as BOS."""
         text = _valid(text)
         with _reported("the model's tokenizer failed"):
             ids = self._inner.encode_batch_fast([text], add_special_tokens=start)[0].ids
@@ -229,12 +229,12 @@ class Tokenizer:
         return token in self._special or self._inner.id_to_token(token) is None
 
     def is_byte(self, token: int) -> bool:
-        """Whether it is one of the tokens in which SentencePiece spells a character that has no token of its own."""
+        """Whether it is one of SentencePiece's byte-fallback tokens, such as ``<0x0A>``."""
         return re.fullmatch("<0x[0-9A-F]{2}>", self._inner.id_to_token(token) or "") is not None
 
     @cached_property
     def lead_in(self) -> list[int]:
-        """A token that stands for earlier text in decoding: those after it keep their spaces, and their own bytes."""
+        """An ordinary token to decode before others, so that they keep their leading space as they do in mid-text."""
         ordinary = (token for token in range(self.size) if not self.is_byte(token) and self.decode([token]).isalnum())
         return list(islice(ordinary, 1))
 

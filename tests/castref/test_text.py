@@ -12,10 +12,12 @@ import castref
 import tiny
 from castref import CastrefError
 from castref.model import DEMO
-from castref.text import template
+from castref.text import template, turns
 from castref.text.streaming import TextStream
 from castref.text.tokenizer import Tokenizer
 from castref_engine.checkpoint.base import TextAssets
+from castref_engine.checkpoint.textassets import read_text_assets
+from text_cases import KINDS, PROSE, write_tokenizer
 
 ASSETS = TextAssets(tiny.byte_tokenizer().to_str(), tiny.TEMPLATE, {"bos_token": "<s>", "eos_token": "</s>"})
 TOKENIZER = Tokenizer(ASSETS, 264)
@@ -70,17 +72,54 @@ REPLY = "{% if m.role == 'assistant' %}{% generation %}WRITTEN{% endgeneration %
         TURN.replace("BODY", "{{ m.content }}</s>"),
         TURN.replace("BODY", "{{ m.content | trim }}</s>") + "{% if add_generation_prompt %}<think>{% endif %}",
         "{{ messages | length }}" + TURN.replace("BODY", "{{ m.content }}</s>"),
+        TURN.replace("<s>{{", "{{ loop.index }}<s>{{").replace("BODY", "{{ m.content }}</s>"),
         TURN.replace("BODY", REPLY.replace("WRITTEN", "{{ m.content }}</s>")),
         TURN.replace("BODY", REPLY.replace("WRITTEN", "{{ m.content }}") + "</s>"),
     ],
 )
-def test_the_assistant_s_turns_are_found_with_their_end_tokens(source):
+@pytest.mark.parametrize("repeats", [1, 6])
+def test_the_assistant_s_turns_are_found_with_their_end_tokens(source, repeats):
     tokenizer, said = Tokenizer(replace(ASSETS, chat_template=source), 264), ["a", "a", "b</s>", "星</s>:", "c", ""]
+    said *= repeats
     messages = [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(said)]
     ids, is_assistant = tokenizer.encode_conversation(messages)
     assert ids == tokenizer.encode_chat(messages, chat_template_kwargs={"add_generation_prompt": False})
     expected = [token for reply in tokenizer.encode_text(said[1::2]) for token in (*reply, 257)]
     assert list(compress(ids, is_assistant)) == expected
+
+
+def test_ten_times_the_turns_render_ten_times_the_messages(monkeypatch):
+    rendered = []
+    monkeypatch.setattr(turns, "render", lambda *given: rendered.append(len(given[1])) or template.render(*given))
+    # As in reasoning models' templates, only what follows the user's last message keeps its reasoning.
+    body = (
+        "{{ m.reasoning_content if 'user' not in messages[loop.index :] | map(attribute='role') }}{{ m.content }}</s>"
+    )
+    tokenizer, costs = Tokenizer(replace(ASSETS, chat_template=TURN.replace("BODY", body)), 264), []
+    exchange = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b", "reasoning": "c"}]
+    for count in (24, 240):
+        rendered.clear()
+        replies = tokenizer.decode(list(compress(*tokenizer.encode_conversation(exchange * count))), special=True)
+        assert replies == "b</s>" * (count - 1) + "cb</s>"
+        costs.append(sum(rendered))
+    assert costs[1] < 13 * costs[0]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_conversation_is_tokenised_in_small_pieces_with_the_same_result(tmp_path, monkeypatch, kind):
+    tokenizer = Tokenizer(read_text_assets(write_tokenizer(tmp_path, kind), tiny.HF_CONFIG, tmp_path), 1000)
+    said = [PROSE * 40, f"{PROSE}<turn>" * 40, "a" + " " * 999, "😀" * 300]
+    messages = [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(said)]
+    ids, mask = tokenizer.encode_conversation(messages)
+    assert ids == tokenizer.encode_chat(messages, chat_template_kwargs={"add_generation_prompt": False})
+    sizes, encode = [], tokenizer._encode_rendered
+    monkeypatch.setattr(tokenizer, "_encode_rendered", lambda text: sizes.append(len(text)) or encode(text))
+    monkeypatch.setattr("castref.text.tokenizer._PIECE", 201)
+    monkeypatch.setattr("castref.text.tokenizer._MARGIN", 32)
+    assert tokenizer.encode_conversation(messages, limit=20) == (ids[:20], mask[:20])
+    assert sum(sizes) < 600
+    assert tokenizer.encode_conversation(messages) == (ids, mask)
+    assert max(sizes) < 1500
 
 
 @pytest.mark.parametrize(("end", "written"), [("</s>", "sky</s>b</s>"), (";", "sky;b")])
