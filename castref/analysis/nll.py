@@ -1,17 +1,25 @@
-"""`evaluate`: the negative log-likelihood of a text, the read on it, and the loss from an original."""
+"""`evaluate`: a model's negative log-likelihood and weight density on a text, and its KL from an original."""
 
+import filecmp
 import json
+from collections.abc import Iterator
+from itertools import product
 from typing import Any
 
+import numpy as np
 import tokenizers
 
 from castref.data.corpus import Sources, open_corpora
+from castref.data.prompts import PROMPTS
 from castref.data.scoring import DEFAULT_CONTEXT, logits_of, score_windows, text_windows
 from castref.model import Model, check_loaded_with, load
 from castref.mpi import world_of
 from castref.progress import progress_bar
 from castref_engine.checkpoint.sources import Source
 from castref_engine.errors import CastrefError, check_integer, check_number
+from castref_engine.sampling import Sampling
+
+_SAMPLED_SEQUENCES, _SAMPLED_LENGTH = 32, 128  # TEAL's default calibration text
 
 
 def evaluate(
@@ -33,19 +41,21 @@ def evaluate(
     progress: bool = False,
     kv_dtype: str = "auto",
 ) -> dict[str, Any]:
-    """Score the first ``max_tokens`` of the text files in windows of ``context`` that do not overlap.
+    """Score the first ``max_tokens`` of the text in sequences of ``context`` that do not overlap.
 
-    No special token is added, and each window's first token is not scored. Returns ``nll`` in nats a token,
+    No special token is added, and each sequence's first token is not scored. Returns ``nll`` in nats a token,
     ``perplexity``, ``sparsity``, ``read``, the ``tokens`` scored, ``context`` and ``device``.
 
-    A conversation goes through the model's template, starts a window, and has only its assistant's turns scored.
-    ``column`` names the text in a file of records; see docs/data.md.
+    A conversation goes through the model's template as one sequence, and only its assistant's turns are scored. It
+    loses its end only beyond a given ``context`` or the model's limit. ``column`` names the text in a file of
+    records, and a dataset's folder gives its test or validation split; see docs/data.md.
 
     ``against`` is the original, which must have the same tokenizer. It adds ``kl`` in nats a token, ``top1``,
     ``nll_against`` and ``nll_rise``, and standard errors of those and of ``nll``, named as in ``kl_se``.
     ``kv_dtype`` applies to ``model`` alone, so a model scored against itself shows what that costs.
 
     ``top_p`` or ``teal`` scores a baseline that needs no training, and adds its ``flop_speedup``; see docs/lopa.md.
+    TEAL's thresholds are set on ``calibration_text``, or else on text that the model samples, and never on ``text``.
     """
     if max_tokens is not None:
         check_integer("max_tokens", max_tokens, 2)
@@ -59,8 +69,10 @@ def evaluate(
         raise CastrefError("a baseline runs without a KV cache; drop either kv_dtype, or top_p and teal")
     check_number("teal", teal or 0, 0, 1)
     world = model.world if isinstance(model, Model) else world_of(comm)
-    calibrating = None if teal is None else calibration_text or text
-    corpus, calibration = open_corpora(text, calibrating, column=column, ranks=world.size)  # before the slow part
+    calibration, corpus = open_corpora(calibration_text, text, column=column, ranks=world.size)  # before the slow part
+    for one, other in product(calibration.files, corpus.files):
+        if filecmp.cmp(one, other, shallow=False):
+            raise CastrefError(f"TEAL must not calibrate on {one}, which it scores; give other text, or none")
     if not isinstance(model, Model):
         model = load(model, device, threads, context=context, comm=comm, kv_dtype=kv_dtype)
     check_loaded_with(model, kv_dtype)
@@ -72,20 +84,40 @@ def evaluate(
         longest, original = min(longest, against.decoder.context), logits_of(against.decoder)
     check_integer("context", context or longest, 2, longest)
     longest, context = context or longest, context or min(DEFAULT_CONTEXT, longest)
-    windows = text_windows(model.tokenizer, corpus, context, max_tokens, marked=True, conversation_context=longest)
-    total = None if max_tokens is None else -(-max_tokens // context)
-    with progress_bar(progress, "scoring", iterable=windows, total=total, unit="window", delay=2, leave=False) as shown:
-        if top_p is None and teal is None:
-            scored = score_windows(model.decoder, shown, dense=dense, against=original)
-            return scored | {"context": context, "device": model.device}
+    tokenizer, used = model.tokenizer, context
+
+    def sequences() -> Iterator[np.ndarray]:
+        nonlocal used
+        with progress_bar(progress, "scoring", total=max_tokens, unit="token", delay=2, leave=False) as bar:
+            for each in text_windows(tokenizer, corpus, context, max_tokens, marked=True, conversation_context=longest):
+                used = max(used, len(each))
+                yield each
+                bar.update(len(each))
+
+    if top_p is None and teal is None:
+        metrics = score_windows(model.decoder, sequences(), dense=dense, against=original)
+    else:
         from castref.analysis import baselines  # which needs the trainer
 
         network = baselines.network_of(model)
         if top_p is not None:
             prune = baselines.top_p(top_p, top_p_site or "gate")
         else:
-            prune = baselines.teal(network, teal or 0, text_windows(model.tokenizer, calibration, context, None))
-        return baselines.score_pruned(network, shown, prune) | {"context": context, "device": model.device}
+            sample = text_windows(tokenizer, calibration, context, None) if calibration.inputs else _sampled(model)
+            prune = baselines.teal(network, teal or 0, sample)
+        metrics = baselines.score_pruned(network, sequences(), prune)
+    return metrics | {"context": used, "device": model.device}
+
+
+def _sampled(model: Model) -> Iterator[np.ndarray]:
+    """Sequences that the model samples from a few varied openings, with a fixed seed."""
+    length = min(_SAMPLED_LENGTH, model.decoder.context)
+    sequences = np.full((_SAMPLED_SEQUENCES, length), -1, np.int64)
+    for sequence, opening in zip(sequences, model.tokenizer.encode_text(PROMPTS), strict=False):
+        sequence[: len(opening)] = opening[:length]
+    draws = np.random.default_rng(0).random((len(sequences), length - 1))
+    model.decoder.complete(sequences, Sampling(vocabulary=model.tokenizer.size), draws)
+    return iter(sequences)
 
 
 def _check_comparable(model: Model, original: Model) -> None:

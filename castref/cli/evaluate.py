@@ -18,15 +18,15 @@ from castref.cli.common import (
 
 def register(commands: Any) -> None:
     example = "castref evaluate --model cast.safetensors --text book.txt --context 512 --max-tokens 8192"
-    parser = add_command(commands, "evaluate", run, "measure a model's NLL and read on a text", example)
+    parser = add_command(commands, "evaluate", run, "measure a model's NLL and weight density on a text", example)
     add_model(parser)
     parser.add_argument("--text", required=True, help=TEXT_HELP)
     add_column(parser)
     parser.add_argument(
-        "--against", metavar="ORIGINAL", help="also measure the loss from this model: a file, a folder or a hub id"
+        "--against", metavar="ORIGINAL", help="also measure the KL from this model: a file, a folder or a hub id"
     )
     parser.add_argument("--max-tokens", type=int, help="score only the first so many (default: all)")
-    parser.add_argument("--dense", action="store_true", help="read the weights that zeros spare too, for comparison")
+    parser.add_argument("--dense", action="store_true", help="skip no weights, for comparison")
     group = parser.add_argument_group("baselines that need no training")
     group.add_argument(
         "--top-p", type=float, help="keep a token's largest FFN activations, up to this share of their sum"
@@ -35,10 +35,10 @@ def register(commands: Any) -> None:
     group.add_argument(
         "--teal", type=float, help="zero this share of each FFN projection's inputs, by fixed thresholds"
     )
-    group.add_argument("--calibration-text", help="text that sets TEAL's thresholds (default: the start of --text)")
+    group.add_argument("--calibration-text", help="text that sets TEAL's thresholds (default: sampled from the model)")
     add_device(parser)
     add_kv_dtype(parser)
-    add_context(parser, "512")
+    add_context(parser, "512, and for a conversation the model's limit")
 
 
 def run(arguments: argparse.Namespace) -> None:

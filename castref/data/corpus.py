@@ -1,6 +1,7 @@
 """Reads files, folders and standard input as a stream of text and conversations, in the same memory at any size."""
 
 import io
+import json
 import re
 import shutil
 import tempfile
@@ -10,11 +11,11 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from castref.data.files import check_text, decoded, kind_of, opened, opening
+from castref.data.files import READERS, check_text, decoded, kind_of, opened
 from castref.data.folders import files_in
 from castref.data.layouts import TEXT, Chat, columns_read, layouts_of, read_record
-from castref.data.records import READERS
 from castref_engine.checkpoint.sources import Source
+from castref_engine.checkpoint.tensorfile import LFS_POINTER
 from castref_engine.errors import CastrefError, CastrefWarning
 
 Sources = Source | Sequence[Source]
@@ -32,23 +33,26 @@ class Piece(NamedTuple):
 class _Input(NamedTuple):
     name: str
     path: Path | None  # None for standard input
-    piped: bool  # if so it can be read only once, and no suffix gives its format
+    piped: bool = False  # if so it can be read only once, and no suffix gives its format
 
 
 class Corpus:
-    """A text file, or a record, is one document. "-" is standard input."""
+    """The documents of some files and folders. A text file, or a record, is one document. "-" is standard input."""
 
-    def __init__(self, sources: Sources, column: str | None = None) -> None:
-        """``column`` names the records' text or messages, or with commas between them a prompt and its reply."""
+    def __init__(self, sources: Sources, column: str | None = None, *, held_out: bool = False) -> None:
+        """``column`` names the records' text or messages, or with commas between them a prompt and its reply.
+
+        A dataset's folder gives all but its test and validation splits, or with ``held_out`` one of those.
+        """
         if column is not None and not (isinstance(column, str) and column):
             raise CastrefError(f"column must be a name, or names with commas between them; got {column!r}")
-        self._column, self._warned = column, False
+        self._column, self._held_out, self._warned = column, held_out, False
         listed = sources if isinstance(sources, list | tuple) else [sources]
         self.inputs = [each for source in listed for each in self._inputs(source)]  # type: ignore[arg-type]
 
     @classmethod
-    def of(cls, text: "Sources | Corpus") -> "Corpus":
-        return text if isinstance(text, Corpus) else cls(text)
+    def of(cls, text: "Sources | Corpus", *, held_out: bool = False) -> "Corpus":
+        return text if isinstance(text, Corpus) else cls(text, held_out=held_out)
 
     def __str__(self) -> str:
         return ", ".join(each.name for each in self.inputs)
@@ -64,8 +68,8 @@ class Corpus:
         if not path.exists():
             raise CastrefError(f"there is no text at {path}; give a file, a folder, or - for standard input")
         if path.is_dir():
-            files = files_in(path, lambda file: next(self._read(_Input(str(file), file, piped=False), 1), None))
-            return [_Input(str(file), file, piped=False) for file in files]
+            files = files_in(path, lambda file: next(self._read(_Input(str(file), file), 1), None), self._held_out)
+            return [_Input(str(file), file) for file in files]
         if (kind := kind_of(path)) in _UNREAD:
             raise CastrefError(f"{path} is a {kind} file; unpack it, or save its text as .txt, .jsonl or .csv")
         return [_Input(str(path), path, piped=not path.is_file())]
@@ -82,7 +86,7 @@ class Corpus:
 
     @contextmanager
     def rereadable(self) -> Iterator[None]:
-        """Keeps what is piped in on disk meanwhile, so that `pieces` can be called again."""
+        """Copy piped input to temporary files, so that within the block `pieces` can be called again."""
         with ExitStack() as folders:
             for number, each in enumerate(self.inputs):
                 if each.piped:
@@ -94,11 +98,12 @@ class Corpus:
 
     def _read(self, source: _Input, size: int) -> Iterator[Piece | Chat]:
         with opened(source.path, source.name) as raw:
-            start, kind = opening(raw), kind_of(Path(source.name))
-            if start.startswith("version https://git-lfs"):
+            start, kind = raw.peek(), kind_of(Path(source.name))
+            if start.startswith(LFS_POINTER):
                 raise CastrefError(f"{source.name} is a Git LFS pointer, and not the data; run `git lfs pull`")
             if source.piped and not kind:
-                kind = ".json" if _JSON_RECORDS.match(start) else ".csv" if self._column else ".txt"
+                is_json = _JSON_RECORDS.match(start.decode(json.detect_encoding(start), "replace"))
+                kind = ".json" if is_json else ".csv" if self._column else ".txt"
             if kind not in READERS:
                 with decoded(raw) as text:
                     yield from _cut(source.name, text, size)
@@ -117,8 +122,11 @@ class Corpus:
 
 
 def open_corpora(*sources: Sources | None, column: str | None, ranks: int) -> list[Corpus]:
-    """A corpus for each of a command's texts, which is empty for None. What they cannot do together is refused."""
-    corpora = [Corpus([] if each is None else each, column) for each in sources]
+    """A corpus to train or calibrate on, and then those to evaluate on. None gives an empty one.
+
+    A pipe that several corpora or ranks would read is refused, as is a ``column`` that no file could have.
+    """
+    corpora = [Corpus([] if each is None else each, column, held_out=i > 0) for i, each in enumerate(sources)]
     inputs = [each for corpus in corpora for each in corpus.inputs]
     pipes = [each.name for each in inputs if each.piped]
     if pipes and ranks > 1:
@@ -131,6 +139,7 @@ def open_corpora(*sources: Sources | None, column: str | None, ranks: int) -> li
 
 
 def _cut(name: str, document: IO[str], size: int) -> Iterator[Piece]:
+    """A document in pieces of about ``size`` characters, cut between words."""
     first, line, text = True, 1, document.read(size)
     while text:
         check_text(text, name, line)

@@ -1,12 +1,12 @@
-"""Chooses the files to read from a folder, and says which it leaves out."""
+"""Chooses the files to read from a folder, keeps a dataset's splits apart, and says what it leaves out."""
 
 import os
+import re
 import warnings
 from collections.abc import Callable
 from pathlib import Path
 
-from castref.data.files import kind_of
-from castref.data.records import READERS
+from castref.data.files import READERS, kind_of
 from castref_engine.errors import CastrefError, CastrefWarning
 
 _PROSE = {".txt", ".md"}
@@ -17,9 +17,23 @@ _PERHAPS_DATA = {".json", ".csv", ".tsv"}  # as often settings or labels
 _CARDS = {"readme", "license", "licence"}
 _NAMED = 5  # files in a warning
 
+# The words that name each split: those of Hugging Face's `datasets`, and "held out". A name with several has the first.
+_SPLITS = {
+    split: re.compile(f"(?<![a-z])({words})(set)?(?![a-z])")
+    for split, words in (
+        ("test", "test|testing|eval|evaluation|h[eo]ld[-_ ]?out"),
+        ("validation", "validation|valid|val|dev"),
+        ("train", "train|training"),
+    )
+}
+_HELD_OUT = ("test", "validation")
 
-def files_in(folder: Path, first_text: Callable[[Path], object]) -> list[Path]:
-    """A dataset's records and prose, or else prose and source code. ``first_text`` reads the start of a file."""
+
+def files_in(folder: Path, first_text: Callable[[Path], object], held_out: bool) -> list[Path]:
+    """A dataset's records and prose, or else prose and source code. ``first_text`` reads the start of a file.
+
+    The test and validation splits are left out. With ``held_out``, the first of them that exists is read alone.
+    """
     entries, refusals = _entries(folder), {}
     files = [entry for entry in entries if entry.is_file()]
     records = {file for file in files if kind_of(file) in READERS}
@@ -37,7 +51,7 @@ def files_in(folder: Path, first_text: Callable[[Path], object]) -> list[Path]:
         taken = [file for file in files if kind_of(file) in _PROSE | _SOURCE]
 
     left = sorted(set(entries) - set(taken))
-    names = ", ".join(str(entry.relative_to(folder)) for entry in left[:_NAMED]) + ", ..." * (len(left) > _NAMED)
+    names = _names(folder, left)
     # The largest is the likeliest to be the data.
     reason = refusals[max(refusals, key=lambda file: file.stat().st_size)] if refusals else ""
     if not taken or (set(taken) <= cards and set(left) - cards):
@@ -46,7 +60,48 @@ def files_in(folder: Path, first_text: Callable[[Path], object]) -> list[Path]:
     if left:
         message = f"left out {len(left):,} of the {len(entries):,} files in {folder} ({names}); name any to read it"
         warnings.warn(message + (f". {reason}" if reason else ""), CastrefWarning, stacklevel=2)
+
+    splits = _splits(folder, [file for file in taken if file not in cards])
+    kept_out = [file for file, split in splits.items() if split in _HELD_OUT]
+    if not kept_out:
+        return taken
+    if held_out:
+        chosen = next(split for split in _HELD_OUT if split in splits.values())
+        taken = [file for file in kept_out if splits[file] == chosen]
+        message = f"evaluating on the {chosen} split of {folder} ({_names(folder, taken)})"
+    elif len(kept_out) == len(splits):
+        names = _names(folder, kept_out)
+        raise CastrefError(f"{folder} has only test or validation data ({names}); name the files to train on them")
+    else:
+        taken = [file for file in taken if splits.get(file) not in _HELD_OUT]
+        message = f"not training on the test and validation data in {folder} ({_names(folder, kept_out)})"
+    warnings.warn(f"{message}; name the files to choose otherwise", CastrefWarning, stacklevel=2)
     return taken
+
+
+def _splits(folder: Path, files: list[Path]) -> dict[Path, str | None]:
+    """Each file's split, from its own name and those of its folders."""
+    paths = {file: file.relative_to(folder).parts for file in files}
+    if sum(file.stat().st_size * (1 if kind_of(file) in _SOURCE else -1) for file in files) > 0:
+        # Source code is full of names like test_io.py and eval/. Only top folders beside a train/ are splits there.
+        divided = any(parts[0].lower() == "train" for parts in paths.values())
+        paths = {file: parts[:-1][:1] if divided else () for file, parts in paths.items()}
+    return {file: _split_of([part.lower() for part in parts]) for file, parts in paths.items()}
+
+
+def _split_of(parts: list[str]) -> str | None:
+    """The split that a path's innermost telling name gives. A name that is nothing but a split's word comes first.
+
+    So train/blood_test.txt and my_eval/train.jsonl are for training, and test/train_times.txt is not.
+    """
+    bare = [re.sub(r"[-_]\d+(-of-.*)?$", "", part.partition(".")[0]) for part in parts[::-1]]  # less any shard number
+    exact = (split for name in bare for split, words in _SPLITS.items() if words.fullmatch(name))
+    within = (split for part in parts[::-1] for split, words in _SPLITS.items() if words.search(part))
+    return next(exact, None) or next(within, None)
+
+
+def _names(folder: Path, files: list[Path]) -> str:
+    return ", ".join(str(file.relative_to(folder)) for file in files[:_NAMED]) + ", ..." * (len(files) > _NAMED)
 
 
 def _entries(folder: Path) -> list[Path]:

@@ -29,13 +29,15 @@ _MESSAGES_IN_A_CELL = re.compile(r"""\[\s*\{\s*["'](role|content|from)["']""")
 
 
 class Chat(NamedTuple):
+    """A conversation from a dataset."""
+
     messages: list[Message]
     tools: list[Any] | None
     place: str  # its file and line
 
     @property
     def text(self) -> str:
-        """The roles and the words, in no template."""
+        """The roles and contents as plain text, without a chat template."""
         return "".join(f"{message['role']}:\n{message['content']}\n" for message in self.messages)
 
 
@@ -46,7 +48,7 @@ def columns_read(column: str | None) -> set[str]:
 
 
 def layouts_of(record: Any, column: str | None, place: str) -> list[Layout]:
-    """The layouts that a record has, the one to read first. ``column`` is the user's choice, with commas between."""
+    """The layouts that a record fits, in order of preference. ``column`` is the value of ``--column``."""
     if not isinstance(record, dict):
         raise CastrefError(f'{place} is {record!r:.40}, and not an object; write each record as {{"text": ...}}')
     known = [TEXT, *_MESSAGES, *_EXCHANGES] if column is None else [(column,), tuple(column.split(","))]
@@ -63,6 +65,7 @@ def layouts_of(record: Any, column: str | None, place: str) -> list[Layout]:
 
 
 def read_record(record: Mapping[str, Any], layout: Layout, place: str) -> str | Chat:
+    """The text or the conversation that a record holds in that layout."""
     *prompt, last = layout
     listed = layout in _MESSAGES or (layout != TEXT and len(prompt) < 2 and _holds_messages(record[layout[0]]))
     if not prompt and not listed:

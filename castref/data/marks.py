@@ -1,6 +1,6 @@
-"""Marked tokens: one that is read but not scored is kept as its id's complement, which is negative.
+"""Loss masks, kept in the tokens' signs: one that is an input but not a target is stored as ``~id``, which is negative.
 
-So a window of a conversation is still one array, to be shuffled, shared among ranks and sent to a device.
+So a sequence and its mask are one array, to be shuffled, shared among ranks and sent to a device.
 """
 
 from collections.abc import Iterator, Sequence
@@ -14,7 +14,7 @@ from castref_engine.errors import CastrefError
 
 
 def unmarked(tokens: Any) -> Any:
-    """The ids of a NumPy or CuPy array of tokens."""
+    """The ids of a NumPy or CuPy array of tokens, without their loss mask."""
     return np.maximum(tokens, ~tokens)
 
 
@@ -33,7 +33,7 @@ def marked_chat(tokenizer: Tokenizer, chat: Chat, limit: int | None = None) -> n
 
 
 def scored_windows(tokens: np.ndarray, length: int) -> Iterator[np.ndarray]:
-    """The tokens in windows of up to that length, each cut after its last scored one. Those with none are left out."""
+    """The tokens in sequences of up to that length, each cut after its last target. Those with none are left out."""
     for start in range(0, len(tokens), length):
         window = tokens[start : start + length]
         if len(targets := np.flatnonzero(is_scored(window[1:]))):

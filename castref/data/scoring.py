@@ -1,4 +1,4 @@
-"""Cuts a text into windows of tokens, and scores a decoder on them."""
+"""Cuts a text into sequences of tokens, and evaluates a decoder on them."""
 
 import math
 import sys
@@ -21,7 +21,7 @@ DEFAULT_CONTEXT = 512
 _PIECE = 1 << 18  # characters tokenised at once
 _BLOCK = 1 << 16  # logits scored at once: so few that every pass after the first finds them in the cache
 
-Logits = Callable[[np.ndarray], Iterable[np.ndarray]]  # from a window's T inputs to (rows, vocab) pieces, T rows in all
+Logits = Callable[[np.ndarray], Iterable[np.ndarray]]  # from T input tokens to (rows, vocab) pieces, T rows in all
 
 
 def text_windows(
@@ -39,7 +39,7 @@ def text_windows(
     (by default ``context``) loses its end, and a warning counts those. With ``marked`` the sequences carry a loss
     mask, which scores only the assistant's turns of a conversation; see `castref.data.marks`.
     """
-    corpus, longest = Corpus.of(text), conversation_context or context
+    corpus, longest = Corpus.of(text, held_out=True), conversation_context or context
     pending, left, sequences, conversations, cut = np.zeros(0, np.int64), max_tokens or sys.maxsize, 0, 0, 0
     for piece in corpus.pieces(_PIECE):
         if isinstance(piece, Chat):
@@ -75,33 +75,33 @@ def logits_of(decoder: Decoder) -> Logits:
 def score_windows(
     decoder: Decoder, windows: Iterable[np.ndarray], *, dense: bool = False, against: Logits | None = None
 ) -> dict[str, Any]:
-    """The decoder's ``nll``, ``perplexity``, ``sparsity`` and ``read``, over the ``tokens`` that follow another.
+    """The decoder's ``nll``, ``perplexity``, ``sparsity`` and density (``read``), and the ``tokens`` scored.
 
-    ``against`` gives the original's logits for a window's inputs, in pieces of any height, which are left unchanged.
+    ``against`` gives the original's logits for a sequence's inputs, in pieces of any height, which are not changed.
     It adds the means ``kl`` (from the original's distribution), ``top1``, ``nll_against`` and ``nll_rise``. Those and
     ``nll`` then have standard errors, named as in ``kl_se``; see `standard_error`.
 
-    Marked tokens are not scored, but count towards ``sparsity`` and ``read``.
+    Each sequence's first token and its masked ones are not scored, but count towards ``sparsity`` and ``read``.
     """
     config, sequence = decoder.config, decoder.new_sequence(dense=dense)
-    sums, lengths = [], []  # of each window
-    gates, dead_gates, read, run = 0, 0, 0.0, 0
-    for window in windows:
+    sums, lengths = [], []  # of each sequence
+    gates, dead_gates, density, run = 0, 0, 0.0, 0
+    for tokens in windows:
         sequence.truncate(0)
-        inputs, targets = unmarked(window[:-1]), window[1:]
+        inputs, targets = unmarked(tokens[:-1]), tokens[1:]
         original = None if against is None else against(inputs)
-        sums.append(_window_sums(decoder.score(sequence, inputs), original, targets))
+        sums.append(_sequence_sums(decoder.score(sequence, inputs), original, targets))
         lengths.append(int(is_scored(targets).sum()))
         gates, dead_gates = gates + sequence.gates, dead_gates + sequence.dead_gates
-        read, run = read + sequence.read * len(inputs), run + len(inputs)
+        density, run = density + sequence.read * len(inputs), run + len(inputs)
     scored = sum(lengths)
-    totals = {name: np.array([window[name] for window in sums]) for name in sums[0]}
+    totals = {name: np.array([each[name] for each in sums]) for name in sums[0]}
     means = {name: float(values.sum() / scored) for name, values in totals.items()}
     result: dict[str, Any] = {
         "nll": means["nll"],
         "perplexity": math.exp(min(means["nll"], 700)),
         "sparsity": dead_gates / max(gates, 1),
-        "read": read / run,
+        "read": density / run,
         "tokens": scored,
     }
     if config.experts:
@@ -113,9 +113,9 @@ def score_windows(
 
 
 def standard_error(sums: np.ndarray, lengths: np.ndarray) -> float | None:
-    """The standard error of a mean over tokens, from each window's sum and length. One window gives None.
+    """The standard error of a mean over tokens, from each sequence's sum and length. One sequence gives None.
 
-    A window's tokens share a subject and a context, so they are not independent. Each window counts as one sample
+    A sequence's tokens share a subject and a context, so they are not independent. Each sequence counts as one sample
     instead, weighted by its length: the cluster-robust estimate.
     """
     count = len(sums)
@@ -125,10 +125,10 @@ def standard_error(sums: np.ndarray, lengths: np.ndarray) -> float | None:
     return float(np.sqrt(count / (count - 1) * np.sum(residuals**2)) / lengths.sum())
 
 
-def _window_sums(
+def _sequence_sums(
     pieces: Iterable[np.ndarray], original: Iterable[np.ndarray] | None, targets: np.ndarray
 ) -> dict[str, float]:
-    """Each figure of `_token_figures`, added up over a window's scored targets."""
+    """Each metric of `_token_metrics`, added up over a sequence's scored targets."""
     original_rows = chain.from_iterable(original if original is not None else ())
     sums: dict[str, float] = {}
     done = 0
@@ -138,7 +138,7 @@ def _window_sums(
             logits = piece[start : start + height]
             beside = None if original is None else _next_rows(original_rows, logits)
             own = targets[done : done + len(logits)]
-            for name, values in _token_figures(logits, beside, unmarked(own)).items():
+            for name, values in _token_metrics(logits, beside, unmarked(own)).items():
                 sums[name] = sums.get(name, 0.0) + float(values[is_scored(own)].sum(dtype=np.float64))
             done += len(logits)
     if next(original_rows, None) is not None:
@@ -161,8 +161,8 @@ def _mismatch() -> CastrefError:
     return CastrefError("the original must give one row of logits for each token, as wide as the model's vocabulary")
 
 
-def _token_figures(logits: np.ndarray, original: np.ndarray | None, targets: np.ndarray) -> dict[str, np.ndarray]:
-    """(rows,) figures by name, from (rows, vocab) logits, which are overwritten."""
+def _token_metrics(logits: np.ndarray, original: np.ndarray | None, targets: np.ndarray) -> dict[str, np.ndarray]:
+    """(rows,) metrics by name, from (rows, vocab) logits, which are overwritten."""
     rows = np.arange(len(logits))
     best = _shift_to_best(logits)
     log_total = np.log(np.exp(logits).sum(axis=1), dtype=np.float64)

@@ -67,7 +67,7 @@ class CastrefLM(TemplateLM):
         check_loaded_with(model, kv_dtype)
         self._model = model
         self._sequence, self.max_length = self._model.decoder.new_sequence(), self._model.decoder.context
-        self._held: list[int] = []
+        self._cached: list[int] = []
         self._add_bos_token, self._variables = add_bos_token is not False, checked_variables(chat_template_args)
         if enable_thinking is not None:
             self._variables["enable_thinking"] = enable_thinking
@@ -134,8 +134,8 @@ class CastrefLM(TemplateLM):
             raise CastrefError(f"a continuation needs 1 to {self.max_length:,} tokens; got {len(continuation):,}")
         decoder, inputs = self._model.decoder, (context + continuation)[-self.max_length - 1 : -1]
         unscored = len(inputs) - len(continuation)
-        self._sequence.truncate(shared_length(self._held[: self._sequence.length], inputs[:unscored]))
-        self._held = inputs
+        self._sequence.truncate(shared_length(self._cached[: self._sequence.length], inputs[:unscored]))
+        self._cached = inputs
         if self._sequence.length < unscored:
             decoder.prefill(self._sequence, inputs[self._sequence.length : unscored], final_length=len(inputs))
         total, greedy, targets = 0.0, True, iter(continuation)

@@ -58,7 +58,7 @@ def starts_a_reply(chat_template_kwargs: Mapping[str, Any] | None) -> bool:
 
 
 class Shield:
-    """Copies JSON values, with `SHIELD` after the first character of each of the given names."""
+    """Escapes special tokens' names in JSON values, by putting `SHIELD` after each name's first character."""
 
     def __init__(self, names: Iterable[str]) -> None:
         longer = [name for name in names if len(name) > 1]

@@ -88,7 +88,7 @@ class _Detokenizer:
         self._tokenizer, self._shown = tokenizer, shown
         self._lead = len(tokenizer.decode(tokenizer.lead_in))
         self._window: list[int] = []
-        self._known = 0  # characters of the window's text that are not ours to give
+        self._known = 0  # leading characters of the window's text that belong to the prompt or the lead-in
         if not all(map(tokenizer.is_silent, prompt)):
             tokens, characters = _unfinished(tokenizer, prompt)
             self._window, self._known = tokenizer.lead_in + tokens, self._lead + characters

@@ -5,6 +5,7 @@ import json
 import lzma
 import sys
 import tracemalloc
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,6 +15,7 @@ import pytest
 import castref
 import tiny
 from castref import CastrefError, CastrefWarning
+from castref.analysis import baselines
 from castref.data.corpus import Corpus, open_corpora
 from castref.data.scoring import text_windows
 from data_cases import SUFFIXES, turns, write, write_chat_model
@@ -55,6 +57,9 @@ def model(tmp_path_factory):
         ("plain.txt", TEXT.encode()),
         ("marked.TXT", TEXT.encode("utf-8-sig")),
         ("windows.txt", TEXT.replace("\n", "\r\n").encode("utf-16")),
+        ("mac.txt", ("\ufeff" + TEXT).replace("\n", "\r").encode("utf-16-be")),
+        ("wide.txt", TEXT.encode("utf-32")),
+        ("unmarked.txt", TEXT.encode("utf-16-le")),
         ("packed.txt.gz", gzip.compress(TEXT.encode("utf-8-sig"))),
         ("records.jsonl.xz", lzma.compress(f"\r\n{json.dumps({'text': TEXT, 'id': 1})}\r\n\r\n".encode())),
         ("array.json.bz2", bz2.compress(f"\r\n{json.dumps([{'text': TEXT}], ensure_ascii=False)}".encode("utf-16"))),
@@ -104,7 +109,7 @@ def test_the_context_fits_a_conversation_by_default(model, tmp_path, monkeypatch
     whole = castref.evaluate(model, path, context=model.decoder.context)
     monkeypatch.setattr("castref.analysis.nll.DEFAULT_CONTEXT", 16)
     result = castref.evaluate(model, path)
-    assert (result["nll"], result["tokens"]) == (whole["nll"], 40)
+    assert (result["nll"], result["tokens"], result["context"]) == (whole["nll"], 40, 80)
 
 
 def test_a_conversation_beyond_the_context_loses_only_its_end(model, tmp_path):
@@ -144,7 +149,7 @@ def test_text_beside_a_conversation_is_read_with_a_warning(tmp_path):
         ("a.jsonl", b'{"text": null}', 'line 1: "text" is None'),
         ("a.jsonl", b'{"text": "\\ud83d"}', 'line 1: "text" is not UTF-8'),
         ("a.json", b'[{"text": "a"}, {"text": "b"}, {"te', "record 3 is not valid JSON"),
-        ("a.json", b'[{"text": "a"}, {"text": "\xe9 b"}]', "record 2 is not valid JSON.*UTF-8"),
+        ("a.json", b'[{"text": "a"}, {"text": "\xe9 b"}]', "record 2 is not UTF-8"),
         ("a.json", b'["a"]', "record 1 is 'a', and not an object"),
         ("a.json", b'{"messages": [{"role": "narrator", "content": ""}]}', "message 1 has the role 'narrator'"),
         ("a.json", b'{"messages": [{"role": "user"}]}', 'message 1 .*"content"'),
@@ -160,7 +165,11 @@ def test_text_beside_a_conversation_is_read_with_a_warning(tmp_path):
         ("a.arrow", b"", "at row 1 .* again"),
         ("a.txt", b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         ("a.txt", b"a b\n" * 99 + "café".encode("cp1252"), "line 100 .*save it as UTF-8"),
-        ("a.txt", "text".encode("utf-16-le"), "NUL bytes"),
+        ("a.txt", b"\x7fELF\2\1\1\0\0", "NUL bytes"),
+        ("a.json", b'[{"text": "a"}\n{"text": "b"}]', "record 1 is not valid JSON .*line 2"),
+        ("a.json", b'[{"text": "a"},]', "record 2 is not valid JSON"),
+        ("a.json", b'[{"text": "a"}', "record 1 is not valid JSON"),
+        ("a.json", b'[{"text": "a"}]\n\nrest', "line 3 is not valid JSON"),
         ("a.txt.xz", lzma.compress(b"text")[:-20], "check that it is whole"),
         ("a.pdf", b"%PDF", "save its text as"),
     ],
@@ -171,6 +180,32 @@ def test_bad_files_get_one_line_with_the_file_and_the_place(tmp_path, name, cont
     with pytest.raises(CastrefError, match=f"{name}.*{message}") as caught:
         list(Corpus(tmp_path / name).pieces(100))
     assert "\n" not in str(caught.value)
+
+
+@pytest.mark.parametrize("chunk", [1, 7, 1 << 16])
+@pytest.mark.parametrize(
+    ("other", "error"),
+    [
+        (b"18446744073709551615", None),
+        (b"[NaN, -Infinity, 1e999, false]", None),
+        (b'"\\ud83d \\ud83d\\ude00 ] }"', None),
+        (b'0, "text": "\\ud83d"', '"text" is not UTF-8'),
+        (b'"\xe9"', "is not UTF-8"),
+        (b"'a'", r"is not valid JSON \(Expecting value on line 2\)"),
+        (b'"open', r"is not valid JSON \(Invalid control character on line 2\)"),
+        (b"[" * 5000, "is not valid JSON .*recursion"),
+        (b'"%s"' % (b"a" * 9000), "is longer than 8,000 characters"),
+    ],
+    ids=lambda value: repr(value)[:30],
+)
+def test_an_array_and_lines_give_the_same_result(tmp_path, monkeypatch, chunk, other, error):
+    monkeypatch.setattr("castref.data.files._JSON_CHUNK", chunk)
+    monkeypatch.setattr("castref.data.files.MAX_RECORD", 8000)
+    a, b, c = b'{"text": "a"}', b'{"text": "b", "id": %s}' % other, b'{"text": "c"}'
+    for layout in (b"%s\n%s\n%s", b"[%s,\n%s\n,%s]", b"[%s]\n%s\n%s\n", b"%s[ ]\n\xef\xbb\xbf[%s\n][%s]"):
+        (tmp_path / "a.json").write_bytes(layout % (a, b, c))
+        with pytest.raises(CastrefError, match=f"a.json (line|record) 2:? {error}") if error else nullcontext():
+            assert read(tmp_path / "a.json") == ["a", "b", "c"]
 
 
 def test_parquet_without_pyarrow_names_the_extra(tmp_path, monkeypatch):
@@ -201,6 +236,63 @@ def test_a_folder_says_what_it_leaves_out(tmp_path, files, expected, said):
         assert read(tmp_path) == expected
 
 
+@pytest.mark.parametrize(
+    ("trained", "evaluated", "neither"),
+    [
+        ("data/train-00000-of-00001.parquet", "data/test-00000-of-00001.parquet", "data/validation-0.parquet"),
+        ("train/data-00000-of-00001.arrow", "validation/data-00000-of-00001.arrow", "train/state.json"),
+        ("chats.jsonl latest.jsonl", "chats_Test.jsonl held_out.csv", "dev.jsonl README.md"),
+        ("wiki.train.txt", "wiki.valid.txt", ""),
+        ("train/blood_test.txt", "test/train_times.txt", ""),
+        ("my_eval/train-01.jsonl", "my_eval/test_sft.json.gz", "train/val.jsonl"),
+        ("train/a.py train/test_a.py", "test/b.py", ""),
+    ],
+)
+def test_a_dataset_s_splits_are_kept_apart(tmp_path, trained, evaluated, neither):
+    for name in f"{trained} {evaluated} {neither}".split():
+        (path := tmp_path / name).parent.mkdir(exist_ok=True)
+        if path.suffix in (".txt", ".md", ".py"):
+            path.write_text(name)
+        else:
+            write(path, [{"_split" if "state" in name else "text": name}])
+    with pytest.warns(CastrefWarning, match="not training on|evaluating on|left out") as said:
+        corpora = open_corpora(tmp_path, tmp_path, column=None, ranks=1)
+    assert [[piece.text for piece in each.pieces(99)] for each in corpora] == [trained.split(), evaluated.split()]
+    assert sum(evaluated.split()[0] in str(warning.message) for warning in said) == 2
+
+
+def test_source_code_has_no_splits_and_a_test_split_alone_is_not_trained_on(tmp_path):
+    (tmp_path / "eval").mkdir()
+    for name in ("eval/run.py", "test.txt", "test_io.py"):
+        (tmp_path / name).write_text(name)
+    assert [len(each.files) for each in open_corpora(tmp_path, tmp_path, column=None, ranks=1)] == [3, 3]
+    for path in tmp_path.rglob("*.py"):
+        path.unlink()
+    with pytest.raises(CastrefError, match=r"only test or validation data \(test\.txt\); name the files"):
+        read(tmp_path)
+    assert read(tmp_path / "test.txt") == ["test.txt"]
+
+
+def test_teal_never_calibrates_on_the_text_that_it_scores(model, tmp_path, monkeypatch):
+    seen, teal = [], baselines.teal
+
+    def spy(network, sparsity, sequences):
+        seen.append([each.tolist() for each in sequences])
+        return teal(network, sparsity, np.array(seen[-1][:1]))
+
+    monkeypatch.setattr(baselines, "teal", spy)
+    for name, text in (("train", "one text"), ("test", "another")):
+        (tmp_path / f"{name}.txt").write_text(text)
+        assert castref.evaluate(model, tmp_path / f"{name}.txt", teal=0.5)["tokens"] == len(text) - 1
+    assert seen[0] == seen[1]
+    with pytest.warns(CastrefWarning, match="not training on|evaluating on"):
+        assert castref.evaluate(model, tmp_path, teal=0.5, calibration_text=tmp_path)["tokens"] == len("another") - 1
+    assert seen[2] == model.tokenizer.encode_text(["one text"])
+    (tmp_path / "copy.txt").write_text("another")
+    with pytest.raises(CastrefError, match=r"must not calibrate on .*copy\.txt"):
+        castref.evaluate(model, tmp_path / "test.txt", teal=0.5, calibration_text=tmp_path / "copy.txt")
+
+
 def test_links_that_are_not_followed_are_named(tmp_path):
     (tmp_path / "a.txt").write_text("a")
     (tmp_path / "broken.txt").symlink_to("nowhere")
@@ -228,9 +320,9 @@ def test_what_texts_cannot_do_together_is_refused(corpus):
             open_corpora(*sources, column=column, ranks=ranks)
 
 
-@pytest.mark.parametrize("name", ["a.json", "a.csv", "a.parquet", "a.arrow", "piped.json"])
+@pytest.mark.parametrize("name", ["a.json", "a.jsonl", "a.csv", "a.parquet", "a.arrow", "piped.json"])
 def test_ten_times_the_records_take_the_same_memory(tmp_path, pipe, monkeypatch, name):
-    monkeypatch.setattr("castref.data.records._BUFFER", 1 << 14)
+    monkeypatch.setattr("castref.data.files._BUFFER", 1 << 14)
     text, peaks = tiny.prose(400), []
     for count in (200, 2000):
         records = [{"text": f"{number} {text}"} for number in range(count)]

@@ -1,4 +1,4 @@
-"""`score_windows`, held to the same figures worked out from the reference in float64."""
+"""`score_windows`, held to the same metrics worked out from the reference in float64."""
 
 import numpy as np
 import pytest
@@ -10,7 +10,7 @@ from castref.model import Model
 
 CAST = tiny.checkpoint(tiny.config(), threshold=3.0)
 ORIGINAL = tiny.checkpoint(tiny.config())
-WINDOWS = [np.random.default_rng(length).integers(67, size=length) for length in (150, 2, 37, 90)]
+SEQUENCES = [np.random.default_rng(length).integers(67, size=length) for length in (150, 2, 37, 90)]
 
 
 @pytest.fixture(scope="module")
@@ -18,14 +18,14 @@ def decoder():
     return Model(CAST, "cpu").decoder
 
 
-def log_probabilities(checkpoint, window):
-    logits = reference.logits(checkpoint, window[:-1])
+def log_probabilities(checkpoint, sequence):
+    logits = reference.logits(checkpoint, sequence[:-1])
     return logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
 
 
-def figures(window):
-    cast, original = log_probabilities(CAST, window), log_probabilities(ORIGINAL, window)
-    targets = np.arange(len(cast)), window[1:]
+def metrics(sequence):
+    cast, original = log_probabilities(CAST, sequence), log_probabilities(ORIGINAL, sequence)
+    targets = np.arange(len(cast)), sequence[1:]
     return {
         "nll": -cast[targets],
         "nll_against": -original[targets],
@@ -36,7 +36,7 @@ def figures(window):
 
 
 @pytest.mark.parametrize("height", [None, 1, 7, 1000])
-def test_the_figures_are_the_reference_s_whatever_the_pieces(decoder, height, monkeypatch):
+def test_the_metrics_are_the_reference_s_whatever_the_pieces(decoder, height, monkeypatch):
     monkeypatch.setattr("castref.data.scoring._BLOCK", 5 * 67)
 
     def pieces(tokens):
@@ -44,28 +44,28 @@ def test_the_figures_are_the_reference_s_whatever_the_pieces(decoder, height, mo
         logits.flags.writeable = False
         return np.split(logits, range(height, len(logits), height))
 
-    result = score_windows(decoder, WINDOWS, against=pieces if height else logits_of(Model(ORIGINAL, "cpu").decoder))
-    expected = [figures(window) for window in WINDOWS]
+    result = score_windows(decoder, SEQUENCES, against=pieces if height else logits_of(Model(ORIGINAL, "cpu").decoder))
+    expected = [metrics(sequence) for sequence in SEQUENCES]
     for name in expected[0]:
-        values = [window[name] for window in expected]
+        values = [sequence[name] for sequence in expected]
         sums, lengths = np.array([part.sum() for part in values]), np.array([len(part) for part in values])
         assert result[name] == pytest.approx(np.concatenate(values).mean(), abs=1e-5)
         assert result[f"{name}_se"] == pytest.approx(standard_error(sums, lengths), abs=1e-5)
     assert result["kl"] > 0.01
-    assert score_windows(decoder, WINDOWS).items() < result.items()
+    assert score_windows(decoder, SEQUENCES).items() < result.items()
 
 
-def test_read_follows_from_the_dead_gates(decoder):
-    result, attention, matrix = score_windows(decoder, WINDOWS), 26 * (100 + 60), 26 * 45
+def test_density_follows_from_the_dead_gates(decoder):
+    result, attention, matrix = score_windows(decoder, SEQUENCES), 26 * (100 + 60), 26 * 45
     assert result["read"] == pytest.approx(1 - 2 * matrix * result["sparsity"] / (attention + 3 * matrix))
 
 
-def test_a_model_loses_nothing_against_itself_and_one_window_has_no_standard_error(decoder):
-    result = score_windows(decoder, WINDOWS[:1], against=logits_of(decoder))
+def test_a_model_loses_nothing_against_itself_and_one_sequence_has_no_standard_error(decoder):
+    result = score_windows(decoder, SEQUENCES[:1], against=logits_of(decoder))
     assert (result["kl"], result["top1"], result["nll_rise"], result["kl_se"]) == (0, 1, 0, None)
 
 
-def test_the_standard_error_is_the_spread_of_the_mean_though_a_window_s_tokens_are_alike():
+def test_the_standard_error_is_the_spread_of_the_mean_though_a_sequence_s_tokens_are_alike():
     random, lengths = np.random.default_rng(0), np.array([100] * 15 + [20])
     runs = lengths * random.normal(3, 1, (2000, 16)) + np.sqrt(lengths) * random.normal(0, 1, (2000, 16))
     reported = np.sqrt(np.mean([standard_error(sums, lengths) ** 2 for sums in runs]))
@@ -79,4 +79,4 @@ def test_the_standard_error_is_the_spread_of_the_mean_though_a_window_s_tokens_a
 )
 def test_an_original_s_wrong_logits_are_refused(decoder, logits, cause):
     with pytest.raises(CastrefError, match=cause):
-        score_windows(decoder, WINDOWS[2:3], against=lambda tokens: [logits])
+        score_windows(decoder, SEQUENCES[2:3], against=lambda tokens: [logits])
