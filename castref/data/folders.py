@@ -15,6 +15,7 @@ _SOURCE |= {".jsx", ".kt", ".lua", ".php", ".pl", ".py", ".r", ".rb", ".rs", ".r
 _SOURCE |= {".swift", ".tex", ".toml", ".ts", ".tsx", ".yaml", ".yml"}
 _PERHAPS_DATA = {".json", ".csv", ".tsv"}  # as often settings or labels
 _CARDS = {"readme", "license", "licence"}
+_ARROW_METADATA = {"dataset_dict.json", "dataset_info.json", "state.json"}  # of `save_to_disk`
 _NAMED = 5  # files in a warning
 
 # The words that name each split: those of Hugging Face's `datasets`, and "held out". A name with several has the first.
@@ -35,6 +36,8 @@ def files_in(folder: Path, first_text: Callable[[Path], object], held_out: bool)
     The test and validation splits are left out. With ``held_out``, the first of them that exists is read alone.
     """
     entries, refusals = _entries(folder), {}
+    if any(entry.suffix == ".arrow" for entry in entries):
+        entries = [entry for entry in entries if entry.name not in _ARROW_METADATA]
     files = [entry for entry in entries if entry.is_file()]
     records = {file for file in files if kind_of(file) in READERS}
     for file in [file for file in files if kind_of(file) in _PERHAPS_DATA]:

@@ -254,7 +254,7 @@ def test_a_dataset_s_splits_are_kept_apart(tmp_path, trained, evaluated, neither
         if path.suffix in (".txt", ".md", ".py"):
             path.write_text(name)
         else:
-            write(path, [{"_split" if "state" in name else "text": name}])
+            write(path, [{"text": name}])
     with pytest.warns(CastrefWarning, match="not training on|evaluating on|left out") as said:
         corpora = open_corpora(tmp_path, tmp_path, column=None, ranks=1)
     assert [[piece.text for piece in each.pieces(99)] for each in corpora] == [trained.split(), evaluated.split()]
