@@ -1,4 +1,4 @@
-"""Weights whose matrices are not trained. They stay as they are stored, and are widened a layer at a time."""
+"""Weights whose matrices are not trained. They stay as they are stored, and are dequantised a layer at a time."""
 
 from collections.abc import Callable, Mapping
 

@@ -1,29 +1,44 @@
-"""The sites in a layer where values may be measured or zeroed, and the hooks that do so."""
+"""Hooks, which measure or change a layer's activations and matrix products as the network runs."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from enum import Enum
-from typing import NamedTuple
+from typing import Protocol
 
 from castref.train.ops.activations import Array
-from castref.train.ops.plain import Ops
-from castref_engine.config import DEAD_GATE, ModelConfig
 
 
 class Site(Enum):
-    """In the order in which a layer passes them."""
+    """A place where activations may be sparsified, in the order in which a layer passes them."""
 
-    ATTENTION_INPUT = "A"  # after its norm; `qkv` reads it
-    ATTENTION_OUTPUT = "O"  # `attention_out` reads it
-    FFN_INPUT = "U"  # after its norm; `up` reads it, and so does a router
-    GATE_INPUT = "X"  # the same values, as the gate alone reads them
-    ACTIVATION = "G"  # the gate's output
-    PRODUCT = "P"  # the gated product; `down` reads it
+    ATTENTION_INPUT = "A"  # after its norm; the input of `qkv`
+    ATTENTION_OUTPUT = "O"  # the input of `attention_out`
+    FFN_INPUT = "U"  # after its norm; the input of `up`, and of a router
+    GATE_INPUT = "X"  # the same values, as the input of the gate alone
+    ACTIVATION = "G"  # the gate's output; it is known before `up` is multiplied
+    PRODUCT = "P"  # the gated product; the input of `down`
+
+
+class Product(Protocol):
+    """One multiplication by a layer's matrix, without its bias. In a mixture, it covers the experts taken.
+
+    ``matrix`` is an operand with the shape that `ModelConfig.tensors` gives it. Other arrays are (B, T, entries).
+    Arguments must not be changed, and must be copied to be kept.
+    """
+
+    def forward(self, x: Array, matrix: Array) -> Array:
+        """The output for an input."""
+
+    def backward(self, d_y: Array, matrix: Array) -> Array:
+        """The gradient for the input of the latest `forward`, from that for its output."""
 
 
 class Hook:
-    """Override either method. Arrays are (B, T, entries), in the float type of the operations."""
+    """Override any of the methods. Arrays are (B, T, entries), in the float type of the operations.
 
-    sites: Collection[Site] = ()  # where the methods are called
+    A pass that recomputes its layers calls `values` and `product` again, just before each layer's backward pass.
+    """
+
+    sites: Collection[Site] = ()  # where `values` and `gradient` are called
 
     def values(self, layer: int, site: Site, values: Array) -> Array:
         """Return the values, or a copy with some of them zeroed. No gradient passes through a zero."""
@@ -32,52 +47,11 @@ class Hook:
     def gradient(self, layer: int, site: Site, gradient: Array) -> None:
         """See the gradient for the values that left the site, for zeroed entries too."""
 
+    def product(self, layer: int, part: str, inner: Product) -> Product:
+        """The product to use for a matrix such as "up": ``inner``, or a new object that wraps it.
 
-class LayerHooks(NamedTuple):
-    """The hooks of one pass through one layer, which act in their order."""
-
-    hooks: Sequence[Hook] = ()
-    layer: int = 0
-    length: int = 1  # of a sequence
-
-    def wants(self, site: Site) -> bool:
-        return any(site in hook.sites for hook in self.hooks)
-
-    def watches(self, site: Site) -> bool:
-        """Whether some hook looks at the gradient there."""
-        return any(site in hook.sites and type(hook).gradient is not Hook.gradient for hook in self.hooks)
-
-    def values(self, site: Site, values: Array) -> Array:
-        """What the hooks leave of (N, entries) values."""
-        shaped = values.reshape(-1, self.length, values.shape[1])
-        for hook in self.hooks:
-            if site in hook.sites:
-                shaped = hook.values(self.layer, site, shaped)
-        return shaped.reshape(values.shape)
-
-    def operand(self, ops: Ops, site: Site, operand: Array) -> Array:
-        """Like `values`, for an array in the type that products take."""
-        return ops.operand(self.values(site, ops.wide(operand))) if self.wants(site) else operand
-
-    def gate(self, ops: Ops, config: ModelConfig, g: Array, u: Array, threshold: Array) -> tuple[Array, Array, Array]:
-        """What the hooks leave of ``g`` and of the gated product, and the number of the gate's zeros."""
-        if self.wants(Site.ACTIVATION):  # the fused gate and its backward then see a zeroed unit as a dead one
-            gated = self.values(Site.ACTIVATION, ops.activate(config.activation, g, threshold))
-            g = ops.where_live(gated, g, DEAD_GATE)
-        hidden, dead = ops.gate(config, g, u, threshold)
-        return g, self.operand(ops, Site.PRODUCT, hidden), dead
-
-    def show_gradient(self, site: Site, gradient: Array) -> None:
-        for hook in self.hooks:
-            if site in hook.sites:
-                hook.gradient(self.layer, site, gradient.reshape(-1, self.length, gradient.shape[1]))
-
-    def backward(self, ops: Ops, site: Site, gradient: Array, operand: Array) -> Array:
-        """The gradient for what came to a site, from that for the ``operand`` that left it."""
-        if not self.wants(site):
-            return gradient
-        self.show_gradient(site, gradient)
-        return ops.where_live(ops.wide(operand), gradient, 0.0)
-
-
-NO_HOOKS = LayerHooks()
+        It is asked for once the sites before that matrix have been passed. A wrapper may call ``inner`` any number of
+        times, with other inputs and matrices, and keep what its `backward` needs. The matrix's own gradient stays that
+        of the plain product: a straight-through estimate.
+        """
+        return inner

@@ -1,38 +1,79 @@
-"""One transformer layer, forward and backward.
+"""One transformer layer, each forward pass beside its backward.
 
-``config`` is the layer's own, ``w`` holds its weights and ``d_w`` their gradients.
+``config`` is the layer's own, ``w`` holds its weights and ``d_w`` their gradients. N counts a batch's tokens, D the
+entries of the residual stream, and H the FFN's units.
 """
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from castref.train.network.hooks import NO_HOOKS, LayerHooks, Site
-from castref.train.network.norms import Weights, joined, joined_backward, norm, norm_backward, output_start
-from castref.train.network.routing import Routed, TakenUnits, Units, expert_weights, route, route_backward
+from castref.train.network import routing
+from castref.train.network.hooks import Site
+from castref.train.network.linear import NO_HOOKS, LayerHooks, Linear, Weights
 from castref.train.ops.activations import Array, activate
 from castref.train.ops.plain import Ops
 from castref_engine.config import LOPA_EPS, ModelConfig
 
 
+def norm(ops: Ops, config: ModelConfig, w: Weights, name: str, x: Array) -> Array:
+    """The norm before a block or the head, as an operand."""
+    if not config.layer_norm:
+        return ops.rms_norm(x, w[name], config.norm_eps)
+    return ops.operand(ops.wide(ops.rms_norm(_centred(x), w[name], config.norm_eps)) + w[f"{name}_bias"])
+
+
+def norm_backward(
+    ops: Ops, config: ModelConfig, w: Weights, d_w: Weights, name: str, d_y: Array, x: Array, d_x: Array
+) -> None:
+    """Add the gradient for the norm's input to ``d_x``."""
+    if not config.layer_norm:
+        return ops.rms_norm_backward(d_y, x, w[name], config.norm_eps, d_w[name], d_x)
+    d_x += _centred(_rms_norm_backward(ops, w, d_w, name, d_y, _centred(x), config.norm_eps))
+    d_w[f"{name}_bias"][...] += d_y.sum(axis=0)
+    return None
+
+
+def _centred(x: Array) -> Array:
+    return x - x.mean(axis=1, keepdims=True)
+
+
+def _rms_norm_backward(ops: Ops, w: Weights, d_w: Weights, gain: str, d_y: Array, x: Array, eps: float) -> Array:
+    """The gradient for an RMSNorm's input, as a new array."""
+    d_x = ops.xp.zeros_like(x)
+    ops.rms_norm_backward(d_y, x, w[gain], eps, d_w[gain], d_x)
+    return d_x
+
+
+def _fused_residual(ops: Ops, config: ModelConfig, x: Array) -> Array:
+    """What a block's last product is added to: the residual stream, unless `_add_residual` has to add that."""
+    return ops.xp.zeros_like(x) if config.changes_outputs else x
+
+
+def _add_residual(ops: Ops, config: ModelConfig, w: Weights, gain: str, x: Array, y: Array) -> Array:
+    """The residual stream after a block, from that before it and the block's last product."""
+    if not config.changes_outputs:
+        return y
+    if config.output_norms:
+        y = ops.wide(ops.rms_norm(y, w[gain], config.norm_eps))
+    return x + config.residual_scale * y
+
+
+def _add_residual_backward(
+    ops: Ops, config: ModelConfig, w: Weights, d_w: Weights, gain: str, y: Array, d_x: Array
+) -> Array:
+    """The gradient for a block's last product, from that for the residual stream after it."""
+    d_y = d_x if config.residual_scale == 1 else config.residual_scale * d_x
+    return _rms_norm_backward(ops, w, d_w, gain, d_y, y, config.norm_eps) if config.output_norms else d_y
+
+
 class AttentionPass(NamedTuple):
     x: Array  # (N, D)
+    linear: Linear
     normed: Array  # (N, D)
-    inner: Any
+    inner: Any  # what `Ops.attention_backward` needs
     mixed: Array  # (N, heads * head_dim)
     raw_heads: list[Array]  # queries and keys before their norms, if they have any: (N * heads, head_dim)
-    y: Array  # (N, D) what `joined` took
-
-
-def _add_weight_gradient(ops: Ops, d_w: Weights, name: str, by_row: Array, by_column: Array) -> None:
-    """Add the tokens' outer products to a matrix's gradient. A frozen matrix has none."""
-    if name in d_w:
-        ops.matmul(by_row.T, by_column, d_w[name])
-
-
-def _add_unit_gradient(units: Units, d_w: Weights, name: str, by_unit: Array, x: Array) -> None:
-    """Likewise for a matrix with a row for each of the FFN's units."""
-    if name in d_w:
-        units.add_outer(by_unit, x, d_w[name])
+    y: Array  # (N, D) the block's last product
 
 
 def _normed_heads(config: ModelConfig) -> list[tuple[str, slice]]:
@@ -42,62 +83,50 @@ def _normed_heads(config: ModelConfig) -> list[tuple[str, slice]]:
 def attention_forward(
     ops: Ops, config: ModelConfig, w: Weights, x: Array, rotations: Array, window: int, hooks: LayerHooks
 ) -> tuple[Array, AttentionPass]:
-    normed = hooks.operand(ops, Site.ATTENTION_INPUT, norm(ops, config, w, "attention_norm", x))
-    qkv, raw_heads = ops.matmul(normed, w["qkv"].T), []
-    if config.qkv_bias:
-        qkv += w["qkv_bias"]
+    linear, raw_heads = Linear(ops, hooks), []
+    qkv = linear.forward(w, "qkv", norm(ops, config, w, "attention_norm", x), Site.ATTENTION_INPUT)
     for gain, columns in _normed_heads(config):
         raw_heads.append(ops.copy(qkv[:, columns]).reshape(-1, config.head_dim))
         qkv[:, columns] = ops.wide(ops.rms_norm(raw_heads[-1], w[gain], config.norm_eps)).reshape(len(x), -1)
     mixed, inner = ops.attention(config, qkv, rotations, window)
-    mixed = hooks.operand(ops, Site.ATTENTION_OUTPUT, mixed)
-    y = ops.matmul(mixed, w["attention_out"].T, output_start(ops, config, x, w.get("attention_out_bias")))
-    return joined(ops, config, w, "attention_output_norm", x, y), AttentionPass(x, normed, inner, mixed, raw_heads, y)
+    y = linear.forward(w, "attention_out", mixed, Site.ATTENTION_OUTPUT, residual=_fused_residual(ops, config, x))
+    saved = AttentionPass(x, linear, linear.inputs["qkv"], inner, linear.inputs["attention_out"], raw_heads, y)
+    return _add_residual(ops, config, w, "attention_output_norm", x, y), saved
 
 
 def attention_backward(
-    ops: Ops,
-    config: ModelConfig,
-    w: Weights,
-    d_w: Weights,
-    saved: AttentionPass,
-    d_x: Array,
-    rotations: Array,
-    hooks: LayerHooks,
+    ops: Ops, config: ModelConfig, w: Weights, d_w: Weights, saved: AttentionPass, d_x: Array, rotations: Array
 ) -> None:
     """Turns ``d_x`` from the gradient for the block's output into that for its input, in place."""
-    d_output = joined_backward(ops, config, w, d_w, "attention_output_norm", saved.y, d_x)
-    d_y = ops.operand(d_output)
-    _add_weight_gradient(ops, d_w, "attention_out", d_y, saved.mixed)
-    d_mixed = hooks.backward(ops, Site.ATTENTION_OUTPUT, ops.matmul(d_y, w["attention_out"]), saved.mixed)
-    d_qkv = ops.attention_backward(config, d_mixed, saved.inner, rotations)
-    if config.attention_out_bias:
-        d_w["attention_out_bias"][...] += d_output.sum(axis=0)
+    d_y = _add_residual_backward(ops, config, w, d_w, "attention_output_norm", saved.y, d_x)
+    d_qkv = ops.attention_backward(config, saved.linear.backward(w, d_w, "attention_out", d_y), saved.inner, rotations)
     for (gain, columns), raw in zip(_normed_heads(config), saved.raw_heads, strict=True):
-        d_heads, d_raw = ops.copy(ops.wide(d_qkv[:, columns])).reshape(raw.shape), ops.xp.zeros_like(raw)
-        ops.rms_norm_backward(d_heads, raw, w[gain], config.norm_eps, d_w[gain], d_raw)
+        d_heads = ops.copy(ops.wide(d_qkv[:, columns])).reshape(raw.shape)
+        d_raw = _rms_norm_backward(ops, w, d_w, gain, d_heads, raw, config.norm_eps)
         d_qkv[:, columns] = ops.operand(d_raw).reshape(len(d_x), -1)
-    if config.qkv_bias:
-        d_w["qkv_bias"][...] += ops.wide(d_qkv).sum(axis=0)
-    _add_weight_gradient(ops, d_w, "qkv", d_qkv, saved.normed)
-    d_normed = hooks.backward(ops, Site.ATTENTION_INPUT, ops.matmul(d_qkv, w["qkv"]), saved.normed)
-    norm_backward(ops, config, w, d_w, "attention_norm", d_normed, saved.x, d_x)
+    norm_backward(ops, config, w, d_w, "attention_norm", saved.linear.backward(w, d_w, "qkv", d_qkv), saved.x, d_x)
 
 
 class FeedForwardPass(NamedTuple):
     x: Array  # (N, D)
+    linear: Linear
     normed: Array  # (N, D)
-    gate_input: Array  # (N, D)
     latent: tuple[Array, Array] | None  # LoPA's V x, before and after its norm: (N, r)
     g: Array  # (N, H) the gate's pre-activations
-    u: Array  # (N, H); ones in a two-matrix FFN
+    u: Array  # (N, H) the up projection; ones in a two-matrix FFN
     threshold: Array  # (H,)
-    hidden: Array  # (N, H)
     dead: Array  # the number of zeros that the gate gave, in the experts taken
     gates: Array  # the number of its outputs there
-    routed: Routed | None
-    units: Units
-    y: Array  # (N, D) what `joined` took
+    routed: routing.Routed | None
+    y: Array  # (N, D) the block's last product
+
+    @property
+    def gate_input(self) -> Array:
+        return self.linear.inputs["gate_v" if self.latent else "gate"]
+
+    @property
+    def hidden(self) -> Array:
+        return self.linear.inputs["down"]
 
 
 def fixed(threshold: Array) -> Callable[[Array], Array]:
@@ -113,28 +142,30 @@ def feed_forward(
     threshold_for: Callable[[Array], Array],
     hooks: LayerHooks = NO_HOOKS,
 ) -> tuple[Array, FeedForwardPass]:
-    normed = hooks.operand(ops, Site.FFN_INPUT, norm(ops, config, w, "ffn_norm", x))
-    gate_input = hooks.operand(ops, Site.GATE_INPUT, normed)
-    units = Units(ops)
+    """The FFN block. ``threshold_for`` gives the activation's thresholds from the gate's pre-activations."""
+    linear, experts, routed = Linear(ops, hooks), None, None
+    normed = ops.operand(hooks.values(ops, Site.FFN_INPUT, norm(ops, config, w, "ffn_norm", x)))
     if config.experts:
-        logits = ops.matmul(normed, w["router"].T)
-        weights = expert_weights(ops, config.experts, logits)
-        units = TakenUnits(ops, weights)
-    g, latent = _gate_forward(ops, config, w, units, gate_input)
-    u, gates, routed = units.spread(normed, w["up"]) if config.gated else ops.xp.ones_like(g), g.size, None
-    if config.ffn_bias:
-        g += w["gate_bias"]
-    if config.has_up_bias:
-        u += w["up_bias"]
+        logits = linear.forward(w, "router", normed)
+        weights = routing.expert_weights(ops, config.experts, logits)
+        experts = routing.TakenUnits(ops, weights)
+    if config.standard_gate:
+        g, latent = linear.forward(w, "gate", normed, Site.GATE_INPUT, experts=experts), None
+    else:
+        g, latent = _lopa_gate(ops, config, w, linear, normed)
+    gates = g.size
     if config.experts:
-        g, u, routed = route(logits, weights, g, u)
-        gates = (routed.weights != 0).sum() * config.expert_units
+        g, gates = routing.close_gates(weights, g), (weights != 0).sum() * config.expert_units
     threshold = threshold_for(g)
+    g = hooks.activation(ops, config, g, threshold)
+    u = linear.forward(w, "up", normed, experts=experts) if config.gated else ops.xp.ones_like(g)
+    if config.experts:
+        u, routed = routing.weigh(logits, weights, u)
     g, hidden, dead = hooks.gate(ops, config, g, u, threshold)
     dead = dead - (g.size - gates) if routed else dead
-    y = units.collect(hidden, w["down"], output_start(ops, config, x, w.get("down_bias")))
-    saved = FeedForwardPass(x, normed, gate_input, latent, g, u, threshold, hidden, dead, gates, routed, units, y)
-    return joined(ops, config, w, "ffn_output_norm", x, y), saved
+    y = linear.forward(w, "down", hidden, experts=experts, residual=_fused_residual(ops, config, x))
+    saved = FeedForwardPass(x, linear, normed, latent, g, u, threshold, dead, gates, routed, y)
+    return _add_residual(ops, config, w, "ffn_output_norm", x, y), saved
 
 
 def feed_forward_backward(
@@ -146,73 +177,59 @@ def feed_forward_backward(
     d_x: Array,
     d_gated: Array | None,
     d_logits: Array | None,
-    hooks: LayerHooks,
 ) -> Array:
-    """Changes ``d_x`` in place as `attention_backward` does, and returns the gradient for ``hidden``.
+    """Changes ``d_x`` in place as `attention_backward` does, and returns the gradient for the gated product.
 
     ``d_gated`` and ``d_logits`` are any further gradients for the gate's outputs and the router's logits.
     """
-    d_output = joined_backward(ops, config, w, d_w, "ffn_output_norm", saved.y, d_x)
-    d_y, units = ops.operand(d_output), saved.units
-    _add_unit_gradient(units, d_w, "down", saved.hidden, d_y)
-    # A hook sees the gradient for zeroed entries too, and so for the experts that were not taken.
-    d_hidden = (Units(ops) if hooks.watches(Site.PRODUCT) else units).spread(d_y, w["down"])
-    if hooks.watches(Site.ACTIVATION):
-        lifted = saved.u if config.up_activation is None else activate(config.up_activation, saved.u)
-        hooks.show_gradient(Site.ACTIVATION, d_hidden * lifted)
-    d_product = hooks.backward(ops, Site.PRODUCT, d_hidden, saved.hidden)
+    linear, hooks = saved.linear, saved.linear.hooks
+    d_y = _add_residual_backward(ops, config, w, d_w, "ffn_output_norm", saved.y, d_x)
+    d_hidden = linear.backward(w, d_w, "down", d_y)
+    if hooks.watch(Site.ACTIVATION):
+        up = saved.u if config.up_activation is None else activate(config.up_activation, saved.u)
+        hooks.show_gradient(Site.ACTIVATION, d_hidden * up)
+    d_product = hooks.backward(ops, Site.PRODUCT, d_hidden, linear.inputs["down"])
     d_g, d_u = ops.gate_backward(config, d_product, saved.g, saved.u, saved.threshold, d_gated)
     if config.experts and saved.routed:
-        d_routed, d_u = route_backward(config.experts, saved.routed, ops.wide(d_u))
-        d_logits, d_u = ops.operand(d_routed if d_logits is None else d_routed + d_logits), ops.operand(d_u)
-    if config.ffn_bias:
-        d_w["down_bias"][...] += d_output.sum(axis=0)
-        d_w["gate_bias"][...] += ops.wide(d_g).sum(axis=0)
-    if config.has_up_bias:
-        d_w["up_bias"][...] += ops.wide(d_u).sum(axis=0)
-    _add_unit_gradient(units, d_w, "up", d_u, saved.normed)
-    d_normed = units.collect(d_u, w["up"]) if config.gated else ops.xp.zeros_like(d_x)
+        d_routed, d_u = routing.weigh_backward(config.experts, saved.routed, ops.wide(d_u))
+        d_logits = d_routed if d_logits is None else d_routed + d_logits
+    d_normed = linear.backward(w, d_w, "up", d_u) if config.gated else ops.xp.zeros_like(d_x)
     if d_logits is not None:
-        _add_weight_gradient(ops, d_w, "router", d_logits, saved.normed)
-        ops.matmul(d_logits, w["router"], d_normed)
-    if hooks.wants(Site.GATE_INPUT):
-        d_gate_input = _gate_backward(ops, config, w, d_w, saved, d_g, None)
-        d_normed = ops.add(d_normed, hooks.backward(ops, Site.GATE_INPUT, d_gate_input, saved.gate_input))
+        d_normed = linear.backward(w, d_w, "router", d_logits, d_normed)
+    if hooks.at(Site.GATE_INPUT):  # whose zeros must not stop the gradients of `up` and the router
+        d_normed = ops.add(d_normed, _gate_backward(ops, config, w, d_w, saved, d_g, None))
     else:
-        _gate_backward(ops, config, w, d_w, saved, d_g, d_normed)
+        d_normed = _gate_backward(ops, config, w, d_w, saved, d_g, d_normed)
     d_normed = hooks.backward(ops, Site.FFN_INPUT, d_normed, saved.normed)
     norm_backward(ops, config, w, d_w, "ffn_norm", d_normed, saved.x, d_x)
     return d_hidden
 
 
-def _gate_forward(
-    ops: Ops, config: ModelConfig, w: Weights, units: Units, x: Array
-) -> tuple[Array, tuple[Array, Array] | None]:
-    """The gate's pre-activations, and a LoPA gate's latent vector before and after its norm."""
-    if config.standard_gate:
-        return units.spread(x, w["gate"]), None
-    raw = ops.matmul(x, w["gate_v"].T)
+def _lopa_gate(
+    ops: Ops, config: ModelConfig, w: Weights, linear: Linear, x: Array
+) -> tuple[Array, tuple[Array, Array]]:
+    """A LoPA gate's pre-activations, and its latent vector before and after its norm."""
+    raw = linear.forward(w, "gate_v", x, Site.GATE_INPUT)
     latent = ops.rms_norm(raw, w["gate_gain"], LOPA_EPS)
-    g, x = ops.matmul(latent, w["gate_u"].T), ops.wide(x)
+    g, x = linear.forward(w, "gate_u", latent), ops.wide(linear.inputs["gate_v"])
     for start in range(0, config.d_ff, config.d_model):
         g[:, start : start + config.d_model] += x[:, : config.d_ff - start]
+    if config.ffn_bias:
+        g += w["gate_bias"]
     return g, (raw, latent)
 
 
 def _gate_backward(
-    ops: Ops, config: ModelConfig, w: Weights, d_w: Weights, saved: FeedForwardPass, d_g: Array, add_to: Array | None
+    ops: Ops, config: ModelConfig, w: Weights, d_w: Weights, saved: FeedForwardPass, d_g: Array, further: Array | None
 ) -> Array:
-    """The gradient for the gate's input, added in place to ``add_to`` if that is given."""
+    """The gradient for the input of either kind of gate. ``further`` is as in `Linear.backward`."""
     if saved.latent is None:
-        _add_unit_gradient(saved.units, d_w, "gate", d_g, saved.gate_input)
-        return saved.units.collect(d_g, w["gate"], add_to)
-    raw, latent = saved.latent
-    d_input = ops.xp.zeros_like(saved.x) if add_to is None else add_to
+        return saved.linear.backward(w, d_w, "gate", d_g, further)
+    d_input, d_wide = ops.xp.zeros_like(saved.x) if further is None else further, ops.wide(d_g)
     for start in range(0, config.d_ff, config.d_model):
-        d_input[:, : config.d_ff - start] += ops.wide(d_g[:, start : start + config.d_model])
-    _add_weight_gradient(ops, d_w, "gate_u", d_g, latent)
-    d_raw = ops.xp.zeros_like(raw)
-    ops.rms_norm_backward(ops.matmul(d_g, w["gate_u"]), raw, w["gate_gain"], LOPA_EPS, d_w["gate_gain"], d_raw)
-    d_raw = ops.operand(d_raw)
-    _add_weight_gradient(ops, d_w, "gate_v", d_raw, saved.gate_input)
-    return ops.matmul(d_raw, w["gate_v"], d_input)
+        d_input[:, : config.d_ff - start] += d_wide[:, start : start + config.d_model]
+    if config.ffn_bias:
+        d_w["gate_bias"][...] += d_wide.sum(axis=0)
+    d_latent = saved.linear.backward(w, d_w, "gate_u", d_g)
+    d_raw = _rms_norm_backward(ops, w, d_w, "gate_gain", d_latent, saved.latent[0], LOPA_EPS)
+    return saved.linear.backward(w, d_w, "gate_v", d_raw, d_input)

@@ -23,6 +23,8 @@ _ALIGNMENT = 64  # elements
 
 
 class Views(dict[str, Array]):
+    """Tensors or their gradients by name, as views of one buffer."""
+
     def layer(self, index: int) -> dict[str, Array]:
         prefix = f"layers.{index}."
         return {name.removeprefix(prefix): view for name, view in self.items() if name.startswith(prefix)}

@@ -1,7 +1,7 @@
 """A mixture's router, forward and backward, and products with only the experts that each token takes.
 
-Arrays still have a column for every unit of every expert. An expert's weight scales its part of ``u``, and its gates
-are put far below zero where it is not taken, so the rest of the layer needs no change.
+Arrays still have a column for every unit of every expert. An expert's weight scales its part of the up projection ``u``,
+and its gates are put far below zero where it is not taken, so the rest of the layer needs no change.
 """
 
 from itertools import pairwise
@@ -15,14 +15,14 @@ from castref_engine.config import DEAD_GATE, Experts
 
 
 class Units:
-    """The three kinds of product with an FFN's (H, D) matrices. ``x`` is (N, D), and ``h`` is (N, H)."""
+    """The three kinds of product with an (H, D) matrix. ``x`` is (N, D), and ``h`` is (N, H)."""
 
     def __init__(self, ops: Ops) -> None:
         self._ops = ops
 
-    def spread(self, x: Array, matrix: Array) -> Array:
-        """``x @ matrix.T``."""
-        return self._ops.matmul(x, matrix.T)
+    def spread(self, x: Array, matrix: Array, add_to: Array | None = None) -> Array:
+        """``x @ matrix.T``, added in place to ``add_to`` if that is given."""
+        return self._ops.matmul(x, matrix.T, add_to)
 
     def collect(self, h: Array, matrix: Array, add_to: Array | None = None) -> Array:
         """``h @ matrix``, added in place to ``add_to`` if that is given."""
@@ -59,14 +59,15 @@ class TakenUnits(Units):
     def _of_pairs(self, h: Array) -> Array:
         return h.reshape(len(h) * self._experts, -1)[self._cells]
 
-    def spread(self, x: Array, matrix: Array) -> Array:
+    def spread(self, x: Array, matrix: Array, add_to: Array | None = None) -> Array:
         ops, stack, inputs = self._ops, self._by_expert(matrix), x[self._tokens]
         found = ops.xp.zeros((len(inputs), stack.shape[1]), ops.dtype)
         for expert, run in self._runs:
             ops.matmul(inputs[run], stack[expert].T, found[run])
         h = ops.xp.zeros((len(x) * self._experts, stack.shape[1]), ops.dtype)
         h[self._cells] = found
-        return h.reshape(len(x), -1)
+        h = h.reshape(len(x), -1)
+        return h if add_to is None else ops.xp.add(add_to, h, out=add_to)
 
     def collect(self, h: Array, matrix: Array, add_to: Array | None = None) -> Array:
         ops, stack, inputs = self._ops, self._by_expert(matrix), self._of_pairs(h)
@@ -100,14 +101,18 @@ def expert_weights(ops: Ops, experts: Experts, logits: Array) -> Array:
     return weights
 
 
-def route(logits: Array, weights: Array, g: Array, u: Array) -> tuple[Array, Array, Routed]:
-    """``g`` and ``u`` for the rest of the layer, and what backward needs."""
-    g, u, scale = g.reshape(*logits.shape, -1), u.reshape(*logits.shape, -1), weights[:, :, None]
-    masked = np.where(scale == 0, g.dtype.type(DEAD_GATE), g)
-    return masked.reshape(len(g), -1), (u * scale).reshape(len(g), -1), Routed(logits, weights, u)
+def close_gates(weights: Array, g: Array) -> Array:
+    """The gate's pre-activations, with `DEAD_GATE` in the experts that are not taken."""
+    return np.where(weights[:, :, None] == 0, g.dtype.type(DEAD_GATE), g.reshape(*weights.shape, -1)).reshape(g.shape)
 
 
-def route_backward(experts: Experts, saved: Routed, d_weighted: Array) -> tuple[Array, Array]:
+def weigh(logits: Array, weights: Array, u: Array) -> tuple[Array, Routed]:
+    """``u`` times its experts' weights, and what `weigh_backward` needs."""
+    u = u.reshape(*weights.shape, -1)
+    return (u * weights[:, :, None]).reshape(len(u), -1), Routed(logits, weights, u)
+
+
+def weigh_backward(experts: Experts, saved: Routed, d_weighted: Array) -> tuple[Array, Array]:
     """The gradients for the logits and for ``u``, from that for the weighted ``u``."""
     logits, weights, u = saved
     d_weighted = d_weighted.reshape(u.shape)

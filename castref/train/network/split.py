@@ -1,4 +1,4 @@
-"""How ranks divide the layers' matrices among them."""
+"""Shards the layers' matrices, with their gradients and optimiser state, among ranks."""
 
 from collections.abc import Sequence
 from itertools import accumulate

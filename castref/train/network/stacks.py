@@ -1,4 +1,4 @@
-"""A vector of every layer, held as the rows of one array. A layer whose FFN is narrower has zeros after its own."""
+"""Stacks: a vector of each layer as the rows of one array, padded with zeros where a layer's FFN is narrower."""
 
 from collections.abc import Callable
 

@@ -1,10 +1,10 @@
-"""The thresholds of a thinned model at its sites, and a count of what they leave to be read."""
+"""Activation sparsity: a model's thresholds at its sites, and a count of the weights that they leave to be read."""
 
 from collections.abc import Callable
 
 import numpy as np
 
-from castref.train.network.hooks import Hook, LayerHooks, Site
+from castref.train.network.hooks import Hook, Site
 from castref.train.network.stacks import stacked, unstacked
 from castref.train.ops.activations import Array
 from castref.train.ops.plain import Ops
@@ -21,12 +21,12 @@ THRESHOLD_PARTS = {
 
 
 def sites_of(config: ModelConfig) -> list[Site]:
-    """The sites that the model has once it is thinned."""
+    """The sites that the model has with activation sparsity."""
     return [site for site in THRESHOLD_PARTS if config.gated or site is not Site.PRODUCT]
 
 
 def weights_per_entry(config: ModelConfig) -> dict[Site, np.ndarray]:
-    """For each site, (layers,): the weights of the matrix that comes next which a live entry reads."""
+    """For each site, (layers,): how many weights of the next matrix one nonzero entry reads."""
     sizes = {
         Site.ATTENTION_INPUT: config.qkv_size,
         Site.ATTENTION_OUTPUT: config.d_model,
@@ -38,7 +38,10 @@ def weights_per_entry(config: ModelConfig) -> dict[Site, np.ndarray]:
 
 
 class Thinning(Hook):
-    """It acts only if the config is thinned. Its arrays change in place, so that a device can replay a pass."""
+    """Zeroes each entry up to its threshold, and counts the live ones. A model without activation sparsity has no sites.
+
+    Its arrays change in place, so that a device can replay a pass.
+    """
 
     def __init__(self, ops: Ops, config: ModelConfig, read: Callable[[str], np.ndarray]) -> None:
         self._ops, self._config, self._order = ops, config, sites_of(config)
@@ -48,23 +51,23 @@ class Thinning(Hook):
         }
         self._counts = ops.xp.zeros((config.n_layers, 1 + len(self._order)), np.int64)  # tokens, then live entries
         self._costs = ops.xp.asarray(np.stack(list(weights_per_entry(config).values()), axis=1))
-        self._never_spared = sum(spec.size for spec in config.tensors.values() if spec.part in ("router", "gate_u"))
+        self._always_read = sum(spec.size for spec in config.tensors.values() if spec.part in ("router", "gate_u"))
 
     def values(self, layer: int, site: Site, values: Array) -> Array:
         threshold = self.thresholds[site][layer, : values.shape[2]]
-        thinned, live = self._ops.thin(values, threshold, int(self._config.first_unthinned))
+        sparse, live = self._ops.thin(values, threshold, int(self._config.first_unthinned))
         place = 1 + self._order.index(site)
         self._counts[layer, place : place + 1] += live
         if site is Site.ATTENTION_INPUT:
             self._counts[layer, :1] += values.shape[0] * values.shape[1]
-        return thinned
+        return sparse
 
     def gate(self, layer: int, g: Array, u: Array, threshold: Array, length: int) -> tuple[Array, Array, Array]:
-        """The gated product with both of its sites at once. Returns ``g``, the product and the gate's zeros."""
+        """Pass the sites G and P in one kernel. Returns ``g``, the product and the gate's zeros."""
         config, first = self._config.layers[layer], 1 + self._order.index(Site.ACTIVATION)
         at_g = self.thresholds[Site.ACTIVATION][layer, : config.d_ff]
         at_p = self.thresholds[Site.PRODUCT][layer, : config.d_ff] if config.gated else self._ops.xp.zeros_like(at_g)
-        g, hidden, live = self._ops.thinned_gate(config, g, u, (threshold, at_g, at_p), length)
+        g, hidden, live = self._ops.sparse_gate(config, g, u, (threshold, at_g, at_p), length)
         self._counts[layer, first:] += live if config.gated else live[:1]
         return g, hidden, g.size - live[0]
 
@@ -76,7 +79,7 @@ class Thinning(Hook):
         return views
 
     def take_live(self, world: World) -> Array:
-        """(layers, sites): the live entries for a token, over all ranks' passes since the last call.
+        """(layers, sites): the mean live entries of a token, over all ranks' passes since the last call.
 
         It is on the device, and nothing waits for it.
         """
@@ -87,19 +90,4 @@ class Thinning(Hook):
 
     def weights_read(self, live: Array) -> Array:
         """The layers' weights that a token needs with the entries of `take_live`, as a scalar on the device."""
-        return (live * self._costs).sum() + self._never_spared
-
-
-class ThinningAlone(LayerHooks):
-    """The hooks of a pass that has only a `Thinning`. Nothing else looks at the sites, so nothing is widened."""
-
-    def operand(self, ops: Ops, site: Site, operand: Array) -> Array:
-        return self.values(site, operand) if self.wants(site) else operand
-
-    def gate(self, ops: Ops, config: ModelConfig, g: Array, u: Array, threshold: Array) -> tuple[Array, Array, Array]:
-        (thinning,) = self.hooks
-        assert isinstance(thinning, Thinning)
-        return thinning.gate(self.layer, g, u, threshold, self.length)
-
-    def backward(self, ops: Ops, site: Site, gradient: Array, operand: Array) -> Array:
-        return ops.where_live(operand, gradient, 0.0) if self.wants(site) else gradient
+        return (live * self._costs).sum() + self._always_read

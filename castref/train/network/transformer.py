@@ -10,10 +10,9 @@ from castref.data.marks import unmarked
 from castref.train.losses import Loss, Term
 from castref.train.network import layers
 from castref.train.network.frozen import FrozenWeights
-from castref.train.network.hooks import Hook, LayerHooks
-from castref.train.network.norms import norm, norm_backward
+from castref.train.network.hooks import Hook
+from castref.train.network.linear import LayerHooks
 from castref.train.network.parameters import Parameters, Views
-from castref.train.network.thinning import ThinningAlone
 from castref.train.ops.activations import Array, activate, soft_cap, soft_cap_slope
 from castref.train.ops.plain import Ops
 from castref_engine import rope
@@ -23,10 +22,12 @@ ThresholdRule = Callable[[int, Array], Array]  # (layer, the gate's pre-activati
 
 
 class Pass(NamedTuple):
+    """What a forward pass leaves."""
+
     residuals: list[Array]  # (N, D): the embeddings, then the stream after each layer
     thresholds: list[Array]
-    dead: list[Array]  # each layer's count of zeros
-    gates: list[Array]  # and of gates: those of a mixture's experts that were taken
+    dead: list[Array]  # for each layer, the number of zeros that its gate gave
+    gates: list[Array]  # and of its outputs; in a mixture, both count only the experts taken
     saved: list[tuple[layers.AttentionPass, layers.FeedForwardPass]]  # empty unless asked for
 
 
@@ -34,24 +35,28 @@ Weights = TypeVar("Weights", Parameters, FrozenWeights)
 
 
 class Network(Generic[Weights]):
-    """A model's layers, with any thresholds that it has. Its head is the exact one, also if it has a rough head."""
+    """A model's layers, with any thresholds that it has. It uses the full head, also if there is a low-bit one."""
 
     def __init__(self, parameters: Weights) -> None:
         self.parameters: Weights = parameters
         self.ops: Ops = parameters.ops
         self.config: ModelConfig = parameters.config
         self._ropes = rope.Tables.of(self.config)
-        self._rotations: dict[tuple[int, int], Array] = {}
+        self._rotations: dict[tuple[int, int, bool], Array] = {}
 
     def rotations(self, layer: int, length: int) -> Array:
-        key = self._ropes.kinds[layer], length
+        """(T, head_dim) RoPE's cosines and sines.
+
+        Tables come in powers of two, so that they stay few. None is dropped, since a recorded graph may point to it.
+        """
+        kind, rows, long = key = self._ropes.kinds[layer], 1 << (length - 1).bit_length(), self.config.is_long(length)
         if key not in self._rotations:
-            table = self._ropes.rotations(key[0], np.arange(length), self.config.is_long(length))
+            table = self._ropes.rotations(kind, np.arange(rows), long)
             self._rotations[key] = self.ops.xp.asarray(table, self.ops.dtype)
-        return self._rotations[key]
+        return self._rotations[key][:length]
 
     def embed(self, tokens: Array) -> Array:
-        """The (N, D) stream that (B, T) tokens start with."""
+        """The (N, D) residual stream that (B, T) tokens start with."""
         config, w = self.config, self.parameters.working
         x = self.ops.wide(w["embedding"][tokens.ravel()])
         if config.embedding_scale != 1:
@@ -81,7 +86,7 @@ class Network(Generic[Weights]):
         return result
 
     def last_residual(self, tokens: Array) -> Array:
-        """The (N, D) stream that (B, T) tokens leave after the last layer. No earlier one is kept."""
+        """The (N, D) residual stream that (B, T) tokens leave after the last layer. No earlier one is kept."""
         x = self.embed(tokens)
         for layer in range(self.config.n_layers):
             x = self.layer(layer, x, tokens.shape[1], layers.fixed(self.threshold(layer)))[0]
@@ -101,24 +106,24 @@ class Network(Generic[Weights]):
     ) -> tuple[Array, layers.AttentionPass, layers.FeedForwardPass]:
         """Run one layer on the (N, D) residual stream of sequences of that length."""
         x, attention = self.attend(layer, x, length, hooks)
-        w, at_sites = self.parameters.layer(layer), self._hooks(layer, length, hooks)
-        x, ffn = layers.feed_forward(self.ops, self.config.layers[layer], w, x, threshold_for, at_sites)
+        w, layer_hooks = self.parameters.layer(layer), self._hooks(layer, length, hooks)
+        x, ffn = layers.feed_forward(self.ops, self.config.layers[layer], w, x, threshold_for, layer_hooks)
         return x, attention, ffn
 
     def attend(
         self, layer: int, x: Array, length: int, hooks: Sequence[Hook] = ()
     ) -> tuple[Array, layers.AttentionPass]:
         """Run the first half of a layer, its attention, on sequences of that length."""
-        w, at_sites = self.parameters.layer(layer), self._hooks(layer, length, hooks)
+        self.ops.expect_shape(len(x), length)
+        w, layer_hooks = self.parameters.layer(layer), self._hooks(layer, length, hooks)
         rotations, window = self.rotations(layer, length), self.config.window(layer)
-        return layers.attention_forward(self.ops, self.config, w, x, rotations, window, at_sites)
+        return layers.attention_forward(self.ops, self.config, w, x, rotations, window, layer_hooks)
 
     def _hooks(self, layer: int, length: int, hooks: Sequence[Hook]) -> LayerHooks:
-        kind = ThinningAlone if self.config.thinned and not hooks else LayerHooks
-        return kind([self.parameters.thinning, *hooks], layer, length)
+        return LayerHooks([self.parameters.thinning, *hooks], layer, length)
 
     def final_norm(self, x: Array) -> Array:
-        return norm(self.ops, self.config, self.parameters.working, "final_norm", x)
+        return layers.norm(self.ops, self.config, self.parameters.working, "final_norm", x)
 
     def head(self, x: Array) -> tuple[Array, Array]:
         """The logits of rows of the last residual, and those rows after the final norm."""
@@ -130,7 +135,7 @@ class Network(Generic[Weights]):
 
     def add_gradient(
         self,
-        windows: Array,
+        sequences: Array,
         losses: Sequence[Loss],
         gradient: Views,
         teacher: "Network | None" = None,
@@ -140,18 +145,18 @@ class Network(Generic[Weights]):
         recompute: bool = False,
         hooks: Sequence[Hook] = (),
     ) -> tuple[Array, Pass]:
-        """Add to ``gradient`` that of the loss summed over (B, T + 1) windows, and return that sum.
+        """Add to ``gradient`` that of the loss summed over (B, T + 1) tokens, and return that sum.
 
         With ``recompute``, each layer runs forward again instead of being kept, which saves memory.
         ``costs``, (layers, widest H), is added to as in `Ops.add_unit_costs`.
         """
         ops, count = self.ops, self.config.n_layers
-        tokens, length = unmarked(windows[:, :-1]), windows.shape[1] - 1
+        tokens, length = unmarked(sequences[:, :-1]), sequences.shape[1] - 1
         targets = teacher.forward(tokens).residuals if teacher else [None] * (count + 1)
         run = self.forward(tokens, rule, save=not recompute, hooks=hooks)
         values: list[Array] = []
         d_x = self._head_backward(
-            run.residuals[-1], windows[:, 1:].ravel(), losses, gradient, teacher, targets[-1], values
+            run.residuals[-1], sequences[:, 1:].ravel(), losses, gradient, teacher, targets[-1], values
         )
         penalised = any(type(loss).on_gate is not Loss.on_gate for loss in losses)
         for layer in reversed(range(count)):
@@ -170,16 +175,15 @@ class Network(Generic[Weights]):
                 gated = activate(config.activation, ffn.g, ffn.threshold)
                 d_gated = _add_terms(ops, (loss.on_gate(ops, layer, count, gated) for loss in losses), values)
             if ffn.routed:
-                logits, weights = (part.reshape(len(windows), length, -1) for part in ffn.routed[:2])
+                logits, weights = (part.reshape(len(sequences), length, -1) for part in ffn.routed[:2])
                 d_logits = _add_terms(
                     ops, (loss.on_router(ops, layer, count, logits, weights) for loss in losses), values
                 )
                 d_logits = None if d_logits is None else d_logits.reshape(ffn.routed.logits.shape)
-            at_sites = self._hooks(layer, length, hooks)
-            d_hidden = layers.feed_forward_backward(ops, config, w, d_w, ffn, d_x, d_gated, d_logits, at_sites)
+            d_hidden = layers.feed_forward_backward(ops, config, w, d_w, ffn, d_x, d_gated, d_logits)
             if costs is not None:
                 ops.add_unit_costs(config, d_hidden, ffn.u, costs[layer, : config.d_ff])
-            layers.attention_backward(ops, config, w, d_w, attention, d_x, self.rotations(layer, length), at_sites)
+            layers.attention_backward(ops, config, w, d_w, attention, d_x, self.rotations(layer, length))
             gradient.finish_layer(layer)
         if "positions" in gradient:
             gradient["positions"][:length] += d_x.reshape(*tokens.shape, -1).sum(axis=0)
@@ -213,7 +217,7 @@ class Network(Generic[Weights]):
             if head in gradient:
                 ops.matmul(d_logits.T, normed, gradient[head])
             d_normed = ops.matmul(d_logits, w[head])
-            norm_backward(ops, config, w, gradient, "final_norm", d_normed, x[rows], d_x[rows])
+            layers.norm_backward(ops, config, w, gradient, "final_norm", d_normed, x[rows], d_x[rows])
         return d_x
 
 

@@ -1,5 +1,1 @@
-"""The operations that training is made of: in plain NumPy, and as each device's fused twins."""
-
-from castref.train.ops.plain import AdamStep, Ops
-
-__all__ = ["AdamStep", "Ops"]
+"""The operations that training is made of: in plain NumPy, and as each device's fused kernels."""

@@ -2,7 +2,6 @@
 
 import math
 import weakref
-from collections import defaultdict
 from typing import Any
 
 import numpy as np
@@ -27,18 +26,27 @@ class CpuOps(FusedOps):
         super().__init__()
         self._team = Team(threads)
         self._gemm = Gemm(self._team)
-        self._spare: dict[int, list[np.ndarray]] = defaultdict(list)
+        self._spare: dict[int, list[np.ndarray]] = {}  # unused memory, by its bytes
+        self._shape = 0, 0
 
     def _empty(self, shape: tuple[int, ...], dtype: Any = np.float32) -> Array:
         """An uninitialised array, in reused memory: passes repeat their sizes, and fresh pages are slow to touch."""
-        spare = self._spare[size := math.prod(shape) * np.dtype(dtype).itemsize]
+        rows, count = shape[0], math.prod(shape)
+        if len(shape) == 2 and rows < self.head_tokens:  # a last piece of logits may have any number of rows
+            rows = 1 << (rows - 1).bit_length()
+        spare = self._spare.setdefault(size := rows * math.prod(shape[1:]) * np.dtype(dtype).itemsize, [])
         memory = spare.pop() if spare else aligned_zeros((size,), np.uint8)
-        array = np.frombuffer(memory.data, dtype)  # the base of all its views, so it lives as long as they do
-        weakref.finalize(array, spare.append, memory).atexit = False
+        array = np.frombuffer(memory.data, dtype, count)  # the base of all its views, so it lives as long as they do
+        weakref.finalize(array, _recycle, self._spare, memory).atexit = False
         return array.reshape(shape)
 
     def release(self) -> None:
         self._spare.clear()
+
+    def expect_shape(self, tokens: int, length: int) -> None:
+        if self._shape != (tokens, length):  # or each shape would keep a whole pass's memory
+            self._shape = tokens, length
+            self.release()
 
     def copy(self, x: Array) -> Array:
         out = self._empty(x.shape)
@@ -63,10 +71,10 @@ class CpuOps(FusedOps):
             weights *= matrix.column_scales
         return weights
 
-    def thin(self, x: Array, threshold: Array, first_thinned: int) -> tuple[Array, Array]:
+    def thin(self, x: Array, threshold: Array, first_sparse: int) -> tuple[Array, Array]:
         (sequences, length, size), out = x.shape, self._empty(x.shape)
         live = np.empty(sequences * length, np.float32)
-        thinning.thin(self._team, len(live), size, length, first_thinned, _floats(x), _floats(threshold), out, live)
+        thinning.thin(self._team, len(live), size, length, first_sparse, _floats(x), _floats(threshold), out, live)
         return out, live.astype(np.int64).sum()
 
     def where_live(self, values: Array, live: Array, dead: float) -> Array:
@@ -159,6 +167,11 @@ class CpuOps(FusedOps):
 
     def adamw(self, values: Array, gradient: Array, mean: Array, square: Array, step: AdamStep) -> None:
         train_updates.adamw(self._team, len(values), values, gradient, mean, square, *self._adam_numbers(step))
+
+
+def _recycle(spare: dict[int, list[np.ndarray]], memory: np.ndarray) -> None:
+    """Keep the memory of an array that has died, unless that size has not been asked for since a `release`."""
+    spare.get(len(memory), []).append(memory)
 
 
 def _activations(config: ModelConfig) -> tuple[str, str]:

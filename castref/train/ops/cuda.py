@@ -81,20 +81,24 @@ class CudaOps(FusedOps):
         return replay
 
     def operand(self, x: Array, out: Array | None = None) -> Array:
+        if x.dtype == _BF16:
+            return super().operand(x, out)
         out = self.xp.empty(x.shape, _BF16) if out is None else out
-        arguments = {"x": self.xp.ascontiguousarray(x), "out": out, "count": x.size}
+        arguments = {"x": self._plain(x), "out": out, "count": x.size}
         self._run("train_layers.narrow", self._blocks_for(x.size // 8), arguments)
         return out
 
     def copy(self, x: Array) -> Array:
         out = self._empty(x.shape)
-        arguments = {"x": self.xp.ascontiguousarray(x), "out": out, "count": x.size}
+        arguments = {"x": self._plain(x), "out": out, "count": x.size}
         self._run("train_layers.copy", self._blocks_for(x.size // 8), arguments)
         return out
 
     def wide(self, x: Array) -> Array:
+        if x.dtype != _BF16:
+            return x
         out = self._empty(x.shape)
-        arguments = {"x": self.xp.ascontiguousarray(x), "out": out, "count": x.size}
+        arguments = {"x": self._plain(x), "out": out, "count": x.size}
         self._run("train_layers.widen", self._blocks_for(x.size // 8), arguments)
         return out
 
@@ -106,7 +110,7 @@ class CudaOps(FusedOps):
         self._run("train_layers.add", self._blocks_for(a.size // 8), arguments)
         return out
 
-    def thin(self, x: Array, threshold: Array, first_thinned: int) -> tuple[Array, Array]:
+    def thin(self, x: Array, threshold: Array, first_sparse: int) -> tuple[Array, Array]:
         (sequences, length, size), kernel = x.shape, "thin_operand" if x.dtype == _BF16 else "thin"
         x = self._plain(x)
         out, live = self._empty(x.shape, x.dtype), self.xp.zeros((), np.int64)
@@ -116,7 +120,7 @@ class CudaOps(FusedOps):
             "rows": sequences * length,
             "size": size,
             "length": length,
-            "first_thinned": first_thinned,
+            "first_sparse": first_sparse,
             "out": out,
             "live": live,
         }
@@ -253,7 +257,7 @@ class CudaOps(FusedOps):
         self._run("train_layers.gate", self._blocks_for(32 * len(g)), arguments)
         return hidden, dead
 
-    def thinned_gate(
+    def sparse_gate(
         self, config: ModelConfig, g: Array, u: Array, thresholds: Sequence[Array], length: int
     ) -> tuple[Array, Array, Array]:
         hidden, live, size = self._empty(g.shape, _BF16), self.xp.zeros(2, np.int64), g.shape[1]
@@ -267,13 +271,13 @@ class CudaOps(FusedOps):
             "rows": len(g),
             "size": size,
             "length": length,
-            "first_thinned": int(config.first_unthinned),
+            "first_sparse": int(config.first_unthinned),
             "activation": activation,
             "up_activation": up_activation,
             "hidden": hidden,
             "live": live,
         }
-        self._run("train_sites.thinned_gate", self._blocks_for(32 * len(g)), arguments)
+        self._run("train_sites.sparse_gate", self._blocks_for(32 * len(g)), arguments)
         return g, hidden, live
 
     def gate_backward(

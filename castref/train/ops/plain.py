@@ -1,7 +1,8 @@
 """The operations that a training step is made of, each forward beside its backward.
 
 They are written once, for NumPy or CuPy and any float type. A device's subclass replaces the hot ones with fused
-twins, which are tested against these. N is the number of tokens in a batch; ``d_x`` is the gradient for ``x``.
+kernels, which are tested against these. N is the number of tokens in a batch; ``d_x`` is the gradient for ``x``. An
+*operand* is an array in the type that matrix products take, which is bf16 on CUDA.
 """
 
 from collections.abc import Callable, Sequence
@@ -19,7 +20,7 @@ BINS, FIRST_BIN = 4096, (127 - 20) << 7
 
 
 class AdamStep(NamedTuple):
-    rate: float
+    rate: float  # the learning rate
     gradient_scale: float  # turns the summed gradient into the clipped mean
     step: int  # from 1
     decay: float = 0.0
@@ -33,7 +34,7 @@ class AdamStep(NamedTuple):
 class Ops:
     device = "cpu"
     head_tokens = 256  # whose logits are held at once
-    holds_frozen_weights = False  # whether they are widened once, and not each time that a layer runs
+    holds_frozen_weights = False  # whether they are dequantised once, and not each time that a layer runs
 
     def __init__(self, dtype: Any = np.float32, xp: Any = np) -> None:
         self.xp, self.dtype = xp, np.dtype(dtype)
@@ -48,6 +49,9 @@ class Ops:
     def release(self) -> None:
         """Give back any memory that is only kept for the next pass."""
 
+    def expect_shape(self, tokens: int, length: int) -> None:
+        """Be told that a layer is about to run on so many tokens, in sequences of that length."""
+
     def copy(self, x: Array) -> Array:
         return x.copy()
 
@@ -56,13 +60,13 @@ class Ops:
         return a + b if sign > 0 else a - b
 
     def operand(self, x: Array, out: Array | None = None) -> Array:
-        """``x`` in the type that `matmul` takes. If that needs a copy, it may go to ``out``."""
+        """``x`` as an operand, which it may be already. If that needs a copy, it may go to ``out``."""
         if out is not None:
             out[...] = x
         return x
 
     def wide(self, x: Array) -> Array:
-        """An operand of `matmul`, back in the float type of the other operations."""
+        """``x``, which may be an operand, in the float type of the other operations."""
         return x
 
     def repeatable(self, function: Callable[[Array], Any]) -> Callable[[Array], Any]:
@@ -70,7 +74,7 @@ class Ops:
         return function
 
     def matmul_operand(self, a: Array, b: Array) -> Array:
-        """``a @ b``, in the type that `matmul` takes."""
+        """``a @ b``, as an operand."""
         return a @ b
 
     def matmul(self, a: Array, b: Array, add_to: Array | None = None) -> Array:
@@ -81,17 +85,17 @@ class Ops:
         return add_to
 
     def widen(self, matrix: Matrix) -> Array:
-        """A stored matrix in the type that `matmul` takes."""
+        """A stored matrix, dequantised, as an operand."""
         return self.operand(self.xp.asarray(matrix.decode(), self.dtype))
 
-    def thin(self, x: Array, threshold: Array, first_thinned: int) -> tuple[Array, Array]:
+    def thin(self, x: Array, threshold: Array, first_sparse: int) -> tuple[Array, Array]:
         """(B, T, entries) with zeros for magnitudes up to the threshold, and the number of entries that are not zero.
 
-        Positions before ``first_thinned`` pass whole. ``x`` may be an operand of `matmul`, and the result is then one.
+        Positions before ``first_sparse`` pass whole. ``x`` may be an operand, and the result is then one.
         """
-        thinned = np.where(abs(x) <= threshold, x.dtype.type(0), x)
-        thinned[:, :first_thinned] = x[:, :first_thinned]
-        return thinned, (thinned != 0).sum()
+        sparse = np.where(abs(x) <= threshold, x.dtype.type(0), x)
+        sparse[:, :first_sparse] = x[:, :first_sparse]
+        return sparse, (sparse != 0).sum()
 
     def where_live(self, values: Array, live: Array, dead: float) -> Array:
         """An array with ``live`` where the values, which may be an operand, are not zero, and ``dead`` elsewhere."""
@@ -142,10 +146,10 @@ class Ops:
     def gate(self, config: ModelConfig, g: Array, u: Array, threshold: Array) -> tuple[Array, Array]:
         """``A(g) * B(u)``, and the number of zeros in ``A(g)``."""
         gated = activate(config.activation, g, threshold)
-        lifted = u if config.up_activation is None else activate(config.up_activation, u)
-        return gated * lifted, (gated == 0).sum()
+        up = u if config.up_activation is None else activate(config.up_activation, u)
+        return gated * up, (gated == 0).sum()
 
-    def thinned_gate(
+    def sparse_gate(
         self, config: ModelConfig, g: Array, u: Array, thresholds: Sequence[Array], length: int
     ) -> tuple[Array, Array, Array]:
         """`gate` with the sites G and P, for sequences of that length. ``thresholds`` are the gate's, G's and P's.
@@ -211,7 +215,7 @@ class Ops:
         return self.xp.asarray([sum(float(part @ part) for part in _blocks(row)) for row in rows])
 
     def quantise(self, matrix: Array, format: GroupedFormat, out: Array) -> None:
-        """Write the weights that the format would store for these."""
+        """Fake quantisation: write the weights as they would be after storing them in that format."""
         out[...] = self.xp.asarray(Matrix.encode(self.to_host(matrix), format).decode())
 
     def nesterov(self, gradient: Array, momentum: Array, step: AdamStep) -> None:

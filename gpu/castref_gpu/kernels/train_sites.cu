@@ -1,4 +1,4 @@
-// Fused twins of what a thinned model does at its sites, from castref.train.ops. A warp takes a row.
+// Fused kernels for activation sparsity at a layer's sites, as castref.train.ops defines it. A warp takes a row.
 #include "quads.cuh"
 
 template <class T> struct Thin {
@@ -7,7 +7,7 @@ template <class T> struct Thin {
     INT rows;
     INT size;
     INT length;
-    INT first_thinned;       // position
+    INT first_sparse;        // position
     T* out;                  // like x
     u64* live;               // (1,)
 
@@ -15,10 +15,10 @@ template <class T> struct Thin {
         int count = 0;
         auto body = [&](auto w) {
             FOR_WARPS(row, rows) {
-                bool thins = row % length >= first_thinned;
+                bool sparse = row % length >= first_sparse;
                 w.template along<4>(size, x + i64(row) * size, threshold)([&](int i, auto v) {
                     w.put(out + i64(row) * size, i, [&](int k) {
-                        float value = thins ? thinned(v[0].of[k], v[1].of[k]) : v[0].of[k];
+                        float value = sparse ? thinned(v[0].of[k], v[1].of[k]) : v[0].of[k];
                         return count += value != 0, value;
                     });
                 });
@@ -68,7 +68,7 @@ KERNEL(256, 4) activate_rows(Activate p) {
 }
 
 // The gated product with the sites G and P, in one pass.
-struct ThinnedGate {
+struct SparseGate {
     float* g;                           // (sequences * length, size); set to DEAD_GATE where G makes a zero
     const float* u;                     // like g
     const float* threshold;             // (size,)
@@ -77,20 +77,20 @@ struct ThinnedGate {
     INT rows;
     INT size;
     INT length;
-    INT first_thinned;                  // position
+    INT first_sparse;                   // position
     INT activation;
     INT up_activation;
     bf16* hidden;                       // like g
     u64* live;                          // (2,) at G and at P
 };
 
-KERNEL(256, 4) thinned_gate(ThinnedGate p) {
+KERNEL(256, 4) sparse_gate(SparseGate p) {
     int live_gates = 0, live_products = 0;
     auto body = [&](auto w) {
         with_activations(p.activation, p.up_activation, [&](auto activation, auto up_activation) {
             FOR_WARPS(row, p.rows) {
                 i64 at = i64(row) * p.size;
-                bool thins = row % p.length >= p.first_thinned;
+                bool sparse = row % p.length >= p.first_sparse;
                 w.template along<2>(p.size, p.g + at, p.u + at, p.threshold, p.activation_threshold,
                                     p.product_threshold)([&](int i, auto v) {
                     const float *u = v[1].of, *threshold = v[2].of, *at_g = v[3].of, *at_p = v[4].of;
@@ -98,13 +98,13 @@ KERNEL(256, 4) thinned_gate(ThinnedGate p) {
                     bool changed = false;
                     w.put(p.hidden + at, i, [&](int k) {
                         float whole = activation.value(g.of[k], threshold[k]);
-                        float gated = thins ? thinned(whole, at_g[k]) : whole;
+                        float gated = sparse ? thinned(whole, at_g[k]) : whole;
                         // rs+, rg+ and relu have no slope where they give zero, so those gates need no store.
                         if (gated == 0 && (whole != 0 || !has_threshold(activation.kind)))
                             g.of[k] = DEAD_GATE, changed = true;
                         bf16 rounded;
                         store(&rounded, gated * up_activation.value(u[k], 0));
-                        float product = thins ? thinned(to_float(rounded), at_p[k]) : to_float(rounded);
+                        float product = sparse ? thinned(to_float(rounded), at_p[k]) : to_float(rounded);
                         live_gates += gated != 0, live_products += product != 0;
                         return product;
                     });
