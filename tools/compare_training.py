@@ -38,12 +38,12 @@ def torch_step(model: str, plan: Plan):
     student.lm_head.requires_grad_(False)
     optimiser = torch.optim.AdamW([p for p in student.parameters() if p.requires_grad], plan.rate, fused=True)
 
-    def step(windows: np.ndarray) -> None:
+    def step(tokens: np.ndarray) -> None:
         optimiser.zero_grad()
-        for tokens in torch.tensor(windows[:, :-1]).split(plan.micro_windows):
+        for batch in torch.tensor(tokens[:, :-1]).split(plan.micro_windows):
             with torch.no_grad():
-                theirs = teacher(tokens, output_hidden_states=True, use_cache=False)
-            ours = student(tokens, output_hidden_states=True, use_cache=False)
+                theirs = teacher(batch, output_hidden_states=True, use_cache=False)
+            ours = student(batch, output_hidden_states=True, use_cache=False)
             logs = (result.logits.flatten(0, 1).log_softmax(1) for result in (ours, theirs))
             pairs = zip(ours.hidden_states[1:], theirs.hidden_states[1:], strict=True)
             errors = torch.stack([((x - y).square().sum(2) / y.square().sum(2)).mean() for x, y in pairs])
@@ -66,15 +66,15 @@ def main() -> None:
     student, teacher = (Network(Parameters(ops, config, source.read_float)) for config in configs)
     plan = replace(make_plan(131_072, LENGTH, 0.9, "cpu"), rate=1e-4)
     steps = Trainer(student, teacher, Recipe.named("distill"), plan).step, torch_step(arguments.model, plan)
-    rates, random = [], np.random.default_rng(0)
+    speeds, random = [], np.random.default_rng(0)
     for _ in range(1 + arguments.rounds):  # the first warms up
-        windows = random.integers(source.config.vocab_size, size=(plan.windows, plan.length + 1))
-        rates.append([])
+        tokens = random.integers(source.config.vocab_size, size=(plan.windows, plan.length + 1))
+        speeds.append([])
         for step in steps:
             started = time.perf_counter()
-            step(windows)
-            rates[-1].append(plan.step_tokens / (time.perf_counter() - started))
-    ours, theirs = map(median, zip(*rates[1:], strict=True))
+            step(tokens)
+            speeds[-1].append(plan.step_tokens / (time.perf_counter() - started))
+    ours, theirs = map(median, zip(*speeds[1:], strict=True))
     print(json.dumps({"castref_tokens_per_s": ours, "torch_tokens_per_s": theirs, "ratio": ours / theirs}))
 
 

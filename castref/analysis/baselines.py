@@ -1,6 +1,6 @@
 """Top-p and TEAL, which zero small activations of the FFNs with no training.
 
-They run on the trainer's forward pass: it gives their NLL and their count of multiply-adds, not their speed.
+They run on the trainer's forward pass, which gives their NLL and their count of multiply-adds, not their speed.
 """
 
 import math
@@ -32,6 +32,7 @@ Pruner = Callable[[int, str, Array], Array]  # (layer, site, its values by token
 
 
 def network_of(model: Model) -> Network:
+    """The trainer's network for a model that the baselines support."""
     if model.config.experts:
         raise CastrefError("the baselines do not support a mixture of experts")
     if model.config.thinned or model.config.exact_rows:
@@ -84,9 +85,8 @@ def score_pruned(network: Network, windows: Iterable[np.ndarray], prune: Pruner)
     for window in windows:
         places = ops.xp.asarray(np.flatnonzero(is_scored(window[1:])))
         x, targets = pruning.run(network, unmarked(window[:-1]))[places], ops.xp.asarray(window[1:])[places]
-        for start in range(0, len(x), ops.head_tokens):
-            rows = slice(start, start + ops.head_tokens)
-            total += float(ops.cross_entropy(network.head(x[rows])[0], targets[rows])[0])
+        for start, logits in zip(range(0, len(x), ops.head_tokens), network.logits(x), strict=True):
+            total += float(ops.cross_entropy(logits, targets[start : start + len(logits)])[0])
         scored, run = scored + len(targets), run + len(window) - 1
     if not math.isfinite(total):
         raise broken_logits()

@@ -1,4 +1,4 @@
-"""Architecture Casting's start: a LoPA gate that gives nearly what a standard gate gives, on real activations."""
+"""Initialises each LoPA gate by fitting it to the standard gate that it replaces, on real activations."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -31,24 +31,24 @@ def fit_gates(student: Network, source: Checkpoint, batches: Sequence[np.ndarray
 
 
 def _observe(student: Network, source: Checkpoint, batches: Sequence[np.ndarray]) -> Iterator[_Seen]:
-    ops, parameters, length = student.ops, student.parameters, batches[0].shape[1] - 1
+    ops, parameters = student.ops, student.parameters
     streams = [student.embed(ops.xp.asarray(batch[:, :-1])) for batch in batches]
     for layer, w in enumerate(parameters.layers):
         gate, threshold, down = (source.read_float(f"layers.{layer}.{name}") for name in ("gate", "threshold", "down"))
         theirs, limits = w | {"gate": ops.operand(ops.xp.asarray(gate))}, ops.xp.asarray(threshold)
-        inputs, energy = [], 0
+        inputs, up_squares = [], 0
         for index, x in enumerate(streams):
-            x = student.attend(layer, x, length)[0]
+            x = student.attend(layer, x, batches[index].shape[1] - 1)[0]
             streams[index], ffn = layers.feed_forward(ops, source.config, theirs, x, layers.fixed(limits))
             inputs.append(ops.to_host(ops.wide(ffn.normed)))
-            energy += (ffn.u * ffn.u).sum(axis=0)
-        yield np.concatenate(inputs), gate, ops.to_host(energy) * np.square(down).sum(axis=1)
+            up_squares += (ffn.u * ffn.u).sum(axis=0)
+        yield np.concatenate(inputs), gate, ops.to_host(up_squares) * np.square(down).sum(axis=1)
 
 
 def _fit_tensors(seen: _Seen, rank: int) -> dict[str, np.ndarray]:
     x, gate, importance = seen
     u, v = fit_gate(x, gate, rank, importance)
-    # The norm and its gain leave both scales free. They get the size of the other weights, which rates follow.
+    # The norm and its gain leave both scales free. They get the other weights' size, which sets the learning rate.
     size = _rms(gate) or 1.0
     gain = np.full(len(v), _rms(u) / size or 1.0)
     return {"gate_v": v * (size / _rms(v)), "gate_gain": gain, "gate_u": u / gain}
@@ -64,14 +64,14 @@ def fit_gate(x: np.ndarray, gate: np.ndarray, rank: int, importance: np.ndarray)
     wanted[np.arange(len(gate)), np.arange(len(gate)) % x.shape[1]] -= 1
     metric, scaled = wanted.T @ (importance[:, None] * wanted), x
     for _ in range(_ROUNDS):
-        whiten = np.linalg.inv(np.linalg.cholesky(_moments(scaled)))
+        whiten = np.linalg.inv(np.linalg.cholesky(_covariance(scaled)))
         explained = (x.T @ scaled) @ whiten.T
         v = np.linalg.eigh(explained.T @ metric @ explained)[1][:, -rank:].T @ whiten
         v = _even_basis(x @ v.T.astype(x.dtype)) @ v
         latent = x @ v.T.astype(x.dtype)
         norms = np.sqrt(np.square(latent).mean(axis=1, keepdims=True)) + 1e-12
         scaled, latent = x / norms, latent / norms
-    return np.linalg.solve(_moments(latent), (latent.T @ x / len(x)) @ wanted.T).T, v
+    return np.linalg.solve(_covariance(latent), (latent.T @ x / len(x)) @ wanted.T).T, v
 
 
 def _even_basis(latent: np.ndarray) -> np.ndarray:
@@ -86,9 +86,10 @@ def _even_basis(latent: np.ndarray) -> np.ndarray:
     return basis
 
 
-def _moments(x: np.ndarray) -> np.ndarray:
-    moments = (x.T @ x).astype(np.float64) / len(x)
-    return moments + (_RIDGE * np.trace(moments) / len(moments) + 1e-30) * np.eye(len(moments))
+def _covariance(x: np.ndarray) -> np.ndarray:
+    """The uncentred covariance of the rows, with a ridge."""
+    products = (x.T @ x).astype(np.float64) / len(x)
+    return products + (_RIDGE * np.trace(products) / len(products) + 1e-30) * np.eye(len(products))
 
 
 def _rms(values: np.ndarray) -> float:

@@ -47,13 +47,15 @@ class Loss:
 
 @dataclass(frozen=True)
 class CrossEntropy(Loss):
+    """The next token's negative log-likelihood."""
+
     def on_logits(self, ops: Ops, logits: Array, targets: Array, teacher_logits: Array) -> Term:
         return ops.cross_entropy(logits, targets)
 
 
 @dataclass(frozen=True)
 class ReplyCrossEntropy(Loss):
-    """`CrossEntropy` on the assistant's turns. A recipe with it fine-tunes, and its losses get marked targets."""
+    """`CrossEntropy` on the assistant's turns. A recipe with it fine-tunes, and targets then carry a loss mask."""
 
     def on_logits(self, ops: Ops, logits: Array, targets: Array, teacher_logits: Array) -> Term:
         # Picking rows out would make a device wait. Flat logits have a loss that is known, and is taken off again.
@@ -87,21 +89,21 @@ class ResidualMatch(Loss):
     needs_teacher = True
 
     def calibrated(self, ops: Ops, teacher_residuals: Iterable[list[Array]]) -> Loss:
-        moments = None
+        covariances = None
         for residuals in teacher_residuals if self.whitening else ():
-            if moments is None:
-                moments = ops.xp.zeros((len(residuals), size := residuals[0].shape[1], size), ops.dtype)
-            for x, total in zip(residuals, moments, strict=True):
+            if covariances is None:
+                covariances = ops.xp.zeros((len(residuals), size := residuals[0].shape[1], size), ops.dtype)
+            for x, total in zip(residuals, covariances, strict=True):
                 unit = ops.operand(x / np.sqrt((x * x).sum(axis=1, keepdims=True) + 1e-12))
                 ops.matmul(unit.T, unit, total)
-        if moments is None:
+        if covariances is None:
             return self
-        for total, metric in zip(moments, map_layers(self._metric, map(ops.to_host, moments)), strict=True):
+        for total, metric in zip(covariances, map_layers(self._metric, map(ops.to_host, covariances)), strict=True):
             total[...] = ops.xp.asarray(metric)
-        return replace(self, metrics=ops.operand(moments))
+        return replace(self, metrics=ops.operand(covariances))
 
-    def _metric(self, moments: np.ndarray) -> np.ndarray:
-        variances, directions = np.linalg.eigh(moments)
+    def _metric(self, covariance: np.ndarray) -> np.ndarray:
+        variances, directions = np.linalg.eigh(covariance)
         weights = (variances / (variances.mean() + 1e-30) + _LEAST_VARIANCE) ** -self.whitening
         return (directions * (weights / weights.mean())) @ directions.T
 

@@ -1,5 +1,7 @@
 """The trainer's fast operations, on the CPU and on CUDA, against its NumPy ones."""
 
+import tracemalloc
+import weakref
 from dataclasses import replace
 
 import numpy as np
@@ -9,7 +11,7 @@ from hypothesis import strategies as st
 
 import tiny
 from castref.train.losses import CrossEntropy, Divergence, GateL1, ResidualMatch
-from castref.train.network.hooks import Hook
+from castref.train.network.hooks import Hook, Site
 from castref.train.ops.cpu import CpuOps
 from castref.train.ops.cuda import CudaOps
 from castref.train.ops.plain import BINS, AdamStep, Ops
@@ -18,9 +20,10 @@ from castref.train.steps.optimisers import OPTIMISERS, orthogonalise
 from castref.train.steps.trainer import Plan, Trainer
 from castref_engine.checkpoint.formats import INT4, INT8, Matrix
 from castref_engine.config import Experts
+from castref_engine.cpu.simd.target import HOST
 from castref_engine.world import ALONE
 
-WINDOWS = np.random.default_rng(0).integers(67, size=(2, 10))
+TOKENS = np.random.default_rng(0).integers(67, size=(2, 10))
 
 
 @pytest.fixture(params=["cpu", "shim", "cuda"])
@@ -63,7 +66,18 @@ def test_sizes_that_cuda_takes_four_at_a_time(fast, changes, tolerance):
 
 
 @pytest.mark.parametrize(
-    ("head_dim", "length", "window"), [(16, 1, 9), (16, 150, 999), (32, 150, 37), (80, 70, 999), (10, 140, 37)]
+    ("head_dim", "length", "window"),
+    [
+        (16, 1, 9),
+        (16, 2, 9),
+        (16, 65, 1),
+        (16, 150, 999),
+        (32, 129, 37),
+        (80, 70, 999),
+        (10, 3, 2),
+        (10, 141, 37),
+        (10, 140, 37),
+    ],
 )
 def test_attention_matches_numpy_over_several_tiles(fast, head_dim, length, window):
     config, results = tiny.config(n_heads=4, n_kv_heads=2, head_dim=head_dim), []
@@ -95,14 +109,28 @@ def test_the_cpu_s_fused_kernels_lose_no_precision(sizes, head_dim, activations,
     assert_gradients_match(ExactProducts(threads), config, 1e-4)
 
 
-def assert_gradients_match(fast, config, tolerance):
+@pytest.mark.parametrize("changes", [{"head_dim": 16}, {"experts": Experts(3, 3, False)}], ids=["flash", "mixture"])
+@pytest.mark.parametrize("shape", [(1, 2), (3, 3), (1, 67)], ids=str)
+def test_any_shape_of_batch_gives_numpy_s_gradients(fast, changes, shape):
+    fast.head_tokens = 33  # which leaves a last piece of one row
+    tokens = np.random.default_rng(1).integers(67, size=(shape[0], shape[1] + 1))
+    assert_gradients_match(fast, tiny.config(activation="silu", n_layers=1, n_heads=2, **changes), 0.05, tokens)
+
+
+def test_the_cpu_s_gradients_match_numpy_for_thousands_of_tokens():
+    config = tiny.config(activation="silu", n_layers=1, n_heads=1, n_kv_heads=1, max_context=4096)
+    tokens = np.random.default_rng(1).integers(67, size=(1, 2052))
+    assert_gradients_match(CpuOps(2), config, 0.05 if HOST.pair_dot else 1e-4, tokens)
+
+
+def assert_gradients_match(fast, config, tolerance, tokens=TOKENS):
     results = []
     for ops in (fast, Ops(np.float64)):
         student, teacher = (tiny.network(tiny.checkpoint(config, seed=seed), ops) for seed in (0, 1))
         gradient = student.parameters.views(ops.xp.zeros_like(student.parameters.values))
-        match = ResidualMatch().calibrated(ops, teacher.residuals([WINDOWS, WINDOWS[::-1] // 2]))
+        match = ResidualMatch().calibrated(ops, teacher.residuals([TOKENS, TOKENS[::-1] // 2]))
         losses = [CrossEntropy(), Divergence(), match, GateL1(0.5 * (config.activation == "rs+"))]
-        value, _ = student.add_gradient(ops.xp.asarray(WINDOWS), losses, gradient, teacher)
+        value, _ = student.add_gradient(ops.xp.asarray(tokens), losses, gradient, teacher)
         results.append({"loss": float(value)} | {name: ops.to_host(view) for name, view in gradient.items()})
     for name, expected in results[1].items():
         assert relative(results[0][name], expected) < tolerance, name
@@ -153,29 +181,33 @@ def test_the_sites_operations_match_numpy(fast, size, as_operand):
     x, other = random.integers(-4, 5, (2, 3, 5, size)).astype(np.float32)  # whole numbers, which tie
     x[1, 2, 0], threshold = np.nan, random.integers(3, size=size).astype(np.float32)
     given = fast.operand(fast.xp.asarray(x)) if as_operand else fast.xp.asarray(x)
-    thinned, live = fast.thin(given, fast.xp.asarray(threshold), 1)
+    sparse, live = fast.thin(given, fast.xp.asarray(threshold), 1)
     expected, expected_live = plain.thin(x, threshold, 1)
-    assert np.array_equal(fast.to_host(fast.wide(thinned) if as_operand else thinned), expected, equal_nan=True)
+    assert np.array_equal(fast.to_host(fast.wide(sparse)), expected, equal_nan=True)
     assert int(live) == expected_live
     rows, expected = other.reshape(15, size), expected.reshape(15, size)
-    chosen = fast.where_live(thinned.reshape(15, size), fast.xp.asarray(rows), -9.0)
+    chosen = fast.where_live(sparse.reshape(15, size), fast.xp.asarray(rows), -9.0)
     assert np.array_equal(fast.to_host(chosen), plain.where_live(expected, rows, -9.0))
     for name in ("rs+", "silu"):
         found = fast.to_host(fast.activate(name, fast.xp.asarray(rows), fast.xp.asarray(threshold)))
         np.testing.assert_allclose(found, plain.activate(name, rows, threshold), 1e-4, equal_nan=False)
 
 
+class IdleAtEverySite(Hook):
+    sites = tuple(Site)
+
+
 @pytest.mark.parametrize(
     "changes",
     [{"activation": "rs+", "d_ff": 211}, {"activation": "silu", "experts": Experts(5, 2), "first_unthinned": False}],
 )
-def test_thinning_gives_the_same_gradient_and_counts_with_a_further_hook_and_without(fast, changes):
+def test_the_fused_sparse_gate_gives_the_gradient_and_counts_of_its_separate_steps(fast, changes):
     config, results = tiny.config(**{"thinned": True, "first_unthinned": True, "n_layers": 1} | changes), []
-    for hooks in ([], [Hook()]):
+    for hooks in ([], [IdleAtEverySite()]):
         network = tiny.network(tiny.checkpoint(config, threshold=0.5), fast)
         parameters, losses = network.parameters, [CrossEntropy(), GateL1(0.5)]
         flat = fast.xp.zeros_like(parameters.values)
-        _, run = network.add_gradient(fast.xp.asarray(WINDOWS), losses, parameters.views(flat), hooks=hooks)
+        _, run = network.add_gradient(fast.xp.asarray(TOKENS), losses, parameters.views(flat), hooks=hooks)
         live = fast.to_host(parameters.thinning.take_live(ALONE))[0]
         assert 0 < live[4] < live[3] < config.active_units
         results.append([*fast.to_host(flat[: parameters.gains_end]), *live, int(run.dead[0])])
@@ -199,7 +231,7 @@ def test_replayed_steps_follow_numpy_and_repeat_exactly(fast, recipe):
         student = tiny.network(replace(source, config=replace(source.config, activation="rs+")), ops)
         plan = Plan(steps=4, windows=2, length=39, micro_windows=1, rate=1e-3, sparsity=0.8, l1=0.5)
         trainer = Trainer(student, tiny.network(source, ops), Recipe.named(recipe).on("cuda"), plan)
-        return [trainer.step(np.tile(WINDOWS + step, 4).cumsum(axis=1) % 67).loss for step in range(4)]
+        return [trainer.step(np.tile(TOKENS + step, 4).cumsum(axis=1) % 67).loss for step in range(4)]
 
     found = losses(fast)
     assert found == pytest.approx(losses(Ops()), rel=0.05)
@@ -212,5 +244,41 @@ def test_a_pass_is_recorded_unless_it_reads_back_its_routing(runtime, monkeypatc
     monkeypatch.setattr(runtime, "capture", lambda work: (captures.append(work), capture(work))[1])
     student = tiny.network(tiny.checkpoint(tiny.config(experts=experts, n_layers=1)), CudaOps(runtime))
     trainer = Trainer(student, None, Recipe.named("swap"), Plan(3, 2, 9, 2, rate=1e-2, sparsity=0))
-    first, _, last = (trainer.step(WINDOWS).loss for _ in range(3))
+    first, _, last = (trainer.step(TOKENS).loss for _ in range(3))
     assert (last < first, len(captures)) == (True, graphs)
+
+
+def test_graphs_are_dropped_once_a_pass_has_had_a_third_shape(runtime, monkeypatch):
+    recorded, capture, ops = [], runtime.capture, CudaOps(runtime)
+    monkeypatch.setattr(runtime, "capture", lambda work: (recorded.append(weakref.ref(work)), capture(work))[1])
+    doubled = ops.repeatable(lambda x: ops.add(x, x))
+
+    def graphs_after(*sizes):
+        for value, size in enumerate(sizes):
+            assert ops.to_host(doubled(ops.xp.full((1, size), value, np.float32))).tolist() == [[2 * value] * size]
+        return len(recorded), sum(work() is not None for work in recorded)
+
+    assert graphs_after(4, 5, 4, 5, 4) == (2, 2)
+    assert graphs_after(6, 6, 4, 4, 4) == (2, 0)
+
+
+@pytest.mark.parametrize("varying", ["length", "scored rows"])
+def test_the_cpu_s_memory_does_not_grow_with_the_number_of_shapes(varying):
+    checkpoint = tiny.checkpoint(tiny.config(vocab_size=1000))
+
+    def held_after(sizes):
+        network = tiny.network(checkpoint, CpuOps(1))
+        gradient = network.parameters.views(np.zeros_like(network.parameters.values))
+        tracemalloc.start()
+        try:
+            for size in sizes:
+                if varying == "length":
+                    network.add_gradient(np.arange(size + 1)[None], [CrossEntropy()], gradient)
+                else:
+                    list(network.logits(np.ones((size, 26), np.float32)))
+            return tracemalloc.get_traced_memory()[0]
+        finally:
+            tracemalloc.stop()
+
+    held_after([8])  # which compiles
+    assert held_after(range(2, 129, 3)) < 2.2 * held_after([128])

@@ -25,9 +25,8 @@ class FrozenMatrices:
     def __call__(self, name: str) -> Array:
         if name in self._held:
             return self._held[name]
-        spec, matrix = self._checkpoint.config.tensors[name], self._checkpoint.read(name)
-        assert isinstance(matrix, Matrix)
-        operand = plain_operand(self._ops, spec, matrix)
+        spec = self._checkpoint.config.tensors[name]
+        operand = plain_operand(self._ops, spec, self._checkpoint.matrix(name))
         if spec.layer is None or self._ops.holds_frozen_weights:
             self._held[name] = operand
         return operand
@@ -35,9 +34,7 @@ class FrozenMatrices:
 
 def plain_operand(ops: Ops, spec: TensorSpec, matrix: Matrix) -> Array:
     """A stored matrix as an operand of its plain shape."""
-    operand = ops.widen(matrix)
-    if spec.transposed_runs:  # a view, unless there are experts
-        operand = operand.reshape(spec.transposed_runs, -1, matrix.columns).swapaxes(1, 2).reshape(spec.shape)
+    operand = matrix.orientation.to_plain(ops.widen(matrix)).reshape(spec.shape)
     return ops.xp.ascontiguousarray(operand) if ops.holds_frozen_weights else operand
 
 

@@ -13,7 +13,7 @@ from castref.train.network.thinning import Thinning
 from castref.train.ops.activations import Array
 from castref.train.ops.plain import Ops
 from castref_engine.checkpoint.base import Checkpoint, Tensor
-from castref_engine.checkpoint.formats import GroupedFormat, WeightFormat
+from castref_engine.checkpoint.formats import WeightFormat
 from castref_engine.config import ModelConfig
 from castref_engine.memory import round_up
 from castref_engine.tensors import TensorSpec
@@ -104,7 +104,7 @@ class Parameters:
             for name, format in self._formats.items():
                 if self._places.get(self.config.tensors[name], size) >= size:
                     continue
-                if isinstance(format, GroupedFormat):
+                if format.quantised:
                     self.ops.quantise(self.master[name], format, self.working[name])
                 else:
                     self.ops.operand(self.master[name], self.working[name])

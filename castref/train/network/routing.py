@@ -1,7 +1,7 @@
 """A mixture's router, forward and backward, and products with only the experts that each token takes.
 
-Arrays still have a column for every unit of every expert. An expert's weight scales its part of the up projection ``u``,
-and its gates are put far below zero where it is not taken, so the rest of the layer needs no change.
+Arrays still have a column for every unit of every expert. An expert's weight scales its part of the up projection
+``u``, and its gates are put far below zero where it is not taken, so the rest of the layer needs no change.
 """
 
 from itertools import pairwise

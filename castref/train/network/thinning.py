@@ -38,9 +38,9 @@ def weights_per_entry(config: ModelConfig) -> dict[Site, np.ndarray]:
 
 
 class Thinning(Hook):
-    """Zeroes each entry up to its threshold, and counts the live ones. A model without activation sparsity has no sites.
+    """Zeroes each entry up to its threshold, and counts the live ones.
 
-    Its arrays change in place, so that a device can replay a pass.
+    A model without activation sparsity has no sites. Arrays change in place, so that a device can replay a pass.
     """
 
     def __init__(self, ops: Ops, config: ModelConfig, read: Callable[[str], np.ndarray]) -> None:

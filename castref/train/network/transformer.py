@@ -56,9 +56,9 @@ class Network(Generic[Weights]):
         return self._rotations[key][:length]
 
     def embed(self, tokens: Array) -> Array:
-        """The (N, D) residual stream that (B, T) tokens start with."""
+        """The (N, D) residual stream that (B, T) tokens start with. They may carry a loss mask."""
         config, w = self.config, self.parameters.working
-        x = self.ops.wide(w["embedding"][tokens.ravel()])
+        x = self.ops.wide(w["embedding"][unmarked(tokens).ravel()])
         if config.embedding_scale != 1:
             x = x * config.embedding_scale
         if config.learned_positions:

@@ -9,7 +9,7 @@ import numpy as np
 from castref.train.ops.activations import Array
 from castref.train.ops.fused import FusedOps
 from castref.train.ops.plain import BINS, FIRST_BIN, AdamStep
-from castref_engine.checkpoint.formats import BF16, F32, GROUP, Matrix
+from castref_engine.checkpoint.formats import BF16, F32, GROUP, GroupedFormat, Matrix
 from castref_engine.config import ModelConfig
 from castref_engine.cpu.runtime.team import Team
 from castref_engine.cpu.training import layers as train_layers
@@ -28,6 +28,7 @@ class CpuOps(FusedOps):
         self._gemm = Gemm(self._team)
         self._spare: dict[int, list[np.ndarray]] = {}  # unused memory, by its bytes
         self._shape = 0, 0
+        weakref.finalize(self, self._spare.clear)  # or any array that outlives this would hold all of it
 
     def _empty(self, shape: tuple[int, ...], dtype: Any = np.float32) -> Array:
         """An uninitialised array, in reused memory: passes repeat their sizes, and fresh pages are slow to touch."""
@@ -62,8 +63,8 @@ class CpuOps(FusedOps):
     def widen(self, matrix: Matrix) -> Array:
         if matrix.format is F32:
             return matrix.data[:, : matrix.columns]
-        if matrix.format is BF16 and matrix.columns % GROUP:  # the kernel would read past the end of its rows
-            return matrix.decode()
+        if not (isinstance(matrix.format, GroupedFormat) or (matrix.format is BF16 and matrix.columns % GROUP == 0)):
+            return super().widen(matrix)  # the kernel reads whole groups
         data, out = np.ascontiguousarray(matrix.data), self._empty((len(matrix.data), round_up(matrix.columns, GROUP)))
         thinning.widen(self._team, matrix.format.name, *out.shape, data, data.strides[0], out)
         weights = out[:, : matrix.columns]
@@ -74,7 +75,7 @@ class CpuOps(FusedOps):
     def thin(self, x: Array, threshold: Array, first_sparse: int) -> tuple[Array, Array]:
         (sequences, length, size), out = x.shape, self._empty(x.shape)
         live = np.empty(sequences * length, np.float32)
-        thinning.thin(self._team, len(live), size, length, first_sparse, _floats(x), _floats(threshold), out, live)
+        thinning.sparsify(self._team, len(live), size, length, first_sparse, _floats(x), _floats(threshold), out, live)
         return out, live.astype(np.int64).sum()
 
     def where_live(self, values: Array, live: Array, dead: float) -> Array:
@@ -113,11 +114,8 @@ class CpuOps(FusedOps):
         return d_weights
 
     def gate(self, config: ModelConfig, g: Array, u: Array, threshold: Array) -> tuple[Array, Array]:
-        hidden, dead, threshold = (
-            self._empty(g.shape),
-            np.empty(len(g), np.float32),
-            self._per_unit(threshold, g.shape[1]),
-        )
+        hidden, dead = self._empty(g.shape), np.empty(len(g), np.float32)
+        threshold = self._per_unit(threshold, g.shape[1])
         train_layers.gate(self._team, *_activations(config), *g.shape, g, u, threshold, hidden, dead)
         return hidden, dead.astype(np.int64).sum()
 
@@ -166,7 +164,7 @@ class CpuOps(FusedOps):
         return sums.sum(axis=0)
 
     def adamw(self, values: Array, gradient: Array, mean: Array, square: Array, step: AdamStep) -> None:
-        train_updates.adamw(self._team, len(values), values, gradient, mean, square, *self._adam_numbers(step))
+        train_updates.adamw(self._team, len(values), values, gradient, mean, square, *self._adam_numbers(step).values())
 
 
 def _recycle(spare: dict[int, list[np.ndarray]], memory: np.ndarray) -> None:

@@ -58,7 +58,7 @@ class FusedOps(Ops, ABC):
         return d_qkv
 
     def _attend(self, config: ModelConfig, q: Array, k: Array, v: Array, window: int) -> tuple[Array, Any]:
-        """For heads as `_split` gives them: their mixed values, and what `_attend_backward` needs."""
+        """For heads as `_split` gives them: their weighted sums of values, and what `_attend_backward` needs."""
         scores = soft_cap(self.matmul(q, k.swapaxes(1, 2)), config.attention_cap)
         slopes = soft_cap_slope(scores, config.attention_cap) if config.attention_cap else None
         weights = self._softmax(scores, window)
@@ -84,11 +84,12 @@ class FusedOps(Ops, ABC):
         return threshold if threshold.shape == (d_ff,) else self.xp.zeros(d_ff, np.float32) + threshold
 
     @staticmethod
-    def _adam_numbers(step: AdamStep) -> list[float]:
-        """The numbers of an Adam step, in the order and the form that the kernels take."""
-        corrected = (step.rate / (1 - step.beta1**step.step), 1 / (1 - step.beta2**step.step))
-        numbers = (step.gradient_scale, step.beta1, step.beta2, step.eps, 1 - step.rate * step.decay, *corrected)
-        return list(map(float, numbers))
+    def _adam_numbers(step: AdamStep) -> dict[str, float]:
+        """The numbers of an Adam step, with the names and in the order that the kernels take."""
+        numbers = {"gradient_scale": step.gradient_scale, "beta1": step.beta1, "beta2": step.beta2, "eps": step.eps}
+        numbers |= {"kept": 1 - step.rate * step.decay, "step_size": step.rate / (1 - step.beta1**step.step)}
+        numbers["square_scale"] = 1 / (1 - step.beta2**step.step)
+        return {name: float(number) for name, number in numbers.items()}
 
 
 def _parts(config: ModelConfig, qkv: Array) -> list[tuple[Array, bool, float]]:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from castref.train.ops.activations import Array, activate, slope, soft_cap, soft_cap_slope
-from castref_engine.checkpoint.formats import GroupedFormat, Matrix
+from castref_engine.checkpoint.formats import Matrix, WeightFormat
 from castref_engine.config import DEAD_GATE, ModelConfig
 from castref_engine.host import memory_limit
 
@@ -214,9 +214,9 @@ class Ops:
         """The sum of the squares of each of a few long rows, in float64."""
         return self.xp.asarray([sum(float(part @ part) for part in _blocks(row)) for row in rows])
 
-    def quantise(self, matrix: Array, format: GroupedFormat, out: Array) -> None:
+    def quantise(self, matrix: Array, format: WeightFormat, out: Array) -> None:
         """Fake quantisation: write the weights as they would be after storing them in that format."""
-        out[...] = self.xp.asarray(Matrix.encode(self.to_host(matrix), format).decode())
+        self.operand(self.xp.asarray(Matrix.encode(self.to_host(matrix), format).decode()), out)
 
     def nesterov(self, gradient: Array, momentum: Array, step: AdamStep) -> None:
         """Update a flat momentum, and replace the gradient with the direction to move against."""

@@ -1,4 +1,4 @@
-// Fused twins of the layer operations in castref.train.ops. Inputs of matrix products are written as bf16.
+// Fused kernels for a layer, as castref.train.ops defines it. Inputs of matrix products are written as bf16.
 #include "quads.cuh"
 
 template <class From, class To> struct Convert {
@@ -238,25 +238,25 @@ KERNEL(256, 4) gate(Gate p) {
 }
 
 struct GateBackward {
-    const float* d_hidden;   // (N, d_ff)
-    const float* g;          // (N, d_ff)
-    const float* u;          // (N, d_ff)
-    const float* d_gated;    // (N, d_ff) or null
-    const float* threshold;  // (d_ff,)
+    const float* d_hidden;   // (rows, size)
+    const float* g;          // (rows, size)
+    const float* u;          // (rows, size)
+    const float* d_gated;    // (rows, size) or null
+    const float* threshold;  // (size,)
     i64 rows;
-    i64 d_ff;
+    i64 size;
     i64 activation;
     i64 up_activation;
-    bf16* d_g;               // (N, d_ff)
-    bf16* d_u;               // (N, d_ff)
+    bf16* d_g;               // (rows, size)
+    bf16* d_u;               // (rows, size)
 };
 
 KERNEL(256, 4) gate_backward(GateBackward p) {
     auto body = [&](auto w) {
         with_activations(p.activation, p.up_activation, [&](auto activation, auto up_activation) {
             FOR_WARPS(row, p.rows) {
-                i64 at = row * p.d_ff;
-                w.template along<2>(p.d_ff, p.g + at, p.u + at, p.d_hidden + at, p.threshold)([&](int i, auto v) {
+                i64 at = row * p.size;
+                w.template along<2>(p.size, p.g + at, p.u + at, p.d_hidden + at, p.threshold)([&](int i, auto v) {
                     const float *g = v[0].of, *u = v[1].of, *d_hidden = v[2].of, *threshold = v[3].of;
                     auto further = p.d_gated ? w.get(p.d_gated + at, i) : w.each([](int) { return 0.0f; });
                     w.put(p.d_g + at, i, [&](int k) {
@@ -270,7 +270,7 @@ KERNEL(256, 4) gate_backward(GateBackward p) {
             }
         });
     };
-    in_fours(p.d_ff, body, p.g, p.u, p.d_hidden, p.threshold, p.d_gated, p.d_g, p.d_u);
+    in_fours(p.size, body, p.g, p.u, p.d_hidden, p.threshold, p.d_gated, p.d_g, p.d_u);
 }
 
 struct UnitCosts {

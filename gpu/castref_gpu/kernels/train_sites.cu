@@ -1,7 +1,7 @@
 // Fused kernels for activation sparsity at a layer's sites, as castref.train.ops defines it. A warp takes a row.
 #include "quads.cuh"
 
-template <class T> struct Thin {
+template <class T> struct Sparsify {
     const T* x;              // (sequences * length, size)
     const float* threshold;  // (size,)
     INT rows;
@@ -29,8 +29,8 @@ template <class T> struct Thin {
     }
 };
 
-KERNEL(256, 4) thin(Thin<float> p) { p.run(); }
-KERNEL(256, 4) thin_operand(Thin<bf16> p) { p.run(); }
+KERNEL(256, 4) sparsify(Sparsify<float> p) { p.run(); }
+KERNEL(256, 4) sparsify_operand(Sparsify<bf16> p) { p.run(); }
 
 template <class T> struct WhereLive {
     const T* values;    // (count,)

@@ -1,4 +1,4 @@
-// Fused twins of the losses and the updates in castref.train.ops.
+// Fused kernels for losses and the optimisers, as castref.train.ops defines them.
 #include "quads.cuh"
 
 // A block takes a token. With a teacher this is the KL divergence from it, and otherwise the cross-entropy.
@@ -149,7 +149,7 @@ KERNEL(256, 4) blend(Blend p) {
     }
 }
 
-// What castref_engine.checkpoint.formats.GroupedFormat makes of each weight. A warp takes a group of 32.
+// Fake quantisation: each weight after GroupedFormat's `encode` and `decode`. A warp takes a group of 32.
 struct Quantise {
     const float* values;    // (rows, columns)
     bf16* out;              // (rows, columns)
@@ -158,6 +158,7 @@ struct Quantise {
     i64 zero;
     const float* extremes;  // (tries,) the levels to try for a group's largest weight
     i64 tries;
+    double floor;           // of a group's mean square: how much the error of even a zero weight counts
 };
 
 KERNEL(256, 4) quantise(Quantise p) {
@@ -167,7 +168,7 @@ KERNEL(256, 4) quantise(Quantise p) {
         i64 place = group / groups * p.columns + column;
         float value = column < p.columns ? p.values[place] : 0, best = 0, least = -MINUS_INFINITY;
         float high = warp_reduce(value, Max()), low = -warp_reduce(-value, Max());
-        float importance = value * value + 0.4f / 32 * warp_reduce(value * value, Sum());
+        float importance = value * value + float(p.floor) / 32 * warp_reduce(value * value, Sum());
         for (int i = 0; i < p.tries; i++) {
             bf16 stored;
             store(&stored, (high > -low ? high : low) / -p.extremes[i]);

@@ -1,4 +1,4 @@
-"""Products of float32 matrices, for the trainer. Inputs are rounded to bf16 where the processor is faster so.
+"""The trainer's GEMM of float32 matrices. Inputs are rounded to bf16 where the processor is faster so.
 
 A *word* is one float, or two bf16 values that follow each other along the summed axis. The left matrix is packed
 into words once. Each thread then packs a strip of the right one, a tile wide, which stays in its second-level cache

@@ -1,4 +1,4 @@
-"""Fused twins of the layer operations of the trainer. Arrays are contiguous float32 unless a stride is given."""
+"""The trainer's fused kernels for a layer. Arrays are contiguous float32 unless a stride is given."""
 
 from __future__ import annotations
 

@@ -1,8 +1,8 @@
-"""Fused twins of the trainer's operations at a layer's sites, and the widening of frozen weights to float32."""
+"""The trainer's fused kernels for activation sparsity at a layer's sites, and for dequantising frozen weights."""
 
 from __future__ import annotations
 
-from castref_engine.checkpoint.formats import FIFTH_BIT_COLUMNS, GROUP
+from castref_engine.checkpoint.formats import FIFTH_BIT_COLUMNS, FORMATS, GROUP, GroupedFormat
 from castref_engine.cpu.simd.functions import activate, magnitude
 from castref_engine.cpu.simd.primitive import Address
 from castref_engine.cpu.simd.vectors import F32, I8, I16, I32, Emitter, Value
@@ -10,22 +10,22 @@ from castref_engine.cpu.training.bulk import Bulk, Number, Span, Worker, row_of,
 
 
 @Bulk
-def thin(
+def sparsify(
     e: Emitter,
     worker: Worker,
     rows: Value,
     size: Value,
     length: Value,
-    first_thinned: Value,
+    first_sparse: Value,
     x: Address,
     threshold: Address,
     out: Address,
     live_by_row: Address,
 ) -> None:
-    """Row r is at position r % length. Positions before ``first_thinned`` pass whole."""
+    """Row r is at position r % length. Positions before ``first_sparse`` pass whole."""
     with worker.items(e, rows) as row:
         x, out = row_of(row, size, x, out)
-        whole = row % length < first_thinned
+        whole = row % length < first_sparse
 
         def live(span: Span) -> Value:
             values = span.get(x)
@@ -61,14 +61,13 @@ def widen(
     e: Emitter, worker: Worker, format: str, rows: Value, size: Value, data: Address, stride: Value, out: Address
 ) -> None:
     """A stored matrix as contiguous (rows, size) floats. It is bf16 or grouped, and ``size`` is whole groups."""
-    groups = size // GROUP
+    kind, groups = FORMATS[format], size // GROUP
     with worker.items(e, rows) as row, e.loop(groups) as group:
         stored = data + row * stride
-        if format == "bf16":
-            weights = _from_bf16(e.load(stored + group * (2 * GROUP), I16, GROUP))
+        if isinstance(kind, GroupedFormat):
+            weights = _dequantised(e, kind, stored, groups, group)
         else:
-            scale = _from_bf16(e.load(stored + group * 2, I16, 1)).pick([0] * GROUP)
-            weights = _levels(e, int(format.removeprefix("int")), stored + groups * 2, groups, group).to(F32) * scale
+            weights = _from_bf16(e.load(stored + group * kind.row_bytes(GROUP), I16, GROUP))
         e.store(out + (row * size + group * GROUP) * 4, weights)
 
 
@@ -76,16 +75,18 @@ def _from_bf16(bits: Value) -> Value:
     return (bits.to(I32) << 16).view(F32)
 
 
-def _levels(e: Emitter, bits: int, codes: Value, groups: Value, group: Value) -> Value:
-    """One group's codes less their zero, as 32-bit integers."""
-    if bits == 8:
-        return (e.load(codes + group * GROUP, I8, GROUP) ^ -128).to(I32)
-    half = GROUP // 2
-    packed = e.load(codes + group * half, I8, half)
-    order = [column // 2 + column % 2 * half for column in range(GROUP)]
-    nibbles = (packed.pick(order, packed >> 4) & 15).to(I32)
-    if bits == 4:
-        return nibbles - 8
-    word = e.splat(e.load_scalar(codes + groups * half + group * 4, I32), GROUP)
-    masks = e.constant([1 << FIFTH_BIT_COLUMNS.index(column) for column in range(GROUP)], I32)
-    return nibbles.unless((word & masks ^ -(1 << 31)) <= -(1 << 31), nibbles - 16)  # the comparison is "== 0"
+def _dequantised(e: Emitter, format: GroupedFormat, row: Value, groups: Value, group: Value) -> Value:
+    """One group of a stored row, as `GroupedFormat.decode` gives it."""
+    sizes = format.section_bytes
+    scale, low, *fifths = (row + groups * sum(sizes[:index]) + group * size for index, size in enumerate(sizes))
+    codes = e.load(low, I8, sizes[1])
+    if format.bits == 8:
+        levels = (codes ^ -format.zero).to(I32)
+    else:
+        order = [column // 2 + column % 2 * sizes[1] for column in range(GROUP)]
+        levels = (codes.pick(order, codes >> 4) & 15).to(I32) - format.zero
+    for word in fifths:
+        masks = e.constant([1 << FIFTH_BIT_COLUMNS.index(column) for column in range(GROUP)], I32)
+        bits = e.splat(e.load_scalar(word, I32), GROUP) & masks
+        levels = (levels + 16).unless((bits ^ -(1 << 31)) <= -(1 << 31), levels)  # the comparison is "== 0"
+    return levels.to(F32) * _from_bf16(e.load(scale, I16, 1)).pick([0] * GROUP)

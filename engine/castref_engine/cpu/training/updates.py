@@ -1,4 +1,4 @@
-"""Fused twins of the losses and the optimiser in castref.train.ops.plain. Arrays are contiguous float32."""
+"""The trainer's fused kernels for losses and the optimiser. Arrays are contiguous float32."""
 
 from __future__ import annotations
 
@@ -91,17 +91,17 @@ def adamw(
     beta2: Number,
     eps: Number,
     kept: Number,
-    rate: Number,
+    step_size: Number,
     correction: Number,
 ) -> None:
-    """One AdamW step. ``rate`` includes the first moment's bias correction, and ``correction`` is the second's."""
+    """One AdamW step. ``step_size`` has the first moment's bias correction, and ``correction`` is the second's."""
     stop, start = worker.share(count)
     values, gradient, mean, square = (array + start * 4 for array in (values, gradient, mean, square))
     for span in spans(e, stop - start):
         g = span.get(gradient) * scale
         m = span.put(mean, e.fma(beta1, span.get(mean) - g, g))
         v = span.put(square, e.fma(beta2, span.get(square) - g * g, g * g))
-        span.put(values, span.get(values) * kept - rate * m / (sqrt(e, v * correction) + eps))
+        span.put(values, span.get(values) * kept - step_size * m / (sqrt(e, v * correction) + eps))
 
 
 @Bulk
