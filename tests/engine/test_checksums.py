@@ -1,3 +1,5 @@
+import os
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,6 +11,7 @@ import castref
 import tiny
 from castref_engine.checkpoint import tensorfile
 from castref_engine.checkpoint.castfile import write_cast_file
+from castref_engine.checkpoint.sources import open_checkpoint
 from castref_engine.checkpoint.tensorfile import Layout, TensorFile, write_tensors
 from castref_engine.errors import CastrefError
 
@@ -61,3 +64,21 @@ def test_a_cast_with_a_flipped_bit_is_neither_run_nor_converted(tmp_path):
     for use in (lambda: castref.load(path, "cpu"), lambda: castref.convert(path, tmp_path / "new")):
         with pytest.raises(CastrefError, match=r"cast is damaged \(the checksum of layers.1.down is wrong\)"):
             use()
+
+
+@pytest.mark.parametrize("kind", ["folder", "cast file"])
+@pytest.mark.parametrize("save", [shutil.copyfile, os.replace])
+def test_a_source_that_is_overwritten_is_an_error_and_one_that_is_replaced_is_still_read(tmp_path, kind, save):
+    sources = [tiny.write_model_folder(tmp_path / str(seed), tiny.hf_tensors(seed)) for seed in (0, 1)]
+    old, new = (folder / "model.safetensors" for folder in sources)
+    if kind == "cast file":
+        sources = old, new = [castref.convert(folder, folder / "cast")["out"] for folder in sources]
+    os.utime(old, (0, 0))  # or both writes might fall within one tick of the file system's clock
+    checkpoint = open_checkpoint(sources[0])
+    expected = checkpoint.read_float("layers.1.up")
+    save(new, old)
+    if save is os.replace:
+        assert np.array_equal(checkpoint.read_float("layers.1.up"), expected)
+    else:
+        with pytest.raises(CastrefError, match="was overwritten while it was being read"):
+            checkpoint.read_float("layers.1.up")

@@ -1,4 +1,7 @@
-"""The safetensors container: a reader that fills aligned memory, and a writer that streams."""
+"""The safetensors container: a reader that fills aligned memory, and a writer that streams.
+
+castref's own files carry checksums in their metadata, which docs/format.md specifies.
+"""
 
 import glob
 import json
@@ -14,9 +17,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 from safetensors import SafetensorError, safe_open
 
-from castref_engine.checkpoint.checksums import Checksum, stated_checksums, with_checksums
 from castref_engine.errors import CastrefError
 from castref_engine.memory import CACHE_LINE, aligned_zeros
 
@@ -30,6 +33,9 @@ DTYPES: dict[str, np.dtype] = {
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _DATA_ALIGNMENT = 4096
 _PIECE_BYTES = 1 << 20  # read at once, and summed while they are still in a cache
+
+Checksum = xxhash.xxh3_64  # ten times as fast as the CRC of zlib, which would slow a load
+_HEADER_KEY, _TENSORS_KEY = "castref_header_checksum", "castref_checksums"
 
 MAX_HEADER_BYTES = 100_000_000  # the library's own limit
 LFS_POINTER = b"version https://git-lfs"
@@ -52,7 +58,7 @@ class Layout(NamedTuple):
 
 
 class TensorFile:
-    """An open safetensors file. It stays readable if a newer file takes its name.
+    """An open safetensors file. It stays readable if another file takes its name; a change in place is an error.
 
     Checksums, if it has them, are checked as it is read. ``cure`` is what to tell the user to do about damage.
     """
@@ -62,6 +68,7 @@ class TensorFile:
         self._file = path.open("rb")
         self._position = threading.Lock()  # of the file, which threads share
         weakref.finalize(self, self._file.close)
+        self._opened_as = self._stamp()
         start = self._file.read(32)
         try:
             with safe_open(path, "np"):  # checks the header, and every offset against the file's size
@@ -75,10 +82,12 @@ class TensorFile:
             raise CastrefError(f"{path} is cut off, damaged or not a safetensors file ({error}); {cure}") from None
         self._data_start = 8 + int.from_bytes(start[:8], "little")
         self._file.seek(8)
-        self._entries = json.loads(self._file.read(self._data_start - 8))
+        header = self._file.read(self._data_start - 8)
+        self._check_unchanged()
+        self._entries = json.loads(header)
         self.metadata: dict[str, str] = self._entries.pop("__metadata__", None) or {}
         try:
-            self._checksums = stated_checksums(self.metadata, self._entries)
+            self._checksums = _stated_checksums(self.metadata, self._entries)
         except ValueError as error:
             raise self.damaged(error) from None
 
@@ -106,7 +115,7 @@ class TensorFile:
         return array
 
     def read_span(self, name: str, span: slice) -> np.ndarray:
-        """A run of a flattened tensor, unchecked: `verify` checks the whole."""
+        """A slice of a flattened tensor. Its checksum is not checked: `verify` does that for the whole."""
         dtype, shape = self.layout(name)
         run = range(math.prod(shape))[span]
         array = np.empty(len(run), dtype)
@@ -120,7 +129,7 @@ class TensorFile:
             self._read_through(name, lambda start: piece[: size - start])
 
     def _read_through(self, name: str, place: Callable[[int], memoryview]) -> None:
-        """Read a tensor in pieces, each into the place for the byte that it starts at, and check it."""
+        """Read a tensor in pieces and check its checksum. ``place`` gives the buffer for a piece's first byte."""
         checksum, expected = Checksum(), self._checksums.get(name)
         for start in range(0, self.layout(name).nbytes, _PIECE_BYTES):
             self._fill(piece := place(start), name, start)
@@ -132,8 +141,21 @@ class TensorFile:
     def _fill(self, data: memoryview, name: str, start: int) -> None:
         with self._position:
             self._file.seek(self._data_start + self._entries[name]["data_offsets"][0] + start)
-            if self._file.readinto(data) != len(data):
-                raise CastrefError(f"{self.path} was cut short while it was being read")
+            size = self._file.readinto(data)
+        self._check_unchanged()  # after the read, because a write changes the file's time before its bytes
+        if size != len(data):
+            raise CastrefError(f"{self.path} was cut short while it was being read")
+
+    def _stamp(self) -> tuple[int, int]:
+        """The open file's size and modification time. Its ctime would also change when it is renamed or replaced."""
+        status = os.fstat(self._file.fileno())
+        return status.st_size, status.st_mtime_ns
+
+    def _check_unchanged(self) -> None:
+        if self._stamp() != self._opened_as:
+            raise CastrefError(
+                f"{self.path} was overwritten while it was being read; run again, with a copy that nothing writes to"
+            )
 
 
 def write_tensors(
@@ -208,3 +230,25 @@ def remove_partial_files(path: Path) -> None:
 
 def _bytes_of(array: np.ndarray) -> memoryview:
     return array.reshape(-1).view(np.uint8).data
+
+
+def with_checksums(metadata: Mapping[str, str], entries: Mapping[str, Any], sums: Mapping[str, str]) -> dict[str, str]:
+    """The metadata, with the checksums of the tensors and of the header that has these entries."""
+    sealed = {**metadata, _TENSORS_KEY: " ".join(sums[name] for name in sorted(entries))}
+    return sealed | {_HEADER_KEY: _header_checksum(sealed, entries)}
+
+
+def _stated_checksums(metadata: Mapping[str, str], entries: Mapping[str, Any]) -> dict[str, str]:
+    """Each tensor's checksum, or none for a file without them. Raises ValueError if the header is damaged."""
+    if _HEADER_KEY not in metadata and _TENSORS_KEY not in metadata:  # no flipped bit hides both
+        return {}
+    if metadata.get(_HEADER_KEY) != _header_checksum(metadata, entries):
+        raise ValueError("the checksum of its header is wrong")
+    return dict(zip(sorted(entries), metadata.get(_TENSORS_KEY, "").split(), strict=True))
+
+
+def _header_checksum(metadata: Mapping[str, str], entries: Mapping[str, Any]) -> str:
+    """It leaves out the order and the offsets, so that another program may save the same tensors again."""
+    layouts = {name: [entry["dtype"], entry["shape"]] for name, entry in entries.items()}
+    others = {key: value for key, value in metadata.items() if key != _HEADER_KEY}
+    return Checksum(json.dumps([others, layouts], sort_keys=True).encode()).hexdigest()
