@@ -156,11 +156,11 @@ def _gemma3_text(stated: Values) -> Values:
 
 def _smollm3(values: Values) -> Features:
     count = values["num_hidden_layers"]
-    turned = values.get("no_rope_layers", [not last for last in _every(values, "no_rope_layer_interval")])
-    if not isinstance(turned, list) or len(turned) < count:
-        raise CastrefError(f"no_rope_layers must list a 1 or a 0 for each of {count} layers; got {turned!r:.80}")
-    implied = [bool(values.get("use_sliding_window")) and not turned[layer] for layer in range(count)]
-    unrotated = {"unrotated_layers": [layer for layer in range(count) if not turned[layer]]}
+    rotated = values.get("no_rope_layers", [not last for last in _every(values, "no_rope_layer_interval")])
+    if not isinstance(rotated, list) or len(rotated) < count:
+        raise CastrefError(f"no_rope_layers must list a 1 or a 0 for each of {count} layers; got {rotated!r:.80}")
+    implied = [bool(values.get("use_sliding_window")) and not rotated[layer] for layer in range(count)]
+    unrotated = {"unrotated_layers": [layer for layer in range(count) if not rotated[layer]]}
     return _windows(values, values.get("sliding_window"), implied) | unrotated | _biases(values)
 
 

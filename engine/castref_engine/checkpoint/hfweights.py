@@ -32,7 +32,7 @@ class Stored(NamedTuple):
         return cls(file.path, file.layout(name), partial(file.read, name))
 
     def by_output(self, name: str, names: TensorNames) -> "Stored":
-        """With a row for each output, however the family stores the tensor of that name."""
+        """The matrix as (outputs, inputs), however the family stores the tensor of that name."""
         if not (names.by_input and re.search(names.by_input, name)) or len(self.layout.shape) != 2:
             return self
         layout = self.layout._replace(shape=self.layout.shape[::-1])
