@@ -153,7 +153,7 @@ class Model:
             repetition_penalty: above 1, makes the tokens of the prompt and of the text so far less likely.
             stop: end before the first of these strings.
             ignore_eos: go on past the model's end tokens.
-            dense: read the weights that zeros spare too, for comparison.
+            dense: read every weight, even those that could be skipped, for comparison.
             tools: JSON schemas of functions, for the chat template.
             chat_template_kwargs: further variables for the chat template, such as ``enable_thinking``.
             frequency_penalty: from -2 to 2, subtracted from a token's logit for each time that it was generated.

@@ -46,10 +46,12 @@ class Conversation:
         self._turns: list[tuple[str, Generation]] = []
         self._last: Generation | None = None
         self.dropped = 0  # the turns that the latest `say` forgot, to make room
-        Generation(self._sequence, model.tokenizer, self._prompt([], ""), **self._options)  # refuses early
+        Generation(
+            self._sequence, model.tokenizer, self._prompt([], ""), **self._options
+        )  # fails early
 
     def say(self, text: str) -> Generation:
-        """The answer, as an iterator over its pieces. As much of it as was read stays in the conversation."""
+        """The answer, as an iterator over its pieces. The next `say` ends it, and keeps what it has yielded."""
         context = self._model.decoder.context
         room, dropped = min(self._options["max_tokens"], context // 4), 0
         while len(prompt := self._prompt(self._turns[dropped:], text)) + room > context and dropped < len(self._turns):
@@ -58,9 +60,12 @@ class Conversation:
             raise CastrefError(
                 f"that message takes {len(prompt):,} tokens, which do not fit the context of {context:,}"
             )
-        cached = (self._last.prompt + self._last.tokens)[: self._sequence.length] if self._last else []
+        cached = []
+        if self._last:
+            self._last.close()
+            cached = (self._last.prompt + self._last.tokens)[: self._sequence.length]
         shared = shared_length(cached, prompt[:-1])
-        self._sequence.truncate(shared if self._sequence.holds(shared) else 0)  # so that the answer does the reading
+        self._sequence.truncate(shared if self._sequence.holds(shared) else 0)  # any prefill is left to the answer
         self._last = Generation(self._sequence, self._model.tokenizer, prompt, **self._options)
         self._turns, self.dropped = [*self._turns[dropped:], (text, self._last)], dropped
         return self._last

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,9 +19,9 @@ class Completion:
     """The text that follows one prompt, as its tokens are chosen. Whoever runs the decoder calls `add`.
 
     ``finish_reason`` becomes "stop" at an end token or a stop string, and "length" at ``max_tokens`` or when the
-    context is full. ``tokens`` are the new ids, an end token included. A ``reply`` in a chat is a text of its own,
-    and not more of the prompt's. A ``grammar`` allows only its own texts, and stops at the end of one. The special
-    tokens that are ``shown`` give their names to the text.
+    context is full. ``tokens`` are the new ids, an end token included. A chat ``reply`` is detokenised alone, and
+    not as a continuation of the prompt. A ``grammar`` constrains sampling, and stops it when its text is complete.
+    Special tokens are left out of the text, except those in ``shown``.
     """
 
     def __init__(
@@ -102,59 +102,85 @@ class Completion:
         return piece
 
 
+class _Metrics(NamedTuple):
+    """Of a generation's finished forward passes. It is replaced whole, so Ctrl-C cannot leave it half counted."""
+
+    sparsity: float = 0.0
+    density: float | None = None
+    prefill_seconds: float = 0.0
+    decode_steps: int = 0
+    decode_seconds: float = 0.0
+    decode_bytes: float = 0.0  # of weights and KV cache
+
+
 class Generation(Completion, Iterator[str]):
     """A completion that runs the decoder itself, and yields pieces of text.
 
-    The sequence may already hold a part of the prompt, short of its last token.
+    The sequence may already hold a part of the prompt, short of its last token. After an exception inside `next`,
+    such as Ctrl-C, the text so far stays and a further `next` is an error.
     """
 
     def __init__(self, sequence: interface.Sequence, tokenizer: Tokenizer, prompt: list[int], **options: Any) -> None:
         super().__init__(tokenizer, prompt, sequence.decoder.context, **options)
         self._sequence, self.cached_tokens = sequence, sequence.length
-        self._seconds = [0.0, 0.0]  # prefill, decode
-        self._decode_bytes = 0.0
+        self._can_go_on = True
+        self._metrics = _Metrics()
 
     def __next__(self) -> str:
-        sequence, decoder = self._sequence, self._sequence.decoder
-        while self.finish_reason is None:
-            started = time.perf_counter()
-            if self.tokens:
-                token = self._decode()
-            else:
-                token = self.choose(decoder.prefill(sequence, self.prompt[sequence.length :]))
-            self._seconds[bool(self.tokens)] += time.perf_counter() - started
-            if piece := self.add(token):
-                return piece
-        raise StopIteration
+        if not self._can_go_on:
+            raise CastrefError("this generation was interrupted and cannot go on; start another")
+        self._can_go_on, piece = False, ""  # until the cache, the draws and the text are in step again
+        while not piece and self.finish_reason is None:
+            piece = self.add(self._decode() if self.tokens else self._prefill())
+        self._can_go_on = True
+        if not piece:
+            raise StopIteration
+        return piece
+
+    def close(self) -> None:
+        """Give the sequence up to another user. If the text is unfinished, a further `next` is an error."""
+        self._can_go_on &= self.finish_reason is not None
+
+    def _prefill(self) -> int:
+        sequence, started = self._sequence, time.perf_counter()
+        token = self.choose(sequence.decoder.prefill(sequence, self.prompt[sequence.length :]))
+        self._metrics = _Metrics(sequence.sparsity, sequence.read, time.perf_counter() - started)
+        return token
 
     def _decode(self) -> int:
-        """Choose the token after the last, and count the bytes of weights and KV cache that were read for it."""
-        sequence, decoder = self._sequence, self._sequence.decoder
-        before = sequence.varying_bytes
+        sequence, decoder, so_far = self._sequence, self._sequence.decoder, self._metrics
+        started, bytes_before = time.perf_counter(), sequence.varying_bytes
         if self.is_plain:
             token = decoder.sample(sequence, self.tokens[-1], self.sampling, self.draw())
         else:
             token = self.choose(decoder.decode([sequence], self.tokens[-1:])[0])
-        weight_bytes = decoder.fixed_bytes + sequence.varying_bytes - before
-        self._decode_bytes += weight_bytes + decoder.cache_bytes * sequence.length
+        weight_bytes = decoder.fixed_bytes + sequence.varying_bytes - bytes_before
+        self._metrics = _Metrics(
+            sequence.sparsity,
+            sequence.read,
+            so_far.prefill_seconds,
+            so_far.decode_steps + 1,
+            so_far.decode_seconds + time.perf_counter() - started,
+            so_far.decode_bytes + weight_bytes + decoder.cache_bytes * sequence.length,
+        )
         return token
 
     def summary(self) -> dict[str, Any]:
-        """What `castref generate --json` prints. A figure is None if there was nothing to measure.
+        """What `castref generate --json` prints. A metric is None if there was nothing to measure.
 
-        ``sparsity`` and ``read`` count the prompt too; ``bytes_per_token`` counts only the decode steps.
+        ``sparsity`` and ``read`` (the density) count the prompt too; ``bytes_per_token`` counts only decode steps.
         """
-        prefill, decode = self._seconds
-        steps = len(self.tokens) - 1  # the first token comes from the prefill
+        sparsity, density, prefill_seconds, steps, decode_seconds, decode_bytes = self._metrics
+        prefilled = len(self.prompt) - self.cached_tokens
         return {
             "text": self.text,
             "tokens": self.tokens,
             "finish_reason": self.finish_reason,
             "prompt_tokens": len(self.prompt),
-            "sparsity": self._sequence.sparsity,
-            "read": self._sequence.read if self.tokens else None,
-            "bytes_per_token": self._decode_bytes / steps if steps > 0 else None,
-            "prefill_tokens_per_s": (len(self.prompt) - self.cached_tokens) / prefill if prefill else None,
-            "decode_tokens_per_s": steps / decode if decode else None,
+            "sparsity": sparsity,
+            "read": density,
+            "bytes_per_token": decode_bytes / steps if steps else None,
+            "prefill_tokens_per_s": prefilled / prefill_seconds if prefill_seconds else None,
+            "decode_tokens_per_s": steps / decode_seconds if decode_seconds else None,
             "device": self._sequence.decoder.device,
         }

@@ -1,9 +1,10 @@
-"""What a decoder offers, on any device. It checks everything that kernels will take on trust."""
+"""The decoder interface that every device implements. It validates all that the kernels take on trust."""
 
 import os
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Generic, Self, TypeVar
 
 import numpy as np
@@ -15,18 +16,19 @@ from castref_engine.sampling import Sampling
 
 
 class Sequence(ABC):
-    """The KV cache of one text, and a tally of what its tokens have needed since it was last truncated."""
+    """The KV cache of one text, and counts of the work that its tokens took since it was last truncated."""
 
     def __init__(self, decoder: "Decoder", dense: bool) -> None:
         self.decoder, self.dense = decoder, dense
         self.length = 0
-        self.long = False  # whether its keys were turned with LongRoPE's long factors
+        self.long = False  # whether its keys were rotated with LongRoPE's long factors
+        self.interrupted = False  # whether a forward pass raised, so that the caller cannot know what was appended
         self._start_tally()
 
     def _start_tally(self) -> None:
         self.tallied = 0  # tokens
         self.gates = self.dead_gates = 0
-        self.live_weights = 0  # of the layers' matrices, that no zero spared; a dense run counts the same
+        self.live_weights = 0  # of the layers' matrices, those not skipped; a dense run counts the same
         # Of weights that this process read beyond `Decoder.fixed_bytes`, shared evenly among tokens computed together.
         self.varying_bytes = 0
 
@@ -36,22 +38,22 @@ class Sequence(ABC):
 
     @property
     def read(self) -> float:
-        """The mean share that a token needed of the layers' weights that the source model reads for it."""
+        """The density: the mean share of the source model's layer weights that a token needed."""
         return self.live_weights / (max(self.tallied, 1) * self.decoder.source_weights)
 
     def advance(self, tokens: int, dead_gates: int, routed: int, varying_bytes: int, spared: int = 0) -> None:
-        """For the decoder, once it has added tokens to the cache. Of a mixture, only ``routed`` gates were computed.
+        """Count tokens that the decoder has added to the cache. Of a mixture, only ``routed`` gates were computed.
 
-        A dead gate spares its rows of ``up`` and ``down``. ``spared`` counts the weights that any other zeros spare.
+        A dead gate skips its rows of ``up`` and ``down``. ``spared`` counts the weights that any other zeros skip.
         """
         config = self.decoder.config
         gates = routed + tokens * config.unrouted_units
-        whole = tokens * config.unitless_weights + gates * config.unit_weights
+        dense = tokens * config.unitless_weights + gates * config.unit_weights
+        self.live_weights += dense - config.unit_matrices * config.d_model * dead_gates - spared
         self.length += tokens
         self.tallied += tokens
         self.gates += gates
         self.dead_gates += dead_gates
-        self.live_weights += whole - config.unit_matrices * config.d_model * dead_gates - spared
         self.varying_bytes += varying_bytes
 
     @abstractmethod
@@ -62,22 +64,22 @@ class Sequence(ABC):
     def holds(self, length: int) -> bool:
         """Whether the cache still has all that a token after the first ``length`` attends to.
 
-        A sliding window frees what it has passed. To go back that far, `fork` and `truncate` read the tokens again.
+        A sliding window frees what it has passed. To go back that far, `fork` and `truncate` prefill again.
         """
 
     @abstractmethod
     def expect(self, length: int) -> None:
-        """Get ready to be a text of that length. If that changes LongRoPE's factors, the tokens are read again."""
+        """Prepare to grow to that length. If that changes LongRoPE's factors, the tokens are prefilled again."""
 
     @abstractmethod
     def fork(self, length: int) -> Self:
         """A new sequence with a copy of the first ``length`` positions."""
 
     def truncate(self, length: int) -> None:
-        """Forget the tokens from ``length`` on, and start the tally again."""
+        """Forget the tokens from ``length`` on, and reset the counts. An interrupted sequence is usable again."""
         check_integer("the length to keep", length, 0, self.length)
-        self.length = length
         self._start_tally()
+        self.length, self.interrupted = length, False
 
 
 S = TypeVar("S", bound=Sequence)
@@ -104,7 +106,7 @@ class Decoder(ABC, Generic[S]):
 
     @property
     def cache_parts(self) -> dict[int, int]:
-        """For each number of latest positions that some layers keep, those layers' share of `cache_bytes`."""
+        """For each attention window, in positions, the part of `cache_bytes` that the layers with it take."""
         return {self.context: self.cache_bytes}
 
     @abstractmethod
@@ -122,45 +124,50 @@ class Decoder(ABC, Generic[S]):
     def prefill(self, sequence: S, tokens: ArrayLike, *, final_length: int = 0) -> np.ndarray:
         """Append one or more tokens. Returns the last one's logits, (vocab,).
 
-        A caller that reads a text in parts gives its ``final_length``, which decides LongRoPE's factors.
+        A caller that prefills a text in parts gives its ``final_length``, which decides LongRoPE's factors.
         """
         ids = self._checked([sequence], tokens, each=False)
         if not len(ids):
             raise CastrefError("there are no tokens to read")
-        sequence.expect(max(final_length, sequence.length + len(ids)))
-        for start in range(0, len(ids), self.chunk):
-            part = ids[start : start + self.chunk]
-            with self._turn():
-                logits = self._run([sequence] * len(part), part, int(start + len(part) == len(ids)))
+        with self._appending([sequence]):
+            sequence.expect(max(final_length, sequence.length + len(ids)))
+            for start in range(0, len(ids), self.chunk):
+                part = ids[start : start + self.chunk]
+                with self._turn():
+                    logits = self._run([sequence] * len(part), part, int(start + len(part) == len(ids)))
         return logits[0]
 
     def score(self, sequence: S, tokens: ArrayLike, *, final_length: int = 0) -> Iterator[np.ndarray]:
         """Append tokens, and yield every one's logits in chunks of (T, vocab). ``final_length`` is as in `prefill`."""
         ids = self._checked([sequence], tokens, each=False)
-        sequence.expect(max(final_length, sequence.length + len(ids)))
-        for start in range(0, len(ids), self.chunk):
-            part = self._checked([sequence], ids[start : start + self.chunk], each=False)
-            with self._turn():
-                logits = self._run([sequence] * len(part), part, len(part))
-            yield logits
+        with self._appending([sequence]):
+            sequence.expect(max(final_length, sequence.length + len(ids)))
+            for start in range(0, len(ids), self.chunk):
+                part = self._checked([sequence], ids[start : start + self.chunk], each=False)
+                with self._turn():
+                    logits = self._run([sequence] * len(part), part, len(part))
+                yield logits
 
     def decode(self, sequences: list[S], tokens: ArrayLike) -> np.ndarray:
         """Append one token to each sequence. Returns (B, vocab) logits, each as it would be alone."""
         ids = self._checked(sequences, tokens, each=True)
-        for sequence in sequences:
-            sequence.expect(sequence.length + 1)
         parts = [slice(start, start + self.chunk) for start in range(0, len(ids), self.chunk)]
-        with self._turn():
-            logits = [self._run(sequences[part], ids[part], len(ids[part])) for part in parts]
-        return logits[0] if len(logits) == 1 else np.concatenate(logits)
+        with self._appending(sequences):
+            for sequence in sequences:
+                sequence.expect(sequence.length + 1)
+            with self._turn():
+                logits = [self._run(sequences[part], ids[part], len(ids[part])) for part in parts]
+            return logits[0] if len(logits) == 1 else np.concatenate(logits)
 
     def sample(self, sequence: S, token: int, sampling: Sampling, draw: float) -> int:
         """Append a token, and choose the next. The sampling must be plain; see `Sampling.is_plain`."""
         return sampling.choose(self.decode([sequence], [token])[0], draw)
 
     def complete(self, windows: np.ndarray, sampling: Sampling, draws: np.ndarray) -> None:
-        """Sample a token wherever (B, T + 1) windows hold -1, with (B, T) draws. This is for bulk text: on a
-        GPU, a window's tokens depend on the size of the batch."""
+        """Fill each -1 in (B, T + 1) token ids with a sampled token, from (B, T) uniform draws.
+
+        This is for sampling training text in bulk: on a GPU, a row's tokens depend on the size of the batch.
+        """
         sequences = [self.new_sequence() for _ in windows]
         for position in range(draws.shape[1]):
             logits = self.decode(sequences, windows[:, position])
@@ -175,8 +182,20 @@ class Decoder(ABC, Generic[S]):
         return shared
 
     def shared_by(self, batch: int) -> float:
-        """How many tokens of a batch share one reading of the weights."""
+        """How many tokens of a batch share one pass over the weights."""
         return batch / -(-batch // self.chunk)
+
+    @contextmanager
+    def _appending(self, sequences: list[S]) -> Iterator[None]:
+        """Marks the sequences if the work stops early, as on Ctrl-C: a retry might append their tokens twice."""
+        try:
+            yield
+        except GeneratorExit:  # a caller of `score` that has had enough, between two chunks
+            raise
+        except BaseException:
+            for sequence in sequences:
+                sequence.interrupted = True
+            raise
 
     def _turn(self) -> threading.Lock:
         # A forked child needs a lock of its own: the parent's may have been held by a thread that it lacks.
@@ -189,6 +208,8 @@ class Decoder(ABC, Generic[S]):
         for sequence in sequences:
             if sequence.decoder is not self or sequence.dense != sequences[0].dense:
                 raise CastrefError("sequences must come from this model, and all be dense or all sparse")
+            if sequence.interrupted:
+                raise CastrefError("a forward pass on this sequence was interrupted; truncate it, or start a new one")
             if (total := sequence.length + (1 if each else len(ids))) > self.context:
                 raise CastrefError(f"{total:,} tokens do not fit the context of {self.context:,}")
         return ids
