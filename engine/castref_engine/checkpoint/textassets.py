@@ -46,13 +46,17 @@ Token = dict[str, Any]  # the keywords of a `tokenizers.AddedToken`
 
 
 def read_text_assets(model: Path, config: dict[str, Any], folder: Path) -> TextAssets:
-    """``config`` is the model's config.json. ``folder`` has the tokenizer: it is the model's, or an adapter's."""
+    """``config`` is the model's config.json. ``folder`` is the model's own, or that of an adapter.
+
+    An adapter that has no tokenizer.json takes its base's, and also the base's settings and templates if it has none.
+    """
     generation_file = model / "generation_config.json"
     generation = read_json(generation_file) if generation_file.is_file() else config
-    settings = read_json(folder / "tokenizer_config.json")
+    vocabulary = folder if (folder / "tokenizer.json").is_file() else model
+    settings_folder = folder if (folder / "tokenizer_config.json").is_file() else vocabulary
     try:
-        templates = _templates(folder, settings.get("chat_template"))
-        tokenizer, names = _tokenizer(folder, config, settings)
+        templates = _templates(folder) or _templates(vocabulary)
+        tokenizer, names = _tokenizer(read_text(vocabulary / "tokenizer.json"), settings_folder, config)
     except (CastrefError, OSError):
         raise
     except Exception as error:  # any value of these files may be of any type, and the library raises a plain Exception
@@ -79,20 +83,22 @@ def read_text_assets(model: Path, config: dict[str, Any], folder: Path) -> TextA
     )
 
 
-def _templates(folder: Path, stated: Any) -> dict[str, Any]:
+def _templates(folder: Path) -> dict[str, Any]:
     """By name. Any template in a file of its own sets aside all those of tokenizer_config.json."""
     files = {"default": folder / "chat_template.jinja"}
     files |= {file.stem: file for file in sorted((folder / "additional_chat_templates").glob("*.jinja"))}
     if found := {name: text for name, file in files.items() if (text := read_text(file))}:
         return {name: text.replace("\r\n", "\n") for name, text in found.items()}
+    if (stated := read_json(folder / "tokenizer_config.json").get("chat_template")) is None:
+        return {}
     if isinstance(stated, list):
         return {entry["name"]: entry["template"] for entry in stated}
     return dict(stated) if isinstance(stated, dict) else {"default": stated}
 
 
-def _tokenizer(folder: Path, config: dict[str, Any], settings: dict[str, Any]) -> tuple[str | None, dict[str, str]]:
-    """tokenizer.json with what the other files add to it, and the named tokens."""
-    text = read_text(folder / "tokenizer.json")
+def _tokenizer(text: str | None, folder: Path, config: dict[str, Any]) -> tuple[str | None, dict[str, str]]:
+    """The text of a tokenizer.json with what the folder's other files add to it, and the named tokens."""
+    settings = read_json(folder / "tokenizer_config.json")
     own = _added_tokens_in(text or "")
     kind = str(settings.get("tokenizer_class") or config.get("tokenizer_class")).removesuffix("Fast")
     kind = "" if config["model_type"] in _FILE_DECIDES else kind
