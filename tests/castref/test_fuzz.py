@@ -13,8 +13,15 @@ from hypothesis import strategies as st
 import castref
 import tiny
 from castref import CastrefError
+from castref.cli import main
 from castref.data.corpus import Corpus
 from castref.interop.openai_requests import ApiError, read_order
+from castref_engine.checkpoint.castfile import write_cast_file
+from castref_engine.checkpoint.formats import INT8
+from castref_engine.checkpoint.sources import open_checkpoint
+from castref_engine.checkpoint.tensorfile import with_checksums
+
+LIGHT = Path(__file__).parents[1] / "fixtures/version2/chat.safetensors"
 
 pytestmark = pytest.mark.filterwarnings("ignore::castref_engine.errors.CastrefWarning")
 
@@ -24,6 +31,7 @@ KEYS = [*tiny.HF_CONFIG, "head_dim", "hidden_act", "hidden_act_param", "rms_norm
 KEYS += ["rope_parameters", "rope_type", "factor", "beta_fast", "mscale", "attention_factor", "sliding_window"]
 KEYS += ["use_sliding_window", "layer_types", "max_window_layers", "attention_bias", "quantization_config"]
 KEYS += ["chat_template", "bos_token", "weight_map", "name", "template", "content", "role", "text", "casting"]
+CASTING_KEYS = ["teacher", "fine_tuned_from", "quality", "source_weights", "sparsity", "timing_only"]
 NUMBERS = st.integers(-2, 70) | st.sampled_from([2**31, 2**63, 10**400]) | st.floats()
 VALUES = st.recursive(
     st.none() | st.booleans() | NUMBERS | st.sampled_from(WORDS),
@@ -48,12 +56,19 @@ def mutated(data, value, keys=KEYS):
 
 
 def use(source):
-    with suppress(CastrefError):
-        castref.inspect(source)
+    """Returns the error's message, or "works"."""
+    try:
+        main(["inspect", "--model", str(source)])
+        castref.convert(source, source.with_name("converted"))
+        shutil.rmtree(source.with_name("exported"), ignore_errors=True)
+        castref.export(source, source.with_name("exported"))
         model = castref.load(source, "cpu", threads=2)
         assert model.logits([0, 1, 2]).shape == (3, model.config.vocab_size)
         for chat in (False, True):
             assert isinstance(model.generate("", chat=chat, max_tokens=2, seed=0), str)
+    except CastrefError as error:
+        return str(error)
+    return "works"
 
 
 @pytest.fixture(scope="module")
@@ -61,33 +76,57 @@ def scratch(tmp_path_factory):
     return tmp_path_factory.mktemp("fuzz")
 
 
-@pytest.fixture(scope="module")
-def whole(folder, scratch):
-    return Path(castref.convert(folder, scratch / "whole.safetensors", "int8")["out"])
+@pytest.fixture(scope="module", params=["plain", "light"])
+def parts(request, folder, scratch):
+    """A cast file's description, the entries of its tensors, their checksums by name, and its data."""
+    source = open_checkpoint(LIGHT) if request.param == "light" else open_checkpoint(folder).in_format(INT8)
+    write_cast_file(path := scratch / "whole", source)
+    content = path.read_bytes()
+    entries = json.loads(content[8 : (end := 8 + int.from_bytes(content[:8], "little"))])
+    metadata = entries.pop("__metadata__")
+    sums = dict(zip(sorted(entries), metadata["castref_checksums"].split(), strict=True))
+    return json.loads(metadata["castref"]), entries, sums, content[end:]
+
+
+def cast_file(description, entries, sums, tensors):
+    """The bytes of a file whose header passes its checksum, so that the parser sees it. With no sums it has none."""
+    metadata = {"castref": json.dumps(description)}
+    metadata = with_checksums(metadata, entries, sums) if sums else metadata
+    header = json.dumps({"__metadata__": metadata} | entries if isinstance(entries, dict) else entries).encode()
+    return len(header).to_bytes(8, "little") + header + tensors
+
+
+def test_an_edited_file_reaches_the_parser(parts, scratch):
+    description, entries, sums, tensors = parts
+    for edit, outcome in (({}, "works"), ({"bos_id": 1}, "works"), ({"dtype": "int3"}, "int3")):
+        for stated in (sums, None):
+            (scratch / "a").write_bytes(cast_file(description | edit, entries, stated, tensors))
+            assert outcome in use(scratch / "a")
 
 
 @given(data=st.data())
-def test_a_cast_file_s_description(whole, scratch, data):
-    content = whole.read_bytes()
-    header = json.loads(content[8 : (end := 8 + int.from_bytes(content[:8], "little"))])
-    description = json.loads(header["__metadata__"]["castref"])
-    part = data.draw(st.sampled_from(["config", "description", "tensors"]))
-    if part == "config":
-        description["config"] = mutated(data, description["config"], [])
-    header["__metadata__"]["castref"] = json.dumps(mutated(data, description) if part == "description" else description)
-    encoded = json.dumps(mutated(data, header, []) if part == "tensors" else header).encode()
-    (scratch / "a.safetensors").write_bytes(len(encoded).to_bytes(8, "little") + encoded + content[end:])
-    use(scratch / "a.safetensors")
+def test_a_cast_file_s_description(parts, scratch, data):
+    description, entries, sums, tensors = parts
+    part = data.draw(st.sampled_from(["config", "casting", "description", "tensors"]))
+    if part == "tensors":
+        entries, sums = mutated(data, entries, []), None
+    elif part == "description":
+        description = mutated(data, description, ["named_templates", "generation"])
+    else:
+        description = description | {part: mutated(data, description[part], CASTING_KEYS * (part == "casting"))}
+    (scratch / "a").write_bytes(cast_file(description, entries, sums, tensors))
+    assert "checksum" not in use(scratch / "a")
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @given(data=st.data())
-def test_a_cast_file_s_bytes(whole, scratch, data):
-    content = bytearray(whole.read_bytes())
+def test_a_cast_file_s_bytes(parts, scratch, data):
+    description, entries, _, tensors = parts
+    content = bytearray(cast_file(description, entries, None, tensors))
     for place, noise in data.draw(st.lists(st.tuples(st.integers(0, len(content)), st.binary(max_size=6)), max_size=4)):
         content[place : place + len(noise)] = noise
-    (scratch / "b.safetensors").write_bytes(content[: data.draw(st.none() | st.integers(0, len(content)))])
-    use(scratch / "b.safetensors")
+    (scratch / "b").write_bytes(content[: data.draw(st.none() | st.integers(0, len(content)))])
+    assert "checksum" not in use(scratch / "b")
 
 
 @given(data=st.data())
