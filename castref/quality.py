@@ -1,10 +1,10 @@
-"""The record of what a cast cost, which its file keeps. Anyone may have written it, so nothing in it is trusted."""
+"""The casting record of a file, and its quality metrics. Anyone may have written it, so nothing in it is trusted."""
 
 from collections.abc import Mapping
 from numbers import Real
 from typing import Any
 
-from castref_engine.checkpoint.hub import cached_model
+from castref_engine.checkpoint.sources import cached_model
 
 RUINOUS_KL = 1.0  # nats a token
 
@@ -33,25 +33,25 @@ def sound_figures(quality: object) -> dict[str, Any]:
     """The entries of a quality record that have the right type and range, and ``ruined``. Empty for no record."""
     if not isinstance(quality, Mapping):
         return {}
-    figures = {
+    metrics = {
         name: quality[name]
         for name, largest in _LARGEST.items()
         if _is_number(quality.get(name)) and 0 <= quality[name] <= largest
     }
     if isinstance(quality.get("text"), str):
-        figures["text"] = quality["text"]
-    return figures | {"ruined": is_ruined(quality)}
+        metrics["text"] = quality["text"]
+    return metrics | {"ruined": is_ruined(quality)}
 
 
 def is_ruined(quality: object) -> bool:
-    """Whether the record has a KL above `RUINOUS_KL` or NaN, or the mark that `without_figures` leaves for one."""
+    """Whether the record has a KL above `RUINOUS_KL` or NaN, or the mark that `without_metrics` leaves for one."""
     if not isinstance(quality, Mapping):
         return False
     return quality.get("ruined") is True or (_is_number(quality.get("kl")) and not quality["kl"] <= RUINOUS_KL)
 
 
-def without_figures(casting: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
-    """A cast's record once its weights are in another format: no figure was measured on those, but none mends ruin."""
+def without_metrics(casting: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
+    """A casting record for weights in another format. Its metrics no longer hold, but a ruined cast stays marked."""
     if casting is None:
         return None
     kept = {key: value for key, value in casting.items() if key != "quality"}

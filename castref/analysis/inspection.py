@@ -14,8 +14,8 @@ from castref.model import Model
 from castref.quality import sound_figures
 from castref.text.tokenizer import Tokenizer
 from castref_engine.checkpoint.base import Checkpoint
-from castref_engine.checkpoint.castfile import COLUMN_SCALES, bytes_per_token, head_bytes, layouts_of
-from castref_engine.checkpoint.sources import Source, open_checkpoint
+from castref_engine.checkpoint.castfile import bytes_per_token, head_bytes, layouts_of, tensor_layouts
+from castref_engine.checkpoint.sources import Source, locate, open_checkpoint
 from castref_engine.config import SPARSE_ACTIVATIONS
 from castref_engine.errors import CastrefError, check_integer, check_number
 from castref_engine.tensors import Role
@@ -32,29 +32,32 @@ def inspect(
     sparsity: float | None = None,
     plot: Source | None = None,
     log: Source | None = None,
+    force: bool = False,
     device: str = "auto",
     threads: int | None = None,
 ) -> dict[str, Any]:
-    """Describe a model. With ``text``, add the ``read``, each layer's sparsity and the units that never fire on it.
+    """Describe a model. With ``text``, add its density (``read``), each layer's sparsity and the units that never fire.
 
     ``speedup_limit`` is the ratio of the weights that decoding reads, dense to sparse, at ``sparsity``: by default
-    the measured one, or that of the cast, or 0.9. A thinned model's follows from its read, measured or recorded, and
-    is None with neither. ``plot`` names a picture to draw, with a training ``log`` if given.
+    the measured one, or that of the cast, or 0.9. With activation sparsity it follows from the density, measured or
+    recorded, and is None with neither. ``plot`` names a picture to draw, with a training ``log`` if given. A picture
+    that castref did not draw is replaced only by ``force``.
     """
     check_integer("max_tokens", max_tokens, 2)
     check_number("sparsity", sparsity or 0, 0, 1)
     if plot is None and log is not None:
         raise CastrefError("a log is only drawn; add --plot")
+    source = locate(model)
     if plot is not None:
         extras.require("plot")
         from castref.analysis import plots
 
-        picture, curves = plots.picture_path(plot), {} if log is None else plots.read_log(log)
-    checkpoint = open_checkpoint(model)
+        picture, curves = plots.picture_path(plot, source, force), {} if log is None else plots.read_log(log)
+    checkpoint = open_checkpoint(source)
     config, assets = checkpoint.config, checkpoint.text
     if config.thinned and sparsity is not None:
         raise CastrefError(
-            f"{model} is thinned, so its read sets its speed-up and no sparsity does; give --text instead"
+            f"{model} has activation sparsity, so its density sets its speed-up; give --text instead of --sparsity"
         )
     result: dict[str, Any] = {"model": str(model), "dtype": checkpoint.format.name, "config": config.to_dict()}
     result |= {"tokenizer": assets.tokenizer is not None, "chat_template": assets.chat_template is not None}
@@ -71,11 +74,11 @@ def inspect(
         device = choose_device(device, threads)
         report |= measure_firing(checkpoint, windows, device, threads)
         report["read"] = score_windows(Model(checkpoint, device, threads, context).decoder, windows)["read"]
-    read = report.get("read", quality.get("read"))
-    report |= {"assumed_read": read, "bytes_per_token": None if read is None else bytes_per_token(checkpoint, read)}
+    report["assumed_read"] = density = report.get("read", quality.get("read"))
+    report["bytes_per_token"] = None if density is None else bytes_per_token(checkpoint, density)
     if config.thinned:
         dense = bytes_per_token(checkpoint, config.dense_weights / checkpoint.source_weights)
-        report["speedup_limit"] = None if read is None else dense / report["bytes_per_token"]
+        report["speedup_limit"] = None if density is None else dense / report["bytes_per_token"]
     else:
         expected = _expected_sparsity(checkpoint, report.get("sparsity", 0))
         report |= _gate_limits(checkpoint, expected if sparsity is None else sparsity)
@@ -93,13 +96,10 @@ def _expected_sparsity(checkpoint: Checkpoint, measured: float) -> float:
 
 def _parts(checkpoint: Checkpoint) -> dict[str, dict[str, int]]:
     parts: dict[str, dict[str, int]] = {}
-    layouts = layouts_of(checkpoint)
     for spec in sorted(checkpoint.config.tensors.values(), key=lambda spec: not spec.is_matrix):
         part = parts.setdefault(spec.role.value if spec.is_matrix else "vectors", {"parameters": 0, "bytes": 0})
         part["parameters"] += spec.size if spec.trained else 0
-        part["bytes"] += layouts[spec.name].nbytes
-        if checkpoint.has_column_scales(spec.name):
-            part["bytes"] += layouts[spec.name + COLUMN_SCALES].nbytes
+        part["bytes"] += sum(layout.nbytes for layout in tensor_layouts(checkpoint, spec.name).values())
     return parts
 
 
@@ -118,14 +118,9 @@ def _thresholds(checkpoint: Checkpoint) -> dict[str, dict[str, float]]:
     for spec in config.layer_tensors(0):
         if spec.role is Role.THRESHOLD and (spec.part != "threshold" or config.activation in SPARSE_ACTIVATIONS):
             layers = [checkpoint.read_float(f"layers.{layer}.{spec.part}") for layer in range(config.n_layers)]
-            values = np.nan_to_num(np.concatenate(layers)).astype(
-                np.float64
-            )  # a threshold may be infinite, which JSON cannot say
-            found[spec.part] = {
-                "min": values.min().item(),
-                "median": np.median(values).item(),
-                "max": values.max().item(),
-            }
+            values = np.nan_to_num(np.concatenate(layers)).astype(np.float64)  # JSON has no infinity
+            summary = {"min": values.min(), "median": np.median(values), "max": values.max()}
+            found[spec.part] = {name: float(value) for name, value in summary.items()}
     return found
 
 
@@ -133,7 +128,7 @@ def _gate_limits(checkpoint: Checkpoint, sparsity: float) -> dict[str, float]:
     """The speed-ups that dead gates alone allow."""
     config = checkpoint.config
 
-    def read(checkpoint: Checkpoint, sparsity: float) -> float:
+    def bytes_read(checkpoint: Checkpoint, sparsity: float) -> float:
         total, layouts = head_bytes(checkpoint), layouts_of(checkpoint)
         for spec in checkpoint.config.tensors.values():
             if spec.is_matrix and spec.layer is not None:
@@ -142,11 +137,11 @@ def _gate_limits(checkpoint: Checkpoint, sparsity: float) -> dict[str, float]:
                 total += layouts[spec.name].nbytes * taken * (1 - sparsity if spec.role in (Role.UP, Role.DOWN) else 1)
         return total
 
-    dense = read(checkpoint, 0)
-    limits = {"assumed_sparsity": sparsity, "speedup_limit": dense / read(checkpoint, sparsity)}
+    dense = bytes_read(checkpoint, 0)
+    limits = {"assumed_sparsity": sparsity, "speedup_limit": dense / bytes_read(checkpoint, sparsity)}
     if config.gated and not (config.gate_rank or config.experts):
         with_lopa = replace(config, gate_rank=max(1, config.d_model // 8))
         formats = {name: format for name, format in checkpoint.formats.items() if name in with_lopa.tensors}
         lopa = replace(checkpoint, config=with_lopa, formats=formats)
-        limits["lopa_speedup_limit"] = dense / read(lopa, sparsity)
+        limits["lopa_speedup_limit"] = dense / bytes_read(lopa, sparsity)
     return limits

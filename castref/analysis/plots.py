@@ -1,6 +1,8 @@
 """The pictures of `inspect`."""
 
+import io
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -21,21 +23,35 @@ _PANELS = {
     "Learning rate": {"rate": ""},
     "Held-out NLL": {"held_out_nll": ""},
     "Held-out KL": {"held_out_kl": ""},
-    "Live share at each site": {f"live_{site}": site for site in "AOXGP"} | {"read": "read"},
+    "Density at each site": {f"live_{site}": site for site in "AOXGP"} | {"read": "all"},
 }
 _COLUMNS = 3
+
+_CREATOR = "castref inspect"  # in the metadata of every picture
+# A document that embeds our picture may hold its metadata too. So the mark counts only at the start of a PNG or an
+# SVG, and in a PDF that begins as Matplotlib's do.
+_OWN_PICTURE = re.compile(rb"(?s)(%PDF-1\.\d\n%\xac\xdc \xab\xba\n.*|(?!%PDF).{0,1000})" + _CREATOR.encode())
+_MAX_PICTURE_BYTES = 64 << 20
 
 Curves = dict[str, list[tuple[float, float]]]  # for each key of a log, the tokens and the value at the steps with it
 
 
-def picture_path(plot: Source) -> Path:
+def picture_path(plot: Source, model: Path, force: bool) -> Path:
+    """Check that the picture can be written. Without ``force`` it may replace only another that castref drew."""
     if Path(plot).suffix.lower() not in (".png", ".svg", ".pdf"):
         raise CastrefError(f"the picture {plot} must end in .png, .svg or .pdf")
-    return writable_path(plot, 0)
+    path = writable_path(plot, 0, model)
+    if not force and path.exists() and path.stat().st_size:
+        with path.open("rb") as file:
+            if not _OWN_PICTURE.match(file.read(_MAX_PICTURE_BYTES)):
+                raise CastrefError(
+                    f"{path} exists, and castref did not draw it; give another name, or --force to replace it"
+                )
+    return path
 
 
 def read_log(log: Source) -> Curves:
-    """The figures that are drawn. A last line that is still being written is left out."""
+    """The metrics of a training log that are drawn. A last line that is still being written is left out."""
     try:
         steps = [json.loads(line) for line in Path(log).expanduser().read_bytes().split(b"\n")[:-1]]
         curves = {
@@ -62,7 +78,7 @@ def draw_inspection(path: Path, report: dict[str, Any], curves: Curves) -> None:
     dtypes = sorted({dtype for counts in report["formats"].values() for dtype in counts})
     axes.set(title=f"Weights in {', '.join(dtypes)}", xlabel="MB")
     if "layers" in report:
-        title = f"Sparsity on {report['tokens']:,} tokens; read {report['read']:.2f}"
+        title = f"Sparsity on {report['tokens']:,} tokens; density {report['read']:.2f}"
         _by_layer(next(panels), report, "sparsity", title).set_ylim(0, 1)
         axes = _by_layer(next(panels), report, "never_fire", f"Units that never fire, of {report['config']['d_ff']:,}")
         axes.set_ylim(0, max(1, axes.get_ylim()[1]))
@@ -77,7 +93,9 @@ def draw_inspection(path: Path, report: dict[str, Any], curves: Curves) -> None:
         axes.set(title=title, xlabel="tokens")
         axes.grid(alpha=0.25)
     figure.suptitle(Path(report["model"]).name, parse_math=False)
-    figure.savefig(path, dpi=110)
+    picture = io.BytesIO()  # so that a failure to draw leaves an earlier file whole
+    figure.savefig(picture, format=path.suffix[1:].lower(), dpi=110, metadata={"Creator": _CREATOR})
+    path.write_bytes(picture.getvalue())
 
 
 def _by_layer(axes: Axes, report: dict[str, Any], key: str, title: str) -> Axes:

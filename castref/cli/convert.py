@@ -11,6 +11,7 @@ def register(commands: Any) -> None:
     parser = add_command(commands, "convert", run, "write a model as a cast file in another weight format", example)
     add_model(parser)
     parser.add_argument("--out", required=True, help="the cast file to write")
+    parser.add_argument("--force", action="store_true", help="replace --out even if castref did not write it")
     parser.add_argument("--dtype", choices=DTYPES, help="default: the source's")
 
 
@@ -20,4 +21,4 @@ def run(arguments: argparse.Namespace) -> None:
     result = convert(**options(arguments), progress=True)
     show(arguments, result, "wrote {out}: {dtype}, {bytes:,} bytes")
     if (dtype := result["dtype"]) in ("int4", "int5") and dtype != result["source_dtype"]:
-        report("note", f"this rounding is not calibrated; `castref cast --read 1 --dtype {dtype}` does better")
+        report("note", f"this quantisation is not calibrated; `castref cast --read 1 --dtype {dtype}` does better")

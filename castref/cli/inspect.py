@@ -15,8 +15,8 @@ _THRESHOLDS = {
     "activation_threshold": "G, its activation",
     "product_threshold": "P, the product",
 }
-_FIGURES = {
-    "read": "read {:.3f}",
+_METRICS = {
+    "read": "density {:.3f}",
     "sparsity": "sparsity {:.3f}",
     "kl": "KL {:.4f}",
     "top1": "top-1 {:.3f}",
@@ -30,15 +30,16 @@ def register(commands: Any) -> None:
     example = "castref inspect --model cast.safetensors --text book.txt --plot cast.png"
     parser = add_command(commands, "inspect", run, "show what a model holds, and how sparse it is", example)
     add_model(parser)
-    parser.add_argument("--text", help="also measure the read and each layer's sparsity on this text")
+    parser.add_argument("--text", help="also measure the density and each layer's sparsity on this text")
     parser.add_argument("--max-tokens", type=int, help="of the text (default: 8192)")
     parser.add_argument(
         "--sparsity",
         type=float,
-        help="for the speed-up to expect of a model that is not thinned (default: the model's, or 0.9)",
+        help="for the speed-up that the gate alone can give (default: the model's, or 0.9)",
     )
     parser.add_argument("--plot", metavar="FILE", help="draw it all in a .png, .svg or .pdf file")
     parser.add_argument("--log", help="a training log to draw as well")
+    parser.add_argument("--force", action="store_true", help="replace --plot even if castref did not draw it")
     add_device(parser)
     add_context(parser, "512")
 
@@ -70,11 +71,11 @@ def _model(report: dict[str, Any]) -> Iterator[str]:
             config["experts"]
         )
     if config["thinned"]:
-        yield f"thinned at five sites, {'but for' if config['first_unthinned'] else 'also at'} position 0"
+        yield f"activation sparsity at five sites, {'except at' if config['first_unthinned'] else 'also at'} position 0"
     if config["ffn_bias"]:
         yield "the FFN's matrices have biases"
     if config["exact_rows"]:
-        yield f"the head takes two passes, and scores its best {config['exact_rows']:,} rows exactly"
+        yield f"a low-bit head, with its top {config['exact_rows']:,} rows rescored"
 
 
 def _cast(report: dict[str, Any]) -> Iterator[str]:
@@ -82,10 +83,10 @@ def _cast(report: dict[str, Any]) -> Iterator[str]:
     if isinstance(recipe := casting.get("recipe"), dict):
         purpose = "; for timing only" if casting.get("timing_only") else ""
         yield f"trained by {recipe.get('name')!s:.80} on {casting.get('tokens')!s:.80} tokens{purpose}"
-    if figures := [text.format(quality[key]) for key, text in _FIGURES.items() if key in quality]:
+    if metrics := [text.format(quality[key]) for key, text in _METRICS.items() if key in quality]:
         tokens = f"{quality['tokens']:,.0f} tokens of " if "tokens" in quality else ""
         yield f"measured when it was cast, on {tokens}{quality.get('text', 'an unnamed text'):.200}:"
-        yield "  " + ", ".join(figures)
+        yield "  " + ", ".join(metrics)
     if quality.get("ruined"):
         yield "this cast is ruined: it is too far from its original to be of use"
 
@@ -107,18 +108,18 @@ def _thresholds(report: dict[str, Any]) -> Iterator[str]:
 
 
 def _limits(report: dict[str, Any]) -> Iterator[str]:
-    at_read = "at read {assumed_read:.3f}, decoding reads {bytes_per_token:,} bytes of weights a token"
+    at_density = "at density {assumed_read:.3f}, decoding reads {bytes_per_token:,} bytes of weights a token"
     if not report["config"]["thinned"]:
         if report["assumed_read"] is not None:
-            yield at_read.format_map(report)
+            yield at_density.format_map(report)
         limit = "at sparsity {assumed_sparsity:.3f}, decoding reads {speedup_limit:.2f}x fewer weights than dense"
         if "lopa_speedup_limit" in report:
             limit += ", or {lopa_speedup_limit:.2f}x with a LoPA gate"
         yield limit.format_map(report)
     elif report["assumed_read"] is None:
-        yield "the file does not record its read; add --text to measure it, and the bytes that it spares"
+        yield "the file does not record its density; add --text to measure it, and the bytes that it saves"
     else:
-        yield (at_read + ", {speedup_limit:.2f}x fewer than dense").format_map(report)
+        yield (at_density + ", {speedup_limit:.2f}x fewer than dense").format_map(report)
 
 
 def _layers(report: dict[str, Any]) -> Iterator[str]:

@@ -11,11 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from castref.interop.card import model_card
+from castref.quality import sound_figures, without_paths
 from castref_engine.checkpoint.base import Checkpoint
 from castref_engine.checkpoint.castfile import stored_bytes
 from castref_engine.checkpoint.formats import BF16, F32, Matrix
 from castref_engine.checkpoint.hfconfig import write_config
+from castref_engine.checkpoint.hub import HUB_ID
 from castref_engine.checkpoint.sources import Source, open_checkpoint, writable_path
 from castref_engine.checkpoint.tensorfile import Layout, write_tensors
 from castref_engine.checkpoint.tensornames import EXPORT
@@ -23,6 +24,41 @@ from castref_engine.errors import CastrefError
 
 _CODE = Path(__file__).with_name("modeling_castref.py")
 _CLASSES = {"AutoConfig": "CastrefConfig", "AutoModelForCausalLM": "CastrefForCausalLM"}
+_CARD_ROWS = {
+    "read": "Density: the share of the original's layer weights that a token reads",
+    "sparsity": "Share of the FFN's units skipped",
+    "kl": "KL divergence from the original, in nats a token",
+    "top1": "Share of tokens with the original's first choice",
+    "nll": "NLL, in nats a token",
+    "nll_against": "The original's NLL",
+}
+_CARD = """\
+---
+library_name: transformers
+pipeline_tag: text-generation
+tags:
+- castref
+---
+
+# A model exported by castref
+
+{origin}castref skips the weights that a token does not need.
+transformers computes the same function, but reads them all.
+
+```bash
+castref generate --model OWNER/NAME --prompt "The history of astronomy"
+```
+
+```python
+from transformers import AutoModelForCausalLM
+
+model = AutoModelForCausalLM.from_pretrained("OWNER/NAME", trust_remote_code=True)
+```
+
+## Quality
+
+{quality}
+"""
 
 
 def export(model: Source, out: Source) -> dict[str, Any]:
@@ -50,11 +86,11 @@ def export(model: Source, out: Source) -> dict[str, Any]:
 
 
 def _in_floats(checkpoint: Checkpoint) -> Checkpoint:
-    """The same weights in the narrowest float format that holds them all."""
+    """The same weights in the narrowest float format that holds them all, with a record fit to publish."""
     formats = {checkpoint.format_of(name) for name, spec in checkpoint.config.tensors.items() if spec.quantised}
-    format, casting = BF16 if formats == {BF16} else F32, checkpoint.casting
+    format, casting = BF16 if formats == {BF16} else F32, without_paths(checkpoint.casting)
     if formats != {format} and casting and isinstance(quality := casting.get("quality"), Mapping):
-        # The function is the same, so the other figures hold.
+        # The function is the same, so the other metrics hold.
         casting = {**casting, "quality": {key: quality[key] for key in quality if key != "bytes_per_token"}}
     return replace(checkpoint.in_format(format), casting=casting)
 
@@ -75,10 +111,27 @@ def _texts(checkpoint: Checkpoint) -> dict[str, str]:
         "tokenizer.json": text.tokenizer,
         "chat_template.jinja": None if text.named_templates else text.chat_template,
         _CODE.name: _CODE.read_text("utf-8"),
-        "README.md": model_card(checkpoint),
+        "README.md": _model_card(checkpoint.casting or {}),
     }
     files |= {name: json.dumps(value, indent=2) + "\n" for name, value in objects.items()}
     return {name: content for name, content in files.items() if content is not None}
+
+
+def _model_card(casting: Mapping[str, Any]) -> str:
+    """The text of README.md: where the model came from, how to load it, and what the cast cost."""
+    teacher = casting.get("teacher") or casting.get("fine_tuned_from")
+    named = HUB_ID.fullmatch(str(teacher.get("hub_id"))) if isinstance(teacher, Mapping) else None
+    origin = f"It was made from `{named['repo']}`, whose licence applies.\n\n" if named else ""
+    metrics, paragraphs = sound_figures(casting.get("quality")), []
+    if metrics.get("ruined") or casting.get("timing_only"):
+        paragraphs.append("**This cast is far from its original, and its text will be poor.**")
+    if rows := [f"| {label} | {metrics[key]:.3f} |" for key, label in _CARD_ROWS.items() if key in metrics]:
+        amount = f"{metrics['tokens']:,.0f} tokens of " if "tokens" in metrics else ""
+        paragraphs.append(f"Measured on {amount}held-out text when the cast was made.")
+        paragraphs.append("\n".join(["| Metric | Value |", "|---|---|", *rows]))
+    else:
+        paragraphs.append("None is recorded for these weights. `castref evaluate --against ORIGINAL` measures it.")
+    return _CARD.format(origin=origin, quality="\n\n".join(paragraphs))
 
 
 def _write_weights(path: Path, checkpoint: Checkpoint) -> int:
@@ -93,7 +146,7 @@ def _write_weights(path: Path, checkpoint: Checkpoint) -> int:
     @lru_cache(1)  # several of their tensors may come from one of ours
     def read(name: str) -> np.ndarray:
         tensor = checkpoint.read(name)
-        return checkpoint.config.tensors[name].from_stored(tensor.data) if isinstance(tensor, Matrix) else tensor
+        return tensor.orientation.to_plain(tensor.data) if isinstance(tensor, Matrix) else tensor
 
     def produce(theirs: str) -> np.ndarray:
         spec, rows = places[theirs]

@@ -33,12 +33,12 @@ def activate(name: str | None, g: torch.Tensor, threshold: torch.Tensor | float 
     return value.masked_fill(g <= threshold, 0) if name in ("relu", "rs+", "rg+") else value
 
 
-def thin(values: torch.Tensor, threshold: torch.Tensor | None, thinned: torch.Tensor) -> torch.Tensor:
-    """Zero the entries whose magnitude is at or below the threshold, in the tokens that (B, T, 1) ``thinned`` marks."""
-    return values if threshold is None else values.masked_fill((values.abs() <= threshold) & thinned, 0)
+def sparsify(values: torch.Tensor, threshold: torch.Tensor | None, sparse: torch.Tensor) -> torch.Tensor:
+    """Zero the entries whose magnitude is at or below the threshold, where (B, T, 1) ``sparse`` is set."""
+    return values if threshold is None else values.masked_fill((values.abs() <= threshold) & sparse, 0)
 
 
-def fitted(*shape: int) -> nn.Parameter:
+def frozen(*shape: int) -> nn.Parameter:
     """A tensor that the weights' file fills, and that no gradient changes."""
     return nn.Parameter(torch.zeros(shape), requires_grad=False)
 
@@ -68,20 +68,20 @@ class CastrefMLP(nn.Module):
             self.gate_v, self.gate_u = nn.Linear(d_model, self.rank, bias=False), nn.Linear(self.rank, d_ff, bias=False)
             self.gate_norm = nn.RMSNorm(self.rank, eps=1e-6)
         self.gate_bias = nn.Parameter(torch.zeros(d_ff)) if config.ffn_bias else None
-        self.threshold = fitted(d_ff)
+        self.threshold = frozen(d_ff)
         self.up_proj = nn.Linear(d_model, d_ff, bias=config.ffn_bias) if config.gated else None
         self.down_proj = nn.Linear(d_ff, d_model, bias=config.ffn_bias)
-        self.input_threshold = fitted(d_model) if config.thinned else None
-        self.activation_threshold = fitted(d_ff) if config.thinned else None
-        self.product_threshold = fitted(d_ff) if config.thinned and config.gated else None
+        self.input_threshold = frozen(d_model) if config.thinned else None
+        self.activation_threshold = frozen(d_ff) if config.thinned else None
+        self.product_threshold = frozen(d_ff) if config.thinned and config.gated else None
 
-    def forward(self, x: torch.Tensor, thinned: torch.Tensor) -> torch.Tensor:
-        hidden = thin(self.gated(thin(x, self.input_threshold, thinned)), self.activation_threshold, thinned)
+    def forward(self, x: torch.Tensor, sparse: torch.Tensor) -> torch.Tensor:
+        hidden = sparsify(self.gated(sparsify(x, self.input_threshold, sparse)), self.activation_threshold, sparse)
         if self.up_proj is not None:
             hidden = hidden * activate(self.up_activation, self.up_proj(x))
         if self.experts:
             hidden = hidden * self.expert_weights(x).repeat_interleave(hidden.shape[-1] // self.experts["count"], -1)
-        return self.down_proj(thin(hidden, self.product_threshold, thinned))
+        return self.down_proj(sparsify(hidden, self.product_threshold, sparse))
 
     def gated(self, x: torch.Tensor) -> torch.Tensor:
         if self.rank is None:
@@ -101,7 +101,7 @@ class CastrefMLP(nn.Module):
 
 
 class LayerRope(nn.Module):
-    """A layer's cosines and sines. Entries i and i + head_dim / 2 turn together, in the first pairs or in all."""
+    """A layer's cosines and sines. Entries i and i + head_dim / 2 rotate together, in the first pairs or in all."""
 
     def __init__(self, config: Any, index: int) -> None:
         super().__init__()
@@ -110,7 +110,7 @@ class LayerRope(nn.Module):
             stated = getattr(config, "window_rope_parameters", stated)
         own.head_dim = int(config.head_dim * config.rope_parameters.get("partial_rotary_factor", 1))
         own.rope_parameters, own.partial_rotary_factor = stated | {"partial_rotary_factor": 1.0}, None
-        self.turning = None if index in config.unrotated_layers else Qwen3RotaryEmbedding(own)
+        self.rotary = None if index in config.unrotated_layers else Qwen3RotaryEmbedding(own)
         self.pairs = config.head_dim // 2
         self.switch = stated["original_max_position_embeddings"] if stated["rope_type"] == "longrope" else None
 
@@ -119,8 +119,8 @@ class LayerRope(nn.Module):
             raise ValueError(f"LongRoPE outdates the KV cache after {self.switch} tokens; give use_cache=False")
         cos = x.new_ones(*position_ids.shape, 2, self.pairs)
         sin = torch.zeros_like(cos)
-        if self.turning is not None:
-            for whole, part in zip((cos, sin), self.turning(x, position_ids), strict=True):
+        if self.rotary is not None:
+            for whole, part in zip((cos, sin), self.rotary(x, position_ids), strict=True):
                 whole[..., : part.shape[-1] // 2] = part.unflatten(-1, (2, -1))
         return cos.flatten(-2), sin.flatten(-2)
 
@@ -129,7 +129,7 @@ class CastrefLayer(Qwen3DecoderLayer):
     def __init__(self, config: Any, own: Any, index: int) -> None:
         """Qwen3's parts take ``config``, and castref's take ``own``."""
         super().__init__(config, index)
-        self.first_thinned, self.residual_scale = 1 if own.first_unthinned else 0, own.residual_scale
+        self.first_sparse, self.residual_scale = 1 if own.first_unthinned else 0, own.residual_scale
         self.attention_options = {"softcap": own.attention_cap} if own.attention_cap else {}
         self.mlp, self.rope = CastrefMLP(own, index), LayerRope(own, index)
         self.input_layernorm, self.post_attention_layernorm = norm(own), norm(own)
@@ -144,20 +144,20 @@ class CastrefLayer(Qwen3DecoderLayer):
             attention.q_proj.bias = attention.k_proj.bias = attention.v_proj.bias = None
         if not own.attention_out_bias:
             attention.o_proj.bias = None
-        self.attention_input_threshold = fitted(own.hidden_size) if own.thinned else None
-        self.attention_output_threshold = fitted(attention.o_proj.in_features) if own.thinned else None
+        self.attention_input_threshold = frozen(own.hidden_size) if own.thinned else None
+        self.attention_output_threshold = frozen(attention.o_proj.in_features) if own.thinned else None
         self.attention_out = nn.Identity()
         if own.thinned:  # a threshold comes between the heads and their projection
             self.attention_out, attention.o_proj = attention.o_proj, self.attention_out
 
     def forward(self, hidden_states: torch.Tensor, *, position_ids: torch.Tensor, **options: Any) -> torch.Tensor:
-        thinned = (position_ids >= self.first_thinned)[..., None]  # (B, T, 1)
+        sparse = (position_ids >= self.first_sparse)[..., None]  # (B, T, 1)
         options |= {"position_embeddings": self.rope(hidden_states, position_ids), **self.attention_options}
-        x = thin(self.input_layernorm(hidden_states), self.attention_input_threshold, thinned)
+        x = sparsify(self.input_layernorm(hidden_states), self.attention_input_threshold, sparse)
         heads, _ = self.self_attn(hidden_states=x, position_ids=position_ids, **options)
-        y = self.attention_out(thin(heads, self.attention_output_threshold, thinned))
+        y = self.attention_out(sparsify(heads, self.attention_output_threshold, sparse))
         hidden_states = hidden_states + self.residual_scale * self.attention_output_norm(y)
-        y = self.mlp(self.post_attention_layernorm(hidden_states), thinned)
+        y = self.mlp(self.post_attention_layernorm(hidden_states), sparse)
         return hidden_states + self.residual_scale * self.ffn_output_norm(y)
 
 
@@ -173,22 +173,22 @@ def count_positions_past_padding(model: nn.Module, arguments: tuple, options: di
 
 
 class CastrefHead(nn.Linear):
-    """In two passes it has rough scores, but exact ones for the best ``exact_rows`` and any that tie."""
+    """With ``exact_rows``, a low-bit head scores every token, and that many of the best are rescored, ties too."""
 
     def __init__(self, config: Any) -> None:
         super().__init__(config.hidden_size, config.vocab_size, bias=False)
         self.exact_rows, self.scale, self.cap = config.exact_rows, config.logit_scale, config.logit_cap
         if self.exact_rows:
-            self.rough_weight = fitted(config.vocab_size, config.hidden_size)
-            self.rough_bias = fitted(config.vocab_size)
-            self.mean = fitted(config.hidden_size)
+            self.rough_weight = frozen(config.vocab_size, config.hidden_size)
+            self.rough_bias = frozen(config.vocab_size)
+            self.mean = frozen(config.hidden_size)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         scores = super().forward(x)
         if self.exact_rows:
-            rough = functional.linear(x, self.rough_weight, self.rough_bias)
-            last = rough.topk(self.exact_rows).values[..., -1:]
-            scores = torch.where(rough >= last, scores, rough + x @ self.mean[:, None])
+            low_bit = functional.linear(x, self.rough_weight, self.rough_bias)
+            last = low_bit.topk(self.exact_rows).values[..., -1:]
+            scores = torch.where(low_bit >= last, scores, low_bit + x @ self.mean[:, None])
         return self.cap * torch.tanh(scores * (self.scale / self.cap)) if self.cap else scores * self.scale
 
 

@@ -18,7 +18,7 @@ from castref.analysis.bench_decode import DecodeTimer
 from castref.cli import main
 from castref.data.scoring import logits_of, score_windows, text_windows
 from castref.model import DEMO, warn_if_ruined
-from castref.quality import sound_figures
+from castref.quality import OWN_TEXT, sound_figures
 from castref_engine.checkpoint.castfile import write_cast_file
 from castref_engine.checkpoint.formats import INT4, INT5, INT8
 from castref_engine.checkpoint.sources import open_checkpoint
@@ -84,12 +84,12 @@ def test_generate_counts_bytes_as_the_benchmark_does(source, dense, monkeypatch)
     assert summary["read"] < 0.9
 
 
-def test_generate_gives_no_figure_that_it_did_not_measure(run, folder):
+def test_generate_gives_no_metric_that_it_did_not_measure(run, folder):
     flags = ("generate", "--model", folder, "--device", "cpu", "--max-tokens")
     assert {"read": 1, "bytes_per_token": None}.items() < run(*flags, 1, "--json").items()
     assert {"read": None, "bytes_per_token": None}.items() < run(*flags, 0, "--json").items()
-    assert "read 1.000" in run(*flags, 1)[1]
-    assert ", read" not in run(*flags, 0)[1]
+    assert "density 1.000" in run(*flags, 1)[1]
+    assert "density" not in run(*flags, 0)[1]
 
 
 @pytest.mark.parametrize("kl", [1.01, 2, 10**400, np.inf, np.nan, np.float32(3)], ids=range(6))
@@ -115,7 +115,7 @@ def test_a_ruined_cast_warns_in_every_format_that_it_is_given(run, folder, tmp_p
     assert "ruined" in run("inspect", "--model", path)[0]
 
 
-def test_convert_keeps_what_stays_true_and_says_what_rounds_better(run, tmp_path):
+def test_convert_keeps_what_stays_true_and_says_what_quantises_better(run, tmp_path):
     def convert(*flags):
         _, err = run("convert", "--model", LIGHT, "--out", tmp_path / "out", *flags)
         return open_checkpoint(tmp_path / "out"), err
@@ -126,16 +126,20 @@ def test_convert_keeps_what_stays_true_and_says_what_rounds_better(run, tmp_path
         stored = path.read_bytes()
         return metadata, stored[8 + int.from_bytes(stored[:8], "little") :]
 
+    description, tensors = contents(LIGHT)
+    description["casting"]["quality"]["text"] = OWN_TEXT
     for flags in ((), ("--dtype", "int5")):
         assert convert(*flags)[1] == ""
-        assert contents(tmp_path / "out") == contents(LIGHT)
+        assert contents(tmp_path / "out") == (description, tensors)
     assert convert("--dtype", "int8")[1] == ""
     smaller, err = convert("--dtype", "int4")
     assert "cast --read 1 --dtype int4" in err
     assert smaller.casting == {"recipe": {"name": "light"}, "tokens": 0}
     name = "layers.0.attention_out"
-    rounded = smaller.read(name)
-    assert np.array_equal(rounded.data, INT4.encode(open_checkpoint(LIGHT).read(name).decode() / rounded.column_scales))
+    quantised = smaller.read(name)
+    assert np.array_equal(
+        quantised.data, INT4.encode(open_checkpoint(LIGHT).read(name).decode() / quantised.column_scales)
+    )
 
 
 def test_inspect_shows_the_parts_of_a_light_cast(run):
@@ -150,12 +154,19 @@ def test_inspect_shows_the_parts_of_a_light_cast(run):
     head = 259 * INT4.width(37) + checkpoint.config.exact_rows * INT8.width(37)
     assert report["bytes_per_token"] == pytest.approx(0.7 * layers + head, abs=1)
     assert report["speedup_limit"] == pytest.approx((layers + head) / (0.7 * layers + head), rel=1e-3)
-    for words in ("by light", "KL 0.1250", "511 tokens of made up", "two passes", "1 in int5, 1 in int8", "P, the pro"):
+    for words in (
+        "by light",
+        "KL 0.1250",
+        "511 tokens of made up",
+        "low-bit head",
+        "1 in int5, 1 in int8",
+        "P, the pro",
+    ):
         assert words in out
-    assert "thinned" in run("inspect", "--model", LIGHT, "--sparsity", 0.5, status=1)[1]
+    assert "activation sparsity" in run("inspect", "--model", LIGHT, "--sparsity", 0.5, status=1)[1]
 
 
-def test_inspect_measures_a_read_that_no_record_gives(run, corpus, tmp_path):
+def test_inspect_measures_a_density_that_no_record_gives(run, corpus, tmp_path):
     path = with_record(tmp_path / "cast")
     assert castref.inspect(path)["speedup_limit"] is None
     assert "add --text" in run("inspect", "--model", path)[0]

@@ -2,14 +2,17 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
+from tokenizers import Tokenizer
 
 import castref
 import tiny
 from castref_engine.checkpoint.sources import open_checkpoint
+from castref_engine.checkpoint.textassets import read_text_assets
 from castref_engine.errors import CastrefError
 
 UP = "model.layers.1.mlp.up_proj"
@@ -33,6 +36,25 @@ def test_the_tokenizer_is_the_adapter_s_own_or_else_its_base_s(folder, tmp_path)
     shutil.copy(folder / "tokenizer.json", tmp_path)
     text = open_checkpoint(tmp_path).text
     assert (text.chat_template, text.end_ids) == ("tuned", (257,))
+
+
+def test_an_adapter_with_no_vocabulary_keeps_its_own_template_and_tokens(folder, tmp_path):
+    base = open_checkpoint(folder).text
+    assert read_text_assets(folder, tiny.HF_CONFIG, tmp_path) == base
+    (tmp_path / "chat_template.jinja").write_text("tuned")
+    assert read_text_assets(folder, tiny.HF_CONFIG, tmp_path) == replace(base, chat_template="tuned")
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<end>"}))
+    text = read_text_assets(folder, tiny.HF_CONFIG, tmp_path)
+    assert (text.special_tokens, Tokenizer.from_str(text.tokenizer).token_to_id("<end>")) == (
+        {"eos_token": "<end>"},
+        258,
+    )
+
+
+@pytest.mark.parametrize("base", ["~nobody-at-all/base", "x" * 5000], ids=["unknown user", "too long"])
+def test_a_base_that_cannot_be_a_path_is_refused(tmp_path, base):
+    with pytest.raises(CastrefError, match="no model at"):
+        open_checkpoint(write_adapter(tmp_path, base))
 
 
 def test_an_adapter_beside_a_model_changes_that_model(tmp_path):

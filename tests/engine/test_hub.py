@@ -24,6 +24,7 @@ from castref_engine.errors import CastrefError
 UP = "model.layers.1.mlp.up_proj"
 # Run by name in the client's process, which cannot import this file.
 OPEN = "__import__('castref_engine.checkpoint.sources', fromlist=['']).open_checkpoint({!r}).read_float('layers.1.up')"
+WITHOUT_PATHS = "__import__('castref.quality', fromlist=['']).without_paths({{'teacher': {{'name': {!r}}}}})['teacher']"
 
 
 def sha(data):
@@ -38,6 +39,8 @@ class Hub(BaseHTTPRequestHandler):
         is_api = words[0] == "api"
         owner, name, verb, revision, *file = [*words[2:], "revision", "main"][:4] if is_api else words
         repo = f"{owner}/{name}"
+        if self.server.silent and self.server.silent in self.path:
+            return self.rfile.read()  # until the client hangs up
         if self.server.closed:
             return self.answer(403)
         if repo not in self.server.repos:
@@ -89,10 +92,11 @@ def hub(tmp_path_factory, folder):
     matrices = {f"base_model.model.{UP}.lora_{key}.weight": np.ones(shapes[key], np.float32) for key in shapes}
     adapter = {"adapter_config.json": json.dumps(about).encode(), "adapter_model.safetensors": save(matrices)}
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.home, server.sent, server.closed = home, [], False
+        server.home, server.sent, server.closed, server.silent = home, [], False, None
         server.repos = {
             "a/base": {"main": model_files(0) | extras, "refs/pr/1": model_files(1)},
             "a/fresh": {"main": model_files(2) | extras},
+            "a/partial": {"main": model_files(3)},
             "a/gated": {"main": model_files(0)},
             "a/cast": {"main": {"README.md": b"?", "config.json": b"{}", "int4.safetensors": cast}},
             "a/casts": {"main": {"x/one.safetensors": cast, "two.safetensors": b"?"}},
@@ -105,15 +109,16 @@ def hub(tmp_path_factory, folder):
 
 
 @contextmanager
-def client_of(hub, offline):
+def client_of(hub, offline, **settings):
     """A function from a hub id to one of its matrices. The client reads its settings once, as it is imported."""
     environment = {key: value for key, value in os.environ.items() if not key.startswith(("HF_", "HUGGING"))}
     environment |= {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(hub.home), "no_proxy": "*"}
     environment |= {"HF_HUB_OFFLINE": str(int(offline)), "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_XET": "1"}
+    environment |= settings
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         with mock.patch.dict(os.environ, environment, clear=True):
             pool.submit(warnings.filterwarnings, "error", "the hub did not").result()
-        yield lambda source: pool.submit(eval, OPEN.format(source)).result()
+        yield lambda source, code=OPEN: pool.submit(eval, code.format(source)).result()
 
 
 @pytest.fixture(scope="module")
@@ -166,3 +171,24 @@ def test_only_what_is_read_is_downloaded_and_it_then_serves_offline(hub, fetch, 
         assert np.array_equal(offline("a/cast"), cast)
         with pytest.raises(CastrefError, match="unset HF_HUB_OFFLINE"):
             offline("a/other")
+
+
+def test_a_hub_that_does_not_answer_gives_way_to_the_cache(hub, fetch, monkeypatch):
+    fetch("a/base")
+    monkeypatch.setattr(hub, "silent", "/a/")
+    with client_of(hub, offline=False, HF_HUB_ETAG_TIMEOUT="1") as impatient:
+        with pytest.raises(UserWarning, match=r"timed out.*, so the copy in the cache is used"):
+            impatient("a/base")
+        with pytest.raises(CastrefError, match=r"did not supply it .*timed out"):
+            impatient("a/other")
+
+
+def test_an_older_teacher_s_name_is_a_hub_id_only_if_its_model_is_whole_in_the_cache(hub, fetch, monkeypatch):
+    for name in ("a/partial", "a/lora", "a/cast"):
+        fetch(name)
+    monkeypatch.setattr(hub, "silent", "/")  # so that any use of the network would show
+    for name in ("a/partial", "a/lora", "a/cast"):
+        assert fetch(name, WITHOUT_PATHS) == {"hub_id": name}
+    next(hub.home.glob("hub/models--a--partial/snapshots/*/part*")).unlink()
+    for name in ("a/partial", "a/cast@v9", "models/base", "a/b--c", "/a/cast"):
+        assert fetch(name, WITHOUT_PATHS) == {}

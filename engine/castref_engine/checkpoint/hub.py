@@ -31,7 +31,7 @@ def download(name: str) -> Path:
     except CastrefError:
         raise
     except Exception as error:  # the client raises its own types and those of its HTTP library
-        if isinstance(error, errors.RevisionNotFoundError) or not (path := cached_model(name)):
+        if isinstance(error, errors.RevisionNotFoundError) or not (path := cached_copy(name)):
             raise CastrefError(_explained(error, repo, revision)) from error
         if not constants.HF_HUB_OFFLINE:
             message = f"the hub did not supply {repo} ({_reason(error)}), so the copy in the cache is used"
@@ -39,8 +39,8 @@ def download(name: str) -> Path:
         return path
 
 
-def cached_model(name: str) -> Path | None:
-    """The model of a hub id, if it is whole in the hub client's cache. This uses no network."""
+def cached_copy(name: str) -> Path | None:
+    """What `download` gives, if all of it is in the cache. This uses no network."""
     from huggingface_hub import snapshot_download
 
     try:

@@ -12,29 +12,17 @@ from castref_engine.checkpoint.adapters import ADAPTER_WEIGHTS
 from castref_engine.checkpoint.base import Checkpoint
 from castref_engine.checkpoint.castfile import is_cast_file, open_cast_file
 from castref_engine.checkpoint.hfweights import weight_files
-from castref_engine.checkpoint.hub import HUB_ID, download
-from castref_engine.checkpoint.hub import cached_model as cached_model
+from castref_engine.checkpoint.hub import HUB_ID, cached_copy, download
 from castref_engine.checkpoint.huggingface import open_folder
 from castref_engine.checkpoint.tensorfile import MAX_HEADER_BYTES
 from castref_engine.errors import CastrefError, CastrefWarning
 
 Source = str | os.PathLike[str]
 
+_NAME_THE_BASE = "set base_model_name_or_path to the base model's folder or hub id"
+# A cast file never takes the name of another model format, and takes that of a document only by force.
 _MODEL_SUFFIXES = (".bin", ".ckpt", ".ggml", ".gguf", ".h5", ".npy", ".npz", ".onnx", ".pkl", ".pt", ".pth", ".tflite")
-_DOCUMENT_SUFFIXES = (
-    ".csv",
-    ".gz",
-    ".json",
-    ".jsonl",
-    ".md",
-    ".parquet",
-    ".pdf",
-    ".png",
-    ".py",
-    ".tar",
-    ".txt",
-    ".zip",
-)
+_DOCUMENT_SUFFIXES = (".csv", ".gz", ".json", ".jsonl", ".md", ".parquet", ".pdf", ".png", ".py", ".txt", ".zip")
 
 
 def open_checkpoint(source: Source) -> Checkpoint:
@@ -53,39 +41,63 @@ def open_checkpoint(source: Source) -> Checkpoint:
 
 def locate(source: Source) -> Path:
     """The file or folder that holds the model. A hub id, ``owner/name[@revision][:file]``, is downloaded first."""
-    path = Path(source).expanduser()
+    if name := hub_id(source):
+        return download(name)
+    if not (path := _existing(source)) or not (path.is_file() or path.is_dir()):
+        raise CastrefError(
+            f"no model at {source!s:.300}; give a cast file, a Hugging Face folder or a hub id (owner/name)"
+        )
     if path.is_dir() and not any((path / name).exists() for name in ("config.json", ADAPTER_CONFIG)):
         files = list(path.glob("*.safetensors"))  # a clone of a repository that shares a cast
         return files[0] if len(files) == 1 and is_cast_file(files[0]) else path
-    if path.is_file() or path.is_dir():
-        return path
-    if name := hub_id(source):
-        return download(name)
-    raise CastrefError(f"no model at {path}; give a cast file, a Hugging Face folder or a hub id (owner/name)")
+    return path
+
+
+def _existing(source: Source) -> Path | None:
+    """pathlib would raise for an unknown ``~user``, and for a name that is too long."""
+    path = os.path.expanduser(source)  # noqa: PTH111
+    return Path(path) if os.path.exists(path) else None  # noqa: PTH110
 
 
 def hub_id(source: Source) -> str | None:
     """The source, with any revision and file, if `locate` takes it from the hub. None for a local path."""
     if not isinstance(source, str) or not (named := HUB_ID.fullmatch(source)):
         return None
-    is_local = named["repo"].endswith((".safetensors", ".gguf")) or Path(source).exists()
+    is_local = named["repo"].endswith((".safetensors", ".gguf")) or _existing(source)
     return None if is_local else source
+
+
+def cached_model(name: str) -> Path | None:
+    """The model of a hub id, if it is whole in the hub client's cache, with any adapter's base. It uses no network."""
+    path = cached_copy(name)
+    if path and (path / ADAPTER_CONFIG).is_file():
+        try:
+            base = _base_named_by(AdapterConfig(path))
+        except CastrefError:
+            return None
+        return path if (cached_copy(base) if hub_id(base) else _existing(base)) else None
+    return path
+
+
+def _base_named_by(adapter: AdapterConfig) -> str:
+    name, revision = adapter.values.get("base_model_name_or_path"), adapter.values.get("revision")
+    if not name or not isinstance(name, str):
+        raise CastrefError(f"{adapter.path} names no base model; {_NAME_THE_BASE}")
+    return f"{name}@{revision}" if revision and hub_id(name) else name
 
 
 def _base_of(adapter: AdapterConfig) -> Path:
     """The folder of an adapter's base model: its own if that holds a model too, and otherwise the one it names."""
-    folder, cure = adapter.path.parent, "set base_model_name_or_path to the base model's folder or hub id"
+    folder = adapter.path.parent
     if (folder / "config.json").is_file() and weight_files(folder):
         return folder
-    name, revision = adapter.values.get("base_model_name_or_path"), adapter.values.get("revision")
-    if not name or not isinstance(name, str):
-        raise CastrefError(f"{adapter.path} names no base model; {cure}")
+    name = _base_named_by(adapter)
     try:
-        base = locate(f"{name}@{revision}" if revision and not Path(name).expanduser().exists() else name)
+        base = locate(name)
     except CastrefError as error:
-        raise CastrefError(f"{adapter.path}: {error}; or {cure}") from None
+        raise CastrefError(f"{adapter.path}: {error}; or {_NAME_THE_BASE}") from None
     if not (base / "config.json").is_file() or (base / ADAPTER_CONFIG).is_file():
-        raise CastrefError(f"{adapter.path} names {name}, which is not a plain Hugging Face model; {cure}")
+        raise CastrefError(f"{adapter.path} names {name}, which is not a plain Hugging Face model; {_NAME_THE_BASE}")
     return base
 
 
@@ -94,9 +106,7 @@ def output_path(out: Source, model: Path | None, size: int, force: bool = False)
 
     It may replace another cast file or an empty one. With ``force`` it may replace any file but those of ``model``.
     """
-    path = writable_path(out, size)
-    if model and path.exists() and any(file.exists() and path.samefile(file) for file in _files_of(model)):
-        raise CastrefError(f"writing {path} would replace the model being read; give another name")
+    path = writable_path(out, size, model)
     suffix = path.suffix.lower()
     if suffix not in _MODEL_SUFFIXES and not force and path.exists() and not _is_replaceable(path):
         raise CastrefError(f"{path} exists, and castref did not write it; give another name, or --force to replace it")
@@ -105,13 +115,15 @@ def output_path(out: Source, model: Path | None, size: int, force: bool = False)
     return path
 
 
-def writable_path(out: Source, size: int) -> Path:
-    """Check that the name can be a regular file, in a folder that can be written and has ``size`` bytes free."""
+def writable_path(out: Source, size: int, model: Path | None = None) -> Path:
+    """Check that a file of ``size`` bytes can be written there, and would not replace one of ``model``'s."""
     path = Path(out).expanduser()
     if path.is_symlink() and not path.exists():
         raise CastrefError(f"{path} is a broken link; give another file name to write")
     if path.exists() and not path.is_file():
         raise CastrefError(f"{path} is not a regular file; give a file name to write")
+    if model and path.exists() and any(file.exists() and path.samefile(file) for file in _files_of(model)):
+        raise CastrefError(f"writing {path} would replace the model being read; give another name")
     try:
         tempfile.TemporaryFile(dir=path.parent).close()
     except OSError as error:
