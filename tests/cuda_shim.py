@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from ml_dtypes import bfloat16
 
-from castref_gpu.launch import source
+from castref_gpu.launch import KERNELS, source
 
 
 class ShimRuntime:
@@ -24,7 +24,8 @@ class ShimRuntime:
     def _library(self, *key):
         if key not in self._libraries:
             code = re.sub(r"extern __shared__ .*", "", source(*key))
-            code += "".join(f"EXPORT({name})\n" for name in re.findall(r"^KERNEL\(.*?\) (\w+)", code, re.MULTILINE))
+            kernels = re.findall(r"^KERNEL\(.*?\) (\w+)", (KERNELS / f"{key[0]}.cu").read_text(), re.MULTILINE)
+            code += "".join(f"EXPORT({name})\n" for name in kernels)
             out, header = self._folder / f"{len(self._libraries)}.so", Path(__file__).parent / "gpu/shim.h"
             flags = ["-std=c++17", "-O1", "-fno-strict-aliasing", "-D_XOPEN_SOURCE=700", "-shared", "-fPIC", "-w"]
             flags.append("-U_FORTIFY_SOURCE")  # which forbids jumps between stacks
@@ -41,7 +42,7 @@ class ShimRuntime:
         assert launch.shared <= self.max_shared
         file, name = launch.kernel.split(".")
         packed, shape = launch.packed(), (ctypes.c_uint * 3)(launch.blocks, launch.threads, launch.shared)
-        library = self._library(file, launch.bits, launch.defines)
+        library = self._library(file, launch.format, launch.defines)
         size = getattr(library, f"launch_{name}")(packed, len(packed), shape, report)
         self.bytes_copied += library.bytes_copied()
         assert size == len(packed), f"{launch.kernel} takes {size} bytes of arguments, not {len(packed)}"

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from castref_gpu.launch import Launch
+from castref_gpu.launch import ANY_FORMAT, Launch
 from castref_gpu.runtime import cuda_runtime
 
 
@@ -12,7 +12,7 @@ class CudaBandwidth:
         with runtime.in_use():
             data = runtime.xp.zeros(size, np.uint8)
         arguments = {"data": data, "count": size // 16, "out": data}
-        read = Launch("measure.read_memory", 32, 4 * runtime.multiprocessors, 512, arguments)
+        read = Launch("measure.read_memory", ANY_FORMAT, 4 * runtime.multiprocessors, 512, arguments)
         self._read, self._bytes = runtime.record([read] * 2), 2 * size
 
     def __call__(self) -> float:

@@ -35,17 +35,20 @@ class Cublas:
         ``a`` and ``b`` may be transposed views.
         """
         # cuBLAS is column-major, where the same memory holds the transposes: out' = b' a'.
-        (b_turned, *left), (a_turned, *right), (_, *result) = map(_describe, (b, a, out))
+        (transpose_b, *left), (transpose_a, *right), (_, *result) = map(_describe, (b, a, out))
         sizes, batch = (out.shape[-1], out.shape[-2], a.shape[-1]), len(out) if out.ndim == 3 else 1
         with self._lock:
             if (stream := self._cupy.cuda.get_current_stream().ptr) != self._stream:
+                self._stream = None  # unknown, should Ctrl-C stop the change
                 _check(self._library.cublasSetStream_v2(self._handle, c_void_p(stream)))
                 workspace = c_void_p(address(self._workspace)), ctypes.c_size_t(_WORKSPACE_BYTES)
                 _check(self._library.cublasSetWorkspace_v2(self._handle, *workspace))
                 self._stream = stream
             operands = (self._one, *left, *right, self._one if add else self._zero, *result)
             _check(
-                self._gemm(self._handle, b_turned, a_turned, *sizes, *operands, batch, _COMPUTE_32F, _DEFAULT_ALGORITHM)
+                self._gemm(
+                    self._handle, transpose_b, transpose_a, *sizes, *operands, batch, _COMPUTE_32F, _DEFAULT_ALGORITHM
+                )
             )
 
 
@@ -53,9 +56,9 @@ def _describe(array: Array) -> tuple[int, ...]:
     """Whether it is transposed, then the fields of `_MATRIX`."""
     *batch, down, across = (stride // array.itemsize for stride in array.strides)
     rows, columns = array.shape[-2:]
-    turned = across != 1 and columns > 1
-    leading = max(across, rows) if turned else max(down, columns)
-    return int(turned), address(array), _TYPES[array.dtype.name], leading, batch[0] if batch else 0
+    transposed = across != 1 and columns > 1
+    leading = max(across, rows) if transposed else max(down, columns)
+    return int(transposed), address(array), _TYPES[array.dtype.name], leading, batch[0] if batch else 0
 
 
 def _check(status: int) -> None:

@@ -1,4 +1,4 @@
-"""The CUDA decoder. A step of up to eight tokens is one replay of a graph, sampling included."""
+"""The CUDA decoder. A decode step of up to eight tokens is one replay of a graph, sampling included."""
 
 import itertools
 from collections.abc import Callable
@@ -7,23 +7,22 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from castref_engine.checkpoint.base import Checkpoint
-from castref_engine.checkpoint.formats import GroupedFormat
 from castref_engine.errors import CastrefError
 from castref_engine.interface import Decoder
 from castref_engine.kvcache import PagedSequence
 from castref_engine.sampling import Sampling, broken_logits
+from castref_gpu.formats import describe_widening, held_bytes
 from castref_gpu.forward import PAGE, Forward, Places
-from castref_gpu.launch import COUNTS, Counts, Launch
+from castref_gpu.launch import ANY_FORMAT, COUNTS, Counts, Launch
 from castref_gpu.records import address
 from castref_gpu.runtime import Runtime, cuda_runtime
-from castref_gpu.widening import describe_widening, held_bytes
 
 _SCRATCH_BYTES = 512 << 20  # beside the weights, for prefill and a first page
 _GREEDY = Sampling(temperature=0)
 
 
 class _Kind(NamedTuple):
-    """What a step's graph depends on."""
+    """What a decode step's graph depends on."""
 
     tokens: int
     apart: bool  # whether each token has its own sequence
@@ -57,7 +56,7 @@ class CudaDecoder(Decoder[CudaSequence]):
     def __init__(self, checkpoint: Checkpoint, context: int | None = None, runtime: Runtime | None = None) -> None:
         super().__init__(checkpoint, context)
         self.runtime = runtime = runtime or cuda_runtime()
-        self._quantised = isinstance(checkpoint.format, GroupedFormat)
+        self._quantised = checkpoint.format.quantised
         widening = describe_widening(checkpoint)
         self.description = f"cuda ({runtime.name}; {widening})" if widening else f"cuda ({runtime.name})"
         with runtime.in_use():
@@ -75,7 +74,7 @@ class CudaDecoder(Decoder[CudaSequence]):
 
     @property
     def short(self) -> int:
-        """A chunk of up to so many tokens runs as steps. cuBLAS takes long to start, and longer if it must widen."""
+        """The longest chunk that runs as decode steps. GEMMs take long to start, and longer if they must dequantise."""
         return self._forward.width * (8 if self._quantised else 2)
 
     def new_sequence(self, *, dense: bool = False) -> CudaSequence:
@@ -95,7 +94,7 @@ class CudaDecoder(Decoder[CudaSequence]):
         ids = self._checked([sequence], [token], each=True)
         sequence.expect(sequence.length + 1)
         with self._turn(), self.runtime.in_use():
-            self._step([sequence], ids, sampling, draw)
+            self._decode_step([sequence], ids, sampling, draw)
             chosen = int(self._forward.reply[0, COUNTS])
         if chosen < 0:
             raise broken_logits()
@@ -104,17 +103,17 @@ class CudaDecoder(Decoder[CudaSequence]):
     def _run(self, sequences: list[CudaSequence], tokens: np.ndarray, outputs: int) -> np.ndarray:
         with self.runtime.in_use():
             if len(tokens) > self.short and sequences[0] is sequences[1]:
-                return self._run_together(sequences[0], tokens, outputs)
+                return self._run_gemms(sequences[0], tokens, outputs)
             rows, width, first_output = [], self._forward.width, len(tokens) - outputs
             for start in range(0, len(tokens), width):
                 part = tokens[start : start + width]
                 wanted = self._forward.logits[max(first_output - start, 0) : len(part)]
-                logits = self._step(sequences[start : start + width], part, _GREEDY, 0.0, wanted)
+                logits = self._decode_step(sequences[start : start + width], part, _GREEDY, 0.0, wanted)
                 rows.append(logits[:, : self.config.vocab_size])
             return rows[0] if len(rows) == 1 else np.concatenate(rows)
 
     def complete(self, windows: np.ndarray, sampling: Sampling, draws: np.ndarray) -> None:
-        """All windows go through cuBLAS together, so the weights are read once for each position."""
+        """All sequences go through cuBLAS together, so the weights are read once for each position."""
         (count, length), runtime = draws.shape, self.runtime
         if count > self.chunk:
             self.complete(windows[self.chunk :], sampling, draws[self.chunk :])
@@ -123,7 +122,7 @@ class CudaDecoder(Decoder[CudaSequence]):
         spread, holder, long = -(-length // PAGE), self.new_sequence(), self.config.is_long(length)
 
         def run() -> None:
-            logits, _ = self._forward.run_together(count, count, apart=True)
+            logits, _ = self._forward.run_gemms(count, count, apart=True)
             runtime.launch(self._forward.sampler(logits, runtime.xp.empty_like(logits)))
 
         advance: Callable[[], None] = run
@@ -135,16 +134,14 @@ class CudaDecoder(Decoder[CudaSequence]):
                 # The first position compiles, and a mixture asks which experts are taken. A capture allows neither.
                 if position == 1 and not self.config.experts:
                     advance = runtime.capture(advance)
-                try:
-                    advance()
-                finally:
-                    runtime.synchronise()
+                advance()
+                self._forward.wait()
                 chosen, given = self._forward.reply[:count, COUNTS], windows[:, position + 1]
                 if chosen.min() < 0:
                     raise broken_logits()
                 given[:] = np.where(given < 0, chosen, given)
 
-    def _step(
+    def _decode_step(
         self, sequences: list[CudaSequence], tokens: np.ndarray, sampling: Sampling, draw: float, wanted: Any = None
     ) -> Any:
         """Append ``tokens[i]`` to ``sequences[i]``, which are all one or all distinct.
@@ -158,11 +155,9 @@ class CudaDecoder(Decoder[CudaSequence]):
         self._forward.ask(tokens, Places(positions, tables, [each.long for each in sequences]), sampling, draw)
         splits = self._forward.splits_for(max(positions))
         kind = _Kind(count, apart, first.dense, splits, self.stage_seconds is not None)
-        try:
-            self._graph(kind)()
-            result = None if wanted is None else self.runtime.download(wanted, pinned=True)
-        finally:  # even after Ctrl-C, the request must not change under a running graph
-            self.runtime.synchronise()
+        self._graph(kind)()
+        result = None if wanted is None else self.runtime.download(wanted, pinned=True)
+        self._forward.wait()
         tallies = [Counts(*row) for row in self._forward.reply[:count, :COUNTS].tolist()]
         for sequence, token, counts in zip(sequences, tokens.tolist(), tallies, strict=True):
             self._advance(sequence, [token], counts, tallies[0].bytes_read // count)
@@ -191,7 +186,7 @@ class CudaDecoder(Decoder[CudaSequence]):
         stamps, done = self.runtime.xp.zeros(len(stages) + 1, np.int64), 0
 
         def stamp() -> Launch:
-            return Launch("measure.stamp", 32, 1, 32, {"nanoseconds": stamps[done:]})
+            return Launch("measure.stamp", ANY_FORMAT, 1, 32, {"nanoseconds": stamps[done:]})
 
         stamped = [stamp()]
         for run in runs:
@@ -203,11 +198,12 @@ class CudaDecoder(Decoder[CudaSequence]):
                 stamped += [*run, stamp()]
         return stamped, _Clock(stages, stamps)
 
-    def _run_together(self, sequence: CudaSequence, tokens: np.ndarray, outputs: int) -> np.ndarray:
+    def _run_gemms(self, sequence: CudaSequence, tokens: np.ndarray, outputs: int) -> np.ndarray:
         stop = sequence.length + len(tokens)
         places = Places(np.arange(sequence.length, stop), sequence.page_table(stop), sequence.long)
         self._forward.ask(tokens, places, _GREEDY, 0.0)
-        logits, layer_bytes = self._forward.run_together(len(tokens), outputs)
+        logits, layer_bytes = self._forward.run_gemms(len(tokens), outputs)
+        self._forward.wait()
         counts = Counts(*self.runtime.download(self._forward.counts[: len(tokens)]).sum(axis=0).tolist())
         self._advance(sequence, tokens.tolist(), counts, layer_bytes + counts.bytes_read)
         return self.runtime.download(logits)

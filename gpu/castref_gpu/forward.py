@@ -1,6 +1,5 @@
 """A model on the device: its weights and buffers, and the launches of its forward pass."""
 
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,40 +7,34 @@ from numpy.typing import ArrayLike
 
 from castref_engine import rope
 from castref_engine.checkpoint.base import Checkpoint
+from castref_engine.checkpoint.formats import F32
 from castref_engine.memory import round_up
 from castref_engine.sampling import Sampling
-from castref_gpu import persistent, tiling
-from castref_gpu.feedforward import feed_forward
+from castref_gpu import feedforward, persistent, prefill, tiling
 from castref_gpu.head import Head
-from castref_gpu.launch import BITS, COUNTS, THREADS, Launch, common_record
-from castref_gpu.prefill import Prefill
-from castref_gpu.products import Products, Site, Target
+from castref_gpu.launch import ANY_FORMAT, COUNTS, Launch, common_record
+from castref_gpu.products import Pass, Target, Workspace
+from castref_gpu.records import Array
 from castref_gpu.runtime import Runtime
-from castref_gpu.sites import Sites
-from castref_gpu.stream import Stream
 from castref_gpu.weights import DeviceLayer, DeviceMatrix, Input, buffer, upload_vector
 
-PAGE = 128  # positions, as in softmax.cuh
+PAGE = 128  # positions, as in attention.cu
 
 
 class Places(NamedTuple):
-    """Where a run's tokens go. Each field has one entry for each token, or one for all."""
+    """Where a pass's tokens go. Each field has one entry for each token, or one for all."""
 
     position: ArrayLike
     pages: ArrayLike  # the address of the sequence's page table
     long_rope: ArrayLike
 
 
-def _timed_as(stage: str, *lists: list[Launch]) -> list[Launch]:
-    return [launch._replace(stage=stage) for each in lists for launch in each]
-
-
 class Forward:
     def __init__(self, runtime: Runtime, checkpoint: Checkpoint, chunk: int) -> None:
-        """Upload the model, and allocate buffers for runs of up to ``chunk`` tokens."""
+        """Upload the model, and allocate buffers for passes of up to ``chunk`` tokens."""
         self._runtime, self._config, self._chunk = runtime, checkpoint.config, max(chunk, *tiling.WIDTHS)
         self._upload(checkpoint)
-        self._allocate(BITS[checkpoint.format.name])
+        self._allocate(cache_bits=32 if checkpoint.format is F32 else 16)
         self.width = tiling.widest_batch(
             runtime, lambda tokens: [*self._layer_launches(tokens, True, False, 1), self._head_launches(tokens)]
         )
@@ -61,14 +54,12 @@ class Forward:
         for index, own in enumerate(config.layers):
             parts = {spec.part: read(spec.name) for spec in config.layer_tensors(index)}
             self._layers.append(DeviceLayer.upload(runtime, own, parts))
-        self._fixed_layer_bytes = sum(each.ffn.gate_bytes for each in self._layers)
-        if not config.thinned:
-            self._fixed_layer_bytes += sum(each.qkv.nbytes + each.attention_out.nbytes for each in self._layers)
-        self.fixed_bytes = self._fixed_layer_bytes + self._head.first_pass.nbytes
+        self._fixed_layer_bytes = sum(layer.fixed_bytes for layer in self._layers)
+        self.fixed_bytes = self._fixed_layer_bytes + self._head.scorer.nbytes
 
-    def _allocate(self, bits: int) -> None:
+    def _allocate(self, cache_bits: int) -> None:
         runtime, config, xp = self._runtime, self._config, self._runtime.xp
-        self._cache_bits, self._width = max(bits, 16), round_up(config.head_dim, 8)
+        self._cache_bits, self._width = cache_bits, round_up(config.head_dim, 8)
         self.cache_bytes = config.n_layers * config.n_kv_heads * 2 * self._width * self._cache_bits // 8
         self._splits = max(1, min(tiling.Tiling(runtime).threads // 32, runtime.multiprocessors // config.n_heads))
         request, token, most = common_record("Request"), common_record("Token"), max(tiling.WIDTHS)
@@ -79,19 +70,24 @@ class Forward:
         ropes = rope.Tables.of(config)
         self._rope_kinds, self._rates, self._gains = ropes.kinds, xp.array(ropes.rates), xp.array(ropes.gains)
         self._rotations = xp.zeros((len(ropes.gains), self._chunk, config.head_dim), np.float32)
-        self._stream = Stream(runtime, config, self._chunk)
+        self._residual = buffer(runtime, self._chunk, config.d_model)
+        # What a block adds its output to. If that is not the residual stream, it is zero between blocks.
+        self._output = buffer(runtime, self._chunk, config.d_model) if config.changes_outputs else self._residual
+        # The persistent kernel cannot add in place, so a decode step that may use it keeps the stream here in between.
+        self._halfway = None if config.changes_outputs or config.layer_norm else buffer(runtime, most, config.d_model)
         self._qkv = buffer(runtime, self._chunk, config.qkv_size)
-        self._mixed = buffer(runtime, self._chunk, config.query_size)
+        self._attended = buffer(runtime, self._chunk, config.query_size)
         self._split_parts = xp.zeros((most, config.n_heads, self._splits, self._width + 4), np.float32)
         self._arrived = xp.zeros((most, config.n_heads), np.uint32)
         self.logits, self._weights = (buffer(runtime, most, config.vocab_size) for _ in range(2))
-        self.counts, sink = xp.zeros((self._chunk, COUNTS), np.uint64), self._tokens if config.first_unthinned else None
-        self._sites = Sites(runtime, self.counts, sink, self._chunk)
-        self._products = Products(runtime, self.counts, sink)
-        self._prefill = Prefill(runtime, self._sites, self._chunk)
+        self._workspace = Workspace(runtime, self._chunk, self._tokens if config.first_unthinned else None)
+        self.counts, self._unfinished = self._workspace.counts, False
 
     def ask(self, tokens: np.ndarray, places: Places, sampling: Sampling, draws: ArrayLike) -> None:
-        """Write the next run's `Request` and `Token`s, of common.cuh."""
+        """Write the next pass's `Request` and `Token`s, of common.cuh."""
+        if self._unfinished:  # after Ctrl-C, kernels that read the last request may still be queued
+            self._runtime.synchronise()
+        self._unfinished = True
         size, record = self._config.vocab_size, common_record("Request")
         request = {
             "top_k": min(sampling.top_k, size),
@@ -104,50 +100,52 @@ class Forward:
         asked["id"], asked["draw"] = tokens, draws
         asked["position"], asked["pages"], asked["long_rope"] = places
 
+    def wait(self) -> None:
+        """Until the pass has ended."""
+        self._runtime.synchronise()
+        self._unfinished = False
+
     def splits_for(self, position: int) -> int:
-        """The blocks to launch for each head of a step's attention. There are few sizes, since each needs a graph."""
+        """The blocks for each head of a decode step's attention. There are few sizes, since each needs a graph."""
         return 1 if position < PAGE else min(4, self._splits) if position < 4 * PAGE else self._splits
 
     def step_launches(self, tokens: int, *, apart: bool, dense: bool, splits: int = 1) -> list[Launch]:
-        """For up to `width` tokens, which follow each other in one sequence, or with ``apart`` each have their own.
+        """A decode step of up to `width` tokens. They follow each other in one sequence, or ``apart`` each has its own.
 
         ``splits`` is `splits_for` the last of their positions.
         """
-        layers = self._layer_launches(tokens, apart, dense, splits)
-        first, *rest = persistent.launches_of(self._runtime, layers)
+        self._begin(start := Pass(self._workspace), tokens)
+        first, *rest = persistent.launches_of(self._runtime, self._layer_launches(tokens, apart, dense, splits))
         if not rest[0].cooperative:
             first = first._replace(overlaps=False)  # attention reads what `begin` wrote before it waits
         sampler = self.sampler(self.logits[:tokens], self._weights)
-        return [self._begin(tokens), first, *rest, *self._head_launches(tokens), sampler]
+        return [*start.launches, first, *rest, *self._head_launches(tokens), sampler]
 
     def _layer_launches(self, tokens: int, apart: bool, dense: bool, splits: int) -> list[list[Launch]]:
-        product, stream = self._products.product, self._stream
-        out, halfway, qkv = stream.output[:tokens], stream.halfway[:tokens], self._qkv[:tokens]
-
-        def site(name: str, thresholds: Any) -> Site | None:
-            return None if thresholds is None else Site(name, thresholds, not dense)
-
-        def launches(index: int, layer: DeviceLayer) -> Iterator[Launch]:
-            norming, x = stream.normed(slice(tokens), layer.attention_norm, layer.attention_norm_bias)
-            site_a, site_o = site("A", layer.attention_input_threshold), site("O", layer.attention_output_threshold)
-            yield from _timed_as("qkv", norming, product(x, layer.qkv, site_a, Target(qkv, layer.qkv_bias)))
-            yield from _timed_as("attention", self._attention(index, tokens, apart, splits))
-            target = Target(halfway, layer.attention_out_bias, residual=out)
-            adding = product(self._mixed_input(tokens), layer.attention_out, site_o, target)
-            yield from _timed_as("attention_out", adding, stream.join(tokens, layer.attention_output_norm))
-            norming, x = stream.normed_halfway(tokens, layer.ffn_norm, layer.ffn_norm_bias)
-            adding = feed_forward(self._products, layer.ffn, x, Target(out, residual=halfway), dense)
-            yield from _timed_as("ffn", norming, adding, stream.join(tokens, layer.ffn_output_norm))
-
-        return [list(launches(index, layer)) for index, layer in enumerate(self._layers)]
+        runs = [Pass(self._workspace, dense=dense) for _ in self._layers]
+        for index, run in enumerate(runs):
+            self._layer(run, index, tokens, apart, splits)
+        return [run.launches for run in runs]
 
     def _head_launches(self, tokens: int) -> list[Launch]:
-        head, logits = self._head, self.logits[:tokens]
-        norming, x = self._stream.normed(slice(tokens), self._final_norm, self._final_norm_bias)
-        scoring = self._products.product(x, head.first_pass, None, Target(logits, head.bias))
-        return _timed_as("head", norming, scoring, head.finish(self._sites, x, logits))
+        self._logits(run := Pass(self._workspace), slice(tokens), self.logits[:tokens])
+        return run.launches
 
-    def sampler(self, logits: Any, weights: Any) -> Launch:
+    def run_gemms(self, tokens: int, outputs: int, *, apart: bool = False) -> tuple[Array, int]:
+        """Run the tokens given to `ask` through cuBLAS. ``apart`` is as in `step_launches`.
+
+        Returns the logits of the last ``outputs``, and the bytes of the layers that were read beyond the fixed ones.
+        """
+        self._begin(run := Pass(self._workspace, gemm=True), tokens)
+        for index in range(len(self._layers)):
+            self._layer(run, index, tokens, apart, splits=1)
+        varying_bytes = run.gemm_bytes - self._fixed_layer_bytes
+        logits = self._runtime.xp.empty((outputs, self._config.vocab_size), np.float32)
+        if outputs:
+            self._logits(run, slice(tokens - outputs, tokens), logits)
+        return logits, varying_bytes
+
+    def sampler(self, logits: Array, weights: Array) -> Launch:
         threads = self._runtime.max_threads
         arguments = {
             "request": self._request,
@@ -158,14 +156,14 @@ class Forward:
             "counts": self.counts,
             "reply": self.reply,
         }
-        return Launch("sample.sample", 32, len(logits), threads, arguments, 8 * threads, "sampling")
+        return Launch("sample.sample", ANY_FORMAT, len(logits), threads, arguments, 8 * threads, "sampling")
 
     def run_together(self, count: int, outputs: int, *, apart: bool = False) -> tuple[Any, int]:
         """Run the ``count`` tokens given to `ask` through cuBLAS. ``apart`` is as in `step_launches`.
 
         Returns the logits of the last ``outputs``, and the bytes of the layers that were read beyond the fixed ones.
         """
-        prefill, stream, head, out = self._prefill, self._stream, self._head, self._stream.output[:count]
+        prefill, stream, head, out = self._prefill, self._stream, self._head, self._self._output[:count]
         prefill.bytes_read = 0
 
         def thinned(x: Input, thresholds: Any, matrix: DeviceMatrix) -> Any:
@@ -177,7 +175,7 @@ class Forward:
             x = thinned(x, layer.attention_input_threshold, layer.qkv)
             prefill.project(x, layer.qkv, self._qkv[:count], layer.qkv_bias)
             self._launch(self._attention(index, count, apart, None))
-            mixed = thinned(self._mixed_input(count), layer.attention_output_threshold, layer.attention_out)
+            mixed = thinned(self._attended_input(count), layer.attention_output_threshold, layer.attention_out)
             prefill.project(mixed, layer.attention_out, out, layer.attention_out_bias, add=True)
             self._launch(stream.join(count, layer.attention_output_norm))
             x = prefill.run(stream.normed(slice(count), layer.ffn_norm, layer.ffn_norm_bias))
@@ -191,15 +189,60 @@ class Forward:
             self._launch(head.finish(self._sites, x, logits))
         return logits, varying_bytes
 
-    def _launch(self, launches: list[Launch]) -> None:
-        for launch in launches:
-            self._runtime.launch(launch)
+    def _layer(self, run: Pass, index: int, tokens: int, apart: bool, splits: int) -> None:
+        layer, residual, out = self._layers[index], self._residual[:tokens], self._output[:tokens]
+        halfway = out if run.gemm or self._halfway is None else self._halfway[:tokens]
+        run.stage = "qkv"
+        x = self._norm(run, residual, layer.attention_norm, layer.attention_norm_bias)
+        run.linear(x, layer.qkv, Target(self._qkv[:tokens], layer.qkv_bias), layer.attention_input_threshold)
+        run.stage = "attention"
+        if apart or tokens == 1:
+            self._attention(run, index, tokens, splits, write=True, attend=True)
+        else:  # tokens of one sequence read each other's keys
+            self._attention(run, index, tokens, splits, write=True, attend=False)
+            self._attention(run, index, tokens, splits, write=False, attend=True)
+        run.stage = "attention_out"
+        x = Input(self._attended[:tokens], None, self._config.query_size)
+        target = Target(halfway, layer.attention_out_bias, residual=out)
+        run.linear(x, layer.attention_out, target, layer.attention_output_threshold)
+        self._add_output(run, tokens, layer.attention_output_norm)
+        run.stage = "ffn"
+        x = self._norm(run, residual if halfway is out else halfway, layer.ffn_norm, layer.ffn_norm_bias)
+        feed_forward = prefill.feed_forward if run.gemm else feedforward.feed_forward
+        feed_forward(run, layer.ffn, x, Target(out, layer.ffn.down_bias, residual=halfway))
+        self._add_output(run, tokens, layer.ffn_output_norm)
 
-    def _mixed_input(self, tokens: int) -> Input:
-        return Input(self._mixed[:tokens], None, self._config.query_size)
+    def _logits(self, run: Pass, tokens: slice, logits: Array) -> None:
+        run.stage = "head"
+        self._head(run, self._norm(run, self._residual[tokens], self._final_norm, self._final_norm_bias), logits)
 
-    def _begin(self, tokens: int) -> Launch:
-        config, stream = self._config, self._stream
+    def _norm(self, run: Pass, x: Array, gain: Array, bias: Array) -> Input:
+        """The next kernel applies an RMSNorm itself, but a LayerNorm is a launch."""
+        size, eps = self._config.d_model, float(self._config.norm_eps)
+        if not self._config.layer_norm:
+            return Input(x, gain, size, eps)
+        out = run.activations("layer norm", len(x), size)
+        arguments = {"x": x, "gain": gain, "bias": bias, "size": size, "eps": eps, "stride": x.shape[1], "out": out}
+        run.launch("norms.layer_norm", len(x), arguments)
+        return Input(out, None, size)
+
+    def _add_output(self, run: Pass, tokens: int, gain: Array) -> None:
+        """Add a block's output to the residual stream, if the family puts a norm or a scale between them."""
+        if self._config.changes_outputs:
+            arguments = {
+                "y": self._output,
+                "gain": gain,
+                "size": self._config.d_model,
+                "eps": float(self._config.norm_eps),
+                "scale": float(self._config.residual_scale),
+                "stride": self._output.shape[1],
+                "residual": self._residual,
+            }
+            run.launch("norms.add_output", tokens, arguments)
+
+    def _begin(self, run: Pass, tokens: int) -> None:
+        """Copy the request, embed the tokens, and clear the tallies and all else that an earlier pass has left."""
+        config, run.stage = self._config, "embedding"
         arguments = {
             "host_request": self._host_request,
             "request": self._request,
@@ -208,8 +251,8 @@ class Forward:
             "embedding": self._embedding.fields,
             "scale": float(config.embedding_scale),
             "by_position": self._positions,
-            "residual": stream.residual,
-            "output": stream.output if config.changes_outputs else None,
+            "residual": self._residual,
+            "output": self._output if config.changes_outputs else None,
             "rates": self._rates,
             "gains": self._gains,
             "rotations": self._rotations,
@@ -217,27 +260,19 @@ class Forward:
             "chunk": self._chunk,
             "head_dim": config.head_dim,
         }
-        threads = min(THREADS, self._runtime.max_threads)
-        return Launch("begin.begin", self._embedding.bits, tokens, threads, arguments, stage="embedding")
+        run.launch("begin.begin", tokens, arguments, self._embedding)
 
-    def _attention(self, layer: int, tokens: int, apart: bool, splits: int | None) -> list[Launch]:
-        """``splits`` is None outside a step. Tokens of one sequence read each other's keys, so they write first."""
-        if apart or tokens == 1:
-            return [self._attend(layer, tokens, splits, write=True, attend=True)]
-        return [self._attend(layer, tokens, splits, write=write, attend=not write) for write in (True, False)]
-
-    def _attend(self, layer: int, tokens: int, splits: int | None, *, write: bool, attend: bool) -> Launch:
-        config, launched = self._config, splits if splits and attend else 1
-        threads = self._products.tiling.threads
-        threads = threads if splits else min(128, threads)  # many small blocks hide each other's waits
+    def _attention(self, run: Pass, layer: int, tokens: int, splits: int, *, write: bool, attend: bool) -> None:
+        config, launched = self._config, splits if attend else 1
+        threads = min(128, run.tiling.threads) if run.gemm else run.tiling.threads  # small blocks hide others' waits
         arguments = {
             "asked": self._tokens,
             "tokens": tokens,
             "qkv": self._qkv,
             "qkv_stride": self._qkv.shape[1],
             "rotations": self._rotations[self._rope_kinds[layer]],
-            "out": self._mixed,
-            "out_stride": self._mixed.shape[1],
+            "out": self._attended,
+            "out_stride": self._attended.shape[1],
             "partials": self._split_parts,
             "arrived": self._arrived,
             "n_heads": config.n_heads,
@@ -250,13 +285,13 @@ class Forward:
             "eps": float(config.norm_eps),
             "query_scale": config.query_scale,
             "cap": float(config.attention_cap or 0),
-            "splits": self._splits if splits and attend else 1,
+            "splits": self._splits if attend and not run.gemm else 1,
             "launched": launched,
             "write": write,
             "attend": attend,
         }
         blocks = config.n_heads * launched * tokens
-        shared = 4 * (7 * self._width + threads // 32 * (self._width + 4) + 1)  # for `Heads` of attention.cuh
+        shared = 4 * (7 * self._width + threads // 32 * (self._width + 4) + 1)  # for `Heads` of attention.cu
         defines = (("CACHE_BITS", self._cache_bits), ("WIDTH", self._width), ("THREADS", threads))
-        launch = Launch("attention.attention", 32, blocks, threads, arguments, shared, defines=defines)
-        return launch._replace(beside_ring=shared, sent=(self._mixed[:tokens], self._split_parts[:tokens]))
+        launch = Launch("attention.attention", ANY_FORMAT, blocks, threads, arguments, shared, defines=defines)
+        run.add(launch._replace(beside_ring=shared, sent=(self._attended[:tokens], self._split_parts[:tokens])))

@@ -1,63 +1,54 @@
-"""The head on the device, in one pass or in two."""
+"""The head on the device: a plain one, or a low-bit head with top-k rescoring."""
 
 from typing import Any
 
 import numpy as np
 
 from castref_engine.checkpoint.base import Checkpoint
-from castref_gpu.launch import Launch
+from castref_gpu.launch import ANY_FORMAT, Launch
+from castref_gpu.products import Pass, Target
 from castref_gpu.records import Array
 from castref_gpu.runtime import Runtime
-from castref_gpu.sites import Sites
 from castref_gpu.weights import DeviceMatrix, Input, upload_vector
 
 
 class Head:
-    """The product with `first_pass`, plus `bias`, scores every row. `finish` then makes logits of the scores."""
-
     def __init__(self, runtime: Runtime, checkpoint: Checkpoint, embedding: DeviceMatrix, chunk: int) -> None:
-        config = checkpoint.config
+        self._config = config = checkpoint.config
         read: Any = checkpoint.read
-        self._runtime, self._config, self._exact_rows = runtime, config, config.exact_rows
         self._exact = embedding if config.tied_embeddings else DeviceMatrix.upload(runtime, read("head"))
-        self.first_pass, self.bias = self._exact, None
+        self.scorer, self._bias = self._exact, None  # the matrix that scores every row
         if config.exact_rows:
-            self.first_pass = DeviceMatrix.upload(runtime, read("rough_head"))
-            self.bias = upload_vector(runtime, read("rough_head_bias"))
+            self.scorer = DeviceMatrix.upload(runtime, read("rough_head"))
+            self._bias = upload_vector(runtime, read("rough_head_bias"))
             self._mean = upload_vector(runtime, read("head_mean"))
             self._floors = runtime.xp.zeros(chunk, np.uint32)
             self._mean_scores = runtime.xp.zeros(chunk, np.float32)
 
-    def finish(self, sites: Sites, x: Input, scores: Array) -> list[Launch]:
-        """The launches that finish (T, vocab or more) scores in place. A plain head has none."""
-        config, launches = self._config, self._second_pass(sites, x, scores) if self._exact_rows else []
-        if config.logit_scale == 1 and config.logit_cap is None:
-            return launches
-        scale, cap, threads = (
-            float(config.logit_scale),
-            float(config.logit_cap or 0),
-            min(256, self._runtime.max_threads),
-        )
-        arguments = {"scores": scores, "count": scores.size, "scale": scale, "cap": cap}
-        blocks = min(-(-scores.size // threads), 8 * self._runtime.multiprocessors)
-        return [*launches, Launch("norms.finish_logits", 32, blocks, threads, arguments)]
+    def __call__(self, run: Pass, x: Input, logits: Array) -> None:
+        """Write (T, vocab or more) logits."""
+        config, threads = self._config, min(256, run.runtime.max_threads)
+        run.linear(x, self.scorer, Target(logits, self._bias))
+        if config.exact_rows:
+            self._rescore(run, run.sparsify(x).values, logits, threads)
+        if config.logit_scale != 1 or config.logit_cap is not None:
+            scale, cap = float(config.logit_scale), float(config.logit_cap or 0)
+            arguments = {"scores": logits, "count": logits.size, "scale": scale, "cap": cap}
+            blocks = min(-(-logits.size // threads), 8 * run.runtime.multiprocessors)
+            run.add(Launch("norms.finish_logits", ANY_FORMAT, blocks, threads, arguments))
 
-    def _second_pass(self, sites: Sites, x: Input, scores: Array) -> list[Launch]:
-        launches, normed = sites.normalise(x)
-        (tokens, stride), head, most_threads = scores.shape, self._exact, self._runtime.max_threads
-        threads = min(256, most_threads)
+    def _rescore(self, run: Pass, normed: Array, scores: Array, threads: int) -> None:
+        """Score the low-bit head's top k rows again, with the exact head."""
+        (tokens, stride), head = scores.shape, self._exact
         token_blocks = -(-head.rows // threads)
-        both = {"stride": stride, "x": normed.values, "floors": self._floors, "mean_scores": self._mean_scores}
-        cut = {
-            "rough": scores,
+        both = {"stride": stride, "x": normed, "floors": self._floors, "mean_scores": self._mean_scores}
+        cutoff = {
+            "scores": scores,
             "vocab_size": head.rows,
-            "exact_rows": self._exact_rows,
+            "exact_rows": self._config.exact_rows,
             "x_stride": head.columns,
             "mean": self._mean,
         }
-        rescore = {"head": head.fields, "logits": scores, "counts": sites.counts, "token_blocks": token_blocks}
-        return [
-            *launches,
-            Launch("head.find_cut", head.bits, tokens, most_threads, both | cut),
-            Launch("head.rescore", head.bits, tokens * token_blocks, threads, both | rescore),
-        ]
+        rescore = {"head": head.fields, "logits": scores, "counts": run.counts, "token_blocks": token_blocks}
+        run.add(Launch("head.find_cutoff", head.layout.code, tokens, run.runtime.max_threads, both | cutoff))
+        run.add(Launch("head.rescore", head.layout.code, tokens * token_blocks, threads, both | rescore))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from castref_gpu.records import Array, Fields, Record
 
 KERNELS = Path(__file__).parent / "kernels"
-BITS = {"f32": 32, "bf16": 16, "int8": 8, "int5": 5, "int4": 4}
+ANY_FORMAT = 0  # for a kernel that reads no weight matrix
 THREADS = 512
 
 Defines = tuple[tuple[str, int | str], ...]
@@ -30,7 +30,7 @@ COUNTS = len(Counts._fields)
 
 class Launch(NamedTuple):
     kernel: str  # "file.function"
-    bits: int  # the BITS that the file is compiled with
+    format: int  # the `Layout.code` that the file is compiled for
     blocks: int
     threads: int
     arguments: Fields  # every field of the struct that the kernel takes, by name
@@ -56,9 +56,9 @@ class Launch(NamedTuple):
 
 @functools.cache
 def kernel_record(kernel: str) -> Record:
-    """The layout of the struct that "file.function" takes. It is the same for every BITS."""
+    """The layout of the struct that "file.function" takes. It is the same for every format."""
     file, function = kernel.split(".")
-    code = source(file, 32)
+    code = source(file, ANY_FORMAT)
     signature = re.search(rf"^KERNEL\(.*?\) {function}\((\w+)", code, re.MULTILINE)
     if not signature:
         raise ValueError(f"{file}.cu has no kernel {function}")
@@ -71,7 +71,7 @@ def common_record(name: str) -> Record:
     return Record(name, (KERNELS / "common.cuh").read_text("utf-8"))
 
 
-def source(file: str, bits: int, defines: Defines = ()) -> str:
+def source(file: str, format: int, defines: Defines = ()) -> str:
     """A kernel file with its headers written out, so that CuPy's cache sees a change in any of them."""
     seen = set()
 
@@ -82,4 +82,4 @@ def source(file: str, bits: int, defines: Defines = ()) -> str:
         text = (KERNELS / name).read_text("utf-8").replace("#pragma once\n", "")
         return re.sub(r'#include "(.+)"', lambda match: expand(match[1]), text)
 
-    return "".join(f"#define {name} {value}\n" for name, value in (("BITS", bits), *defines)) + expand(f"{file}.cu")
+    return "".join(f"#define {name} {value}\n" for name, value in (("FORMAT", format), *defines)) + expand(f"{file}.cu")

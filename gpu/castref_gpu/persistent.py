@@ -1,4 +1,4 @@
-"""Turns the launches of a step's layers into one, where their stages allow it; see persistent.cu."""
+"""Turns the launches of a decode step's layers into one, where their stages allow it; see persistent.cu."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from castref_engine.memory import round_up
-from castref_gpu.launch import THREADS, Launch, kernel_record
+from castref_gpu.formats import LAYOUTS
+from castref_gpu.launch import ANY_FORMAT, THREADS, Launch, kernel_record
 from castref_gpu.records import address
 from castref_gpu.runtime import Runtime
 from castref_gpu.tiling import Tiling
 
 FEWEST_LAYERS = 4  # for which it is worth compiling kernels for the model's own sizes
-_WITH_MATRIX = ("project.project", "combine.combine", "ffn.feed_forward")
+_WITH_MATRIX = ("output_major_gemv.gemv", "input_major_gemv.gemv", "ffn.feed_forward")
 _STAGES = (*_WITH_MATRIX, "partials.add_partials", "attention.attention")
 
 
@@ -49,13 +50,13 @@ def launches_of(runtime: Runtime, layers: list[list[Launch]]) -> list[Launch]:
 
 def _are_stages_alike(layers: list[list[Launch]]) -> bool:
     def outline(launch: Launch) -> Any:
-        return launch.kernel, launch.bits, launch.blocks, launch.defines, [address(each) for each in launch.sent]
+        return launch.kernel, launch.format, launch.blocks, launch.defines, [address(each) for each in launch.sent]
 
     first = layers[0]
     inputs = [launch.arguments[name] for launch in first for name in ("x", "latent") if name in launch.arguments]
     return (
         all(launch.kernel in _STAGES for launch in first)
-        and len({launch.bits for launch in first if launch.kernel in _WITH_MATRIX}) == 1
+        and len({launch.format for launch in first if launch.kernel in _WITH_MATRIX}) == 1
         and all(x["size"] % 4 == 0 for x in inputs)
         and all(list(map(outline, layer)) == list(map(outline, first)) for layer in layers)
     )
@@ -81,7 +82,8 @@ def _run_layers(runtime: Runtime, layers: list[list[Launch]]) -> Launch:
     arguments = {"words": runtime.xp.array(words), "counts": product.arguments["counts"], "stamps": None}
     defines = {name: value for launch in first for name, value in launch.defines}
     beside_ring = round_up(words.nbytes, 16) + max(launch.beside_ring for launch in first)
-    launch = Tiling(runtime).launch("persistent.run_layers", product.bits, 1, runtime.multiprocessors, {}, beside_ring)
+    layout = next(each for each in LAYOUTS.values() if each.code == product.format)
+    launch = Tiling(runtime).launch("persistent.run_layers", layout, 1, runtime.multiprocessors, {}, beside_ring)
     defines |= dict(launch.defines) | {
         "PERSISTENT": 1,
         "RING_ROWS": launch.arguments["ring_rows"],
@@ -104,4 +106,4 @@ def _retag(runtime: Runtime, layers: list[list[Launch]]) -> Launch:
     rows += [(address(each), each.size // 4, tag, 1) for each in stages[-1].sent]  # as `Tagged` of tags.cu
     arguments = {"buffers": runtime.xp.array(np.array(rows, np.int64)), "count": len(rows)}
     threads = min(THREADS, runtime.max_threads)
-    return Launch("tags.retag", 32, runtime.multiprocessors, threads, arguments, stage="embedding")
+    return Launch("tags.retag", ANY_FORMAT, runtime.multiprocessors, threads, arguments, stage="embedding")

@@ -1,178 +1,137 @@
-"""Many tokens at once, with cuBLAS for the products. It reads dead rows too, but only the experts that are taken."""
+"""The feed-forward layer for many tokens, by GEMMs. It reads dead units' rows too, but only the experts taken."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from castref_engine.checkpoint.formats import GROUP
-from castref_engine.config import LOPA_EPS
 from castref_engine.memory import round_up
-from castref_gpu.feedforward import routing
-from castref_gpu.gathering import Gathered, gather
-from castref_gpu.launch import THREADS, Launch
-from castref_gpu.products import Routes
+from castref_gpu import products
+from castref_gpu.feedforward import lopa_latent, route
+from castref_gpu.products import Pass, Routes, Target
 from castref_gpu.records import Array, Fields
-from castref_gpu.runtime import Runtime
-from castref_gpu.sites import Prepared, Sites
-from castref_gpu.weights import DeviceFeedForward, DeviceMatrix, Input, buffer
+from castref_gpu.weights import DeviceFeedForward, DeviceMatrix, Input
 
-_WIDENED_VALUES = 1 << 25  # of a quantised matrix at a time, unless one expert has more
-_NO_PAIRS = {"tokens": None, "weights": None, "stride": 0, "first_expert": 0, "run": 0}
+_NO_RUNS = {"tokens": None, "weights": None, "stride": 0, "first_expert": 0, "length": 0}
+_MOST_PADDING = 2  # a group's rows, as a multiple of those that hold a token
 
 
-def _operand(matrix: DeviceMatrix) -> type:
-    """The type in which cuBLAS takes this matrix and its input."""
-    return np.float32 if matrix.bits == 32 else np.uint16
+class Gathered(NamedTuple):
+    """Neighbouring experts, each with a run of rows as long as the busiest one needs."""
+
+    first: int  # of the experts
+    tokens: np.ndarray  # (experts, run) int32: each row's token, or -1
+    rows: np.ndarray  # (T, active) int32: the row of each token's choice, or -1 if that expert is not in the group
 
 
-class Prefill:
-    def __init__(self, runtime: Runtime, sites: Sites, chunk: int) -> None:
-        self._runtime, self._chunk, self._sites = runtime, chunk, sites
-        self._threads = min(THREADS, runtime.max_threads)
-        self._buffers: dict[tuple[str, int, type], Array] = {}
-        self.bytes_read = 0  # of matrices, since it was last reset
+def gather(chosen: np.ndarray, most: int) -> Iterator[Gathered]:
+    """Groups of up to ``most`` experts, for (T, active) choices with -1 for none. An idle expert is in no group."""
+    loads, first = np.bincount(chosen[chosen >= 0]).tolist(), 0
+    while first < len(loads):
+        stop = first + 1
+        if loads[first]:
+            while stop < min(first + most, len(loads)) and _even(loads[first : stop + 1]):
+                stop += 1
+            yield _group(chosen, first, loads[first:stop])
+        first = stop
 
-    def scratch(self, name: str, tokens: int, columns: int, dtype: type = np.float32) -> Array:
-        if (name, columns, dtype) not in self._buffers:
-            self._buffers[name, columns, dtype] = buffer(self._runtime, self._chunk, columns, dtype)
-        return self._buffers[name, columns, dtype][:tokens]
 
-    def run(self, prepared: Prepared) -> Input:
-        """Run the launches of a norm or a site, and return the input that they leave."""
-        for launch in prepared.launches:
-            self._runtime.launch(launch)
-        return prepared.x
+def _even(loads: list[int]) -> bool:
+    return loads[-1] > 0 and max(loads) * len(loads) <= _MOST_PADDING * sum(loads)
 
-    def prepare(self, x: Input, matrix: DeviceMatrix, exact: Array | None = None, name: str = "prepared") -> Array:
-        """The input after its norm, in the type that the product with ``matrix`` takes."""
-        out = self.scratch(name, x.tokens, x.size, _operand(matrix))
-        arguments = {
-            "x": x.values,
-            "gain": x.gain,
-            "size": x.size,
-            "eps": x.eps,
-            "stride": out.shape[1],
-            "out": out,
-            "exact": exact,
-        }
-        self._launch("prepare", len(out), arguments, matrix.bits)
+
+def _group(chosen: np.ndarray, first: int, loads: list[int]) -> Gathered:
+    tokens, rows = np.full((len(loads), max(loads)), -1, np.int32), np.full(chosen.shape, -1, np.int32)
+    for index, load in enumerate(loads):
+        takers, places = np.nonzero(chosen == first + index)
+        tokens[index, :load] = takers
+        rows[takers, places] = index * tokens.shape[1] + np.arange(load)
+    return Gathered(first, tokens, rows)
+
+
+def feed_forward(run: Pass, layer: DeviceFeedForward, x: Input, target: Target) -> None:
+    tokens, d_ff, first = x.tokens, layer.down.rows, layer.gate_v or layer.gate
+    exact = run.activations("exact", tokens, x.size) if layer.gate_v or layer.router else None
+    normed = gate_x = run.operand(x, layer.down, "normed", exact)
+    routes = route(run, layer, Input(exact, None, x.size))
+    if layer.input_threshold is not None:
+        outputs = layer.gate_v.size if layer.gate_v else layer.expert_units
+        gate_x = run.sparsify(x, layer.input_threshold, outputs, routes)
+        exact = gate_x.values
+    elif first.layout.operand is not layer.down.layout.operand:
+        gate_x = x
+    if layer.experts:
+        return _mixture(run, layer, routes, run.operand(gate_x, first).values, normed.values, target)
+    g, u = run.activations("g", tokens, d_ff), None
+    run.linear(lopa_latent(run, layer, gate_x) if layer.gate_v else gate_x, layer.gate, Target(g))
+    if layer.up:
+        u = run.activations("u", tokens, d_ff)
+        run.linear(normed, layer.up, Target(u))
+    hidden = run.activations("hidden", tokens, d_ff, layer.down.layout.operand)
+    _gate_product(run, layer, g, u, hidden, exact if layer.gate_v else None, _NO_RUNS)
+    return run.linear(Input(hidden, None, d_ff), layer.down, target)
+
+
+def _mixture(run: Pass, layer: DeviceFeedForward, routes: Routes, gate_x: Array, x: Array, target: Target) -> None:
+    out, most = target.out, max(1, products.DEQUANTISED_VALUES // (layer.expert_units * layer.down.columns))
+    for group in gather(run.runtime.download(routes.chosen), most):
+        _add_experts(run, layer, group, routes, gate_x, x, out)
+    if target.bias is not None:
+        out += target.bias
+
+
+def _add_experts(
+    run: Pass, layer: DeviceFeedForward, group: Gathered, routes: Routes, gate_x: Array, x: Array, add_to: Array
+) -> None:
+    """One batched GEMM a matrix, for all experts of the group."""
+    assert layer.up is not None
+    xp, (count, length), units, d_model = run.runtime.xp, group.tokens.shape, layer.expert_units, layer.down.size
+    tokens, sources = xp.asarray(group.tokens), xp.asarray(np.maximum(group.tokens, 0))
+
+    def multiply(values: Array, matrix: DeviceMatrix, inputs: int, outputs: int) -> Array:
+        height = inputs if matrix.input_major else outputs
+        rows = slice(group.first * height, (group.first + count) * height)
+        weights = run.dequantised(matrix, rows).reshape(count, height, -1)[:, :, : matrix.size]
+        out = xp.empty((count, length, round_up(outputs, GROUP)), np.float32)
+        weights = weights if matrix.input_major else weights.swapaxes(1, 2)
+        run.runtime.matmul(values[:, :, :inputs], weights, out[:, :, :outputs])
         return out
 
-    def project(self, x: Array, matrix: DeviceMatrix, out: Array, bias: Array = None, add: bool = False) -> Array:
-        step = matrix.rows if matrix.bits >= 16 else max(8, _WIDENED_VALUES // matrix.columns // 8 * 8)
-        for start in range(0, matrix.rows, step):
-            rows = slice(start, min(start + step, matrix.rows))
-            weights = self._widened(matrix, rows)[:, : matrix.size]
-            if matrix.by_input:
-                self._runtime.matmul(x[:, rows], weights, out[:, : matrix.size], add or start > 0)
-            else:
-                self._runtime.matmul(x[:, : matrix.size], weights.T, out[:, rows], add)
-        if bias is not None:
-            out += bias[: out.shape[1]]
-        return out
+    g, u = multiply(gate_x[sources], layer.gate, d_model, units), multiply(x[sources], layer.up, d_model, units)
+    hidden = xp.zeros(g.shape, layer.down.layout.operand)
+    runs = {"tokens": tokens, "weights": routes.weights, "stride": routes.stride}
+    _gate_product(run, layer, g, u, hidden, None, runs | {"first_expert": group.first, "length": length})
+    arguments = {
+        "y": multiply(hidden, layer.down, units, d_model),
+        "rows": xp.asarray(group.rows),
+        "active": routes.active,
+        "size": d_model,
+        "stride": add_to.shape[1],
+        "out": add_to,
+    }
+    run.launch("prefill.add_experts", len(add_to), arguments, layer.down)
 
-    def feed_forward(self, layer: DeviceFeedForward, x: Input, add_to: Array) -> None:
-        tokens, d_ff, first = x.tokens, layer.down.rows, layer.gate_v or layer.gate
-        exact = self.scratch("exact", tokens, x.size) if layer.gate_v or layer.router else None
-        normed = gate_x = self.prepare(x, layer.down, exact)
-        routes = self._route(layer, exact)
-        if layer.input_threshold is not None:
-            x = self.run(self._sites.thin_gate_input(x, layer, routes and routes.weights))
-            gate_x, exact = self.prepare(x, first, name="gate input"), x.values
-        elif _operand(first) is not _operand(layer.down):
-            gate_x = self.prepare(x, first, name="gate input")
-        if routes:
-            for group in self._groups(layer, routes):
-                self._add_experts(layer, group, routes, gate_x, normed, add_to)
-        else:
-            if layer.gate_v is not None:
-                latent = self.project(gate_x, layer.gate_v, self.scratch("latent", tokens, layer.gate.size))
-                latent_x = Input(latent, layer.gate_gain, layer.gate.size, LOPA_EPS)
-                gate_x = self.prepare(latent_x, layer.gate, name="gate input")
-            g = self.project(gate_x, layer.gate, self.scratch("g", tokens, d_ff))
-            u = self.project(normed, layer.up, self.scratch("u", tokens, d_ff)) if layer.up else None
-            hidden = self.scratch("hidden", tokens, d_ff, _operand(layer.down))
-            self._gate_product(layer, g, u, hidden, exact if layer.gate_v else None, _NO_PAIRS)
-            self.project(hidden, layer.down, add_to, add=True)
-        if layer.down_bias is not None:
-            add_to += layer.down_bias
 
-    def _gate_product(self, layer: DeviceFeedForward, g: Array, u: Array, out: Array, x: Array, pairs: Fields) -> None:
-        arguments = {
-            "g": g,
-            "u": u,
-            "hidden": out,
-            "units": layer.expert_units,
-            "stride": g.shape[-1],
-            "x": x,
-            "d_model": layer.down.size,
-            "x_stride": layer.down.columns,
-            "pairs": pairs,
-            "threshold": layer.threshold,
-            "gate_bias": layer.gate_bias,
-            "up_bias": layer.up_bias,
-            "counts": self._sites.counts,
-            "activation": layer.activation,
-            "up_activation": layer.up_activation,
-            "activation_threshold": layer.activation_threshold,
-            "product_threshold": layer.product_threshold,
-            "sink": self._sites.sink,
-        }
-        self._launch("gate_product", g.size // g.shape[-1], arguments, layer.down.bits)
-
-    def _route(self, layer: DeviceFeedForward, x: Array) -> Routes | None:
-        if not (layer.router and layer.experts):
-            return None
-        scores = self.project(x, layer.router, self.scratch("scores", len(x), layer.router.rows))
-        routes = Routes(self._runtime.xp.empty((len(x), layer.experts.active), np.int32), scores, layer.experts.active)
-        self._runtime.launch(routing(self._runtime, layer.experts, layer.expert_units, routes, self._sites.counts))
-        return routes
-
-    def _groups(self, layer: DeviceFeedForward, routes: Routes) -> Iterator[Gathered]:
-        most = max(1, _WIDENED_VALUES // (layer.expert_units * layer.down.columns))
-        return gather(self._runtime.download(routes.chosen), most)
-
-    def _add_experts(
-        self, layer: DeviceFeedForward, group: Gathered, routes: Routes, gate_x: Array, x: Array, add_to: Array
-    ) -> None:
-        """One stacked product a matrix, for all experts of the group."""
-        assert layer.up is not None
-        xp, (count, run), units, d_model = self._runtime.xp, group.tokens.shape, layer.expert_units, layer.down.size
-        tokens, sources = xp.asarray(group.tokens), xp.asarray(np.maximum(group.tokens, 0))
-
-        def multiply(values: Array, matrix: DeviceMatrix, inputs: int, outputs: int) -> Array:
-            height = inputs if matrix.by_input else outputs
-            rows = slice(group.first * height, (group.first + count) * height)
-            weights = self._widened(matrix, rows).reshape(count, height, -1)[:, :, : matrix.size]
-            out = xp.empty((count, run, round_up(outputs, GROUP)), np.float32)
-            weights = weights if matrix.by_input else weights.swapaxes(1, 2)
-            self._runtime.matmul(values[:, :, :inputs], weights, out[:, :, :outputs])
-            return out
-
-        g, u = multiply(gate_x[sources], layer.gate, d_model, units), multiply(x[sources], layer.up, d_model, units)
-        hidden = xp.zeros(g.shape, _operand(layer.down))
-        pairs = {"tokens": tokens, "weights": routes.weights, "stride": routes.weights.shape[1]}
-        self._gate_product(layer, g, u, hidden, None, pairs | {"first_expert": group.first, "run": run})
-        arguments = {
-            "y": multiply(hidden, layer.down, units, d_model),
-            "rows": xp.asarray(group.rows),
-            "active": routes.active,
-            "size": d_model,
-            "stride": add_to.shape[1],
-            "out": add_to,
-        }
-        self._launch("add_experts", len(add_to), arguments, layer.down.bits)
-
-    def _widened(self, matrix: DeviceMatrix, rows: slice) -> Array:
-        """Those rows in the products' type, with their padding."""
-        part = matrix._replace(data=matrix.data[rows])
-        self.bytes_read += part.nbytes
-        if matrix.bits >= 16:
-            return part.data.view(_operand(matrix))
-        out = self._runtime.xp.empty((part.rows, part.columns), _operand(matrix))
-        arguments = {"weights": part.fields, "column_scales": matrix.column_scales, "out": out}
-        self._launch("widen", 4 * self._runtime.multiprocessors, arguments, matrix.bits)
-        return out
-
-    def _launch(self, name: str, blocks: int, arguments: Fields, bits: int) -> None:
-        self._runtime.launch(Launch(f"prefill.{name}", bits, blocks, self._threads, arguments))
+def _gate_product(run: Pass, layer: DeviceFeedForward, g: Array, u: Array, out: Array, x: Array, runs: Fields) -> None:
+    arguments = {
+        "g": g,
+        "u": u,
+        "hidden": out,
+        "units": layer.expert_units,
+        "stride": g.shape[-1],
+        "x": x,
+        "d_model": layer.down.size,
+        "x_stride": layer.down.columns,
+        "runs": runs,
+        "threshold": layer.threshold,
+        "gate_bias": layer.gate_bias,
+        "up_bias": layer.up_bias,
+        "counts": run.counts,
+        "activation": layer.activation,
+        "up_activation": layer.up_activation,
+        "activation_threshold": layer.activation_threshold,
+        "product_threshold": layer.product_threshold,
+        "sink": run.sink,
+    }
+    run.launch("prefill.gate_product", g.size // g.shape[-1], arguments, layer.down)

@@ -13,7 +13,7 @@ import numpy as np
 
 from castref_engine.errors import CastrefError
 from castref_gpu.cublas import Cublas
-from castref_gpu.launch import Defines, Launch, source
+from castref_gpu.launch import ANY_FORMAT, Defines, Launch, source
 from castref_gpu.records import Array
 
 _INSTALL = "`pip install '.[cuda12]'` in castref's checkout, or `'castref[cuda12] @ git+URL'` (cuda13 for CUDA 13)"
@@ -101,10 +101,10 @@ class Runtime:
         self._cublas.matmul(a, b, out, add)
 
     def kernel(self, launch: Launch) -> Any:
-        key = launch.kernel, launch.bits, launch.defines
+        key = launch.kernel, launch.format, launch.defines
         if key not in self._kernels:
             file, name = launch.kernel.split(".")
-            kernel = self.xp.RawKernel(source(file, launch.bits, launch.defines), name, options=("--std=c++17",))
+            kernel = self.xp.RawKernel(source(file, launch.format, launch.defines), name, options=("--std=c++17",))
             kernel.max_dynamic_shared_size_bytes = self.max_shared + min(_STATIC_SHARED - kernel.shared_size_bytes, 0)
             self._kernels[key] = kernel
         if launch.shared > self.max_shared:
@@ -159,7 +159,8 @@ class Runtime:
     def seconds(self, work: Callable[[], None]) -> float:
         """How long the device takes over ``work``."""
         start, stop = self.xp.cuda.Event(), self.xp.cuda.Event()
-        self.launch(Launch("measure.idle", 32, 1, 32, {"nanoseconds": 100_000}))  # while the host submits the work
+        # The device idles while the host submits the work.
+        self.launch(Launch("measure.idle", ANY_FORMAT, 1, 32, {"nanoseconds": 100_000}))
         start.record()
         work()
         stop.record()
@@ -202,7 +203,7 @@ def cuda_runtime() -> Runtime:
             f"CuPy finds no usable GPU ({_brief(error)}); install NVIDIA's driver, or use --device cpu"
         ) from None
     try:
-        runtime.kernel(Launch("measure.stamp", 32, 1, 32, {"nanoseconds": None}))
+        runtime.kernel(Launch("measure.stamp", ANY_FORMAT, 1, 32, {"nanoseconds": None}))
     except Exception as error:  # CuPy raises several types for a library or header that it cannot find
         raise CastrefError(f"CuPy cannot compile kernels ({_brief(error)}); NVRTC comes with {_INSTALL}") from None
     return runtime

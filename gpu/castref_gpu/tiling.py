@@ -7,26 +7,28 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
+
 from castref_engine.memory import round_up
+from castref_gpu.formats import Layout
 from castref_gpu.launch import Launch
 from castref_gpu.records import Fields
 from castref_gpu.runtime import Runtime
-from castref_gpu.weights import STRIP_BYTES, STRIP_COLUMNS, DeviceMatrix, least_strips
+from castref_gpu.weights import DeviceMatrix
 
 WIDTHS = (1, 2, 4, 8)  # the numbers of tokens that kernels are compiled for
 TILE_ROWS = 16
-MOST_UNITS, MOST_INPUTS = 128, 256  # the rows of a block of ffn.cuh, and of combine.cuh
-MOST_RESULTS = 1024  # of a block of project.cuh, over all its tokens
+MOST_UNITS, MOST_INPUTS = 128, 256  # the rows of a block of ffn.cu, and of input_major_gemv.cu
+MOST_RESULTS = 1024  # of a block of output_major_gemv.cu, over all its tokens
 _THREADS, _FETCHERS = 512, 2  # a block's threads that work, and its further warps that fetch
 _ROOMY = 160_000  # bytes of shared memory, under which a block has half as many workers
-_SKEWS = {32: 16, 16: 64, 8: 16, 5: 16, 4: 16}  # by bits, as in ring.cuh
 # The small launches between two products can start early if these leave them shared memory and registers. A kernel for
 # one token therefore takes its registers as if it had so many threads.
 _RING_BYTES = 190_000
-_BOUNDS = {"project.project": 896, "combine.combine": 896, "ffn.feed_forward": 768}
+_BOUNDS = {"output_major_gemv.gemv": 896, "input_major_gemv.gemv": 896, "ffn.feed_forward": 768}
 # In the time of one row of a warp's strip: to write that warp's sums, and to read one more partial sum of a column.
 _WRITING_COST, _PARTIAL_COST = 8, 1 / 16
-_LEAST_SKIPPING_SECONDS = 2e-6  # that reading a thinned matrix whole must take, for its zeros to be worth the wait
+_LEAST_SKIPPING_SECONDS = 2e-6  # that reading a whole matrix must take, for skipping its rows to be worth the wait
 
 
 class Warps(NamedTuple):
@@ -96,16 +98,16 @@ class Tiling:
         return blocks, _ceil(rows, blocks)
 
     def dot_warps(self, matrix: DeviceMatrix, block_rows: int) -> Warps:
-        def steps(warps: Warps) -> int:
+        def slots(warps: Warps) -> int:
             return _ceil(matrix.strips, warps.across) * _ceil(block_rows, TILE_ROWS * warps.down)
 
-        widths = _powers_of_two(min(self._warps, 2 * matrix.strips - 1), least_strips(matrix.bits))
-        return min((Warps(across, self._warps // across) for across in widths), key=steps)
+        widths = _powers_of_two(min(self._warps, 2 * matrix.strips - 1), matrix.layout.strips_together)
+        return min((Warps(across, self._warps // across) for across in widths), key=slots)
 
     def unit_shape(self, down: DeviceMatrix, blocks: int, block_rows: int, tiled: bool) -> SumShape:
         """For blocks that each add up whole rows."""
         shapes = []
-        for across in _powers_of_two(self._warps, least_strips(down.bits)):
+        for across in _powers_of_two(self._warps, down.layout.strips_together):
             for parts in _powers_of_two(self._warps // across):
                 part_rows = round_up(_ceil(block_rows, parts), TILE_ROWS if tiled else 1)
                 if not tiled or parts * part_rows <= min(MOST_UNITS, self.threads):
@@ -117,17 +119,19 @@ class Tiling:
     def input_shape(self, matrix: DeviceMatrix, inputs: int, experts: int) -> tuple[SumShape, int]:
         """The shape for each expert's ``inputs`` rows, and how many blocks share the same rows."""
         wave = max(self._runtime.multiprocessors // experts, 1)
-        shape = _input_shape(inputs, matrix.strips, least_strips(matrix.bits), self._warps, wave, matrix.quantised)
+        shape = _input_shape(inputs, matrix.strips, matrix.layout.strips_together, self._warps, wave, matrix.quantised)
         return shape, _ceil(matrix.strips, shape.block_strips)
 
     def is_worth_skipping(self, matrix: DeviceMatrix) -> bool:
         """A small matrix is fetched whole, before its input is known, since waiting for that would take longer."""
         return matrix.nbytes > _LEAST_SKIPPING_SECONDS * self._runtime.bandwidth
 
-    def launch(self, kernel: str, bits: int, tokens: int, blocks: int, arguments: Fields, beside_ring: int) -> Launch:
+    def launch(
+        self, kernel: str, layout: Layout, tokens: int, blocks: int, arguments: Fields, beside_ring: int
+    ) -> Launch:
         """The ring takes the shared memory that the kernel does not need beside it."""
         most, threads = self._runtime.max_shared, self.threads + 32 * _FETCHERS
-        pitch = round_up(self._warps * STRIP_BYTES[bits], 128) + _SKEWS[bits]
+        pitch = round_up(self._warps * layout.strip_bytes, 128) + layout.skew
         room = most - beside_ring if kernel not in _BOUNDS else min(_RING_BYTES, most - beside_ring)
         ring_rows = max(room // pitch, 2 * TILE_ROWS)
         # With less than half, a launch that starts early could put two blocks on one multiprocessor.
@@ -135,14 +139,14 @@ class Tiling:
         bound = _BOUNDS.get(kernel, threads) if tokens == 1 else threads
         defines = (("TOKENS", width(tokens)), ("THREADS", self.threads), ("FETCHERS", _FETCHERS), ("BOUND", bound))
         arguments = {**arguments, "ring_rows": ring_rows}
-        return Launch(kernel, bits, blocks, threads, arguments, shared, defines=defines, beside_ring=beside_ring)
+        return Launch(kernel, layout.code, blocks, threads, arguments, shared, defines=defines, beside_ring=beside_ring)
 
     def live_bytes(self, most_rows: int, tokens: int) -> int:
         """Of `LiveRows` in sums.cuh."""
         return round_up(4 * (min(most_rows, self.threads) * (width(tokens) + 2) + 1 + self._warps), 32)
 
     def tiled_bytes(self, most_rows: int, tokens: int) -> int:
-        """Of `TiledRows` in tiles.cuh, which is the smaller."""
+        """Of `TiledRows` in sums.cuh, which is the smaller."""
         return round_up(16 + 2 * width(tokens) * (min(most_rows, self.threads) + 8) + 4 * self._warps, 16)
 
 
@@ -163,8 +167,9 @@ def norm_bytes(tokens: int) -> int:
 
 
 def staged_bytes(matrix: DeviceMatrix, tokens: int) -> int:
-    columns = matrix.strips * STRIP_COLUMNS[matrix.bits]
-    own = columns * (4 if matrix.bits == 32 else 2) + 64 + (columns // 8 if matrix.quantised else 0)
+    """Of `Staged` in dots.cuh."""
+    columns = matrix.strips * matrix.layout.strip_columns
+    own = columns * np.dtype(matrix.layout.operand).itemsize + 64 + (columns // 8 if matrix.quantised else 0)
     return norm_bytes(tokens) + width(tokens) * own
 
 

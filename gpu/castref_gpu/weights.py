@@ -5,56 +5,36 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from castref_engine.checkpoint.formats import GROUP, GroupedFormat, Matrix
+from castref_engine.checkpoint.formats import GROUP, Matrix
 from castref_engine.config import Experts, ModelConfig, activation_codes
 from castref_engine.feedforward import FeedForwardWeights
 from castref_engine.memory import round_up
-from castref_gpu.launch import BITS
+from castref_gpu.formats import LAYOUTS, Layout, widest
 from castref_gpu.records import Array, Fields
 from castref_gpu.runtime import Runtime
-from castref_gpu.widening import widen, widest
-
-STRIP_BYTES = {32: 128, 16: 128, 8: 136, 5: 176, 4: 144}  # by a format's bits, as in formats.cuh
-STRIP_COLUMNS = {32: 32, 16: 64, 8: 128, 5: 256, 4: 256}
-
-
-def least_strips(bits: int) -> int:
-    """That a copy can move, since it takes multiples of 16 bytes."""
-    return 2 if bits == 8 else 1
-
-
-def strips_of(bits: int, columns: int) -> int:
-    return round_up(-(-columns // STRIP_COLUMNS[bits]), least_strips(bits))
 
 
 class DeviceMatrix(NamedTuple):
-    data: Array  # (rows, stride) bytes, as formats.cuh describes them
-    bits: int
+    data: Array  # (rows, stride) bytes
+    layout: Layout
     size: int  # the columns that are not padding
-    row_bytes: int  # likewise
-    by_input: bool  # whether a row holds the weights of one input
+    input_major: bool  # whether a row holds the weights of one input
     column_scales: Array  # or None
 
     @classmethod
-    def upload(cls, runtime: Runtime, matrix: Matrix, by_input: bool = False) -> "DeviceMatrix":
-        format, stored, bits = matrix.format, matrix.data.view(np.uint8), BITS[matrix.format.name]
-        parts, sizes, together = [stored], [128], least_strips(bits)
-        if isinstance(format, GroupedFormat):
-            scales, codes = format.unpack(stored, matrix.columns)
-            words, fifths = np.split(codes, [scales.shape[1] * (GROUP if bits == 8 else GROUP // 2)], axis=1)
-            parts, sizes = [words, scales.view(np.uint8), fifths], [128 * together, 16, 32 if bits == 5 else 0]
-        runs = strips_of(bits, matrix.columns) // together
-        parts = [
-            _filled_up(part, runs * size).reshape(len(part), runs, size)
-            for part, size in zip(parts, sizes, strict=True)
-        ]
-        rows = (np.concatenate(parts, axis=2) if len(parts) > 1 else parts[0]).reshape(len(stored), -1)
-        column_scales = upload_vector(runtime, matrix.column_scales)
-        return cls(runtime.xp.array(rows), bits, matrix.columns, stored.shape[1], by_input, column_scales)
+    def upload(cls, runtime: Runtime, matrix: Matrix) -> "DeviceMatrix":
+        layout = LAYOUTS[matrix.format]
+        data = runtime.xp.array(layout.arrange(matrix.data, matrix.columns))
+        return cls(data, layout, matrix.columns, matrix.input_major, upload_vector(runtime, matrix.column_scales))
 
     @property
     def quantised(self) -> bool:
-        return self.bits <= 8
+        return self.layout.format.quantised
+
+    @property
+    def row_bytes(self) -> int:
+        """Without padding."""
+        return self.layout.format.row_bytes(self.size)
 
     @property
     def rows(self) -> int:
@@ -70,17 +50,13 @@ class DeviceMatrix(NamedTuple):
 
     @property
     def strips(self) -> int:
-        return strips_of(self.bits, self.size)
+        return self.layout.strips(self.size)
 
     @property
     def fields(self) -> Fields:
         """This matrix as the struct ``Matrix`` of formats.cuh."""
         sizes = {"stride": self.data.shape[1], "rows": self.rows, "columns": self.columns, "row_bytes": self.row_bytes}
         return {"data": self.data, **sizes}
-
-
-def _filled_up(rows: np.ndarray, width: int) -> np.ndarray:
-    return rows if rows.shape[1] == width else np.pad(rows, ((0, 0), (0, width - rows.shape[1])))
 
 
 def upload_vector(runtime: Runtime, vector: np.ndarray | None) -> Array:
@@ -95,7 +71,7 @@ def buffer(runtime: Runtime, rows: int, columns: int, dtype: type = np.float32) 
 class Input(NamedTuple):
     """The input of a matrix product. With a gain, the values pass through an RMSNorm."""
 
-    values: Array  # (tokens, size filled up to whole groups)
+    values: Array  # (tokens, size padded to whole groups)
     gain: Array | None
     size: int
     eps: float = 0.0
@@ -139,15 +115,12 @@ class DeviceFeedForward(NamedTuple):
     @classmethod
     def upload(cls, runtime: Runtime, layer: FeedForwardWeights) -> "DeviceFeedForward":
         """Copy a layer to the device. One kernel reads the matrices whose rows are units, so they take one format."""
-        gate_by_input = layer.thinned and not layer.gate_v
-        units = {"gate": None if gate_by_input else layer.gate, "up": layer.up, "down": layer.down}
-        format = widest([matrix.format for matrix in units.values() if matrix])
-        layer = replace(layer, **{name: widen(matrix, format) for name, matrix in units.items() if matrix})  # type: ignore[arg-type]
-        by_input = {"gate": gate_by_input, "gate_v": layer.thinned, "up": False, "down": True, "router": False}
-        fields: dict[str, Any] = {
-            name: getattr(layer, name) and DeviceMatrix.upload(runtime, getattr(layer, name), by_input[name])
-            for name in by_input
-        }
+        matrices = {name: getattr(layer, name) for name in ("gate", "up", "down", "gate_v", "router")}
+        units = ["down", *(name for name in ("gate", "up") if matrices[name] and not matrices[name].input_major)]
+        format = widest([matrices[name].format for name in units])
+        matrices |= {name: matrices[name].widened(format) for name in units}
+        layer = replace(layer, **matrices)
+        fields: dict[str, Any] = {name: each and DeviceMatrix.upload(runtime, each) for name, each in matrices.items()}
         fields["activation"], fields["up_activation"] = activation_codes(layer.activation, layer.up_activation)
         fields |= {name: getattr(layer, name) for name in ("can_skip", "experts", "expert_units", "gate_bytes")}
         vectors = {name: upload_vector(runtime, getattr(layer, name)) for name in cls._fields if name not in fields}
@@ -171,12 +144,15 @@ class DeviceLayer(NamedTuple):
     attention_input_threshold: Array
     attention_output_threshold: Array
 
+    @property
+    def fixed_bytes(self) -> int:
+        """What every token reads, whatever its zeros."""
+        return self.ffn.gate_bytes + sum(each.nbytes for each in (self.qkv, self.attention_out) if not each.input_major)
+
     @classmethod
     def upload(cls, runtime: Runtime, config: ModelConfig, parts: dict[str, Any]) -> "DeviceLayer":
         """Copy one layer to the device. ``config`` is its own, and ``parts`` has its tensors by `TensorSpec.part`."""
-        fields: dict[str, Any] = {
-            name: DeviceMatrix.upload(runtime, parts[name], config.thinned) for name in ("qkv", "attention_out")
-        }
+        fields: dict[str, Any] = {name: DeviceMatrix.upload(runtime, parts[name]) for name in ("qkv", "attention_out")}
         fields["ffn"] = DeviceFeedForward.upload(runtime, FeedForwardWeights.read(config, parts.__getitem__))
         return cls(
             **fields, **{name: upload_vector(runtime, parts.get(name)) for name in cls._fields if name not in fields}

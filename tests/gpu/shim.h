@@ -46,9 +46,6 @@ struct float2 {
 struct alignas(16) uint4 {
     unsigned x, y, z, w;
 };
-struct alignas(8) uint2 {
-    unsigned x, y;
-};
 struct Index {
     unsigned x;
 };
@@ -108,7 +105,7 @@ static void sync_first(unsigned threads) {
     first.expected = threads, wait(first);
 }
 
-// The twins of stage.cuh.
+// Stand-ins for stage.cuh.
 constexpr unsigned MOST_POLLS = 100000;
 static void let_others_run() { polling = true, pause(); }
 template <class T> static void load_fresh(T& values, const float* place) {
@@ -120,7 +117,7 @@ template <class T> static void store_fresh(float* place, const T& values) {
     memcpy(place, &values, sizeof values);
 }
 
-// The twins of copies.cuh.
+// Stand-ins for ring.cuh.
 struct Release {
     unsigned threads, arrived, laps;
 
@@ -161,7 +158,7 @@ struct Arrival {
     }
     void close(unsigned bytes) {
         if (threadIdx.x % 32 == 0) closers++, unannounced -= bytes, progress++;
-        if (closers > warps) fail("a step filled again before it was read");
+        if (closers > warps) fail("a slot filled again before it was read");
     }
     void await(unsigned lap) {
         for (; laps % 2 == lap; pause()) {
@@ -197,12 +194,12 @@ static void multiply(float* sums, const unsigned* upper, const unsigned* lower, 
     }
 }
 
-static void load_matrices(unsigned* pairs, const unsigned short* row, bool turned) {
+static void load_matrices(unsigned* pairs, const unsigned short* row, bool transposed) {
     if (size_t(row) % 16) fail("a misaligned matrix");
     auto rows = (const unsigned short* const*)exchange(row);
     unsigned g = threadIdx.x % 32 / 4, q = threadIdx.x % 4 * 2;
     for (int m = 0; m < 4; m++, rows += 8)
-        pairs[m] = turned ? rows[q][g] | rows[q + 1][g] << 16 : rows[g][q] | rows[g][q + 1] << 16;
+        pairs[m] = transposed ? rows[q][g] | rows[q + 1][g] << 16 : rows[g][q] | rows[g][q + 1] << 16;
 }
 
 static void serve() {
@@ -303,7 +300,6 @@ VISIBLE int bytes_copied() { return shim::bytes_copied; }
 
 static void __trap() { shim::fail("a value that never comes"); }
 static void __syncthreads() { shim::wait(shim::block); }
-static void __syncwarp() { shim::wait(shim::warps[threadIdx.x / 32]); }
 static void __threadfence() {}
 
 static int __syncthreads_count(bool vote) {

@@ -13,7 +13,7 @@ import tiny
 import twin
 from castref_engine.config import Experts
 from castref_gpu.decoder import CudaDecoder
-from castref_gpu.gathering import gather
+from castref_gpu.prefill import gather
 from decoder_cases import CAST_CONFIGS, CONFIGS
 
 

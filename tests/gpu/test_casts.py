@@ -1,4 +1,4 @@
-"""What whole-model casts add, on CUDA: five sites, biases, the head in two passes, and matrices that are widened."""
+"""What whole-model casts add, on CUDA: five sites, biases, the low-bit head, and matrices that are widened."""
 
 import functools
 import itertools
@@ -22,18 +22,18 @@ from castref_engine.errors import CastrefError
 from castref_engine.feedforward import FeedForwardWeights
 from castref_engine.interface import Decoder
 from castref_engine.sampling import Sampling
-from castref_gpu import widening
 from castref_gpu.decoder import CudaDecoder
 from castref_gpu.feedforward import CudaFeedForward
+from castref_gpu.formats import widened
 from castref_gpu.runtime import _STATIC_SHARED, Runtime
 from decoder_cases import CAST_CONFIGS, CONFIGS, MIXED_FORMATS
 
 
 def as_held(checkpoint):
     """The model as the twin must see it: widening to bf16 rounds weights, and prefill rounds by the held format."""
-    config, held = checkpoint.config, widening.widened(checkpoint)
+    config, held = checkpoint.config, widened(checkpoint)
     if config.exact_rows:
-        held[config.head_name] = F32  # the second pass rounds nothing
+        held[config.head_name] = F32  # rescoring rounds nothing
     floats = {name: format for name, format in held.items() if format in (F32, BF16) and config.tensors[name].quantised}
 
     @functools.cache
@@ -110,9 +110,9 @@ def test_the_shim_runs_the_blocks_of_real_cards(shim, kibibytes, dtype, monkeypa
 def test_widening_keeps_every_weight(narrow, wide):
     matrix = Matrix.encode(np.random.default_rng(0).standard_normal((15, 77)) * (np.arange(77) > 40), F32)
     matrix = matrix.to(FORMATS[narrow], column_scaled=narrow != "int8")
-    widened = widening.widen(matrix, FORMATS[wide])
-    assert widened.format.name == wide
-    assert np.array_equal(widened.decode(), matrix.decode())
+    wider = matrix.widened(FORMATS[wide])
+    assert wider.format.name == wide
+    assert np.array_equal(wider.decode(), matrix.decode())
 
 
 def test_rows_that_tie_with_the_last_of_the_best_are_exact_too(runtime):
@@ -125,7 +125,7 @@ def test_rows_that_tie_with_the_last_of_the_best_are_exact_too(runtime):
     decoder_cases.assert_close(decoder.decode([decoder.new_sequence()], [3]), reference.logits(checkpoint, [3]))
 
 
-def test_sampling_on_the_device_follows_both_passes_alone_and_in_bulk(runtime):
+def test_sampling_on_the_device_follows_the_rescored_head_alone_and_in_bulk(runtime):
     checkpoint, sampling = tiny.checkpoint(tiny.thinned_config()), Sampling(1.0, top_k=20)
     decoder, draws = CudaDecoder(checkpoint, runtime=runtime), np.random.default_rng(0).random((3, 4))
     together = np.full((3, 5), -1)
@@ -185,7 +185,7 @@ def test_the_memory_check_counts_the_widening(runtime, monkeypatch):
         CudaDecoder(checkpoint, runtime=runtime)
 
 
-def test_the_trainer_rounds_to_int5_as_the_file_does(runtime):
+def test_the_trainer_quantises_to_int5_as_the_file_does(runtime):
     ops, values = CudaOps(runtime), np.random.default_rng(0).standard_normal((9, 77)).astype(np.float32)
     out = ops.xp.empty(values.shape, ops.operand_dtype)
     ops.quantise(ops.xp.asarray(values), INT5, out)
@@ -194,8 +194,8 @@ def test_the_trainer_rounds_to_int5_as_the_file_does(runtime):
 
 
 @pytest.mark.parametrize("name", ["thinned", "thinned-lopa", "thinned-experts"])
-def test_a_thinned_layer_runs_on_its_own(runtime, name):
-    """Outside a decoder there are no positions, so every token is thinned."""
+def test_a_sparsified_layer_runs_on_its_own(runtime, name):
+    """Outside a decoder there are no positions, so every token is sparsified."""
     config = replace(CAST_CONFIGS[name], first_unthinned=False)
     checkpoint, x = tiny.checkpoint(config), np.random.default_rng(0).standard_normal((2, config.d_model))
     layer = FeedForwardWeights.read(config, lambda part: checkpoint.read(f"layers.0.{part}"))

@@ -96,7 +96,7 @@ def test_thresholds_keep_their_precision(runtime, dtype):
 def test_prefill_goes_on_over_chunks(runtime, monkeypatch):
     monkeypatch.setattr(CudaDecoder, "chunk", 4)
     monkeypatch.setattr(CudaDecoder, "short", 1)
-    monkeypatch.setattr("castref_gpu.prefill._WIDENED_VALUES", 512)
+    monkeypatch.setattr("castref_gpu.products.DEQUANTISED_VALUES", 512)
     decoder_cases.check_matches_reference(partial(CudaDecoder, runtime=runtime), tiny.config(), "int8", 11, 2)
 
 
@@ -123,7 +123,7 @@ def test_the_device_samples_what_the_host_would(runtime, sampling):
         assert decoder.sample(sequence, 3, sampling, draw) == sampling.choose(logits, draw)
 
 
-def test_bulk_sampling_follows_each_window_alone(runtime, monkeypatch):
+def test_bulk_sampling_follows_each_sequence_alone(runtime, monkeypatch):
     monkeypatch.setattr(CudaDecoder, "chunk", 3)
     decoder, sampling = CudaDecoder(tiny.checkpoint(tiny.config()), runtime=runtime), Sampling(0.3, top_k=9)
     given, draws = np.full((4, 6), -1), np.random.default_rng(0).random((4, 5))

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from castref_gpu.launch import Launch, common_record, kernel_record
+from castref_gpu.launch import ANY_FORMAT, Launch, common_record, kernel_record
 from castref_gpu.records import Record
 
 HOST = np.zeros(4, np.float32)
@@ -19,7 +19,7 @@ GOOD |= {"warps": {"down": 8, "across": 2}, "weights": WEIGHTS, "x": X}
 
 
 def pack(arguments):
-    return Launch("project.project", 32, 1, 32, arguments).packed()
+    return Launch("output_major_gemv.gemv", ANY_FORMAT, 1, 32, arguments).packed()
 
 
 def test_fields_take_the_order_of_the_struct():
@@ -32,7 +32,7 @@ def test_fields_take_the_order_of_the_struct():
     ("arguments", "message"),
     [
         ({name: value for name, value in GOOD.items() if name != "bias"}, "field `bias` is missing"),
-        (GOOD | {"biass": None}, "struct Projection has no field `biass`"),
+        (GOOD | {"biass": None}, "struct OutputMajor has no field `biass`"),
         (GOOD | {"x": {name: X[name] for name in X if name != "eps"}}, "field `x.eps` is missing"),
         (GOOD | {"out": 64}, "field `out` takes an array or None; got int"),
         (GOOD | {"out": np.float32(1)}, "field `out` takes an array or None; got float32"),
@@ -44,7 +44,7 @@ def test_fields_take_the_order_of_the_struct():
     ],
 )
 def test_a_mismatch_names_the_kernel_and_the_field(arguments, message):
-    with pytest.raises(TypeError, match=re.escape(f"project.project: {message}")):
+    with pytest.raises(TypeError, match=re.escape(f"output_major_gemv.gemv: {message}")):
         pack(arguments)
 
 
@@ -55,7 +55,7 @@ def test_a_request_is_checked_too():
 
 def test_an_unknown_kernel_is_refused():
     with pytest.raises(ValueError, match="has no kernel absent"):
-        kernel_record("project.absent")
+        kernel_record("ffn.absent")
 
 
 @pytest.mark.parametrize(

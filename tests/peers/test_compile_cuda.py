@@ -5,11 +5,14 @@ import itertools
 import re
 from importlib.metadata import files
 
+import numpy as np
 import pytest
 
 import tiny
+from castref_engine.checkpoint.formats import BF16, F32
 from castref_gpu.decoder import CudaDecoder
-from castref_gpu.launch import BITS, KERNELS, kernel_record, source
+from castref_gpu.formats import LAYOUTS
+from castref_gpu.launch import ANY_FORMAT, KERNELS, kernel_record, source
 from castref_gpu.tiling import Tiling
 from cuda_shim import ShimRuntime
 
@@ -44,16 +47,16 @@ def size_checks(file, text):
     )
 
 
-def defines_of(file, text, bits, tokens):
+def defines_of(file, text, layout, tokens):
     if kernel := re.search(r"^KERNEL\(BOUND, 1\) (\w+)", text, re.MULTILINE):
-        return Tiling(Card()).launch(f"{file}.{kernel[1]}", bits, tokens, 1, {}, 0).defines
+        return Tiling(Card()).launch(f"{file}.{kernel[1]}", layout, tokens, 1, {}, 0).defines
     if file.endswith("attention"):
-        return (("WIDTH", 128), ("CACHE_BITS", bits), ("THREADS", 128))
+        return (("WIDTH", 128), ("CACHE_BITS", layout.format.bits), ("THREADS", 128))
     return (("TOKENS", tokens), ("THREADS", 512)) if file == "partials" else ()
 
 
-def complaints(nvrtc, file, bits, defines, architecture):
-    code = source(file, bits, defines) + size_checks(file, (KERNELS / f"{file}.cu").read_text())
+def complaints(nvrtc, file, format, defines, architecture, checks=""):
+    code = source(file, format, defines) + size_checks(file, (KERNELS / f"{file}.cu").read_text()) + checks
     program, log = ctypes.c_void_p(), ctypes.create_string_buffer(1 << 20)
     assert nvrtc.nvrtcCreateProgram(ctypes.byref(program), code.encode(), None, 0, None, None) == 0
     options = (ctypes.c_char_p * 2)(b"--std=c++17", f"--gpu-architecture={architecture}".encode())
@@ -65,10 +68,22 @@ def complaints(nvrtc, file, bits, defines, architecture):
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 @pytest.mark.parametrize("file", sorted({path.stem for path in KERNELS.glob("*.cu")} - {"persistent"}))
 def test_compiles_without_warnings(nvrtc, file, architecture):
-    text, whole = (KERNELS / f"{file}.cu").read_text(), source(file, 32)
-    formats = [32, 16] if file == "attention" else BITS.values() if "struct Matrix" in whole else [32]
-    for bits, tokens in itertools.product(formats, [1, 8] if "TOKENS" in whole else [1]):
-        assert complaints(nvrtc, file, bits, defines_of(file, text, bits, tokens), architecture) == (0, "")
+    text, whole = (KERNELS / f"{file}.cu").read_text(), source(file, ANY_FORMAT)
+    formats = [F32, BF16] if file == "attention" else LAYOUTS if "struct Matrix" in whole else [F32]
+    for layout, tokens in itertools.product(map(LAYOUTS.get, formats), [1, 8] if "TOKENS" in whole else [1]):
+        assert complaints(nvrtc, file, layout.code, defines_of(file, text, layout, tokens), architecture) == (0, "")
+
+
+@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=lambda layout: layout.format.name)
+def test_the_table_of_layouts_agrees_with_the_kernels(nvrtc, layout):
+    names = ("strip_columns", "strips_together", "strip_bytes", "skew")
+    facts = [
+        f"FORMAT == {layout.format.name.upper()}",
+        *(f"{name.upper()} == {getattr(layout, name)}" for name in names),
+    ]
+    facts.append(f"sizeof(Operand) == {np.dtype(layout.operand).itemsize}")
+    checks = "".join(f"static_assert({fact});\n" for fact in facts)
+    assert complaints(nvrtc, "prefill", layout.code, (), ARCHITECTURES[0], checks) == (0, "")
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -76,4 +91,4 @@ def test_compiles_without_warnings(nvrtc, file, architecture):
 def test_the_persistent_kernel_compiles_without_warnings(nvrtc, make, dtype, architecture):
     CudaDecoder(tiny.checkpoint(make(n_layers=4, d_model=68), dtype), runtime=(card := Card()))
     (launch,) = (each for each in card.launches if each.kernel == "persistent.run_layers")
-    assert complaints(nvrtc, "persistent", launch.bits, launch.defines, architecture) == (0, "")
+    assert complaints(nvrtc, "persistent", launch.format, launch.defines, architecture) == (0, "")

@@ -1,5 +1,5 @@
 // The tokens that share one reading of the weights. A kernel is compiled for TOKENS of them, and a token's arithmetic
-// is the same for any TOKENS. A run with fewer repeats its last, and writes no result for the repeats.
+// is the same for any TOKENS. A batch with fewer repeats its last, and writes no result for the repeats.
 #pragma once
 #include "stage.cuh"
 
@@ -10,9 +10,9 @@ constexpr bool ALONE = TOKENS == 1;  // then registers are left to unroll loops
 typedef Floats<TOKENS> ByToken;
 
 struct Input {
-    const float* values;  // (tokens, stride), filled up with zeros like a matrix's columns
-    const float* gain;    // (stride,) filled up likewise, or null for no RMSNorm
-    INT size;             // in the persistent kernel a multiple of 4, since no stage sends the filling
+    const float* values;  // (tokens, stride), padded with zeros like a matrix's columns
+    const float* gain;    // (stride,) padded likewise, or null for no RMSNorm
+    INT size;             // in the persistent kernel a multiple of 4, since no stage sends the padding
     INT stride;
     INT tokens;
     double eps;

@@ -1,19 +1,19 @@
-// The start of a run: fetches the request from the host's pinned memory, and embeds one token a block.
+// The start of a forward pass: fetches the request from the host's pinned memory, and embeds one token a block.
 #include "formats.cuh"
 
 struct Begin {
     const Request* host_request;  // followed by the tokens
     Request* request;
-    Token* tokens;                // (T,)
-    u64* counts;                  // (T, COUNTS)
+    Token* tokens;  // (T,)
+    u64* counts;    // (T, COUNTS)
     Matrix embedding;
-    double scale;                 // of the embedding
-    const float* by_position;     // (context, columns) learned positions, or null
-    float* residual;              // (T, columns)
-    float* output;                // (T, columns) to be cleared, or null
-    const float* rates;           // (2, kinds, head_dim / 2): for a short text, and for a long one
-    const double* gains;          // (kinds, head_dim / 2)
-    float* rotations;             // (kinds, chunk, head_dim)
+    double scale;              // of the embedding
+    const float* by_position;  // (context, columns) learned positions, or null
+    float* residual;           // (T, columns)
+    float* output;             // (T, columns) to be cleared, or null
+    const float* rates;        // (2, kinds, head_dim / 2): for a short text, and for a long one
+    const double* gains;       // (kinds, head_dim / 2)
+    float* rotations;          // (kinds, chunk, head_dim)
     INT kinds;
     INT chunk;
     INT head_dim;

@@ -80,19 +80,19 @@ INLINE void keep_loads_together() {
 #endif
 }
 
-// use(i, load(i)) for i = first, first + step and so on. A store could change what a later load reads, so the compiler
-// would let each load wait alone; here COUNT are in flight together.
+// use(i, load(i)) for i = first, first + stride and so on. A store could change what a later load reads, so the
+// compiler would let each load wait alone; here COUNT are in flight together.
 template <int COUNT, class Index, class Load, class Use>
-INLINE void in_batches(Index first, Index stop, Index step, Load load, Use use) {
+INLINE void in_batches(Index first, Index stop, Index stride, Load load, Use use) {
 #pragma unroll 1
-    for (; first < stop; first += COUNT * step) {
+    for (; first < stop; first += COUNT * stride) {
         decltype(load(first)) loaded[COUNT];
 #pragma unroll
-        for (int k = 0; k < COUNT; k++) loaded[k] = load(first + k * step < stop ? first + k * step : first);
+        for (int k = 0; k < COUNT; k++) loaded[k] = load(first + k * stride < stop ? first + k * stride : first);
         keep_loads_together();
 #pragma unroll
         for (int k = 0; k < COUNT; k++)
-            if (first + k * step < stop) use(first + k * step, loaded[k]);
+            if (first + k * stride < stop) use(first + k * stride, loaded[k]);
     }
 }
 
@@ -172,14 +172,15 @@ INLINE float activate(int kind, float g, float threshold) {
 // A soft cap. A cap of 0 is none.
 INLINE float capped(float score, float cap) { return cap != 0 ? cap * tanhf(score / cap) : score; }
 
-// What a site leaves of a value. NaN stays NaN here too.
+// Activation sparsity: zero if the magnitude is at most the threshold. NaN stays NaN here too.
 INLINE float thinned(float value, float threshold) { return fabsf(value) <= threshold ? 0 : value; }
 
 // What each token tallies: zeros of the gates, units of the experts taken, and weights that other zeros spare. Rows of
 // up and of down, and bytes beyond those that every token needs, are read once for all and count for the first.
 enum Count { DEAD, UP_ROWS, DOWN_ROWS, ROUTED, SPARED, BYTES, COUNTS };
 
-// What the host asks of one run. `begin` copies it to the device, so that a graph can be replayed for any sequence.
+// What the host asks of one forward pass. `begin` copies it to the device, so that a graph can be replayed for any
+// sequence.
 struct Request {
     i64 top_k;
     i64 vocabulary;
@@ -196,5 +197,6 @@ struct Token {
     double draw;
 };
 
-// Whether no site thins this token of the run. `sink` is the run's tokens, or null if position 0 is thinned too.
-INLINE bool passes_whole(const Token* sink, int token) { return sink && sink[token].position == 0; }
+// Whether this token is an attention sink, which no site sparsifies. `sink` is the pass's tokens, or null if the model
+// sparsifies position 0 too.
+INLINE bool is_sink(const Token* sink, int token) { return sink && sink[token].position == 0; }

@@ -1,8 +1,65 @@
-// The product with a matrix whose rows are outputs: a block's dot products of its rows with each token's input.
-// Except in f32, tensor cores take 16 rows at once. A group's sum starts from what the zero's code takes off, and is
-// then multiplied by the group's scale.
+// The arithmetic of an output-major GEMV, whose matrix has a row for each output: a block's dot products of its rows
+// with each token's input. Except in f32, tensor cores take 16 rows at once. A group's sum starts from what the zero's
+// code takes off, and is then multiplied by the group's scale.
 #pragma once
-#include "staged.cuh"
+#include "batch.cuh"
+#include "ring.cuh"
+
+// The tokens' inputs in shared memory: times their gain, padded with zeros to whole strips, and except in f32 rounded
+// to bf16. The scale of the RMSNorm is left for the results, so that the input needs one pass.
+struct Staged {
+    static constexpr int OCTET_BYTES = FORMAT == F32 ? 32 : 16;
+    Norm norm;
+    int octets;
+
+    INLINE Staged(int columns, float4* memory) : norm(memory), octets(strips_of(columns) * (STRIP_COLUMNS / 8)) {}
+    // Each token's start is moved by 64 bytes, so that two tokens' groups lie in different banks.
+    INLINE char* at(int token, int octet) const {
+        return (char*)norm.end() + token * (octets * OCTET_BYTES + 64) + octet * OCTET_BYTES;
+    }
+    // What the zero's code adds to each group's sum, negated.
+    INLINE float* offsets(int token) const { return (float*)at(TOKENS, 0) + token * (octets / 4); }
+    INLINE float4* end() const { return (float4*)offsets(QUANTISED ? TOKENS : 0); }
+
+    // A barrier must follow.
+    INLINE void fill(const Input& x, const Stage& stage) const {
+        ByToken squares = {};
+#pragma unroll 1
+        FOR_THREADS(octet, octets) {
+            auto inside = [&](int k) { return 4 * quad_of_octet(octet, k % 2) < x.size; };
+            Quad gains[2], values[2 * TOKENS];
+#pragma unroll
+            for (int k = 0; k < 2; k++)
+                gains[k] = inside(k) && x.gain ? ((const Quad*)x.gain)[quad_of_octet(octet, k)] : Quad{1, 1, 1, 1};
+            stage.receive(values, inside, [&](int k) { return x.of(k / 2) + 4 * quad_of_octet(octet, k % 2); });
+            FOR_TOKENS(t) {
+                squares.of[t] = add_squares(add_squares(squares.of[t], values[2 * t]), values[2 * t + 1]);
+                Floats<8> scaled;
+#pragma unroll
+                for (int j = 0; j < 8; j++)
+                    scaled.of[j] = __fmul_rn(values[2 * t + j / 4].of[j % 4], gains[j / 4].of[j % 4]);
+                if constexpr (FORMAT == F32) *(Floats<8>*)at(t, octet) = scaled;
+                else put_rounded(t, octet, scaled.of);
+            }
+        }
+        if (x.gain) norm.give(squares);
+    }
+
+    INLINE void put_rounded(int token, int octet, const float* values) const {
+        Pairs pairs;
+        float sum = 0;
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            float raise = OPERAND_RAISE / pair_excess(i);
+            u32 pair = round_pair(values[first_of_pair(i)] * raise, values[first_of_pair(i) + PAIR_DISTANCE] * raise);
+            pairs.of[i] = pair, sum = fmaf(half_of(pair, 0) + half_of(pair, 1), 1 / raise, sum);
+        }
+        *(Pairs*)at(token, octet) = pairs;
+        if (!QUANTISED) return;
+        sum += __shfl_xor_sync(ALL_LANES, sum, 1), sum += __shfl_xor_sync(ALL_LANES, sum, 2);
+        if (LANE % 4 == 0) offsets(token)[octet / 4] = sum * (-ZERO * PRODUCTS_LOWERED);
+    }
+};
 
 // A row of warps takes every `down`-th run of 16 rows, and each of its warps every `across`-th strip.
 INLINE void fetch_dots(Ring& ring, const Rows& rows, int stop, const Warps& warps) {
@@ -30,16 +87,16 @@ INLINE void add_if(bool wanted, float a, float b, float& sum) {
 // A warp's sums of 16 rows. Lane 4 g + q has rows g and g + 8. Each quarter of a strip has sums of its own. In f32, and
 // for one token's codes, they are lane q's. Otherwise that lane has all quarters of tokens 2 q and 2 q + 1.
 struct TileDots {
-    static constexpr bool BY_LANE = BITS == 32 || (SCALED && ALONE);
-    static constexpr int HELD = BITS == 32 || ALONE ? TOKENS : 2, QUARTERS = SCALED && !ALONE ? 4 : 1;
+    static constexpr bool BY_LANE = FORMAT == F32 || (QUANTISED && ALONE);
+    static constexpr int HELD = FORMAT == F32 || ALONE ? TOKENS : 2, QUARTERS = QUANTISED && !ALONE ? 4 : 1;
     static constexpr int QUARTER_GROUPS = (PER_WORD + 3) / 4;
     float sums[2][HELD][QUARTERS] = {};
 
     INLINE void add(const Tiles& tiles, const Staged& x, int strip) {
-        int own = SCALED ? Strip(WARP).scales : Strip(WARP).words + LANE % 4 * (BITS == 32 ? 32 : 16);
+        int own = QUANTISED ? Strip(WARP).scales : Strip(WARP).words + LANE % 4 * (FORMAT == F32 ? 32 : 16);
         const char* rows[2] = {tiles.row(LANE / 4) + own, tiles.row(LANE / 4 + 8) + own};
-        if constexpr (BITS == 32) add_floats(rows, x, strip);
-        else if constexpr (BITS == 16) add_halves(rows, x, strip);
+        if constexpr (FORMAT == F32) add_floats(rows, x, strip);
+        else if constexpr (FORMAT == BF16) add_halves(rows, x, strip);
         else if constexpr (ALONE) add_codes_alone(tiles, rows, x, strip);
         else add_codes(tiles, rows, x, strip);
     }
@@ -148,7 +205,7 @@ struct Dots {
         return sum_in_pairs<WORKING_WARPS>([&](int part) { return part < across ? at(part, token, place) : -0.0f; });
     }
 
-    // The twin of `fetch_dots`. It is also a barrier.
+    // The workers' side of `fetch_dots`. It is also a barrier.
     INLINE void compute(Ring& ring, int count, const Warps& warps, const Staged& x) const {
         int strips = x.octets / (STRIP_COLUMNS / 8), column = warps.column();
 #pragma unroll 1

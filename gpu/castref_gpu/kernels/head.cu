@@ -1,24 +1,24 @@
-// The second pass of a head in two. It turns rough scores into logits, in place. BITS is the exact head's.
+// Turns the low-bit head's scores into logits, in place, by rescoring the top k rows. FORMAT is the exact head's.
 #include "formats.cuh"
 #include "select.cuh"
 
-struct Cut {
-    const float* rough;  // (T, stride)
+struct Cutoff {
+    const float* scores;  // (T, stride) of the low-bit head
     i64 stride;
     INT vocab_size;
     INT exact_rows;
-    const float* x;      // (T, x_stride) after the final norm
+    const float* x;  // (T, x_stride) after the final norm
     i64 x_stride;
-    const float* mean;   // (x_stride,) the head's mean row, filled up with zeros
+    const float* mean;   // (x_stride,) the head's mean row, padded with zeros
     u32* floors;         // (T,) the `ordered` score of the last of the best rows
     float* mean_scores;  // (T,)
 };
 
 // One token a block.
-KERNEL(1024, 1) find_cut(Cut p) {
+KERNEL(1024, 1) find_cutoff(Cutoff p) {
     release_next();
     await_previous();
-    u32 floor = floor_of_best(p.rough + blockIdx.x * p.stride, p.vocab_size, p.exact_rows);
+    u32 floor = floor_of_best(p.scores + blockIdx.x * p.stride, p.vocab_size, p.exact_rows);
     float score = 0;
     FOR_THREADS(i, p.x_stride) score += p.x[blockIdx.x * p.x_stride + i] * p.mean[i];
     score = block_reduce(score, Sum());
@@ -27,7 +27,7 @@ KERNEL(1024, 1) find_cut(Cut p) {
 
 struct Rescore {
     Matrix head;
-    float* logits;             // (T, stride)
+    float* logits;  // (T, stride)
     i64 stride;
     const float* x;            // (T, columns) after the final norm
     const u32* floors;         // (T,)
@@ -45,8 +45,8 @@ KERNEL(256, 4) rescore(Rescore p) {
     float* logits = p.logits + token * p.stride;
     const float* x = p.x + i64(token) * p.head.columns;
     bool mine = own < p.head.rows;
-    float rough = mine ? logits[own] : 0, logit = rough + p.mean_scores[token];
-    u32 best = __ballot_sync(ALL_LANES, mine && rough == rough && ordered(rough) >= p.floors[token]);
+    float score = mine ? logits[own] : 0, logit = score + p.mean_scores[token];
+    u32 best = __ballot_sync(ALL_LANES, mine && score == score && ordered(score) >= p.floors[token]);
 #pragma unroll 1
     for (int lane = 0; lane < 32; lane++) {
         if (!(best >> lane & 1)) continue;

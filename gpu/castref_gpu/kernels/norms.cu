@@ -9,7 +9,7 @@ struct LayerNorm {
     INT size;
     double eps;
     i64 stride;
-    float* out;         // (T, stride)
+    float* out;  // (T, stride)
 };
 
 // One token a block.
@@ -32,7 +32,7 @@ struct Output {
     double eps;
     double scale;
     i64 stride;
-    float* residual;    // (T, stride)
+    float* residual;  // (T, stride)
 };
 
 // One token a block.
@@ -54,7 +54,7 @@ struct Logits {
     float* scores;  // (count,)
     i64 count;
     double scale;
-    double cap;     // or 0
+    double cap;  // or 0
 };
 
 KERNEL(512, 2) finish_logits(Logits p) {

@@ -1,14 +1,14 @@
-// All layers of a step in one launch, with a block on every multiprocessor. The fetchers run ahead of the workers, so
-// the ring fills with the next stages' weights while this stage waits for its input.
+// All layers of a decode step in one launch, with a block on every multiprocessor. The fetchers run ahead of the
+// workers, so the ring fills with the next stages' weights while this stage waits for its input.
 //
 // Each stage sends to a buffer of its own, once a layer, and the tags alternate. One bit is enough because the FFN
 // holds all blocks within a layer of each other: each reads its whole input, and the next layer needs each one's sums.
-#include "combine.cuh"
-#include "ffn.cuh"
-#include "partials.cuh"
-#include "project.cuh"
+#include "input_major_gemv.cu"
+#include "output_major_gemv.cu"
+#include "ffn.cu"
+#include "partials.cu"
 #ifdef WIDTH
-#include "attention.cuh"
+#include "attention.cu"
 
 INLINE void fetch(const Attention&, const Stage&, Ring&) {}
 INLINE void prefetch_vectors(const Attention& p, const Stage& stage) {

@@ -1,19 +1,21 @@
-// What prefill needs around cuBLAS's products. These take f32 for an f32 matrix, and bf16 for any other.
+// What prefill needs around cuBLAS's GEMMs. These take f32 for an f32 matrix, and bf16 for any other.
 #include "formats.cuh"
 
-#if BITS == 32
-typedef float Operand;
-#else
-typedef bf16 Operand;
-#endif
+template <int> struct OperandOf {
+    typedef bf16 Type;
+};
+template <> struct OperandOf<F32> {
+    typedef float Type;
+};
+typedef OperandOf<FORMAT>::Type Operand;
 
-struct Widen {
+struct Dequantise {
     Matrix weights;
     const float* column_scales;  // (columns,) or null
     Operand* out;                // (rows, columns)
 };
 
-KERNEL(512, 2) widen(Widen p) {
+KERNEL(512, 2) dequantise(Dequantise p) {
     i64 words = p.weights.columns / PER_WORD;
     FOR_GRID(i, p.weights.rows * words) {
         Packet<1> packet;
@@ -32,8 +34,8 @@ struct Prepare {
     i64 size;
     double eps;
     i64 stride;
-    Operand* out;       // (T, stride)
-    float* exact;       // (T, stride) or null
+    Operand* out;  // (T, stride)
+    float* exact;  // (T, stride) or null
 };
 
 KERNEL(512, 2) prepare(Prepare p) {
@@ -49,62 +51,62 @@ KERNEL(512, 2) prepare(Prepare p) {
 }
 
 // In a mixture, the tokens that take an expert are gathered into a run of rows, and all runs are equally long.
-struct Pairs {
+struct Runs {
     const int* tokens;     // (rows,) each row's token, or -1 for none. Null if the layer is no mixture.
     const float* weights;  // (T, stride) of the experts
     INT stride;
     INT first_expert;
-    INT run;
+    INT length;
 };
 
 struct GateProduct {
-    const float* g;                     // (rows, stride)
-    const float* u;                     // (rows, stride), or null in a two-matrix layer
-    Operand* hidden;                    // (rows, stride)
-    i64 units;                          // of the layer, or of one expert
+    const float* g;   // (rows, stride)
+    const float* u;   // (rows, stride), or null in a two-matrix layer
+    Operand* hidden;  // (rows, stride)
+    i64 units;        // of the layer, or of one expert
     i64 stride;
-    const float* x;                     // (T, x_stride) for LoPA's G x, or null
+    const float* x;  // (T, x_stride) for LoPA's G x, or null
     i64 d_model;
     i64 x_stride;
-    Pairs pairs;
-    const float* threshold;             // (d_ff,)
-    const float* gate_bias;             // (d_ff,) or null
-    const float* up_bias;               // (d_ff,) or null
-    u64* counts;                        // (T, COUNTS)
+    Runs runs;
+    const float* threshold;  // (d_ff,)
+    const float* gate_bias;  // (d_ff,) or null
+    const float* up_bias;    // (d_ff,) or null
+    u64* counts;             // (T, COUNTS)
     i64 activation;
     i64 up_activation;
-    const float* activation_threshold;  // (d_ff,) site G, or null for a layer that is not thinned
+    const float* activation_threshold;  // (d_ff,) site G, or null in a layer without sites
     const float* product_threshold;     // (d_ff,) site P, likewise; null without `u` too
-    const Token* sink;                  // see `passes_whole`
+    const Token* sink;                  // see `is_sink`
 };
 
 KERNEL(512, 2) gate_product(GateProduct p) {
     int token = blockIdx.x, first = 0;
     float weight = 1;
-    if (p.pairs.tokens) {
-        int expert = p.pairs.first_expert + blockIdx.x / p.pairs.run;
-        if ((token = p.pairs.tokens[blockIdx.x]) < 0) return;  // nothing reads that row's result
-        first = expert * p.units, weight = p.pairs.weights[token * p.pairs.stride + expert];
+    if (p.runs.tokens) {
+        int expert = p.runs.first_expert + blockIdx.x / p.runs.length;
+        if ((token = p.runs.tokens[blockIdx.x]) < 0) return;  // nothing reads that row's result
+        first = expert * p.units, weight = p.runs.weights[token * p.runs.stride + expert];
     }
     i64 row = blockIdx.x * p.stride;
     int dead = 0, late = 0;  // zeros of the gate, and those that only the product has
-    bool thins = p.activation_threshold && !passes_whole(p.sink, token);
+    bool sparsifies = p.activation_threshold && !is_sink(p.sink, token);
     auto load = [&](int i) {
         float g = p.g[row + i] + (p.gate_bias ? p.gate_bias[first + i] : 0);
         return float4{g, p.u ? p.u[row + i] + (p.up_bias ? p.up_bias[first + i] : 0) : 1, p.threshold[first + i]};
     };
     across_block<6>(p.units, load, [&](int i, float4 v) {
         float gated = activate(p.activation, v.x + (p.x ? p.x[token * p.x_stride + i % int(p.d_model)] : 0), v.z);
-        if (thins) gated = thinned(gated, p.activation_threshold[first + i]);
+        if (sparsifies) gated = thinned(gated, p.activation_threshold[first + i]);
         float hidden = gated != 0 ? weight * gated * activate(p.up_activation, v.y, 0) : 0;
-        if (thins && p.u) hidden = thinned(hidden, p.product_threshold[first + i]);
+        if (sparsifies && p.u) hidden = thinned(hidden, p.product_threshold[first + i]);
         store(p.hidden + row + i, hidden);
         late += gated != 0 && hidden == 0;
         dead += gated == 0;
     });
     dead = block_reduce(dead, Sum());
     if (threadIdx.x == 0) atomicAdd(p.counts + token * COUNTS + DEAD, u64(dead));
-    if (!thins && p.up_activation == IDENTITY) return;
+    if (!sparsifies && p.up_activation == IDENTITY) return;
     late = block_reduce(late, Sum());
     if (threadIdx.x == 0) atomicAdd(p.counts + token * COUNTS + SPARED, u64(late) * p.d_model);
 }
@@ -115,7 +117,7 @@ struct Scatter {
     INT active;
     INT size;
     i64 stride;
-    float* out;       // (T, stride) to be added to
+    float* out;  // (T, stride) to be added to
 };
 
 // One token a block.

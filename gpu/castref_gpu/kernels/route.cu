@@ -8,9 +8,9 @@ struct Route {
     INT active;
     INT normalise;
     INT softmax;
-    INT units;      // of an expert
-    int* chosen;    // (T, active) in order, and -1 after the last
-    u64* counts;    // (T, COUNTS)
+    INT units;    // of an expert
+    int* chosen;  // (T, active) in order, and -1 after the last
+    u64* counts;  // (T, COUNTS)
 };
 
 KERNEL(256, 4) route(Route p) {

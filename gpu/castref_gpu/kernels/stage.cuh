@@ -1,16 +1,14 @@
-// A stage is one product, attention or adding of partial sums. It runs as a launch of its own, or within the
+// A stage is one GEMV, attention or sum of partial sums. It runs as a launch of its own, or within the
 // persistent kernel. There no barrier lies between stages: the last bit of every float that they pass is a tag, and a
 // reader asks again until it sees the tag of its layer. A launch of its own drops that bit too, so both give the same.
 #pragma once
-#include "copies.cuh"
+#include "common.cuh"
 
 #ifndef PERSISTENT
 #define PERSISTENT 0
 #endif
 
 constexpr int WORKING_WARPS = THREADS / 32;
-
-INLINE void sync_workers() { sync_first(THREADS); }
 
 template <int COUNT> struct alignas(COUNT < 4 ? 4 * COUNT : 16) Floats {
     float of[COUNT];
@@ -20,6 +18,9 @@ typedef Floats<4> Quad;
 #ifdef __CUDA_ARCH__
 // All blocks are on the card, so no value is late for long. A fault ends the kernel after some tens of seconds.
 constexpr u32 MOST_POLLS = 1 << 26;
+
+// A barrier for so many of the block's threads.
+INLINE void sync_first(int threads) { asm volatile("bar.sync 1, %0;" ::"r"(threads) : "memory"); }
 
 // These pass the L1 cache, which does not see other multiprocessors' writes.
 INLINE void load_fresh(Floats<1>& v, const float* place) {
@@ -43,8 +44,10 @@ template <int COUNT> INLINE void store_fresh(float* place, const Floats<COUNT>& 
 
 INLINE void let_others_run() {}
 #else
-using shim::MOST_POLLS, shim::load_fresh, shim::store_fresh, shim::let_others_run;
+using shim::MOST_POLLS, shim::sync_first, shim::load_fresh, shim::store_fresh, shim::let_others_run;
 #endif
+
+INLINE void sync_workers() { sync_first(THREADS); }
 
 INLINE float with_tag(float value, u32 tag) { return __uint_as_float(__float_as_uint(value) & ~1u | tag); }
 

@@ -38,11 +38,11 @@ INLINE void multiply(float (&sums)[4], const u32* upper, const u32* lower, const
 }
 
 // Four (8, 8) matrices from shared memory. Lane 8 m + r gives row r of matrix m. Lane 4 g + q gets, of each, pair q of
-// row g, or of column g if they are TURNED.
-template <bool TURNED> INLINE void load_matrices(u32 (&pairs)[4], const bf16* row) {
+// row g, or of column g if they are TRANSPOSED.
+template <bool TRANSPOSED> INLINE void load_matrices(u32 (&pairs)[4], const bf16* row) {
 #ifdef __CUDA_ARCH__
     u32 place = __cvta_generic_to_shared(row);
-    if (TURNED)
+    if (TRANSPOSED)
         asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                      : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
                      : "r"(place)
@@ -53,6 +53,6 @@ template <bool TURNED> INLINE void load_matrices(u32 (&pairs)[4], const bf16* ro
                      : "r"(place)
                      : "memory");
 #else
-    shim::load_matrices(pairs, row, TURNED);
+    shim::load_matrices(pairs, row, TRANSPOSED);
 #endif
 }

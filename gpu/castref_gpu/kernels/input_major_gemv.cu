@@ -1,15 +1,14 @@
-// The product at site A, O or X: an optional RMSNorm, the site's thresholds, and partial sums of the rows that are
-// left.
-#pragma once
-#include "tiles.cuh"
+// The GEMV with a matrix that has a row for each input, at site A, O or X: an optional RMSNorm, the site's thresholds,
+// and partial sums of the rows whose inputs are not zero.
+#include "sums.cuh"
 
-struct Combination {
+struct InputMajor {
     Input x;
     const float* thresholds;  // (size,)
-    const Token* sink;        // see `passes_whole`
+    const Token* sink;        // see `is_sink`
     Matrix weights;           // a row for each input; in a mixture, for each expert in turn
     INT outputs;              // the weights that a zero spares
-    SumShape shape;           // tiled exactly if the weights are codes
+    SumShape shape;           // tiled exactly if the weights are quantised
     INT column_blocks;        // which share the same rows
     INT skip;
     Mixture mixture;
@@ -30,7 +29,7 @@ struct InputBlock {
     TiledRows<Inputs> tiled;
     LiveRows<Inputs> live;  // in the same memory
 
-    INLINE InputBlock(const Combination& p, const Stage& stage)
+    INLINE InputBlock(const InputMajor& p, const Stage& stage)
         : turn(p.mixture, p.x.tokens, stage),
           row_block(turn.block / p.column_blocks),
           first_strip(turn.block % p.column_blocks * p.shape.block_strips),
@@ -41,25 +40,25 @@ struct InputBlock {
           tiled((float4*)(inputs + TOKENS * Inputs::ROWS)),
           live((float4*)(inputs + TOKENS * Inputs::ROWS)) {}
 
-    INLINE SumPlan plan(const Combination& p) const {
-        return SumPlan(p.shape, p.weights.columns, count, !SCALED && p.skip ? live.memory->places : nullptr,
+    INLINE SumPlan plan(const InputMajor& p) const {
+        return SumPlan(p.shape, p.weights.columns, count, !QUANTISED && p.skip ? live.memory->places : nullptr,
                        first_strip);
     }
 };
 
-INLINE void prefetch_vectors(const Combination& p, const Stage& stage) {
+INLINE void prefetch_vectors(const InputMajor& p, const Stage& stage) {
     int start = stage.block % p.mixture.blocks / p.column_blocks * p.shape.block_rows();
     int count = min(p.shape.block_rows(), p.x.size - start);
     prefetch_floats(p.x.gain, start, count), prefetch_floats(p.thresholds, start, count);
 }
 
-INLINE void fetch(const Combination& p, const Stage& stage, Ring& ring) {
+INLINE void fetch(const InputMajor& p, const Stage& stage, Ring& ring) {
     InputBlock block(p, stage);
     if (block.turn.needless) return;
     Rows all{p.weights, max(block.turn.expert, 0) * p.x.size + block.start, nullptr};
     SumPlan plan = block.plan(p);
     if (p.skip) ring.await_choice(0);
-    if constexpr (SCALED) fetch_tiles(ring, all, plan, block.tiled, p.skip);
+    if constexpr (QUANTISED) fetch_tiles(ring, all, plan, block.tiled, p.skip);
     else fetch_sums(ring, Rows{p.weights, all.first, p.skip ? block.live.memory->rows : nullptr}, plan);
 }
 
@@ -84,7 +83,7 @@ INLINE void receive_inputs(const Input& x, const InputBlock& block, const Stage&
     if (x.gain) block.norm.give(squares);
 }
 
-INLINE void work(const Combination& p, const Stage& stage, Ring& ring) {
+INLINE void work(const InputMajor& p, const Stage& stage, Ring& ring) {
     InputBlock block(p, stage);
     const Turn& turn = block.turn;
     if (turn.needless) return;
@@ -92,7 +91,7 @@ INLINE void work(const Combination& p, const Stage& stage, Ring& ring) {
     bool mine = row < block.count, needed = mine && !p.skip, whole[Inputs::TURNS] = {};
     float gain = mine && p.x.gain ? p.x.gain[input] : 1, threshold = mine ? p.thresholds[input] : 0;
     stage.await_launch();
-    Inputs::each_token([&](int own, int t) { whole[own] = turn.serves(t) && passes_whole(p.sink, t); });
+    Inputs::each_token([&](int own, int t) { whole[own] = turn.serves(t) && is_sink(p.sink, t); });
     receive_inputs(p.x, block, stage);
     sync_workers();
 
@@ -103,7 +102,7 @@ INLINE void work(const Combination& p, const Stage& stage, Ring& ring) {
         needed |= values[own] != 0;
     });
     bool fetched;
-    if constexpr (SCALED) {
+    if constexpr (QUANTISED) {
         block.tiled.set(needed, values);
         if (p.skip) ring.announce(0);
         sync_workers();
@@ -122,3 +121,12 @@ INLINE void work(const Combination& p, const Stage& stage, Ring& ring) {
         [&](int own, int t) { tallies::add_each(t, SPARED, mine && turn.serves(t) && values[own] == 0, p.outputs); });
     if (threadIdx.x < Inputs::ROWS) tallies::add_each(0, BYTES, fetched, p.weights.row_bytes);
 }
+
+#if !PERSISTENT
+KERNEL(BOUND, 1) gemv(InputMajor p) {
+    KNOWN_FIELDS
+    tallies::clear();
+    run_alone(p);
+    if (!is_fetcher()) tallies::hand_in(p.counts);
+}
+#endif

@@ -1,14 +1,14 @@
-// The input of a matrix at site A, O or X, one token a block: an optional RMSNorm, and then the site's thresholds.
+// Writes out a GEMM's input at site A, O or X, one token a block: an optional RMSNorm, and then the site's thresholds.
 #include "common.cuh"
 
-struct Thin {
-    const float* x;               // (T, stride)
-    const float* gain;            // (size,) or null for no RMSNorm
+struct Sparsify {
+    const float* x;     // (T, stride)
+    const float* gain;  // (size,) or null for no RMSNorm
     INT size;
     double eps;
     i64 stride;
     const float* thresholds;      // (size,) or null for the RMSNorm alone
-    const Token* sink;            // see `passes_whole`
+    const Token* sink;            // see `is_sink`
     float* out;                   // (T, stride)
     u64* counts;                  // (T, COUNTS)
     i64 outputs;                  // the weights that a zero spares; in a mixture, of each expert taken
@@ -17,7 +17,7 @@ struct Thin {
     INT experts;
 };
 
-KERNEL(512, 2) thin(Thin p) {
+KERNEL(512, 2) sparsify(Sparsify p) {
     release_next();
     await_previous();
     const float* x = p.x + blockIdx.x * p.stride;
@@ -26,11 +26,11 @@ KERNEL(512, 2) thin(Thin p) {
         FOR_THREADS(i, p.size) squares += x[i] * x[i];
         scale = 1 / sqrtf(block_reduce(squares, Sum()) / p.size + float(p.eps));
     }
-    bool thins = p.thresholds && !passes_whole(p.sink, blockIdx.x);
+    bool sparsifies = p.thresholds && !is_sink(p.sink, blockIdx.x);
     int zeros = 0, taken = 1;
     FOR_THREADS(i, p.size) {
         float value = p.gain ? x[i] * scale * p.gain[i] : x[i];
-        if (thins) value = thinned(value, p.thresholds[i]);
+        if (sparsifies) value = thinned(value, p.thresholds[i]);
         p.out[blockIdx.x * p.stride + i] = value;
         zeros += value == 0;
     }

@@ -1,8 +1,8 @@
-// The product with a matrix whose rows are outputs: an optional RMSNorm, all rows, a bias and an optional residual add.
-#pragma once
+// The GEMV with a matrix that has a row for each output: an optional RMSNorm, all rows, a bias and an optional
+// residual.
 #include "dots.cuh"
 
-struct Projection {
+struct OutputMajor {
     Input x;
     Matrix weights;
     Warps warps;
@@ -17,16 +17,16 @@ struct Projection {
     INLINE int rows(const Stage& stage) const { return min(block_rows, weights.rows - first_row(stage)); }
 };
 
-INLINE void prefetch_vectors(const Projection& p, const Stage& stage) {
+INLINE void prefetch_vectors(const OutputMajor& p, const Stage& stage) {
     if (stage.block == 0) prefetch_floats(p.x.gain, 0, p.x.size);
     prefetch_floats(p.bias, p.first_row(stage), p.rows(stage));
 }
 
-INLINE void fetch(const Projection& p, const Stage& stage, Ring& ring) {
+INLINE void fetch(const OutputMajor& p, const Stage& stage, Ring& ring) {
     fetch_dots(ring, Rows{p.weights, p.first_row(stage), nullptr}, p.rows(stage), p.warps);
 }
 
-INLINE void work(const Projection& p, const Stage& stage, Ring& ring) {
+INLINE void work(const OutputMajor& p, const Stage& stage, Ring& ring) {
     Staged x(p.weights.columns, stage.memory);
     Dots dots((float*)x.end(), p.block_rows);
     int first = p.first_row(stage), count = p.rows(stage), results = (ALONE ? 1 : p.x.tokens) * p.block_rows;
@@ -54,3 +54,10 @@ INLINE void work(const Projection& p, const Stage& stage, Ring& ring) {
         stage.send(p.out + place_of(i), fmaf(product, x.norm.scale(p.x, token_of(i)), residual[0].of[0] + bias));
     }
 }
+
+#if !PERSISTENT
+KERNEL(BOUND, 1) gemv(OutputMajor p) {
+    KNOWN_FIELDS
+    run_alone(p);
+}
+#endif
