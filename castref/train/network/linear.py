@@ -21,8 +21,8 @@ class LayerHooks(NamedTuple):
     layer: int = 0
     length: int = 1  # of a sequence
 
-    def at(self, *sites: Site) -> list[Hook]:
-        return [hook for hook in self.hooks if any(site in hook.sites for site in sites)]
+    def at(self, site: Site) -> list[Hook]:
+        return [hook for hook in self.hooks if site in hook.sites]
 
     def watch(self, site: Site) -> bool:
         """Whether some hook looks at the gradient there."""
@@ -63,7 +63,7 @@ class LayerHooks(NamedTuple):
 
     def _fused_gate(self) -> Thinning | None:
         """The model's own thresholds, if nothing else acts at G and P. One kernel then passes both sites."""
-        hooks = self.at(Site.ACTIVATION, Site.PRODUCT)
+        hooks = [hook for hook in self.hooks if Site.ACTIVATION in hook.sites or Site.PRODUCT in hook.sites]
         return hooks[0] if len(hooks) == 1 and isinstance(hooks[0], Thinning) else None
 
 
