@@ -102,7 +102,8 @@ def test_replaced_products_give_what_plain_numpy_does():
         assert 0.05 < (abs(x) <= 0.4).mean() < 0.95
         return x @ matrix + np.where(abs(x) <= 0.4, x, 0) @ error + w[f"{part}_bias"]
 
-    mixed, _ = Ops(np.float64).attention(network.config, by_input(attention.normed, "qkv"), network.rotations(0, 8), 8)
+    qkv = by_input(attention.linear.inputs["qkv"], "qkv")
+    mixed, _ = Ops(np.float64).attention(network.config, qkv, network.rotations(0, 8), 8)
     x = attention.x + by_input(mixed, "attention_out")
     normed = x / np.sqrt(np.square(x).mean(axis=1, keepdims=True) + network.config.norm_eps) * w["ffn_norm"]
     g = by_input(normed, "gate")

@@ -273,7 +273,8 @@ class CudaOps(FusedOps):
 
     def adamw(self, values: Array, gradient: Array, mean: Array, square: Array, step: AdamStep) -> None:
         fields = {"values": values, "gradient": gradient, "mean": mean, "square": square, "count": len(values)}
-        self._run("train_updates.adamw", self._blocks_for(len(values)), **fields | self._adam_numbers(step))
+        fields |= self._adam_numbers(step)
+        self._run("train_updates.adamw", self._blocks_for(len(values)), **fields)
 
     def nesterov(self, gradient: Array, momentum: Array, step: AdamStep) -> None:
         fields = {"gradient": gradient, "momentum": momentum, "count": len(gradient)}
