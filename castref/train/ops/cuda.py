@@ -14,7 +14,7 @@ from castref.train.ops.plain import BINS, FIRST_BIN, AdamStep
 from castref_engine.checkpoint.formats import _IMPORTANCE_FLOOR, GroupedFormat, WeightFormat
 from castref_engine.config import ModelConfig, activation_codes
 from castref_engine.memory import round_up
-from castref_gpu.launch import Launch
+from castref_gpu.launch import ANY_FORMAT, Launch
 from castref_gpu.products import Target, add_partials
 from castref_gpu.runtime import Runtime
 
@@ -47,7 +47,7 @@ class CudaOps(FusedOps):
 
     def _run(self, kernel: str, blocks: int, /, *, shared: int = 0, threads: int = 0, **fields: Any) -> None:
         """Launch "file.function" with the fields of its struct."""
-        self._runtime.launch(Launch(kernel, 16, blocks, threads or self._threads, fields, shared))
+        self._runtime.launch(Launch(kernel, ANY_FORMAT, blocks, threads or self._threads, fields, shared))
 
     def _by_rows(self, kernel: str, rows: int, /, **fields: Any) -> None:
         """Launch a kernel in which a warp takes a row."""
@@ -176,7 +176,8 @@ class CudaOps(FusedOps):
         length = k.shape[1]
         saved = {"q": q, "k": k, "v": v, "group": q.shape[1] // length, "length": length, "window": min(window, length)}
         saved |= {"mixed": self._empty(q.shape), "log_totals": self._empty(q.shape[:2])}
-        self._flash_attention("forward", q, saved | dict.fromkeys(("d_mixed", "means", "d_q", "d_k", "d_v")))
+        unused = dict.fromkeys(("d_mixed", "means", "d_q", "d_k", "d_v"))
+        self._flash_attention("train_attention.forward", q, saved | unused)
         return saved["mixed"], saved
 
     def _attend_backward(self, config: ModelConfig, d_mixed: Array, saved: Any) -> Iterable[Array]:
@@ -184,15 +185,15 @@ class CudaOps(FusedOps):
             return super()._attend_backward(config, d_mixed, saved)
         gradients = {f"d_{name}": self._empty(saved[name].shape) for name in "qkv"}
         fields = saved | gradients | {"d_mixed": d_mixed, "means": self.xp.empty_like(saved["log_totals"])}
-        self._flash_attention("backward_queries", saved["q"], fields)
-        self._flash_attention("backward_keys", saved["k"], fields)
+        self._flash_attention("train_attention.backward_queries", saved["q"], fields)
+        self._flash_attention("train_attention.backward_keys", saved["k"], fields)
         return gradients.values()
 
-    def _flash_attention(self, name: str, heads: Array, fields: dict[str, Any]) -> None:
+    def _flash_attention(self, kernel: str, heads: Array, fields: dict[str, Any]) -> None:
         """Launch a kernel with a block for each tile of positions of those queries or keys."""
         (stacks, rows, width), length = heads.shape, fields["length"]
         blocks, defines = stacks * rows // length * -(-length // _TILE_POSITIONS), (("WIDTH", width),)
-        self._runtime.launch(Launch(f"train_attention.{name}", 16, blocks, _TILE_THREADS, fields, defines=defines))
+        self._runtime.launch(Launch(kernel, ANY_FORMAT, blocks, _TILE_THREADS, fields, defines=defines))
 
     def _softmax(self, scores: Array, window: int) -> Array:
         weights, (stacks, rows, length) = self._empty(scores.shape, _BF16), scores.shape
