@@ -46,9 +46,7 @@ class Conversation:
         self._turns: list[tuple[str, Generation]] = []
         self._last: Generation | None = None
         self.dropped = 0  # the turns that the latest `say` forgot, to make room
-        Generation(
-            self._sequence, model.tokenizer, self._prompt([], ""), **self._options
-        )  # fails early
+        Generation(self._sequence, model.tokenizer, self._prompt([], ""), **self._options)  # fails early
 
     def say(self, text: str) -> Generation:
         """The answer, as an iterator over its pieces. The next `say` ends it, and keeps what it has yielded."""
