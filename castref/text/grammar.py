@@ -1,21 +1,28 @@
-"""Holds sampling to a grammar, through llguidance. Grammars are written in its dialect of Lark."""
+"""Constrained decoding, through llguidance. Grammars are written in its dialect of Lark."""
 
 import json
 import re
+import threading
 import weakref
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
 from castref import extras
-from castref.text.schemas import Schema, closed
+from castref.text.schemas import Schema, SchemaError, closed
 from castref.text.tokenizer import Tokenizer
 from castref_engine.errors import CastrefError
 
 # Enough to indent, but with an end: a model that is refused its next word would otherwise write spaces for ever.
 _JSON_OPTIONS = {"whitespace_pattern": r"[ ]|\n[ \t]{0,20}"}
 _SPECIAL_BYTE = b"\xff"  # what llguidance puts before a special token, since no UTF-8 has it
+# llguidance's defaults stop at 500 optional keys or 2,000 alternatives, which is below the limits in schemas.py.
+_PARSER_LIMITS = {"max_items_in_row": 20_000, "step_max_items": 500_000, "verbose_errors": False}
+_STACK_BYTES = 1 << 29  # for the deepest schema within those limits. Only the part that is used takes memory
 
+_stack_size_lock = threading.Lock()
 _vocabularies: weakref.WeakKeyDictionary[Tokenizer, Any] = weakref.WeakKeyDictionary()
 
 
@@ -24,18 +31,19 @@ class Grammar:
 
     def __init__(self, tokenizer: Tokenizer, lark: str, allows_prose: bool = False) -> None:
         self.vocabulary, llguidance = vocabulary(tokenizer), _llguidance()
-        limits = llguidance.LLParserLimits(verbose_errors=False)
-        self.start = llguidance.LLMatcher(self.vocabulary, lark, log_level=0, limits=limits)
+        limits = llguidance.LLParserLimits(**_PARSER_LIMITS)
+        self.start = _on_large_stack(llguidance.LLMatcher, self.vocabulary, lark, log_level=0, limits=limits)
         if self.start.is_error():
             raise _unenforceable(self.start.get_error())
         self.size, self.allows_prose = tokenizer.size, allows_prose
+        self.matcher().allowed()  # a grammar that fails at its first token is refused now
 
     def matcher(self) -> "Matcher":
         return Matcher(self)
 
 
 class Matcher:
-    """One text's place in a grammar."""
+    """One text's state in a grammar. It raises `SchemaError` where the text cannot go on."""
 
     def __init__(self, grammar: Grammar) -> None:
         self._grammar = grammar
@@ -82,8 +90,8 @@ def json_rule(schema: Schema) -> str:
         if fault := _fault(rule):
             raise _unenforceable(fault)
         tighter = _rule(closed(schema))
-    except (TypeError, RecursionError):
-        raise CastrefError("the schema is nested too deeply, or holds something that JSON cannot") from None
+    except TypeError:
+        raise SchemaError("the schema holds something that JSON cannot") from None
     return rule if _fault(tighter) else tighter
 
 
@@ -107,14 +115,27 @@ def _rule(schema: Schema) -> str:
 
 
 def _fault(rule: str) -> str:
-    failed, messages = _llguidance().LLMatcher.validate_grammar_with_warnings(f"start: {rule}")
+    failed, messages = _on_large_stack(_llguidance().LLMatcher.validate_grammar_with_warnings, f"start: {rule}")
     return messages[0] if failed else ""
 
 
-def _unenforceable(reason: str) -> CastrefError:
+def _on_large_stack(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    """llguidance compiles by recursion in native code, where an overflow of the stack would kill the process."""
+    with ThreadPoolExecutor(1) as pool:
+        with _stack_size_lock:
+            usual = threading.stack_size(_STACK_BYTES)
+            try:
+                result = pool.submit(function, *arguments, **options)
+            finally:
+                threading.stack_size(usual)
+        return result.result()
+
+
+def _unenforceable(reason: str) -> SchemaError:
     """Gives llguidance's reason, which names the part, without its listing of the grammar or its advice."""
-    reason = re.split(r"\n +\d+ \| |\. Enable ", reason)[0].rpartition("failed to compile JSON schema: ")[2]
-    return CastrefError(f"the schema cannot be enforced: {' '.join(reason.split()):.400}")
+    reason = re.split(r"\n +\d+ \| |\. Enable |<backtrace>", reason)[0].rpartition("failed to compile JSON schema: ")[2]
+    reason = reason.replace("<non-verbose/>", "").replace("NoExtensionBias", "no text can complete it")
+    return SchemaError(f"the schema cannot be enforced: {' '.join(reason.split()):.400}")
 
 
 def _llguidance() -> Any:

@@ -1,4 +1,4 @@
-"""Compares the starts of two texts."""
+"""The common prefix of two sequences."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""JSON schemas, as callers give them."""
+"""JSON schemas for structured output: how callers give them, and their limits."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,8 +9,20 @@ Schema = Mapping[str, Any]
 
 ANY_OBJECT: Schema = {"type": "object"}
 
+# llguidance recurses through nesting and references, and its time is quadratic in keys and in the length of a string.
+MAX_DEPTH = 128  # levels of JSON
+MAX_REFERENCES = 500  # distinct values of $ref
+MAX_OWN_KEYS, MAX_KEYS = 1000, 10_000  # that one object lists or requires, and that all do
+MAX_OBJECTS, MAX_VALUES = 10_000, 50_000  # of JSON, in the whole schema
+MAX_CHARACTERS = 4096  # of a key, a constant or a pattern
+
+_ANNOTATIONS = ("description", "title", "$comment", "default")  # their text is not compiled
 # Beside any other keyword, an object may need keys that its "properties" do not list.
 _PLAIN_OBJECT = {"type", "properties", "required", "title", "description", "$defs", "definitions", "$schema", "default"}
+
+
+class SchemaError(CastrefError):
+    """A schema that is beyond a limit, or cannot be enforced."""
 
 
 def asked_schema(response_format: Any, json_schema: Any = None) -> Schema | None:
@@ -21,7 +33,44 @@ def asked_schema(response_format: Any, json_schema: Any = None) -> Schema | None
         json_schema = _schema_of(response_format)
     if not isinstance(json_schema, Mapping | None):
         raise CastrefError(f"a schema must be a JSON object; got {json_schema!r:.80}")
+    if json_schema is not None:
+        check_limits(json_schema)
     return json_schema
+
+
+def check_limits(schema: Schema) -> None:
+    """Refuse a schema that would overflow the compiler's stack, or keep it busy for long."""
+    references: set[tuple[int, str]] = set()
+    # A value, its depth, the number of the object whose $id it lies under, and whether it is part of a constant.
+    pending: list[tuple[Any, int, int, bool]] = [(schema, 1, 0, False)]
+    objects = keys = values = 0
+    while pending:
+        value, depth, base, constant = pending.pop()
+        _check_limit(depth, MAX_DEPTH, "levels of nesting")
+        _check_limit(values := values + 1, MAX_VALUES, "JSON keys and values")
+        if isinstance(value, str):
+            _check_limit(len(value), MAX_CHARACTERS, "characters in a key, a constant or a pattern")
+        elif isinstance(value, list | tuple):
+            pending += [(item, depth + 1, base, constant) for item in value[:MAX_VALUES]]
+        elif isinstance(value, Mapping):
+            _check_limit(objects := objects + 1, MAX_OBJECTS, "JSON objects")
+            if isinstance(value.get("$id", value.get("id")), str):  # the same $ref means something else below it
+                base = objects
+            if isinstance(value.get("$ref"), str):
+                references.add((base, value["$ref"]))
+                _check_limit(len(references), MAX_REFERENCES, "distinct values of $ref")
+            listed = [value.get("properties"), value.get("required")]
+            own = max(len(names) if isinstance(names, Mapping | list) else 0 for names in listed)
+            _check_limit(own, MAX_OWN_KEYS, "keys in one object")
+            _check_limit(keys := keys + own, MAX_KEYS, "keys in all its objects")
+            for key, item in value.items():
+                if constant or key not in _ANNOTATIONS or not isinstance(item, str):
+                    pending += [(part, depth + 1, base, constant or key in ("const", "enum")) for part in (key, item)]
+
+
+def _check_limit(count: int, limit: int, what: str) -> None:
+    if count > limit:
+        raise SchemaError(f"the schema has more than {limit:,} {what}, which is the limit")
 
 
 def _schema_of(response_format: Any) -> Any:
@@ -40,7 +89,7 @@ def _schema_of(response_format: Any) -> Any:
 
 
 def closed(schema: Any) -> Any:
-    """The schema, but that an object which lists its keys may have no others. Small models invent keys without end."""
+    """The schema, with no extra keys allowed in an object that lists its keys. Small models invent keys without end."""
     if not isinstance(schema, Mapping):
         return schema
     result = dict(schema)
