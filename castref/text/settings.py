@@ -1,4 +1,4 @@
-"""Settles how tokens are chosen: what the caller gives wins, then what the model states, then castref's defaults."""
+"""Sampling settings: the caller's win, then those of the model's generation_config.json, then castref's defaults."""
 
 import re
 import warnings
@@ -6,19 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from castref_engine.errors import CastrefError, CastrefWarning, check_integer
-from castref_engine.sampling import Sampling
-
-
-class _DefaultInt(int):
-    """A default in a signature, which can be told from the same number given by a caller."""
-
-
-class _DefaultFloat(float):
-    """Like `_DefaultInt`."""
-
-
-MAX_TOKENS, MAX_REPLY_TOKENS, TOP_K = _DefaultInt(128), _DefaultInt(512), _DefaultInt(0)
-TEMPERATURE, TOP_P = _DefaultFloat(0.7), _DefaultFloat(1.0)
+from castref_engine.sampling import LogitBias, Sampling
 
 SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 # castref's keyword for each setting of generation_config.json that it has.
@@ -26,7 +14,7 @@ _KEYWORDS = {key: key for key in SAMPLING_KEYS} | {"max_new_tokens": "max_tokens
 
 
 def settle(generation: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """The keywords for a `Completion`. A model's ``generation`` settings replace each None or default in ``given``."""
+    """The keywords for a `Completion`. A model's ``generation`` settings replace each None in ``given``."""
     stated = {keyword: generation[key] for key, keyword in _KEYWORDS.items() if key in generation}
     if generation.get("do_sample") is False:
         stated["temperature"] = 0
@@ -34,7 +22,7 @@ def settle(generation: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str,
         stated["top_k"] = 0
     options = {keyword: value for keyword, value in given.items() if value is not None}
     for keyword, value in stated.items():
-        if keyword not in options or isinstance(options[keyword], _DefaultInt | _DefaultFloat):
+        if keyword not in options:
             _check_stated(keyword, value)
             options[keyword] = value
     return options
@@ -47,14 +35,17 @@ def checked_stops(stop: Any) -> list[str]:
     return stops
 
 
-def checked_bias(logit_bias: Any) -> dict[Any, Any]:
-    """The bias with its token ids as integers. JSON can hold them only as text."""
-    if not isinstance(logit_bias, Mapping | None):
+def checked_bias(logit_bias: Any) -> LogitBias | None:
+    """Token ids may be given as text, since JSON's keys are."""
+    if isinstance(logit_bias, LogitBias | None):
+        return logit_bias
+    if not isinstance(logit_bias, Mapping):
         raise CastrefError(f"""logit_bias must map token ids to numbers, as {{"42": -100}}; got {logit_bias!r:.80}""")
-    return {
+    biases = {
         int(token) if isinstance(token, str) and re.fullmatch("[0-9]{1,10}", token) else token: bias
-        for token, bias in (logit_bias or {}).items()
+        for token, bias in logit_bias.items()
     }
+    return LogitBias(biases) if biases else None
 
 
 def warn_of_unsupported(generation: Mapping[str, Any], context: int) -> None:

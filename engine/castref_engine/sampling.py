@@ -1,14 +1,24 @@
 """Chooses the next token from its logits."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass
 
 import numpy as np
 
 from castref_engine.errors import CastrefError, check_integer, check_number
 
 _FIRST_CANDIDATES = 256  # top-p sorts this many tokens, and more only if they hold too little of the mass
+
+
+class LogitBias:
+    """Numbers to add to some tokens' logits. They are checked and stored once, however many texts use them."""
+
+    def __init__(self, biases: Mapping[int, float]) -> None:
+        for token, bias in biases.items():
+            check_integer("a token id in logit_bias", token, 0, (1 << 31) - 1)
+            check_number("a bias in logit_bias", bias, -100, 100)
+        self.ids, self.values = np.array(list(biases), np.intp), np.array(list(biases.values()), np.float32)
+        self.largest_id = max(biases, default=0)
 
 
 @dataclass(frozen=True)
@@ -27,7 +37,7 @@ class Sampling:
     # These two are OpenAI's. They are subtracted from a logit, and count the new tokens but not the prompt's.
     frequency_penalty: float = 0.0  # for each time that the token was chosen
     presence_penalty: float = 0.0  # once, if it was chosen at all
-    logit_bias: Mapping[int, float] = field(default_factory=dict, hash=False)  # added to these tokens' logits
+    logit_bias: LogitBias | None = None
 
     def __post_init__(self) -> None:
         check_number("temperature", self.temperature, 0)
@@ -37,9 +47,8 @@ class Sampling:
         check_number("repetition_penalty", self.repetition_penalty, 0.001, 1000)
         check_number("frequency_penalty", self.frequency_penalty, -2, 2)
         check_number("presence_penalty", self.presence_penalty, -2, 2)
-        for token, bias in self.logit_bias.items():
-            check_integer("a token id in logit_bias", token, 0, (self.vocabulary or 1 << 31) - 1)
-            check_number("a bias in logit_bias", bias, -100, 100)
+        if self.logit_bias and self.vocabulary:
+            check_integer("a token id in logit_bias", self.logit_bias.largest_id, 0, self.vocabulary - 1)
 
     @property
     def is_plain(self) -> bool:
@@ -71,14 +80,10 @@ class Sampling:
         ids = np.flatnonzero(allowed)
         return int(ids[self._draw(logits[ids], draw)])
 
-    @cached_property
-    def _biases(self) -> tuple[np.ndarray, np.ndarray]:
-        return np.array(list(self.logit_bias), np.intp), np.array(list(self.logit_bias.values()), np.float32)
-
     def _adjusted(self, logits: np.ndarray, earlier: Sequence[int], new: Sequence[int]) -> np.ndarray:
         logits = logits.copy()
-        biased, biases = self._biases
-        logits[biased] += biases
+        if self.logit_bias:
+            logits[self.logit_bias.ids] += self.logit_bias.values
         if self.repetition_penalty != 1:
             seen = np.array(earlier, np.intp)
             seen, penalty = seen[seen < len(logits)], np.float32(self.repetition_penalty)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from castref_engine.errors import CastrefError
-from castref_engine.sampling import Sampling
+from castref_engine.sampling import LogitBias, Sampling
 
 LOGITS = np.log(np.array([0.1, 0.4, 0.05, 0.3, 0.15], np.float32))
 
@@ -38,7 +38,7 @@ def test_broken_logits_are_an_error(value):
 
 def test_biases_and_penalties_follow_openai_s_formula_and_a_mask_comes_before_top_k():
     prompt, new, allowed = [0, 0], [1, 3, 1], np.array([True, True, False, True, True])
-    sampling = Sampling(top_k=3, frequency_penalty=0.5, presence_penalty=0.25, logit_bias={2: 9, 4: -3})
+    sampling = Sampling(top_k=3, frequency_penalty=0.5, presence_penalty=0.25, logit_bias=LogitBias({2: 9, 4: -3}))
     weights = np.exp(LOGITS - [0, 2 * 0.5 + 0.25, 0, 0.5 + 0.25, 0]) * [1, 1, 0, 1, 0]
     chosen = [sampling.choose(LOGITS, draw, prompt + new, new, allowed) for draw in (np.arange(2000) + 0.5) / 2000]
     assert np.bincount(chosen, minlength=5) / 2000 == pytest.approx(weights / weights.sum(), abs=1e-3)
