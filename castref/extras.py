@@ -6,7 +6,7 @@ from castref_engine.errors import CastrefError
 
 _MODULES = {
     "arrow": ("pyarrow.parquet",),
-    "serve": ("starlette", "uvicorn", "llguidance", "prometheus_client"),
+    "serve": ("starlette", "uvicorn", "llguidance", "prometheus_client", "pydantic"),
     "plot": ("matplotlib",),
     "eval": ("lm_eval",),
     "test": ("hypothesis",),

@@ -8,7 +8,8 @@ from contextlib import closing, contextmanager
 
 import openai
 
-from castref.interop.server import DrainingServer, create_app, listen
+from castref.interop.server import create_app
+from castref.interop.server.listener import DrainingServer, listen
 
 HELLO = [{"role": "user", "content": "Héllo"}]
 LONG = {"prompt": "a", "max_tokens": 300, "ignore_eos": True}

@@ -18,7 +18,13 @@ def register(commands: Any) -> None:
     common.add_model(parser)
     parser.add_argument("--host", help="default: 127.0.0.1, which only this machine can reach")
     parser.add_argument("--port", type=int, help="0 takes any free one (default: 8000)")
-    parser.add_argument("--api-key", help=f"that clients must send (default: ${_KEY}, or none)")
+    key = parser.add_mutually_exclusive_group()
+    key.add_argument("--api-key", help=f"that clients must send (default: ${_KEY}, or none on the loopback)")
+    key.add_argument("--no-api-key", action="store_true", help="serve without a key, even off the loopback")
+    meaning = (
+        "a name or address that a server with no key answers to, or * for all; may be repeated (default: loopback)"
+    )
+    parser.add_argument("--allow-host", action="append", metavar="HOST", help=meaning)
     parser.add_argument("--name", help="that clients ask for (default: the model's file name, without its ending)")
     parser.add_argument("--any-model", action="store_true", help="answer whatever model a request names")
     meaning = "whose web pages may call the server, or * for all; may be repeated (default: none)"
@@ -38,5 +44,7 @@ def run(arguments: argparse.Namespace) -> None:
     extras.require("serve")
     from castref.interop.server import serve
 
-    given: dict[str, Any] = {"api_key": os.environ.get(_KEY)} | common.options(arguments)
+    given = common.options(arguments)
+    if not given.get("no_api_key"):
+        given.setdefault("api_key", os.environ.get(_KEY))
     serve(**given)

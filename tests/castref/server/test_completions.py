@@ -6,10 +6,8 @@ import numpy as np
 import openai
 import pytest
 
-from castref.interop.openai_replies import Reply
-from castref.interop.openai_requests import ApiError, read_request
-from castref.interop.scheduler import Job, Token
 from castref.text.conversation import Conversation
+from castref_engine import sampling
 from serving import HELLO, ask, serving
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # the client, of /completions
@@ -39,8 +37,10 @@ def test_a_chat_whole_and_streamed(client, model):
     )
     assert "".join(chunk.choices[0].delta.content for chunk in chunks) == reply.choices[0].message.content
     assert (chunks[0].choices[0].delta.role, last.usage.total_tokens) == ("assistant", reply.usage.total_tokens)
-    again = client.chat.completions.create(messages=[*HELLO, reply.choices[0].message, *HELLO], **options)
-    assert again.usage.prompt_tokens_details.cached_tokens >= reply.usage.prompt_tokens
+    chat = [{"role": "user", "content": "a" * 64}]
+    first = client.chat.completions.create(messages=chat, **options)
+    again = client.chat.completions.create(messages=[*chat, first.choices[0].message, *HELLO], **options)
+    assert again.usage.prompt_tokens_details.cached_tokens >= 64
 
 
 def test_logprobs_are_the_model_s(client, model):
@@ -85,6 +85,12 @@ def test_logprobs_are_the_model_s(client, model):
         ({"logprobs": 21}, 400, "logprobs"),
         ({"stream": "yes"}, 400, "stream"),
         ({"stop": [1]}, 400, "stop"),
+        ({"stop": ["a"] * 17}, 400, "stop"),
+        ({"stop": ""}, 400, "stop"),
+        ({"seed": True}, 400, "seed"),
+        ({"prompt": None}, 400, "prompt"),
+        ({"prompt": []}, 400, "prompt"),
+        ({"cache_prompt": "no"}, 400, "cache_prompt"),
         ({"prompt": "a" * 20_000}, 413, None),
     ],
 )
@@ -183,11 +189,31 @@ def test_a_huge_prompt_is_refused_without_being_tokenised_whole(model, monkeypat
     assert 0 < sum(sizes) < 100_000
 
 
-def test_the_released_reader_and_reply_still_serve_one_completion(model):
-    completion, top_logprobs, stream, usage = read_request({"prompt": "a", "max_tokens": 1}, model, ["tiny"], False)
-    assert (top_logprobs, stream, usage) == (None, False, False)
-    token = Token(64, completion.add(64), completion.finish_reason, [])
-    reply = Reply(Job(completion, None, print), model.tokenizer, "tiny", False).whole([token])
-    assert (reply["choices"][0]["text"], reply["usage"]["total_tokens"]) == ("a", 2)
-    with pytest.raises(ApiError, match="read_order"):
-        read_request({"prompt": "a", "n": 2}, model, ["tiny"], False)
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"messages": [*HELLO, {"role": "user"}]}, "messages.1: a message of the user needs content"),
+        ({"messages": [HELLO[0] | {"audio": "a"}]}, "messages.0: castref does not support 'audio' in a message of"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages.0.content.0.type: Input"),
+        ({"tools": [{"function": {"name": 3}}]}, "tools.0.function.name: Input should be a valid string; got 3"),
+        ({"tool_choice": "any"}, "tool_choice: Input should be 'none', 'auto' or 'required'; got 'any'"),
+    ],
+)
+def test_an_error_gives_the_path_to_the_fault(client, changes, message):
+    assert ask(client, {"messages": HELLO} | changes, "/v1/chat/completions")[1]["error"]["message"].startswith(message)
+
+
+def test_a_seed_of_minus_one_is_random_and_others_repeat(client):
+    def texts(seed):
+        body = {"prompt": "a", "n": 2, "max_tokens": 30, "temperature": 2, "ignore_eos": True, "seed": seed}
+        return {choice["text"] for _ in range(2) for choice in ask(client, body)[1]["choices"]}
+
+    assert [len(texts(seed)) for seed in (-1, -2, 0)] == [4, 2, 2]
+
+
+def test_a_logit_bias_is_checked_once_for_all_choices(client, monkeypatch):
+    checked, check = [], sampling.check_number
+    monkeypatch.setattr(sampling, "check_number", lambda name, *rest: checked.append(name) or check(name, *rest))
+    body = {"prompt": "a", "n": 16, "max_tokens": 1, "logit_bias": {"64": 100, "65": -1}}
+    assert [choice["text"] for choice in ask(client, body)[1]["choices"]] == ["a"] * 16
+    assert checked.count("a bias in logit_bias") == 2

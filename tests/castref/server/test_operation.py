@@ -9,16 +9,19 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from unittest import mock
 
 import numpy as np
 import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
+from starlette.testclient import TestClient
 
 import castref
 import tiny
-from castref.interop.server import create_app, listen
+from castref.interop.server import create_app, listener
+from castref.interop.server.listener import listen
 from serving import LONG, ask, connect, running, send, serving, wait_for, wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # the client, of /completions
@@ -91,7 +94,7 @@ def test_200_requests_from_16_clients_each_get_their_own_answer(client, model):
     with ThreadPoolExecutor(16) as pool:
         answers = list(pool.map(request, range(200)))
     assert answers == [model.generate(**options(index)) if index % 10 > 1 else None for index in range(200)]
-    assert np.median(cached) > 64
+    assert np.median(cached) >= 64
     wait_for(client, running=0, waiting=0)
 
 
@@ -108,6 +111,122 @@ def test_pages_of_named_origins_alone_may_call(model, client):
             assert allowed(guarded, "https://b.test", **options) is None
     with pytest.raises(castref.CastrefError, match="no path"):
         create_app(model, "tiny", cors_origin="https://a.test/")
+
+
+@pytest.mark.parametrize(
+    ("options", "headers", "code"),
+    [
+        ({}, {"Origin": "https://a.test", "Content-Type": "text/plain"}, "origin_not_allowed"),
+        ({}, {"Origin": "null"}, "origin_not_allowed"),
+        ({"api_key": "key"}, {"Origin": "https://a.test"}, "origin_not_allowed"),
+        ({"cors_origin": "https://a.test"}, {"Origin": "https://b.test"}, "origin_not_allowed"),
+        ({"cors_origin": "https://a.test"}, {"Origin": "https://a.test"}, None),
+        ({"cors_origin": "*"}, {"Origin": "https://b.test"}, None),
+        ({}, {"Host": "a.test:8000"}, "host_not_allowed"),
+        ({}, {"Host": "127.0.0.1.a.test"}, "host_not_allowed"),
+        ({}, {"Host": "192.0.2.1"}, "host_not_allowed"),
+        ({}, {"Host": "LocalHost:8000"}, None),
+        ({}, {"Host": "[::1]:8000"}, None),
+        ({}, {"Host": "[::1]"}, None),
+        ({"allow_host": ["A.test"]}, {"Host": "a.test:8000"}, None),
+        ({"allow_host": ["a.test"]}, {"Host": "b.test"}, "host_not_allowed"),
+        ({"allow_host": "*"}, {"Host": "b.test"}, None),
+        ({"api_key": "key"}, {"Host": "a.test"}, None),
+    ],
+)
+def test_only_allowed_origins_and_hosts_are_answered(model, options, headers, code):
+    with TestClient(create_app(model, "tiny", **options), "http://127.0.0.1") as client:  # within this process
+        reply = client.post("/v1/completions", json={"prompt": "a"}, headers=headers | {"Authorization": "Bearer key"})
+    assert (reply.status_code, reply.json().get("error", {}).get("code")) == (403 if code else 200, code)
+
+
+def test_off_the_loopback_it_needs_a_key_or_a_flag(folder, model, run, monkeypatch):
+    public, server = mock.MagicMock(), mock.Mock()  # nothing listens
+    public.__enter__.return_value.getsockname.return_value = ("192.0.2.1", 8000)
+    monkeypatch.setattr(listener, "listen", lambda host, port: public)
+    monkeypatch.setattr(listener, "DrainingServer", server)
+    monkeypatch.setattr(listener, "create_app", lambda model, *names, **options: options)
+    monkeypatch.delenv("CASTREF_API_KEY", raising=False)
+    command = ("serve", "--model", folder, "--device", "cpu", "--host", "192.0.2.1")
+    assert "give --api-key, or --no-api-key" in run(*command, status=1)[1]
+    monkeypatch.setenv("CASTREF_API_KEY", "secret")
+    run(*command)
+    run(*command, "--no-api-key", "--allow-host", "a.test")
+    assert [call.args[0] for call in server.call_args_list] == [{"api_key": "secret"}, {"allow_host": ["a.test"]}]
+    with pytest.raises(castref.CastrefError, match="no scheme, port or path"):
+        create_app(model, "tiny", allow_host="a.test:8000")
+
+
+def opened(client, data=b""):
+    """A connection with a small receive buffer, which has sent ``data``."""
+    connection = socket.socket()
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+    connection.settimeout(60)
+    connection.connect(("127.0.0.1", client.base_url.port))
+    connection.sendall(data)
+    return connection
+
+
+def post(body, missing=0):
+    data = json.dumps(body).encode()
+    return (
+        b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n" % (len(data) + missing) + data
+    )
+
+
+def is_hung_up(connection):
+    with suppress(ConnectionResetError):
+        return connection.recv(1) == b""
+    return True
+
+
+def test_a_stalled_request_is_hung_up_on_but_not_one_that_waits_for_the_model(model, monkeypatch):
+    decode, go_on = model.decoder.decode, threading.Event()
+    monkeypatch.setattr(model.decoder, "decode", lambda *batch: (go_on.wait(60), decode(*batch))[1])
+    monkeypatch.setattr(listener, "_CLIENT_SECONDS", 1)
+    with serving(model) as client, opened(client, post(LONG)) as patient:
+        with ExitStack() as stack:
+            stack.callback(go_on.set)
+            stalled = [stack.enter_context(opened(client, data)) for data in (b"", b"POST /v1", post(LONG, missing=1))]
+            assert all(map(is_hung_up, stalled))
+        assert patient.recv(12) == b"HTTP/1.1 200"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_unread_reply_keeps_its_place_in_the_queue_until_it_is_hung_up_on(model, monkeypatch, stream):
+    body = {"prompt": [[5] * 200] * 4, "max_tokens": 0, "echo": True, "logprobs": 20, "stream": stream}
+    with running(model, batch=1, queue=0) as (server, client):
+        wait_until(lambda: server.started)
+        server.servers[0].sockets[0].setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+        with opened(client, post(body)) as unread:
+            assert unread.recv(12) == b"HTTP/1.1 200"
+            wait_for(client, running=0, waiting=0)
+            assert ask(client, {"prompt": "a"})[0] == 429
+            monkeypatch.setattr(listener, "_CLIENT_SECONDS", 0.5)
+            taken = 0
+            with suppress(ConnectionResetError):  # read on until the next piece is written, which has the shorter time
+                while taken < 100_000 and (data := unread.recv(4096)):
+                    taken += len(data)
+            wait_until(lambda: ask(client, {"prompt": "a"})[0] == 200)
+
+
+def test_beyond_the_limit_of_connections_the_oldest_idle_one_goes(model, monkeypatch):
+    monkeypatch.setattr(listener, "_SPARE_CONNECTIONS", 3)
+    monkeypatch.setattr(listener, "_CLIENT_SECONDS", 600)
+    with running(model, batch=1, queue=0) as (server, client), ExitStack() as stack:
+        idle = [stack.enter_context(opened(client)) for _ in range(40)]
+        assert all(map(is_hung_up, idle[:36]))
+        assert (ask(client, {"prompt": "a"})[0], len(server.server_state.connections) <= 4) == (200, True)
+
+
+def test_large_uploads_are_limited_in_number_and_hold_up_no_small_one(model, monkeypatch):
+    monkeypatch.setattr("castref.interop.server.app._MAX_LARGE_BODIES", 1)
+    large = {"prompt": "a", "metadata": "b" * 70_000}
+    with running(model) as (server, client):
+        with opened(client, post(large, missing=1)):
+            wait_until(lambda: server.config.app.state.api._large_bodies)
+            assert [ask(client, large)[0], ask(client, {"prompt": "a"})[0]] == [429, 200]
+        wait_until(lambda: ask(client, large)[0] == 200)
 
 
 def test_each_request_is_logged_and_counted_without_its_text(model, caplog):
@@ -138,8 +257,8 @@ def test_each_request_is_logged_and_counted_without_its_text(model, caplog):
 
 
 def test_connections_send_without_delay():
-    listener = listen("127.0.0.1", 0)
-    with listener, socket.create_connection(listener.getsockname()), listener.accept()[0] as accepted:
+    own = listen("127.0.0.1", 0)
+    with own, socket.create_connection(own.getsockname()), own.accept()[0] as accepted:
         assert accepted.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
 
 

@@ -12,7 +12,7 @@ import castref
 from castref.text.schemas import closed
 from castref_engine.checkpoint.sources import open_checkpoint
 from castref_gpu.decoder import CudaDecoder
-from serving import HELLO
+from serving import HELLO, ask, serving
 
 SHORT = {"type": "string", "maxLength": 5}
 DIGIT = {"type": "integer", "minimum": -3, "maximum": 9}
@@ -24,6 +24,25 @@ SCHEMAS = [
     {"$defs": {"d": DIGIT}, "type": "object", "properties": {"x": {"$ref": "#/$defs/d"}}, "required": ["x"]},
     DIGIT,
 ]
+
+
+@pytest.fixture(scope="module")
+def roomy(model):
+    with serving(model) as client:
+        yield client
+
+
+def nested(levels, schema):
+    return nested(levels - 1, {"type": "array", "items": schema}) if levels else schema
+
+
+def chain(links, levels=1):
+    parts = {f"d{i}": nested(levels, {"$ref": f"#/$defs/d{i + 1}"}) for i in range(links)}
+    return {"$defs": parts | {f"d{links}": DIGIT}, "$ref": "#/$defs/d0"}
+
+
+def object_of(keys):
+    return {"type": "object", "properties": {f"k{i}": {"type": "null"} for i in range(keys)}}
 
 
 def format_of(schema):
@@ -78,15 +97,45 @@ def test_json_object_is_any_object_and_a_cut_is_reported(client, folder, run):
         ({"oneOf": [{"type": "string"}, {"maxLength": 3}]}, "oneOf"),
         ({"$ref": "#/nowhere"}, "nowhere"),
         ({"type": "integer", "minimum": 3, "maximum": 1}, "minimum"),
-        ([], "JSON object"),
+        ([], "dictionary|JSON object"),
+        ({"$ref": "#"}, "no text can complete it"),
+        (chain(500), "500 distinct values of"),
+        (nested(128, DIGIT), "128 levels"),
+        (object_of(1001), "1,000 keys in one"),
+        ({"anyOf": [{"required": list("a" * 1000)}] * 11}, "10,000 keys in all"),
+        ({"anyOf": [{}] * 10_000}, "10,000 JSON objects"),
+        ({"enum": [1] * 50_000}, "50,000 JSON keys and values"),
+        ({"const": {"description": "a" * 4097}}, "4,096 characters"),
     ],
 )
-def test_a_schema_that_cannot_be_enforced_is_refused_by_its_part(client, model, schema, part):
+def test_a_schema_that_cannot_be_enforced_is_refused_by_its_part(roomy, model, schema, part):
     with pytest.raises(openai.BadRequestError, match=part) as error:
-        client.chat.completions.create(model="tiny", messages=HELLO, response_format=format_of(schema))
+        roomy.chat.completions.create(model="tiny", messages=HELLO, response_format=format_of(schema))
     assert error.value.param == "response_format"
     with pytest.raises(castref.CastrefError, match=part):
         model.generate("a", json_schema=schema)
+
+
+@pytest.mark.parametrize(
+    "schema", [chain(499, levels=18), object_of(1000), {"const": "a" * 4096, "description": "b" * 9000}]
+)
+def test_a_schema_at_the_limits_is_enforced(roomy, schema):
+    status, reply = ask(roomy, {"prompt": "a", "json_schema": schema, "max_tokens": 12, "seed": 0})
+    assert (status, reply["choices"][0]["text"][0] in '[{"') == (200, True)
+
+
+def test_a_schema_that_fails_in_mid_decode_ends_its_request_alone(client, model, caplog):
+    schema = {"type": "object", "properties": {"a": {"$ref": "#/properties/a"}}, "required": ["a"]}
+    options = {"model": "tiny", "messages": HELLO, "response_format": format_of(schema), "seed": 0}
+    with pytest.raises(openai.BadRequestError, match="cannot be enforced") as whole:
+        client.chat.completions.create(**options)
+    stream = client.chat.completions.create(stream=True, **options)
+    with pytest.raises(openai.APIError, match="cannot be enforced") as streamed:
+        list(stream)
+    assert (whole.value.param, streamed.value.param, caplog.messages) == ("response_format", "response_format", [])
+    assert ask(client, {"prompt": "a"})[0] == 200
+    with pytest.raises(castref.CastrefError, match="cannot be enforced"):
+        model.generate("a", json_schema=schema, seed=0)
 
 
 def test_an_object_is_closed_only_where_no_other_key_can_be_needed(model):

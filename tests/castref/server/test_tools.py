@@ -10,7 +10,8 @@ import pytest
 
 import castref
 import tiny
-from castref.interop.openai_requests import read_order
+from castref.interop.server.protocol import ChatBody
+from castref.interop.server.requests import prepare
 from castref.text.generation import Completion
 from serving import HELLO, serving
 
@@ -189,7 +190,9 @@ ROUND = [
 
 
 def prompt_of(model, **body):
-    ids = read_order({"messages": ROUND, "tools": TOOLS} | body, model, None, True).completions[0].prompt
+    ids = (
+        prepare(ChatBody.parse({"messages": ROUND, "tools": TOOLS} | body), model, 4096, {}, None).completions[0].prompt
+    )
     return model.tokenizer.decode(ids, special=True), ids.count(257)
 
 
@@ -228,6 +231,7 @@ LOOSE = {"type": "object", "properties": {"a": {"type": "array", "uniqueItems": 
     [
         ({"tools": tool_with(parameters=LOOSE), "tool_choice": "required"}, "tools", "'f'.*uniqueItems"),
         ({"tools": tool_with(parameters=LOOSE, strict=True)}, "tools", "uniqueItems"),
+        ({"tools": tool_with(parameters={"required": ["a"] * 1001})}, "tools", "1,000 keys"),
         ({"tools": tool_with(parameters=CITY)}, "tools", "an object"),
         ({"tools": tool_with(name='a"b')}, "tools", "name must be"),
         ({"tools": tool_with() * 2}, "tools", "two tools"),

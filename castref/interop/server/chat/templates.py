@@ -1,19 +1,29 @@
-"""Finds out from a model's chat template how the model calls tools, and how it marks its thinking."""
+"""Finds out from a chat template how its model calls tools and marks its thinking, and makes up for what it lacks."""
 
-from collections.abc import Mapping
+import json
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
+from castref.interop.server.protocol import Function
 from castref.text.template import TemplateFailed, chosen_template, render
 from castref_engine.checkpoint.base import TextAssets
+from castref_engine.errors import CastrefError
 
 # What may stand between the parts of a call, and how a call in JSON starts. Lark and Python read these alike.
 GAP = r"[ \t\n]{0,12}"
 JSON_CALL_START = rf'\{{{GAP}("type": ?"function",{GAP})?"name"'
-NAME = r"[A-Za-z0-9_.:/-]{1,128}"  # of a tool
 ARGUMENTS_MARK, ID_MARK = "[ARGS]", "[CALL_ID]"
 
 _PROBE = "castref_probe"
+_INSTRUCTION = """You can call these functions:
+{tools}
+
+To call one, reply with only this:
+{opening}
+{{"name": "the function's name", "arguments": {{its arguments}}}}
+{closing}
+You will then get its result. If no function is needed, answer in plain text."""
 
 
 class CallFormat(NamedTuple):
@@ -32,7 +42,7 @@ QWEN_CODER = HERMES._replace(body="xml")
 MISTRAL = CallFormat("[TOOL_CALLS]", body="list")
 MISTRAL_NAMED = MISTRAL._replace(body="named")
 LLAMA = CallFormat("<|python_tag|>", bare=True, parallel=False)
-DESCRIBED = HERMES._replace(bare=True, native=False)  # for any other template; see prompts.py
+DESCRIBED = HERMES._replace(bare=True, native=False)  # for any other template; see `with_tools_as_text`
 
 # What a template's source has if it writes a format. The first that is found counts.
 _SIGNS = {
@@ -65,6 +75,18 @@ def call_format(assets: TextAssets, variables: Mapping[str, Any]) -> CallFormat:
     return DESCRIBED
 
 
+def effort_variables(assets: TextAssets, effort: str | None) -> dict[str, Any]:
+    """The template's variables for a request's ``reasoning_effort``."""
+    sources = "".join(assets.chat_templates.values())
+    if effort is not None and "reasoning_effort" in sources:
+        return {"reasoning_effort": effort}
+    if effort in (None, "medium") or thinking_marks(assets) is None:  # the default, or nothing to change
+        return {}
+    if effort == "none" and "enable_thinking" in sources:
+        return {"enable_thinking": False}
+    raise CastrefError(f"the model's chat template cannot set its thinking to {effort!r:.80}")
+
+
 def has_system_role(assets: TextAssets, variables: Mapping[str, Any]) -> bool:
     return _shows_probe(assets, [{"role": "system", "content": _PROBE}, {"role": "user", "content": "a"}], variables)
 
@@ -86,3 +108,49 @@ def _shows_probe(assets: TextAssets, messages: list[Any], variables: Mapping[str
     with suppress(TemplateFailed):
         return _PROBE in render(assets, messages, variables)
     return False
+
+
+def with_tools_as_text(
+    messages: Sequence[dict[str, Any]], tools: Sequence[Function], system_role: bool
+) -> list[dict[str, Any]]:
+    """Tools, calls and their results as plain messages, for a template that has no place for them.
+
+    Without a ``system_role``, the tools are described at the start of the first message.
+    """
+    result: list[dict[str, Any]] = []
+    after_result = False
+    for message in messages:
+        plain = _plain(message)
+        is_result = message["role"] == "tool"
+        if result and plain["role"] == result[-1]["role"] and (is_result or after_result):
+            result[-1]["content"] += "\n" + plain["content"]  # some templates insist that the roles alternate
+        else:
+            result.append(plain)
+        after_result = is_result
+    if not tools:
+        return result
+    listed = "\n".join(_json(tool.for_template()) for tool in tools)
+    instruction = _INSTRUCTION.format(tools=listed, opening=DESCRIBED.opening, closing=DESCRIBED.closing)
+    first = result[0]
+    if first["role"] == "system":
+        first["content"] += "\n\n" + instruction
+    elif system_role:
+        result.insert(0, {"role": "system", "content": instruction})
+    else:
+        first["content"] = instruction + "\n\n" + first["content"]
+    return result
+
+
+def _plain(message: dict[str, Any]) -> dict[str, Any]:
+    if message["role"] == "tool":
+        source = message.get("name", "the function")
+        return {"role": "user", "content": f"The result of {source}:\n{message['content']}"}
+    plain = dict(message)
+    if calls := plain.pop("tool_calls", None):
+        written = [f"{DESCRIBED.opening}\n{_json(call['function'])}\n{DESCRIBED.closing}" for call in calls]
+        plain["content"] = "\n".join(filter(None, [plain["content"], *written]))
+    return plain
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)

@@ -1,4 +1,4 @@
-"""Parts a reply, as it comes, into the model's thinking, its answer and its calls."""
+"""Splits a reply, as it is generated, into the model's thinking, its answer and its tool calls."""
 
 import json
 import re
@@ -8,30 +8,30 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from castref.interop.chat.dialect import ARGUMENTS_MARK, ID_MARK, JSON_CALL_START, NAME
-from castref.interop.chat.messages import ID_LENGTH
-from castref.interop.chat.shape import Shape
+from castref.interop.server.chat.grammar import ReplyFormat
+from castref.interop.server.chat.templates import ARGUMENTS_MARK, ID_MARK, JSON_CALL_START
+from castref.interop.server.protocol import CALL_ID_LENGTH, TOOL_NAME
 
 _BLANK = " \t\r\n"
 _BARE_STARTS = ('{"name"', '{"type":"function","name"')  # `JSON_CALL_START` without its gaps
 # A call up to its arguments, in any format. The grammar has seen to it that nothing else stands between calls.
 _CALL_HEAD = re.compile(
-    rf'"name"\s*:\s*"(?P<json>{NAME})"\s*,\s*"\w+"\s*:\s*(?=\{{)'
-    rf"|(?P<named>{NAME})(?:{re.escape(ID_MARK)}\w+)?{re.escape(ARGUMENTS_MARK)}\s*(?=\{{)"
-    rf"|<function=(?P<xml>{NAME})>"
+    rf'"name"\s*:\s*"(?P<json>{TOOL_NAME})"\s*,\s*"\w+"\s*:\s*(?=\{{)'
+    rf"|(?P<named>{TOOL_NAME})(?:{re.escape(ID_MARK)}\w+)?{re.escape(ARGUMENTS_MARK)}\s*(?=\{{)"
+    rf"|<function=(?P<xml>{TOOL_NAME})>"
 )
 _XML_PARAMETER = re.compile(r"<parameter=([^>]*)>\n?(.*?)\n?</parameter>", re.DOTALL)
 _XML_END = "</function>"
 
 
-class ReplyReader:
+class ReplyParser:
     """Gives OpenAI's deltas. Each state takes what it can of the held text, and says whether another state is next."""
 
-    def __init__(self, shape: Shape) -> None:
-        self._shape = shape
+    def __init__(self, reply: ReplyFormat) -> None:
+        self._reply = reply
         self._state: Callable[[], bool] = self._answer_start
-        if shape.thinking:
-            self._state = self._thinking if shape.thinking.started else self._reply_start
+        if reply.thinking:
+            self._state = self._thinking if reply.thinking.started else self._reply_start
         self._held, self._final = "", False
         self._texts = {"content": "", "reasoning_content": ""}
         self._calls: list[dict[str, Any]] = []
@@ -59,48 +59,48 @@ class ReplyReader:
         return {"content": "", **message}
 
     def _reply_start(self) -> bool:
-        assert self._shape.thinking
-        opening, text = self._shape.thinking.opening, self._held.lstrip(_BLANK)
+        assert self._reply.thinking
+        opening, text = self._reply.thinking.opening, self._held.lstrip(_BLANK)
         if text.startswith(opening):
             self._held = text.removeprefix(opening)
             return self._go(self._thinking)
         return (self._final or not opening.startswith(text)) and self._go(self._answer_start)
 
     def _thinking(self) -> bool:
-        assert self._shape.thinking
+        assert self._reply.thinking
         self._has_thought = True
         if not self._texts["reasoning_content"]:
             self._held = self._held.lstrip(_BLANK)
-        return self._give_until("reasoning_content", self._shape.thinking.closing) and self._go(self._answer_start)
+        return self._give_until("reasoning_content", self._reply.thinking.closing) and self._go(self._answer_start)
 
     def _answer_start(self) -> bool:
-        shape, text = self._shape, self._held.lstrip(_BLANK)
+        reply, text = self._reply, self._held.lstrip(_BLANK)
         if self._has_thought:
             self._held = text
         if not text and not self._final:
             return False
-        if shape.offer is None:
+        if reply.tool_choice is None:
             return self._go(self._answer)
-        if text.startswith(shape.format.opening) or (shape.allows_bare_call and re.match(JSON_CALL_START, text)):
+        if text.startswith(reply.calls.opening) or (reply.allows_bare_call and re.match(JSON_CALL_START, text)):
             return self._go(self._call_head)
         packed = "".join(text.split())
-        may_be_bare = shape.allows_bare_call and any(start.startswith(packed) for start in _BARE_STARTS)
-        if (may_be_bare or shape.format.opening.startswith(text)) and not self._final:
+        may_be_bare = reply.allows_bare_call and any(start.startswith(packed) for start in _BARE_STARTS)
+        if (may_be_bare or reply.calls.opening.startswith(text)) and not self._final:
             return False
-        return self._go(self._prose if shape.allows_prose else self._answer)
+        return self._go(self._prose if reply.allows_prose else self._answer)
 
     def _answer(self) -> bool:
         self._give("content", self._take(len(self._held)))
         return False
 
     def _prose(self) -> bool:
-        return self._give_until("content", self._shape.format.opening) and self._go(self._call_head)
+        return self._give_until("content", self._reply.calls.opening) and self._go(self._call_head)
 
     def _call_head(self) -> bool:
         if not (head := _CALL_HEAD.search(self._held)):
             return False
         self._take(head.end())
-        call_id = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(ID_LENGTH))
+        call_id = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(CALL_ID_LENGTH))
         name = head["json"] or head["named"] or head["xml"]
         self._calls.append({"id": call_id, "type": "function", "function": {"name": name, "arguments": ""}})
         opened = {"index": len(self._calls) - 1, "id": call_id, "type": "function"}
@@ -127,9 +127,9 @@ class ReplyReader:
         body, found, rest = self._held.partition(_XML_END)
         if not found:
             return False
-        assert self._shape.offer
+        assert self._reply.tool_choice
         self._held, name = rest, self._calls[-1]["function"]["name"]
-        schemas = next(tool for tool in self._shape.offer.tools if tool.name == name).parameters.get("properties")
+        schemas = next(tool for tool in self._reply.tool_choice.tools if tool.name == name).parameters.get("properties")
         arguments = {
             key: _xml_value(text, schemas.get(key) if isinstance(schemas, dict) else None)
             for key, text in _XML_PARAMETER.findall(body)

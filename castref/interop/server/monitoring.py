@@ -13,7 +13,7 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from castref.interop.scheduler import Scheduler
+from castref.interop.server.scheduler import Scheduler
 
 CLIENT_LEFT = 499  # nginx's status for it; nobody reads it
 
