@@ -1,5 +1,7 @@
 """The properties of a whole decoder, whichever device it runs on."""
 
+import inspect
+
 import numpy as np
 
 import tiny
@@ -120,15 +122,27 @@ def rows_of_cuda_step(checkpoint, sequence):
     return {name: rows[-1] for name, rows in run.needed_rows.items()}
 
 
+def take_trace(decoder):
+    """What a decoder has traced since the last time, with its passes joined. It is None if it traces nothing."""
+    if not (passes := getattr(decoder, "traces", None)):
+        return None
+    trace = {site: np.concatenate([each[site] for each in passes]) for site in passes[0]}
+    passes.clear()
+    return trace
+
+
 def assert_matches_twin(checkpoint, ids, sequence, logits, prefilled):
-    """Judge each token by what it wrote to the cache, and the last ones by their ``logits`` too."""
+    """Check each token by its trace and by what it wrote to the cache, and the last ones by their ``logits`` too."""
     dtype, first = checkpoint.format.name, len(ids) - len(logits)
     assert sequence.length == len(ids)
-    cache = cache_of(sequence, "f32" if dtype == "f32" else "bf16")
+    cache, trace = cache_of(sequence, "f32" if dtype == "f32" else "bf16"), take_trace(sequence.decoder)
+    assert trace or sequence.decoder.device != "cpu"
     error, near_jump = np.full(len(ids), np.nan), np.zeros(len(ids), bool)
     gates = dead_gates = live_weights = 0
     for rounding, positions in _roundings(sequence.decoder, dtype, len(ids), prefilled):
-        run = twin.Twin(checkpoint, ids, rounding, cache)
+        run = twin.Twin(checkpoint, ids, rounding, cache, trace)
+        for site, deviations in run.deviations.items():
+            assert deviations[positions].max(initial=0) < twin.NEAR, site
         exact = np.stack(run.keys_and_values)
         half_step = rounding.cache(exact) / 2 if rounding.cache else 0
         excess = np.maximum(np.abs(cache - exact) - half_step, 0)
@@ -140,8 +154,8 @@ def assert_matches_twin(checkpoint, ids, sequence, logits, prefilled):
         dead_gates += run.dead_gates[positions].sum()
         live_weights += run.live_weights[positions].sum()
 
-    assert error[~near_jump].max(initial=0) < TIGHT
-    # With bf16 products nearly every token is near a jump, but only one or two in a hundred cross it.
+    assert error[~near_jump].max(initial=0) < TIGHT  # with a trace, that is every token
+    # Without one, nearly every token with bf16 products is near a jump, but only one or two in a hundred cross it.
     assert np.sum(error >= TIGHT) <= 3 + len(ids) // 12
     # Crossing a rounding moves a token little, unless that in turn trips a threshold or the router.
     assert np.sum(error > 0.03) <= 1 + len(ids) // 50
@@ -155,20 +169,21 @@ def assert_matches_twin(checkpoint, ids, sequence, logits, prefilled):
 def check_matches_reference(open_decoder, config, dtype, length, steps, formats=None):
     """Scoring, and prefill followed by decode, sparse and dense: against the twin, and in f32 the reference too."""
     checkpoint, ids = tiny.checkpoint(config, dtype, formats, threshold=0.5), tokens(length)
-    decoder = open_decoder(checkpoint)
+    tracing = {"trace": True} if "trace" in inspect.signature(open_decoder).parameters else {}
+    decoder = open_decoder(checkpoint, **tracing)
 
-    def judge(sequence, logits, prefilled):
+    def check(sequence, logits, prefilled):
         assert_matches_twin(checkpoint, ids, sequence, logits, prefilled)
         if dtype == "f32":
             assert_close(logits, reference.logits(checkpoint, ids)[-len(logits) :])
 
     sequence = decoder.new_sequence()
-    judge(sequence, np.concatenate(list(decoder.score(sequence, ids))), length)
+    check(sequence, np.concatenate(list(decoder.score(sequence, ids))), length)
     for dense in (False, True):
         sequence = decoder.new_sequence(dense=dense)
         rows = [decoder.prefill(sequence, ids[:-steps])]
         rows += [decoder.decode([sequence], [token])[0] for token in ids[-steps:]]
-        judge(sequence, np.stack(rows), length - steps)
+        check(sequence, np.stack(rows), length - steps)
 
 
 def check_thresholds_keep_their_precision(open_decoder, dtype):

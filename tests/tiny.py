@@ -84,9 +84,9 @@ def arrays(config, seed=0, threshold=0.0, thinning=1.0):
             result[name] = 0.2 * values
         else:
             result[name] = values / np.sqrt(shape[1]) if len(shape) == 2 else 1 + 0.2 * values
-        if config.thinned and (spec.transposed_runs or spec.kind.by_input):  # so that column scales differ widely
+        if config.thinned and spec.orientation.input_major:  # so that column scales differ widely
             sizes = np.random.default_rng([seed, len(result)]).uniform(0.2, 1.7, spec.stored_shape[1])
-            result[name] = spec.from_stored(spec.to_stored(result[name]) * sizes)
+            result[name] = spec.orientation.to_plain(spec.orientation.to_stored(result[name]) * sizes)
     if config.exact_rows:
         head = result[config.head_name]
         result["head_mean"] = head.mean(axis=0)

@@ -1,19 +1,21 @@
 """`castref.reference` with a decoder's roundings put in, so that a decoder can be held to float32's precision.
 
-A rounding, a threshold and a router's choice are jumps: the last bit of a sum may decide them, and that bit differs
-between processors. So the twin marks each token that came near a jump. It can also attend over the decoder's own KV
-cache, which keeps one token's jump from reaching all later ones.
+A rounding, a threshold and a top-k are jumps: the last bit of a sum may decide them, and that bit differs between
+processors. So the twin can take a decoder's trace, which is its own values at each site, and its own KV cache. It
+measures how far those values are from its own, and how far from a jump any entry lies that only one of them zeroed.
+Then it goes on from the decoder's values, and so takes the same side of every jump.
+
+Without a trace it can only mark the tokens that came near a jump.
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from castref import ffn, moe, reference
+from castref import ffn, reference
 from castref_engine import rope
-from castref_engine.checkpoint.formats import GROUP, ROW_BLOCK, from_bf16
+from castref_engine.checkpoint.formats import GROUP, from_bf16
 from castref_engine.config import LOPA_EPS, SPARSE_ACTIVATIONS
 
 NEAR = 1e-5  # of a token's root mean square: well beyond what sums in float32 move a value
@@ -25,14 +27,8 @@ def bf16(x):
     return np.ldexp(1.0, np.frexp(x)[1] - 8)
 
 
-def levels(count, group):
-    """The grid on which the largest of each ``group`` consecutive values lies ``count`` steps from zero."""
-
-    def grid(x):
-        largest = np.maximum.reduceat(np.abs(x), np.arange(0, x.shape[1], group), axis=1)
-        return np.repeat(np.maximum(largest, 1e-30), group, axis=1)[:, : x.shape[1]] / count
-
-    return grid
+def rms(x):
+    return np.sqrt(np.mean(x**2, axis=1, keepdims=True))
 
 
 def rounded(x, grid):
@@ -50,11 +46,11 @@ def hadamard(head_dim):
 class Rounding(NamedTuple):
     """What a decoder rounds. The mappings go by a matrix's format, and one that they lack is not rounded."""
 
-    by_output: Mapping[str, Grid] = {}  # activations that meet a matrix whose rows are outputs
-    by_input: Mapping[str, Grid] = {}  # activations that meet one whose rows are inputs
+    by_output: Mapping[str, Grid] = {}  # activations that meet an output-major matrix
+    by_input: Mapping[str, Grid] = {}  # activations that meet an input-major one
     weights: Mapping[str, Grid] = {}  # once more, after they are decoded
-    with_scales: Mapping[str, Grid] = {}  # in place of `by_input`: such activations times one group's scales
-    tiled: Mapping[str, Grid] = {}  # likewise, but the activations are rounded first as well; see `Twin._is_tiled`
+    tiled: Mapping[str, Grid] = {}  # in place of `by_input`: they, and then their products with a group's scales
+    integers: bool = False  # whether quantised formats round by their `round_activations` and `round_factors`
     cache: Grid | None = None
     float32_angles: bool = True  # of RoPE
     before_scale: bool = False  # whether `by_output` rounds an RMSNorm's result before the norm's scale is applied
@@ -64,10 +60,9 @@ EXACT = Rounding(float32_angles=False)
 
 
 def on_cpu(dtype, bf16_products):
+    """Use it with a trace: nearly every token comes near one of the roundings to integers, and none is marked."""
     floats = {"bf16": bf16} if bf16_products else {}
-    integers = {"int8": levels(63, group=4), "int5": levels(127, group=8), "int4": levels(127, group=8)}
-    blocks, cache = dict.fromkeys(["int5", "int4"], levels(127, group=ROW_BLOCK)), None if dtype == "f32" else bf16
-    return Rounding(by_output=floats | integers, by_input=floats, with_scales=blocks, cache=cache)
+    return Rounding(by_output=floats, by_input=floats, integers=True, cache=None if dtype == "f32" else bf16)
 
 
 def on_cuda(dtype, prefill):
@@ -79,16 +74,21 @@ def on_cuda(dtype, prefill):
 
 
 class Twin:
-    """One forward pass. ``cache`` is (layers, T, 2 * n_kv_heads, head_dim): a decoder's keys and then its values."""
+    """One forward pass. ``cache`` is (layers, T, 2 * n_kv_heads, head_dim): a decoder's keys and then its values.
 
-    def __init__(self, checkpoint, ids, rounding=EXACT, cache=None):
+    ``trace`` has a decoder's values by site, as `CpuDecoder.traces` does. An array with fewer rows is the last tokens'.
+    """
+
+    def __init__(self, checkpoint, ids, rounding=EXACT, cache=None, trace=None):
         self._checkpoint, self._config, self._rounding, self._cache = checkpoint, checkpoint.config, rounding, cache
-        self.near_jump = np.zeros(len(ids), bool)
+        self._trace = trace
+        self.near_jump = np.zeros(len(ids), bool)  # with a trace, none is
+        self.deviations = {}  # by site, (T,): how far the trace is from the twin, as a share of the values' size
         self.gates = np.zeros(len(ids), int)
         self.dead_gates = np.zeros(len(ids), int)
         self.keys_and_values = []  # as ``cache``, before rounding
         self._rms_norms = []  # each one's result and scale
-        self.needed_rows = {}  # by a matrix's name, (T, stored rows): whether no zero of that token spares the row
+        self.needed_rows = {}  # by a matrix's name, (T, stored rows): whether no zero of that token skips the row
 
         config = self._config
         x = self._read("embedding")[ids] * config.embedding_scale  # (T, D)
@@ -98,7 +98,7 @@ class Twin:
                 y = block(layer, self._norm(x, f"layers.{layer}.{name}_norm"))
                 y = self._norm(y, f"layers.{layer}.{name}_output_norm") if config.output_norms else y
                 x = x + config.residual_scale * y
-        scores = self._head(self._norm(x, "final_norm")) * config.logit_scale
+        scores = self._head(self._site("head_input", self._norm(x, "final_norm"))) * config.logit_scale
         self.logits = reference._capped(scores, config.logit_cap)  # (T, vocab)
 
     @property
@@ -122,70 +122,111 @@ class Twin:
             self._rms_norms.append((normed, scale))
         return normed
 
-    def _mark(self, x, distance, where=True):
-        """Mark the tokens for which some entry of ``x``, (T, n), lies only a small ``distance`` from a jump."""
-        size = np.sqrt(np.mean(x**2, axis=1, keepdims=True))
-        self.near_jump |= np.any((np.abs(distance) < NEAR * size) & where, axis=1)
+    def _scale_after_rounding(self, x):
+        return next((scale for normed, scale in self._rms_norms if normed is x and self._rounding.before_scale), None)
+
+    def _mark(self, distance, size, where=True):
+        """Mark the tokens for which some entry lies only a small ``distance`` from a jump."""
+        if self._trace is None:
+            self.near_jump |= np.any((np.abs(distance) < NEAR * size) & where, axis=1)
+
+    def _traced(self, site, own):
+        """The decoder's values at a site, or ``own`` for tokens that it has none of."""
+        theirs = self._trace[site]
+        assert theirs.dtype == np.float32
+        return np.concatenate([own[: len(own) - len(theirs)], theirs])
+
+    def _deviate(self, site, distance, size):
+        found = np.max(np.abs(distance) / np.maximum(size, 1e-30), axis=1)
+        self.deviations[site] = np.maximum(self.deviations.get(site, 0), found)
+
+    def _mask(self, site, live, margin, size):
+        """Which entries are live: the decoder's choice, if there is a trace. ``margin`` is the distance to the jump."""
+        if self._trace is None:
+            return live
+        theirs = self._traced(site, live) != 0
+        self._deviate(site, np.where(theirs != live, margin, 0), size)
+        return theirs
+
+    def _values(self, site, x, size):
+        """The decoder's values in place of ``x``, if there is a trace."""
+        if self._trace is None:
+            return x
+        theirs = self._traced(site, x)
+        self._deviate(site, theirs - x, size)
+        return theirs
+
+    def _site(self, site, x, threshold=None, *, size=None, margin=None):
+        """``x`` as a product reads it: zero where it is within the named threshold, or ``margin`` is not above 0."""
+        size = rms(x) if size is None else size
+        if margin is not None:
+            self._mark(margin, size)
+        if threshold in self._config.tensors:
+            thresholds = np.tile(self._read(threshold), (len(x), 1))
+            thresholds[0] *= not self._config.first_unthinned
+            above = np.abs(x) - thresholds
+            self._mark(above, size, where=x != 0)
+            margin = above if margin is None else np.minimum(margin, above)
+        if margin is not None:
+            x = x * self._mask(site, margin > 0, margin, size)
+        elif self._trace is not None and (scale := self._scale_after_rounding(x)) is not None:
+            self._rms_norms.append((self._values(site, x / scale, size / scale) * scale, scale))
+            return self._rms_norms[-1][0]
+        return self._values(site, x, size)
+
+    def _top(self, site, scores, count, live, floor=-np.inf):
+        """`_mask` for the ``live`` entries: the ``count`` highest of each token's scores that are above a floor."""
+        ranked = -np.sort(-np.pad(scores, ((0, 0), (0, 1)), constant_values=-np.inf), axis=1)
+        last, next_ = ranked[:, count - 1, None], ranked[:, count, None]
+        margin = np.minimum(scores - np.where(scores >= last, next_, last), scores - floor)
+        self._mark(margin, rms(scores))
+        return self._mask(site, live & (scores > floor), margin, rms(scores))
 
     def _product(self, x, name):
         """``x``, (T, inputs), times the named matrix: (T, outputs)."""
-        rounding, format = self._rounding, self._checkpoint.format_of(name).name
-        spec = self._config.tensors[name]
-        by_input = spec.kind.by_input or spec.transposed_runs > 0
+        rounding, spec, matrix = self._rounding, self._config.tensors[name], self._checkpoint.matrix(name)
+        format, input_major = matrix.format, matrix.input_major
         every_row = np.ones((len(x), spec.shape[0]), bool)
-        self.needed_rows[name] = np.tile(x != 0, spec.transposed_runs or 1) if by_input else every_row
-        if by_input and format in rounding.with_scales:
-            return self._sum_of_rows(x, name, rounding.with_scales[format])
-        if by_input and format in rounding.tiled and self._is_tiled(spec):
-            grid = rounding.tiled[format]
-            self._mark(x, grid(x) / 2 - np.abs(x - rounded(x, grid)), where=x != 0)
-            return self._sum_of_rows(rounded(x, grid), name, grid, exact_factors=True)
-        matrix = rounded(self._read(name), rounding.weights.get(format))
-        if grid := (rounding.by_input if by_input else rounding.by_output).get(format):
-            scale = next((scale for normed, scale in self._rms_norms if normed is x and rounding.before_scale), 1)
-            x = x / scale
-            self._mark(x, grid(x) / 2 - np.abs(x - rounded(x, grid)), where=x != 0)
-            x = rounded(x, grid) * scale
-        return x @ (matrix if spec.kind.by_input else matrix.T)
+        self.needed_rows[name] = np.tile(x != 0, matrix.orientation.transposed_runs or 1) if input_major else every_row
+        if rounding.integers and format.quantised:
+            if not input_major:
+                x = np.float64(format.round_activations(np.float32(x)))
+            elif format.bits < 8:
+                return self._sum_of_rows(x, spec, matrix, format.round_factors)
+        if input_major and format.name in rounding.tiled and self._is_tiled(spec):
+            grid = rounding.tiled[format.name]
+            return self._sum_of_rows(
+                self._rounded(x, grid), spec, matrix, lambda x, scales: rounded(x[..., None] * scales, grid)
+            )
+        if grid := (rounding.by_input if input_major else rounding.by_output).get(format.name):
+            scale = self._scale_after_rounding(x)
+            x = self._rounded(x, grid) if scale is None else self._rounded(np.float32(x / scale), grid) * scale
+        weights = rounded(np.float64(matrix.values()), rounding.weights.get(format.name))
+        return x @ (weights if spec.kind.by_input else weights.T)
+
+    def _rounded(self, x, grid):
+        self._mark(grid(x) / 2 - np.abs(x - rounded(x, grid)), rms(x), where=x != 0)
+        return rounded(x, grid)
 
     def _is_tiled(self, spec):
         """On CUDA, all but a gate-only cast's `down`."""
         config = self._config.layers[spec.layer]
         return config.thinned or not {config.activation, config.up_activation} & set(SPARSE_ACTIVATIONS)
 
-    def _sum_of_rows(self, x, name, grid, exact_factors=False):
-        """`_product` for a matrix whose stored rows are inputs. Every expert's rows are rounded on their own."""
-        stored, spec = self._checkpoint.read(name), self._config.tensors[name]
-        runs = spec.transposed_runs or self._config.layers[spec.layer].n_experts
-        scales = np.split(np.float64(from_bf16(stored.format.unpack(stored.data, stored.columns)[0])), runs)
-        inputs, sums = [x] * runs if spec.transposed_runs else np.split(x, runs, axis=1), []
-        unscaled = np.split(replace(stored, column_scales=None).decode(), runs)
-        for own_x, own_scales, weights in zip(inputs, scales, unscaled, strict=True):
-            groups = []
-            for group, scale in enumerate(own_scales.T):
-                factors = own_x * scale  # (T, rows)
-                if not exact_factors:
-                    self._mark(
-                        factors, grid(factors) / 2 - np.abs(factors - rounded(factors, grid)), where=factors != 0
-                    )
-                codes = weights[:, group * GROUP : (group + 1) * GROUP] / np.where(scale == 0, 1, scale)[:, None]
-                groups.append(rounded(factors, grid) @ codes)
-            sums.append(np.hstack(groups) * (1 if stored.column_scales is None else stored.column_scales))
-        return np.hstack(sums) if spec.transposed_runs else sum(sums)
+    def _sum_of_rows(self, x, spec, matrix, factors_of):
+        """`_product` for a quantised input-major matrix. Every expert's rows are rounded on their own.
 
-    def _thin(self, x, site):
-        if site not in self._config.tensors:
-            return x
-        thresholds = np.tile(self._read(site), (len(x), 1))
-        if self._config.first_unthinned:
-            thresholds[0] = 0
-        self._mark(x, np.abs(x) - thresholds, where=x != 0)
-        return ffn.thin(x, thresholds)
-
-    def _activate(self, x, activation, threshold=0.0):
-        if activation in SPARSE_ACTIVATIONS:
-            self._mark(x, x - threshold)
-        return ffn.activate(x, activation, threshold) if activation else x
+        ``factors_of`` gives what multiplies the levels, (T, rows, groups), from the inputs and (rows, groups) scales.
+        """
+        format, transposed = matrix.format, matrix.orientation.transposed_runs
+        runs, sums = transposed or self._config.layers[spec.layer].n_experts, []
+        inputs = [x] * runs if transposed else np.split(x, runs, axis=1)
+        for own_x, stored in zip(inputs, np.split(matrix.data, runs), strict=True):
+            levels = np.float64(format.codes(stored)).reshape(len(stored), -1, GROUP) - format.zero
+            factors = np.float64(factors_of(own_x, from_bf16(format.scales(stored))))
+            summed = np.einsum("trg,rgc->tgc", factors, levels).reshape(len(x), -1)[:, : matrix.columns]
+            sums.append(summed * (1 if matrix.column_scales is None else matrix.column_scales))
+        return np.hstack(sums) if transposed else sum(sums)
 
     def _rotate(self, layer, heads):
         config, tables = self._config, rope.Tables.of(self._config)
@@ -197,7 +238,7 @@ class Twin:
 
     def _attention(self, layer, x):
         config, prefix = self._config, f"layers.{layer}."
-        x = self._thin(x, prefix + "attention_input_threshold")
+        x = self._site(prefix + "attention_input", x, prefix + "attention_input_threshold")
         qkv = self._product(x, prefix + "qkv") + self._bias(prefix + "qkv_bias")
         heads = qkv.reshape(len(x), -1, config.head_dim)
         q, k, v = np.split(heads, [config.n_heads, config.n_heads + config.n_kv_heads], axis=1)
@@ -214,52 +255,67 @@ class Twin:
         scores = np.where(seen, scores, -np.inf)
         shares = np.exp(scores - scores.max(axis=-1, keepdims=True))  # (heads, T, T)
         mixed = np.concatenate(shares / shares.sum(axis=-1, keepdims=True) @ v, axis=1)
-        mixed = self._thin(mixed, prefix + "attention_output_threshold")
+        mixed = self._site(prefix + "attention_output", mixed, prefix + "attention_output_threshold")
         return self._product(mixed, prefix + "attention_out") + self._bias(prefix + "attention_out_bias")
 
-    def _feed_forward(self, layer, x):
+    def _feed_forward(self, layer, normed):
         config, prefix = self._config.layers[layer], f"layers.{layer}."
-        gate_input = self._thin(x, prefix + "input_threshold")
-        if config.standard_gate:
-            g = self._product(gate_input, prefix + "gate")
-        else:
-            latent = self._norm(self._product(gate_input, prefix + "gate_v"), prefix + "gate_gain", LOPA_EPS)
-            g = self._product(latent, prefix + "gate_u") + gate_input[:, np.arange(config.d_ff) % config.d_model]
-        gated = self._activate(
-            g + self._bias(prefix + "gate_bias"), config.activation, self._read(prefix + "threshold")
-        )
-        gated = self._thin(gated, prefix + "activation_threshold")
-        lifted = self._product(x, prefix + "up") + self._bias(prefix + "up_bias") if config.gated else 1
-        lifted = self._activate(lifted, config.up_activation)
-        routed = self._route(x, prefix + "router") if config.experts else np.ones_like(gated)
-        self.gates += np.sum(routed != 0, axis=1)
-        self.dead_gates += np.sum((routed != 0) & (gated == 0), axis=1)
+        gate_input = x = self._site(prefix + "ffn_input", normed) if config.gated or not config.thinned else None
+        routed = self._route(x, prefix) if config.experts else np.ones((len(normed), config.d_ff))
+        taken = routed != 0
+        if config.thinned:
+            used = normed * taken.any(axis=1, keepdims=True)
+            gate_input = self._site(prefix + "gate_input", used, prefix + "input_threshold", size=rms(normed))
+        gated = self._gate(config, prefix, gate_input, taken)
+        self.gates += taken.sum(axis=1)
+        self.dead_gates += np.sum(taken & (gated == 0), axis=1)
+        product, size = routed * gated, rms(routed * gated)
         if config.gated:
-            self.needed_rows[prefix + "up"] = routed * gated != 0
+            up = self._product(x, prefix + "up") + self._bias(prefix + "up_bias")
+            self.needed_rows[prefix + "up"] = gated != 0
+            if config.up_activation in SPARSE_ACTIVATIONS:
+                self._mark(up, rms(up))
+            product *= ffn.activate(up, config.up_activation) if config.up_activation else up
+            size *= rms(up)
         if config.experts:
-            taken, rows = routed[:, :: config.expert_units] != 0, self.needed_rows[prefix + "gate"]
-            rows &= np.repeat(taken, rows.shape[1] // config.n_experts, axis=1)
-        product = self._thin(routed * gated * lifted, prefix + "product_threshold")
+            rows = self.needed_rows[prefix + "gate"]
+            rows &= np.repeat(taken[:, :: config.expert_units], rows.shape[1] // config.n_experts, axis=1)
+        product = self._site(prefix + "product", product, prefix + "product_threshold", size=size)
         return self._product(product, prefix + "down") + self._bias(prefix + "down_bias")
+
+    def _gate(self, config, prefix, x, taken):
+        """The gate's outputs, (T, H), which are zero in the experts that are not taken."""
+        if config.standard_gate:
+            g = self._product(x, prefix + "gate")
+        else:
+            latent = self._norm(self._product(x, prefix + "gate_v"), prefix + "gate_gain", LOPA_EPS)
+            g = self._product(self._site(prefix + "latent", latent), prefix + "gate_u")
+            g += x[:, np.arange(config.d_ff) % config.d_model]
+        g = g + self._bias(prefix + "gate_bias")
+        margin = None
+        if config.activation in SPARSE_ACTIVATIONS:
+            margin = np.where(taken, g - self._read(prefix + "threshold"), -np.inf)
+        activated = ffn.activate(g, config.activation) * taken
+        return self._site(prefix + "activation", activated, prefix + "activation_threshold", size=rms(g), margin=margin)
 
     def _head(self, x):
         config = self._config
         exact = self._product(x, config.head_name)
         if config.exact_rows is None:
             return exact
-        rough = self._product(x, "rough_head") + self._read("rough_head_bias")
-        last = np.sort(rough, axis=1)[:, -config.exact_rows, None]
-        self._mark(rough, rough - last, where=rough < last)
-        self.needed_rows[config.head_name] = rough >= last
-        return np.where(rough >= last, exact, rough + x @ self._read("head_mean")[:, None])
+        low_bit = self._product(x, "rough_head") + self._read("rough_head_bias")
+        best = low_bit >= np.sort(low_bit, axis=1)[:, -config.exact_rows, None]
+        self.needed_rows[config.head_name] = best = self._top("head_rows", low_bit, config.exact_rows, best)
+        return np.where(best, exact, low_bit + x @ self._read("head_mean")[:, None])
 
-    def _route(self, x, router):
+    def _route(self, x, prefix):
         """The weight of each unit's expert, (T, H)."""
-        experts, logits = self._config.experts, self._product(x, router)
-        if experts.active < experts.count:
-            ranked = -np.sort(-logits, axis=1)
-            self._mark(logits, ranked[:, [experts.active - 1]] - ranked[:, [experts.active]])
+        experts, logits = self._config.experts, self._product(x, prefix + "router")
+        best = np.argsort(np.argsort(-logits, axis=1, kind="stable"), axis=1) < experts.active
+        taken = self._top(prefix + "experts", logits, experts.active, best, 0 if experts.scores == "rs+" else -np.inf)
         if experts.scores == "rs+":
-            self._mark(logits, logits)
-        weights = moe.Router(self._read(router), experts.active, experts.normalise, experts.scores)(x)
-        return np.repeat(weights, self._config.d_ff // experts.count, axis=1)
+            weights, size = ffn.activate(logits, "rs+") * taken, rms(logits)
+        else:
+            shares, size = np.exp(logits - logits.max(axis=1, keepdims=True)), 1
+            weights = shares * taken / np.sum(shares * taken if experts.normalise else shares, axis=1, keepdims=True)
+        return np.repeat(self._values(prefix + "experts", weights, size), self._config.d_ff // experts.count, axis=1)

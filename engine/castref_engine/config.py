@@ -168,10 +168,10 @@ class ModelConfig:
             raise CastrefError("experts must be of equal width, with a standard gate and no second activation")
         if not self.gated and (self.gate_rank or self.up_activation or self.experts):
             raise CastrefError("a two-matrix FFN takes no LoPA gate, second activation or experts")
-        if self.dense_layers:
+        if self.dense_layers or self.dense_d_ff is not None:
             check_integer("the width of the dense layers", self.dense_d_ff, 1, LIMITS["d_ff"])
-            if not self.experts or len(set(self.dense_layers)) == self.n_layers:
-                raise CastrefError("dense_layers needs a mixture with experts in some other layer")
+        if self.dense_layers and (not self.experts or len(set(self.dense_layers)) == self.n_layers):
+            raise CastrefError("dense_layers needs a mixture with experts in some other layer")
 
     def _check_rope(self) -> None:
         if self.head_dim % 2:

@@ -25,14 +25,16 @@ class PagedSequence(Sequence):
 
     def __init__(self, decoder: Decoder, dense: bool) -> None:
         super().__init__(decoder, dense)
-        self.tokens: list[int] = []  # the decoder lists them, so that they can be read again
         self._spare: dict[int, list[np.ndarray]] = {}  # by size, the unused pages of the last run
-        self._drop_pages()
+        self._empty()
 
-    def _drop_pages(self) -> None:
-        self._pages: dict[int, list[Any]] = {window: [] for window in self.decoder.cache_parts}  # None where freed
-        self._table: tuple[Any, int] = (np.zeros(0), 0)
-        self._room = 0  # positions
+    def _empty(self) -> None:
+        """Forget every token and free every page. Wherever Ctrl-C stops this, no table points at a freed page."""
+        pages: dict[int, list[Any]] = {window: [] for window in self.decoder.cache_parts}  # None where freed
+        self._room = self.length = 0  # positions
+        self.tokens: list[int] = []  # the decoder lists them, so that they can be read again
+        self._pages = pages
+        self._table: tuple[Any, int] = (None, 0)
 
     def page_table(self, length: int) -> int:
         """Make room for ``length`` positions. Returns the address of the pages' addresses, which are (pages, parts)."""
@@ -65,9 +67,9 @@ class PagedSequence(Sequence):
 
     def expect(self, length: int) -> None:
         if (long := self.decoder.config.is_long(length)) != self.long:
-            tokens, self.long = self.tokens[: self.length], long
-            self.length, self.tokens = 0, []
-            self._drop_pages()
+            tokens = self.tokens[: self.length]
+            self._empty()
+            self.long = long
             if tokens:
                 self.decoder.prefill(self, tokens, final_length=length)
 
@@ -83,14 +85,15 @@ class PagedSequence(Sequence):
         return other
 
     def truncate(self, length: int) -> None:
+        check_integer("the length to keep", length, 0, self.length)
+        if not self.holds(length):
+            self._read_again(self.tokens[:length])
         super().truncate(length)
         del self.tokens[length:]
-        if not self.holds(length):
-            self._read_again(self.tokens)
 
     def _read_again(self, tokens: list[int]) -> None:
-        self.length, self.tokens = 0, []
-        self._drop_pages()
+        self._empty()
+        super().truncate(0)
         if tokens:
             self.decoder.prefill(self, tokens)
         self._start_tally()

@@ -1,4 +1,4 @@
-"""`combine`, the sum of a matrix's listed rows, on its own. CI also runs this file for a generic processor."""
+"""`input_major_gemv`, the sum of a matrix's listed rows, on its own. CI also runs this file for a generic processor."""
 
 import ctypes
 import subprocess
@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 
 from castref import testing
 from castref_engine.checkpoint.formats import FORMATS, ROW_BLOCK, Matrix, from_bf16, to_bf16
-from castref_engine.cpu.kernels.matrix import PANEL_ROWS, Weights, combine
-from castref_engine.cpu.kernels.partials import total_kernel, total_scales
-from castref_engine.cpu.kernels.tiles import PANEL_COLUMNS
+from castref_engine.cpu.kernels.linear import total_scales
+from castref_engine.cpu.kernels.matrix import Weights, input_major_gemv
+from castref_engine.cpu.kernels.tiles import PANEL_COLUMNS, PANEL_ROWS
 from castref_engine.cpu.runtime.records import Rows
-from castref_engine.cpu.runtime.team import Program, Step, Team
+from castref_engine.cpu.runtime.team import Launch, Program, Team
 from castref_engine.memory import aligned_zeros, round_up
 
 ROUNDED = ("int4", "int5")
@@ -35,21 +35,21 @@ class Sum(NamedTuple):
 
 
 def add_rows(arguments, thread, threads):
-    step = arguments[0]
-    combine(step.weights, step.rows, step.listed, step.factors, step.tokens, step.out, step.panel)
+    args = arguments[0]
+    input_major_gemv(args.weights, args.rows, args.listed, args.factors, args.tokens, args.out, args.panel)
 
 
-def combined(matrix, x, *runs):
+def summed(matrix, x, *runs):
     """``x @ matrix`` by one call for each list of rows, or for all the rows."""
-    weights, out, steps = Weights.of(matrix), Rows.zeros(len(x), matrix.columns), []
+    weights, out, launches = Weights.of(matrix), Rows.zeros(len(x), matrix.columns), []
     for rows in runs or [np.arange(x.shape[1])]:
         factors, panel = Rows.zeros(len(x), len(rows)), aligned_zeros((PANEL_ROWS, PANEL_COLUMNS))
         factors.data[:] = panel[:] = np.nan
         factors.data[:, : len(rows)] = x[:, rows]
-        steps.append(Step("sum", add_rows, Sum(weights, np.int32(rows), len(rows), factors, len(x), out, panel)))
-    Team(1).run(Program(steps))
+        launches.append(Launch("sum", add_rows, Sum(weights, np.int32(rows), len(rows), factors, len(x), out, panel)))
+    Team(1).run(Program(launches))
     assert not out.data[:, round_up(matrix.columns, PANEL_COLUMNS) :].any()
-    total = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 8)(total_kernel(matrix.format.name))
+    total = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 8)(weights.kernels.total)
     ordered, zeros = np.zeros_like(out.data), np.zeros_like(out.data[0])
     for sums, own in zip(out.data, ordered, strict=True):
         partials = np.array([sums.ctypes.data])
@@ -105,42 +105,42 @@ def test_it_equals_the_twin(dtype, data):
         return np.einsum("trc,rc->tc", factors[..., np.arange(matrix.columns) // 32], levels)
 
     bound = product(1e-6 * np.abs(products) + tipped, np.abs(levels))
-    assert np.all(np.abs(combined(matrix, x) - product(products, levels)) <= bound)
+    assert np.all(np.abs(summed(matrix, x) - product(products, levels)) <= bound)
 
 
 @grouped
 @given(data=st.data(), cut=st.integers(0, 4))
 def test_a_token_has_the_same_bits_however_it_is_summed(dtype, data, cut):
     matrix, _, _, x = data.draw(cases(dtype))
-    together = combined(matrix, x)
-    assert np.array_equal(together, combined(matrix, x, np.flatnonzero(x.any(axis=0))))
-    assert np.array_equal(together, combined(matrix, x, *np.split(np.arange(x.shape[1]), [cut * ROW_BLOCK])))
+    together = summed(matrix, x)
+    assert np.array_equal(together, summed(matrix, x, np.flatnonzero(x.any(axis=0))))
+    assert np.array_equal(together, summed(matrix, x, *np.split(np.arange(x.shape[1]), [cut * ROW_BLOCK])))
     for token in (0, len(x) - 1):
-        assert np.array_equal(together[[token]], combined(matrix, x[[token]]))
-        assert np.array_equal(together[[token]], combined(matrix, x[[token]], np.flatnonzero(x[token])))
+        assert np.array_equal(together[[token]], summed(matrix, x[[token]]))
+        assert np.array_equal(together[[token]], summed(matrix, x[[token]], np.flatnonzero(x[token])))
 
 
 @rounded
 @given(data=st.data())
 def test_nan_in_a_row_does_not_reach_a_token_whose_factor_is_zero(dtype, data):
     matrix, _, _, x = data.draw(cases(dtype))
-    spared, clean = x[0] == 0, combined(matrix, x)
-    matrix.data[spared] = 0xFF  # NaN as a scale
-    found, reached = combined(matrix, x), x[:, spared].any(axis=1)
+    skipped, clean = x[0] == 0, summed(matrix, x)
+    matrix.data[skipped] = 0xFF  # NaN as a scale
+    found, reached = summed(matrix, x), x[:, skipped].any(axis=1)
     assert np.isnan(found[reached]).all()
     assert np.array_equal(found[~reached], clean[~reached])
-    assert np.array_equal(combined(matrix, x[:1]), clean[:1])
+    assert np.array_equal(summed(matrix, x[:1]), clean[:1])
 
 
 @rounded
 @given(data=st.data(), broken=st.sampled_from([np.nan, -np.nan, np.inf, -np.inf]))
 def test_a_factor_that_is_not_finite_makes_its_own_token_nan(dtype, data, broken):
     matrix, _, _, x = data.draw(cases(dtype))
-    clean = combined(matrix, x)
+    clean = summed(matrix, x)
     x[0, data.draw(st.integers(0, x.shape[1] - 1))] = broken
-    found = combined(matrix, x)
+    found = summed(matrix, x)
     assert np.isnan(found[0]).all()
-    assert np.isnan(combined(matrix, x[:1])).all()
+    assert np.isnan(summed(matrix, x[:1])).all()
     assert np.array_equal(found[1:], clean[1:])
 
 
@@ -149,7 +149,7 @@ def test_a_factor_that_is_not_finite_makes_its_own_token_nan(dtype, data, broken
 def test_the_largest_sums_do_not_overflow(dtype, signs):
     zero, x = FORMATS[dtype].zero, np.outer(signs, np.full(2 * ROW_BLOCK, 127)).astype(np.float32)
     levels = np.tile(np.arange(-zero, zero), (2 * ROW_BLOCK, 1))
-    assert np.array_equal(combined(stored(dtype, np.ones((len(levels), 1)), levels), x), x @ levels)
+    assert np.array_equal(summed(stored(dtype, np.ones((len(levels), 1)), levels), x), x @ levels)
 
 
 def test_the_widest_vectors_and_tiles_on_any_processor():

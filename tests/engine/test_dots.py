@@ -19,9 +19,9 @@ def run(address, *arguments):
 def products(weights, rows, x):
     prepared, out = Rows.zeros(len(x), weights.columns + PANEL_COLUMNS), Rows.zeros(len(x), len(rows))
     for values, own in zip(x, prepared.data, strict=True):
-        run(weights.prepare, values, weights.columns, own)
+        run(weights.kernels.prepare, values, weights.columns, own)
     listed = (weights.address, weights.stride, weights.stored_columns, rows, len(rows))
-    kernel = weights.dot_one if len(x) == 1 else weights.dot
+    kernel = weights.kernels.dot_one if len(x) == 1 else weights.kernels.dot
     run(kernel, *listed, prepared.data, 4 * prepared.stride, len(x), out.data, 4 * out.stride)
     assert not out.data[:, len(rows) :].any()
     return out.data[:, : len(rows)]

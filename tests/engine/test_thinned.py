@@ -20,7 +20,7 @@ from castref.cli import main
 from castref_engine.checkpoint.base import Checkpoint, from_arrays
 from castref_engine.checkpoint.formats import F32, FORMATS
 from castref_engine.cpu.decoder import CpuDecoder
-from castref_engine.cpu.kernels.rescore import best_rows
+from castref_engine.cpu.kernels.head import best_rows
 from castref_engine.cpu.runtime.pointers import pointer_to
 from castref_engine.cpu.simd.target import HOST
 from castref_engine.errors import CastrefError
@@ -80,16 +80,18 @@ def test_each_sequence_of_a_batch_has_its_own_first_position_and_tally(name):
 
 @every_format
 @pytest.mark.parametrize("name", THINNED)
-def test_spared_weights_are_not_read(name, dtype):
+def test_skipped_weights_are_not_read(name, dtype):
     config = replace(CAST_CONFIGS[name], first_unthinned=False, tied_embeddings=False, exact_rows=9)
     checkpoint = tiny.checkpoint(config, dtype, threshold=0.5)
-    runs = (twin.Twin(checkpoint, [token], twin.on_cpu(dtype, HOST.pair_dot)) for token in range(config.vocab_size))
-    token, run = next((token, run) for token, run in enumerate(runs) if not run.near_jump.any() or dtype == "bf16")
-    spared = {name: ~rows[0] for name, rows in run.needed_rows.items() if not rows.all()}
+    token, tracing = 3, CpuDecoder(checkpoint, 2, trace=True)
+    expected, sequence = stepped(tracing, [token])
+    cache = decoder_cases.cache_of(sequence, "f32" if dtype == "f32" else "bf16")
+    run = twin.Twin(checkpoint, [token], twin.on_cpu(dtype, HOST.pair_dot), cache, decoder_cases.take_trace(tracing))
+    skipped = {name: ~rows[0] for name, rows in run.needed_rows.items() if not rows.all()}
     gate = "gate" if config.standard_gate else "gate_v"
     if config.gated:
-        assert (spared["layers.0.down"] & ~spared["layers.0.up"]).any()  # by site P
-    assert {config.tensors[name].part for name in spared} | {"up"} == {
+        assert (skipped["layers.0.down"] & ~skipped["layers.0.up"]).any()  # by site P
+    assert {config.tensors[name].part for name in skipped} | {"up"} == {
         "qkv",
         "attention_out",
         gate,
@@ -99,10 +101,10 @@ def test_spared_weights_are_not_read(name, dtype):
     }
 
     def poisoned(name):
-        return ffn_cases.with_nan(checkpoint.read(name), spared[name]) if name in spared else checkpoint.source(name)
+        return ffn_cases.with_nan(checkpoint.read(name), skipped[name]) if name in skipped else checkpoint.source(name)
 
     decoder = CpuDecoder(replace(checkpoint, source=poisoned), 2)
-    assert np.array_equal(stepped(decoder, [token])[0], stepped(CpuDecoder(checkpoint, 2), [token])[0])
+    assert np.array_equal(stepped(decoder, [token])[0], expected)
     if dtype not in ("int4", "int5"):  # whose sums ignore the scales of a row with a zero factor, even if it is read
         assert not np.isfinite(stepped(decoder, [token], dense=True)[0]).any()
 
@@ -110,8 +112,9 @@ def test_spared_weights_are_not_read(name, dtype):
 @pytest.mark.parametrize("name", ["silu-untied", "lopa", "cast-router", *CAST_CONFIGS])
 def test_each_token_s_read_and_bytes_equal_a_count_of_the_rows_that_it_needs(name):
     checkpoint, ids = tiny.checkpoint(EVERY_CONFIG[name], threshold=0.5), decoder_cases.tokens(12)
-    config, run, decoder = checkpoint.config, twin.Twin(checkpoint, ids), CpuDecoder(checkpoint, 3)
-    assert not run.near_jump.any()
+    config, decoder = checkpoint.config, CpuDecoder(checkpoint, 3, trace=True)
+    decoder_cases.scored(decoder, ids)
+    run = twin.Twin(checkpoint, ids, trace=decoder_cases.take_trace(decoder))
     needed_bytes = sum(
         rows.sum(axis=1) * 4 * config.tensors[name].stored_shape[1] for name, rows in run.needed_rows.items()
     )

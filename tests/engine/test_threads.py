@@ -3,6 +3,7 @@ import gc
 import itertools
 import multiprocessing
 import os
+import sys
 import threading
 import time
 from types import SimpleNamespace
@@ -17,8 +18,9 @@ from castref import reference
 from castref_engine import host
 from castref_engine.cpu.decoder import CpuDecoder
 from castref_engine.cpu.runtime.pointers import call, function_address
-from castref_engine.cpu.runtime.team import _ASLEEP, Program, Step, Team, _Clock
+from castref_engine.cpu.runtime.team import _ASLEEP, HostCall, Launch, Program, Team
 
+Callback = ctypes.CFUNCTYPE(None, ctypes.c_int64)
 CHECKPOINT, IDS = tiny.checkpoint(tiny.config(d_ff=2500, n_layers=1)), decoder_cases.tokens(9)
 
 
@@ -45,13 +47,13 @@ def delay(arguments, thread, threads):
 @pytest.mark.parametrize("slow", [0, 2])
 def test_a_slow_worker_changes_nothing(monkeypatch, slow):
     expected, naps = decoder_cases.scored(CpuDecoder(CHECKPOINT, 3), IDS), []
-    nap = _Clock(lambda thread: naps.append(time.sleep(0.01)))  # long enough for the others to fall asleep
+    nap = Callback(lambda thread: naps.append(time.sleep(0.01)))  # long enough for the others to fall asleep
     wait = Delay(function_address(nap), slow)
     made = []
 
     def delayed(plain):
         made.extend(plain)
-        return Program([each for step in plain for each in (Step("", delay, wait), step)])
+        return Program([each for own in plain for each in (Launch("", delay, wait), own)])
 
     monkeypatch.setattr("castref_engine.cpu.decoder.Program", delayed)
     assert np.array_equal(decoder_cases.scored(CpuDecoder(CHECKPOINT, 3), IDS), expected)
@@ -82,7 +84,7 @@ def test_a_waiter_yields_for_a_bounded_time_unless_its_core_is_shared(monkeypatc
         now = 999_000_000 + sum(yields) if threading.get_ident() == caller else 1000 * next(ticks)
         timespec[0], timespec[1] = divmod(now, 10**9)
 
-    @_Clock
+    @Callback
     def hold(thread):
         """Keep the caller waiting until its flag says that it sleeps."""
         started.wait(30)
@@ -93,8 +95,8 @@ def test_a_waiter_yields_for_a_bounded_time_unless_its_core_is_shared(monkeypatc
         counts.append(len(yields) - sum(counts))
 
     started, ticks = threading.Event(), itertools.count()
-    arrive = _Clock(lambda thread: started.set())
-    program = Program([Step("", both, Both(function_address(arrive), function_address(hold)))] * 3)
+    arrive = Callback(lambda thread: started.set())
+    program = Program([Launch("", both, Both(function_address(arrive), function_address(hold)))] * 3)
     with monkeypatch.context() as patch:
         patch.setattr("castref_engine.cpu.runtime.team.usable_cores", lambda: 2)
         patch.setattr(ctypes, "CDLL", lambda _: SimpleNamespace(sched_yield=sched_yield, clock_gettime=clock_gettime))
@@ -110,17 +112,87 @@ class Relay(NamedTuple):
 
 
 def relay(arguments, thread, threads):
-    step = arguments[0]
-    step.after[thread] = step.before[(thread + 1) % threads] + 1
+    args = arguments[0]
+    args.after[thread] = args.before[(thread + 1) % threads] + 1
 
 
 @pytest.mark.parametrize("threads", [2, 7])
 def test_no_thread_passes_a_barrier_early(threads):
     counts, team = np.zeros((2, threads), np.int64), Team(threads)
-    program = Program([Step("", relay, Relay(counts[i % 2], counts[1 - i % 2])) for i in range(100)])
+    program = Program([Launch("", relay, Relay(counts[i % 2], counts[1 - i % 2])) for i in range(100)])
     for _ in range(30):
         team.run(program)
     assert counts[0].tolist() == [3000] * threads
+
+
+def test_a_host_call_runs_between_launches_and_may_raise():
+    counts, team, seen, seconds = np.zeros((2, 3), np.int64), Team(3), [], {}
+
+    def look():
+        seen.append(counts[1].tolist())
+        if len(seen) == 1:
+            raise KeyboardInterrupt
+
+    there, back = (Launch(stage, relay, Relay(counts[i], counts[1 - i])) for i, stage in enumerate("ab"))
+    program = Program([there, HostCall("host", look), back, there, back])
+    with pytest.raises(KeyboardInterrupt):
+        team.run(program)
+    team.run(program)
+    team.run(program, seconds)
+    assert (seen, counts[0].tolist()) == ([[1] * 3, [1] * 3, [5] * 3], [8] * 3)
+    assert list(seconds) == ["a", "host", "b"]
+
+
+def test_workers_end_if_the_team_is_interrupted_while_it_starts(monkeypatch):
+    started, start = [], threading.Thread.start
+
+    def interrupted(worker):
+        start(worker)
+        started.append(worker)
+        if len(started) == 2:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(threading.Thread, "start", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        Team(4)
+    for worker in started:
+        worker.join(30)
+        assert not worker.is_alive()
+
+
+def interrupt_at(count, function):
+    """Raise KeyboardInterrupt at one of the calls and returns under ``function``, where Python looks for signals."""
+    events = itertools.count()
+
+    def profile(frame, event, argument):
+        # Python takes no signal between the end of a `with` block and the release of its lock.
+        if event != "c_call" and "castref_engine" in frame.f_code.co_filename and next(events) == count:
+            raise KeyboardInterrupt
+
+    sys.setprofile(profile)
+    try:
+        function()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.setprofile(None)
+    return False
+
+
+@pytest.mark.parametrize("timed", [False, True])
+def test_an_interrupt_at_any_point_leaves_the_next_pass_its_own_logits_and_tallies(timed):
+    decoder = CpuDecoder(tiny.checkpoint(tiny.thinned_config(n_layers=1)), 2)
+    decoder.stage_seconds = {} if timed else None
+
+    def run():
+        sequence = decoder.new_sequence()
+        return decoder.prefill(sequence, IDS[:2]).tolist(), sequence.read, sequence.sparsity, sequence.varying_bytes
+
+    expected, count = run(), 0
+    while interrupt_at(count, run):
+        assert run() == expected, count
+        count += 1
+    assert count > 50
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")

@@ -1,4 +1,6 @@
-"""The twin itself, which judges the decoders."""
+"""The twin itself, to which the decoders are held."""
+
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -7,7 +9,8 @@ import decoder_cases
 import tiny
 import twin
 from castref import reference
-from castref_engine.checkpoint.formats import FORMATS
+from castref_engine.config import Experts
+from castref_engine.cpu.decoder import CpuDecoder
 
 CONFIGS = decoder_cases.CONFIGS | decoder_cases.CAST_CONFIGS
 IDS = decoder_cases.tokens(140)
@@ -20,19 +23,50 @@ def test_without_rounding_it_is_the_reference(name, dtype):
     assert np.abs(twin.Twin(checkpoint, IDS).logits - reference.logits(checkpoint, IDS)).max() < 1e-12
 
 
-@pytest.mark.parametrize("dtype", ["bf16", "int8", "int5", "int4"])
-def test_it_rounds_activations_as_the_format_says(dtype):
-    x = np.random.default_rng(0).standard_normal((5, 37), np.float32)
-    found = twin.rounded(x.astype(np.float64), twin.on_cpu(dtype, bf16_products=True).by_output[dtype])
-    assert np.abs(found - FORMATS[dtype].round_activations(x)).max() < 1e-6
-
-
-@pytest.mark.parametrize(("dtype", "least"), [("f32", 0.9), ("bf16", 0.9), ("int8", 0.3), ("int4", 0.2)])
 @pytest.mark.parametrize("name", CONFIGS)
-def test_many_tokens_are_clear_of_every_jump(name, dtype, least):
-    """Marked tokens are judged more leniently, so marking all would weaken the decoders' tests unseen."""
-    checkpoint = tiny.checkpoint(CONFIGS[name], dtype, threshold=0.5)
-    run = twin.Twin(checkpoint, IDS, twin.on_cpu(dtype, bf16_products=False))
-    if dtype == "int4" and CONFIGS[name].thinned:  # each input of four matrices is rounded anew for every group
-        least /= 3
-    assert np.mean(~run.near_jump) > least
+def test_without_a_trace_few_tokens_are_near_a_threshold(name):
+    """Marked tokens are held to a looser bound, so marking all would weaken such tests unseen."""
+    assert np.mean(twin.Twin(tiny.checkpoint(CONFIGS[name], threshold=0.5), IDS).near_jump) < 0.1
+
+
+def traced(checkpoint):
+    decoder = CpuDecoder(checkpoint, 2, trace=True)
+    sequence = decoder.new_sequence()
+    return sequence, np.concatenate(list(decoder.score(sequence, IDS)))
+
+
+def test_tracing_changes_no_logit():
+    checkpoint = tiny.checkpoint(CONFIGS["thinned-experts"], "int4")
+    assert np.array_equal(traced(checkpoint)[1], decoder_cases.scored(CpuDecoder(checkpoint, 2), IDS))
+
+
+def nudged(checkpoint, name, change):
+    return replace(checkpoint, source=lambda own: (change if own == name else np.asarray)(checkpoint.source(own)))
+
+
+@pytest.mark.parametrize("site", ["attention_input", "attention_output", "input", "activation", "product"])
+def test_a_decoder_fails_whose_threshold_is_a_little_off(site):
+    """Its values are right for its masks, so only the masks' distance from the true threshold can tell."""
+    checkpoint = tiny.checkpoint(CONFIGS["thinned"], "int4")
+    sequence, logits = traced(nudged(checkpoint, f"layers.1.{site}_threshold", lambda values: values * 1.01))
+    with pytest.raises(AssertionError, match=rf"layers.1.(gate_)?{site}"):
+        decoder_cases.assert_matches_twin(checkpoint, IDS, sequence, logits, len(IDS))
+
+
+@pytest.mark.parametrize(
+    ("site", "changes"), [("head_rows", {"exact_rows": 8}), ("experts", {"experts": Experts(5, 3)})]
+)
+def test_a_decoder_fails_whose_top_k_is_off_by_one(site, changes):
+    checkpoint = tiny.checkpoint(CONFIGS["thinned-experts"], "int4")
+    sequence, logits = traced(replace(checkpoint, config=replace(checkpoint.config, **changes)))
+    with pytest.raises(AssertionError, match=site):
+        decoder_cases.assert_matches_twin(checkpoint, IDS, sequence, logits, len(IDS))
+
+
+@pytest.mark.parametrize("token", [1, 70, 139])
+def test_one_token_s_logits_fail_if_they_are_a_little_off(token):
+    checkpoint = tiny.checkpoint(CONFIGS["thinned"], "int4")
+    sequence, logits = traced(checkpoint)
+    logits[token] *= 1 + 2 * decoder_cases.TIGHT
+    with pytest.raises(AssertionError):
+        decoder_cases.assert_matches_twin(checkpoint, IDS, sequence, logits, len(IDS))

@@ -2,7 +2,8 @@
 
 from collections import Counter
 from dataclasses import replace
-from typing import Any, cast
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -11,19 +12,16 @@ from castref_engine.checkpoint.base import Checkpoint
 from castref_engine.checkpoint.castfile import layouts_of, stored_bytes
 from castref_engine.checkpoint.formats import F32, Matrix
 from castref_engine.config import ModelConfig
-from castref_engine.cpu.head import Head
 from castref_engine.cpu.kernels.attention import Attention, Heads, attend, head_bytes, rotate_and_store
-from castref_engine.cpu.kernels.begin import Beginning, begin
 from castref_engine.cpu.kernels.cache_products import ELEMENT_BYTES, TILE_WIDTH, cache_product
-from castref_engine.cpu.kernels.exchange import Exchange
+from castref_engine.cpu.kernels.head import Head
+from castref_engine.cpu.kernels.linear import Input, linear, total_scales
 from castref_engine.cpu.kernels.matrix import Weights
-from castref_engine.cpu.kernels.outputs import Output, add_output
-from castref_engine.cpu.kernels.partials import total_kernel, total_scales
-from castref_engine.cpu.kernels.project import Input
-from castref_engine.cpu.kernels.workspace import BYTES, DENSE, OUTPUTS, TOKENS, Workspace
+from castref_engine.cpu.kernels.residual import Embedding, Output, add_output, embed
+from castref_engine.cpu.kernels.workspace import BYTES, DENSE, NO_TRACE, OUTPUTS, TOKENS, Tracer, Workspace
 from castref_engine.cpu.runtime.records import Packed, Rows, padded
-from castref_engine.cpu.runtime.team import Program, Step, Team
-from castref_engine.cpu.steps import FeedForwardSteps, describe, projection, summed_gates, thinned_product
+from castref_engine.cpu.runtime.team import HostCall, Launch, Program, Team
+from castref_engine.cpu.steps import FeedForwardLaunches, describe, summed_gates
 from castref_engine.errors import check_choice, check_integer
 from castref_engine.feedforward import FeedForwardWeights
 from castref_engine.host import MAX_THREADS, default_threads, memory_limit, require_memory
@@ -47,11 +45,18 @@ class CpuDecoder(Decoder[PagedSequence]):
         context: int | None = None,
         world: World = ALONE,
         kv_dtype: str = "auto",
+        trace: bool = False,
     ) -> None:
-        """Ranks share the FFNs' units. Each must make the same calls, and gets the same results."""
+        """Ranks share the FFNs' units. Each must make the same calls, and gets the same results.
+
+        With ``trace``, each pass adds to `traces` what its products read, after their thresholds: for every site, a
+        (tokens, entries) array. The head's sites have rows only for the tokens that got logits.
+        """
         super().__init__(checkpoint, context)
         check_choice("kv_dtype", kv_dtype, KV_DTYPES)
         config, self._world = self.config, world
+        self.traces: list[dict[str, np.ndarray]] | None = [] if trace else None
+        self._traced: dict[str, Rows] = {}
         self._windows = [min(config.window(layer), self.context) for layer in range(config.n_layers)]
         layouts = layouts_of(checkpoint)
         shared = sum(layouts[name].nbytes for name, spec in config.tensors.items() if spec.split)
@@ -65,9 +70,10 @@ class CpuDecoder(Decoder[PagedSequence]):
         self.description = describe(threads) + f" on each of {world.size} ranks" * (world.size > 1)
 
         widest_input, widest_sum = max(config.d_model, config.query_size, config.gate_rank or 1), config.d_model
-        if config.thinned:
-            gates = max(summed_gates(layer.gate_rank or layer.d_ff, layer.experts) for layer in config.layers)
-            widest_sum = max(widest_sum, config.qkv_size, gates)
+        for spec in config.tensors.values():
+            if spec.layer is not None and spec.orientation.transposed_runs:
+                experts = config.layers[spec.layer].experts if spec.split else None
+                widest_sum = max(widest_sum, summed_gates(spec.shape[0], experts))
         token_bytes = 4 * (2 * widest_input + max(widest_input, widest_sum))
         self.chunk = max(4, min(_CHUNK, _SCRATCH_BYTES // (threads * token_bytes)))
         tallest = max(shape[0] for shape in config.tensor_shapes().values())
@@ -75,24 +81,23 @@ class CpuDecoder(Decoder[PagedSequence]):
             threads, self.chunk, widest_input=widest_input, widest_sum=widest_sum, tallest=tallest
         )
         self._residual = Rows.zeros(self.chunk, config.d_model)
-        self._delta = Rows.zeros(self.chunk, config.d_model)
         self._ids, self._long = np.zeros(self.chunk, np.int32), np.zeros(self.chunk, np.int64)
         self._ropes = rope.Tables.of(config)
         if kv_dtype == "auto":
             kv_dtype = "f32" if checkpoint.format is F32 else "bf16"
         self._attention = self._attention_arguments(kv_dtype)
-        self._block_output = self._delta if config.changes_outputs else self._residual
+        self._block_output = Rows.zeros(self.chunk, config.d_model) if config.changes_outputs else self._residual
         summed, counts = self._block_output.data, self._space.counts
-        self._exchange = Exchange(lambda: world.add_up(summed[: counts[TOKENS]]))
-        embedding = cast(Matrix, checkpoint.read("embedding"))
+        self._all_reduce = HostCall("all-reduce", lambda: world.add_up(summed[: counts[TOKENS]]))
+        embedding = checkpoint.matrix("embedding")
         self.fixed_bytes = 0
-        steps = [self._first_step(checkpoint, embedding), *self._layer_steps(checkpoint)]
+        launches = [self._first_launch(checkpoint, embedding), *self._layer_launches(checkpoint)]
         self._head = None  # the first rank alone reads the head, and so its logits are everyone's
         if world.rank == 0:
-            self._head = Head(checkpoint, embedding, self._space, self._residual)
+            self._head = Head(checkpoint, embedding, self._space, self._residual, partial(self._trace, ""))
             self.fixed_bytes += self._head.fixed_bytes
-            steps += self._head.steps
-        self._program = Program(steps)
+            launches += self._head.launches
+        self._program = Program(launches)
         self._team = Team(threads)
 
     @property
@@ -136,15 +141,14 @@ class CpuDecoder(Decoder[PagedSequence]):
             product=cache_product(format),
         )
 
-    def _first_step(self, checkpoint: Checkpoint, embedding: Matrix) -> Step:
+    def _first_launch(self, checkpoint: Checkpoint, embedding: Matrix) -> Launch:
         config, positions = self.config, None
         if config.learned_positions:
             positions = checkpoint.read_float("positions").ravel()
-        arguments = Beginning(
+        arguments = Embedding(
             self._space,
             self._ids,
             Weights.of(embedding),
-            total=total_kernel(embedding.format.name),
             scales=total_scales(embedding, embedding.columns) * np.float32(config.embedding_scale),
             learned=config.learned_positions,
             by_position=padded(positions),
@@ -157,49 +161,50 @@ class CpuDecoder(Decoder[PagedSequence]):
             pairs=config.head_dim // 2,
             rotations=self._attention.rotations,
         )
-        return Step("qkv", begin, arguments)
+        return Launch("qkv", embed, arguments)
 
-    def _layer_steps(self, checkpoint: Checkpoint) -> list[Step]:
-        """The steps of every layer. What they read whatever the token is added to `fixed_bytes`."""
+    def _layer_launches(self, checkpoint: Checkpoint) -> list[Launch | HostCall]:
+        """The launches of every layer. What they read whatever the token is added to `fixed_bytes`."""
         config, arena = self.config, Arena()
-        steps: list[Step] = []
-        ffn_steps: dict[ModelConfig, FeedForwardSteps] = {}
+        launches: list[Launch | HostCall] = []
+        ffn_launches: dict[ModelConfig, FeedForwardLaunches] = {}
         for layer, own in enumerate(config.layers):
             parts: dict[str, Any] = {spec.part: checkpoint.read(spec.name) for spec in config.layer_tensors(layer)}
             for spec in config.layer_tensors(layer):
                 if spec.is_matrix and not (spec.split and self._world.size > 1):  # a rank copies its own share
                     parts[spec.part] = replace(parts[spec.part], data=arena.hold(parts[spec.part].data))
             ffn = FeedForwardWeights.read(own, parts.__getitem__).share(self._world)
-            if own not in ffn_steps:
-                ffn_steps[own] = FeedForwardSteps(self._space, ffn)
-            steps += self._attention_steps(layer, parts)
-            steps += self._output_steps("attention_out", parts.get("attention_output_norm"))
+            if own not in ffn_launches:
+                ffn_launches[own] = FeedForwardLaunches(self._space, ffn)
+            trace = partial(self._trace, f"layers.{layer}.")
+            launches += self._attention_launches(layer, parts, trace)
+            launches += self._output_launches("attention_out", parts.get("attention_output_norm"))
             x = self._normed(parts, "ffn_norm")
-            steps += ffn_steps[own](ffn, x, self._block_output, add=not config.changes_outputs)
+            launches += ffn_launches[own](ffn, x, self._block_output, trace, add=not config.changes_outputs)
             if self._world.size > 1:
-                steps.append(self._exchange.step)
-            steps += self._output_steps("ffn", parts.get("ffn_output_norm"))
-            self.fixed_bytes += ffn.gate_bytes
-            if not config.thinned:
-                self.fixed_bytes += parts["qkv"].nbytes + parts["attention_out"].nbytes
-        return steps
+                launches.append(self._all_reduce)
+            launches += self._output_launches("ffn", parts.get("ffn_output_norm"))
+            attention = (parts["qkv"], parts["attention_out"])
+            self.fixed_bytes += ffn.gate_bytes + sum(matrix.nbytes for matrix in attention if not matrix.input_major)
+        return launches
+
+    def _trace(self, prefix: str, site: str, columns: int) -> Rows:
+        if self.traces is None:
+            return NO_TRACE
+        return self._traced.setdefault(prefix + site, Rows(np.zeros((self.chunk, columns), np.float32), columns))
 
     def _normed(self, parts: dict[str, Any], norm: str) -> Input:
         return Input.of(self._residual, parts[norm], self.config.norm_eps, parts.get(f"{norm}_bias"))
 
-    def _output_steps(self, stage: str, gain: np.ndarray | None) -> list[Step]:
+    def _output_launches(self, stage: str, gain: np.ndarray | None) -> list[Launch]:
         """There are none if a block adds its output to the residual stream itself."""
         config = self.config
         if not config.changes_outputs:
             return []
-        y = Input.of(self._delta, gain, config.norm_eps)
-        return [
-            Step(
-                stage, add_output, Output(self._space, y, config.d_model, float(config.residual_scale), self._residual)
-            )
-        ]
+        y, scale = Input.of(self._block_output, gain, config.norm_eps), float(config.residual_scale)
+        return [Launch(stage, add_output, Output(self._space, y, config.d_model, scale, self._residual))]
 
-    def _attention_steps(self, layer: int, parts: dict[str, Any]) -> list[Step]:
+    def _attention_launches(self, layer: int, parts: dict[str, Any], trace: Tracer) -> list[Launch]:
         config, space, rotations = self.config, self._space, self._attention.rotations
         window = self._windows[layer]
         attention = self._attention._replace(
@@ -211,21 +216,18 @@ class CpuDecoder(Decoder[PagedSequence]):
             key_gain=padded(parts.get("key_norm")),
         )
 
-        def product(name: str, x: Input, out: Rows, *, add: bool) -> list[Step]:
-            matrix, bias, site = parts[name], parts.get(f"{name}_bias"), IN_EACH_LAYER[name].site
-            if site in parts:
-                # Every rank computes attention, so the first alone counts what its zeros spare.
-                spares = 0 if self._world.rank else matrix.columns
-                return thinned_product(name, space, x, parts[site], matrix, out, spares=spares, bias=bias, add=add)
-            if add:
-                return [projection(name, space, x, matrix, self._delta, out, bias=bias)]
-            return [projection(name, space, x, matrix, out, bias=bias)]
+        def product(name: str, x: Input, out: Rows, *, add: bool) -> list[Launch]:
+            threshold, bias = parts.get(IN_EACH_LAYER[name].site or ""), parts.get(f"{name}_bias")
+            tallied = 0 if self._world.rank else None  # every rank computes attention, so the first alone counts it
+            return linear(name, space, x, parts[name], out, threshold=threshold, bias=bias, add=add, tallied=tallied)
 
+        x = self._normed(parts, "attention_norm").traced(trace("attention_input", config.d_model))
+        heads = Input.of(attention.out).traced(trace("attention_output", config.query_size))
         return [
-            *product("qkv", self._normed(parts, "attention_norm"), attention.qkv, add=False),
-            Step("attention", rotate_and_store, attention),
-            Step("attention", attend, attention),
-            *product("attention_out", Input.of(attention.out), self._block_output, add=not config.changes_outputs),
+            *product("qkv", x, attention.qkv, add=False),
+            Launch("attention", rotate_and_store, attention),
+            Launch("attention", attend, attention),
+            *product("attention_out", heads, self._block_output, add=not config.changes_outputs),
         ]
 
     def new_sequence(self, *, dense: bool = False) -> PagedSequence:
@@ -246,18 +248,23 @@ class CpuDecoder(Decoder[PagedSequence]):
         self._ids[:count] = tokens
         self._space.counts[[TOKENS, OUTPUTS, DENSE]] = count, outputs, sequences[0].dense
         if config.first_unthinned:
-            self._space.unthinned[:count] = attention.positions[:count] == 0
+            self._space.exempt[:count] = attention.positions[:count] == 0
 
+        self._space.clear_tallies()  # here, since the pass before may have been interrupted
+        for rows in self._traced.values():
+            rows.data[:] = 0
         self._team.run(self._program, self.stage_seconds)
         logits = self._head.logits() if self._head else np.zeros((outputs, config.vocab_size), np.float32)
 
-        tallies, traffic = self._space.take_counts(count)
+        if self.traces is not None:
+            heights = {site: outputs if site.startswith("head") else count for site in self._traced}
+            self.traces.append({site: rows.data[: heights[site]].copy() for site, rows in self._traced.items()})
+        tallies, traffic = self._space.summed_tallies(count)
         if self._world.size > 1:
-            self._exchange.check()
             self._world.add_up(tallies)
             self._world.add_up(logits)
         bytes_each = int(traffic[BYTES]) // count  # of this rank, as `fixed_bytes` are
-        for sequence, token, (dead_gates, routed, spared) in zip(sequences, tokens, tallies.tolist(), strict=True):
+        for sequence, token, (dead_gates, routed, skipped) in zip(sequences, tokens, tallies.tolist(), strict=True):
             sequence.tokens[sequence.length :] = [int(token)]
-            sequence.advance(1, dead_gates, routed, bytes_each, spared)
+            sequence.advance(1, dead_gates, routed, bytes_each, skipped)
         return logits

@@ -1,21 +1,18 @@
-"""Turns weights into the CPU steps that use them."""
+"""Turns a feed-forward layer's weights into the launches that compute it."""
 
 import time
 
 import numpy as np
 
-from castref_engine.checkpoint.formats import Matrix
 from castref_engine.config import LOPA_EPS, MAX_EXPERTS, Experts, activation_codes
 from castref_engine.cpu.kernels.ffn import FeedForward, Gate, feed_forward
+from castref_engine.cpu.kernels.linear import Input, InputMajorProduct, linear, total
 from castref_engine.cpu.kernels.matrix import Weights
-from castref_engine.cpu.kernels.mixture import Mixture, Routing, mix_experts, route, sum_expert_gates
-from castref_engine.cpu.kernels.partials import PartialSums, add_partials, total_kernel, total_scales
-from castref_engine.cpu.kernels.project import Input, Projection, project
-from castref_engine.cpu.kernels.thinned import ThinnedProduct, sum_live_inputs
+from castref_engine.cpu.kernels.mixture import Mixture, Routing, route, run_experts, sum_expert_gates
 from castref_engine.cpu.kernels.tiles import PANEL_COLUMNS
-from castref_engine.cpu.kernels.workspace import DEAD, DENSE, DOWN_ROWS, TOKENS, UP_ROWS, Workspace
+from castref_engine.cpu.kernels.workspace import DEAD, DENSE, DOWN_ROWS, NO_TRACE, TOKENS, UP_ROWS, Tracer, Workspace
 from castref_engine.cpu.runtime.records import Packed, Rows, padded
-from castref_engine.cpu.runtime.team import Program, Step, Team
+from castref_engine.cpu.runtime.team import Launch, Program, Team
 from castref_engine.cpu.simd.target import HOST
 from castref_engine.feedforward import FeedForwardWeights
 from castref_engine.memory import round_up
@@ -25,142 +22,100 @@ def describe(threads: int) -> str:
     return f"cpu ({HOST.name}, {threads} thread{'s' * (threads > 1)})"
 
 
-def row_bytes(matrix: Matrix) -> int:
-    """The size of a row in the file, which is what counts as read, however the kernels pad it."""
-    return matrix.nbytes // matrix.shape[0]
-
-
-def projection(
-    stage: str,
-    space: Workspace,
-    x: Input,
-    matrix: Matrix,
-    out: Rows,
-    add_to: Rows | None = None,
-    *,
-    bias: np.ndarray | None = None,
-    count: int = TOKENS,
-) -> Step:
-    weights = Weights.of(matrix), bias is not None, padded(bias)
-    return Step(stage, project, Projection(space, x, *weights, out, add_to or out, add_to is not None, count))
-
-
-def thinned_product(
-    stage: str,
-    space: Workspace,
-    x: Input,
-    threshold: np.ndarray,
-    matrix: Matrix,
-    out: Rows,
-    *,
-    spares: int,
-    bias: np.ndarray | None = None,
-    add: bool = False,
-) -> list[Step]:
-    """Steps that put the product of a thinned ``x`` and an (inputs, outputs) matrix in ``out``, or add it there."""
-    weights = Weights.of(matrix)
-    return [
-        Step(stage, sum_live_inputs, ThinnedProduct(space, x, padded(threshold), weights, row_bytes(matrix), spares)),
-        _total(stage, space, out, weights.columns, matrix, bias, add=add),
-    ]
-
-
-def _total(
-    stage: str, space: Workspace, out: Rows, columns: int, matrix: Matrix, bias: np.ndarray | None, *, add: bool
-) -> Step:
-    bias = space.zeros if bias is None else padded(bias)
-    total, scales = total_kernel(matrix.format.name), total_scales(matrix, columns)
-    return Step(stage, add_partials, PartialSums(space, out, columns, total, scales, bias, add))
-
-
 def summed_gates(outputs: int, experts: Experts | None) -> int:
     """The columns of the sum at site X, for a gate with so many outputs. A mixture has a part for each expert taken."""
     return experts.active * round_up(outputs // experts.count, PANEL_COLUMNS) if experts else outputs
 
 
 def _early_columns(layer: FeedForwardWeights) -> int:
-    """How many values a token has for the gate before the FFN's own step: LoPA's V x, or a thinned layer's gates."""
+    """How many values a token has before the gate-first kernel: LoPA's V x, or an input-major gate's outputs."""
     if layer.gate_v:
         return layer.gate.columns
-    if not layer.thinned:
+    if not layer.gate.input_major:
         return 1
     return summed_gates(layer.gate.columns * (layer.experts.count if layer.experts else 1), layer.experts)
 
 
-class FeedForwardSteps:
+class FeedForwardLaunches:
     """Holds the scratch that layers of one shape share."""
 
     def __init__(self, space: Workspace, like: FeedForwardWeights) -> None:
-        tokens, experts = len(space.unthinned), like.experts.count if like.experts else 1
+        tokens, experts = len(space.exempt), like.experts.count if like.experts else 1
         self._space = space
         self._early = Rows.zeros(tokens, _early_columns(like))
         self._scores = Rows.zeros(tokens, experts)
         self._taken = Rows.zeros(tokens, experts)
         self._gathered = Packed(*(scratch.for_experts() for scratch in space.scratch.records if like.experts))
 
-    def __call__(self, layer: FeedForwardWeights, x: Input, out: Rows, *, add: bool = True) -> list[Step]:
-        """Steps that add the layer's output to ``out``, or put it there. Of ranks, only the first keeps the old."""
-        parts = [self._arguments(part, x) for part in layer.each_expert()]
+    def __call__(self, layer: FeedForwardWeights, x: Input, out: Rows, trace: Tracer, *, add: bool) -> list[Launch]:
+        """Launches that add the layer's output to ``out``, or put it there. Of ranks, only the first keeps the old."""
+        d_model, is_first = layer.down.columns, layer.first_unit == 0
+        gate_x = x = x.traced(trace("ffn_input", d_model))
+        if layer.input_threshold is not None:
+            gate_x = x.traced(trace("gate_input", d_model))
+        parts = [self._arguments(part, x, trace) for part in layer.each_expert()]
         if layer.experts:
-            steps = self._mixture(layer, layer.experts, x, parts)
+            launches = self._mixture(layer, layer.experts, gate_x, parts, trace)
         else:
-            steps = [*self._before_gate(layer, x), Step("ffn", feed_forward, parts[0])]
-        down, is_first = layer.down, layer.first_unit == 0
+            launches = [*self._before_gate(layer, gate_x), Launch("ffn", feed_forward, parts[0])]
         bias = layer.down_bias if is_first else None
-        return [*steps, _total("ffn", self._space, out, down.columns, down, bias, add=add and is_first)]
+        return [*launches, total("ffn", self._space, layer.down, out, bias=bias, add=add and is_first)]
 
-    def _arguments(self, layer: FeedForwardWeights, x: Input) -> FeedForward:
-        up, lopa = Weights.of(layer.up or layer.down), layer.gate_v is not None
-        given = layer.thinned and not lopa
+    def _arguments(self, layer: FeedForwardWeights, x: Input, trace: Tracer) -> FeedForward:
+        up, lopa, given = Weights.of(layer.up or layer.down), layer.gate_v is not None, layer.gate.input_major
         gate = up if given else Weights.of(layer.gate)  # a record cannot hold None
+        gate_x = Input.of(self._early, layer.gate_gain, LOPA_EPS) if lopa or given else x
         activation, up_activation = activation_codes(layer.activation, layer.up_activation)
+        d_ff = layer.whole_units or len(layer.threshold)
         return FeedForward(
             self._space,
             x,
             Gate(
                 given=given,
-                x=Input.of(self._early, layer.gate_gain, LOPA_EPS) if lopa or given else x,
+                x=gate_x.traced(trace("latent", gate.columns)) if lopa else gate_x,
                 first_column=layer.first_gate_column,
                 weights=gate,
-                prepared_apart=not given and (lopa or not layer.up or gate.prepare != up.prepare),
+                prepared_apart=not given and (lopa or not layer.up or gate.kernels.prepare != up.kernels.prepare),
                 lopa=lopa,
-                row_bytes=row_bytes(layer.gate) if layer.experts else 0,
+                row_bytes=gate.row_bytes if layer.experts else 0,
             ),
             gated=layer.up is not None,
             up=up,
             down=Weights.of(layer.down),
-            up_row_bytes=row_bytes(layer.up) if layer.up else 0,
-            down_row_bytes=row_bytes(layer.down),
             threshold=padded(layer.threshold),
             activation=activation,
             up_activation=up_activation,
             biased=layer.gate_bias is not None,
             gate_bias=padded(layer.gate_bias),
             up_bias=padded(layer.up_bias),
-            thinned=layer.thinned,
+            sparsified=layer.activation_threshold is not None,
             input_threshold=padded(layer.input_threshold if lopa else None),
             activation_threshold=padded(layer.activation_threshold),
             product_threshold=padded(layer.product_threshold),
             can_skip=layer.can_skip,
             first_unit=layer.first_unit,
+            activation_trace=trace("activation", d_ff),
+            product_trace=trace("product", d_ff),
         )
 
-    def _before_gate(self, layer: FeedForwardWeights, x: Input) -> list[Step]:
-        space, threshold = self._space, layer.input_threshold
-        if threshold is None:
-            return [projection("ffn", space, x, layer.gate_v, self._early)] if layer.gate_v else []
+    def _before_gate(self, layer: FeedForwardWeights, x: Input) -> list[Launch]:
         if layer.gate_v:  # every rank has all of V, so the first alone counts it
-            spares = 0 if layer.first_unit else layer.gate_v.columns
-            return thinned_product("ffn", space, x, threshold, layer.gate_v, self._early, spares=spares)
-        return thinned_product("ffn", space, x, threshold, layer.gate, self._early, spares=len(layer.threshold))
+            matrix, tallied = layer.gate_v, 0 if layer.first_unit else layer.gate_v.columns
+        elif layer.gate.input_major:
+            matrix, tallied = layer.gate, len(layer.threshold)
+        else:
+            return []
+        return linear("ffn", self._space, x, matrix, self._early, threshold=layer.input_threshold, tallied=tallied)
 
-    def _mixture(self, layer: FeedForwardWeights, experts: Experts, x: Input, parts: list[FeedForward]) -> list[Step]:
+    def _mixture(
+        self, layer: FeedForwardWeights, experts: Experts, gate_x: Input, parts: list[FeedForward], trace: Tracer
+    ) -> list[Launch]:
         assert layer.router is not None
         space, units = self._space, layer.expert_units
         choice = (experts.count, experts.active, experts.normalise, experts.scores == "softmax")
-        steps = [
-            projection("ffn", space, x, layer.router, self._scores),
-            Step("ffn", route, Routing(space, self._scores, self._taken, *choice)),
+        launches = [
+            *linear("ffn", space, parts[0].x, layer.router, self._scores),
+            Launch("ffn", route, Routing(space, self._scores, self._taken, *choice, trace("experts", experts.count))),
         ]
         mixture = Mixture(
             space,
@@ -172,17 +127,14 @@ class FeedForwardSteps:
             part_columns=round_up(units, PANEL_COLUMNS),
             gathered=self._gathered,
         )
-        if layer.thinned:
-            threshold = padded(layer.input_threshold)
-            gates = [
-                ThinnedProduct(space, x, threshold, Weights.of(each.gate), row_bytes(each.gate), units)
-                for each in layer.each_expert()
+        if layer.gate.input_major:
+            threshold = layer.input_threshold
+            gates = [InputMajorProduct.of(space, gate_x, each.gate, threshold, units) for each in layer.each_expert()]
+            launches += [
+                Launch("ffn", sum_expert_gates, mixture._replace(experts=Packed(*gates))),
+                total("ffn", space, layer.gate, self._early, columns=_early_columns(layer)),
             ]
-            steps += [
-                Step("ffn", sum_expert_gates, mixture._replace(experts=Packed(*gates))),
-                _total("ffn", space, self._early, _early_columns(layer), layer.gate, None, add=False),
-            ]
-        return [*steps, Step("ffn", mix_experts, mixture)]
+        return [*launches, Launch("ffn", run_experts, mixture)]
 
 
 class CpuFeedForward:
@@ -197,8 +149,9 @@ class CpuFeedForward:
             threads, tokens, widest_input=widest, widest_sum=widest, tallest=max(d_ff, widest, MAX_EXPERTS)
         )
         self._x, self._y = (Rows.zeros(tokens, self._d_model) for _ in range(2))
-        steps, x = FeedForwardSteps(self._space, layers[0]), Input.of(self._x)
-        self._program = Program([step for layer in layers for step in steps(layer, x, self._y)])
+        launches, x = FeedForwardLaunches(self._space, layers[0]), Input.of(self._x)
+        by_layer = (launches(layer, x, self._y, lambda site, columns: NO_TRACE, add=True) for layer in layers)
+        self._program = Program([launch for each in by_layer for launch in each])
         self._team = Team(threads)
         self.description, self.seconds = describe(threads), 0.0  # the time of the last call's kernels
 
@@ -214,5 +167,6 @@ class CpuFeedForward:
 
     def take_counts(self) -> tuple[int, int, int]:
         """Zeros of the gates, rows of up read and rows of down read, since the last time."""
-        tallies, traffic = self._space.take_counts(len(self._x.data))
+        tallies, traffic = self._space.summed_tallies(len(self._x.data))
+        self._space.clear_tallies()
         return int(tallies[:, DEAD].sum()), int(traffic[UP_ROWS]), int(traffic[DOWN_ROWS])

@@ -34,7 +34,7 @@ class Heads(NamedTuple):
     """A thread's scratch for the query heads of one group."""
 
     scores: Rows  # (group, PAGE)
-    mixed: Rows  # (group, width)
+    weighted: Rows  # (group, width)
     running: np.ndarray  # (group, 2), as in `absorb_scores`
 
 
@@ -72,20 +72,20 @@ def head_bytes(head_dim: int, width: int, element_bytes: int) -> int:
 
 
 @helper
-def _keys_at(step: Attention, token: int, page: int, kv_head: int) -> int:
-    start = pointer_to(step.page_tables[token], np.int64)[page * step.parts + step.part]
-    return start + step.layer_offset + kv_head * step.head_bytes
+def _keys_at(args: Attention, token: int, page: int, kv_head: int) -> int:
+    start = pointer_to(args.page_tables[token], np.int64)[page * args.parts + args.part]
+    return start + args.layer_offset + kv_head * args.head_bytes
 
 
 @helper
-def _scales_at(step: Attention, keys: int) -> np.ndarray:
+def _scales_at(args: Attention, keys: int) -> np.ndarray:
     """(2, PAGE): the scales of an int8 page's keys and values."""
-    return pointer_to(keys + PAGE * (step.head_dim + step.width), np.float32)
+    return pointer_to(keys + PAGE * (args.head_dim + args.width), np.float32)
 
 
 @helper
 def _store_bytes(address: int, stride: int, head: np.ndarray, size: int) -> np.float32:
-    """Write a head in 255 levels, and return their step. It is NaN if any entry is, so NaN reaches the logits."""
+    """Write a head in 255 levels, and return their kernel. It is NaN if any entry is, so NaN reaches the logits."""
     bits, largest = pointer_to(head, np.int32), 0
     for i in range(size):
         largest = max(largest, bits[i] & 0x7FFFFFFF)  # magnitudes are ordered as their bits are, with NaN on top
@@ -137,86 +137,88 @@ def _normalise(head: np.ndarray, gain: np.ndarray, size: int, eps: float) -> Non
 
 def rotate_and_store(arguments: Packed, thread: int, threads: int) -> None:
     """Rotate queries and keys, scale the queries, and add each token's keys and values to its cache."""
-    step = arguments[0]
-    tokens, size, half = step.space.counts[TOKENS], step.head_dim, step.head_dim // 2
-    group = step.n_heads // step.n_kv_heads
-    in_bytes = step.element_bytes == 1
-    query_scale = step.query_scale / (size & -size if in_bytes else 1)
-    start, stop = share(step.n_kv_heads * tokens, thread, threads, 1)
+    args = arguments[0]
+    tokens, size, half = args.space.counts[TOKENS], args.head_dim, args.head_dim // 2
+    group = args.n_heads // args.n_kv_heads
+    in_bytes = args.element_bytes == 1
+    query_scale = args.query_scale / (size & -size if in_bytes else 1)
+    start, stop = share(args.n_kv_heads * tokens, thread, threads, 1)
     for item in range(start, stop):
         kv_head, token = item // tokens, item % tokens
-        cos, sin = row(step.rotations, token), at(row(step.rotations, token), half)
-        key = at(row(step.qkv, token), (step.n_heads + kv_head) * size)
+        cos, sin = row(args.rotations, token), at(row(args.rotations, token), half)
+        key = at(row(args.qkv, token), (args.n_heads + kv_head) * size)
         for member in range(group + 1):
-            head = key if member == group else at(row(step.qkv, token), (kv_head * group + member) * size)
+            head = key if member == group else at(row(args.qkv, token), (kv_head * group + member) * size)
             scale = np.float32(1 if member == group else query_scale)
-            if step.normalise:
-                _normalise(head, step.key_gain if member == group else step.query_gain, size, step.eps)
+            if args.normalise:
+                _normalise(head, args.key_gain if member == group else args.query_gain, size, args.eps)
             for i in range(half):
                 a, b = head[i], head[half + i]
                 head[i], head[half + i] = (a * cos[i] - b * sin[i]) * scale, (b * cos[i] + a * sin[i]) * scale
             if in_bytes:
                 _hadamard(head, size)
-        page, slot = step.positions[token] // PAGE, step.positions[token] % PAGE
-        keys, value = _keys_at(step, token, page, kv_head), at(key, step.n_kv_heads * size)
+        page, slot = args.positions[token] // PAGE, args.positions[token] % PAGE
+        keys, value = _keys_at(args, token, page, kv_head), at(key, args.n_kv_heads * size)
         if in_bytes:
-            scales = _scales_at(step, keys)
+            scales = _scales_at(args, keys)
             scales[slot] = _store_bytes(keys + slot, PAGE, key, size)
-            scales[PAGE + slot] = _store_bytes(keys + size * PAGE + slot * step.width, 1, value, size)
+            scales[PAGE + slot] = _store_bytes(keys + size * PAGE + slot * args.width, 1, value, size)
         else:
             for i in range(size):
-                _store(keys, step.element_bytes, i * PAGE, slot, key[i])
-                _store(keys, step.element_bytes, size * PAGE + slot * step.width, i, value[i])
+                _store(keys, args.element_bytes, i * PAGE, slot, key[i])
+                _store(keys, args.element_bytes, size * PAGE + slot * args.width, i, value[i])
 
 
 def attend(arguments: Packed, thread: int, threads: int) -> None:
     """Threads split the query heads, and take those of a group together so that its cache is read once."""
-    step = arguments[0]
-    tokens, group = step.space.counts[TOKENS], step.n_heads // step.n_kv_heads
-    item, stop = share(step.n_heads * tokens, thread, threads, 1)
+    args = arguments[0]
+    tokens, group = args.space.counts[TOKENS], args.n_heads // args.n_kv_heads
+    item, stop = share(args.n_heads * tokens, thread, threads, 1)
     while item < stop:
         kv_head, token, member = item // (group * tokens), item // group % tokens, item % group
         count = min(group - member, stop - item)
-        _attend_group(step, step.heads[thread], token, kv_head, kv_head * group + member, count)
+        _attend_group(args, args.heads[thread], token, kv_head, kv_head * group + member, count)
         item += count
 
 
 @helper
-def _attend_group(step: Attention, own: Heads, token: int, kv_head: int, first_head: int, count: int) -> None:
-    size, width, length = step.head_dim, step.width, step.positions[token] + 1
-    key_bytes, apart = size * PAGE * step.element_bytes, step.head_bytes // STREAMS
-    queries, scores, mixed = at(row(step.qkv, token), first_head * size), own.scores, own.mixed
+def _attend_group(args: Attention, own: Heads, token: int, kv_head: int, first_head: int, count: int) -> None:
+    size, width, length = args.head_dim, args.width, args.positions[token] + 1
+    key_bytes, apart = size * PAGE * args.element_bytes, args.head_bytes // STREAMS
+    queries, scores, weighted = at(row(args.qkv, token), first_head * size), own.scores, own.weighted
     for head in range(count):
         own.running[2 * head], own.running[2 * head + 1] = -np.inf, 0
-        _clear(row(mixed, head), width)
-    oldest, pages = max(length - step.window, 0), (length + PAGE - 1) // PAGE
+        _clear(row(weighted, head), width)
+    oldest, pages = max(length - args.window, 0), (length + PAGE - 1) // PAGE
     for page in range(oldest // PAGE, pages):
-        keys, filled = _keys_at(step, token, page, kv_head), min(PAGE, length - page * PAGE)
-        values, scales = keys + key_bytes, _scales_at(step, keys)
+        keys, filled = _keys_at(args, token, page, kv_head), min(PAGE, length - page * PAGE)
+        values, scales = keys + key_bytes, _scales_at(args, keys)
         # The two products prefetch the next page, or after the last one the next KV head's first.
         if page + 1 < pages:
-            coming = _keys_at(step, token, page + 1, kv_head)
+            coming = _keys_at(args, token, page + 1, kv_head)
         else:
-            coming = _keys_at(step, token, oldest // PAGE, kv_head + 1)
+            coming = _keys_at(args, token, oldest // PAGE, kv_head + 1)
         for head in range(count):
             _clear(row(scores, head), PAGE)
-        call(step.product, (queries, size, count, keys, size, PAGE, scores.data, scores.stride, coming, apart))
+        call(args.product, (queries, size, count, keys, size, PAGE, scores.data, scores.stride, coming, apart))
         for head in range(count):
             own_scores = row(scores, head)
-            if step.element_bytes == 1:
+            if args.element_bytes == 1:
                 multiply_row(PAGE, own_scores, scales)
-            if step.cap:
-                cap_row(PAGE, own_scores, np.float32(step.cap))
+            if args.cap:
+                cap_row(PAGE, own_scores, np.float32(args.cap))
             for slot in range(oldest - page * PAGE):
                 own_scores[slot] = -np.inf
-            absorb_scores(PAGE, own_scores, filled, at(own.running, 2 * head), row(mixed, head), width)
-            if step.element_bytes == 1:
+            absorb_scores(PAGE, own_scores, filled, at(own.running, 2 * head), row(weighted, head), width)
+            if args.element_bytes == 1:
                 multiply_row(PAGE, own_scores, at(scales, PAGE))
         coming += key_bytes // STREAMS
         weights, stride = scores.data, scores.stride
-        call(step.product, (weights, stride, count, values, filled, width, mixed.data, mixed.stride, coming, apart))
+        call(
+            args.product, (weights, stride, count, values, filled, width, weighted.data, weighted.stride, coming, apart)
+        )
     for head in range(count):
-        source, out = row(mixed, head), at(row(step.out, token), (first_head + head) * size)
+        source, out = row(weighted, head), at(row(args.out, token), (first_head + head) * size)
         scale = np.float32(1) / own.running[2 * head + 1]
         for i in range(size):
             out[i] = source[i] * scale

@@ -1,4 +1,4 @@
-"""Measures how fast threads can read memory: the limit that decoding is judged against."""
+"""Measures how fast threads can read memory: the limit that decoding is compared with."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from castref_engine.cpu.runtime.records import Packed, share
-from castref_engine.cpu.runtime.team import Program, Step, Team
+from castref_engine.cpu.runtime.team import Launch, Program, Team
 from castref_engine.cpu.simd.primitive import Address, primitive
 from castref_engine.cpu.simd.vectors import I32, Emitter, Value, Variable
 from castref_engine.memory import CACHE_LINE, aligned_zeros
@@ -34,16 +34,16 @@ class _Read(NamedTuple):
 
 
 def _read(arguments: Packed, thread: int, threads: int) -> None:
-    step = arguments[0]
-    start, stop = share(step.size, thread, threads, _STREAMS * CACHE_LINE)
-    read_streams(step.data + start, stop - start, step.out + thread * CACHE_LINE)
+    args = arguments[0]
+    start, stop = share(args.size, thread, threads, _STREAMS * CACHE_LINE)
+    read_streams(args.data + start, stop - start, args.out + thread * CACHE_LINE)
 
 
 class CpuBandwidth:
     def __init__(self, threads: int, size: int = 1_000_000_000 // 512 * 512) -> None:
         self._data, self._out = aligned_zeros((size,), np.uint8), aligned_zeros((threads, CACHE_LINE), np.uint8)
         self._data[:] = 1  # untouched pages would all be the same page of zeros
-        self._program = Program([Step("read", _read, _Read(self._data.ctypes.data, size, self._out.ctypes.data))])
+        self._program = Program([Launch("read", _read, _Read(self._data.ctypes.data, size, self._out.ctypes.data))])
         self._team = Team(threads)
 
     def __call__(self) -> float:

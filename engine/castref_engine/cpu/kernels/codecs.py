@@ -1,7 +1,7 @@
 """How each weight format of `checkpoint.formats` is read in registers.
 
-A *step* is one vector of 32-bit words of a row. A word holds one or more consecutive weights, and *plane* p of a
-step is the vector of every word's p-th weight. Working by planes needs shifts and masks but no shuffles, so
+A *strip* is one vector of 32-bit words of a row. A word holds one or more consecutive weights, and *plane* p of a
+strip is the vector of every word's p-th weight. Working by planes needs shifts and masks but no shuffles, so
 activations are put in that order once, instead of weights being put in theirs for every row.
 """
 
@@ -20,7 +20,7 @@ from castref_engine.memory import CACHE_LINE
 QUAD = 4  # rows whose codes for one column fill a word, at a byte each
 
 
-class Step(NamedTuple):
+class Strip(NamedTuple):
     column: Value  # its first column
     remaining: Value | None  # the columns that are left, if they do not fill it
 
@@ -31,26 +31,26 @@ class Codec(ABC):
     planes: int
     tiles: dict[int, dict[int, int]]  # by the processor's registers, and then by a dot tile's tokens: its rows
 
-    def steps(self, e: Emitter, stop: Value, start: Value | None = None, multiple: int = GROUP) -> Iterator[Step]:
-        """Emit the caller's loop body for whole steps, and again for a short last one if there can be one."""
+    def strips(self, e: Emitter, stop: Value, start: Value | None = None, multiple: int = GROUP) -> Iterator[Strip]:
+        """Emit the caller's loop body for whole strips, and again for a short last one if there can be one."""
         size = self.planes * e.lanes
         whole = stop // size * size
         with e.loop(whole, size, start) as column:
-            yield Step(column, None)
+            yield Strip(column, None)
         if multiple % size:
             with e.when(whole < stop):
-                yield Step(whole, stop - whole)
+                yield Strip(whole, stop - whole)
 
-    def words_at(self, row: Value, columns: Value, step: Step) -> Value:
-        return row + step.column // self.planes * 4
+    def words_at(self, row: Value, columns: Value, strip: Strip) -> Value:
+        return row + strip.column // self.planes * 4
 
-    def prefetch(self, e: Emitter, rows: list[Value], step: Step) -> None:
-        """Prefetch as many bytes of each row as a step has of words, in address order, which the hardware follows."""
+    def prefetch(self, e: Emitter, rows: list[Value], strip: Strip) -> None:
+        """Prefetch as many bytes of each row as a strip has of words, in address order, which the hardware follows."""
         for row in rows:
-            e.prefetch(row + step.column // self.planes * 4)
+            e.prefetch(row + strip.column // self.planes * 4)
 
     def prefetch_rest(self, e: Emitter, rows: list[Value], columns: Value, stride: Value) -> None:
-        """Prefetch the ends of the rows, which their steps did not reach."""
+        """Prefetch the ends of the rows, which their strips did not reach."""
         with e.loop(stride - 1, CACHE_LINE, columns // self.planes * 4, unroll=False) as offset:
             for row in rows:
                 e.prefetch(row + offset)
@@ -62,7 +62,7 @@ class Codec(ABC):
         return False
 
     def in_column_order(self, sums: list[Value]) -> list[Value]:
-        """Reorder the vectors of a step of a sum of rows, which are planes."""
+        """Reorder the vectors of a strip of a sum of rows, which are planes."""
         lanes, half = len(sums[0]), len(sums) // 2
         for _ in range(half.bit_length()):
             woven = [a.weave(b) for a, b in zip(sums[:half], sums[half:], strict=True)]
@@ -70,20 +70,20 @@ class Codec(ABC):
         return sums
 
     def split(self, values: Value) -> list[Value]:
-        """A step's activations, by plane."""
+        """A strip's activations, by plane."""
         return [values.pick(range(plane, len(values), self.planes)) for plane in range(self.planes)]
 
     @abstractmethod
     def prepared_vectors(self, e: Emitter) -> int:
-        """What `prepare` makes of one step's activations."""
+        """What `prepare` makes of one strip's activations."""
 
     @abstractmethod
     def prepare(self, e: Emitter, values: Value) -> list[Value]:
-        """The step's activations in the form that `multiply_add` takes."""
+        """The strip's activations in the form that `multiply_add` takes."""
 
     @abstractmethod
-    def operands(self, e: Emitter, row: Value, columns: Value, step: Step) -> list[Value]:
-        """The step's weights in the form that `multiply_add` takes."""
+    def operands(self, e: Emitter, row: Value, columns: Value, strip: Strip) -> list[Value]:
+        """The strip's weights in the form that `multiply_add` takes."""
 
     @abstractmethod
     def multiply_add(self, e: Emitter, total: Value, weights: list[Value], x: list[Value]) -> Value:
@@ -103,9 +103,9 @@ class FloatCodec(Codec):
     def prepared_vectors(self, e: Emitter) -> int:
         return 1 if self.paired(e.target) else self.planes
 
-    def widen(self, e: Emitter, row: Value, columns: Value, step: Step) -> list[Value]:
-        """The step's weights as one float vector a plane."""
-        return self.widen_words(e.load(self.words_at(row, columns, step), I32))
+    def widen(self, e: Emitter, row: Value, columns: Value, strip: Strip) -> list[Value]:
+        """The strip's weights as one float vector a plane."""
+        return self.widen_words(e.load(self.words_at(row, columns, strip), I32))
 
     def widen_words(self, words: Value) -> list[Value]:
         return [part.view(F32) for part in ([words] if self.planes == 1 else [words << 16, words & -0x10000])]
@@ -113,8 +113,8 @@ class FloatCodec(Codec):
     def prepare(self, e: Emitter, values: Value) -> list[Value]:
         return [e.pairs(*self.split(values)).view(F32)] if self.paired(e.target) else self.split(values)
 
-    def operands(self, e: Emitter, row: Value, columns: Value, step: Step) -> list[Value]:
-        words = e.load(self.words_at(row, columns, step), I32)
+    def operands(self, e: Emitter, row: Value, columns: Value, strip: Strip) -> list[Value]:
+        words = e.load(self.words_at(row, columns, strip), I32)
         return [words] if self.paired(e.target) else self.widen_words(words)
 
     def multiply_add(self, e: Emitter, total: Value, weights: list[Value], x: list[Value]) -> Value:
@@ -128,7 +128,7 @@ class GroupedCodec(Codec):
 
     def __init__(self, format: GroupedFormat) -> None:
         self.format = format
-        self._parts = 1 if format.bits == 8 else 2  # vectors of bytes that a step's codes unpack to
+        self._parts = 1 if format.bits == 8 else 2  # vectors of bytes that a strip's codes unpack to
         self.planes = 4 * self._parts
         # With 16 registers, one row is unpacked for many tokens, whose activations are operands in memory.
         self.tiles = {16: {1: 4, 2: 2, 4: 1} | ({} if format.bits == 8 else {8: 1}), 32: {1: 4, 2: 4, 4: 4}}
@@ -136,25 +136,25 @@ class GroupedCodec(Codec):
     def prepared_vectors(self, e: Emitter) -> int:
         return self._parts + 2
 
-    def words_at(self, row: Value, columns: Value, step: Step) -> Value:
-        return super().words_at(row + columns // GROUP * 2, columns, step)
+    def words_at(self, row: Value, columns: Value, strip: Strip) -> Value:
+        return super().words_at(row + columns // GROUP * 2, columns, strip)
 
-    def _mask(self, e: Emitter, step: Step) -> Value | None:
-        return None if step.remaining is None else e.below(step.remaining // self.planes)
+    def _mask(self, e: Emitter, strip: Strip) -> Value | None:
+        return None if strip.remaining is None else e.below(strip.remaining // self.planes)
 
-    def _words(self, e: Emitter, row: Value, columns: Value, step: Step) -> Value:
-        return e.load(self.words_at(row, columns, step), I32, mask=self._mask(e, step))
+    def _words(self, e: Emitter, row: Value, columns: Value, strip: Strip) -> Value:
+        return e.load(self.words_at(row, columns, strip), I32, mask=self._mask(e, strip))
 
-    def _scales(self, e: Emitter, row: Value, step: Step) -> Value:
-        """The scale of each word of the step."""
+    def _scales(self, e: Emitter, row: Value, strip: Strip) -> Value:
+        """The scale of each word of the strip."""
         groups = max(1, e.lanes * self.planes // GROUP)
         # With the scales in every part of the vector, one shuffle within parts puts each in its lanes.
-        packed = e.load_scalar(row + step.column // GROUP * 2, ir.IntType(16 * groups))
+        packed = e.load_scalar(row + strip.column // GROUP * 2, ir.IntType(16 * groups))
         halves = e.splat(packed, 2 * e.lanes // groups).view(I16)
         order: list[int] = []
         for lane in range(e.lanes):
             order += [len(halves), lane // 4 * 8 + lane * self.planes // GROUP]
-        scales, mask = halves.pick(order).view(F32), self._mask(e, step)
+        scales, mask = halves.pick(order).view(F32), self._mask(e, strip)
         return scales if mask is None else e.constant(0.0).unless(mask, scales)
 
     def prepare(self, e: Emitter, values: Value) -> list[Value]:
@@ -191,13 +191,13 @@ class GroupedCodec(Codec):
 class ByteCodec(GroupedCodec):
     """int8."""
 
-    def operands(self, e: Emitter, row: Value, columns: Value, step: Step) -> list[Value]:
-        words = self._words(e, row, columns, step)
-        return [(words.view(I8) ^ -128).view(I32) if self._flips(e) else words, self._scales(e, row, step)]
+    def operands(self, e: Emitter, row: Value, columns: Value, strip: Strip) -> list[Value]:
+        words = self._words(e, row, columns, strip)
+        return [(words.view(I8) ^ -128).view(I32) if self._flips(e) else words, self._scales(e, row, strip)]
 
-    def widen(self, e: Emitter, row: Value, columns: Value, step: Step) -> list[Value]:
-        """The step's weights as one float vector a plane. A code times a bf16 is exact, and so is every weight."""
-        codes, scales = self._words(e, row, columns, step).view(I8), self._scales(e, row, step)
+    def widen(self, e: Emitter, row: Value, columns: Value, strip: Strip) -> list[Value]:
+        """The strip's weights as one float vector a plane. A code times a bf16 is exact, and so is every weight."""
+        codes, scales = self._words(e, row, columns, strip).view(I8), self._scales(e, row, strip)
         offset, weights = scales * -float(self.format.zero), []
         for plane in range(self.planes):
             order = [len(codes) if byte else 4 * lane + plane for lane in range(e.lanes) for byte in range(4)]
@@ -209,7 +209,7 @@ class NibbleCodec(GroupedCodec):
     """int4 and int5. Their rows are never widened to floats, but summed in integers; see `blocks`."""
 
     def in_column_order(self, sums: list[Value]) -> list[Value]:
-        """Reorder the vectors of a step of a sum of rows, which are in the order of `interleave`."""
+        """Reorder the vectors of a strip of a sum of rows, which are in the order of `interleave`."""
         lanes, ordered = len(sums[0]), []
         words = [even.weave(odd) for even, odd in zip(sums[::2], sums[1::2], strict=True)]  # (4, groups * 8)
         for start in range(0, self.planes * lanes, lanes):
@@ -218,27 +218,27 @@ class NibbleCodec(GroupedCodec):
             ordered.append(words[word].pick(order, words[(word + 1) % 4]))
         return ordered
 
-    def operands(self, e: Emitter, row: Value, columns: Value, step: Step) -> list[Value]:
-        codes = _nibbles(self._words(e, row, columns, step))
+    def operands(self, e: Emitter, row: Value, columns: Value, strip: Strip) -> list[Value]:
+        codes = _nibbles(self._words(e, row, columns, strip))
         if self.format.bits == 5:
-            fifths = self._fifths(e, row, columns, step).pick([lane // 4 for lane in range(e.lanes)])
+            fifths = self._fifths(e, row, columns, strip).pick([lane // 4 for lane in range(e.lanes)])
             fifths = fifths >> e.constant([lane % 4 * 2 for lane in range(e.lanes)], I32)
             codes = [_with_fifths(nibbles, fifths, half) for half, nibbles in enumerate(codes)]
-        return [*codes, self._scales(e, row, step)]
+        return [*codes, self._scales(e, row, strip)]
 
-    def interleave(self, e: Emitter, rows: list[Value], columns: Value, step: Step) -> list[Value]:
+    def interleave(self, e: Emitter, rows: list[Value], columns: Value, strip: Strip) -> list[Value]:
         """Eight vectors whose words each hold four rows' codes for one column.
 
-        Part g of vector 2w has the even columns of word w of the step's group g, and vector 2w + 1 the odd ones.
+        Part g of vector 2w has the even columns of word w of the strip's group g, and vector 2w + 1 the odd ones.
         """
-        a, b, c, d = (self._words(e, row, columns, step).view(I8) for row in rows)
+        a, b, c, d = (self._words(e, row, columns, strip).view(I8) for row in rows)
         codes = []
         for upper in (False, True):
             first, second = a.zip(b, upper).view(I16), c.zip(d, upper).view(I16)
             codes += _nibbles(first.zip(second, False).view(I32)) + _nibbles(first.zip(second, True).view(I32))
         if self.format.bits == 4:
             return codes
-        a, b, c, d = (self._fifths(e, row, columns, step).view(I8) for row in rows)
+        a, b, c, d = (self._fifths(e, row, columns, strip).view(I8) for row in rows)
         fifths = a.weave(b).view(I16).weave(c.weave(d).view(I16)).view(I32)
         return [_with_fifths(nibbles, fifths, bit) for bit, nibbles in enumerate(codes)]
 
@@ -250,13 +250,13 @@ class NibbleCodec(GroupedCodec):
         return e.constant(0.0).unless(mask, (halves.to(I32) << 16).view(F32))
 
     def _fifths_at(self, row: Value, columns: Value, column: Value) -> Value:
-        return self.words_at(row, columns, Step(columns, None)) + column // 8
+        return self.words_at(row, columns, Strip(columns, None)) + column // 8
 
-    def _fifths(self, e: Emitter, row: Value, columns: Value, step: Step) -> Value:
-        """A word of fifth bits for each group of the step."""
+    def _fifths(self, e: Emitter, row: Value, columns: Value, strip: Strip) -> Value:
+        """A word of fifth bits for each group of the strip."""
         groups = e.lanes // 4
-        mask = None if step.remaining is None else e.below(step.remaining // GROUP, groups)
-        return e.load(self._fifths_at(row, columns, step.column), I32, groups, mask)
+        mask = None if strip.remaining is None else e.below(strip.remaining // GROUP, groups)
+        return e.load(self._fifths_at(row, columns, strip.column), I32, groups, mask)
 
 
 def _nibbles(words: Value) -> list[Value]:

@@ -133,10 +133,10 @@ def _add_columns(
 ) -> None:
     """Add some columns of the current rows to the (tokens, rows) totals, and fetch as much of the coming rows."""
     vectors, size = codec.prepared_vectors(e), e.target.vector_bytes
-    for step in codec.steps(e, stop, start):
-        codec.prefetch(e, coming, step)
-        weights = [codec.operands(e, row, columns, step) for row in current]
-        offset = step.column // (codec.planes * e.lanes) * (vectors * size)
+    for strip in codec.strips(e, stop, start):
+        codec.prefetch(e, coming, strip)
+        weights = [codec.operands(e, row, columns, strip) for row in current]
+        offset = strip.column // (codec.planes * e.lanes) * (vectors * size)
         for x, token_totals in zip(xs, totals, strict=True):
             values = [e.load(x + offset + i * size) for i in range(vectors)]
             for total, row_weights in zip(token_totals, weights, strict=True):

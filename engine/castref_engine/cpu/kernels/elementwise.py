@@ -78,11 +78,11 @@ def hadamard_across_vectors(e: Emitter, values: Address, count: Value, span: Val
 
 @primitive
 def absorb_scores(
-    e: Emitter, size: int, scores: Address, count: Value, running: Address, mixed: Address, width: Value
+    e: Emitter, size: int, scores: Address, count: Value, running: Address, weighted: Address, width: Value
 ) -> None:
     """One page of an online softmax: turn the first ``count`` of ``size`` scores into weights.
 
-    ``running`` holds the largest score so far and the sum of the weights. That sum and the ``mixed`` values so
+    ``running`` holds the largest score so far and the sum of the weights. That sum and the ``weighted`` values so
     far are relative to the largest score, so both shrink when it grows.
     """
     starts = range(0, size, e.lanes)
@@ -97,4 +97,4 @@ def absorb_scores(
     e.store(running, largest.pick([0]))
     e.store(running + 4, total)
     with e.loop(width * 4, e.target.vector_bytes) as offset:
-        e.store(mixed + offset, e.load(mixed + offset) * shrink)
+        e.store(weighted + offset, e.load(weighted + offset) * shrink)

@@ -1,7 +1,7 @@
-"""The feed-forward steps for a mixture of experts.
+"""The feed-forward kernels for a mixture of experts.
 
 Each thread owns the same slice of every expert. It gathers the tokens that chose an expert, and runs them as a plain
-layer's step does. A token's sum goes through its experts in their order, whatever is beside it.
+layer's kernel does. A token's sum goes through its experts in their order, whatever is beside it.
 """
 
 from typing import NamedTuple
@@ -10,11 +10,8 @@ import numpy as np
 
 from castref_engine.checkpoint.formats import ROW_BLOCK
 from castref_engine.cpu.kernels.ffn import add_units, prepare_inputs
-from castref_engine.cpu.kernels.live import copy, tally_of
-from castref_engine.cpu.kernels.partials import clear_partials, summed_columns
-from castref_engine.cpu.kernels.project import normalised
-from castref_engine.cpu.kernels.thinned import add_inputs
-from castref_engine.cpu.kernels.workspace import ROUTED, TOKENS, Scratch, Workspace
+from castref_engine.cpu.kernels.linear import add_inputs, clear_partials, normalised, summed_columns
+from castref_engine.cpu.kernels.workspace import ROUTED, TOKENS, Scratch, Workspace, copy, record, tally_of
 from castref_engine.cpu.runtime.pointers import at
 from castref_engine.cpu.runtime.records import Packed, Rows, helper, row, share
 
@@ -27,11 +24,12 @@ class Routing(NamedTuple):
     active: int
     normalise: bool
     softmax: bool
+    trace: Rows  # of the weights
 
 
 class Mixture(NamedTuple):
     space: Workspace
-    experts: Packed  # for each that this process has: a `FeedForward`, or the `ThinnedProduct` of its gate
+    experts: Packed  # for each that this process has: a `FeedForward`, or the `InputMajorProduct` of its gate
     own_experts: int  # how many those are
     first_expert: int  # their place among all
     weights: Rows  # (T, E)
@@ -42,59 +40,60 @@ class Mixture(NamedTuple):
 
 
 def route(arguments: Packed, thread: int, threads: int) -> None:
-    step = arguments[0]
-    start, stop = share(step.space.counts[TOKENS], thread, threads, 1)
+    args = arguments[0]
+    start, stop = share(args.space.counts[TOKENS], thread, threads, 1)
     for token in range(start, stop):
-        scores, taken, top, broken = row(step.scores, token), row(step.taken, token), -np.inf, False
-        for expert in range(step.experts):
+        scores, taken, top, broken = row(args.scores, token), row(args.taken, token), -np.inf, False
+        for expert in range(args.experts):
             taken[expert], top, broken = 0, max(top, scores[expert]), broken or scores[expert] != scores[expert]
-        for _ in range(step.active):
+        for _ in range(args.active):
             best = -1
-            for expert in range(step.experts):
+            for expert in range(args.experts):
                 if not taken[expert] and (best < 0 or scores[expert] > scores[best]):
                     best = expert
             taken[best] = 1
         total = 0.0
-        for expert in range(step.experts):
+        for expert in range(args.experts):
             logit = np.float64(scores[expert])
-            score = np.exp(logit - top) if step.softmax else max(logit, 0.0) / (1 + np.exp(-abs(logit)))
-            total += score if taken[expert] or not step.normalise else 0.0
+            score = np.exp(logit - top) if args.softmax else max(logit, 0.0) / (1 + np.exp(-abs(logit)))
+            total += score if taken[expert] or not args.normalise else 0.0
             scores[expert] = score * taken[expert]
-        for expert in range(step.experts):
-            scores[expert] = np.nan if broken else scores[expert] / (total if step.softmax else 1.0)
+        for expert in range(args.experts):
+            scores[expert] = np.nan if broken else scores[expert] / (total if args.softmax else 1.0)
+        record(args.trace, token, 0, scores, args.experts)
 
 
 def sum_expert_gates(arguments: Packed, thread: int, threads: int) -> None:
     """Site X in a mixture: partial sums of the gates of the experts that each token takes."""
-    step = arguments[0]
-    scratch, own, tokens = step.space.scratch[thread], step.gathered[thread], step.space.counts[TOKENS]
-    clear_partials(scratch, tokens, step.parts * step.part_columns)
-    like = step.experts[0]
+    args = arguments[0]
+    scratch, own, tokens = args.space.scratch[thread], args.gathered[thread], args.space.counts[TOKENS]
+    clear_partials(scratch, tokens, args.parts * args.part_columns)
+    like = args.experts[0]
     first, stop = share(like.weights.rows, thread, threads, ROW_BLOCK)
     if first >= stop:
         return
     x = normalised(like.x, 0, tokens, like.weights.rows, scratch.normed)
-    for expert in range(step.own_experts):
-        count = _gather_tokens(step, expert, own)
+    for expert in range(args.own_experts):
+        count = _gather_tokens(args, expert, own)
         if count:
-            clear_partials(own, count, step.part_columns)
-            add_inputs(step.experts[expert], own, x, count, first, stop)
+            clear_partials(own, count, args.part_columns)
+            add_inputs(args.experts[expert], own, x, count, first, stop)
         for index in range(count):
             part = at(row(scratch.partial, own.tokens[index]), own.gate_starts[index])
-            copy(row(own.partial, index), part, step.part_columns)
+            copy(row(own.partial, index), part, args.part_columns)
 
 
-def mix_experts(arguments: Packed, thread: int, threads: int) -> None:
-    step = arguments[0]
-    scratch, own, tokens = step.space.scratch[thread], step.gathered[thread], step.space.counts[TOKENS]
-    like = step.experts[0]
+def run_experts(arguments: Packed, thread: int, threads: int) -> None:
+    args = arguments[0]
+    scratch, own, tokens = args.space.scratch[thread], args.gathered[thread], args.space.counts[TOKENS]
+    like = args.experts[0]
     clear_partials(scratch, tokens, like.down.columns)
     first, stop = share(like.up.rows, thread, threads, ROW_BLOCK)
     if first >= stop:
         return
     x, summed = prepare_inputs(like, scratch, tokens), summed_columns(like.down.columns)
-    for expert in range(step.own_experts):
-        count = _gather_tokens(step, expert, own)
+    for expert in range(args.own_experts):
+        count = _gather_tokens(args, expert, own)
         for index in range(count):
             token = own.tokens[index]
             copy(row(scratch.prepared, token), row(own.prepared, index), own.prepared.stride)
@@ -102,24 +101,24 @@ def mix_experts(arguments: Packed, thread: int, threads: int) -> None:
                 copy(row(scratch.prepared_gate, token), row(own.prepared_gate, index), own.prepared_gate.stride)
             copy(row(scratch.partial, token), row(own.partial, index), summed)
         if count:
-            add_units(step.experts[expert], own, x, count, first, stop)
+            add_units(args.experts[expert], own, x, count, first, stop)
         for index in range(count):
             copy(row(own.partial, index), row(scratch.partial, own.tokens[index]), summed)
             tally_of(own, index)[ROUTED] += stop - first
 
 
 @helper
-def _gather_tokens(step: Mixture, expert: int, batch: Scratch) -> int:
+def _gather_tokens(args: Mixture, expert: int, batch: Scratch) -> int:
     """Make ``batch`` the tokens that chose one of this process's experts. Returns how many they are."""
     count = 0
-    for token in range(step.space.counts[TOKENS]):
-        weights = at(row(step.weights, token), step.first_expert)
+    for token in range(args.space.counts[TOKENS]):
+        weights = at(row(args.weights, token), args.first_expert)
         if weights[expert] != 0:
             part = 0
             for earlier in range(expert):
                 part += weights[earlier] != 0
             batch.tokens[count], batch.weights[count] = token, weights[expert]
             # A router that gives NaN takes every expert, which is more than there are parts.
-            batch.gate_starts[count] = min(part, step.parts - 1) * step.part_columns
+            batch.gate_starts[count] = min(part, args.parts - 1) * args.part_columns
             count += 1
     return count

@@ -17,7 +17,7 @@ from castref_engine.memory import CACHE_LINE, aligned_zeros, round_up
 # For small functions that kernels call. They allocate nothing and raise nothing.
 helper = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)
 
-_ROW_MULTIPLE = 128  # the longest step of any format
+_ROW_MULTIPLE = 128  # the longest strip of any format
 
 
 class Rows(NamedTuple):

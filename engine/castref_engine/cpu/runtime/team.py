@@ -1,6 +1,7 @@
-"""Persistent threads that run a program: a list of steps, with a barrier after each."""
+"""Persistent threads that run a program: a list of kernel launches, with a barrier after each."""
 
 import ctypes
+import itertools
 import os
 import threading
 import time
@@ -28,7 +29,7 @@ from castref_engine.host import usable_cores
 from castref_engine.memory import aligned_zeros
 
 _LINE = 8  # words; each flag has a cache line to itself
-_ARRIVED, _ROUND, _PROGRAM, _STEPS, _CLOCK, _ASLEEP = range(0, 6 * _LINE, _LINE)
+_ARRIVED, _ROUND, _TABLE, _LAUNCHES, _ASLEEP = range(0, 5 * _LINE, _LINE)
 _STOP = -1
 # Waking a thread takes tens of microseconds, so waiters spin for about that long first. With more threads than
 # cores, spinning would only keep the awaited thread from running.
@@ -44,22 +45,51 @@ _HANDED_OVER_NS, _SHARED_ROUNDS = 500_000, 1024
 _FAILURES, _PERIOD, _SHARED_UNTIL, _TIME = range(1, 5)
 
 
-class Step(NamedTuple):
+class Launch(NamedTuple):
+    """A kernel that every thread runs."""
+
     stage: str  # what its time is reported under
     kernel: Callable[[Packed, int, int], None]  # (arguments, thread, threads)
     arguments: Any  # a record
 
 
-class Program:
-    """Steps, compiled and laid out for `Team.run`."""
+class HostCall(NamedTuple):
+    """A Python function that the caller's thread runs between two launches, while the others wait."""
 
-    def __init__(self, steps: Sequence[Step]) -> None:
-        self.stages = [step.stage for step in steps]
-        self._arguments = [Packed(step.arguments) for step in steps]
-        pairs = list(zip(steps, self._arguments, strict=True))
-        examples = {step.kernel: packed for step, packed in pairs}  # a kernel always takes the same type
-        kernels = {kernel: compile_kernel(kernel, packed.type, int64, int64) for kernel, packed in examples.items()}
-        self.table = np.array([(kernels[step.kernel].address, packed.address) for step, packed in pairs], np.int64)
+    stage: str
+    function: Callable[[], object]
+
+
+class Program:
+    """Launches, compiled and laid out for `Team.run`."""
+
+    def __init__(self, items: Sequence[Launch | HostCall]) -> None:
+        launches = [item for item in items if isinstance(item, Launch)]
+        self._arguments = [Packed(launch.arguments) for launch in launches]
+        pairs = [(launch.kernel, packed) for launch, packed in zip(launches, self._arguments, strict=True)]
+        # A kernel always takes the same type, so one of its records stands for all.
+        compiled = {kernel: compile_kernel(kernel, packed.type, int64, int64) for kernel, packed in dict(pairs).items()}
+        self._table = np.array([(compiled[kernel].address, packed.address) for kernel, packed in pairs], np.int64)
+        self.parts = self._cut(items, lambda launch: "")
+        self.timed_parts = self._cut(items, lambda launch: launch.stage)
+
+    def _cut(self, items: Sequence[Launch | HostCall], stage_of: Callable[[Launch], str]) -> list["_Run | HostCall"]:
+        """The host's calls, and between them the runs of launches that share a stage."""
+        parts: list[_Run | HostCall] = []
+        address = self._table.ctypes.data
+        for stage, group in itertools.groupby(items, lambda item: stage_of(item) if isinstance(item, Launch) else None):
+            if stage is None:
+                parts += [item for item in group if isinstance(item, HostCall)]
+            else:
+                parts.append(_Run(stage, address, count := len(list(group))))
+                address += count * self._table.strides[0]
+        return parts
+
+
+class _Run(NamedTuple):
+    stage: str
+    table: int  # the address of (launches, 2) addresses: of a kernel, and of its arguments
+    launches: int
 
 
 class _Shared(NamedTuple):
@@ -85,7 +115,7 @@ def _stay_awake(team: _Shared, own: np.ndarray, now: int) -> None:
     """Yield until the round `now` is over, or for `_AWAKE_NS`, unless the core proves to be shared."""
     began = _nanoseconds(team, own)
     call(team.sched_yield, ())
-    # Only this first yield is judged: a hypervisor's pauses would make one of the many later ones look slow.
+    # Only this first yield is timed: a hypervisor's pauses would make one of the many later ones look slow.
     if _nanoseconds(team, own) - began > _HANDED_OVER_NS:
         own[_SHARED_UNTIL] = now + _SHARED_ROUNDS
         return
@@ -127,18 +157,18 @@ def _barrier(team: _Shared, thread: int) -> None:
 
 
 def _serve(arguments: Packed, thread: int) -> None:
-    """A thread's loop. The caller's thread, 0, runs one program and returns; the others stay until stopped."""
+    """A thread's loop. The caller's thread, 0, does one `_Run` and returns; the others stay until stopped.
+
+    It runs no Python, so Ctrl-C is raised only once every thread has finished.
+    """
     team = arguments[0]
     while True:
         _barrier(team, thread)
-        table, steps = pointer_to(team.flags[_PROGRAM], np.int64), team.flags[_STEPS]
-        clock = team.flags[_CLOCK] if thread == 0 else 0
-        for step in range(steps):
-            call(table[2 * step], (table[2 * step + 1], thread, team.threads))
+        table, launches = pointer_to(team.flags[_TABLE], np.int64), team.flags[_LAUNCHES]
+        for index in range(launches):
+            call(table[2 * index], (table[2 * index + 1], thread, team.threads))
             _barrier(team, thread)
-            if clock:
-                call(clock, (step,))
-        if thread == 0 or steps == _STOP:
+        if thread == 0 or launches == _STOP:
             return
 
 
@@ -151,7 +181,6 @@ _free_lock = _python_api("PyThread_free_lock", None, ctypes.c_void_p)
 _acquire = _python_api("PyThread_acquire_lock", ctypes.c_int, ctypes.c_void_p, ctypes.c_int)
 _release = _python_api("PyThread_release_lock", None, ctypes.c_void_p)
 _Serve = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)  # a call of this type releases the GIL
-_Clock = ctypes.CFUNCTYPE(None, ctypes.c_int64)
 
 
 class _Crew:
@@ -183,23 +212,32 @@ class _Crew:
             )
         )
         self._serve = _Serve(compile_kernel(_serve, self._shared.type, int64).address)
+        self.busy = threading.Lock()
         self._workers: list[threading.Thread] = []
+        self._starting = threading.Lock()
         try:
-            for thread in range(1, threads):
-                worker = threading.Thread(target=self.serve, args=(thread,), name="castref", daemon=True)
-                worker.start()
-                self._workers.append(worker)
+            with self._starting:
+                for thread in range(1, threads):
+                    worker = threading.Thread(target=self._work, args=(thread,), name="castref", daemon=True)
+                    worker.start()
+                    self._workers.append(worker)
         except RuntimeError as error:
             raise CastrefError(f"the system refused to start {threads} threads; ask for fewer") from error
+
+    def _work(self, thread: int) -> None:
+        with self._starting:  # a crew that is short of a thread would wait for it for ever
+            complete = len(self._workers) == self._shared[0].threads - 1
+        if complete:
+            self.serve(thread)
 
     def serve(self, thread: int) -> None:
         self._serve(self._shared.address, thread)
 
-    def stop(self, busy: threading.Lock) -> None:
+    def stop(self) -> None:
         # At exit, a daemon thread of the user's may still be running a program. Its crew is left alone.
-        if self.process != os.getpid() or not busy.acquire(blocking=False):
+        if self.process != os.getpid() or not self.busy.acquire(blocking=False):
             return
-        self.flags[_STEPS] = _STOP
+        self.flags[_LAUNCHES] = _STOP
         self.serve(0)
         for worker in self._workers:
             worker.join()
@@ -215,26 +253,29 @@ class Team:
         self._start()
 
     def _start(self) -> None:
-        self._crew, self._busy = _Crew(self.threads), threading.Lock()
-        weakref.finalize(self, self._crew.stop, self._busy)
+        self._crew = _Crew(self.threads)
+        weakref.finalize(self, self._crew.stop)
 
     def run(self, program: Program, seconds: dict[str, float] | None = None) -> None:
-        """Run every step on every thread. With ``seconds``, add each stage's time to it."""
-        times = [time.perf_counter()]
-        clock = None if seconds is None else _Clock(lambda step: times.append(time.perf_counter()))
-        self._run(program.table, function_address(clock or 0))
-        if seconds is not None:
-            for stage, spent in zip(program.stages, np.diff(times), strict=True):
-                seconds[stage] = seconds.get(stage, 0.0) + float(spent)
+        """Run every launch on every thread. With ``seconds``, add each stage's time to it."""
+        for part in program.parts if seconds is None else program.timed_parts:
+            started = time.perf_counter()
+            if isinstance(part, HostCall):
+                part.function()
+            else:
+                self._run(part.table, part.launches)
+            if seconds is not None:
+                seconds[part.stage] = seconds.get(part.stage, 0.0) + time.perf_counter() - started
 
     def run_one(self, kernel: int, arguments: bytes) -> None:
-        """Run the step whose function is at that address."""
-        self._run(np.array([[kernel, np.frombuffer(arguments, np.uint8).ctypes.data]], np.int64), 0)
+        """Run the kernel at that address."""
+        table = np.array([kernel, np.frombuffer(arguments, np.uint8).ctypes.data], np.int64)
+        self._run(table.ctypes.data, 1)
 
-    def _run(self, table: np.ndarray, clock: int) -> None:
+    def _run(self, table: int, launches: int) -> None:
         if self._crew.process != os.getpid():
             self._start()
-        with self._busy:
-            flags = self._crew.flags
-            flags[_PROGRAM], flags[_STEPS], flags[_CLOCK] = table.ctypes.data, len(table), clock
-            self._crew.serve(0)
+        crew = self._crew
+        with crew.busy:
+            crew.flags[_TABLE], crew.flags[_LAUNCHES] = table, launches
+            crew.serve(0)
