@@ -2,7 +2,7 @@
 
 import io
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
 from tqdm import tqdm
@@ -29,14 +29,15 @@ def progress_bar(shown: bool, description: str, **options: Any) -> tqdm:
     return tqdm(desc=description, maxinterval=60, disable=not shown, **options)
 
 
-class StageBar:
-    """One bar, with the time left, over stages whose work is known only roughly."""
+class Progress:
+    """A run's messages, and one bar with the time left, over stages whose work is known only roughly."""
 
-    def __init__(self, shown: bool, total: float) -> None:
-        layout = "{desc}: {percentage:3.0f}%|{bar}| {elapsed} gone, about {remaining} left"
-        self._shown = shown
-        self._bar = progress_bar(shown, "starting", total=total, bar_format=layout, smoothing=0.02, miniters=0)
-        self._start = self._work = self._done = 0.0  # of the stage under way
+    def __init__(self, shown: bool) -> None:
+        self.shown = shown
+        self._bar: tqdm = tqdm(disable=True, total=0)
+        self._expected: dict[str, float] = {}
+        self._started: set[str] = set()
+        self._work = self._left = 0.0  # of the stage under way
 
     def __enter__(self) -> Self:
         return self
@@ -46,23 +47,35 @@ class StageBar:
             self._bar.total = self._bar.n
         self._bar.close()
 
-    def stage(self, name: str, work: float) -> None:
-        """Start the next stage. Work that the last one did not need, as in a resumed run, comes off the total."""
-        self._bar.total -= self._work - self._done
-        self._start, self._work, self._done = self._start + self._done, work, 0.0
+    def expect(self, work: Mapping[str, float]) -> None:
+        """Open the bar, for stages that take about so much work each."""
+        layout = "{desc}: {percentage:3.0f}%|{bar}| {elapsed} gone, about {remaining} left{postfix}"
+        self._expected = dict(work)
+        options = {"total": sum(work.values()), "bar_format": layout, "smoothing": 0.02, "miniters": 0}
+        self._bar = progress_bar(self.shown, "starting", **options)
+
+    def stage(self, name: str) -> None:
+        """Start a stage. Work that the last one did not need, as in a resumed run, comes off the total."""
+        self._work = self._expected[name]
+        self._bar.total += self._work * (name in self._started) - self._left
+        self._left = self._work
+        self._started.add(name)
+        self._bar.set_postfix_str("", refresh=False)
         self._bar.set_description_str(name)
 
-    def advance(self, work: float) -> None:
-        """Count work of this stage, up to what was expected of it."""
-        self._done = min(self._done + work, self._work)
-        self._bar.update(min(self._start + self._done, self._bar.total) - self._bar.n)
+    def advance(self, share: float, note: str = "") -> None:
+        """Count a share of this stage's work, up to all of it."""
+        work = min(share * self._work, self._left)
+        self._left -= work
+        self._bar.set_postfix_str(note, refresh=False)
+        self._bar.update(min(work, self._bar.total - self._bar.n))
 
-    def each(self, items: Sequence[Item]) -> Iterator[Item]:
-        """The items, which share this stage's work equally."""
+    def each(self, items: Sequence[Item], share: float = 1.0) -> Iterator[Item]:
+        """The items, which take equal parts of that share of this stage's work."""
         for item in items:
             yield item
-            self.advance(self._work / len(items))
+            self.advance(share / len(items))
 
     def say(self, message: str) -> None:
-        if self._shown:
-            self._bar.write(message, file=sys.stderr)
+        if self.shown:
+            tqdm.write(message, file=sys.stderr)

@@ -44,10 +44,12 @@ def sound_figures(quality: object) -> dict[str, Any]:
 
 
 def is_ruined(quality: object) -> bool:
-    """Whether the record has a KL above `RUINOUS_KL` or NaN, or the mark that `without_metrics` leaves for one."""
+    """What the record says, or else whether it has a KL above `RUINOUS_KL` or NaN."""
     if not isinstance(quality, Mapping):
         return False
-    return quality.get("ruined") is True or (_is_number(quality.get("kl")) and not quality["kl"] <= RUINOUS_KL)
+    if isinstance(quality.get("ruined"), bool):
+        return quality["ruined"]
+    return _is_number(quality.get("kl")) and not quality["kl"] <= RUINOUS_KL
 
 
 def without_metrics(casting: Mapping[str, Any] | None) -> Mapping[str, Any] | None:

@@ -54,3 +54,13 @@ def shim(tmp_path_factory):
 @pytest.fixture(scope="session", params=["shim", "cuda"])
 def runtime(request):
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def float32_products(monkeypatch):
+    """For tests that hold the trainer to the decoder. With AVX-512 bf16, its products round their inputs."""
+
+    def multiply(self, a, b, out, add):
+        out[...] = a @ b + (out if add else 0)
+
+    monkeypatch.setattr("castref.train.ops.cpu.CpuOps._multiply", multiply)

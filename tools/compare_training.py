@@ -17,9 +17,9 @@ from transformers import AutoModelForCausalLM
 from castref.train.network.parameters import Parameters
 from castref.train.network.transformer import Network
 from castref.train.ops.choice import open_ops
+from castref.train.planning import LENGTH, TRAINING, make_plan
 from castref.train.recipes import Recipe
-from castref.train.steps.planning import LENGTH, make_plan
-from castref.train.steps.trainer import Plan, Trainer
+from castref.train.trainer import Plan, Trainer
 from castref_engine.checkpoint.sources import open_checkpoint
 
 
@@ -36,11 +36,11 @@ def torch_step(model: str, plan: Plan):
         layer.mlp.act_fn = Gate()
     student.model.embed_tokens.requires_grad_(False)
     student.lm_head.requires_grad_(False)
-    optimiser = torch.optim.AdamW([p for p in student.parameters() if p.requires_grad], plan.rate, fused=True)
+    optimiser = torch.optim.AdamW([p for p in student.parameters() if p.requires_grad], plan.learning_rate, fused=True)
 
     def step(tokens: np.ndarray) -> None:
         optimiser.zero_grad()
-        for batch in torch.tensor(tokens[:, :-1]).split(plan.micro_windows):
+        for batch in torch.tensor(tokens[:, :-1]).split(plan.micro_batch):
             with torch.no_grad():
                 theirs = teacher(batch, output_hidden_states=True, use_cache=False)
             ours = student(batch, output_hidden_states=True, use_cache=False)
@@ -64,11 +64,11 @@ def main() -> None:
     source, ops = open_checkpoint(arguments.model), open_ops("cpu", arguments.threads)
     configs = replace(source.config, activation="rs+"), source.config
     student, teacher = (Network(Parameters(ops, config, source.read_float)) for config in configs)
-    plan = replace(make_plan(131_072, LENGTH, 0.9, "cpu"), rate=1e-4)
+    plan = replace(make_plan(131_072, LENGTH, "cpu", TRAINING), learning_rate=1e-4, sparsity=0.9)
     steps = Trainer(student, teacher, Recipe.named("distill"), plan).step, torch_step(arguments.model, plan)
     speeds, random = [], np.random.default_rng(0)
     for _ in range(1 + arguments.rounds):  # the first warms up
-        tokens = random.integers(source.config.vocab_size, size=(plan.windows, plan.length + 1))
+        tokens = random.integers(source.config.vocab_size, size=(plan.sequences, plan.length + 1))
         speeds.append([])
         for step in steps:
             started = time.perf_counter()

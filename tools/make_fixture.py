@@ -4,6 +4,8 @@ PYTHONPATH=tests python tools/make_fixture.py
 
 Those that exist are left alone: they are the evidence that files from an earlier release still open, and give the
 same logits. tests/fixtures/version1 was written by the code of commit 842a4d8, with this script as of commit 9537504.
+tests/fixtures/version2/casts was written by `castref.cast` of commit 59514e1, with the options that
+tests/release/test_fixtures.py gives, once to the end and once until Ctrl-C.
 """
 
 import json
@@ -17,8 +19,8 @@ import castref
 import tiny
 from castref import reference
 from castref.text.tokenizer import Tokenizer
-from castref.train.ops.plain import Ops
-from castref.train.runs.resume import RESUME_VERSION, ResumeFile
+from castref.train.resume_file import RESUME_VERSION
+from castref.train.store import Store
 from castref_engine.checkpoint.base import Checkpoint, TextAssets, from_arrays
 from castref_engine.checkpoint.castfile import FORMAT_VERSION, write_cast_file
 from castref_engine.checkpoint.formats import F32, INT5, INT8
@@ -117,9 +119,10 @@ def write_features(path):
 
 def write_resume_file(path):
     """What every kind of run's resume file has: settings, a count of steps, arrays and checksums."""
-    file = ResumeFile(path.with_suffix(""), False, ALONE)
-    file.bind({"tokens": 512})
-    file.write({"values": np.arange(7, dtype=np.float32)}, Ops(np.float32), done=3)
+    store = Store(path.with_suffix(""), False, ALONE)
+    store.bind({"tokens": 512})
+    store.put("train", {"values": np.arange(7, dtype=np.float32), "done": 3})
+    store.save()
 
 
 def main():

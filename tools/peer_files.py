@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 from gguf_twin import header_bytes, read_twin, write_twin
 from peer_builds import Build
 
-from castref.casting.plan import DEFAULT_TOKENS
+from castref.casting.budget import CALIBRATION_TOKENS
 from castref.casting.teachers import fingerprint
 from castref.data.prompts import PROMPTS
 from castref.data.sequences import SampledText
 from castref.model import Model
-from castref.train.steps.planning import LENGTH
+from castref.train.planning import LENGTH
 from castref_engine.checkpoint.base import Checkpoint
 from castref_engine.errors import CastrefError
 
@@ -124,9 +124,9 @@ class Folder:
 
     def _sample(self, out: Path) -> None:
         """Write the text that a light cast calibrates on by default, with its special tokens by name."""
-        say(f"sampling {DEFAULT_TOKENS['cpu']:,} tokens of calibration text")
-        model, count = Model(self._source, "cpu", self._threads), DEFAULT_TOKENS["cpu"] // LENGTH
-        windows = SampledText(model, LENGTH, count, 0, seed=0, prompts=PROMPTS).windows(0, count)
+        say(f"sampling {CALIBRATION_TOKENS['cpu']:,} tokens of calibration text")
+        model, count = Model(self._source, "cpu", self._threads), CALIBRATION_TOKENS["cpu"] // LENGTH
+        windows = SampledText(model, LENGTH, count, 0, seed=0, prompts=PROMPTS).sequences(0, count)
         texts = [b"".join(map(model.tokenizer.token_bytes, window.tolist())) for window in windows]
         out.write_text("\n".join(text.decode(errors="ignore") for text in texts), encoding="utf-8")
 

@@ -1,22 +1,24 @@
-"""What a user may ask of `cast`, and the model that it implies."""
+"""What a user may ask of `cast`, the goal that the flags imply, and the kind of cast that it calls for."""
 
-import warnings
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from castref.text.tokenizer import Tokenizer
-from castref.train.recipes import DeepRecipe, LightRecipe, Recipe
-from castref.train.runs.job import TrainingOptions
+from castref.quality import sound_figures
+from castref.train.recipes import RECIPES, DeepRecipe, LightRecipe, Recipe
+from castref.train.run import RunOptions
 from castref_engine.checkpoint.base import Checkpoint
-from castref_engine.checkpoint.sources import Source
-from castref_engine.config import Experts, ModelConfig
-from castref_engine.errors import CastrefError, CastrefWarning, check_choice, check_integer, check_number
+from castref_engine.checkpoint.formats import weight_format
+from castref_engine.checkpoint.sources import Source, open_checkpoint
+from castref_engine.config import SPARSE_ACTIVATIONS
+from castref_engine.errors import CastrefError, check_choice, check_integer, check_number
 
-PRICES = ("bytes", "time")
-_SAMPLED_SHARE = 0.25
+DEFAULT_MAX_KL, DEFAULT_READ, DEFAULT_SPARSITY = 0.1, 0.6, 0.9
 _GOALS = ("read", "max_kl", "sparsity")
-_GATE_ONLY = ("sparsity", "gate", "rank", "up_activation", "router_sparsity", "active_experts")
+_NEED_TRAINING = ("sparsity", "gate", "rank", "up_activation", "router_sparsity", "active_experts")
 _DEEP_ONLY = ("eval_every", "snapshots", "unrounded")
+_NOT_IN_FINE_TUNING = (*_GOALS, "teacher", "gate", "rank", "up_activation", "active_experts", "router_sparsity")
+_RESUMED = ("dtype", "context", "sampled", "seed", "lr", "l1", "price", "router_sparsity")
 _SPANS = {
     "read": (0.05, 1),
     "max_kl": (1e-4, 10),
@@ -29,20 +31,20 @@ _SPANS = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(TrainingOptions):
-    """The keywords of `cast`. docs/casting.md, docs/deep.md and docs/gate-only.md describe them."""
+class Options(RunOptions):
+    """The keywords of `cast`. docs/casting.md describes them."""
 
+    read: float | None = None
+    max_kl: float | None = None
     sparsity: float | None = None
+    recipe: str | Recipe | None = None
     minutes: float | None = None
     sampled: float | None = None
-    recipe: str | Recipe | None = None  # "light" with `read` or `max_kl`, and otherwise "distill"
+    teacher: Source | None = None
+    price: str = "bytes"
     l1: float | None = None
     up_activation: str | None = None
     router_sparsity: float | None = None
-    teacher: Source | None = None
-    read: float | None = None
-    max_kl: float | None = None
-    price: str = "bytes"
     eval_every: int | None = None
     snapshots: int | None = None
     unrounded: Source | None = None
@@ -55,82 +57,132 @@ class Options(TrainingOptions):
         for name, most in (("eval_every", 1 << 44), ("snapshots", 1000)):
             if getattr(self, name) is not None:
                 check_integer(name, getattr(self, name), 1, most)
-        check_choice("price", self.price, PRICES)
-        if self.price != "bytes" and not self._given(("read", "max_kl")):
-            raise CastrefError("only a cast that thins every site takes --price; give --read or --max-kl")
+        check_choice("price", self.price, ("bytes", "time"))
+        if not isinstance(self.recipe, Recipe | None):
+            check_choice("recipe", self.recipe, RECIPES)
         if self.tokens is not None and self.minutes is not None:
             raise CastrefError("give the budget as tokens or as minutes, not both")
         if self.data is None and self.sampled not in (None, 1):
             raise CastrefError(f"only {self.sampled} of the text is to be sampled; give the rest with --data")
-        if len(goals := self._given(_GOALS)) > 1:
+        if len(goals := self.flags(_GOALS)) > 1:
             raise CastrefError(f"{' and '.join(goals)} exclude each other; give one")
-        recipe = self.recipe_on("cpu")
-        if self.l1 is not None and recipe.control != "l1":
-            raise CastrefError(f"the recipe {recipe.name} has no L1 penalty; leave out l1, or use the recipe paper")
-        if self.light and (unused := self._given(_GATE_ONLY)):
-            raise CastrefError(f"a light cast takes no {unused[0]}; make that cast first, and then cast it lightly")
-        if not self.deep and (unused := self._given(_DEEP_ONLY)):
-            raise CastrefError(f"only a deep cast takes {unused[0]}; give --read or --max-kl, and --recipe distill")
-        if self.deep and not self._given(("read", "max_kl")):
-            raise CastrefError("a deep recipe needs a goal; give --read or --max-kl")
-        if self.deep and self.router_sparsity is not None:
-            raise CastrefError("a deep cast takes no --router-sparsity; give --active-experts instead")
         if self.eval_every is not None and self.log is None:
-            raise CastrefError("the figures of --eval-every go to the log; add --log")
+            raise CastrefError("the metrics of --eval-every go to the log; add --log")
 
-    def _given(self, names: tuple[str, ...]) -> list[str]:
+    def flags(self, names: tuple[str, ...]) -> list[str]:
+        """Those of the options that are given, as the command line spells them."""
         return [f"--{name.replace('_', '-')}" for name in names if getattr(self, name) is not None]
 
     @property
-    def light(self) -> bool:
-        return isinstance(self.recipe_on("cpu"), LightRecipe)
-
-    @property
-    def deep(self) -> bool:
-        return isinstance(self.recipe_on("cpu"), DeepRecipe)
+    def sparsifies(self) -> bool:
+        """Whether the goal is one for all five sites, and not for the gate alone."""
+        return self.read is not None or self.max_kl is not None
 
     def recipe_on(self, device: str, *, new_gate: bool = False) -> Recipe:
         """The recipe for a device. Only CUDA takes the settings for a new gate: with the CPU's budget they do harm."""
-        thinned, recipe = self.read is not None or self.max_kl is not None, self.recipe
+        recipe = self.recipe or "light"
         if not isinstance(recipe, Recipe):
-            usual = "light" if thinned else "distill"
-            name = usual if recipe is None else recipe
-            recipe = Recipe.named(name, new_gate=new_gate and device == "cuda", deep=thinned and name != "light")
-        if thinned and not isinstance(recipe, LightRecipe):
+            deep = self.sparsifies and recipe != "light"
+            recipe = Recipe.named(recipe, new_gate=new_gate and device == "cuda", deep=deep)
+        if self.sparsifies and not isinstance(recipe, LightRecipe):
             recipe = DeepRecipe.of(recipe)
         return recipe.on(device)
 
-    def sampled_share(self, recipe: Recipe, source: Checkpoint) -> float:
-        """The share of the training text that the original model writes."""
-        if self.data is None:
-            return 1.0
-        if self.sampled is not None or not recipe.needs_teacher or self.tokens == 0:
-            return float(self.sampled or 0)
-        if Tokenizer(source.text, source.config.vocab_size).start_id is None:
-            message = "the model has no start or end token to sample text from, so it trains on --data alone"
-            warnings.warn(message, CastrefWarning, stacklevel=4)
-            return 0.0
-        return _SAMPLED_SHARE
 
-    def config_from(self, source: ModelConfig, recipe: Recipe) -> ModelConfig:
-        """The config of the model that this cast will write. An activation on `up` is swapped as the gate's is."""
-        rank = source.gate_rank
-        if rank is None and self.gate == "lopa":
-            rank = self.lopa_rank(source.d_model)
-        elif rank is not None and (self.gate == "standard" or self.rank not in (None, rank)):
-            raise CastrefError(f"the model has a LoPA gate of rank {rank}, which a cast keeps; leave out gate and rank")
-        second = self.up_activation or (source.up_activation and (recipe.activation or source.up_activation))
-        changes: dict[str, Any] = {"up_activation": second, "gate_rank": rank, "experts": self._experts(source.experts)}
-        return replace(source, activation=recipe.activation or source.activation, **changes)
+def with_defaults(given: Mapping[str, Any], model: Source, resumed: Mapping[str, Any]) -> Options:
+    """The options with a recipe and a goal, which settles the kind of cast.
 
-    def _experts(self, source: Experts | None) -> Experts | None:
-        if self.active_experts is None and self.router_sparsity is None:
-            return source
-        if source is None:
-            raise CastrefError("the model has no experts; leave out active_experts and router_sparsity")
-        if self.router_sparsity is not None:
-            source = Experts(source.count, source.count, normalise=False, scores="rs+")
-        if self.active_experts is None:
-            return source
-        # A lone score, normalised, is always 1, and would leave the router with nothing to learn from.
-        return replace(source, active=self.active_experts, normalise=source.normalise and self.active_experts != 1)
+    What is not given is that of the ``resumed`` run's settings, or else follows from the rest.
+    """
+    given = {name: value for name, value in given.items() if value is not None}
+    options = Options(**_of_resumed_run(resumed, given) | given)
+    recipe = RECIPES[options.recipe] if isinstance(options.recipe, str) else options.recipe
+    options = _with_held_goal(options, recipe, model) if recipe and recipe.fine_tunes else _with_goal(options)
+    _check_kind(options, options.recipe_on("cpu"))
+    return options
+
+
+def _of_resumed_run(settings: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    found, recipe = {name: settings.get(name) for name in _RESUMED}, settings.get("recipe")
+    name = recipe.get("name") if isinstance(recipe, dict) else None
+    if name in RECIPES:
+        found["recipe"] = name
+    if name != "finetune":
+        found |= {"up_activation": settings.get("up_activation")}
+        found |= {"gate": "lopa", "rank": settings["rank"]} if settings.get("rank") and "gate" not in given else {}
+    if not given.keys() & _GOALS:
+        found |= {goal: settings.get(goal) for goal in _GOALS}
+    if not given.keys() & {"tokens", "minutes"}:
+        found |= {"minutes": settings["minutes"]} if settings.get("minutes") else {"tokens": settings.get("tokens")}
+    return {name: value for name, value in found.items() if value is not None}
+
+
+def _with_goal(options: Options) -> Options:
+    if options.recipe is None:
+        if options.gate == "standard" and not options.flags(_GOALS):  # which alone asks for no change
+            options = replace(options, gate=None)
+        trains = options.gate == "lopa" if options.sparsifies else bool(options.flags(_NEED_TRAINING))
+        options = replace(options, recipe="distill" if trains else "light")
+        if not trains and not options.sparsifies:
+            quantises = options.dtype is not None and weight_format(options.dtype).quantised
+            return replace(options, read=1.0) if quantises else replace(options, max_kl=DEFAULT_MAX_KL)
+    if options.flags(_GOALS):
+        return options
+    recipe = options.recipe_on("cpu")
+    if isinstance(recipe, LightRecipe):
+        return replace(options, read=DEFAULT_READ)
+    return replace(options, sparsity=DEFAULT_SPARSITY) if recipe.control else options
+
+
+def _with_held_goal(options: Options, recipe: Recipe, model: Source) -> Options:
+    """Fine-tuning is a gate-only or a deep cast, whose goal is the sparsity or the density that the model has."""
+    if options.data is None:
+        raise CastrefError("fine-tuning needs conversations; give them with --data")
+    source, held = open_checkpoint(model), dict[str, Any]()
+    config = source.config
+    if config.thinned or config.exact_rows:
+        held["read"] = options.read or (_recorded(source, "read", 1.0) if config.thinned else 1.0)
+        if held["read"] is None:
+            raise CastrefError(f"{model} does not record its density; give the one to hold with --read")
+        if not isinstance(recipe, DeepRecipe):
+            # Only the thresholds' level moves. Tuning after quantising would pull back to the teacher.
+            plain = {field.name: getattr(recipe, field.name) for field in fields(Recipe)}
+            recipe = DeepRecipe(
+                **plain, ramp=0.0, measuring_steps=0, tuning_rate=0.0, exact_rows=config.exact_rows or 0
+            )
+    elif config.activation in SPARSE_ACTIVATIONS:
+        recorded = {"sparsity": _recorded(source, "sparsity", 0.999)}
+        recorded["router_sparsity"] = (source.casting or {}).get("router_sparsity")
+        held = {
+            name: value if getattr(options, name) is None else getattr(options, name)
+            for name, value in recorded.items()
+        }
+        if held["sparsity"] is not None:
+            recipe = replace(recipe, activation=config.activation, control="threshold")
+    if unused := options.flags(tuple(name for name in _NOT_IN_FINE_TUNING if name not in held)):
+        raise CastrefError(f"fine-tuning {model} takes no {unused[0]}; leave it out, or first cast the model with it")
+    return replace(options, recipe=recipe, **held)
+
+
+def _recorded(source: Checkpoint, metric: str, most: float) -> Any:
+    """What was measured when the model was cast, or else what was asked for, or None."""
+    casting = source.casting or {}
+    value = (sound_figures(casting) | sound_figures(casting.get("quality"))).get(metric)
+    return None if value is None else min(value, most)
+
+
+def _check_kind(options: Options, recipe: Recipe) -> None:
+    """Refuse the flags that belong to another kind of cast."""
+    deep = isinstance(recipe, DeepRecipe)
+    if options.price != "bytes" and not options.sparsifies:
+        raise CastrefError("only a cast that sparsifies every site takes --price; give --read or --max-kl")
+    if options.l1 is not None and recipe.control != "l1":
+        raise CastrefError(f"the recipe {recipe.name} has no L1 penalty; leave out l1, or use the recipe paper")
+    if isinstance(recipe, LightRecipe) and (unused := options.flags(_NEED_TRAINING)):
+        raise CastrefError(f"a light cast takes no {unused[0]}; add --recipe distill, which trains")
+    if not deep and (unused := options.flags(_DEEP_ONLY)):
+        raise CastrefError(f"only a deep cast takes {unused[0]}; give --read or --max-kl, and --recipe distill")
+    if deep and not options.sparsifies:
+        raise CastrefError("a deep recipe needs a goal; give --read or --max-kl")
+    if deep and options.router_sparsity is not None:
+        raise CastrefError("a deep cast takes no --router-sparsity; give --active-experts instead")

@@ -1,7 +1,7 @@
 """Moves a two-matrix FFN between GELU and raised GELU, without changing what it computes.
 
 Most of such a layer's units rest in GELU's dip, near -1/8, and no `up` scales them down. Zeroing them there makes
-errors that all have one sign. Raised by that much they rest near zero, where thinning costs little.
+errors that all have one sign. Raised by that much they rest near zero, where zeroing them costs little.
 """
 
 from dataclasses import replace

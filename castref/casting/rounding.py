@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from castref.casting.gptq import OUTPUTS_AT_ONCE, Calibration, join_rows, round_input_major, round_output_major
-from castref.casting.student import Student
+from castref.casting.models import Student
 from castref.train.network import layers
 from castref.train.ops.activations import Array
 from castref.train.ops.plain import Ops

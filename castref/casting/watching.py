@@ -1,4 +1,4 @@
-"""Scores a student on the held-out text while it trains, for the log."""
+"""Evaluates a student on the held-out text while it trains, for the log."""
 
 from collections.abc import Sequence
 from itertools import groupby
@@ -7,7 +7,7 @@ import numpy as np
 
 from castref.casting.importance import site_shapes
 from castref.data.marks import is_scored, unmarked
-from castref.data.sequences import share_in_batches
+from castref.data.sequences import batches
 from castref.train.network.hooks import Site
 from castref.train.network.transformer import Network
 from castref.train.ops.activations import Array
@@ -18,18 +18,18 @@ class Watch:
     def __init__(
         self, teacher: Network, held_out: Sequence[np.ndarray], batch_tokens: int, source_weights: int, world: World
     ) -> None:
-        """Ranks share the windows. The teacher's layers are run once, here."""
+        """Ranks share the sequences. The teacher's layers are run once, here."""
         self._teacher, self._source_weights, self._world = teacher, source_weights, world
-        self._tokens = sum(int(is_scored(window[1:]).sum()) for window in held_out)
+        self._tokens = sum(int(is_scored(sequence[1:]).sum()) for sequence in held_out)
         self._batches = [
             teacher.ops.xp.asarray(batch)
-            for length, windows in groupby(held_out, len)
-            for batch in share_in_batches(np.stack(list(windows)), max(1, batch_tokens // (length - 1)), world)
+            for length, alike in groupby(held_out, len)
+            for batch in batches(list(alike), max(1, batch_tokens // (length - 1)), world)
         ]
         self._theirs = [_scored_residual(teacher, batch) for batch in self._batches]
 
-    def figures(self, student: Network) -> dict[str, float]:
-        """The NLL, the KL, the read and each site's live share. The student's count of live entries starts again."""
+    def metrics(self, student: Network) -> dict[str, float]:
+        """The NLL, the KL, the density and each site's live share. The student's count of live entries starts again."""
         ops, config, thinning, sums = student.ops, student.config, student.parameters.thinning, np.zeros(2)
         thinning.take_live(self._world)
         for batch, theirs in zip(self._batches, self._theirs, strict=True):
@@ -54,5 +54,5 @@ class Watch:
 
 
 def _scored_residual(network: Network, batch: Array) -> Array:
-    """The rows of the last residual that predict the scored ones of (B, T + 1) marked tokens."""
+    """The rows of the last residual that predict the scored ones of (B, T + 1) tokens with a loss mask."""
     return network.last_residual(unmarked(batch[:, :-1]))[is_scored(batch[:, 1:]).ravel()]

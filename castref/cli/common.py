@@ -97,19 +97,20 @@ def take_model(given: dict[str, Any]) -> Any:
     return load(given.pop("model"), **{key: given.pop(key) for key in flags if key in given})
 
 
-def add_training(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--rank", type=int, help="of a LoPA gate (default: an eighth of the model's width)")
-    parser.add_argument(
-        "--active-experts", type=int, help="that a token takes in a mixture (default: the source's, or 2)"
-    )
+def add_training(parser: argparse.ArgumentParser, shape: Any, text: Any) -> None:
+    """The flags of `cast` and `pretrain` alike. ``shape`` and ``text`` are the groups for those that they concern."""
+    shape.add_argument("--rank", type=int, help="of a LoPA gate (default: an eighth of the model's width)")
+    meaning = "that a token takes in a mixture (default: the source's, or 2)"
+    shape.add_argument("--active-experts", type=int, help=meaning)
+    text.add_argument("--eval-text", help="text to evaluate the result on (default: held-out training text)")
+    add_column(text)
+    add_context(text, "256, or in a fine-tune each whole conversation")
     parser.add_argument("--lr", type=float, help="the peak learning rate (default: follows the weights' size)")
-    parser.add_argument("--eval-text", help="text to report the NLL on (default: held-out training text)")
-    add_column(parser)
     parser.add_argument("--log", help="a file for one JSON line a step")
     parser.add_argument("--seed", type=int, help="default: 0")
     parser.add_argument("--resume", action="store_true", help="go on with the unfinished run for this --out")
+    parser.add_argument("--force", action="store_true", help="replace a file that castref did not write")
     add_device(parser)
-    add_context(parser, "256")
 
 
 def options(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -14,11 +14,13 @@ def register(commands: Any) -> None:
     parser.add_argument("--size", help="about how many parameters, such as 500k or 10M (default: 4M)")
     parser.add_argument("--tokens", type=int, help="how many to train on (default: 8388608)")
     parser.add_argument("--vocab-size", type=int, help="of the new tokenizer (default: follows the size)")
-    parser.add_argument("--undecayed", metavar="FILE", help="also write the model from before the rate decays, to cast")
+    parser.add_argument(
+        "--undecayed", metavar="FILE", help="also write the model from before the learning rate decays, to cast"
+    )
     parser.add_argument("--dtype", choices=DTYPES, help="the weight format to write (default: bf16)")
     parser.add_argument("--gate", choices=("standard", "lopa"), help="lopa widens the layers to equal parameters")
     parser.add_argument("--experts", type=int, help="make each FFN a mixture of so many")
-    add_training(parser)
+    add_training(parser, shape=parser, text=parser)
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -3,7 +3,7 @@
 So a sequence and its mask are one array, to be shuffled, shared among ranks and sent to a device.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -38,23 +38,3 @@ def scored_windows(tokens: np.ndarray, length: int) -> Iterator[np.ndarray]:
         window = tokens[start : start + length]
         if len(targets := np.flatnonzero(is_scored(window[1:]))):
             yield window[: targets[-1] + 2]
-
-
-def packed(parts: Sequence[np.ndarray], length: int) -> np.ndarray:
-    """(windows, length) tokens that hold each part whole, in order.
-
-    The room left in a window is filled with text, unscored, since padding would skew what thresholds are set on.
-    """
-    groups: list[list[np.ndarray]] = []
-    room = 0
-    for part in parts:
-        if len(part) > room:
-            groups.append([])
-            room = length
-        groups[-1].append(np.concatenate([~unmarked(part[:1]), part[1:]]))  # nothing before it could predict that
-        room -= len(part)
-    windows = np.empty((len(groups), length), np.int32)
-    for number, group in enumerate(groups):
-        own, following = np.concatenate(group), np.concatenate(groups[(number + 1) % len(groups)])
-        windows[number] = np.concatenate([own, np.resize(~unmarked(following), length - len(own))])
-    return windows

@@ -1,15 +1,16 @@
-"""Training text as numbered windows of tokens. A window depends only on its number and the seed."""
+"""Training text as numbered sequences of tokens. A sequence depends only on its number and the seed."""
 
 import hashlib
 import time
 import warnings
 from collections.abc import Sequence
+from itertools import groupby
 from typing import Protocol
 
 import numpy as np
 
 from castref.data.corpus import Corpus, Sources
-from castref.data.marks import is_scored, packed, scored_windows, unmarked
+from castref.data.marks import is_scored, scored_windows, unmarked
 from castref.data.passages import sample_tokens
 from castref.text.tokenizer import Tokenizer
 from castref_engine.config import ModelConfig
@@ -18,20 +19,20 @@ from castref_engine.interface import Decoder
 from castref_engine.sampling import Sampling
 from castref_engine.world import ALONE, World
 
-_POOLS = {"cpu": (64, 1 << 30), "cuda": (512, 8 << 30)}  # the most windows sampled together, and bytes of cache
+_POOLS = {"cpu": (64, 1 << 30), "cuda": (512, 8 << 30)}  # the most sequences sampled together, and bytes of cache
 
-Windows = np.ndarray | list[np.ndarray]  # those of a list may differ in length
+Sequences = np.ndarray | list[np.ndarray]  # each of T + 1 tokens; those of a list may differ in length
 
 
 class Text(Protocol):
-    description: str  # of the held-out windows
+    description: str  # of the held-out sequences
     fingerprint: str
 
-    def windows(self, start: int, count: int) -> np.ndarray:
-        """Consecutive training windows, as (count, length + 1) tokens."""
+    def sequences(self, start: int, count: int) -> Sequences:
+        """Consecutive training sequences."""
 
-    def held_out(self) -> Windows:
-        """Windows that training never sees."""
+    def held_out(self) -> Sequences:
+        """Sequences that training never sees."""
 
 
 class Writer(Protocol):
@@ -47,36 +48,33 @@ class Writer(Protocol):
     def decoder(self) -> Decoder: ...
 
 
-def share_in_batches(windows: np.ndarray, size: int, world: World) -> list[np.ndarray]:
-    """This rank's share of (windows, T + 1) tokens, in batches of that size."""
-    own = windows[world.share(len(windows))]
-    return [own[first : first + size] for first in range(0, len(own), size)]
+def batches(sequences: Sequences, size: int, world: World = ALONE) -> list[np.ndarray]:
+    """This rank's share of the sequences, as (B, T + 1) arrays of up to ``size`` neighbours that have one length."""
+    runs = [list(run) for _, run in groupby(sequences[world.share(len(sequences))], len)]
+    return [np.stack(run[first : first + size]) for run in runs for first in range(0, len(run), size)]
 
 
 class CorpusText:
-    """A random sample of a corpus. Memory follows the token budget, not the corpus's size."""
+    """A random sample of a corpus, cut into sequences of one length. Memory follows the budget, not the corpus."""
 
     description = "held-out passages of the training text"
 
     def __init__(
         self, tokenizer: Tokenizer, data: Sources | Corpus, length: int, wanted: int, held_out: int, seed: int
     ) -> None:
-        """``wanted`` and ``held_out`` count windows. At most a tenth of the text is held out."""
+        """``wanted`` and ``held_out`` count sequences of that length. At most a tenth of the text is held out."""
         documents = sample_tokens(tokenizer, Corpus.of(data), (wanted + held_out) * length, seed)
-        self._held_out, self._windows = self._divide(documents, length + 1, held_out)
+        self._held_out, self._sequences = self._divide(documents, length + 1, held_out)
         self._seed = seed
         self._orders: dict[int, np.ndarray] = {}
         self.fingerprint = hashlib.sha256(np.concatenate(documents).data).hexdigest()[:16]
-        if wanted > 2 * len(self._windows):
-            warnings.warn(
-                f"the training text has {self._windows.size:,} tokens, so it is repeated "
-                f"{wanted / len(self._windows):.0f} times; more text would serve better",
-                CastrefWarning,
-                stacklevel=3,
-            )
+        self.lengths = np.array([len(sequence) - 1 for sequence in self._sequences])  # the tokens that each predicts
+        if (repeats := wanted * length / self.lengths.sum()) > 2:
+            message = f"the training text has {self.lengths.sum():,} tokens, so it is repeated {repeats:.0f} times"
+            warnings.warn(f"{message}; more text would serve better", CastrefWarning, stacklevel=3)
 
-    def _divide(self, documents: list[np.ndarray], size: int, held_out: int) -> tuple[Windows, np.ndarray]:
-        """The held-out windows and the others, of ``size`` tokens, from the documents' marked tokens."""
+    def _divide(self, documents: list[np.ndarray], size: int, held_out: int) -> tuple[Sequences, Sequences]:
+        """The held-out sequences and the others, of ``size`` tokens, from documents that have loss masks."""
         tokens = unmarked(np.concatenate([np.zeros(0, np.int32), *documents]))
         count, least = len(tokens) // size, 2 if held_out else 1
         if count < least:
@@ -84,49 +82,69 @@ class CorpusText:
                 f"the training text has {len(tokens):,} tokens, but needs at least {least * size:,}: "
                 f"a sequence of {size}{' to train on and one to hold out' if held_out else ''}"
             )
-        windows = tokens[: count * size].reshape(count, -1)
+        sequences = tokens[: count * size].reshape(count, -1)
         held_out = min(held_out, max(count // 10, 1))
-        return windows[:held_out], windows[held_out:]
+        return sequences[:held_out], sequences[held_out:]
 
-    def windows(self, start: int, count: int) -> np.ndarray:
-        places = (divmod(number, len(self._windows)) for number in range(start, start + count))
-        return self._windows[[self._order(epoch)[place] for epoch, place in places]]
+    def sequences(self, start: int, count: int) -> Sequences:
+        places = (divmod(number, len(self._sequences)) for number in range(start, start + count))
+        return [self._sequences[self._order(epoch)[place]] for epoch, place in places]
 
-    def held_out(self) -> Windows:
+    def held_out(self) -> Sequences:
         return self._held_out
 
     def _order(self, epoch: int) -> np.ndarray:
         if epoch not in self._orders:
-            self._orders = {epoch: np.random.default_rng([self._seed, epoch]).permutation(len(self._windows))}
+            self._orders = {epoch: np.random.default_rng([self._seed, epoch]).permutation(len(self._sequences))}
         return self._orders[epoch]
 
 
-class PackedText(CorpusText):
-    """For fine-tuning: the windows are marked, and each starts where a conversation does, so no reply lacks its prompt.
+class ConversationText(CorpusText):
+    """For fine-tuning. Each conversation is a sequence of its own, with a loss mask, so it attends to itself alone.
 
-    What is held out is whole conversations, in windows as `evaluate` has them.
+    One of more than ``limit`` tokens loses its end, and so no reply lacks its prompt. Plain text is cut as usual.
     """
 
     description = "held-out replies of the training text"
 
-    def _divide(self, documents: list[np.ndarray], size: int, held_out: int) -> tuple[Windows, np.ndarray]:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        data: Sources | Corpus,
+        length: int,
+        wanted: int,
+        held_out: int,
+        seed: int,
+        limit: int,
+    ) -> None:
+        self._limit = limit
+        super().__init__(tokenizer, data, length, wanted, held_out, seed)
+
+    def _divide(self, documents: list[np.ndarray], size: int, held_out: int) -> tuple[Sequences, Sequences]:
         documents = [tokens for tokens in documents if is_scored(tokens[1:]).any()]
-        if len(documents) < (2 if held_out else 1):
+        ends = np.cumsum([0, *map(len, documents)])[1:]
+        count = max(1, int(np.searchsorted(ends, min(held_out * size, ends.max(initial=0) // 10)))) if held_out else 0
+        held = [part for tokens in documents[:count] for part in self._parts(tokens, size)]
+        # A sequence with one input tells nothing of the thresholds, since position 0 is not sparsified.
+        trained = [part for tokens in documents[count:] for part in self._parts(tokens, size) if len(part) > 2]
+        if not trained or (held_out and not held):
             raise CastrefError(
-                f"the training text has {len(documents)} conversations with a reply; "
-                "give one or more to train on, and another to hold out or --eval-text"
+                f"the training text has {len(held) + len(trained)} conversations with a reply within the context of "
+                f"{self._limit:,} tokens; give one or more to train on, and another to hold out or --eval-text"
             )
-        ends = np.cumsum([len(tokens) for tokens in documents])
-        count = max(1, int(np.searchsorted(ends, min(held_out * size, ends[-1] // 10)))) if held_out else 0
-        if long := sum(len(tokens) > size for tokens in documents if not is_scored(tokens[1:]).all()):
-            message = f"{long:,} of {len(documents):,} conversations exceed the context of {size - 1:,} tokens"
-            warnings.warn(f"{message}, so are cut in parts; raise --context", CastrefWarning, stacklevel=4)
-        held = [part for tokens in documents[:count] for part in scored_windows(tokens, size)]
-        return held, packed([part for tokens in documents[count:] for part in scored_windows(tokens, size)], size)
+        if long := sum(len(tokens) > self._limit + 1 and not is_scored(tokens[1:]).all() for tokens in documents):
+            message = f"{long:,} of {len(documents):,} conversations exceed the context of {self._limit:,} tokens"
+            warnings.warn(f"{message}, so their ends are left out", CastrefWarning, stacklevel=4)
+        return held, trained
+
+    def _parts(self, tokens: np.ndarray, size: int) -> list[np.ndarray]:
+        if is_scored(tokens[1:]).all():
+            return list(scored_windows(tokens, size))
+        return list(scored_windows(tokens[: self._limit + 1], self._limit + 1))
 
 
 def _pool(config: ModelConfig, length: int, device: str) -> tuple[int, int]:
-    """The windows that are sampled together, and about the bytes of their KV caches."""
+    """How many sequences are sampled together, and about the bytes of their KV caches."""
     (most, room), each = _POOLS[device], 4 * length * config.n_layers * config.n_kv_heads * config.head_dim
     count = max(1, min(most, room // each))
     return count, count * each
@@ -139,8 +157,8 @@ def sampling_bytes(config: ModelConfig, length: int, device: str) -> int:
 class SampledText:
     """Text that the original model writes itself, as it is needed.
 
-    With a chat template, every other window opens a conversation, and the model writes both of its sides. With
-    prompts, two windows in three continue one of those, and the third opens a conversation or a document.
+    With a chat template, every other sequence opens a conversation, and the model writes both of its sides. With
+    prompts, two sequences in three continue one of those, and the third opens a conversation or a document.
     """
 
     description = "held-out text sampled from the original model"
@@ -156,7 +174,7 @@ class SampledText:
         world: World = ALONE,
         prompts: Sequence[str] = (),
     ) -> None:
-        """Ranks share the sampling, so all must ask for the same windows."""
+        """Ranks share the sampling, so all must ask for the same sequences."""
         self._world, tokenizer = world, model.tokenizer
         if tokenizer.start_id is None:
             raise CastrefError("the model has no start or end token to sample text from; give --data, and no --sampled")
@@ -173,11 +191,11 @@ class SampledText:
         self._prompts = [ids[: length // 2] for ids in tokenizer.encode_text(prompts)]
         self._ready: tuple[int, np.ndarray] = (-1, np.zeros(0))
 
-    def windows(self, start: int, count: int) -> np.ndarray:
-        return np.stack([self._window(number) for number in range(start, start + count)])
+    def sequences(self, start: int, count: int) -> np.ndarray:
+        return np.stack([self._sequence(number) for number in range(start, start + count)])
 
-    def _window(self, number: int) -> np.ndarray:
-        # Pools have fixed edges, so that a resumed run samples each window beside the same others.
+    def _sequence(self, number: int) -> np.ndarray:
+        # Pools have fixed edges, so that a resumed run samples each sequence beside the same others.
         first = number - number % self._pool
         if self._ready[0] != first or number - first >= len(self._ready[1]):
             self._ready = (
@@ -204,49 +222,38 @@ class SampledText:
             return self._openings[number % len(self._openings)]
         if number % 3 == 0:
             return self._openings[-1]
-        # Held-out windows start halfway down the list.
+        # Held-out sequences start halfway down the list.
         return self._prompts[(number - number // 3 + stream * len(self._prompts) // 2) % len(self._prompts)]
 
     def _sample(self, stream: int, numbers: range, length: int) -> np.ndarray:
         draws = np.stack([np.random.default_rng([self._seed, stream, number]).random(length) for number in numbers])
-        windows = np.full((len(numbers), length + 1), -1, np.int64)
-        for window, number in zip(windows, numbers, strict=True):
+        sequences = np.full((len(numbers), length + 1), -1, np.int64)
+        for sequence, number in zip(sequences, numbers, strict=True):
             opening = self._opening(stream, number)[:length]
-            window[: len(opening)] = opening
-        own, result = self._world.share(len(windows)), np.zeros_like(windows)
+            sequence[: len(opening)] = opening
+        own, result = self._world.share(len(sequences)), np.zeros_like(sequences)
         if own.start < own.stop:
-            self._model.decoder.complete(windows[own], self._sampling, draws[own])
-            result[own] = windows[own]
+            self._model.decoder.complete(sequences[own], self._sampling, draws[own])
+            result[own] = sequences[own]
         self._world.add_up(result)
         return result
 
 
 class MixedText:
-    """A corpus with sampled windows spread evenly through it. They keep up what the corpus does not exercise."""
+    """A corpus with sampled sequences spread evenly through it. They keep up what the corpus does not exercise."""
 
     def __init__(self, corpus: Text, sampled: Text, share: float) -> None:
         self._corpus, self._sampled, self._share = corpus, sampled, share
         self.description, self.fingerprint = corpus.description, corpus.fingerprint
 
-    def windows(self, start: int, count: int) -> np.ndarray:
-        return np.concatenate([self._window(number) for number in range(start, start + count)])
+    def sequences(self, start: int, count: int) -> Sequences:
+        return [self._sequence(number) for number in range(start, start + count)]
 
-    def _window(self, number: int) -> np.ndarray:
+    def _sequence(self, number: int) -> np.ndarray:
         before = int(number * self._share)
         if int((number + 1) * self._share) > before:
-            return self._sampled.windows(before, 1)
-        return self._corpus.windows(number - before, 1)
+            return self._sampled.sequences(before, 1)[0]
+        return self._corpus.sequences(number - before, 1)[0]
 
-    def held_out(self) -> Windows:
+    def held_out(self) -> Sequences:
         return self._corpus.held_out()
-
-
-class LaterText:
-    """A text without the first windows, which an earlier run has used."""
-
-    def __init__(self, text: Text, first: int) -> None:
-        self._text, self._first = text, first
-        self.description, self.fingerprint, self.held_out = text.description, text.fingerprint, text.held_out
-
-    def windows(self, start: int, count: int) -> np.ndarray:
-        return self._text.windows(self._first + start, count)

@@ -4,7 +4,8 @@ import pytest
 
 import castref
 from castref.cli import main
-from castref.train.steps.trainer import Trainer
+from castref.train import planning
+from castref.train.trainer import Trainer
 
 
 @pytest.fixture
@@ -22,28 +23,23 @@ def run(capsys):
 
 @pytest.fixture
 def cast(folder, corpus, tmp_path):
+    """A short cast of a tiny model. Unless the options say otherwise, it is gate-only, or with `read` in floats."""
+
     def run(out="cast.safetensors", model=folder, **options):
-        return castref.cast(
-            model, tmp_path / out, **{"data": corpus, "tokens": 2048, "context": 32, "device": "cpu"} | options
-        )
+        usual = {"data": corpus, "tokens": 2048, "context": 32, "device": "cpu"}
+        if not options.keys() & {"read", "max_kl"}:
+            usual["recipe"] = "distill"
+        elif "max_kl" not in options and "recipe" not in options:
+            usual["dtype"] = "f32"
+        return castref.cast(model, tmp_path / out, **usual | options)
 
     return run
 
 
 @pytest.fixture
 def short_steps(monkeypatch):
-    monkeypatch.setattr("castref.train.steps.planning._STEP_TOKENS", 256)
-    monkeypatch.setattr("castref.train.runs.job.HELD_OUT_TOKENS", 2048)
-
-
-@pytest.fixture
-def float32_products(monkeypatch):
-    """For tests that hold the trainer to the decoder. With AVX-512 bf16, its products round their inputs."""
-
-    def multiply(self, a, b, out, add):
-        out[...] = a @ b + (out if add else 0)
-
-    monkeypatch.setattr("castref.train.ops.cpu.CpuOps._multiply", multiply)
+    monkeypatch.setattr(planning, "TRAINING", planning.TRAINING._replace(tokens=256))
+    monkeypatch.setattr("castref.train.run.HELD_OUT_TOKENS", 2048)
 
 
 @pytest.fixture
@@ -53,11 +49,11 @@ def stop_at(monkeypatch):
     def arm(step, error):
         original = Trainer.step
 
-        def interrupted(self, windows):
+        def interrupted(self, sequences):
             if self.done == step:
                 monkeypatch.setattr(Trainer, "step", original)
                 raise error
-            return original(self, windows)
+            return original(self, sequences)
 
         monkeypatch.setattr(Trainer, "step", interrupted)
 

@@ -1,6 +1,7 @@
 import json
 import shutil
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -8,14 +9,15 @@ import pytest
 import castref
 import tiny
 from castref import CastrefError, CastrefWarning, reference
+from castref.casting.teachers import fingerprint
 from castref.data.sequences import CorpusText, MixedText, SampledText
+from castref.train import loop, planning, store
 from castref.train.losses import CrossEntropy, Loss
 from castref.train.ops.plain import Ops
-from castref.train.runs import loop
-from castref.train.steps import planning
 from castref_engine.checkpoint.base import TextAssets
 from castref_engine.checkpoint.castfile import write_cast_file
 from castref_engine.checkpoint.sources import open_checkpoint
+from castref_engine.world import ALONE
 
 pytestmark = pytest.mark.usefixtures("short_steps")
 
@@ -55,7 +57,7 @@ def test_the_penalty_raises_sparsity_and_a_miss_is_reported(cast):
     assert strong["sparsity"] > weak["sparsity"] + 0.1
 
 
-@pytest.mark.filterwarnings("ignore:the sparsity")
+@pytest.mark.filterwarnings("ignore:the held-out sparsity")
 @pytest.mark.parametrize(
     ("options", "error"),
     [
@@ -66,7 +68,7 @@ def test_the_penalty_raises_sparsity_and_a_miss_is_reported(cast):
 )
 def test_a_resumed_run_writes_the_file_of_an_unbroken_one(cast, stop_at, tmp_path, monkeypatch, options, error):
     cast("whole.safetensors", log=tmp_path / "whole.jsonl", **options)
-    monkeypatch.setattr(loop, "SAVE_SECONDS", 0 if error is SystemExit else 1e9)  # Ctrl-C saves; a kill cannot
+    monkeypatch.setattr(store, "SAVE_SECONDS", 0 if error is SystemExit else 1e9)  # Ctrl-C saves; a kill cannot
     stop_at(5, error)
     with pytest.raises(error):
         cast(log=tmp_path / "log.jsonl", **options)
@@ -98,17 +100,18 @@ def test_unfinished_work_is_neither_changed_nor_lost(cast, stop_at, tmp_path):
 
 
 def test_minutes_become_a_budget_that_a_resumed_run_keeps(cast, stop_at, monkeypatch):
-    monkeypatch.setattr(planning, "measure_pace", lambda *arguments: 256.0)
+    monkeypatch.setattr(planning, "training_pace", lambda *arguments: 256.0)
     stop_at(1, KeyboardInterrupt)
     with pytest.raises(KeyboardInterrupt):
         cast(tokens=None, minutes=0.1)
-    monkeypatch.setattr(planning, "measure_pace", lambda *arguments: 1e4)
+    monkeypatch.setattr(planning, "training_pace", lambda *arguments: 1e4)
     assert cast(tokens=None, minutes=0.1, resume=True)["tokens"] == 6 * 256
 
 
-def test_timing_a_step_leaves_the_result_as_it_was(cast, tmp_path, capsys):
+def test_progress_gives_the_budget_and_the_time_left_and_changes_nothing(cast, tmp_path, capsys):
     cast(tokens=4096), cast("shown.safetensors", tokens=4096, progress=True)
-    assert "4,096 tokens, about 00:0" in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert ("4,096 tokens" in said, " left" in said) == (True, True)
     assert (tmp_path / "cast.safetensors").read_bytes() == (tmp_path / "shown.safetensors").read_bytes()
 
 
@@ -121,7 +124,7 @@ def test_a_loss_that_turns_nan_stops_the_run_and_keeps_the_checkpoint(cast, tmp_
             calls.append(1)
             return (np.nan if len(calls) > 3 else 0.0), 0 * logits
 
-    monkeypatch.setattr(loop, "SAVE_SECONDS", 0)
+    monkeypatch.setattr(store, "SAVE_SECONDS", 0)
     recipe = castref.Recipe("failing", (CrossEntropy(), Failing()))
     with pytest.raises(CastrefError, match="NaN or infinite at step 4"):
         cast(recipe=recipe)
@@ -130,25 +133,43 @@ def test_a_loss_that_turns_nan_stops_the_run_and_keeps_the_checkpoint(cast, tmp_
     assert np.isfinite(cast(recipe=recipe, resume=True)["nll_after"])
 
 
-def test_casting_further_keeps_the_original_as_teacher(cast, folder, tmp_path):
+def test_casting_further_asks_for_a_local_teacher(cast, folder, tmp_path):
     original = shutil.copytree(folder, tmp_path / "original")
     first = cast("first.safetensors", model=original)
-    assert cast(model=first["out"])["nll_before"] == first["nll_before"]
+    with pytest.raises(CastrefError, match="cast from a local model; say where that is with --teacher"):
+        cast(model=first["out"])
     with pytest.raises(CastrefError, match="would replace the model"):
-        cast("original/model.safetensors", model=first["out"])
+        cast("original/model.safetensors", model=first["out"], teacher=original, force=True)
+    assert cast(model=first["out"], teacher=folder)["nll_before"] == first["nll_before"]
+
+
+def test_casting_further_finds_a_teacher_on_the_hub_and_checks_it(cast, folder, tmp_path, monkeypatch):
+    original = shutil.copytree(folder, tmp_path / "original")
+    monkeypatch.setattr("castref_engine.checkpoint.sources.download", {"owner/name": original}.__getitem__)
+    first = cast("first.safetensors", model="owner/name")
+    assert open_checkpoint(first["out"]).casting["teacher"]["hub_id"] == "owner/name"
+    assert cast(model=first["out"])["nll_before"] == first["nll_before"]
     tiny.write_model_folder(original, tiny.hf_tensors(1))
     with pytest.raises(CastrefError, match="has changed"):
         cast(model=first["out"])
-    shutil.rmtree(original)
+
+
+def test_an_older_file_s_relative_path_is_never_sent_to_the_hub(cast, folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("castref_engine.checkpoint.sources.download", None)
+    source = open_checkpoint(folder)
+    record = {"teacher": {"name": "models/base", "fingerprint": fingerprint(source)}}
+    write_cast_file(old := tmp_path / "old.safetensors", replace(source, casting=record))
     with pytest.raises(CastrefError, match="--teacher"):
-        cast(model=first["out"])
-    assert cast(model=first["out"], teacher=folder)["nll_before"] == first["nll_before"]
+        cast(model=old)
+    shutil.copytree(folder, "models/base")
+    assert open_checkpoint(cast(model=old)["out"]).casting["teacher"] == {"fingerprint": fingerprint(source)}
 
 
 def test_a_quantised_cast_is_trained_on_the_weights_that_it_stores(cast, monkeypatch):
     seen = []
     monkeypatch.setattr(
-        "castref.casting.gate_only.train", lambda trainer, *rest: (loop.train(trainer, *rest), seen.append(trainer))
+        "castref.casting.train.run_steps", lambda *given: (loop.run_steps(*given), seen.append(given[2]))
     )
     stored = open_checkpoint(cast(dtype="int4")["out"])
     for name, working in seen[0].student.parameters.working.items():
@@ -157,9 +178,10 @@ def test_a_quantised_cast_is_trained_on_the_weights_that_it_stores(cast, monkeyp
 
 def test_a_job_is_made_to_fit_in_memory_or_refused_with_the_numbers(cast, monkeypatch):
     config, recipe = tiny.config(d_model=960, d_ff=2560, n_layers=32), castref.Recipe.named("distill")
-    plan = planning.make_plan(10**6, 256, 0.9, "cpu")
-    monkeypatch.setattr(Ops, "memory_limit", lambda self: planning.memory_bytes(config, recipe, plan, self, False) - 1)
-    assert planning.fit_memory(config, recipe, plan, Ops(), False, 0).recompute
+    plan = planning.make_plan(10**6, 256, "cpu", planning.TRAINING)
+    peak_bytes = partial(planning.memory_bytes, config, recipe, ops=Ops(), quantised=False)
+    monkeypatch.setattr(Ops, "memory_limit", lambda self: peak_bytes(plan) - 1)
+    assert planning.fit_memory(plan, peak_bytes, Ops(), ALONE).recompute
     monkeypatch.setattr(Ops, "memory_limit", lambda self: 10**5)
     with pytest.raises(CastrefError, match=r"needs about [\d.]+ GB of memory, but this system allows"):
         cast()
@@ -189,7 +211,7 @@ def test_bad_options_are_refused_before_any_work(cast, tmp_path, options, messag
 
 def test_no_output_replaces_the_training_text(cast, corpus):
     with pytest.raises(CastrefError, match="would replace text"):
-        cast(out=corpus)
+        cast(out=corpus, force=True)
     with pytest.raises(CastrefError, match="not a training log"):
         cast(log=corpus)
     assert corpus.read_text("utf-8") == tiny.prose(6000)
@@ -198,10 +220,10 @@ def test_no_output_replaces_the_training_text(cast, corpus):
 def test_held_out_text_is_never_trained_on(folder, corpus, tmp_path):
     model = castref.load(folder, "cpu")
     for text in (CorpusText(model.tokenizer, corpus, 63, 500, 9, seed=0), SampledText(model, 63, 70, 9, seed=0)):
-        trained = {window.tobytes() for window in text.windows(0, 70)}
+        trained = {sequence.tobytes() for sequence in text.sequences(0, 70)}
         assert len(trained) == 70
-        assert [window.tobytes() in trained for window in text.held_out()] == [False] * 9
-    assert [model.tokenizer.decode(window[:7]) == "user: " for window in text.windows(0, 2)] == [False, True]
+        assert [sequence.tobytes() in trained for sequence in text.held_out()] == [False] * 9
+    assert [model.tokenizer.decode(sequence[:7]) == "user: " for sequence in text.sequences(0, 2)] == [False, True]
     (tmp_path / "short.txt").write_text("too short")
     with pytest.raises(CastrefError, match="has 10 tokens, but needs at least 128"):
         CorpusText(model.tokenizer, tmp_path / "short.txt", 63, 1, 1, seed=0)
@@ -211,17 +233,17 @@ def test_mixed_text_takes_each_source_in_order_and_in_its_share(folder, corpus):
     model = castref.load(folder, "cpu")
     written, sampled = CorpusText(model.tokenizer, corpus, 15, 14, 1, seed=0), SampledText(model, 15, 6, 0, seed=0)
     mixed = MixedText(written, sampled, 0.3)
-    windows, own = np.concatenate([mixed.windows(0, 7), mixed.windows(7, 13)]), [3, 6, 9, 13, 16, 19]
-    assert np.array_equal(windows[own], sampled.windows(0, 6))
-    assert np.array_equal(np.delete(windows, own, axis=0), written.windows(0, 14))
+    sequences, own = np.concatenate([mixed.sequences(0, 7), mixed.sequences(7, 13)]), [3, 6, 9, 13, 16, 19]
+    assert np.array_equal(sequences[own], sampled.sequences(0, 6))
+    assert np.array_equal(np.delete(sequences, own, axis=0), written.sequences(0, 14))
 
 
 @pytest.mark.parametrize(("options", "share"), [({}, 0.25), ({"sampled": 0}, 0), ({"recipe": "swap"}, 0)])
 def test_a_teacher_adds_its_own_text_to_a_corpus_unless_told_not_to(cast, monkeypatch, options, share):
-    seen = []
-    monkeypatch.setattr("castref.casting.gate_only.train", lambda trainer, text, *rest: seen.append(text))
-    assert open_checkpoint(cast(**options)["out"]).casting["sampled"] == share
-    assert isinstance(seen[0], MixedText) == (share > 0)
+    taken, sequences = [], SampledText.sequences
+    monkeypatch.setattr(SampledText, "sequences", lambda self, *span: taken.append(span) or sequences(self, *span))
+    assert open_checkpoint(cast(tokens=4096, **options)["out"]).casting["sampled"] == share
+    assert len(set(taken)) == share * 4096 / 32
 
 
 def test_a_model_that_cannot_start_a_text_trains_on_the_corpus_and_says_so(cast, folder, tmp_path):

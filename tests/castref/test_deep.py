@@ -10,7 +10,6 @@ import castref
 from cast_cases import IDS, fail_with, model_file
 from castref import CastrefError, reference
 from castref.analysis import plots
-from castref.casting.finish import Finish
 from castref.casting.steering import blend
 from castref.train.network.hooks import Site
 from castref_engine.checkpoint.sources import open_checkpoint
@@ -24,9 +23,9 @@ MIXTURE = {"d_ff": 3 * 37, "experts": Experts(3, 2), "qk_norm": True}
 
 @pytest.fixture
 def deep(cast, monkeypatch):
-    monkeypatch.setattr("castref.casting.steering.MEASURING_TOKENS", 128)
-    monkeypatch.setattr("castref.train.runs.job.HELD_OUT_TOKENS", 512)
-    monkeypatch.setattr("castref.casting.plan.DEFAULT_TOKENS", {"cpu": 1024})
+    monkeypatch.setattr("castref.casting.budget.REMEASURING_TOKENS", 128)
+    monkeypatch.setattr("castref.train.run.HELD_OUT_TOKENS", 512)
+    monkeypatch.setattr("castref.casting.budget.CALIBRATION_TOKENS", {"cpu": 1024})
 
     def run(*out, **options):
         return cast(*out, **{"read": 0.4, "recipe": RECIPE, "tokens": 768, "sampled": 0, "threads": 1} | options)
@@ -54,7 +53,7 @@ def test_the_command_writes_a_rounded_cast_and_a_log_that_agrees_with_evaluate(r
     curves = plots.read_log(log)
     assert (len(curves["loss"]), len(curves["live_P"])) == (8, 3)
     castref.inspect(out, plot=tmp_path / "log.svg", log=log)
-    assert "Live share at each site" in (tmp_path / "log.svg").read_text()
+    assert "Density at each site" in (tmp_path / "log.svg").read_text()
 
 
 @pytest.mark.parametrize("shape", [{}, MIXTURE], ids=["plain", "experts"])
@@ -83,20 +82,20 @@ def test_each_shape_reaches_its_read_and_decodes_as_the_reference(deep, tmp_path
     assert np.median(errors) < 1e-4  # rounding may flip an entry, which later tokens feel a little
 
 
-def test_training_wins_back_much_and_a_finished_cast_goes_on(deep, corpus):
+def test_training_wins_back_much_and_a_finished_cast_goes_on(deep, corpus, folder):
     options = {"eval_text": corpus, "tokens": 1536, "recipe": replace(RECIPE, relative_rate=0.02)}
     untrained, first = deep(**options, lr=0), deep("first.safetensors", **options)
-    second = deep(model=first["out"], **options)
+    second = deep(model=first["out"], teacher=folder, **options)
     assert second["kl"] < first["kl"] < 0.8 * untrained["kl"]
     assert (second["tokens"], second["read"]) == (3072, pytest.approx(0.4, abs=0.02))
     assert second["nll_before"] == first["nll_before"]  # both are the original's
-    kept = deep(model=first["out"], eval_text=corpus, tokens=0)
+    kept = deep(model=first["out"], teacher=folder, eval_text=corpus, tokens=0)
     assert (kept["tokens"], kept["kl"]) == (1536, pytest.approx(first["kl"], rel=0.05))
 
 
-def test_a_light_cast_is_trained_further_from_its_own_thresholds(deep, cast):
+def test_a_light_cast_is_trained_further_from_its_own_thresholds(deep, cast, folder):
     light = cast("light.safetensors", read=0.6, dtype="int4", sampled=0, tokens=512)
-    made = deep(model=light["out"], recipe=replace(RECIPE, measuring_steps=0))
+    made = deep(model=light["out"], teacher=folder, recipe=replace(RECIPE, measuring_steps=0))
     before, after = (open_checkpoint(each["out"]).read("layers.1.input_threshold") for each in (light, made))
     assert after / before == pytest.approx(after[0] / before[0], rel=1e-4)
     assert (made["dtype"], made["read"]) == ("int4", pytest.approx(0.4, abs=0.02))
@@ -133,16 +132,15 @@ def test_a_resumed_cast_writes_the_bytes_of_an_unbroken_one(deep, stop_at, monke
     with pytest.raises(CastrefError, match="another recipe"):
         deep(**options, resume=True, recipe=replace(RECIPE, ramp=0.5))
     with monkeypatch.context() as patch, pytest.raises(MemoryError):
-        patch.setattr("castref.train.runs.loop.SAVE_SECONDS", -1)
-        patch.setattr(Finish, "__init__", fail_with(MemoryError))
+        patch.setattr("castref.casting.pipeline.quantise", fail_with(MemoryError))
         deep(**options, resume=True)
-    monkeypatch.setattr("castref.train.steps.trainer.Trainer.step", None)
+    monkeypatch.setattr("castref.casting.train.run_steps", None)
     deep(**options, resume=True)
     assert (tmp_path / "cast.safetensors").read_bytes() == (tmp_path / "whole.safetensors").read_bytes()
     assert [line["step"] for line in lines_of(log)] == list(range(1, 9))
 
 
-def test_blending_mixes_worths_and_keeps_the_level():
+def test_blending_mixes_importance_and_keeps_the_level():
     old = {Site.PRODUCT: np.array([[1.0, 4.0, 0.0, np.inf, 3.0]])}
     new = {Site.PRODUCT: np.array([[40.0, 10.0, 70.0, 50.0, 0.0]])}
     mixed = [(0.75 + 0.25 / 16) ** -0.5, (0.75 / 16 + 0.25) ** -0.5]
@@ -179,4 +177,4 @@ def test_the_unrounded_cast_replaces_no_other_file(deep, corpus, tmp_path):
     model = model_file(tmp_path / "source.safetensors")
     for name, message in ((tmp_path / "cast.safetensors", "twice"), (model, "the model being read"), (corpus, "text")):
         with pytest.raises(CastrefError, match=message):
-            deep(model=model, unrounded=name)
+            deep(model=model, unrounded=name, force=True)

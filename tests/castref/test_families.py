@@ -13,10 +13,10 @@ import ffn_cases
 import tiny
 from castref import CastrefError, ffn, flops, reference, testing
 from castref.casting.raising import lowered, raised
-from castref.interop.scheduler import Job, Scheduler
+from castref.interop.server.scheduler import Job, Scheduler
 from castref.model import Model
 from castref.text.generation import Completion
-from castref.train.runs.resume import ResumeFile
+from castref.train.store import Store
 from castref_engine.checkpoint.castfile import write_cast_file
 from castref_engine.checkpoint.hfconfig import read_config, write_config
 from castref_engine.checkpoint.sources import open_checkpoint
@@ -62,15 +62,15 @@ def test_the_server_reads_a_long_prompt_once_and_scores_it_whole(folder):
     config = tiny.config(vocab_size=264, activation="silu", rope_scaling=tiny.long_rope(5, 100))
     checkpoint = replace(tiny.checkpoint(config), text=open_checkpoint(folder).text)
     model, prompt, events = Model(checkpoint, "cpu", 1), decoder_cases.tokens(150).tolist(), queue.Queue()
-    with closing(Scheduler(model.decoder, 2, 2)) as scheduler:
+    with closing(Scheduler(model.decoder, 2)) as scheduler:
         jobs = [
             Job(Completion(model.tokenizer, ids, 600, max_tokens=1), 0, events.put, scores_prompt=scores)
             for ids, scores in ((prompt[:90], False), (prompt, False), (prompt, True), (prompt, False))
         ]
         for job in jobs:
-            scheduler.submit(job)
+            scheduler.submit([job])
             assert events.get(timeout=120).finish_reason
-    assert [job.cached_tokens for job in jobs] == [0, 0, 0, 149]
+    assert [job.cached_tokens for job in jobs] == [0, 0, 0, 128]
     logits = reference.logits(checkpoint, prompt)[:-1, : model.tokenizer.size]
     expected = logits[np.arange(149), prompt[1:]] - np.log(np.exp(logits).sum(axis=1))
     assert [own[0][1] for own in jobs[2].prompt_logprobs] == pytest.approx(expected, abs=1e-4)
@@ -157,13 +157,13 @@ def test_a_deep_cast_of_a_light_one_takes_the_rise_out_of_its_bias(folder, corpu
 
 def test_a_gelu_cast_that_was_begun_with_rs_plus_resumes_with_it(corpus, tmp_path, stop_at, monkeypatch):
     folder, out = tiny.write_model_folder(tmp_path / "model", hidden_act="gelu"), tmp_path / "cast"
-    options = {"data": corpus, "context": 32, "device": "cpu", "sampled": 0, "tokens": 6000}
+    options = {"data": corpus, "context": 32, "device": "cpu", "sampled": 0, "tokens": 6000, "sparsity": 0.9}
     with monkeypatch.context() as patch:
-        patch.setattr("castref.casting.retraining._GELUS", ())
+        patch.setattr("castref.casting.presets._GELUS", ())
         stop_at(1, KeyboardInterrupt)
         with pytest.raises(KeyboardInterrupt):
             castref.cast(folder, out, **options)
-    assert ResumeFile(out, True, ALONE).activation == "rs+"
+    assert Store(out, True, ALONE).resumed["recipe"]["activation"] == "rs+"
     castref.cast(folder, out, resume=True, **options)
     assert open_checkpoint(out).config.activation == "rs+"
 

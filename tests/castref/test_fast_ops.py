@@ -15,9 +15,9 @@ from castref.train.network.hooks import Hook, Site
 from castref.train.ops.cpu import CpuOps
 from castref.train.ops.cuda import CudaOps
 from castref.train.ops.plain import BINS, AdamStep, Ops
+from castref.train.optimisers import OPTIMISERS, orthogonalise
 from castref.train.recipes import Recipe
-from castref.train.steps.optimisers import OPTIMISERS, orthogonalise
-from castref.train.steps.trainer import Plan, Trainer
+from castref.train.trainer import Plan, Trainer
 from castref_engine.checkpoint.formats import INT4, INT8, Matrix
 from castref_engine.config import Experts
 from castref_engine.cpu.simd.target import HOST
@@ -229,7 +229,7 @@ def test_replayed_steps_follow_numpy_and_repeat_exactly(fast, recipe):
     def losses(ops):
         source = tiny.checkpoint(tiny.config(activation="silu", n_layers=1))
         student = tiny.network(replace(source, config=replace(source.config, activation="rs+")), ops)
-        plan = Plan(steps=4, windows=2, length=39, micro_windows=1, rate=1e-3, sparsity=0.8, l1=0.5)
+        plan = Plan(steps=4, sequences=2, length=39, micro_batch=1, learning_rate=1e-3, sparsity=0.8, l1=0.5)
         trainer = Trainer(student, tiny.network(source, ops), Recipe.named(recipe).on("cuda"), plan)
         return [trainer.step(np.tile(TOKENS + step, 4).cumsum(axis=1) % 67).loss for step in range(4)]
 
@@ -243,7 +243,7 @@ def test_a_pass_is_recorded_unless_it_reads_back_its_routing(runtime, monkeypatc
     captures, capture = [], runtime.capture
     monkeypatch.setattr(runtime, "capture", lambda work: (captures.append(work), capture(work))[1])
     student = tiny.network(tiny.checkpoint(tiny.config(experts=experts, n_layers=1)), CudaOps(runtime))
-    trainer = Trainer(student, None, Recipe.named("swap"), Plan(3, 2, 9, 2, rate=1e-2, sparsity=0))
+    trainer = Trainer(student, None, Recipe.named("swap"), Plan(3, 2, 9, 2, learning_rate=1e-2, sparsity=0))
     first, _, last = (trainer.step(TOKENS).loss for _ in range(3))
     assert (last < first, len(captures)) == (True, graphs)
 

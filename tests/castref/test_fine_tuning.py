@@ -13,12 +13,13 @@ import castref
 import tiny
 from castref import CastrefError, CastrefWarning
 from castref.data.marks import unmarked
-from castref.data.sequences import PackedText
+from castref.data.sequences import ConversationText
 from castref.testing import check_gradient
+from castref.train import planning
 from castref.train.losses import ReplyCrossEntropy
 from castref.train.ops.choice import open_ops
 from castref.train.ops.plain import Ops
-from castref.train.steps.trainer import Plan, Trainer
+from castref.train.trainer import Plan, Trainer
 from castref_engine.checkpoint.sources import open_checkpoint
 from data_cases import chats, turns, write, write_chat_model
 
@@ -41,9 +42,9 @@ def chat_model(tmp_path_factory):
 
 @pytest.fixture
 def talk(tmp_path, monkeypatch):
-    monkeypatch.setattr("castref.casting.plan.DEFAULT_TOKENS", {"cpu": 512})
-    monkeypatch.setattr("castref.train.runs.job.HELD_OUT_TOKENS", 1024)
-    monkeypatch.setattr("castref.casting.gate_only._CALIBRATION_TOKENS", 1024)
+    monkeypatch.setattr("castref.casting.budget.CALIBRATION_TOKENS", {"cpu": 512})
+    monkeypatch.setattr("castref.train.run.HELD_OUT_TOKENS", 1024)
+    monkeypatch.setattr("castref.casting.budget.GATE_SETTLING_TOKENS", 1024)
     return write(tmp_path / "talk.parquet", chats(60))
 
 
@@ -65,10 +66,10 @@ def test_only_replies_count_in_the_loss():
 def test_a_step_s_loss_is_what_evaluate_finds_in_any_micro_batches(chat_model, tmp_path):
     path = write(tmp_path / "a.json", [{"messages": turns("q" * size, "r" * (20 - size))} for size in (2, 9, 17)])
     model = castref.load(chat_model, "cpu")
-    windows, reports = PackedText(model.tokenizer, path, 50, 3, 0, seed=0).windows(0, 3), []
+    sequences, reports = ConversationText(model.tokenizer, path, 50, 3, 0, seed=0, limit=50).sequences(0, 3), []
     for micro in (1, 3):
         trainer = Trainer(tiny.network(model.checkpoint), None, RECIPE, Plan(1, 3, 50, micro, 0.01, 0.0))
-        reports.append(trainer.step(windows))
+        reports.append(trainer.step(sequences))
     assert reports[0] == pytest.approx(reports[1])
     assert reports[0].loss == pytest.approx(castref.evaluate(model, path)["nll"], abs=1e-4)
 
@@ -76,26 +77,43 @@ def test_a_step_s_loss_is_what_evaluate_finds_in_any_micro_batches(chat_model, t
 def test_each_reply_is_trained_on_once_after_its_prompt_or_is_held_out(chat_model, tmp_path):
     tokenizer = castref.load(chat_model, "cpu").tokenizer
     path = write(tmp_path / "a.json", [{"messages": turns(f"q{n}" + "?" * n, f"r{n};")} for n in range(30)])
-    text = PackedText(tokenizer, path, 79, 1, 2, seed=0)
-    replies = []
-    for window in [*text.held_out(), *text.windows(0, len(text._windows))]:
-        own = tokenizer.decode(window[window >= 0].tolist()).split(";")[:-1]
-        assert all(f"user:q{reply[1:]}" in tokenizer.decode(unmarked(window).tolist()) for reply in own)
-        replies += own
-    assert sorted(replies) == sorted(f"r{n}" for n in range(30))
-    assert 0 < len(text.held_out()) < 9 < len(text._windows) < 25
+    text = ConversationText(tokenizer, path, 16, 1, 8, seed=0, limit=320)
+    found = []
+    for sequence in [*text.held_out(), *text.sequences(0, len(text.lengths))]:
+        number = int(tokenizer.decode(sequence[sequence >= 0].tolist())[1:-1])
+        assert tokenizer.decode(unmarked(sequence).tolist()) == f"user:q{number}{'?' * number}assistant:r{number};"
+        found.append(number)
+    assert (sorted(found), 0 < len(text.held_out()) < 9) == (list(range(30)), True)
     with pytest.warns(CastrefWarning, match="9 of 30 conversations exceed"):
-        PackedText(tokenizer, path, 44, 1, 2, seed=0)
+        cut = ConversationText(tokenizer, path, 44, 1, 2, seed=0, limit=44)
+    assert all(tokenizer.decode(unmarked(each).tolist()).startswith("user:") for each in cut.sequences(0, 30))
+
+
+@pytest.mark.filterwarnings("ignore:the training text has")
+def test_by_default_a_fine_tune_s_loss_is_that_of_each_whole_conversation_alone(tmp_path):
+    """With a learning rate of 0 and one step over all the conversations, the log has what evaluate finds."""
+    model = write_chat_model(tmp_path / "model")
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 2048}))
+    records = [{"messages": turns("q" * size, "the reply")} for size in (3, 30, 700)]
+    path, log = write(tmp_path / "a.json", records), tmp_path / "log"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(planning, "TRAINING", planning.TRAINING._replace(tokens=900))
+        options = {"data": path, "eval_text": path, "tokens": 900, "lr": 0, "log": log, "device": "cpu"}
+        tuned = castref.cast(model, tmp_path / "tuned", recipe="finetune", **options)
+    expected = castref.evaluate(model, path, device="cpu")["nll"]
+    assert json.loads(log.read_text().splitlines()[0])["loss"] == pytest.approx(expected, abs=0.02)
+    assert (tuned["nll_after"], tuned["eval_tokens"]) == (pytest.approx(expected, abs=1e-4), 30)
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_cast_learns_the_replies_holds_its_goal_and_resumes(cast, chat_model, talk, tmp_path, stop_at, kind):
-    figure, goal = KINDS[kind]
+    metric, goal = KINDS[kind]
     made = cast(model=chat_model, tokens=512, sampled=0, threads=1, **goal)
     options = {"model": made["out"], "recipe": "finetune", "data": talk, "eval_text": talk, "context": 64, "lr": 0.02}
     tuned = cast("tuned", **options, threads=1)
     assert tuned["nll_after"] < tuned["nll_before"] - 1
-    assert (tuned[figure], tuned["dtype"]) == (pytest.approx(made[figure], abs=0.02), made["dtype"])
+    assert (tuned[metric], tuned["dtype"]) == (pytest.approx(made[metric], abs=0.02), made["dtype"])
     found = castref.evaluate(tuned["out"], talk, max_tokens=1024, device="cpu")
     assert (found["nll"], found["tokens"]) == (pytest.approx(tuned["nll_after"]), tuned["eval_tokens"])
     casting = open_checkpoint(tuned["out"]).casting

@@ -15,7 +15,8 @@ import tiny
 from castref import CastrefError
 from castref.cli import main
 from castref.data.corpus import Corpus
-from castref.interop.openai_requests import ApiError, read_order
+from castref.interop.server.protocol import ApiError, ChatBody, CompletionBody
+from castref.interop.server.requests import prepare
 from castref_engine.checkpoint.castfile import write_cast_file
 from castref_engine.checkpoint.formats import INT8
 from castref_engine.checkpoint.sources import open_checkpoint
@@ -180,5 +181,6 @@ FIELDS += ["presence_penalty", "best_of", "json_schema", "reasoning_effort", "pa
 @given(data=st.data())
 def test_a_request(model, body, data):
     with suppress(ApiError):
-        completion = read_order(mutated(data, body, FIELDS), model, ["tiny"], "messages" in body).completions[0]
+        parsed = (ChatBody if "messages" in body else CompletionBody).parse(mutated(data, body, FIELDS))
+        completion = prepare(parsed, model, model.decoder.context, {}, None).completions[0]
         assert completion.choose(model.logits(completion.prompt)[-1]) < 258

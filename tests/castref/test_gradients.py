@@ -9,9 +9,9 @@ from castref.testing import check_gradient
 from castref.train.losses import CrossEntropy, Divergence, GateL1, LoadBalance, ResidualMatch, RouterL1
 from castref.train.network import layers
 from castref.train.ops.plain import AdamStep, Ops
+from castref.train.optimisers import Muon, orthogonalise
 from castref.train.recipes import Recipe
-from castref.train.steps.optimisers import Muon, orthogonalise
-from castref.train.steps.trainer import Plan, Trainer
+from castref.train.trainer import Plan, Trainer
 from castref_engine.config import Experts
 
 WINDOWS = np.random.default_rng(0).integers(67, size=(5, 8))
@@ -64,9 +64,9 @@ def test_recomputing_gives_the_same_gradient():
 
 @pytest.mark.parametrize("recipe", ["distill", "paper"])
 def test_unequal_micro_batches_train_as_one_batch(recipe):
-    def trained(micro_windows):
+    def trained(micro_batch):
         student, teacher = (tiny.network(tiny.checkpoint(tiny.config(activation=name))) for name in ("rs+", "silu"))
-        trainer = Trainer(student, teacher, Recipe.named(recipe), Plan(3, 5, 7, micro_windows, 1e-2, 0.9))
+        trainer = Trainer(student, teacher, Recipe.named(recipe), Plan(3, 5, 7, micro_batch, 1e-2, 0.9))
         return [trainer.step((WINDOWS + step) % 67).loss for step in range(3)], student.parameters.values
 
     (losses, values), (expected_losses, expected) = trained(2), trained(5)

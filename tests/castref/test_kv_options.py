@@ -8,7 +8,7 @@ import pytest
 import castref
 import tiny
 from castref import CastrefError
-from castref.interop.scheduler import Job, Scheduler
+from castref.interop.server.scheduler import Job, Scheduler
 from castref.model import DEMO
 from castref.text.conversation import Conversation
 from castref.text.generation import Completion
@@ -55,13 +55,13 @@ def test_a_chat_reads_a_freed_start_again(windowed):
     assert answer.cached_tokens == 0
 
 
-@pytest.mark.parametrize(("shared", "cached"), [(30, 0), (450, 450)])
+@pytest.mark.parametrize(("shared", "cached"), [(40, 0), (450, 448)])
 def test_the_server_copies_only_what_a_window_kept(windowed, shared, cached):
     def last_of(*prompts):
-        with closing(Scheduler(windowed.decoder, 1, 1)) as scheduler:
+        with closing(Scheduler(windowed.decoder, 1)) as scheduler:
             for prompt in prompts:
                 completion, tokens = Completion(windowed.tokenizer, prompt, 900, max_tokens=1, seed=0), queue.Queue()
-                scheduler.submit(job := Job(completion, 5, tokens.put))
+                scheduler.submit([job := Job(completion, 5, tokens.put)])
                 token = tokens.get(timeout=120)
         return token.logprobs, job.cached_tokens
 

@@ -7,13 +7,12 @@ import numpy as np
 import pytest
 
 import castref
-import tiny
 from cast_cases import IDS, fail_with, model_file
-from castref import CastrefError, CastrefWarning, reference
-from castref.casting import choice
-from castref.casting.light import LightCast
+from castref import CastrefError, reference
+from castref.casting.level import search
 from castref.casting.rounding import Rounding
-from castref.casting.tuning import Tuner
+from castref.train.run import Run
+from castref.train.trainer import Trainer
 from castref_engine.checkpoint.sources import open_checkpoint
 from castref_engine.checkpoint.tensorfile import TensorFile
 from castref_engine.config import Experts
@@ -77,7 +76,7 @@ def test_a_price_in_time_takes_more_from_long_rows_at_the_same_read(cast, tmp_pa
     long_rows, short_rows = thresholds["time"] / thresholds["bytes"]
     assert long_rows > 1.1 * short_rows
     with pytest.raises(CastrefError, match="--price; give --read"):
-        castref.cast(model, tmp_path / "gate.safetensors", price="time")
+        castref.cast(model, tmp_path / "gate.safetensors", sparsity=0.9, price="time")
 
 
 def test_a_wide_ffn_is_rounded_in_runs_which_costs_a_little(cast, tmp_path, monkeypatch):
@@ -119,48 +118,19 @@ def test_a_quantised_source_gets_a_format_for_any_limit(cast, folder, tmp_path):
     assert cast(model=source, max_kl=0.002, sampled=0, tokens=0)["kl"] <= 0.002
 
 
-def test_a_limit_that_is_missed_or_judged_on_few_tokens_is_warned_of(cast, monkeypatch, tmp_path):
-    monkeypatch.setattr(choice, "_AFTER_CALIBRATION", 0.0)
-    (short := tmp_path / "short.txt").write_text(tiny.prose(20))
-    with pytest.warns(CastrefWarning) as caught:
-        made = cast(max_kl=0.004, dtype="int4", sampled=0, tokens=512, eval_text=short)
-    missed, rough = (str(each.message) for each in caught)
-    assert f"the KL is {made['kl']:.3g}, above 0.004; give --dtype int5" in missed
-    assert f"only {made['eval_tokens']} held-out tokens" in rough
-
-
 def test_tuning_that_breaks_the_limit_is_left_out(cast):
     made = cast(max_kl=0.01, dtype="f32", sampled=0, tokens=512, lr=10)
     assert (made["kl"] <= 0.01, made["read"] < 0.9, made["tokens"]) == (True, True, 0)
 
 
 def test_a_run_that_cannot_or_need_not_be_resumed_leaves_nothing_in_the_way(cast, monkeypatch, tmp_path):
-    monkeypatch.setattr("castref.train.runs.loop.SAVE_SECONDS", -1)
+    monkeypatch.setattr("castref.train.store.SAVE_SECONDS", -1)
     with monkeypatch.context() as patch:
-        patch.setattr("castref.data.sequences.CorpusText.windows", fail_with(KeyboardInterrupt))
+        patch.setattr("castref.casting.calibrate.CorpusText", fail_with(KeyboardInterrupt))
         with pytest.raises(KeyboardInterrupt):
             cast(read=0.7, sampled=0)
     with pytest.raises(CastrefError, match="lower --lr"):
         cast(read=0.7, sampled=0, recipe=replace(TWO_PASSES, gain_rate=1e38))
-    assert not list(tmp_path.glob("*.resume"))
-
-
-@pytest.mark.parametrize(("method", "error"), [("judge", MemoryError), ("write", KeyboardInterrupt)])
-def test_a_cast_that_is_stopped_at_its_end_resumes_there(cast, monkeypatch, method, error):
-    options = {"read": 0.7, "sampled": 0, "tokens": 512}
-    with monkeypatch.context() as patch:
-        patch.setattr(LightCast, method, fail_with(error))
-        with pytest.raises(error):
-            cast(**options)
-    monkeypatch.setattr(Tuner, "step", None)
-    assert cast(**options, resume=True)["tokens"] == 512
-
-
-def test_a_gate_only_cast_outlives_a_failure_of_its_scoring(cast, monkeypatch, tmp_path):
-    monkeypatch.setattr("castref.casting.base.Cast.judge", fail_with(MemoryError))
-    with pytest.raises(MemoryError):
-        cast(sampled=0, tokens=256)
-    assert open_checkpoint(tmp_path / "cast.safetensors").casting["tokens"] == 256
     assert not list(tmp_path.glob("*.resume"))
 
 
@@ -169,30 +139,21 @@ def test_the_search_ends_just_within_the_limit(floor, start):
     def kl_at(level):
         return floor + 0.05 * np.exp(1.2 * level)
 
-    assert 0.093 <= kl_at(choice.search(kl_at, start, 0.1)) <= 0.1
-
-
-def test_a_ruined_cast_says_so_when_it_is_made_and_when_it_is_loaded(cast, tmp_path):
-    tensors = tiny.hf_tensors()
-    tensors["model.norm.weight"] *= 8
-    with pytest.warns(CastrefWarning, match="ruined"):
-        made = cast(model=tiny.write_model_folder(tmp_path / "sharp", tensors), read=0.05, sampled=0, tokens=0)
-    with pytest.warns(CastrefWarning, match="ruined"):
-        castref.load(made["out"], "cpu")
+    assert 0.093 <= kl_at(search(kl_at, start, 0.1)) <= 0.1
 
 
 @pytest.mark.parametrize("goal", [{"read": 0.7, "dtype": "int5"}, {"max_kl": 0.1}], ids=str)
-@pytest.mark.parametrize(("owner", "method"), [(Rounding, "round_layer"), (Tuner, "step")])
+@pytest.mark.parametrize(("owner", "method"), [(Rounding, "round_layer"), (Trainer, "step")])
 def test_a_resumed_cast_writes_the_bytes_of_an_unbroken_one(cast, monkeypatch, tmp_path, goal, owner, method):
     options, original, calls = goal | {"recipe": TWO_PASSES, "log": tmp_path / "log"}, getattr(owner, method), []
     cast("whole.safetensors", **options)
     log = (tmp_path / "log").read_text()
 
-    def interrupted(self, index, *rest):
-        calls.append(index)
+    def interrupted(self, argument):
+        calls.append(self.done if owner is Trainer else argument)
         if calls == [0, 1]:
             raise KeyboardInterrupt
-        return original(self, index, *rest)
+        return original(self, argument)
 
     monkeypatch.setattr(owner, method, interrupted)
     with pytest.raises(KeyboardInterrupt):
@@ -208,7 +169,7 @@ def test_a_resumed_cast_writes_the_bytes_of_an_unbroken_one(cast, monkeypatch, t
 
 def flip_a_weight(path):
     whole = bytearray(path.read_bytes())
-    whole[whole.index(TensorFile(path).read("layers.0.down").tobytes()) + 5] ^= 1
+    whole[whole.index(TensorFile(path).read("quantise.layers.0.down").tobytes()) + 5] ^= 1
     return whole
 
 
@@ -218,15 +179,15 @@ def flip_a_weight(path):
         flip_a_weight,
         lambda path: path.read_bytes()[:-9],
         lambda path: b"",
-        lambda path: path.read_bytes().replace(b'"layers.0.down"', b'"layers.0.dawn"'),
-        lambda path: path.read_bytes().replace(rb"\"done\": 0", rb"\"done\": 3"),
+        lambda path: path.read_bytes().replace(b'.layers.0.down"', b'.layers.0.dawn"'),
+        lambda path: path.read_bytes().replace(rb"\"seed\": 0", rb"\"seed\": 3"),
     ],
-    ids=["weight", "cut", "empty", "name", "steps"],
+    ids=["weight", "cut", "empty", "name", "setting"],
 )
 def test_a_damaged_resume_file_is_refused_with_its_cure(cast, monkeypatch, tmp_path, damaged):
     options, path = {"read": 0.7, "dtype": "int4", "sampled": 0, "tokens": 512}, tmp_path / "cast.safetensors.resume"
     with monkeypatch.context() as patch:
-        patch.setattr(Tuner, "step", fail_with(KeyboardInterrupt))
+        patch.setattr(Trainer, "step", fail_with(KeyboardInterrupt))
         with pytest.raises(KeyboardInterrupt):
             cast(**options)
     path.write_bytes(damaged(path))
@@ -238,7 +199,7 @@ def test_a_log_gets_the_progress_in_whole_lines(cast, capsys):
     cast(read=0.7, sampled=0, tokens=512, progress=True)
     err = capsys.readouterr().err
     assert "\r" not in err
-    assert {"measuring", "tuning", "scoring"} <= {line.partition(":")[0] for line in err.split("\n")}
+    assert {"measuring", "tuning", "evaluating"} <= {line.partition(":")[0] for line in err.split("\n")}
 
 
 def test_minutes_set_the_budget(cast):
@@ -247,7 +208,7 @@ def test_minutes_set_the_budget(cast):
 
 def test_a_job_that_does_not_fit_is_refused_before_any_text_is_read(cast, monkeypatch):
     monkeypatch.setattr("castref.train.ops.plain.memory_limit", lambda: 100 << 20)
-    monkeypatch.setattr("castref.casting.base.CorpusText", None)
+    monkeypatch.setattr("castref.casting.calibrate.CorpusText", None)
     with pytest.raises(CastrefError, match=r"needs about 0\.\d GB of memory, but this system allows 0\.1 GB"):
         cast(read=0.6)
 
@@ -270,9 +231,9 @@ def test_options_that_do_not_go_together_are_refused(cast, options, message):
 
 
 @pytest.mark.usefixtures("float32_products")
-def test_a_gate_only_cast_can_be_cast_lightly_but_a_light_one_is_final(cast):
+def test_a_gate_only_cast_can_be_cast_lightly_but_a_light_one_is_final(cast, folder):
     gate_only = cast("gate.safetensors", sparsity=0.6, sampled=0)
-    light = cast(model=gate_only["out"], read=0.55, sampled=0)
+    light = cast(model=gate_only["out"], teacher=folder, read=0.55, sampled=0)
     assert light["read"] == pytest.approx(0.55, abs=0.02)
     assert light["read"] < gate_only["read"] < 1
     assert light["nll_before"] == pytest.approx(gate_only["nll_before"], abs=1e-4)  # both are the original's
@@ -280,16 +241,8 @@ def test_a_gate_only_cast_can_be_cast_lightly_but_a_light_one_is_final(cast):
         cast("again.safetensors", model=light["out"], read=0.5)
 
 
-def test_a_cast_with_neither_goal_says_that_read_does_better(run, folder, corpus, tmp_path):
-    flags = ["--data", corpus, "--tokens", 0, "--context", 32, "--device", "cpu"]
-    out, err = run("cast", "--model", folder, "--out", tmp_path / "cast.safetensors", *flags)
-    assert "--read 0.6" in err
-    assert "KL" in out
-    assert not open_checkpoint(tmp_path / "cast.safetensors").config.thinned
-
-
 def test_a_cast_on_the_gpu_s_kernels_is_as_good_as_one_on_the_cpu(cast, runtime, monkeypatch):
-    monkeypatch.setattr("castref.train.runs.job.HELD_OUT_TOKENS", 256)
+    monkeypatch.setattr("castref.train.run.HELD_OUT_TOKENS", 256)
     options = {"read": 0.7, "dtype": "int4", "tokens": 1536, "sampled": 0, "recipe": TWO_PASSES}
     on_cpu = cast(**options)
     for module in ("runtime", "decoder"):
@@ -303,15 +256,15 @@ def test_a_cast_on_the_gpu_s_kernels_is_as_good_as_one_on_the_cpu(cast, runtime,
 @pytest.mark.parametrize("dtype", ["int8", "int4"])
 def test_scoring_makes_no_second_copy_of_the_rounded_matrices(cast, monkeypatch, dtype):
     """The memory that a cast is allowed counts on this. The decoder copies what does not start on a cache line."""
-    judge, offsets = LightCast.judge, []
+    open_model, offsets = Run.open_model, []
 
-    def watched(self, checkpoint, against):
+    def watched(self, checkpoint):
         names = [spec.name for spec in checkpoint.config.tensors.values() if spec.quantised]
         offsets.extend(checkpoint.read(name).data.ctypes.data % CACHE_LINE for name in names)
-        return judge(self, checkpoint, against)
+        return open_model(self, checkpoint)
 
-    monkeypatch.setattr(LightCast, "judge", watched)
-    cast(read=0.7, dtype=dtype)
+    monkeypatch.setattr(Run, "open_model", watched)
+    cast(read=0.7, dtype=dtype, sampled=0)
     assert set(offsets) == {0}
 
 
@@ -319,14 +272,14 @@ def test_a_resumed_run_that_has_its_text_does_not_open_the_original(cast, monkey
     options = {"read": 0.7, "dtype": "int4", "data": None}
     whole = cast("whole.safetensors", **options)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(LightCast, "_tune", fail_with(KeyboardInterrupt))
+        patch.setattr("castref.casting.pipeline.tune", fail_with(KeyboardInterrupt))
         cast(**options)
-    thinned, open_model = [], LightCast.open_model
+    thinned, open_model = [], Run.open_model
 
     def opened(self, checkpoint):
         thinned.append(checkpoint.config.thinned)
         return open_model(self, checkpoint)
 
-    monkeypatch.setattr(LightCast, "open_model", opened)
+    monkeypatch.setattr(Run, "open_model", opened)
     assert cast(**options, resume=True)["kl"] == whole["kl"]
     assert thinned == [True]

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 import decoder_cases
 import tiny
 from castref import reference, testing
-from castref.casting.choice import Probe
 from castref.casting.gptq import Calibration, round_input_major, round_output_major
 from castref.casting.importance import measure
+from castref.casting.level import Probe
 from castref.train.losses import CrossEntropy
 from castref.train.network.frozen import FrozenWeights
 from castref.train.network.transformer import Network
@@ -89,16 +89,16 @@ def test_gptq_gives_experts_the_column_scales_of_plain_rounding_and_gains_by_the
 def test_ranks_that_round_differently_choose_by_the_first_one_s_kl(monkeypatch):
     network, world = tiny.network(tiny.checkpoint(tiny.config())), World()
     monkeypatch.setattr(world, "gather", lambda own: [0.25 * (len(IDS) - 1), own])
-    assert Probe(network, IDS[None], lambda: None, world).kl(network) == 0.25
+    assert Probe(network, [IDS], world).kl(network) == 0.25
 
 
 def test_measures_do_not_depend_on_how_the_windows_are_divided():
     network = Network(FrozenWeights.of(Ops(np.float64), tiny.checkpoint(tiny.config(activation="silu"))))
     windows = np.random.default_rng(0).integers(67, size=(5, 9))
     whole, uneven = (measure(network, batches, ALONE, False) for batches in ([windows], [windows[:1], windows[1:]]))
-    for site, worth in whole.worth.items():
-        assert uneven.worth[site] == pytest.approx(worth, rel=1e-5)
-        assert uneven.energy[site] == pytest.approx(whole.energy[site], rel=1e-5)
+    for site, fisher in whole.fisher.items():
+        assert uneven.fisher[site] == pytest.approx(fisher, rel=1e-5)
+        assert uneven.mean_square[site] == pytest.approx(whole.mean_square[site], rel=1e-5)
 
 
 def test_gptq_takes_inputs_that_were_never_lit_and_weights_of_zero():

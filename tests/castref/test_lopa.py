@@ -18,7 +18,7 @@ from castref.casting.options import Options
 from castref.model import DEMO
 from castref.testing import check_gradient
 from castref.train.losses import GateL1
-from castref.train.runs.shapes import parameter_count, shape_for, with_lopa
+from castref.train.shapes import parameter_count, shape_for, with_lopa
 from castref_engine.checkpoint.sources import open_checkpoint
 from castref_gpu.decoder import CudaDecoder
 
@@ -122,19 +122,20 @@ def test_architecture_casting_starts_nearer_the_original_at_a_higher_rank(cast, 
     assert errors[1] < 0.2 * errors[0]
 
 
-def test_architecture_casting_trains_and_can_be_cast_further(cast):
+def test_architecture_casting_trains_and_can_be_cast_further(cast, folder):
     first = cast("first.safetensors", gate="lopa", up_activation="rs+", tokens=4096)
     assert first["sparsity"] == pytest.approx(0.9, abs=0.015)
     assert open_checkpoint(first["out"]).config.gate_rank == 3
     assert_decodes_as_trained(first["out"])
-    assert cast(model=first["out"])["nll_before"] == first["nll_before"]
+    assert cast(model=first["out"], teacher=folder)["nll_before"] == first["nll_before"]
 
 
 def test_only_a_named_recipe_on_cuda_takes_the_settings_for_a_new_gate():
     usual, for_new_gate = (castref.Recipe.named("distill", new_gate=new) for new in (False, True))
-    assert Options().recipe_on("cuda", new_gate=True) == for_new_gate.on("cuda") != usual.on("cuda")
-    assert Options().recipe_on("cuda") == Options(recipe=usual).recipe_on("cuda", new_gate=True) == usual.on("cuda")
-    assert Options().recipe_on("cpu", new_gate=True) == usual.on("cpu")
+    named = Options(recipe="distill")
+    assert named.recipe_on("cuda", new_gate=True) == for_new_gate.on("cuda") != usual.on("cuda")
+    assert named.recipe_on("cuda") == Options(recipe=usual).recipe_on("cuda", new_gate=True) == usual.on("cuda")
+    assert named.recipe_on("cpu", new_gate=True) == usual.on("cpu")
 
 
 def test_the_example_recipe_has_a_right_gradient_and_casts(cast):
@@ -177,8 +178,10 @@ def test_the_demonstration_gives_the_trainer_s_nll_on_both_devices(runtime):
 
 
 @pytest.mark.parametrize("baseline", [{"top_p": 0.6, "top_p_site": "input"}, {"teal": 0.6}], ids=["top-p", "teal"])
-def test_a_baseline_on_cuda_scores_as_on_the_cpu(cuda, baseline):
-    text = DEMO.with_name("README.md")
-    ours, theirs = (castref.evaluate(DEMO, text, max_tokens=512, device=on, **baseline) for on in ("cuda", "cpu"))
+def test_a_baseline_on_cuda_scores_as_on_the_cpu(cuda, corpus, baseline):
+    text, calibration = DEMO.with_name("README.md"), {"calibration_text": corpus} if "teal" in baseline else {}
+    ours, theirs = (
+        castref.evaluate(DEMO, text, max_tokens=512, device=on, **baseline | calibration) for on in ("cuda", "cpu")
+    )
     assert ours["nll"] == pytest.approx(theirs["nll"], rel=0.015)  # bf16 moves entries across the cut
     assert ours["flop_speedup"] == pytest.approx(theirs["flop_speedup"], rel=0.01)

@@ -2,6 +2,7 @@
 
 import tracemalloc
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -9,13 +10,13 @@ import pytest
 import tiny
 from castref import CastrefError
 from castref.data.sequences import sampling_bytes
+from castref.train import planning
 from castref.train.network.frozen import FrozenWeights
 from castref.train.network.parameters import Parameters
 from castref.train.network.transformer import Network
 from castref.train.ops.cuda import CudaOps
 from castref.train.recipes import Recipe
-from castref.train.steps import planning
-from castref.train.steps.trainer import Plan, Trainer
+from castref.train.trainer import Plan, Trainer
 from castref_engine.world import World
 from cuda_shim import ShimRuntime
 
@@ -48,12 +49,12 @@ class LastOf(World):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "windows", "recompute"), [(1, 1, False), (1, 16, False), (3, 8, True), (8, 1, False)]
+    ("ranks", "sequences", "recompute"), [(1, 1, False), (1, 16, False), (3, 8, True), (8, 1, False)]
 )
-def test_the_estimate_is_a_little_above_the_measured_peak(ranks, windows, recompute):
+def test_the_estimate_is_a_little_above_the_measured_peak(ranks, sequences, recompute):
     source = tiny.config(d_model=128, d_ff=448, n_layers=16, n_heads=4, head_dim=32, vocab_size=1000, activation="silu")
     config, ops, world = replace(source, activation="rs+", thinned=True), CudaOps(IdleRuntime()), LastOf(ranks)
-    plan = Plan(1, ranks * windows, 64, windows, 0.0, 0.0, recompute=recompute)
+    plan = Plan(1, ranks * sequences, 64, sequences, 0.0, 0.0, recompute=recompute)
 
     def read(name):
         return np.zeros(config.tensors[name].shape, np.float32)
@@ -64,7 +65,7 @@ def test_the_estimate_is_a_little_above_the_measured_peak(ranks, windows, recomp
             student = Network(Parameters(ops, config, read, world=world))
             matrices = {name: ops.operand(read(name)) for name, spec in source.tensors.items() if spec.is_matrix}
             teacher = Network(FrozenWeights(ops, source, matrices.__getitem__, read))
-            Trainer(student, teacher, RECIPE, plan, world).step(np.zeros((plan.windows, 65), int))
+            Trainer(student, teacher, RECIPE, plan, world).step(np.zeros((plan.sequences, 65), int))
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
@@ -74,8 +75,13 @@ def test_the_estimate_is_a_little_above_the_measured_peak(ranks, windows, recomp
 def test_an_8b_model_is_planned_for_eight_cards_and_refused_on_one():
     sizes = {"d_model": 4096, "d_ff": 14336, "n_layers": 32, "n_heads": 32, "n_kv_heads": 8, "head_dim": 128}
     config, ops = tiny.config(**sizes, vocab_size=128_256, tied_embeddings=False), CudaOps(IdleRuntime())
-    plan = planning.make_plan(20 * 10**6, 256, 0.0, "cuda")
+    plan = planning.make_plan(20 * 10**6, 256, "cuda", planning.TRAINING)
     sampling = 2 * planning.parameter_counts(config, RECIPE)[0] + sampling_bytes(config, 256, "cuda")
-    assert planning.fit_memory(config, RECIPE, plan, ops, False, sampling, LastOf(8)).steps == plan.steps
+
+    def fit(world, beside):
+        peak_bytes = partial(planning.memory_bytes, config, RECIPE, ops=ops, quantised=False, ranks=world.size)
+        return planning.fit_memory(plan, lambda option: peak_bytes(option) + beside, ops, world)
+
+    assert fit(LastOf(8), sampling).steps == plan.steps
     with pytest.raises(CastrefError, match="needs about"):
-        planning.fit_memory(config, RECIPE, plan, ops, False, 0)
+        fit(World(), 0)

@@ -8,9 +8,9 @@ import pytest
 
 import castref
 from castref import CastrefError
-from castref.casting.light import Tuner
-from castref.train.runs.resume import RESUME_VERSION, ResumeFile
-from castref.train.steps.trainer import Trainer
+from castref.train.resume_file import RESUME_VERSION, ResumeFile
+from castref.train.store import Store
+from castref.train.trainer import Trainer
 from castref_engine.world import ALONE
 
 pytestmark = [pytest.mark.usefixtures("short_steps"), pytest.mark.filterwarnings("ignore::castref.CastrefWarning")]
@@ -50,23 +50,23 @@ def test_sigterm_saves_even_if_it_comes_twice(folder, corpus, tmp_path, run, mon
     def at_second_step(worker):
         steps.append(worker)
         if len(steps) == 2:
-            before_each_call(monkeypatch, ResumeFile, "write", terminate)
+            before_each_call(monkeypatch, Store, "_write", terminate)
             terminate(worker)
 
     out, steps = tmp_path / "out", []
-    before_each_call(monkeypatch, Tuner if light else Trainer, "step", at_second_step)
+    before_each_call(monkeypatch, Trainer, "step", at_second_step)
     flags = ("--data", corpus, "--sampled", 0, "--tokens", 1024, "--context", 32, "--device", "cpu")
-    _, said = run("cast", "--model", folder, "--out", out, *flags, *("--read", 0.7) * light, status=143)
+    _, said = run("cast", "--model", folder, "--out", out, *flags, "--read" if light else "--sparsity", 0.7, status=143)
     assert "--resume goes on" in said
-    assert ResumeFile(out, True, ALONE).read()[1] == 1
+    assert Store(out, True, ALONE).number("tune.done" if light else "train.done") == 1
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
 
 
 @pytest.mark.parametrize("version", range(2, RESUME_VERSION + 1))  # tests/release resumes version 1
 def test_resume_files_of_every_version_are_read(version):
-    file = ResumeFile(Path(__file__).parents[1] / f"fixtures/version{version}", True, ALONE)
-    arrays, steps = file.read()
-    assert (file.tokens, steps, arrays["values"].tolist()) == (512, 3, list(range(7)))
+    file = ResumeFile(Path(__file__).parents[1] / f"fixtures/version{version}.resume")
+    assert (file.settings, file.read("train.done")[0]) == ({"tokens": 512}, 3)
+    assert file.read("train.values").tolist() == list(range(7))
 
 
 def test_a_trainer_s_resume_file_with_a_flipped_bit_is_refused(cast, stop_at, tmp_path):
@@ -74,7 +74,7 @@ def test_a_trainer_s_resume_file_with_a_flipped_bit_is_refused(cast, stop_at, tm
     with pytest.raises(KeyboardInterrupt):
         cast()
     whole = bytearray((path := tmp_path / "cast.safetensors.resume").read_bytes())
-    whole[len(whole) // 2] ^= 1
+    whole[whole.index(ResumeFile(path).read("train.mean").tobytes()) + 99] ^= 1
     path.write_bytes(whole)
     with pytest.raises(CastrefError, match=r"resume is damaged \(the checksum of .*; delete it to start over"):
         cast(resume=True)

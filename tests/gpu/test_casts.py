@@ -212,8 +212,8 @@ def test_a_cast_s_stages_are_timed_without_changing_the_result(runtime):
 
 def test_a_deep_cast_is_as_good_as_one_on_the_cpu(runtime, folder, corpus, tmp_path, monkeypatch):
     """Four steps, so that the pass is replayed after the thresholds have been steered, measured again and scored."""
-    monkeypatch.setattr("castref.train.runs.job.HELD_OUT_TOKENS", 96)
-    monkeypatch.setattr("castref.casting.steering.MEASURING_TOKENS", 32)
+    monkeypatch.setattr("castref.train.run.HELD_OUT_TOKENS", 96)
+    monkeypatch.setattr("castref.casting.budget.REMEASURING_TOKENS", 32)
     for module in ("runtime", "decoder"):
         monkeypatch.setattr(f"castref_gpu.{module}.cuda_runtime", lambda: runtime)
     changes = {"optimiser": "muon", "step_tokens": 32, "measuring_steps": 2, "exact_rows": 16}

@@ -16,8 +16,8 @@ from castref.train.network.parameters import Parameters
 from castref.train.network.transformer import Network
 from castref.train.ops.plain import Ops
 from castref.train.recipes import Recipe
-from castref.train.runs.resume import ResumeFile
-from castref.train.steps.trainer import Plan, Trainer
+from castref.train.store import Store
+from castref.train.trainer import Plan, Trainer
 from castref_engine.checkpoint.formats import INT8
 from castref_engine.config import Experts
 from castref_engine.world import ALONE
@@ -45,31 +45,31 @@ def check_decoding(name, dtype):
     assert all(np.array_equal(logits, theirs) for theirs in WORLD.gather(logits))
 
 
-def trainer_on(world, recipe, windows, ops=None, formats=None, **changes):
+def trainer_on(world, recipe, sequences, ops=None, formats=None, **changes):
     source = tiny.config(activation="silu", **changes)
     config, ops = replace(source, activation="rs+"), ops or Ops(np.float64)
     formats = formats and {name: formats for name, shape in config.tensor_shapes().items() if len(shape) == 2}
     student = Network(Parameters(ops, config, tiny.checkpoint(config).read_float, formats, world))
     return Trainer(
-        student, tiny.network(tiny.checkpoint(source), ops), recipe, Plan(3, windows, 7, 2, 1e-2, 0.9), world
+        student, tiny.network(tiny.checkpoint(source), ops), recipe, Plan(3, sequences, 7, 2, 1e-2, 0.9), world
     )
 
 
 def whole_arrays(trainer):
-    split = trainer.split_arrays
-    return [trainer.split.gather(array) if name in split else array for name, array in trainer.arrays.items()]
+    weights = trainer.weights
+    return [weights.split.gather(each) if name in weights.split_state else each for name, each in trainer.state.items()]
 
 
-def check_training(recipe, windows, **options):
+def check_training(recipe, sequences, **options):
     results, sizes = [], []
     for world in (WORLD, ALONE):
-        trainer = trainer_on(world, recipe, windows, **options)
+        trainer = trainer_on(world, recipe, sequences, **options)
         parameters = trainer.student.parameters
-        reports = [trainer.step(batch) for batch in np.random.default_rng(0).integers(67, size=(3, windows, 8))]
+        reports = [trainer.step(batch) for batch in np.random.default_rng(0).integers(67, size=(3, sequences, 8))]
         written = parameters.as_checkpoint(tiny.checkpoint(parameters.config))
         results.append([reports, trainer.l1, parameters.matrix_rms(), *whole_arrays(trainer)])
         results[-1] += [*parameters.working.values(), *map(written.read_float, parameters.config.tensors)]
-        held = (trainer._gradient, trainer.arrays["values"], trainer.arrays["mean"])
+        held = (trainer.weights.gradient, trainer.state["values"], trainer.state["mean"])
         shared = (len(parameters.values) if recipe.train_embeddings else parameters.gains_end) - parameters.matrices_end
         sizes.append(np.sum(world.gather([len(array) - shared for array in held]), axis=0).tolist())
     assert sizes[0] == sizes[1]  # so no two ranks hold the same matrix
@@ -83,14 +83,14 @@ def check_resuming(recipe, out):
     unbroken = trainer_on(ALONE, recipe, 5, Ops())
     for step, world in enumerate((WORLD, ALONE, WORLD)):
         if world is WORLD or WORLD.rank == 0:
-            trainer, file = trainer_on(world, recipe, 5, Ops()), ResumeFile(out, step > 0, world)
-            file.bind({})
-            file.restore(trainer)
+            trainer, store = trainer_on(world, recipe, 5, Ops()), Store(out, step > 0, world)
+            store.bind({})
+            store.restore_trainer("train", trainer)
             trainer.step(batches[trainer.done])
-            file.save(trainer)
+            store.save_trainer("train", trainer)
         unbroken.step(batches[step])
         WORLD.gather(None)  # the file is whole
-    for found, expected in zip(whole_arrays(trainer), unbroken.arrays.values(), strict=True):
+    for found, expected in zip(whole_arrays(trainer), unbroken.state.values(), strict=True):
         assert np.linalg.norm(found - expected) <= 1e-3 * np.linalg.norm(expected)
 
 
@@ -101,7 +101,7 @@ DISTILL, PAPER = Recipe.named("distill"), Recipe.named("paper")
 check_training(DISTILL, 5)  # of two layers, one of three ranks owns none
 check_training(replace(DISTILL.on("cuda"), weight_decay=0.1, train_embeddings=True), 7, n_layers=5, gate_rank=3)
 check_training(DISTILL.on("cuda"), 5, formats=INT8)
-check_training(PAPER, 1)  # so some ranks have no window
+check_training(PAPER, 1)  # so some ranks have no sequence
 check_training(replace(PAPER, losses=(*PAPER.losses, LoadBalance())), 5, experts=Experts(5, 2))
 check_training(DISTILL.on("cuda"), 5, **tiny.FEATURES["wide-dense-layer"], n_layers=5)
 for device in ("cpu", "cuda"):  # for AdamW and Muon

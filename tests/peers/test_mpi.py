@@ -13,33 +13,32 @@ import pytest
 import castref
 import tiny
 from castref.model import DEMO
-from castref.train.runs.resume import ResumeFile, locked
+from castref.train.run import locked
+from castref.train.store import Store
 from castref_engine.checkpoint.sources import open_checkpoint
 from castref_engine.world import ALONE
 from data_cases import chats, write, write_chat_model
 
 MPIEXEC = shutil.which("mpiexec", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
 SHORT = """
-from castref.train.runs import job
-from castref.train.runs import loop
-from castref.train.steps import planning
-planning._STEP_TOKENS, loop.SAVE_SECONDS, job.HELD_OUT_TOKENS = 256, 0, 512
+from castref.train import planning, run, store
+planning.TRAINING, store.SAVE_SECONDS, run.HELD_OUT_TOKENS = planning.TRAINING._replace(tokens=256), 0, 512
 """
 FAULT = """
 import os, signal
 from mpi4py import MPI
-from castref.train.steps.trainer import Trainer
+from castref.train.trainer import Trainer
 step = Trainer.step
-def failing(self, windows):
+def failing(self, sequences):
     if self.done == 3 and MPI.COMM_WORLD.rank == 1:
         {}
-    return step(self, windows)
+    return step(self, sequences)
 Trainer.step = failing
 """
-TWO_PASSES = """
-from castref.casting import light as run
-from castref.casting import student
-run.light_checkpoint = lambda source, format, thinned, exact_rows: student.light_checkpoint(source, format, thinned, 16)
+LOW_BIT_HEAD = """
+from dataclasses import replace
+from castref.train.recipes import RECIPES
+RECIPES["light"] = replace(RECIPES["light"], exact_rows=16)
 """
 OFTEN_MEASURED = """
 from dataclasses import replace
@@ -50,12 +49,13 @@ DeepRecipe.of = lambda recipe: replace(usual(recipe), measuring_steps=2)
 LIGHT_FAULT = """
 import os, signal
 from mpi4py import MPI
-from castref.casting.light import Rounding, Tuner
+from castref.casting.rounding import Rounding
+from castref.train.trainer import Trainer
 work = {0}
-def failing(self, index, *rest):
-    if index == 1 and MPI.COMM_WORLD.rank == 0:
+def failing(self, argument):
+    if getattr(self, "done", argument) == 1 and MPI.COMM_WORLD.rank == 0:
         os.kill(os.getpid(), signal.SIGKILL)
-    return work(self, index, *rest)
+    return work(self, argument)
 {0} = failing
 """
 
@@ -104,7 +104,7 @@ def test_generate_and_evaluate(corpus, tmp_path):
 @pytest.mark.parametrize("fault", ["os.kill(os.getpid(), signal.SIGKILL)", "raise MemoryError('on one rank')"])
 def test_a_dead_rank_ends_the_job_and_other_ranks_resume_it(folder, tmp_path, fault):
     out, alone, log = tmp_path / "cast.safetensors", tmp_path / "alone.safetensors", tmp_path / "log"
-    flags = ("cast", "--model", folder, "--tokens", 2048, "--context", 32, "--json", "--out")
+    flags = ("cast", "--model", folder, "--sparsity", 0.9, "--tokens", 2048, "--context", 32, "--json", "--out")
     child = castref_on(2, *flags, out, "--log", log, before=SHORT + FAULT.format(fault))
     assert (child.returncode != 0, out.exists()) == (True, False)
     assert "kill" in fault or "out of memory (on one rank)" in child.stderr
@@ -121,10 +121,10 @@ def test_a_signal_to_one_rank_saves_a_deep_cast_that_other_ranks_finish(folder, 
     out, alone, log = tmp_path / "cast.safetensors", tmp_path / "alone.safetensors", tmp_path / "log"
     flags = ("cast", "--model", folder, "--data", corpus, "--sampled", 0, "--read", 0.6, "--recipe", "distill")
     flags += ("--gate", "lopa", "--tokens", 2048, "--context", 32, "--json", "--out")
-    short = SHORT + "loop.SAVE_SECONDS = 1e9\nfrom castref.cli import ranks\nranks._LEAD_SECONDS = 0"
+    short = SHORT + "store.SAVE_SECONDS = 1e9\nfrom castref.cli import ranks\nranks._LEAD_SECONDS = 0"
     child = castref_on(3, *flags, out, "--log", log, before=short + FAULT.format(f"signal.raise_signal(signal.{name})"))
     assert (child.returncode != 0, out.exists()) == (True, False)
-    assert ResumeFile(out, True, ALONE).read()[1] == 4
+    assert Store(out, True, ALONE).number("train.done") == 4
     if name == "SIGTERM":
         return  # the file is the same
     resumed = result_of(castref_on(2, *flags, out, "--log", log, "--resume", before=SHORT))
@@ -137,13 +137,13 @@ def test_a_signal_to_one_rank_saves_a_deep_cast_that_other_ranks_finish(folder, 
     ("ranks", "goal", "context", "broken"),
     [
         ((2, 3), ("--read", 0.7, "--dtype", "int4"), 32, "Rounding.round_layer"),
-        ((3, 2), ("--max-kl", 0.1), 32, "Tuner.step"),
-        ((3, 3), ("--read", 0.7, "--dtype", "int5"), 512, "Tuner.step"),  # two windows in all, and one in a step
+        ((3, 2), ("--max-kl", 0.1), 32, "Trainer.step"),
+        ((3, 3), ("--read", 0.7, "--dtype", "int5"), 512, "Trainer.step"),  # two sequences in all, and one in a step
     ],
     ids=["read", "max-kl", "idle-ranks"],
 )
 def test_a_light_cast_resumes_and_comes_close_to_one_process_s(corpus, tmp_path, ranks, goal, context, broken):
-    model, short = tiny.write_model_folder(tmp_path / "model", max_position_embeddings=512), SHORT + TWO_PASSES
+    model, short = tiny.write_model_folder(tmp_path / "model", max_position_embeddings=512), SHORT + LOW_BIT_HEAD
     out, alone, log = tmp_path / "cast.safetensors", tmp_path / "alone.safetensors", tmp_path / "log"
     flags = ("cast", "--model", model, *goal, "--tokens", 1024, "--context", context, "--eval-text", corpus, "--json")
     child = castref_on(ranks[0], *flags, "--out", out, "--log", log, before=short + LIGHT_FAULT.format(broken))

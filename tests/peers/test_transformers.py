@@ -14,7 +14,7 @@ from castref import reference, testing
 from castref.model import DEMO
 from castref.train.losses import CrossEntropy
 from castref.train.recipes import Recipe
-from castref.train.steps.trainer import Plan, Trainer
+from castref.train.trainer import Plan, Trainer
 from castref_engine.checkpoint.sources import open_checkpoint
 from castref_engine.tensors import Role
 
@@ -263,7 +263,7 @@ def test_the_judge_takes_pytorch_s_tensors(dtype):
 def test_ten_optimiser_steps(tmp_path):
     peer, network = random_model(tmp_path), tiny.network(open_checkpoint(tmp_path))
     recipe = replace(Recipe.named("dense"), weight_decay=0.1, train_embeddings=True)
-    trainer = Trainer(network, None, recipe, Plan(10, 3, 149, 2, rate=1e-2, sparsity=0))
+    trainer = Trainer(network, None, recipe, Plan(10, 3, 149, 2, learning_rate=1e-2, sparsity=0))
     groups = [
         {"params": [p for p in peer.parameters() if p.ndim == rank], "weight_decay": 0.1 * (rank - 1)}
         for rank in (1, 2)

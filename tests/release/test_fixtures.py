@@ -1,6 +1,6 @@
 """Files that earlier releases wrote still open, give the logits that they gave, and resume where they stopped.
 
-tools/make_fixture.py wrote them: those of version 1 with the code of commit 842a4d8.
+tools/make_fixture.py wrote them: those of version 1 with the code of commit 842a4d8, and of version 2 with 59514e1.
 Never write them again to make a test pass.
 """
 
@@ -14,8 +14,18 @@ from safetensors import safe_open
 from safetensors.numpy import load_file
 
 import castref
+import decoder_cases
+from castref_engine.checkpoint.sources import open_checkpoint
+from castref_engine.cpu.decoder import CpuDecoder
 
 FIXTURES = Path(__file__).parent.parent / "fixtures/version1"
+CASTS = FIXTURES.with_name("version2") / "casts"
+RUNS = {  # the options of each run there, and the logged steps that it has still to take
+    "light": ({"read": 0.7, "dtype": "int4", "tokens": 2048}, [3, 4]),
+    "light-floats": ({"read": 0.7, "tokens": 1024}, [2]),  # which in that release did not quantise
+    "light-kl": ({"max_kl": 0.1, "tokens": 1024}, [1, 2]),  # stopped while it quantised
+    "deep": ({"read": 0.5, "recipe": "distill", "dtype": "int4", "tokens": 12288}, [4, 5, 6]),
+}
 
 # The most that a logit may differ by; their root mean square is about 1. In f32 only the order of sums depends on the
 # processor. The other formats round the KV cache and the activations, and a sum's last bit can tip such a rounding.
@@ -107,5 +117,43 @@ def test_an_unfinished_run_resumes_and_ends_where_the_unbroken_run_ended(tmp_pat
             assert np.linalg.norm(found[name] - finished[name]) < share * moved, name
 
     casting, expected = (read_metadata(run / f"{name}.safetensors")["casting"] for name in ("cast", "finished"))
-    for key in ("tokens", "sparsity", "lr", "seed", "data", "teacher"):
+    for key in ("tokens", "sparsity", "lr", "seed", "data"):
         assert casting[key] == expected[key], key
+    assert casting["teacher"] == {"fingerprint": expected["teacher"]["fingerprint"]}
+
+
+@pytest.mark.parametrize("name", ["light", "deep"])
+def test_a_cast_of_version_2_gives_the_logits_that_it_gave(name):
+    with np.load(CASTS / f"{name}.npz") as kept:
+        tokens, expected = kept["tokens"], kept["logits"]
+    assert np.abs(castref.reference.logits(CASTS / f"{name}.safetensors", tokens) - expected).max() < 1e-5
+    # A decoder rounds its activations, which tips thresholds, so the twin of that same model judges it.
+    checkpoint = open_checkpoint(CASTS / f"{name}.safetensors")
+    decoder = CpuDecoder(checkpoint, 2, trace=True)
+    logits = np.concatenate(list(decoder.score(sequence := decoder.new_sequence(), tokens)))
+    decoder_cases.assert_matches_twin(checkpoint, tokens, sequence, logits, len(tokens))
+
+
+@pytest.mark.usefixtures("float32_products")
+@pytest.mark.parametrize("repeated", [True, False], ids=["same-command", "no-flags"])
+@pytest.mark.parametrize("name", RUNS)
+def test_an_unfinished_cast_of_version_2_ends_where_the_unbroken_one_ended(tmp_path, name, repeated):
+    options, steps_left = RUNS[name]
+    out, log = tmp_path / "cast.safetensors", tmp_path / "log"
+    shutil.copy(CASTS / f"{name}.resume", tmp_path / "cast.safetensors.resume")
+    given = options | {"sampled": 0, "context": 32} if repeated else {}
+    source, text = FIXTURES / "unfinished/source.safetensors", FIXTURES / "unfinished/text.txt"
+    report = castref.cast(source, out, data=text, log=log, resume=True, device="cpu", threads=2, **given)
+    assert [line["step"] for line in read_log(log)] == steps_left
+
+    expected = read_metadata(CASTS / f"{name}.safetensors")
+    assert (report["dtype"], report["tokens"]) == (expected["dtype"], expected["casting"]["tokens"])
+    quality = expected["casting"]["quality"]
+    assert (report["read"], report["kl"]) == (
+        pytest.approx(quality["read"], abs=0.01),
+        pytest.approx(quality["kl"], rel=0.1),
+    )
+    found, finished = open_checkpoint(out), open_checkpoint(CASTS / f"{name}.safetensors")
+    for tensor in finished.config.tensors:  # another processor's sums can tip a threshold or a code
+        ours, theirs = found.read_float(tensor), finished.read_float(tensor)
+        assert np.linalg.norm(ours - theirs) <= 0.15 * np.linalg.norm(theirs) + 1e-3, tensor

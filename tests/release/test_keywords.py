@@ -53,7 +53,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::castref.CastrefWarning")
 
 
 def test_cast_takes_its_keywords_and_keeps_their_defaults(tmp_path):
-    given = {"data": TEXT, "tokens": 1024, "device": "cpu"}
+    given = {"data": TEXT, "tokens": 1024, "device": "cpu", "recipe": "distill"}
     castref.cast(SOURCE, tmp_path / "implied", **given)
     castref.cast(SOURCE, tmp_path / "stated", **CAST | given)
     assert (tmp_path / "implied").read_bytes() == (tmp_path / "stated").read_bytes()
@@ -83,7 +83,9 @@ class StopAtTheBudget(io.StringIO):
 def test_the_default_budgets_and_size_are_what_they_were(tmp_path, monkeypatch):
     monkeypatch.setattr("sys.stderr", StopAtTheBudget())
     with pytest.raises(KeyboardInterrupt, match="131,072 tokens"):
-        castref.cast(SOURCE, tmp_path / "cast", data=TEXT, sampled=0, context=32, device="cpu", progress=True)
+        castref.cast(
+            SOURCE, tmp_path / "cast", data=TEXT, sparsity=0.9, sampled=0, context=32, device="cpu", progress=True
+        )
     with pytest.raises(KeyboardInterrupt, match=r"3,966,368 parameters.* 8,388,608 tokens"):
         castref.pretrain(tmp_path / "pretrained", data=TEXT, device="cpu", progress=True)
 

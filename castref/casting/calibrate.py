@@ -1,0 +1,155 @@
+"""The first stage: settle the budget, open the text, and measure the importance of each entry."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from castref.casting import budget as budgets
+from castref.casting import importance as measuring
+from castref.casting.budget import Budget
+from castref.casting.importance import Importance
+from castref.casting.models import Models, trainable_student
+from castref.casting.presets import Preset
+from castref.data.marks import unmarked
+from castref.data.prompts import PROMPTS
+from castref.data.sequences import ConversationText, CorpusText, MixedText, SampledText, Sequences, Text, batches
+from castref.train import planning
+from castref.train.run import HeldOut, Run
+from castref_engine.checkpoint.castfile import stored_bytes
+from castref_engine.errors import CastrefError
+from castref_engine.world import ALONE, World
+
+_SEQUENCES_AT_ONCE = 64  # between two chances to save the sampled text
+
+
+@dataclass(frozen=True)
+class Calibration:
+    budget: Budget
+    text: Text
+    skipped: int  # the text's first sequences, which an earlier run has trained on
+    sequences: list[np.ndarray]  # those that come next, with no loss mask, for every stage to take its share of
+    held_out: HeldOut
+    snapshots: dict[int, Path]  # by the step that each follows
+    unrounded: Path | None
+
+    def batches(self, count: int, world: World = ALONE) -> list[np.ndarray]:
+        """A rank's share of the first so many sequences, in micro-batches."""
+        return batches(self.sequences[:count], self.budget.plan.micro_batch, world)
+
+    def training_sequences(self, start: int, count: int) -> Sequences:
+        return self.text.sequences(self.skipped + start, count)
+
+
+def calibrate(run: Run, preset: Preset, models: Models) -> Calibration:
+    """All that can be refused quickly is refused before any text is read."""
+    options, store, device, length = preset.options, run.store, run.ops.device, budgets.default_length(preset)
+    tokens = budgets.default_tokens(preset, device) if options.tokens is None else options.tokens
+    budget = budgets.fit_memory(run, preset, budgets.make_budget(preset, tokens, length, device))
+    snapshots, unrounded = _check_outputs(run, preset, budget)
+    settings = preset.settings | preset.source_settings
+    settings["context"] = options.context if preset.recipe.fine_tunes else length
+    if options.minutes:
+        tokens = store.resumed.get("tokens") or _tokens_in_time(run, preset, models, budget)
+        budget = budgets.fit_memory(run, preset, budgets.make_budget(preset, tokens, length, device))
+    store.bind(settings | {"tokens": tokens})
+    ranks = f" on each of {run.world.size} ranks" * (run.world.size > 1)
+    run.progress.say(f"casting with the recipe {preset.recipe.name} on {device}{ranks}: {tokens:,} tokens")
+    run.progress.expect(budgets.work_of(preset, budget))
+
+    run.progress.stage("preparing text")
+    skipped = preset.earlier_tokens // length
+    text, corpus = _open_text(run, preset, models, budget, skipped)
+    store.bind({"data": text.fingerprint})
+    if isinstance(corpus, ConversationText):  # a step takes as many conversations as have its tokens on average
+        budget = budgets.make_budget(preset, tokens, round(corpus.lengths.mean()), device)
+        budget = budgets.fit_memory(
+            run, preset, budget, longest=max(corpus.lengths.max(), length * (preset.sampled > 0))
+        )
+    by_step = _snapshot_steps(snapshots, budget)
+    held_out = run.held_out(text, models.original.tokenizer, preset.config.max_context)
+    sequences = store.sequences("text")
+    while (missing := budget.calibration - len(sequences)) > 0:
+        more = text.sequences(skipped + len(sequences), min(_SEQUENCES_AT_ONCE, missing))
+        store.put_sequences("text", sequences := [*sequences, *map(unmarked, more)])
+        run.progress.advance(len(more) / budget.calibration)
+    if not preset.trains:
+        models.original.close_decoder()
+    return Calibration(budget, text, skipped, sequences, held_out, by_step, unrounded)
+
+
+def measure_importance(run: Run, preset: Preset, models: Models, calibration: Calibration) -> Importance:
+    """A deep cast measures its teacher, since a student whose activation was just swapped is far from any use."""
+    run.progress.stage("measuring")
+    model, budget = models.teacher if preset.trains else models.source, calibration.budget
+    shapes = measuring.site_shapes(model.config)
+    if not run.store.has_stage("importance"):
+        own = run.progress.each(calibration.batches(budget.importance, run.world))
+        found = measuring.measure(model.network, own, run.world, preset.trains or budget.plan.recompute)
+        arrays = {f"{kind}.{site.value}": each[site] for kind, each in found._asdict().items() for site in shapes}
+        run.store.put("importance", arrays)
+        run.ops.release()
+    stored = (
+        {site: run.store.array(f"importance.{kind}.{site.value}", shape) for site, shape in shapes.items()}
+        for kind in Importance._fields
+    )
+    return Importance(*stored)
+
+
+def _check_outputs(run: Run, preset: Preset, budget: Budget) -> tuple[list[Path], Path | None]:
+    """Check every file that the cast will write. Returns the paths of the snapshots and of the unquantised cast."""
+    options, count = preset.options, preset.options.snapshots or 0
+    snapshots = [run.out.with_stem(f"{run.out.stem}.snapshot{number + 1}") for number in range(count)]
+    others = [*snapshots, *([] if options.unrounded is None else [options.unrounded])]
+    size = budgets.disk_bytes(preset, budget.plan) + len(others) * stored_bytes(preset.trained)
+    paths = run.check_outputs([run.out, *others], [preset.path, preset.teacher.path], size)
+    if options.minutes is None and not preset.recipe.fine_tunes:
+        _snapshot_steps(snapshots, budget)
+    return snapshots, None if options.unrounded is None else paths[-1]
+
+
+def _snapshot_steps(snapshots: list[Path], budget: Budget) -> dict[int, Path]:
+    """The snapshots divide the run evenly, and none is at its end."""
+    plan, parts = budget.plan, len(snapshots) + 1
+    if snapshots and plan.steps < parts:
+        raise CastrefError(f"{parts - 1} snapshots need {parts} steps of {plan.step_tokens:,}; give more --tokens")
+    return {plan.steps * number // parts: path for number, path in enumerate(snapshots, 1)}
+
+
+def _tokens_in_time(run: Run, preset: Preset, models: Models, budget: Budget) -> int:
+    """The budget that takes about the minutes asked for, by the pace of a pass or a step."""
+    plan, world, seconds = budget.plan, run.world, 60 * (preset.options.minutes or 0)
+    if not preset.trains:
+        pace = world.first(planning.forward_pace(models.source.network, plan))
+        return budgets.tokens_within(preset, seconds * world.size * pace, plan.length, run.ops.device)
+    run.progress.say("timing a step")
+    teacher = models.teacher.network if preset.recipe.needs_teacher else None
+    per_token = 1 / planning.training_pace(trainable_student(run, preset, plan), teacher, preset.recipe, plan, world)
+    run.ops.release()
+    if preset.sampled:
+        per_token += preset.sampled * SampledText(models.original, plan.length, 0, 0, 0, world).seconds_per_token()
+    return max(1, round(seconds / world.first(per_token) / plan.step_tokens)) * plan.step_tokens
+
+
+def _open_text(
+    run: Run, preset: Preset, models: Models, budget: Budget, skipped: int
+) -> tuple[Text, CorpusText | None]:
+    """The training text, and the part of it that comes from ``--data``."""
+    options, plan, original = preset.options, budget.plan, models.original
+    count = skipped + max(plan.steps * plan.sequences, budget.calibration)
+    for_timing = preset.trains and not plan.steps and not skipped  # so a rough measure of its quality is enough
+    held_out = run.held_out_count(plan.length, 0.25 if for_timing else 1)
+
+    def sampled_text(count: int, held_out: int) -> Text:
+        prompts = PROMPTS if preset.sparsifies else ()
+        return SampledText(original, plan.length, count, held_out, options.seed, run.world, prompts)
+
+    if options.data is None:
+        return sampled_text(count, held_out), None
+    sampled = int(count * preset.sampled)
+    sample = (original.tokenizer, run.data, plan.length, count - sampled, held_out, options.seed)
+    if preset.recipe.fine_tunes:
+        corpus: CorpusText = ConversationText(*sample, limit=options.context or preset.config.max_context)
+    else:
+        corpus = CorpusText(*sample)
+    return MixedText(corpus, sampled_text(sampled, 0), preset.sampled) if sampled else corpus, corpus

@@ -1,1 +1,0 @@
-"""One optimiser step of a recipe, and the plan of how many to take."""
