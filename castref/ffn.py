@@ -1,7 +1,7 @@
 """The NumPy oracle for the gated feed-forward layer, ``y = down @ (A(gate @ x) * B(up @ x))``.
 
 With ``up`` as None it is the two-matrix layer, ``y = down @ A(gate @ x)``.
-Every sparse kernel is judged against this module, so it uses NumPy alone and shares no code with them.
+Every sparse kernel is tested against this module, so it uses NumPy alone and shares no code with them.
 It computes in float64 and rounds once, to the float type of ``x``.
 """
 
@@ -92,7 +92,7 @@ def activate(g: ArrayLike, activation: str = "rs+", threshold: ArrayLike = 0.0) 
 
 
 def thin(values: ArrayLike, threshold: ArrayLike) -> np.ndarray:
-    """Float64 values with 0 wherever the magnitude is at or below the threshold. NaN stays NaN.
+    """Sparsify: float64 values with 0 wherever the magnitude is at or below the threshold. NaN stays NaN.
 
     The threshold is a number, one for each entry of the last axis, or one for each value.
     """
@@ -139,7 +139,7 @@ def dense_forward(
     at_x, at_g, at_p = _site_thresholds(x, down.shape[1], input_threshold, activation_threshold, product_threshold)
     gated = gate_activations(thin(x, at_x), gate, activation=activation, threshold=threshold, gate_bias=gate_bias)
     up_bias = _per_entry("up_bias", up_bias, down.shape[1])
-    product = thin(thin(gated, at_g) * _lifted(x, up, up_bias, slice(None), up_activation), at_p)
+    product = thin(thin(gated, at_g) * _up_projection(x, up, up_bias, slice(None), up_activation), at_p)
     return _like(product @ _wide(down).T + _per_entry("down_bias", down_bias, len(down)), x)
 
 
@@ -159,7 +159,7 @@ def sparse_forward(
     up_bias: ArrayLike = 0.0,
     down_bias: ArrayLike = 0.0,
 ) -> np.ndarray:
-    """The layer computed gate first, without touching a weight that a token's zeros spare.
+    """The layer computed gate first, without touching a weight that a token's zeros let it skip.
 
     Args:
         x: (..., D). The result has its shape and float type (float64 for integers).
@@ -186,8 +186,8 @@ def sparse_forward(
         gate_input = thin(x[token], at_x[token])
         gated = thin(gate_activations(gate_input, _with_columns(gate, gate_input != 0), **options), at_g[token])
         live_rows = np.flatnonzero(gated)
-        lifted = _lifted(x[token], up, up_bias, live_rows, up_activation)
-        product = thin(gated[live_rows] * lifted, at_p[token][live_rows])
+        projected = _up_projection(x[token], up, up_bias, live_rows, up_activation)
+        product = thin(gated[live_rows] * projected, at_p[token][live_rows])
         y[token] = _wide(down[:, live_rows[product != 0]]) @ product[product != 0] + down_bias
     return _like(y, x)
 
@@ -224,7 +224,7 @@ def _per_entry(name: str, values: ArrayLike, count: int) -> np.ndarray:
     return np.broadcast_to(_wide(_real(name, values)), count)
 
 
-def _lifted(
+def _up_projection(
     x: np.ndarray, up: np.ndarray | None, bias: np.ndarray, rows: np.ndarray | slice, activation: str | None
 ) -> np.ndarray:
     """``B(up @ x)`` for those units. A two-matrix layer has 1 in its place."""
@@ -232,8 +232,8 @@ def _lifted(
         if bias.any():
             raise ValueError("a two-matrix layer has no up, so it takes no up_bias")
         return np.ones(())
-    lifted = _wide(x) @ _wide(up[rows]).T + bias[rows]
-    return lifted if activation is None else activate(lifted, activation)
+    projected = _wide(x) @ _wide(up[rows]).T + bias[rows]
+    return projected if activation is None else activate(projected, activation)
 
 
 def _checked(

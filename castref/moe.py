@@ -56,7 +56,7 @@ def sparse_forward(
     `castref.ffn.sparse_forward`, with (E, H) for (H,). The router reads x whole, ``product_threshold`` acts on the
     product times its expert's weight, and ``down_bias`` is added once.
     """
-    return _mixed(x, router, (gate, up, down), threshold, options, sparse=True)
+    return _forward(x, router, (gate, up, down), threshold, options, sparse=True)
 
 
 def dense_forward(
@@ -70,10 +70,10 @@ def dense_forward(
     **options: Any,
 ) -> np.ndarray:
     """The layer computed with every weight of every expert."""
-    return _mixed(x, router, (gate, up, down), threshold, options, sparse=False)
+    return _forward(x, router, (gate, up, down), threshold, options, sparse=False)
 
 
-def _mixed(
+def _forward(
     x: ArrayLike,
     router: Router,
     parts: tuple[ArrayLike, ...],

@@ -52,11 +52,11 @@ def logits(model: Source | Checkpoint, token_ids: ArrayLike) -> np.ndarray:
 
 
 def _thresholds(config: ModelConfig, w: Weights, name: str, tokens: int) -> np.ndarray:
-    """A site's thresholds for each token. Zeros thin nothing, and position 0 has them if the config says so."""
+    """A site's thresholds for each token. Zeros sparsify nothing, and position 0 has them if the config says so."""
     if not config.thinned:
         return np.zeros(())
-    thinned = np.arange(tokens) >= (1 if config.first_unthinned else 0)
-    return np.where(thinned[:, None], w[name], 0)
+    sparsified = np.arange(tokens) >= (1 if config.first_unthinned else 0)
+    return np.where(sparsified[:, None], w[name], 0)
 
 
 def _rms_norm(config: ModelConfig, x: np.ndarray, gain: np.ndarray) -> np.ndarray:
@@ -92,13 +92,13 @@ def _attention(config: ModelConfig, w: Weights, x: np.ndarray, layer: int) -> np
     positions = np.arange(len(x))
     back = positions[:, None] - positions  # (T, T): how far each key lies before each query
     seen = (back >= 0) & (back < config.window(layer))
-    scale, mixed = config.attention_scale or 1 / np.sqrt(config.head_dim), []
+    scale, outputs = config.attention_scale or 1 / np.sqrt(config.head_dim), []
     for head in range(config.n_heads):
         shared = head // (config.n_heads // config.n_kv_heads)
         scores = np.where(seen, _capped(q[head] @ k[shared].T * scale, config.attention_cap), -np.inf)
         shares = np.exp(scores - scores.max(axis=1, keepdims=True, initial=-np.inf))
-        mixed.append(shares / shares.sum(axis=1, keepdims=True) @ v[shared])
-    out = ffn.thin(np.concatenate(mixed, axis=1), _thresholds(config, w, "attention_output_threshold", len(x)))
+        outputs.append(shares / shares.sum(axis=1, keepdims=True) @ v[shared])
+    out = ffn.thin(np.concatenate(outputs, axis=1), _thresholds(config, w, "attention_output_threshold", len(x)))
     return out @ w["attention_out"].T + w.get("attention_out_bias", 0)
 
 
@@ -158,10 +158,10 @@ def _feed_forward(config: ModelConfig, w: Weights, x: np.ndarray) -> np.ndarray:
 
 
 def _head(config: ModelConfig, w: Weights, x: np.ndarray) -> np.ndarray:
-    """A head in two passes keeps rough scores, but for the best ``exact_rows`` and any that tie with the last."""
+    """With a low-bit head, only its top ``exact_rows``, and any that tie with the last, get exact scores."""
     exact = x @ w[config.head_name].T
     if config.exact_rows is None:
         return exact
-    rough = x @ w["rough_head"].T + w["rough_head_bias"]
-    last = np.sort(rough, axis=1)[:, -config.exact_rows, None]
-    return np.where(rough >= last, exact, rough + x @ w["head_mean"][:, None])
+    low_bit = x @ w["rough_head"].T + w["rough_head_bias"]
+    last = np.sort(low_bit, axis=1)[:, -config.exact_rows, None]
+    return np.where(low_bit >= last, exact, low_bit + x @ w["head_mean"][:, None])

@@ -41,7 +41,7 @@ class Case:
         return testing.Tolerance(operands=operands, round_input=format.round_activations)
 
     def down_error(self, unit_weights=1.0):
-        """(T, D): the most that rounding int4's or int5's factors may add. test_combine.py holds that more tightly."""
+        """(T, D): the most that rounding int4's or int5's factors may add. test_combine.py is tighter."""
         plain, down = self.decoded(), self.weights.down
         error = np.zeros(self.x.shape)
         if self.rounds is not True or down.format.name not in ("int4", "int5"):
@@ -52,7 +52,7 @@ class Case:
         lifted = self.tolerance.round_input(self.x) @ np.float64(plain.up).T
         hidden = gated * np.abs(ffn.activate(lifted, plain.up_activation) if plain.up_activation else lifted)
         hidden *= unit_weights  # (T, H)
-        scales = from_bf16(down.format.unpack(down.data, down.columns)[0])
+        scales = from_bf16(down.format.scales(down.data))
         scales = np.abs(np.repeat(scales, GROUP, axis=1)[:, : down.columns])  # (H, D)
         levels = np.abs(plain.down.T) / np.where(scales == 0, 1, scales)
         for expert in np.split(np.arange(len(scales)), self.weights.experts.count if self.weights.experts else 1):

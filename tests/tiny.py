@@ -44,7 +44,7 @@ def config(**changes):
 
 
 def thinned_config(**changes):
-    """All that a light cast has: five sites, biases and a head in two passes."""
+    """All that a light cast has: five sites, biases and a low-bit head."""
     biases = {"qkv_bias": True, "attention_out_bias": True, "ffn_bias": True}
     light = {"activation": "silu", "thinned": True, "first_unthinned": True, "exact_rows": 9}
     return config(**light | biases | changes)

@@ -8,7 +8,9 @@ Then it goes on from the decoder's values, and so takes the same side of every j
 Without a trace it can only mark the tokens that came near a jump.
 """
 
+import platform
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +19,9 @@ from castref import ffn, reference
 from castref_engine import rope
 from castref_engine.checkpoint.formats import GROUP, from_bf16
 from castref_engine.config import LOPA_EPS, SPARSE_ACTIVATIONS
+from castref_engine.cpu.simd.target import HOST
 
+FUSED = HOST.name != "generic" or platform.machine().lower() in ("aarch64", "arm64")  # has a fused multiply-add
 NEAR = 1e-5  # of a token's root mean square: well beyond what sums in float32 move a value
 
 Grid = Callable[[np.ndarray], np.ndarray]  # for each value, the spacing of the numbers that it may be rounded to
@@ -192,7 +196,7 @@ class Twin:
             if not input_major:
                 x = np.float64(format.round_activations(np.float32(x)))
             elif format.bits < 8:
-                return self._sum_of_rows(x, spec, matrix, format.round_factors)
+                return self._sum_of_rows(x, spec, matrix, partial(format.round_factors, fused=FUSED))
         if input_major and format.name in rounding.tiled and self._is_tiled(spec):
             grid = rounding.tiled[format.name]
             return self._sum_of_rows(

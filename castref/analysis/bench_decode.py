@@ -92,17 +92,12 @@ def bench_decode(
 ) -> dict[str, Any]:
     """Time a model, or ``synthetic`` weights of a named shape with ``gate``, ``rank``, ``dtype`` and ``sparsity``.
 
-    With ``read`` in place of ``sparsity``, the synthetic model is thinned at five sites as a light cast is. With a
-    ``sparsity`` of 0 it is no cast.
-    Rates are medians over ``rounds``. A model that can skip is also run dense, in turns.
+    With ``read`` in place of ``sparsity``, the synthetic model is sparsified to that density as a light cast is. With a
+    ``sparsity`` of 0 it is no cast. Speeds are medians over ``rounds``. A model that can skip also runs dense.
     """
-    for name, value, least in (
-        ("context", context, 2),
-        ("prefill", prefill, 1),
-        ("steps", steps, 1),
-        ("rounds", rounds, 1),
-    ):
-        check_integer(name, value, least)
+    check_integer("context", context, 2)
+    for name, value in {"prefill": prefill, "steps": steps, "rounds": rounds}.items():
+        check_integer(name, value, 1)
     check_integer("batch", batch, 1, 1024)
     if (model is None) == (synthetic is None) or (model is not None and shape):
         raise CastrefError("give either a model, or a synthetic shape with its gate, rank, dtype, sparsity or read")
@@ -138,7 +133,7 @@ def bench_decode(
         )
         result["byte_limit"] = result["dense_bytes_per_token"] / result["bytes_per_token"]
 
-    decoder.stage_seconds = {}  # a pass of its own, since reading the clock slows it a little
+    decoder.stage_seconds = {}  # a pass of its own, since timing each stage slows it a little
     timer.decode(False)
     return result | {
         "stage_ms": {stage: 1e3 * spent / timer.steps for stage, spent in decoder.stage_seconds.items()},

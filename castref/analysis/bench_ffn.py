@@ -52,7 +52,7 @@ def bench_ffn(
     device, format = choose_device(device, threads), weight_format(dtype)
     mixture = None if experts is None else Experts(experts, active_experts)
     standard = ModelConfig(1, d_model, d_ff * (experts or 1), 1, 1, 1, 2, 1, activation="rs+", experts=mixture)
-    row_bytes, routed = format.width(d_model) * format.dtype.itemsize, d_ff * mixture.active if mixture else 0
+    row_bytes, routed = format.row_bytes(d_model), d_ff * mixture.active if mixture else 0
     layer_bytes = 3 * standard.d_ff * row_bytes
     count = min(max(2, -(-(working_set or WORKING_SET[device]) // layer_bytes)), _MAX_LAYERS)
     standard = replace(standard, n_layers=count)

@@ -1,4 +1,4 @@
-"""Random weights with a chosen sparsity or read, for timing shapes that no cast has. They compute nothing useful."""
+"""Random weights with a chosen sparsity or density, for timing shapes that no cast has. They compute nothing useful."""
 
 import math
 from collections.abc import Iterator
@@ -24,10 +24,10 @@ SHAPES = {
 _DISTINCT_ROWS = 509  # of matrices whose values do not decide which rows are read
 _DISTINCT_GATES = 16_381
 _EXACT_ROWS = 512
-# A thinned model's qkv is so much larger. Each head then takes about one position's value, so that the size of
+# A sparsified model's qkv is so much larger. Each head then takes about one position's value, so that the size of
 # attention's output, and with it the share that site O leaves, hardly depends on the length of the text.
 _SHARPNESS = 4.0
-_MIXED_SIZE = 0.9  # of that output, as a share of a value's
+_ATTENDED_SIZE = 0.9  # of that output, as a share of a value's
 
 
 def with_gate(config: ModelConfig, gate: str, rank: int | None, up_activation: str | None) -> ModelConfig:
@@ -49,11 +49,11 @@ def _gate_quantile(config: ModelConfig, sparsity: float) -> float:
 
 
 def inputs(config: ModelConfig, sparsity: float) -> Iterator[np.ndarray]:
-    """Ever new (1, D) inputs. A threshold cannot be negative, so under a half their mean lifts the gates."""
-    random, lift = np.random.default_rng(1), max(0.0, -_gate_quantile(config, sparsity))
+    """Ever new (1, D) inputs. A threshold cannot be negative, so under a half their mean raises the gates."""
+    random, mean = np.random.default_rng(1), max(0.0, -_gate_quantile(config, sparsity))
     while True:
         x = random.standard_normal((1, config.d_model), np.float32)
-        yield (x - x.mean()) / (x.std() or 1) + lift
+        yield (x - x.mean()) / (x.std() or 1) + mean
 
 
 def checkpoint(config: ModelConfig, format: WeightFormat, sparsity: float) -> Checkpoint:
@@ -63,7 +63,7 @@ def checkpoint(config: ModelConfig, format: WeightFormat, sparsity: float) -> Ch
 
 
 def thinned_checkpoint(shape: ModelConfig, format: WeightFormat, read: float) -> Checkpoint:
-    """A model with all the parts of a light cast, of whose layers a token reads about that share."""
+    """A model with all the parts of a light cast, at about the density ``read``."""
     check_number("a synthetic model's read", read, 0.05, 1)
     config = replace(
         shape,
@@ -84,18 +84,18 @@ def _site_thresholds(read: float) -> dict[str, float]:
     def leaving(live: float, values: np.ndarray) -> float:
         return float(np.quantile(np.abs(values), 1 - live)) if live < 1 else 0.0
 
-    x, g, lifted = np.random.default_rng(0).standard_normal((3, 1 << 16))
+    x, g, up = np.random.default_rng(0).standard_normal((3, 1 << 16))
     lead = 0.3 * min(read, 1 - read)
     at_input = leaving(read, x)
-    kept = float(ffn.thin(x, at_input).std())  # the size of a product with a thinned input
+    kept = float(ffn.thin(x, at_input).std())  # the size of a product with a sparsified input
     gated = ffn.activate(kept * g, "silu")
     at_gate = leaving(read + lead, gated)
     return {
         "attention_input_threshold": at_input,
-        "attention_output_threshold": at_input * kept * _SHARPNESS * _MIXED_SIZE,
+        "attention_output_threshold": at_input * kept * _SHARPNESS * _ATTENDED_SIZE,
         "input_threshold": at_input,
         "activation_threshold": at_gate,
-        "product_threshold": leaving(read - lead, ffn.thin(gated, at_gate) * lifted),
+        "product_threshold": leaving(read - lead, ffn.thin(gated, at_gate) * up),
     }
 
 
@@ -108,7 +108,7 @@ def _random_checkpoint(config: ModelConfig, format: WeightFormat, thresholds: di
         (rows, columns), width = spec.stored_shape, spec.shape[1]
         distinct = _DISTINCT_GATES if spec.role is Role.GATE else _DISTINCT_ROWS
         values = random.standard_normal((min(rows, distinct), columns), np.float32)
-        if spec.part in ("gate", "gate_v") and not config.thinned:
+        if spec.part in ("gate", "gate_v") and not spec.orientation.input_major:
             # An input's mean then reaches each gate with a weight of one.
             values -= values.mean(axis=1, keepdims=True) - (spec.part == "gate") / math.sqrt(columns)
         # Small outputs leave the residual stream near the embedding, and so different for each token.

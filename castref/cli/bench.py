@@ -39,7 +39,7 @@ def register(commands: Any) -> None:
         uncast = "0 is a model that was never cast; " if parser is decode else ""
         weights.add_argument("--sparsity", type=float, help=f"{uncast}default: 0.9")
         if parser is decode:
-            weights.add_argument("--read", type=float, help="instead, thin five sites to read this share of the layers")
+            weights.add_argument("--read", type=float, help="instead, sparsify five sites to this density")
         add_device(parser)
 
 
@@ -74,5 +74,5 @@ def run_decode(arguments: argparse.Namespace) -> None:
         )
     if "speedup" in result:
         lines.append("speed-up {speedup:.2f}x of a byte limit of {byte_limit:.2f}x")
-    lines.append("ms a step: " + ", ".join(f"{stage} {ms:.2f}" for stage, ms in result["stage_ms"].items()))
+    lines.append("ms a decode step: " + ", ".join(f"{stage} {ms:.2f}" for stage, ms in result["stage_ms"].items()))
     show(arguments, result, "\n".join(lines))

@@ -5,7 +5,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from castref.testing.judge import TOLERANCES, Case, Tolerance, assert_matches
+from castref.testing.bounds import TOLERANCES, Case, Tolerance, assert_matches
 
 __all__ = ["TOLERANCES", "Case", "Tolerance", "assert_matches", "cases", "check_gradient", "sizes"]
 

@@ -8,7 +8,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 from castref import ffn
-from castref.testing.judge import Case
+from castref.testing.bounds import Case
 from castref_engine.checkpoint.formats import BF16
 from castref_engine.errors import check_choice
 

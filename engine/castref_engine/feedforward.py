@@ -50,8 +50,8 @@ class FeedForwardWeights:
             raise CastrefError(f"{self.experts} needs a router of width {d_model} with a row for each expert")
         if self.experts and (self.gate_v or (self.whole_units or d_ff) % self.experts.count):
             raise CastrefError("experts must be of equal width, with a standard gate")
-        if not self.down.input_major or (self.gate_v or self.gate).input_major != self.thinned:
-            raise CastrefError("down must be input-major, and the gate's first matrix too if its input is sparsified")
+        if not self.down.input_major or (self.gate_v or self.gate).input_major != self.sparsified:
+            raise CastrefError("an FFN's down must be input-major, and its gate too if and only if it has site X")
         for name, expected in self._shapes().items():
             if (found := getattr(getattr(self, name), "shape", None)) != expected:
                 raise CastrefError(f"an FFN with down {self.down.shape} needs {name} {expected}; got {found}")
@@ -92,12 +92,13 @@ class FeedForwardWeights:
         )
 
     @property
-    def thinned(self) -> bool:
+    def sparsified(self) -> bool:
+        """Whether thresholds zero the small entries at the sites X, G and P."""
         return self.input_threshold is not None
 
     @property
     def can_skip(self) -> bool:
-        return self.thinned or self.activation in SPARSE_ACTIVATIONS or self.up_activation in SPARSE_ACTIVATIONS
+        return self.sparsified or self.activation in SPARSE_ACTIVATIONS or self.up_activation in SPARSE_ACTIVATIONS
 
     @property
     def matrices(self) -> list[Matrix]:

@@ -1,6 +1,6 @@
 """Rotary position angles, shared by every decoder and the trainer.
 
-Entries i and i + head_dim / 2 of a head turn together. A pair that does not turn has a rate of 0, so partial RoPE and
+Entries i and i + head_dim / 2 of a head turn together. A pair that does not turn has frequency 0, so partial RoPE and
 layers with none need nothing of a kernel.
 """
 

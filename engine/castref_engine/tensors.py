@@ -117,10 +117,6 @@ class TensorSpec(NamedTuple):
     orientation: Orientation
 
     @property
-    def transposed_runs(self) -> int:
-        return self.orientation.transposed_runs
-
-    @property
     def name(self) -> str:
         return self.part if self.layer is None else f"layers.{self.layer}.{self.part}"
 
@@ -162,14 +158,6 @@ class TensorSpec(NamedTuple):
     @property
     def stored_shape(self) -> tuple[int, ...]:
         return self.orientation.stored_shape(self.shape)
-
-    def to_stored(self, values: np.ndarray) -> np.ndarray:
-        """Values of `shape`, as `stored_shape`."""
-        return transpose_runs(values, self.transposed_runs) if self.transposed_runs else values
-
-    def from_stored(self, values: np.ndarray) -> np.ndarray:
-        """Values of `stored_shape`, as `shape`."""
-        return transpose_runs(values, self.transposed_runs) if self.transposed_runs else values
 
 
 def transpose_runs(matrix: np.ndarray, runs: int = 1) -> np.ndarray:

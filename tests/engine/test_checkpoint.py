@@ -13,6 +13,7 @@ from safetensors.numpy import load_file, save_file
 import castref
 import tiny
 from castref import reference
+from castref.quality import without_paths
 from castref_engine.checkpoint.castfile import FORMAT_VERSION, write_cast_file
 from castref_engine.checkpoint.formats import FORMATS, Matrix
 from castref_engine.checkpoint.sources import open_checkpoint
@@ -280,8 +281,8 @@ def test_an_export_is_read_back_whole_and_replaces_nothing(tmp_path, version):
     castref.export(path, tmp_path / "out")
     source = open_checkpoint(path)
     assert_same(back := open_checkpoint(tmp_path / "out"), source.in_format(FORMATS["f32"]))
-    source.casting.get("quality", {}).pop("bytes_per_token", None)  # the one figure that floats change
-    assert back.casting == source.casting
+    source.casting.get("quality", {}).pop("bytes_per_token", None)  # the one metric that floats change
+    assert back.casting == without_paths(source.casting)
     with pytest.raises(CastrefError, match="not an empty folder"):
         castref.export(tmp_path / "out", tmp_path / "out")
     assert [path.name for path in tmp_path.iterdir()] == ["out"]

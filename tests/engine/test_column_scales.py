@@ -1,4 +1,4 @@
-"""A scale for each output, in the int4 and int5 matrices of a thinned model whose rows are inputs."""
+"""A scale for each output, in the int4 and int5 matrices of a sparsified model that are input-major."""
 
 import numpy as np
 import pytest
@@ -7,8 +7,8 @@ from safetensors.numpy import load_file
 import castref
 import tiny
 from castref.analysis import synthetic
-from castref_engine.checkpoint.castfile import COLUMN_SCALES, open_cast_file, write_cast_file
-from castref_engine.checkpoint.formats import F32, FORMATS, INT4, Matrix, choose_column_scales
+from castref_engine.checkpoint.castfile import open_cast_file, write_cast_file
+from castref_engine.checkpoint.formats import COLUMN_SCALES, F32, FORMATS, INT4, Matrix, choose_column_scales
 from castref_engine.config import Experts
 from castref_engine.errors import CastrefError
 

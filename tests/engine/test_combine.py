@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import twin
 from castref import testing
 from castref_engine.checkpoint.formats import FORMATS, ROW_BLOCK, Matrix, from_bf16, to_bf16
 from castref_engine.cpu.kernels.linear import total_scales
@@ -92,19 +93,15 @@ def cases(draw, dtype):
 def test_it_equals_the_twin(dtype, data):
     matrix, scales, levels, x = data.draw(cases(dtype))
     products = np.float64(x[..., None]) * scales  # (T, rows, groups)
-    tipped = np.zeros_like(products)
     if dtype in ROUNDED:
-        exact, products = products, np.float64(matrix.format.round_factors(x, scales))
+        exact, products = products, np.float64(matrix.format.round_factors(x, scales, twin.FUSED))
         peaks = np.maximum.reduceat(np.abs(exact), np.arange(0, len(scales), ROW_BLOCK), axis=1)
-        steps = np.repeat(peaks, ROW_BLOCK, axis=1)[:, : len(scales)] / 127
-        assert np.all(np.abs(products - exact) <= 0.5001 * steps)
-        # A processor without a fused multiply-add may round a near tie the other way.
-        tipped = steps * (np.abs(products - exact) > 0.4999 * steps)
+        assert np.all(np.abs(products - exact) <= 0.5001 * np.repeat(peaks, ROW_BLOCK, axis=1)[:, : len(scales)] / 127)
 
     def product(factors, levels):
         return np.einsum("trc,rc->tc", factors[..., np.arange(matrix.columns) // 32], levels)
 
-    bound = product(1e-6 * np.abs(products) + tipped, np.abs(levels))
+    bound = product(1e-6 * np.abs(products), np.abs(levels))
     assert np.all(np.abs(summed(matrix, x) - product(products, levels)) <= bound)
 
 

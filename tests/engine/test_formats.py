@@ -4,8 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from ml_dtypes import bfloat16
 
-from castref_engine.checkpoint.formats import BF16, INT4, INT5, INT8, Matrix, from_bf16
+from castref_engine.checkpoint.formats import BF16, F32, INT4, INT5, INT8, Matrix, from_bf16
 from castref_engine.errors import CastrefError
+from castref_engine.tensors import INPUT_MAJOR, OUTPUT_MAJOR, Orientation
 
 grouped = pytest.mark.parametrize("format", [INT8, INT5, INT4], ids=lambda format: format.name)
 
@@ -21,7 +22,7 @@ def matrices(draw):
 def test_each_weight_takes_the_nearest_level_of_a_scale_that_fits_its_group(format, values):
     matrix = Matrix.encode(values, format)
     assert matrix.nbytes == len(values) * -(-values.shape[1] // 32) * (2 + 4 * format.bits)
-    scales = from_bf16(format.unpack(matrix.data, matrix.columns)[0]).astype(np.float64)
+    scales = from_bf16(format.scales(matrix.data)).astype(np.float64)
     for start, scale in zip(range(0, values.shape[1], 32), scales.T, strict=True):
         group, stored = (x[:, start : start + 32].astype(np.float64) for x in (values, matrix.decode()))
         levels = scale[:, None, None] * np.arange(-format.zero, format.zero)
@@ -70,3 +71,23 @@ def test_the_stored_bytes_are_as_documented():
 def test_nan_is_not_quantised_away(format):
     with pytest.raises(CastrefError, match="NaN"):
         Matrix.encode(np.array([[1.0, np.nan]]), format)
+
+
+@pytest.mark.parametrize("format", [F32, INT8, INT5, INT4], ids=lambda format: format.name)
+@pytest.mark.parametrize(
+    ("orientation", "stored_shape", "taken", "given"),
+    [
+        (OUTPUT_MAJOR, (99, 7), (33, 70), (33, 70)),
+        (INPUT_MAJOR, (99, 7), (33, 70), (33, 70)),
+        (Orientation(True, 1), (7, 99), (33, 70), (32, 96)),
+        (Orientation(True, 3), (21, 33), (33, 99), (33, 99)),
+    ],
+)
+def test_a_matrix_gives_its_plain_values_whole_and_in_part(format, orientation, stored_shape, taken, given):
+    plain = np.random.default_rng(0).standard_normal((99, 7), np.float32)
+    matrix = Matrix.encode(plain, F32, orientation).to(format, format.takes_column_scales(orientation))
+    assert matrix.shape == stored_shape
+    assert np.std(matrix.values() - plain) < 2.0 ** (1 - format.bits)
+    assert np.array_equal(orientation.to_plain(matrix.decode()), matrix.values())
+    assert np.array_equal(matrix.take(*taken).values(), matrix.values()[slice(*given)])
+    assert np.array_equal(matrix.widened(INT8 if format.quantised else F32).values(), matrix.values())

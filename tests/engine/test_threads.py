@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 import time
+from functools import partial
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -192,6 +193,20 @@ def test_an_interrupt_at_any_point_leaves_the_next_pass_its_own_logits_and_talli
     while interrupt_at(count, run):
         assert run() == expected, count
         count += 1
+    assert count > 50
+
+
+def test_an_interrupt_while_a_window_s_tokens_are_prefilled_again_leaves_a_whole_cache():
+    decoder, ids = CpuDecoder(tiny.checkpoint(tiny.config(n_layers=1, windows=(5,))), 1), decoder_cases.tokens(450)
+    expected, whole = decoder_cases.scored(decoder, ids[:4]), decoder.new_sequence()
+    decoder.prefill(whole, ids)
+    assert not whole.holds(3)
+    for count in itertools.count():
+        sequence = whole.fork(450)
+        if not interrupt_at(count, partial(sequence.truncate, 3)):
+            break
+        sequence.truncate(kept := min(sequence.length, 3))
+        assert np.array_equal(decoder.prefill(sequence, ids[kept:4]), expected[3]), count
     assert count > 50
 
 

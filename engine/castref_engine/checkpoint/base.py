@@ -86,9 +86,6 @@ class Checkpoint:
         column_scaled = self.config.thinned and format.takes_column_scales(spec.orientation)
         return Storage(format, spec.orientation, spec.stored_shape, column_scaled)
 
-    def has_column_scales(self, name: str) -> bool:
-        return self.storage(name).column_scaled
-
     def matrix(self, name: str) -> Matrix:
         """A matrix as `storage` has it. One that the source has in another format is converted, without calibration."""
         tensor, storage = self.source(name), self.storage(name)

@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 
 from castref_engine.checkpoint.base import Checkpoint, Tensor, TextAssets
-from castref_engine.checkpoint.formats import COLUMN_SCALES as COLUMN_SCALES
 from castref_engine.checkpoint.formats import FORMATS, Matrix, WeightFormat, weight_format
 from castref_engine.checkpoint.tensorfile import Layout, TensorFile, write_tensors
 from castref_engine.config import ModelConfig

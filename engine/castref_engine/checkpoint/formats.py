@@ -221,7 +221,7 @@ class GroupedFormat(WeightFormat):
         scale = largest / np.float32(self.activation_levels)
         return (np.rint(groups / scale) * scale).reshape(*x.shape[:-1], -1)[..., : x.shape[-1]]
 
-    def round_factors(self, x: np.ndarray, scales: np.ndarray) -> np.ndarray:
+    def round_factors(self, x: np.ndarray, scales: np.ndarray, fused: bool = True) -> np.ndarray:
         """What the CPU kernels multiply int4 or int5 levels by, in a sum of rows with the factors ``x``.
 
         For (..., rows) factors and (rows, groups) float scales, it gives (..., rows, groups) products. Those of a group
@@ -230,9 +230,9 @@ class GroupedFormat(WeightFormat):
         x = np.asarray(x, np.float32)[..., None]
         blocks = grouped(np.where(x == 0, x, x * scales).swapaxes(-1, -2), ROW_BLOCK)  # (..., groups, blocks, rows)
         peak = np.maximum(np.abs(blocks).max(axis=-1, keepdims=True), np.float32(1e-30))
-        # The kernels round the exact product, with a fused multiply-add.
-        levels = np.rint(blocks.astype(np.float64) * (np.float32(127) / peak)).astype(np.float32)
-        rounded = levels * (peak * np.float32(1 / 127))
+        # A processor with a fused multiply-add rounds the exact product.
+        levels = np.rint(blocks.astype(np.float64 if fused else np.float32) * (np.float32(127) / peak))
+        rounded = levels.astype(np.float32) * (peak * np.float32(1 / 127))
         return rounded.reshape(*blocks.shape[:-2], -1)[..., : len(scales)].swapaxes(-1, -2)
 
 
@@ -261,7 +261,7 @@ def weight_format(name: str) -> WeightFormat:
 def choose_column_scales(blocks: Iterable[np.ndarray]) -> np.ndarray:
     """Each column's root mean square, once every row is divided by its own. ``blocks`` are runs of a matrix's rows.
 
-    Where rows are inputs, a group spans outputs of very different sizes, and the small ones would get few levels.
+    In an input-major matrix, a group spans outputs of very different sizes, and the small ones would get few levels.
     """
     sums, rows = [], 0
     with np.errstate(invalid="ignore"):  # the encoder refuses weights that are not finite

@@ -45,7 +45,7 @@ _USUAL: Names = {
 class TensorNames:
     own: Names = field(default_factory=dict)  # those that differ from Llama's
     in_mixtures: Names = field(default_factory=dict)  # and again in a layer with experts; {} is the expert's number
-    when_thinned: Names = field(default_factory=dict)  # and in a thinned model
+    when_sparsified: Names = field(default_factory=dict)  # and in a model with activation sparsity
     respellings: tuple[tuple[str, str], ...] = ()  # patterns that take a stored name to the one that is listed
     unused: str | None = None  # a pattern for stored tensors that text does not need
     by_input: str | None = None  # a pattern for matrices that are stored with a row for each input
@@ -60,13 +60,13 @@ class TensorNames:
         return f"model.{name}" if name.startswith(("embed_tokens.", "layers.", "norm.")) else name
 
     def is_unused(self, name: str) -> bool:
-        """Older versions of transformers stored RoPE's rates, which follow from the config."""
+        """Older versions of transformers stored RoPE's frequencies, which follow from the config."""
         return name.endswith("rotary_emb.inv_freq") or bool(self.unused and re.search(self.unused, name))
 
     def of(self, config: ModelConfig, spec: TensorSpec) -> dict[str, tuple[int, ...]]:
         """The names and shapes of the tensors that make up ours, in order. Theirs have a row for each output."""
         layer = config if spec.layer is None else config.layers[spec.layer]
-        tables = (self.when_thinned if config.thinned else {}, self.in_mixtures if layer.experts else {}, self.own)
+        tables = (self.when_sparsified if config.thinned else {}, self.in_mixtures if layer.experts else {}, self.own)
         names = next(table[spec.part] for table in (*tables, _USUAL) if spec.part in table)
         if names and "{}" in names[0]:
             names = tuple(map(names[0].format, range(layer.n_experts)))
@@ -166,5 +166,5 @@ EXPORT = TensorNames(
         "rough_head_bias": ("lm_head.rough_bias",),
         "head_mean": ("lm_head.mean",),
     },
-    when_thinned={"attention_out": ("attention_out.weight",), "attention_out_bias": ("attention_out.bias",)},
+    when_sparsified={"attention_out": ("attention_out.weight",), "attention_out_bias": ("attention_out.bias",)},
 )

@@ -51,7 +51,7 @@ class FeedForwardLaunches:
         """Launches that add the layer's output to ``out``, or put it there. Of ranks, only the first keeps the old."""
         d_model, is_first = layer.down.columns, layer.first_unit == 0
         gate_x = x = x.traced(trace("ffn_input", d_model))
-        if layer.input_threshold is not None:
+        if layer.sparsified:
             gate_x = x.traced(trace("gate_input", d_model))
         parts = [self._arguments(part, x, trace) for part in layer.each_expert()]
         if layer.experts:
@@ -88,7 +88,7 @@ class FeedForwardLaunches:
             biased=layer.gate_bias is not None,
             gate_bias=padded(layer.gate_bias),
             up_bias=padded(layer.up_bias),
-            sparsified=layer.activation_threshold is not None,
+            sparsified=layer.sparsified,
             input_threshold=padded(layer.input_threshold if lopa else None),
             activation_threshold=padded(layer.activation_threshold),
             product_threshold=padded(layer.product_threshold),

@@ -1,1 +1,1 @@
-"""The decoder's kernels, from the reading of a weight format up to whole steps."""
+"""The decoder's kernels, from the reading of a weight format up to attention, the FFN and the head."""

@@ -1,4 +1,4 @@
-"""Judges a kernel's output in float64, by a bound on rounding that follows from the inputs' own sizes."""
+"""Checks a kernel's output in float64, by a bound on rounding that follows from the inputs' own sizes."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -58,8 +58,8 @@ class Case:
 
     def gate_values(self, tolerance: Tolerance = TOLERANCES["f32"]) -> tuple[np.ndarray, np.ndarray]:
         """The gate's pre-activations, (T, H), and how far from them a correct kernel's may be."""
-        thinned, gate = ffn.thin(self.x, self.input_threshold).astype(self.x.dtype), self._gate_with(0.0)
-        x = self._input(thinned, tolerance)
+        sparsified, gate = ffn.thin(self.x, self.input_threshold).astype(self.x.dtype), self._gate_with(0.0)
+        x = self._input(sparsified, tolerance)
         if not isinstance(gate, ffn.LoPAGate):
             return _product(x, gate, tolerance)
         u, v, gain, eps = (_float64(getattr(gate, name)) for name in ("u", "v", "gain", "eps"))
@@ -69,7 +69,7 @@ class Case:
         error = raw_error * np.abs(gain) / size + tolerance.latent_peak * np.abs(latent).max(axis=1, keepdims=True)
         error += (size_error + tolerance.results + tolerance.operands + 8 * _EPS) * np.abs(latent)
         low_rank, own_error = _product(latent, u, tolerance)
-        g = ffn.LoPAGate(u, v, gain, float(eps))(x) + (thinned - x)[:, tiled]  # G x takes no product, so no rounding
+        g = ffn.LoPAGate(u, v, gain, float(eps))(x) + (sparsified - x)[:, tiled]  # G x takes no product, so no rounding
         return g, error @ np.abs(u).T + own_error + (tolerance.results + _EPS) * (np.abs(g) + np.abs(g - low_rank))
 
     def bounds(self, tolerance: Tolerance) -> tuple[np.ndarray, np.ndarray]:
@@ -88,16 +88,16 @@ class Case:
         if self.up is not None:
             u, u_error = _product(self._input(self.x, tolerance), self.up, tolerance)
         gated, gated_error = ffn.activate(g, self.activation), _STEEPEST * g_error + rounding * np.abs(g)
-        dead, unsure = _thinned(gated, gated_error, self.activation_threshold, tolerance)
+        dead, unsure = _zeroed(gated, gated_error, self.activation_threshold, tolerance)
         if self.activation in _JUMPING:
             near = np.abs(g - self.threshold) <= g_error + tolerance.results * self.threshold
             dead, unsure = dead | (g <= self.threshold) & ~near, unsure | near
-        lifted = u if self.up_activation is None else ffn.activate(u, self.up_activation)
-        lifted_error = _STEEPEST * u_error + rounding * np.abs(u)
-        product = np.where(gated != 0, gated * lifted, 0)
-        error = gated_error * (np.abs(lifted) + lifted_error) + np.abs(gated) * lifted_error
+        up = u if self.up_activation is None else ffn.activate(u, self.up_activation)
+        up_error = _STEEPEST * u_error + rounding * np.abs(u)
+        product = np.where(gated != 0, gated * up, 0)
+        error = gated_error * (np.abs(up) + up_error) + np.abs(gated) * up_error
         error += (tolerance.operands + 32 * _EPS) * np.abs(product)
-        small, near = _thinned(product, error, self.product_threshold, tolerance)
+        small, near = _zeroed(product, error, self.product_threshold, tolerance)
         reads_up, dead = ~dead, dead | small
         zero = dead | (u + u_error < 0) & (self.up_activation in _JUMPING)
         product, error = np.where(dead, 0, product), np.where(dead, 0, error)
@@ -131,11 +131,11 @@ class Case:
         return replace(self, gate=self._gate_with(np.nan), up=up, down=np.where(needs_down, self.down, np.nan))
 
     def _gate_with(self, filler: float) -> np.ndarray | ffn.LoPAGate:
-        """The gate with that value in the columns which site X spares for every token."""
-        spared = ((np.abs(self.x) <= self.input_threshold) & (np.asarray(self.input_threshold) > 0)).all(axis=0)
+        """The gate with that value in the columns which site X skips for every token."""
+        skipped = ((np.abs(self.x) <= self.input_threshold) & (np.asarray(self.input_threshold) > 0)).all(axis=0)
         if isinstance(self.gate, ffn.LoPAGate):
-            return replace(self.gate, v=np.where(spared, filler, self.gate.v))
-        return np.where(spared, filler, self.gate)
+            return replace(self.gate, v=np.where(skipped, filler, self.gate.v))
+        return np.where(skipped, filler, self.gate)
 
     @staticmethod
     def _input(x: np.ndarray, tolerance: Tolerance) -> np.ndarray:
@@ -202,7 +202,7 @@ def assert_matches(
     Case(rows, gate, up, down, threshold, activation, up_activation, *sites).check(y.reshape(rows.shape), tolerance)
 
 
-def _thinned(
+def _zeroed(
     values: np.ndarray, error: np.ndarray, threshold: np.ndarray | float, tolerance: Tolerance
 ) -> tuple[np.ndarray, np.ndarray]:
     """Which values a site surely zeroes, and which it may. With a threshold of 0 a kernel need skip nothing."""

@@ -160,7 +160,14 @@ def test_a_rank_keeps_only_the_groups_of_the_gate_that_hold_its_units(dtype, kep
         assert np.array_equal(whole.share(world).gate.decode(), whole.gate.decode()[:, start:stop])
 
 
-@pytest.mark.parametrize("changes", [{"up_bias": None}, {"product_threshold": np.zeros(6)}, dict.fromkeys(SITES)])
-def test_parts_that_do_not_fit_together_are_refused(changes):
-    with pytest.raises(CastrefError, match="an FFN with down"):
+@pytest.mark.parametrize(
+    ("changes", "blamed"),
+    [
+        ({"up_bias": None}, "needs up_bias"),
+        ({"product_threshold": np.zeros(6)}, "needs product_threshold"),
+        (dict.fromkeys(SITES), "input-major"),
+    ],
+)
+def test_parts_that_do_not_fit_together_are_refused(changes, blamed):
+    with pytest.raises(CastrefError, match=blamed):
         replace(stored_layer(tiny.checkpoint(layer_config(5, 7))), **changes)

@@ -1,4 +1,4 @@
-"""The CPU decoder on whole-model casts: five sites, biases, mixed formats and a head in two passes."""
+"""The CPU decoder on whole-model casts: five sites, biases, mixed formats and a low-bit head."""
 
 from dataclasses import replace
 from functools import partial
