@@ -285,7 +285,10 @@ class Twin:
             rows = self.needed_rows[prefix + "gate"]
             rows &= np.repeat(taken[:, :: config.expert_units], rows.shape[1] // config.n_experts, axis=1)
         product = self._site(prefix + "product", product, prefix + "product_threshold", size=size)
-        return self._product(product, prefix + "down") + self._bias(prefix + "down_bias")
+        y = self._product(product, prefix + "down") + self._bias(prefix + "down_bias")
+        if not (config.thinned or config.up_activation):  # no kernel looks for a product that is zero by chance
+            self.needed_rows[prefix + "down"] = gated != 0
+        return y
 
     def _gate(self, config, prefix, x, taken):
         """The gate's outputs, (T, H), which are zero in the experts that are not taken."""
