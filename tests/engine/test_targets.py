@@ -7,7 +7,7 @@ import pytest
 from llvmlite import ir
 
 from castref_engine.config import ACTIVATIONS
-from castref_engine.cpu.kernels import bandwidth, cache_products, elementwise, matrix  # noqa: F401
+from castref_engine.cpu.kernels import attention, bandwidth, elementwise, matrix  # noqa: F401
 from castref_engine.cpu.kernels.codecs import CODECS, FLOAT_CODECS, NIBBLE_CODECS, WIDENED_CODECS
 from castref_engine.cpu.simd.primitive import PRIMITIVES
 from castref_engine.cpu.simd.target import target_for
@@ -18,7 +18,7 @@ from castref_engine.cpu.training.bulk import BULK_KERNELS
 CONSTANTS = {"format": CODECS, "name": ACTIVATIONS, "tokens": [1], "height": [6], "size": [64], "vectors": [4]}
 OWN_FORMATS = {"gemm_tile": FLOAT_CODECS, "gemv_tile": WIDENED_CODECS, "widen_row": WIDENED_CODECS}
 OWN_FORMATS |= {"gemv_block": NIBBLE_CODECS, "gemm_block": NIBBLE_CODECS}
-OWN_FORMATS |= {"cache_tile": cache_products.ELEMENT_BYTES}
+OWN_FORMATS |= {"cache_tile": attention.ELEMENT_BYTES}
 BULK_CONSTANTS = {"pack_left": ["rows", "columns"], "multiply": ["rows columns", "columns rows"]}
 BULK_CONSTANTS |= {"move_heads": ["split rotary"], "unit_costs": ["identity"], "count_scores": ["rs+"]}
 BULK_CONSTANTS |= {"gate": ["rs+ identity"], "gate_backward": ["gelu gelu_tanh"]}

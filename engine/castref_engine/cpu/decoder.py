@@ -12,8 +12,16 @@ from castref_engine.checkpoint.base import Checkpoint
 from castref_engine.checkpoint.castfile import layouts_of, stored_bytes
 from castref_engine.checkpoint.formats import F32, Matrix
 from castref_engine.config import ModelConfig
-from castref_engine.cpu.kernels.attention import Attention, Heads, attend, head_bytes, rotate_and_store
-from castref_engine.cpu.kernels.cache_products import ELEMENT_BYTES, TILE_WIDTH, cache_product
+from castref_engine.cpu.kernels.attention import (
+    ELEMENT_BYTES,
+    TILE_WIDTH,
+    Attention,
+    Heads,
+    attend,
+    cache_product,
+    head_bytes,
+    rotate_and_store,
+)
 from castref_engine.cpu.kernels.head import Head
 from castref_engine.cpu.kernels.linear import Input, linear, total_scales
 from castref_engine.cpu.kernels.matrix import Weights
