@@ -277,7 +277,7 @@ def cache_tile(
     """
     read = vectors * e.lanes * ELEMENT_BYTES[format]  # for each k
     places = [[out + out_stride * m + i * e.target.vector_bytes for i in range(vectors)] for m in range(height)]
-    totals = [[Variable(e.load(place)) for place in row] for row in places]
+    totals = [[Variable(e.load(place)) for place in head] for head in places]
     with e.loop(depth) as k:
         coming = ahead + k % STREAMS * apart + k // STREAMS * read
         for line in range(0, read, CACHE_LINE):
@@ -286,8 +286,8 @@ def cache_tile(
         for i, value in enumerate(_load_columns(e, format, b + k * b_stride, vectors)):
             for factor, row_totals in zip(factors, totals, strict=True):
                 row_totals[i].value = e.fma(factor, value, row_totals[i].value)
-    for row, row_totals in zip(places, totals, strict=True):
-        for place, total in zip(row, row_totals, strict=True):
+    for head, row_totals in zip(places, totals, strict=True):
+        for place, total in zip(head, row_totals, strict=True):
             e.store(place, total.value)
 
 
