@@ -53,8 +53,12 @@ class CudaSequence(PagedSequence):
 class CudaDecoder(Decoder[CudaSequence]):
     device, chunk = "cuda", 512
 
-    def __init__(self, checkpoint: Checkpoint, context: int | None = None, runtime: Runtime | None = None) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, context: int | None = None, runtime: Runtime | None = None, *, trace: bool = False
+    ) -> None:
+        """With ``trace``, `traces` gets the values of each pass at each site, before they are rounded."""
         super().__init__(checkpoint, context)
+        self.traces: list[dict[str, np.ndarray]] | None = [] if trace else None
         self.runtime = runtime = runtime or cuda_runtime()
         self._quantised = checkpoint.format.quantised
         widening = describe_widening(checkpoint)
@@ -66,7 +70,7 @@ class CudaDecoder(Decoder[CudaSequence]):
                     f"the model needs {needed / 1e9:.1f} GB, but the {runtime.name} has {free / 1e9:.1f} GB free; "
                     f"{cure} use --device cpu"
                 )
-            self._forward = Forward(runtime, checkpoint, self.chunk)
+            self._forward = Forward(runtime, checkpoint, self.chunk, trace)
             self.fixed_bytes, self.cache_bytes = self._forward.fixed_bytes, self._forward.cache_bytes
             self._graphs: dict[_Kind, Callable[[], None]] = {}
             self._clocks: dict[_Kind, _Clock] = {}
@@ -92,10 +96,11 @@ class CudaDecoder(Decoder[CudaSequence]):
 
     def sample(self, sequence: CudaSequence, token: int, sampling: Sampling, draw: float) -> int:
         ids = self._checked([sequence], [token], each=True)
-        sequence.expect(sequence.length + 1)
-        with self._turn(), self.runtime.in_use():
-            self._decode_step([sequence], ids, sampling, draw)
-            chosen = int(self._forward.reply[0, COUNTS])
+        with self._appending([sequence]):
+            sequence.expect(sequence.length + 1)
+            with self._turn(), self.runtime.in_use():
+                self._decode_step([sequence], ids, sampling, draw)
+                chosen = int(self._forward.reply[0, COUNTS])
         if chosen < 0:
             raise broken_logits()
         return chosen
@@ -107,8 +112,9 @@ class CudaDecoder(Decoder[CudaSequence]):
             rows, width, first_output = [], self._forward.width, len(tokens) - outputs
             for start in range(0, len(tokens), width):
                 part = tokens[start : start + width]
-                wanted = self._forward.logits[max(first_output - start, 0) : len(part)]
+                wanted = slice(max(first_output - start, 0), len(part))
                 logits = self._decode_step(sequences[start : start + width], part, _GREEDY, 0.0, wanted)
+                self._keep_trace(len(part), wanted)
                 rows.append(logits[:, : self.config.vocab_size])
             return rows[0] if len(rows) == 1 else np.concatenate(rows)
 
@@ -142,11 +148,16 @@ class CudaDecoder(Decoder[CudaSequence]):
                 given[:] = np.where(given < 0, chosen, given)
 
     def _decode_step(
-        self, sequences: list[CudaSequence], tokens: np.ndarray, sampling: Sampling, draw: float, wanted: Any = None
+        self,
+        sequences: list[CudaSequence],
+        tokens: np.ndarray,
+        sampling: Sampling,
+        draw: float,
+        wanted: slice | None = None,
     ) -> Any:
         """Append ``tokens[i]`` to ``sequences[i]``, which are all one or all distinct.
 
-        Returns the device array ``wanted`` as the step leaves it. Its copy is asked for while the step still runs.
+        Returns the ``wanted`` rows of the logits. Their copy is asked for while the step still runs.
         """
         count, first = len(tokens), sequences[0]
         apart = count == 1 or first is not sequences[1]
@@ -156,7 +167,7 @@ class CudaDecoder(Decoder[CudaSequence]):
         splits = self._forward.splits_for(max(positions))
         kind = _Kind(count, apart, first.dense, splits, self.stage_seconds is not None)
         self._graph(kind)()
-        result = None if wanted is None else self.runtime.download(wanted, pinned=True)
+        result = None if wanted is None else self.runtime.download(self._forward.logits[wanted], pinned=True)
         self._forward.wait()
         tallies = [Counts(*row) for row in self._forward.reply[:count, :COUNTS].tolist()]
         for sequence, token, counts in zip(sequences, tokens.tolist(), tallies, strict=True):
@@ -206,4 +217,9 @@ class CudaDecoder(Decoder[CudaSequence]):
         self._forward.wait()
         counts = Counts(*self.runtime.download(self._forward.counts[: len(tokens)]).sum(axis=0).tolist())
         self._advance(sequence, tokens.tolist(), counts, layer_bytes + counts.bytes_read)
+        self._keep_trace(len(tokens), slice(outputs))
         return self.runtime.download(logits)
+
+    def _keep_trace(self, tokens: int, outputs: slice) -> None:
+        if self.traces is not None:
+            self.traces.append(self._forward.traced(tokens, outputs))

@@ -9,7 +9,7 @@ from castref_engine.feedforward import FeedForwardWeights
 from castref_engine.memory import round_up
 from castref_gpu import persistent, tiling
 from castref_gpu.launch import ANY_FORMAT, Launch
-from castref_gpu.products import UNROUTED, Pass, Routes, Target, Workspace, add_partials
+from castref_gpu.products import NO_SITE, UNROUTED, Pass, Routes, Site, Target, Workspace, add_partials
 from castref_gpu.records import Array
 from castref_gpu.runtime import Runtime, cuda_runtime
 from castref_gpu.weights import DeviceFeedForward, Input, buffer
@@ -35,24 +35,28 @@ def route(run: Pass, layer: DeviceFeedForward, x: Input) -> Routes:
     }
     threads, shared = min(round_up(experts.count, 32), 256, run.runtime.max_threads), 8 * (experts.count + 4)
     run.add(Launch("route.route", ANY_FORMAT, x.tokens, threads, arguments, shared))
+    run.trace_input("experts", Input(routes.weights, None, experts.count))
     return routes
 
 
-def lopa_latent(run: Pass, layer: DeviceFeedForward, x: Input, thresholds: Array = None) -> Input:
+def lopa_latent(run: Pass, layer: DeviceFeedForward, x: Input, site: Site = NO_SITE) -> Input:
     """LoPA's V x, as the input of its U."""
     assert layer.gate_v is not None
-    latent = run.activations("latent", x.tokens, layer.gate.size)
-    run.linear(x, layer.gate_v, Target(latent), thresholds)
-    return Input(latent, layer.gate_gain, layer.gate.size, LOPA_EPS)
+    latent = Input(run.activations("latent", x.tokens, layer.gate.size), layer.gate_gain, layer.gate.size, LOPA_EPS)
+    run.linear(x, layer.gate_v, Target(latent.values), site)
+    run.trace_input("latent", latent)
+    return latent
 
 
 def feed_forward(run: Pass, layer: DeviceFeedForward, x: Input, target: Target, relayed: Array = None) -> None:
     """``relayed`` is as in partials.cu."""
+    run.trace_input("ffn_input", x)
     routes, latent, gate_sums = route(run, layer, x), None, None
+    site = NO_SITE if layer.input_threshold is None else Site("gate_input", layer.input_threshold)
     if layer.gate_v:
-        latent = lopa_latent(run, layer, x, layer.input_threshold)
+        latent = lopa_latent(run, layer, x, site)
     elif layer.gate.input_major:
-        gate_sums = run.input_major_gemv(x, layer.gate, layer.input_threshold, routes)
+        gate_sums = run.input_major_gemv(x, layer.gate, site, routes)
     partials, down = _fused(run, layer, x, latent, gate_sums, routes), layer.down
     run.add(add_partials(run.runtime, partials, target, down.size, down.column_scales, relayed))
 
@@ -102,6 +106,8 @@ def _fused(
         "activation_threshold": layer.activation_threshold,
         "product_threshold": layer.product_threshold,
         "sink": run.sink,
+        "activation_trace": run.trace("activation", layer.down.rows),
+        "product_trace": run.trace("product", layer.down.rows),
     }
     shared = tiling.staged_bytes(down, tokens) + (tiling.staged_bytes(gate, tokens) if latent else 0)
     shared += plan.live_bytes(tiling.MOST_UNITS, tokens) + plan.tiled_bytes(tiling.MOST_UNITS, tokens)

@@ -13,7 +13,7 @@ from castref_engine.sampling import Sampling
 from castref_gpu import feedforward, persistent, prefill, tiling
 from castref_gpu.head import Head
 from castref_gpu.launch import ANY_FORMAT, COUNTS, Launch, common_record
-from castref_gpu.products import Pass, Target, Workspace
+from castref_gpu.products import Pass, Site, Target, Workspace
 from castref_gpu.records import Array
 from castref_gpu.runtime import Runtime
 from castref_gpu.weights import DeviceLayer, DeviceMatrix, Input, buffer, upload_vector
@@ -30,11 +30,12 @@ class Places(NamedTuple):
 
 
 class Forward:
-    def __init__(self, runtime: Runtime, checkpoint: Checkpoint, chunk: int) -> None:
+    def __init__(self, runtime: Runtime, checkpoint: Checkpoint, chunk: int, trace: bool) -> None:
         """Upload the model, and allocate buffers for passes of up to ``chunk`` tokens."""
         self._runtime, self._config, self._chunk = runtime, checkpoint.config, max(chunk, *tiling.WIDTHS)
         self._upload(checkpoint)
-        self._allocate(cache_bits=32 if checkpoint.format is F32 else 16)
+        self._cache_bits = 32 if checkpoint.format is F32 else 16
+        self._allocate(trace)
         self.width = tiling.widest_batch(
             runtime, lambda tokens: [*self._layer_launches(tokens, True, False, 1), self._head_launches(tokens)]
         )
@@ -42,7 +43,7 @@ class Forward:
     def _upload(self, checkpoint: Checkpoint) -> None:
         runtime, config = self._runtime, self._config
         read: Any = checkpoint.read
-        self._embedding = DeviceMatrix.upload(runtime, read("embedding"))
+        self._embedding = DeviceMatrix.upload(runtime, checkpoint.matrix("embedding"))
         self._head = Head(runtime, checkpoint, self._embedding, self._chunk)
         self._final_norm = upload_vector(runtime, read("final_norm"))
         self._final_norm_bias = upload_vector(runtime, read("final_norm_bias") if config.layer_norm else None)
@@ -57,9 +58,9 @@ class Forward:
         self._fixed_layer_bytes = sum(layer.fixed_bytes for layer in self._layers)
         self.fixed_bytes = self._fixed_layer_bytes + self._head.scorer.nbytes
 
-    def _allocate(self, cache_bits: int) -> None:
+    def _allocate(self, trace: bool) -> None:
         runtime, config, xp = self._runtime, self._config, self._runtime.xp
-        self._cache_bits, self._width = cache_bits, round_up(config.head_dim, 8)
+        self._width = round_up(config.head_dim, 8)
         self.cache_bytes = config.n_layers * config.n_kv_heads * 2 * self._width * self._cache_bits // 8
         self._splits = max(1, min(tiling.Tiling(runtime).threads // 32, runtime.multiprocessors // config.n_heads))
         request, token, most = common_record("Request"), common_record("Token"), max(tiling.WIDTHS)
@@ -80,7 +81,7 @@ class Forward:
         self._split_parts = xp.zeros((most, config.n_heads, self._splits, self._width + 4), np.float32)
         self._arrived = xp.zeros((most, config.n_heads), np.uint32)
         self.logits, self._weights = (buffer(runtime, most, config.vocab_size) for _ in range(2))
-        self._workspace = Workspace(runtime, self._chunk, self._tokens if config.first_unthinned else None)
+        self._workspace = Workspace(runtime, self._chunk, self._tokens if config.first_unthinned else None, trace)
         self.counts, self._unfinished = self._workspace.counts, False
 
     def ask(self, tokens: np.ndarray, places: Places, sampling: Sampling, draws: ArrayLike) -> None:
@@ -88,6 +89,8 @@ class Forward:
         if self._unfinished:  # after Ctrl-C, kernels that read the last request may still be queued
             self._runtime.synchronise()
         self._unfinished = True
+        for values, _ in (self._workspace.traces or {}).values():
+            values[:] = 0
         size, record = self._config.vocab_size, common_record("Request")
         request = {
             "top_k": min(sampling.top_k, size),
@@ -104,6 +107,17 @@ class Forward:
         """Until the pass has ended."""
         self._runtime.synchronise()
         self._unfinished = False
+
+    def traced(self, tokens: int, outputs: slice) -> dict[str, np.ndarray]:
+        """The last pass's values at each site. The head's are those rows of it that gave the logits asked for."""
+        found = {
+            site: self._runtime.download(values)[slice(tokens) if site.startswith("layers") else outputs, :size]
+            for site, (values, size) in (self._workspace.traces or {}).items()
+        }
+        for index in range(len(self._layers)):  # a GEMM pass sparsifies the input even of a token that takes no expert
+            if {experts := f"layers.{index}.experts", gate := f"layers.{index}.gate_input"} <= found.keys():
+                found[gate] *= found[experts].any(axis=1, keepdims=True)
+        return found
 
     def splits_for(self, position: int) -> int:
         """The blocks for each head of a decode step's attention. There are few sizes, since each needs a graph."""
@@ -158,43 +172,13 @@ class Forward:
         }
         return Launch("sample.sample", ANY_FORMAT, len(logits), threads, arguments, 8 * threads, "sampling")
 
-    def run_together(self, count: int, outputs: int, *, apart: bool = False) -> tuple[Any, int]:
-        """Run the ``count`` tokens given to `ask` through cuBLAS. ``apart`` is as in `step_launches`.
-
-        Returns the logits of the last ``outputs``, and the bytes of the layers that were read beyond the fixed ones.
-        """
-        prefill, stream, head, out = self._prefill, self._stream, self._head, self._self._output[:count]
-        prefill.bytes_read = 0
-
-        def thinned(x: Input, thresholds: Any, matrix: DeviceMatrix) -> Any:
-            return prefill.prepare(prefill.run(self._sites.thin(x, thresholds, matrix.size)), matrix)
-
-        self._launch([self._begin(count)])
-        for index, layer in enumerate(self._layers):
-            x = prefill.run(stream.normed(slice(count), layer.attention_norm, layer.attention_norm_bias))
-            x = thinned(x, layer.attention_input_threshold, layer.qkv)
-            prefill.project(x, layer.qkv, self._qkv[:count], layer.qkv_bias)
-            self._launch(self._attention(index, count, apart, None))
-            mixed = thinned(self._attended_input(count), layer.attention_output_threshold, layer.attention_out)
-            prefill.project(mixed, layer.attention_out, out, layer.attention_out_bias, add=True)
-            self._launch(stream.join(count, layer.attention_output_norm))
-            x = prefill.run(stream.normed(slice(count), layer.ffn_norm, layer.ffn_norm_bias))
-            prefill.feed_forward(layer.ffn, x, out)
-            self._launch(stream.join(count, layer.ffn_output_norm))
-        varying_bytes = prefill.bytes_read - self._fixed_layer_bytes
-        logits = self._runtime.xp.empty((outputs, self._config.vocab_size), np.float32)
-        if outputs:
-            x = prefill.run(stream.normed(slice(count - outputs, count), self._final_norm, self._final_norm_bias))
-            prefill.project(prefill.prepare(x, head.first_pass), head.first_pass, logits, head.bias)
-            self._launch(head.finish(self._sites, x, logits))
-        return logits, varying_bytes
-
     def _layer(self, run: Pass, index: int, tokens: int, apart: bool, splits: int) -> None:
         layer, residual, out = self._layers[index], self._residual[:tokens], self._output[:tokens]
         halfway = out if run.gemm or self._halfway is None else self._halfway[:tokens]
-        run.stage = "qkv"
+        run.prefix, run.stage = f"layers.{index}.", "qkv"
         x = self._norm(run, residual, layer.attention_norm, layer.attention_norm_bias)
-        run.linear(x, layer.qkv, Target(self._qkv[:tokens], layer.qkv_bias), layer.attention_input_threshold)
+        site = Site("attention_input", layer.attention_input_threshold)
+        run.linear(x, layer.qkv, Target(self._qkv[:tokens], layer.qkv_bias), site)
         run.stage = "attention"
         if apart or tokens == 1:
             self._attention(run, index, tokens, splits, write=True, attend=True)
@@ -204,7 +188,7 @@ class Forward:
         run.stage = "attention_out"
         x = Input(self._attended[:tokens], None, self._config.query_size)
         target = Target(halfway, layer.attention_out_bias, residual=out)
-        run.linear(x, layer.attention_out, target, layer.attention_output_threshold)
+        run.linear(x, layer.attention_out, target, Site("attention_output", layer.attention_output_threshold))
         self._add_output(run, tokens, layer.attention_output_norm)
         run.stage = "ffn"
         x = self._norm(run, residual if halfway is out else halfway, layer.ffn_norm, layer.ffn_norm_bias)
@@ -213,7 +197,7 @@ class Forward:
         self._add_output(run, tokens, layer.ffn_output_norm)
 
     def _logits(self, run: Pass, tokens: slice, logits: Array) -> None:
-        run.stage = "head"
+        run.prefix, run.stage = "", "head"
         self._head(run, self._norm(run, self._residual[tokens], self._final_norm, self._final_norm_bias), logits)
 
     def _norm(self, run: Pass, x: Array, gain: Array, bias: Array) -> Input:
@@ -260,7 +244,7 @@ class Forward:
             "chunk": self._chunk,
             "head_dim": config.head_dim,
         }
-        run.launch("begin.begin", tokens, arguments, self._embedding)
+        run.launch("begin.begin", tokens, arguments, self._embedding.layout)
 
     def _attention(self, run: Pass, layer: int, tokens: int, splits: int, *, write: bool, attend: bool) -> None:
         config, launched = self._config, splits if attend else 1

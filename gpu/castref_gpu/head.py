@@ -6,7 +6,7 @@ import numpy as np
 
 from castref_engine.checkpoint.base import Checkpoint
 from castref_gpu.launch import ANY_FORMAT, Launch
-from castref_gpu.products import Pass, Target
+from castref_gpu.products import Pass, Site, Target
 from castref_gpu.records import Array
 from castref_gpu.runtime import Runtime
 from castref_gpu.weights import DeviceMatrix, Input, upload_vector
@@ -28,7 +28,7 @@ class Head:
     def __call__(self, run: Pass, x: Input, logits: Array) -> None:
         """Write (T, vocab or more) logits."""
         config, threads = self._config, min(256, run.runtime.max_threads)
-        run.linear(x, self.scorer, Target(logits, self._bias))
+        run.linear(x, self.scorer, Target(logits, self._bias), Site("head_input"))
         if config.exact_rows:
             self._rescore(run, run.sparsify(x).values, logits, threads)
         if config.logit_scale != 1 or config.logit_cap is not None:
@@ -50,5 +50,6 @@ class Head:
             "mean": self._mean,
         }
         rescore = {"head": head.fields, "logits": scores, "counts": run.counts, "token_blocks": token_blocks}
+        rescore["trace"] = run.trace("head_rows", head.rows)
         run.add(Launch("head.find_cutoff", head.layout.code, tokens, run.runtime.max_threads, both | cutoff))
         run.add(Launch("head.rescore", head.layout.code, tokens * token_blocks, threads, both | rescore))

@@ -54,11 +54,13 @@ def feed_forward(run: Pass, layer: DeviceFeedForward, x: Input, target: Target) 
     tokens, d_ff, first = x.tokens, layer.down.rows, layer.gate_v or layer.gate
     exact = run.activations("exact", tokens, x.size) if layer.gate_v or layer.router else None
     normed = gate_x = run.operand(x, layer.down, "normed", exact)
+    run.trace_input("ffn_input", x)
     routes = route(run, layer, Input(exact, None, x.size))
     if layer.input_threshold is not None:
         outputs = layer.gate_v.size if layer.gate_v else layer.expert_units
         gate_x = run.sparsify(x, layer.input_threshold, outputs, routes)
         exact = gate_x.values
+        run.trace_input("gate_input", gate_x)
     elif first.layout.operand is not layer.down.layout.operand:
         gate_x = x
     if layer.experts:
@@ -110,7 +112,7 @@ def _add_experts(
         "stride": add_to.shape[1],
         "out": add_to,
     }
-    run.launch("prefill.add_experts", len(add_to), arguments, layer.down)
+    run.launch("prefill.add_experts", len(add_to), arguments, layer.down.layout)
 
 
 def _gate_product(run: Pass, layer: DeviceFeedForward, g: Array, u: Array, out: Array, x: Array, runs: Fields) -> None:
@@ -133,5 +135,7 @@ def _gate_product(run: Pass, layer: DeviceFeedForward, g: Array, u: Array, out: 
         "activation_threshold": layer.activation_threshold,
         "product_threshold": layer.product_threshold,
         "sink": run.sink,
+        "activation_trace": run.trace("activation", layer.down.rows),
+        "product_trace": run.trace("product", layer.down.rows),
     }
-    run.launch("prefill.gate_product", g.size // g.shape[-1], arguments, layer.down)
+    run.launch("prefill.gate_product", g.size // g.shape[-1], arguments, layer.down.layout)

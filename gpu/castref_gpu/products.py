@@ -4,13 +4,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from castref_engine.checkpoint.formats import GROUP
+from castref_engine.checkpoint.formats import F32, GROUP
 from castref_engine.memory import round_up
 from castref_gpu import tiling
+from castref_gpu.formats import LAYOUTS, Layout
 from castref_gpu.launch import ANY_FORMAT, COUNTS, THREADS, Launch
 from castref_gpu.records import Array, Fields
 from castref_gpu.runtime import Runtime
-from castref_gpu.weights import DeviceMatrix, Input
+from castref_gpu.weights import DeviceMatrix, Input, buffer
 
 DEQUANTISED_VALUES = 1 << 25  # the most weights that a GEMM dequantises at a time, unless one expert has more
 
@@ -38,6 +39,16 @@ class Routes(NamedTuple):
 
 
 UNROUTED = Routes()
+
+
+class Site(NamedTuple):
+    """The input of a matrix. Its entries become zero where their magnitudes are at most their thresholds."""
+
+    name: str = ""  # in a trace, which leaves out a site with none
+    thresholds: Array = None  # in a decode step, exactly an input-major matrix has them
+
+
+NO_SITE = Site()
 
 
 class Target(NamedTuple):
@@ -74,11 +85,12 @@ def add_partials(
 class Workspace:
     """What a model's passes share, for up to ``chunk`` tokens each."""
 
-    def __init__(self, runtime: Runtime, chunk: int, sink: Array | None = None) -> None:
+    def __init__(self, runtime: Runtime, chunk: int, sink: Array | None = None, trace: bool = False) -> None:
         """``sink`` is the pass's `Token` records if no site sparsifies position 0, and otherwise None."""
         self.runtime, self.tiling, self.chunk, self.sink = runtime, tiling.Tiling(runtime), chunk, sink
         self.counts = runtime.xp.zeros((chunk, COUNTS), np.uint64)
         self.scratch: dict[tuple[str, tuple[int, ...], type], Array] = {}
+        self.traces: dict[str, tuple[Array, int]] | None = {} if trace else None  # each site's buffer and size
 
 
 class Pass:
@@ -95,6 +107,7 @@ class Pass:
         self.counts, self.sink = workspace.counts, workspace.sink
         self.launches: list[Launch] = []
         self.stage = ""  # what the next launches are timed as
+        self.prefix = ""  # of their sites' names
         self.gemm_bytes = 0  # of the matrices that GEMMs have read
 
     def add(self, launch: Launch) -> None:
@@ -103,9 +116,9 @@ class Pass:
         else:
             self.launches.append(launch._replace(stage=self.stage))
 
-    def launch(self, kernel: str, blocks: int, arguments: Fields, matrix: DeviceMatrix | None = None) -> None:
-        """`add` a kernel with the usual block. It is compiled for the format of ``matrix``."""
-        format = matrix.layout.code if matrix else ANY_FORMAT
+    def launch(self, kernel: str, blocks: int, arguments: Fields, layout: Layout | None = None) -> None:
+        """`add` a kernel with the usual block. One that reads weights is compiled for their layout."""
+        format = layout.code if layout else ANY_FORMAT
         self.add(Launch(kernel, format, blocks, min(THREADS, self.runtime.max_threads), arguments))
 
     def scratch(self, name: str, tokens: int, *shape: int, dtype: type = np.float32) -> Array:
@@ -119,17 +132,17 @@ class Pass:
         """`scratch` with rows that are padded like those of a matrix. The padding must stay zero."""
         return self.scratch(f"{name} of {size}", tokens, round_up(size, GROUP), dtype=dtype)
 
-    def linear(self, x: Input, matrix: DeviceMatrix, target: Target, thresholds: Array = None) -> None:
-        """Multiply ``x`` by the matrix, after zeroing its entries whose magnitudes are at most their ``thresholds``.
-
-        In a decode step, exactly the input-major matrices have thresholds.
-        """
+    def linear(self, x: Input, matrix: DeviceMatrix, target: Target, site: Site = NO_SITE) -> None:
+        """Multiply ``x`` by the matrix, after its norm and its site's thresholds."""
         if self.gemm:
-            self._gemm(x if thresholds is None else self.sparsify(x, thresholds, matrix.size), matrix, target)
+            x = x if site.thresholds is None else self.sparsify(x, site.thresholds, matrix.size)
+            self.trace_input(site.name, x)
+            self._gemm(x, matrix, target)
         elif matrix.input_major:
-            partials = self.input_major_gemv(x, matrix, thresholds, UNROUTED)
+            partials = self.input_major_gemv(x, matrix, site, UNROUTED)
             self.add(add_partials(self.runtime, partials, target, matrix.size, matrix.column_scales))
         else:
+            self.trace_input(site.name, x)
             self._output_major_gemv(x, matrix, target)
 
     def _output_major_gemv(self, x: Input, matrix: DeviceMatrix, target: Target) -> None:
@@ -148,14 +161,14 @@ class Pass:
         launch = self.tiling.launch("output_major_gemv.gemv", matrix.layout, x.tokens, blocks, arguments, shared)
         self.add(launch._replace(sent=(target.out,)))
 
-    def input_major_gemv(self, x: Input, matrix: DeviceMatrix, thresholds: Array, routes: Routes) -> Array:
-        """Returns the (tokens, active * count, columns) partial sums that the kernel leaves, in its stage's buffer."""
+    def input_major_gemv(self, x: Input, matrix: DeviceMatrix, site: Site, routes: Routes) -> Array:
+        """Returns the (tokens, active * count, columns) partial sums that the kernel leaves."""
         shape, column_blocks = self.tiling.input_shape(matrix, x.size, routes.active)
-        partials = self.scratch(f"{self.stage} sums", x.tokens, routes.active * shape.partials, matrix.columns)
+        partials = self.scratch(f"{site.name} sums", x.tokens, routes.active * shape.partials, matrix.columns)
         blocks = shape.row_blocks * column_blocks
         arguments = {
             "x": x.fields,
-            "thresholds": thresholds,
+            "thresholds": site.thresholds,
             "sink": self.sink,
             "weights": matrix.fields,
             "outputs": matrix.size,
@@ -165,6 +178,7 @@ class Pass:
             "mixture": routes.fields(blocks),
             "partials": {"sums": partials, "columns": matrix.columns},
             "counts": self.counts,
+            "trace": self.trace(site.name, x.size),
         }
         shared = tiling.norm_bytes(x.tokens) + self.tiling.live_bytes(tiling.MOST_INPUTS, x.tokens)
         shared += 4 * tiling.width(x.tokens) * min(tiling.MOST_INPUTS, self.tiling.threads)  # the block's inputs
@@ -195,7 +209,7 @@ class Pass:
             return part.data.view(matrix.layout.operand)
         out = self.runtime.xp.empty((part.rows, part.columns), matrix.layout.operand)
         arguments = {"weights": part.fields, "column_scales": matrix.column_scales, "out": out}
-        self.launch("prefill.dequantise", 4 * self.runtime.multiprocessors, arguments, matrix)
+        self.launch("prefill.dequantise", 4 * self.runtime.multiprocessors, arguments, matrix.layout)
         return out
 
     def operand(self, x: Input, matrix: DeviceMatrix, name: str = "operand", exact: Array = None) -> Input:
@@ -203,7 +217,7 @@ class Pass:
         if x.gain is None and exact is None and x.values.dtype == matrix.layout.operand:
             return x
         out = self.activations(name, x.tokens, x.size, matrix.layout.operand)
-        self.launch("prefill.prepare", x.tokens, {**_norm_fields(x), "out": out, "exact": exact}, matrix)
+        self.launch("prefill.prepare", x.tokens, {**_norm_fields(x), "out": out, "exact": exact}, matrix.layout)
         return Input(out, None, x.size)
 
     def sparsify(self, x: Input, thresholds: Array = None, outputs: int = 0, routes: Routes = UNROUTED) -> Input:
@@ -225,6 +239,26 @@ class Pass:
         }
         self.launch("sparsify.sparsify", x.tokens, arguments)
         return Input(out, None, x.size)
+
+    def trace(self, site: str, size: int) -> Fields:
+        """The `Trace` of common.cuh, to which a kernel copies its values at a site. It is null unless tracing."""
+        if (traces := self._workspace.traces) is None or not site:
+            return {"values": None, "stride": 0}
+        if (site := self.prefix + site) not in traces:
+            traces[site] = buffer(self.runtime, self._workspace.chunk, size), size
+        return {"values": traces[site][0], "stride": round_up(size, GROUP)}
+
+    def trace_input(self, site: str, x: Input) -> None:
+        """If tracing, copy ``x`` as an output-major GEMV or a GEMM has it just before it rounds."""
+        if (trace := self.trace(site, x.size))["values"] is None:
+            return
+        if self.gemm:
+            arguments = {**_norm_fields(x), "out": trace["values"], "exact": None}
+            self.launch("prefill.prepare", x.tokens, arguments, LAYOUTS[F32])
+        else:
+            self.launch(
+                "measure.trace_input", x.tokens, {"x": x.values, "gain": x.gain, "size": x.size, "trace": trace}
+            )
 
 
 def _norm_fields(x: Input) -> Fields:

@@ -35,9 +35,9 @@ def kernels(runtime, monkeypatch):
     return names
 
 
-def steps(runtime, checkpoint, lengths, count=3):
+def steps(runtime, checkpoint, lengths, count=3, trace=False):
     """The logits and tallies of some steps, after prompts of those lengths."""
-    decoder = CudaDecoder(checkpoint, runtime=runtime)
+    decoder = CudaDecoder(checkpoint, runtime=runtime, trace=trace)
     sequences = [decoder.new_sequence() for _ in lengths]
     for sequence, length in zip(sequences, lengths, strict=True):
         decoder.prefill(sequence, decoder_cases.tokens(length, length))
@@ -54,8 +54,9 @@ def plainly(monkeypatch, run):
 
 @pytest.mark.parametrize("name", CASES)
 def test_one_launch_for_all_layers_changes_no_bit(runtime, name, kernels, monkeypatch):
+    """Nor does the trace, by which other tests hold the separate launches to the twin."""
     checkpoint, lengths = tiny.checkpoint(*CASES[name], threshold=0.5), [7]
-    expected = plainly(monkeypatch, lambda: steps(runtime, checkpoint, lengths))
+    expected = plainly(monkeypatch, lambda: steps(runtime, checkpoint, lengths, trace=True))
     assert "persistent.run_layers" not in kernels
     assert steps(runtime, checkpoint, lengths) == expected
     assert "persistent.run_layers" in kernels

@@ -179,6 +179,17 @@ INLINE float thinned(float value, float threshold) { return fabsf(value) <= thre
 // up and of down, and bytes beyond those that every token needs, are read once for all and count for the first.
 enum Count { DEAD, UP_ROWS, DOWN_ROWS, ROUTED, SPARED, BYTES, COUNTS };
 
+// Where a kernel copies its values at a site, so that a test can follow its masks and roundings. A kernel that is
+// compiled for its arguments drops a null one.
+struct Trace {
+    float* values;  // (tokens, stride) or null
+    INT stride;
+
+    INLINE void record(int token, int i, float value) const {
+        if (values) values[token * stride + i] = value;
+    }
+};
+
 // What the host asks of one forward pass. `begin` copies it to the device, so that a graph can be replayed for any
 // sequence.
 struct Request {

@@ -37,6 +37,8 @@ struct FeedForward {
     const float* activation_threshold;  // (d_ff,) site G
     const float* product_threshold;     // (d_ff,) site P
     const Token* sink;                  // see `is_sink`
+    Trace activation_trace;
+    Trace product_trace;
 };
 
 typedef Share<128> Units;
@@ -197,6 +199,7 @@ INLINE void work(const FeedForward& p, const Stage& stage, Ring& ring) {
         float g = fmaf(product, scale, __fadd_rn(lopa ? added : 0, unit.gate_bias));
         values[own] = thinned(activate(p.activation, g, unit.threshold), sparsifies[own] ? unit.at_gate : 0);
         listed |= values[own] != 0;
+        p.activation_trace.record(t, block.first + Units::row(), values[own]);
     });
     int place = block.lists_gates ? block.live.list(listed) : unit.mine ? Units::row() : -1;
     if (block.lists_gates) ring.announce(0);
@@ -217,6 +220,9 @@ INLINE void work(const FeedForward& p, const Stage& stage, Ring& ring) {
                 thinned(values[own] * activate(p.up_activation, up, 0), sparsifies[own] ? unit.at_product : 0);
         });
     }
+    Units::each_token([&](int own, int t) {
+        if (served[own]) p.product_trace.record(t, block.first + Units::row(), values[own]);
+    });
     int down_rows = add_down(p, block, values, place, stage, ring);
 
     Units::each_token([&](int own, int t) { tallies::add_each(t, SPARED, served[own] && values[own] == 0, p.x.size); });

@@ -34,6 +34,7 @@ struct Rescore {
     const float* mean_scores;  // (T,)
     u64* counts;               // (T, COUNTS)
     INT token_blocks;          // enough for a thread to each row
+    Trace trace;
 };
 
 // A warp scores the best of its 32 rows in turn. They lie far apart, since likely tokens have neighbouring ids.
@@ -61,7 +62,7 @@ KERNEL(256, 4) rescore(Rescore p) {
             sum += dot * weights.scale();
         }
         sum = warp_reduce(sum, Sum());
-        if (LANE == lane) logit = sum;
+        if (LANE == lane) logit = sum, p.trace.record(token, own, sum);
     }
     if (mine) logits[own] = logit;
     if (LANE == 0 && best) atomicAdd(p.counts + BYTES, u64(__popc(best)) * p.head.row_bytes);

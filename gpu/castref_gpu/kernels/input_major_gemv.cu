@@ -15,6 +15,7 @@ struct InputMajor {
     Partials partials;
     u64* counts;  // (tokens, COUNTS)
     INT ring_rows;
+    Trace trace;  // of the sparsified input
 };
 
 typedef Share<256> Inputs;
@@ -117,6 +118,9 @@ INLINE void work(const InputMajor& p, const Stage& stage, Ring& ring) {
         sum_rows(ring, block.plan(p), block.live.memory->factors, block.row_block, turn, p.partials, stage);
     }
     if (block.first_strip > 0) return;
+    Inputs::each_token([&](int own, int t) {
+        if (p.trace.values && mine && turn.serves(t)) p.trace.record(t, input, values[own]);
+    });
     Inputs::each_token(
         [&](int own, int t) { tallies::add_each(t, SPARED, mine && turn.serves(t) && values[own] == 0, p.outputs); });
     if (threadIdx.x < Inputs::ROWS) tallies::add_each(0, BYTES, fetched, p.weights.row_bytes);

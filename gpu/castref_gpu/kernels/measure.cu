@@ -1,4 +1,4 @@
-// For benchmarks: a plain read of memory, and the device's clock.
+// For benchmarks and tests: a plain read of memory, the device's clock, and the trace of an input.
 #include "common.cuh"
 
 struct Read {
@@ -34,5 +34,21 @@ struct Idle {
 
 KERNEL(32, 1) idle(Idle p) {
     for (u64 start = clock_now(); clock_now() - start < p.nanoseconds;) {
+    }
+}
+
+struct TraceInput {
+    const float* x;     // (T, trace.stride)
+    const float* gain;  // (size,) or null
+    INT size;
+    Trace trace;
+};
+
+// One token a block. It gives what `Staged` of dots.cuh rounds: the input without its tag bit, times the gain.
+KERNEL(512, 2) trace_input(TraceInput p) {
+    await_previous();
+    FOR_THREADS(i, p.size) {
+        float value = __uint_as_float(__float_as_uint(p.x[blockIdx.x * p.trace.stride + i]) & ~1u);
+        p.trace.record(blockIdx.x, i, p.gain ? value * p.gain[i] : value);
     }
 }

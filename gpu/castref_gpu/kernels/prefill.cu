@@ -78,6 +78,8 @@ struct GateProduct {
     const float* activation_threshold;  // (d_ff,) site G, or null in a layer without sites
     const float* product_threshold;     // (d_ff,) site P, likewise; null without `u` too
     const Token* sink;                  // see `is_sink`
+    Trace activation_trace;
+    Trace product_trace;
 };
 
 KERNEL(512, 2) gate_product(GateProduct p) {
@@ -101,6 +103,7 @@ KERNEL(512, 2) gate_product(GateProduct p) {
         float hidden = gated != 0 ? weight * gated * activate(p.up_activation, v.y, 0) : 0;
         if (sparsifies && p.u) hidden = thinned(hidden, p.product_threshold[first + i]);
         store(p.hidden + row + i, hidden);
+        p.activation_trace.record(token, first + i, gated), p.product_trace.record(token, first + i, hidden);
         late += gated != 0 && hidden == 0;
         dead += gated == 0;
     });
