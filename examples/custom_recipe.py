@@ -34,4 +34,4 @@ RECIPE = replace(DISTILL, name="hoyer", losses=(*DISTILL.losses, Hoyer()), targe
 
 if __name__ == "__main__":
     check_gradient(RECIPE)
-    print(castref.cast(sys.argv[1], sys.argv[2], recipe=RECIPE, progress=True))
+    print(castref.cast(sys.argv[1], sys.argv[2], sparsity=0.9, recipe=RECIPE, progress=True))
