@@ -11,9 +11,10 @@ import pytest
 
 from castref.model import DEMO
 
-DOCS = Path(__file__).parents[2] / "docs"
+ROOT = Path(__file__).parents[2]
+DOCS = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 EXAMPLE = re.compile(r"<!-- tested -->\n```(python|bash)\n(.*?)```", re.DOTALL)
-PAGES = {page.name: found for page in sorted(DOCS.glob("*.md")) if (found := EXAMPLE.findall(page.read_text("utf-8")))}
+PAGES = {page.name: found for page in DOCS if (found := EXAMPLE.findall(page.read_text("utf-8")))}
 
 
 @pytest.mark.parametrize("page", PAGES)
@@ -34,7 +35,7 @@ def test_examples_run(page, corpus, tmp_path, monkeypatch):
 
 
 def test_links_lead_somewhere():
-    for page in (*DOCS.glob("*.md"), DOCS.parent / "README.md"):
+    for page in DOCS:
         for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
             target = page.parent / file if file else page
             assert target.exists(), (page.name, file)

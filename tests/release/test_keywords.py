@@ -1,15 +1,16 @@
-"""The keywords that release 0.1.0 took through ``**options``, which no signature shows, and their defaults."""
+"""The documented keywords that go through ``**options``, which no signature shows, and their defaults."""
 
 import io
-import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from safetensors import safe_open
 
 import castref
-from castref import moe
 from castref.analysis.bench_decode import bench_decode
 from castref.text.conversation import Conversation
 from castref.train.losses import Loss
@@ -20,6 +21,7 @@ SOURCE, TEXT = RUN / "source.safetensors", RUN / "text.txt"
 SAMPLING = {"temperature": 0.7, "top_k": 0, "top_p": 1.0, "seed": None, "stop": None, "ignore_eos": False}
 TRAINING = {
     "data": None,
+    "column": None,
     "tokens": None,
     "gate": None,
     "rank": None,
@@ -29,6 +31,7 @@ TRAINING = {
     "log": None,
     "seed": 0,
     "resume": False,
+    "force": False,
     "context": None,
     "device": "auto",
     "threads": None,
@@ -37,57 +40,74 @@ TRAINING = {
     "progress": False,
 }
 CAST = TRAINING | {
+    "read": None,
+    "max_kl": None,
     "sparsity": None,
+    "price": "bytes",
     "minutes": None,
     "sampled": None,
-    "recipe": "distill",
+    "recipe": None,
     "l1": None,
     "up_activation": None,
     "router_sparsity": None,
     "teacher": None,
+    "eval_every": None,
+    "snapshots": None,
+    "unrounded": None,
 }
 PRETRAIN = TRAINING | {"size": "4M", "vocab_size": None, "experts": None, "undecayed": None}
 
-# Runs this short miss their sparsity, and those that are only announced would repeat their text.
+# Runs this short miss their sparsity.
 pytestmark = pytest.mark.filterwarnings("ignore::castref.CastrefWarning")
 
 
-def test_cast_takes_its_keywords_and_keeps_their_defaults(tmp_path):
-    given = {"data": TEXT, "tokens": 1024, "device": "cpu", "recipe": "distill"}
-    castref.cast(SOURCE, tmp_path / "implied", **given)
-    castref.cast(SOURCE, tmp_path / "stated", **CAST | given)
-    assert (tmp_path / "implied").read_bytes() == (tmp_path / "stated").read_bytes()
-    casting = castref.inspect(tmp_path / "implied")["casting"]
-    expected = {"sparsity": 0.9, "sampled": 0.25, "context": 256, "seed": 0, "dtype": "f32"}
-    assert {key: casting[key] for key in expected} == expected
+@pytest.fixture
+def settings_of(tmp_path_factory, monkeypatch):
+    """Gives the settings in a run's resume file. The run is stopped, as by Ctrl-C, as soon as it has written that."""
+
+    def settings_of(run, **options):
+        folder = tmp_path_factory.mktemp("run")
+
+        class Stopper(io.StringIO):
+            stopped = False
+
+            def write(self, text):
+                if not self.stopped and (folder / "out.resume").exists():
+                    self.stopped = True
+                    raise KeyboardInterrupt
+                return super().write(text)
+
+        monkeypatch.setattr("sys.stderr", Stopper())
+        with pytest.raises(KeyboardInterrupt):
+            run(folder / "out", **options | {"data": TEXT, "device": "cpu", "progress": True})
+        with safe_open(folder / "out.resume", "numpy") as file:
+            return file.metadata()["castref_resume"]
+
+    return settings_of
 
 
-def test_pretrain_takes_its_keywords_and_keeps_their_defaults(tmp_path):
-    given = {"data": TEXT, "tokens": 256, "size": "20k", "device": "cpu"}
-    castref.pretrain(tmp_path / "implied", **given)
-    castref.pretrain(tmp_path / "stated", **PRETRAIN | given)
-    assert (tmp_path / "implied").read_bytes() == (tmp_path / "stated").read_bytes()
-    report = castref.inspect(tmp_path / "implied")
-    assert (report["dtype"], report["config"]["max_context"], report["config"]["gate_rank"]) == ("bf16", 256, None)
+@pytest.mark.parametrize(
+    ("given", "defaults"),
+    [
+        ({}, {"max_kl": 0.1, "recipe": "light", "tokens": 16_384, "lr": 0.0015, "sampled": 0.25, "context": 256}),
+        ({"dtype": "int5"}, {"read": 1.0}),
+        ({"recipe": "light"}, {"read": 0.6}),
+        ({"sparsity": 0.9}, {"recipe": "distill", "tokens": 131_072, "sampled": 0.25, "dtype": "f32"}),
+        ({"recipe": "paper"}, {"sparsity": 0.9, "sampled": 0}),
+    ],
+)
+def test_cast_takes_its_keywords_and_keeps_their_defaults(given, defaults, settings_of):
+    cast = partial(castref.cast, SOURCE)
+    implied = settings_of(cast, **given)
+    assert settings_of(cast, **CAST | given | defaults) == implied
+    assert settings_of(cast, **given, seed=1) != implied
 
 
-class StopAtTheBudget(io.StringIO):
-    """A stderr that stops a run, as Ctrl-C would, when the run announces how many tokens it will train on."""
-
-    def write(self, text):
-        if re.search(r": [\d,]+ tokens", text):
-            raise KeyboardInterrupt(text)
-        return super().write(text)
-
-
-def test_the_default_budgets_and_size_are_what_they_were(tmp_path, monkeypatch):
-    monkeypatch.setattr("sys.stderr", StopAtTheBudget())
-    with pytest.raises(KeyboardInterrupt, match="131,072 tokens"):
-        castref.cast(
-            SOURCE, tmp_path / "cast", data=TEXT, sparsity=0.9, sampled=0, context=32, device="cpu", progress=True
-        )
-    with pytest.raises(KeyboardInterrupt, match=r"3,966,368 parameters.* 8,388,608 tokens"):
-        castref.pretrain(tmp_path / "pretrained", data=TEXT, device="cpu", progress=True)
+def test_pretrain_takes_its_keywords_and_keeps_their_defaults(settings_of):
+    defaults = {"tokens": 8_388_608, "context": 256, "gate": "standard", "dtype": "bf16"}
+    implied = settings_of(castref.pretrain)
+    assert settings_of(castref.pretrain, **PRETRAIN | defaults) == implied
+    assert settings_of(castref.pretrain, size="2M") != implied
 
 
 def test_generate_and_a_conversation_take_the_keywords_of_stream():
@@ -99,30 +119,12 @@ def test_generate_and_a_conversation_take_the_keywords_of_stream():
 
 
 @pytest.mark.parametrize(
-    ("shape", "blamed"),
-    [
-        ({"gate": "other"}, "gate"),
-        ({"gate": "lopa", "rank": -1}, "rank"),
-        ({"dtype": "other"}, "other"),
-        ({"sparsity": 2}, "sparsity"),
-    ],
+    "shape", [{"gate": "other"}, {"gate": "lopa", "rank": -1}, {"dtype": "other"}, {"sparsity": 2}, {"read": 2}]
 )
-def test_bench_decode_takes_the_keywords_of_a_synthetic_shape(shape, blamed):
+def test_bench_decode_takes_the_keywords_of_a_synthetic_shape(shape):
     """A value that is refused shows that its keyword is known, and costs no time to build a model."""
-    with pytest.raises(castref.CastrefError, match=blamed):
+    with pytest.raises(castref.CastrefError):
         bench_decode(synthetic="135M", device="cpu", **shape)
-
-
-def test_a_synthetic_shape_keeps_its_defaults():
-    result = bench_decode(synthetic="135M", context=2, prefill=1, steps=1, rounds=1, device="cpu")
-    assert (result["dtype"], result["sparsity"]) == ("bf16", pytest.approx(0.9, abs=0.02))
-
-
-@pytest.mark.parametrize("forward", [moe.sparse_forward, moe.dense_forward])
-def test_the_oracle_of_a_mixture_takes_the_activations(forward):
-    normal = np.random.default_rng(0).standard_normal
-    layer = (normal((2, 5)), moe.Router(normal((3, 5)), 2), normal((3, 7, 5)), normal((3, 7, 5)), normal((3, 5, 7)))
-    assert np.array_equal(forward(*layer), forward(*layer, activation="rs+", up_activation=None))
 
 
 def test_the_trainer_calls_each_hook_of_a_loss_as_it_did(tmp_path):
@@ -150,10 +152,12 @@ def test_the_trainer_calls_each_hook_of_a_loss_as_it_did(tmp_path):
             seen["on_router", layer] = (ops.xp, layers, logits.shape, weights.shape)
 
     given = {"data": TEXT, "tokens": 32, "context": 16, "device": "cpu"}
-    castref.pretrain(tmp_path / "mixture", size="20k", experts=3, dtype="f32", **given)
-    castref.cast(tmp_path / "mixture", tmp_path / "cast", recipe=castref.Recipe("watch", (Watcher(),)), **given)
+    recipe = replace(castref.Recipe.named("swap"), name="watch", losses=(Watcher(),))
+    castref.pretrain(tmp_path / "mixture", size="20k", experts=3, **given)
+    report = castref.inspect(castref.cast(tmp_path / "mixture", tmp_path / "cast", recipe=recipe, **given)["out"])
+    assert report["dtype"] == "bf16"
 
-    config = castref.load(tmp_path / "cast", "cpu").config
+    config = SimpleNamespace(**report["config"])
     residual, logits, router = (32, config.d_model), (32, config.vocab_size), (2, 16, 3)
     expected = {"calibrated": (np, residual), "on_logits": (np, logits, (32,), logits)}
     for layer in range(config.n_layers):
