@@ -19,6 +19,7 @@ _TEXTS = (
 )
 _LARGEST = {
     "read": 1e3,  # above 1 where a cast adds weights to its source's
+    "bits": 1e5,
     "sparsity": 1.0,
     "kl": 1e30,
     "top1": 1.0,

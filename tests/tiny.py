@@ -1,6 +1,7 @@
 """Tiny random models, and text for them."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 from safetensors.numpy import save_file
@@ -10,7 +11,8 @@ from castref.train.network.parameters import Parameters
 from castref.train.network.transformer import Network
 from castref.train.ops.plain import Ops
 from castref_engine.checkpoint.base import Checkpoint, from_arrays
-from castref_engine.checkpoint.formats import FORMATS
+from castref_engine.checkpoint.formats import FORMATS, GRADED
+from castref_engine.checkpoint.graded import GradedWeights
 from castref_engine.config import SPARSE_ACTIVATIONS, Experts, ModelConfig, RopeScaling
 from castref_engine.tensors import Role
 
@@ -99,6 +101,29 @@ def checkpoint(config, dtype="f32", formats=None, **options):
     dtypes = {name: (formats or {}).get(name, (formats or {}).get(spec.part)) for name, spec in config.tensors.items()}
     own = {name: FORMATS[dtype] for name, dtype in dtypes.items() if dtype}
     return Checkpoint(config, FORMATS[dtype], from_arrays(arrays(config, **options)), formats=own)
+
+
+def graded(matrix, spec, storage, seed):
+    """Plain values as a graded matrix with random scales, probe and outliers, whose entries take every depth."""
+    random, (rows, columns) = np.random.default_rng(seed), storage.shape
+    scales = random.uniform(0.5, 2, (storage.runs, columns)) * random.choice([-1, 1], (storage.runs, columns))
+    outliers = np.sort(random.choice(rows, storage.outliers, replace=False))
+    stored = storage.orientation.to_stored(matrix.astype(np.float32))
+    weights = GradedWeights.quantise(stored, scales.astype(np.float32), outliers, storage.orientation, storage.d_model)
+    size = {"up": 0.4, "down": 0.15}.get(spec.part, 1.0)
+    thresholds = size * np.cumsum(random.random((3, rows)) * [[0.5], [1], [1.5]], axis=0)
+    probe = [*random.standard_normal(storage.d_model) / np.sqrt(storage.d_model), 0.3, -0.2, -1.0, 1.2]
+    return replace(weights, thresholds=thresholds.astype(np.float32), probe=np.array(probe, np.float32))
+
+
+def graded_checkpoint(config, **options):
+    """A graded model of that config. Unless the config has activation sparsity, its sites' thresholds are zero."""
+    options |= {} if config.thinned else {"thinning": 0.0}
+    config = replace(config, thinned=True, first_unthinned=True, depth_scale=0.9)
+    like = Checkpoint(config, GRADED, from_arrays(values := arrays(config, **options)))
+    names = [name for name, spec in config.tensors.items() if spec.gradable]
+    own = {name: graded(values[name], config.tensors[name], like.storage(name), i) for i, name in enumerate(names)}
+    return replace(like, source=lambda name: own[name] if name in own else like.source(name))
 
 
 def network(checkpoint, ops=None):

@@ -74,7 +74,7 @@ class OurFile:
         if self._kv_dtype != "auto":
             key.append(self._kv_dtype)
         scored = self._folder.remembered("nll", key, score if compute else None)
-        return {} if scored is None else scored | {"bytes_per_token": bytes_per_token(self._checkpoint, scored["read"])}
+        return {} if scored is None else scored | {"bytes_per_token": bytes_per_token(self._checkpoint, scored["bits"])}
 
     def get_ready(self, tasks: Sequence[Task]) -> None:
         for task in tasks:

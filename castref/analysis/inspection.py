@@ -14,7 +14,7 @@ from castref.model import Model
 from castref.quality import sound_figures
 from castref.text.tokenizer import Tokenizer
 from castref_engine.checkpoint.base import Checkpoint
-from castref_engine.checkpoint.castfile import bytes_per_token, head_bytes, layouts_of, tensor_layouts
+from castref_engine.checkpoint.castfile import bytes_per_token, head_bytes, layouts_of, stored_bits, tensor_layouts
 from castref_engine.checkpoint.sources import Source, locate, open_checkpoint
 from castref_engine.config import SPARSE_ACTIVATIONS
 from castref_engine.errors import CastrefError, check_integer, check_number
@@ -75,9 +75,11 @@ def inspect(
         report |= measure_firing(checkpoint, windows, device, threads)
         report["read"] = score_windows(Model(checkpoint, device, threads, context).decoder, windows)["read"]
     report["assumed_read"] = density = report.get("read", quality.get("read"))
-    report["bytes_per_token"] = None if density is None else bytes_per_token(checkpoint, density)
+    report["bytes_per_token"] = (
+        None if density is None else bytes_per_token(checkpoint, density * stored_bits(checkpoint))
+    )
     if config.thinned:
-        dense = bytes_per_token(checkpoint, config.dense_weights / checkpoint.source_weights)
+        dense = bytes_per_token(checkpoint, stored_bits(checkpoint) * config.dense_weights / checkpoint.source_weights)
         report["speedup_limit"] = None if density is None else dense / report["bytes_per_token"]
     else:
         expected = _expected_sparsity(checkpoint, report.get("sparsity", 0))

@@ -23,9 +23,9 @@ from castref_engine.checkpoint.base import Checkpoint
 from castref_engine.checkpoint.castfile import bytes_per_token
 from castref_engine.errors import CastrefError, CastrefWarning
 
-_RECORDED = ("read", "sparsity", "kl", "top1", "nll", "nll_against", "tokens", "bytes_per_token")
+_RECORDED = ("read", "bits", "sparsity", "kl", "top1", "nll", "nll_against", "tokens", "bytes_per_token")
 _AGAINST_THE_ORIGINAL = ("kl", "top1", "nll_against")  # which a fine-tune is meant to leave behind
-_REPORTED = ("read", "sparsity", "kl", "kl_se", "top1", "bytes_per_token", "experts_per_token")
+_REPORTED = ("read", "bits", "sparsity", "kl", "kl_se", "top1", "bytes_per_token", "experts_per_token")
 _FEWEST_TOKENS = 256
 _DENSITY_SLACK, _SPARSITY_SLACK = 0.04, 0.015  # held-out text is usually this near the training text
 
@@ -113,7 +113,7 @@ def _evaluate(run: Run, preset: Preset, held_out: HeldOut, checkpoint: Checkpoin
     if run.world.rank == 0:
         sequences = run.progress.each(held_out.sequences, 1 / passes)
         metrics = score_windows(run.open_model(checkpoint).decoder, sequences, against=against)
-        metrics["bytes_per_token"] = bytes_per_token(checkpoint, metrics["read"])
+        metrics["bytes_per_token"] = bytes_per_token(checkpoint, metrics["bits"])
     metrics = run.world.first(metrics)
 
     # A recipe that learns from the text is free to leave the original, so its loss is the rise in NLL.

@@ -75,7 +75,7 @@ def logits_of(decoder: Decoder) -> Logits:
 def score_windows(
     decoder: Decoder, windows: Iterable[np.ndarray], *, dense: bool = False, against: Logits | None = None
 ) -> dict[str, Any]:
-    """The decoder's ``nll``, ``perplexity``, ``sparsity`` and density (``read``), and the ``tokens`` scored.
+    """The decoder's ``nll``, ``perplexity``, ``sparsity``, density (``read``), ``bits``, and the ``tokens`` scored.
 
     ``against`` gives the original's logits for a sequence's inputs, in pieces of any height, which are not changed.
     It adds the means ``kl`` (from the original's distribution), ``top1``, ``nll_against`` and ``nll_rise``. Those and
@@ -85,7 +85,7 @@ def score_windows(
     """
     config, sequence = decoder.config, decoder.new_sequence(dense=dense)
     sums, lengths = [], []  # of each sequence
-    gates, dead_gates, density, run = 0, 0, 0.0, 0
+    gates, dead_gates, density, bits, run = 0, 0, 0.0, 0.0, 0
     for tokens in windows:
         sequence.truncate(0)
         inputs, targets = unmarked(tokens[:-1]), tokens[1:]
@@ -93,7 +93,8 @@ def score_windows(
         sums.append(_sequence_sums(decoder.score(sequence, inputs), original, targets))
         lengths.append(int(is_scored(targets).sum()))
         gates, dead_gates = gates + sequence.gates, dead_gates + sequence.dead_gates
-        density, run = density + sequence.read * len(inputs), run + len(inputs)
+        density, bits = density + sequence.read * len(inputs), bits + sequence.bits * len(inputs)
+        run += len(inputs)
     scored = sum(lengths)
     totals = {name: np.array([each[name] for each in sums]) for name in sums[0]}
     means = {name: float(values.sum() / scored) for name, values in totals.items()}
@@ -102,6 +103,7 @@ def score_windows(
         "perplexity": math.exp(min(means["nll"], 700)),
         "sparsity": dead_gates / max(gates, 1),
         "read": density / run,
+        "bits": bits / run,
         "tokens": scored,
     }
     if config.experts:

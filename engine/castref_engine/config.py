@@ -131,6 +131,7 @@ class ModelConfig:
     logit_scale: float = 1.0
     attention_cap: float | None = None  # a soft cap, which turns a score s into cap * tanh(s / cap)
     logit_cap: float | None = None  # likewise, after `logit_scale`
+    depth_scale: float | None = None  # a graded model's dial: the factor on every threshold of depth; 0 reads all
 
     def __post_init__(self) -> None:
         for name, limit in LIMITS.items():
@@ -158,6 +159,10 @@ class ModelConfig:
             check_integer("gate_rank", self.gate_rank, 1, LIMITS["d_model"])
         if self.exact_rows is not None:
             check_integer("exact_rows", self.exact_rows, 1, self.vocab_size)
+        if self.graded:
+            check_number("depth_scale", self.depth_scale, 0, 1e9)
+            if not self.thinned or not self.first_unthinned:
+                raise CastrefError("a graded model must have thinned and first_unthinned set")
         if self.n_heads % self.n_kv_heads:
             raise CastrefError(f"{self.n_heads} query heads cannot share {self.n_kv_heads} KV heads evenly")
         self._check_feed_forward()
@@ -189,6 +194,10 @@ class ModelConfig:
             and {len(scaling.short_factors), len(scaling.long_factors)} != {pairs}
         ):
             raise CastrefError(f"LongRoPE needs {pairs} short and {pairs} long factors, one for each pair that turns")
+
+    @property
+    def graded(self) -> bool:
+        return self.depth_scale is not None
 
     @property
     def head_name(self) -> str:

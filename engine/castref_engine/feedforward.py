@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from castref_engine.checkpoint.formats import GROUP, ROW_BLOCK, Matrix
+from castref_engine.checkpoint.formats import GRADED, GROUP, ROW_BLOCK, Matrix
 from castref_engine.config import ACTIVATIONS, SPARSE_ACTIVATIONS, Experts, ModelConfig
 from castref_engine.errors import CastrefError, check_choice
 from castref_engine.memory import round_up
@@ -67,6 +67,8 @@ class FeedForwardWeights:
             shapes["gate"] = (d_ff, d_model)
         elif self.experts:
             shapes["gate"] = (d_ff // self.expert_units * d_model, self.expert_units)
+        elif self.graded:  # a row is rotated whole, so every rank has the whole gate
+            shapes["gate"] = (d_model, self.expert_units)
         else:
             stop = min(round_up(self.first_unit + d_ff, GROUP), self.expert_units)
             shapes["gate"] = (d_model, stop - self.first_unit + self.first_gate_column)
@@ -97,6 +99,10 @@ class FeedForwardWeights:
         return self.input_threshold is not None
 
     @property
+    def graded(self) -> bool:
+        return self.down.format is GRADED
+
+    @property
     def can_skip(self) -> bool:
         return self.sparsified or self.activation in SPARSE_ACTIVATIONS or self.up_activation in SPARSE_ACTIVATIONS
 
@@ -107,7 +113,7 @@ class FeedForwardWeights:
     @property
     def expert_units(self) -> int:
         """The hidden units of one expert, or of the whole layer if it is no mixture."""
-        return (self.whole_units or len(self.down.data)) // (self.experts.count if self.experts else 1)
+        return (self.whole_units or self.down.shape[0]) // (self.experts.count if self.experts else 1)
 
     @property
     def gate_bytes(self) -> int:
@@ -117,8 +123,10 @@ class FeedForwardWeights:
 
     @property
     def first_gate_column(self) -> int:
-        """The column of ``first_unit`` in an input-major gate, which ranks cut only between groups."""
-        return 0 if self.experts else self.first_unit % GROUP
+        """The column of ``first_unit`` in an input-major gate, which ranks cut only between groups, or if graded not at all."""
+        if self.experts:
+            return 0
+        return self.first_unit if self.graded else self.first_unit % GROUP
 
     def share(self, world: World) -> "FeedForwardWeights":
         """A copy of this rank's units alone. Experts stay whole."""

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from castref_engine.checkpoint.base import Checkpoint
+from castref_engine.checkpoint.castfile import stored_bits, tensor_layouts
 from castref_engine.errors import CastrefError, check_integer
 from castref_engine.sampling import Sampling
 
@@ -29,6 +30,7 @@ class Sequence(ABC):
         self.tallied = 0  # tokens
         self.gates = self.dead_gates = 0
         self.live_weights = 0  # of the layers' matrices, those not skipped; a dense run counts the same
+        self.plane_weights = 0  # of graded matrices, the weights that were read, each times its depth
         # Of weights that this process read beyond `Decoder.fixed_bytes`, shared evenly among tokens computed together.
         self.varying_bytes = 0
 
@@ -41,7 +43,17 @@ class Sequence(ABC):
         """The density: the mean share of the source model's layer weights that a token needed."""
         return self.live_weights / (max(self.tallied, 1) * self.decoder.source_weights)
 
-    def advance(self, tokens: int, dead_gates: int, routed: int, varying_bytes: int, spared: int = 0) -> None:
+    @property
+    def bits(self) -> float:
+        """The mean bits that a token needed for each of the source model's layer weights."""
+        decoder = self.decoder
+        if not decoder.config.graded:
+            return self.read * decoder.stored_bits
+        return (2 * self.plane_weights / max(self.tallied, 1) + decoder.ungraded_bits) / decoder.source_weights
+
+    def advance(
+        self, tokens: int, dead_gates: int, routed: int, varying_bytes: int, spared: int = 0, plane_weights: int = 0
+    ) -> None:
         """Count tokens that the decoder has added to the cache. Of a mixture, only ``routed`` gates were computed.
 
         A dead gate skips its rows of ``up`` and ``down``. ``spared`` counts the weights that any other zeros skip.
@@ -50,6 +62,7 @@ class Sequence(ABC):
         gates = routed + tokens * config.unrouted_units
         dense = tokens * config.unitless_weights + gates * config.unit_weights
         self.live_weights += dense - config.unit_matrices * config.d_model * dead_gates - spared
+        self.plane_weights += plane_weights
         self.length += tokens
         self.tallied += tokens
         self.gates += gates
@@ -98,6 +111,9 @@ class Decoder(ABC, Generic[S]):
         self.config = config = checkpoint.config
         self.context = config.max_context if context is None else context
         self.source_weights = checkpoint.source_weights
+        self.stored_bits = stored_bits(checkpoint)
+        ungraded = [spec for spec in config.tensors.values() if spec.part in ("router", "gate_u")]
+        self.ungraded_bits = sum(8 * tensor_layouts(checkpoint, spec.name)[spec.name].nbytes for spec in ungraded)
         check_integer("context", self.context, 1)
         if self.context > config.max_context:
             raise CastrefError(f"a context of {self.context:,} is more than the model's {config.max_context:,}")

@@ -141,6 +141,11 @@ class TensorSpec(NamedTuple):
         return self.is_matrix and self.role not in (Role.ROUTER, Role.POSITIONS)
 
     @property
+    def gradable(self) -> bool:
+        """Whether a graded model has it graded. Every token reads all of LoPA's U, since its input is dense."""
+        return self.quantised and self.layer is not None and self.part != "gate_u"
+
+    @property
     def trained(self) -> bool:
         """Whether it has a gradient, and so counts as a parameter. Thresholds and a low-bit head are fitted."""
         return self.role not in (Role.THRESHOLD, Role.ROUGH_HEAD)

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from castref_engine.checkpoint.formats import F32, INT4, INT8, Matrix, Storage, WeightFormat
+from castref_engine.checkpoint.formats import F32, GRADED, INT4, INT8, Matrix, Storage, WeightFormat
+from castref_engine.checkpoint.graded import OUTLIER_ROWS, GradedStorage
 from castref_engine.config import SPARSE_ACTIVATIONS, ModelConfig
 from castref_engine.errors import CastrefError, check_integer
 from castref_engine.tensors import Role
@@ -58,6 +59,10 @@ class Checkpoint:
         for name in self.formats:
             if name not in self.config.tensors or not self.config.tensors[name].quantised:
                 raise CastrefError(f"a format is given for {name!r:.80}, which is no matrix that takes one")
+            if self.config.graded and self.config.tensors[name].gradable:
+                raise CastrefError(f"a format is given for {name}, which a graded model has graded")
+        if self.config.graded != (self.format is GRADED):
+            raise CastrefError("only `castref cast` makes a graded model, whose dtype goes with a depth_scale")
         check_integer("the source's weights", self.source_weights, 1)
 
     @property
@@ -66,8 +71,9 @@ class Checkpoint:
         return (self.casting or {}).get("source_weights", self.config.dense_weights)
 
     def in_format(self, format: WeightFormat) -> "Checkpoint":
-        """The same model, with every matrix following that format."""
-        return replace(self, format=format, formats={})
+        """The same model, with every matrix following that format. Graded weights go into another at full depth."""
+        config = replace(self.config, depth_scale=None) if self.config.graded and format is not GRADED else self.config
+        return replace(self, config=config, format=format, formats={})
 
     def format_of(self, name: str) -> WeightFormat:
         spec = self.config.tensors[name]
@@ -77,12 +83,18 @@ class Checkpoint:
             return self.formats.get(name, self.format)
         if spec.role is Role.ROUGH_HEAD:
             return INT4
+        if self.format is GRADED:
+            return GRADED if spec.gradable else INT8
         # The head's errors reach the logits with nothing to average them out, so it keeps 8 bits.
         return INT8 if name == self.config.head_name else self.format
 
-    def storage(self, name: str) -> Storage:
+    def storage(self, name: str) -> Storage | GradedStorage:
         """How a matrix is stored. Once it is read, the `Matrix` itself tells."""
         spec, format = self.config.tensors[name], self.format_of(name)
+        if format is GRADED:
+            runs = self.config.layers[spec.layer or 0].n_experts if spec.split else 1
+            outliers = min(OUTLIER_ROWS, spec.shape[0] // 8) if spec.role is Role.DOWN else 0
+            return GradedStorage(format, spec.orientation, spec.stored_shape, True, runs, outliers, self.config.d_model)
         column_scaled = self.config.thinned and format.takes_column_scales(spec.orientation)
         return Storage(format, spec.orientation, spec.stored_shape, column_scaled)
 

@@ -13,7 +13,7 @@ from castref_engine.checkpoint.tensorfile import Layout, TensorFile, write_tenso
 from castref_engine.config import ModelConfig
 from castref_engine.errors import CastrefError, check_choice, check_integer
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _METADATA_KEY = "castref"
 _TOKENIZER = "tokenizer"  # a tensor of bytes: megabytes of JSON would slow every reader of the header
 
@@ -48,13 +48,17 @@ def stored_bytes(checkpoint: Checkpoint) -> int:
     return sum(layout.nbytes for layout in layouts_of(checkpoint).values())
 
 
-def bytes_per_token(checkpoint: Checkpoint, read: float) -> int:
-    """About the bytes of weights that decoding a token takes, at that density."""
-    config, layouts = checkpoint.config, layouts_of(checkpoint)
-    matrices = [spec for spec in config.tensors.values() if spec.is_matrix and spec.layer is not None]
-    weight_bytes = sum(layouts[spec.name].nbytes for spec in matrices) / sum(spec.size for spec in matrices)
+def stored_bits(checkpoint: Checkpoint) -> float:
+    """The mean bits of a weight of the layers' matrices, with any scales of its group."""
+    matrices = [spec for spec in checkpoint.config.tensors.values() if spec.is_matrix and spec.layer is not None]
+    stored = sum(tensor_layouts(checkpoint, spec.name)[spec.name].nbytes for spec in matrices)
+    return 8 * stored / sum(spec.size for spec in matrices)
+
+
+def bytes_per_token(checkpoint: Checkpoint, bits: float) -> int:
+    """About the bytes that decoding a token takes, if it reads so many bits for each weight of the source's layers."""
     check_integer("the source's weights", checkpoint.source_weights, 1, 1 << 53)  # which a float holds
-    return round(read * checkpoint.source_weights * weight_bytes + head_bytes(checkpoint))
+    return round(bits / 8 * checkpoint.source_weights + head_bytes(checkpoint))
 
 
 def head_bytes(checkpoint: Checkpoint) -> float:

@@ -63,17 +63,17 @@ class WeightFormat(ABC):
     def width(self, columns: int) -> int:
         """The stored elements of one row."""
 
-    @abstractmethod
     def encode(self, values: np.ndarray) -> np.ndarray:
         """(rows, columns) floats to (rows, width) stored elements."""
+        raise CastrefError(f"{self.name} weights need calibration; make them with `castref cast`")
 
-    @abstractmethod
     def decode(self, stored: np.ndarray, columns: int) -> np.ndarray:
         """The float32 weights that the stored rows stand for."""
+        raise TypeError(f"{self.name} rows stand for no weights without the rest of their matrix")
 
-    @abstractmethod
     def round_activations(self, x: np.ndarray) -> np.ndarray:
         """The float32 values that the CPU kernels use for ``x`` in a dot product with a stored row."""
+        raise TypeError(f"{self.name} activations are rounded as their matrix says")
 
 
 class FloatFormat(WeightFormat):
@@ -236,6 +236,15 @@ class GroupedFormat(WeightFormat):
         return rounded.reshape(*blocks.shape[:-2], -1)[..., : len(scales)].swapaxes(-1, -2)
 
 
+class GradedFormat(WeightFormat):
+    """Three planes of 2 bits, which `graded.GradedWeights` holds. A row's `width` is that of one plane."""
+
+    name, dtype, bits, quantised = "graded", np.dtype(np.uint8), 6, True
+
+    def width(self, columns: int) -> int:
+        return round_up(columns, 64) // 4
+
+
 def grouped(values: np.ndarray, size: int) -> np.ndarray:
     """(..., columns) as float32 (..., groups, size), filled up with zeros."""
     if missing := -values.shape[-1] % size:
@@ -249,13 +258,15 @@ BF16 = FloatFormat("bf16", np.uint16)
 INT8 = GroupedFormat(8, activation_levels=63, extremes=(127.0,))
 INT5 = GroupedFormat(5, activation_levels=127, extremes=(16.0, 15.0, 15.5, 14.5, 16.5, 17.0))
 INT4 = GroupedFormat(4, activation_levels=127, extremes=(8.0, 7.0, 7.5, 7.75, 8.25, 8.5))
+GRADED = GradedFormat()
 
+# Those that any matrix can be converted to. A graded one needs thresholds, which only a cast can give it.
 FORMATS: dict[str, WeightFormat] = {format.name: format for format in (F32, BF16, INT8, INT5, INT4)}
 
 
 def weight_format(name: str) -> WeightFormat:
-    check_choice("dtype", name, FORMATS)
-    return FORMATS[name]
+    check_choice("dtype", name, [*FORMATS, GRADED.name])
+    return FORMATS.get(name, GRADED)
 
 
 def choose_column_scales(blocks: Iterable[np.ndarray]) -> np.ndarray:
@@ -375,7 +386,7 @@ class Matrix:
         if format is self.format and column_scaled:
             return replace(self, column_scales=np.ones(self.columns, np.float32))
         scales = choose_column_scales(map(self.decode, self._blocks())) if column_scaled else None
-        data = aligned_zeros((len(self.data), format.width(self.columns)), format.dtype)
+        data = aligned_zeros((self.shape[0], format.width(self.columns)), format.dtype)
         for rows in self._blocks():
             data[rows] = format.encode(self.decode(rows) if scales is None else self.decode(rows) / scales)
         return Matrix(format, data, self.columns, scales, self.orientation)
@@ -392,4 +403,4 @@ class Matrix:
 
     def _blocks(self) -> Iterator[slice]:
         step = max(1, _BLOCK_VALUES // self.columns)
-        return (slice(start, start + step) for start in range(0, len(self.data), step))
+        return (slice(start, start + step) for start in range(0, self.shape[0], step))

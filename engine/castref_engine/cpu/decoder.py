@@ -1,6 +1,7 @@
 """The CPU decoder. Prefill, decode and batches are one program, run on one or more tokens."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,6 +13,7 @@ from castref_engine.checkpoint.base import Checkpoint
 from castref_engine.checkpoint.castfile import layouts_of, stored_bytes
 from castref_engine.checkpoint.formats import F32, Matrix
 from castref_engine.config import ModelConfig
+from castref_engine.cpu.graded.launches import GradedLaunches
 from castref_engine.cpu.kernels.attention import (
     ELEMENT_BYTES,
     TILE_WIDTH,
@@ -79,7 +81,7 @@ class CpuDecoder(Decoder[PagedSequence]):
 
         widest_input, widest_sum = max(config.d_model, config.query_size, config.gate_rank or 1), config.d_model
         for spec in config.tensors.values():
-            if spec.layer is not None and spec.orientation.transposed_runs:
+            if spec.layer is not None and spec.orientation.transposed_runs and not config.graded:
                 experts = config.layers[spec.layer].experts if spec.split else None
                 widest_sum = max(widest_sum, summed_gates(spec.shape[0], experts))
         token_bytes = 4 * (2 * widest_input + max(widest_input, widest_sum))
@@ -88,6 +90,13 @@ class CpuDecoder(Decoder[PagedSequence]):
         self._space = Workspace.allocate(
             threads, self.chunk, widest_input=widest_input, widest_sum=widest_sum, tallest=tallest
         )
+        self._graded = None
+        if config.depth_scale is not None:
+            widest = max(
+                config.d_model, config.qkv_size, config.gate_rank or 1, *(own.expert_units for own in config.layers)
+            )
+            active = config.experts.active if config.experts else 1
+            self._graded = GradedLaunches(self._space, config.depth_scale, widest=widest, active_experts=active)
         self._residual = Rows.zeros(self.chunk, config.d_model)
         self._ids, self._long = np.zeros(self.chunk, np.int32), np.zeros(self.chunk, np.int64)
         self._ropes = rope.Tables.of(config)
@@ -175,7 +184,7 @@ class CpuDecoder(Decoder[PagedSequence]):
         """The launches of every layer. What they read whatever the token is added to `fixed_bytes`."""
         config, arena = self.config, Arena()
         launches: list[Launch | HostCall] = []
-        ffn_launches: dict[ModelConfig, FeedForwardLaunches] = {}
+        ffn_launches: dict[ModelConfig, Callable[..., list[Launch]]] = {}
         for layer, own in enumerate(config.layers):
             parts: dict[str, Any] = {spec.part: checkpoint.read(spec.name) for spec in config.layer_tensors(layer)}
             for spec in config.layer_tensors(layer):
@@ -183,7 +192,7 @@ class CpuDecoder(Decoder[PagedSequence]):
                     parts[spec.part] = replace(parts[spec.part], data=arena.hold(parts[spec.part].data))
             ffn = FeedForwardWeights.read(own, parts.__getitem__).share(self._world)
             if own not in ffn_launches:
-                ffn_launches[own] = FeedForwardLaunches(self._space, ffn)
+                ffn_launches[own] = self._graded.feed_forward if self._graded else FeedForwardLaunches(self._space, ffn)
             trace = partial(self._trace, f"layers.{layer}.")
             launches += self._attention_launches(layer, parts, trace)
             launches += self._output_launches("attention_out", parts.get("attention_output_norm"))
@@ -227,9 +236,14 @@ class CpuDecoder(Decoder[PagedSequence]):
         def product(name: str, x: Input, out: Rows, *, add: bool) -> list[Launch]:
             threshold, bias = parts.get(IN_EACH_LAYER[name].site or ""), parts.get(f"{name}_bias")
             tallied = 0 if self._world.rank else None  # every rank computes attention, so the first alone counts it
-            return linear(name, space, x, parts[name], out, threshold=threshold, bias=bias, add=add, tallied=tallied)
+            options: dict[str, Any] = {"threshold": threshold, "bias": bias, "add": add, "tallied": tallied}
+            if self._graded is None:
+                return linear(name, space, x, parts[name], out, **options)
+            depths = trace(f"{name}_depths", parts[name].shape[0])
+            return self._graded.linear(name, block, x, parts[name], out, depth_trace=depths, **options)
 
-        x = self._normed(parts, "attention_norm").traced(trace("attention_input", config.d_model))
+        block = self._normed(parts, "attention_norm")
+        x = block.traced(trace("attention_input", config.d_model))
         heads = Input.of(attention.out).traced(trace("attention_output", config.query_size))
         return [
             *product("qkv", x, attention.qkv, add=False),
@@ -272,7 +286,9 @@ class CpuDecoder(Decoder[PagedSequence]):
             self._world.add_up(tallies)
             self._world.add_up(logits)
         bytes_each = int(traffic[BYTES]) // count  # of this rank, as `fixed_bytes` are
-        for sequence, token, (dead_gates, routed, skipped) in zip(sequences, tokens, tallies.tolist(), strict=True):
+        for sequence, token, (dead_gates, routed, skipped, planes) in zip(
+            sequences, tokens, tallies.tolist(), strict=True
+        ):
             sequence.tokens[sequence.length :] = [int(token)]
-            sequence.advance(1, dead_gates, routed, bytes_each, skipped)
+            sequence.advance(1, dead_gates, routed, bytes_each, skipped, planes)
         return logits

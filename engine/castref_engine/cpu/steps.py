@@ -1,10 +1,12 @@
 """Turns a feed-forward layer's weights into the launches that compute it."""
 
 import time
+from collections.abc import Callable
 
 import numpy as np
 
 from castref_engine.config import LOPA_EPS, MAX_EXPERTS, Experts, activation_codes
+from castref_engine.cpu.graded.launches import GradedLaunches
 from castref_engine.cpu.kernels.ffn import FeedForward, Gate, feed_forward
 from castref_engine.cpu.kernels.linear import Input, InputMajorProduct, linear, total
 from castref_engine.cpu.kernels.matrix import Weights
@@ -141,6 +143,7 @@ class CpuFeedForward:
     """Runs layers of one shape on their own, each on the same input, for tests and benchmarks."""
 
     def __init__(self, layers: list[FeedForwardWeights], threads: int, tokens: int = 1) -> None:
+        """Graded layers have a depth scale of 1, and their probes read the input as both normed and not."""
         (d_ff, self._d_model), early = layers[0].down.shape, _early_columns(layers[0])
         if len({tuple(matrix.shape for matrix in layer.matrices) for layer in layers}) > 1:
             raise ValueError("the layers must have one shape")
@@ -149,7 +152,12 @@ class CpuFeedForward:
             threads, tokens, widest_input=widest, widest_sum=widest, tallest=max(d_ff, widest, MAX_EXPERTS)
         )
         self._x, self._y = (Rows.zeros(tokens, self._d_model) for _ in range(2))
-        launches, x = FeedForwardLaunches(self._space, layers[0]), Input.of(self._x)
+        launches: Callable[..., list[Launch]] = FeedForwardLaunches(self._space, layers[0])
+        if layers[0].graded:
+            sizes = {"widest": max(widest, layers[0].expert_units)}
+            sizes["active_experts"] = layers[0].experts.active if layers[0].experts else 1
+            launches = GradedLaunches(self._space, 1.0, **sizes).feed_forward
+        x = Input.of(self._x)
         by_layer = (launches(layer, x, self._y, lambda site, columns: NO_TRACE, add=True) for layer in layers)
         self._program = Program([launch for each in by_layer for launch in each])
         self._team = Team(threads)

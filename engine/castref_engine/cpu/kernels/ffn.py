@@ -127,10 +127,10 @@ def _finish_gates(
         copy(at(row(gate.x.values, scratch.tokens[token]), column), values, units)
     if gate.lopa:
         thresholds = args.input_threshold if sparsified else args.space.zeros
-        _add_tiled(row(x, token), thresholds, args.up.columns, args.first_unit + start, values, units)
+        add_tiled(row(x, token), thresholds, args.up.columns, args.first_unit + start, values, units)
     if args.biased:
-        _add(at(args.gate_bias, start), values, units)
-    _activate(args.activation, values, at(args.threshold, start), units)
+        add(at(args.gate_bias, start), values, units)
+    activate(args.activation, values, at(args.threshold, start), units)
     if sparsified:
         sparsify(values, at(args.activation_threshold, start), units)
     record(args.activation_trace, scratch.tokens[token], args.first_unit + start, values, units)
@@ -179,8 +179,8 @@ def _up_projection(
     for token in range(tokens):
         gates, values = row(gated, token), row(products, token)
         if args.biased:
-            _add(scratch.live_biases, values, count)
-        _activate(args.up_activation, values, args.space.zeros, count)
+            add(scratch.live_biases, values, count)
+        activate(args.up_activation, values, args.space.zeros, count)
         for i in range(count):
             values[i] = gates[i] * values[i] if gates[i] != 0 else np.float32(0)
         if args.sparsified and is_sparsified(args.space, scratch, first + token):
@@ -192,7 +192,7 @@ def _up_projection(
 
 
 @helper
-def _add(source: np.ndarray, target: np.ndarray, count: int) -> None:
+def add(source: np.ndarray, target: np.ndarray, count: int) -> None:
     for i in range(count):
         target[i] += source[i]
 
@@ -204,7 +204,7 @@ def _gather(source: np.ndarray, rows: np.ndarray, count: int, target: np.ndarray
 
 
 @helper
-def _add_tiled(x: np.ndarray, thresholds: np.ndarray, d_model: int, start: int, values: np.ndarray, count: int) -> None:
+def add_tiled(x: np.ndarray, thresholds: np.ndarray, d_model: int, start: int, values: np.ndarray, count: int) -> None:
     """LoPA's G x: unit i gets ``x[i mod D]``, sparsified."""
     done = 0
     while done < count:
@@ -217,7 +217,7 @@ def _add_tiled(x: np.ndarray, thresholds: np.ndarray, d_model: int, start: int, 
 
 
 @helper
-def _activate(kind: int, values: np.ndarray, thresholds: np.ndarray, count: int) -> None:
+def activate(kind: int, values: np.ndarray, thresholds: np.ndarray, count: int) -> None:
     if kind == _RS_PLUS:
         activate_row("rs+", values, thresholds, count)
     elif kind == _SILU:

@@ -13,9 +13,10 @@ from castref_engine.memory import CACHE_LINE, aligned_zeros, round_up
 
 # Places in `Workspace.counts`: a pass's tokens, how many of the last of them need logits, and 1 if it is dense.
 TOKENS, OUTPUTS, DENSE = range(3)
-# Places in a token's tally: the zeros of its gates, the units of the experts that it took, and the weights that its
-# other zeros skip. None depends on the tokens beside it, or on whether the pass is dense.
-DEAD, ROUTED, SKIPPED, TALLY_SIZE = range(4)
+# Places in a token's tally: the zeros of its gates, the units of the experts that it took, the weights that its other
+# zeros skip, and the graded weights that it read, each times its depth. None depends on the tokens beside it, or on
+# whether the pass is dense.
+DEAD, ROUTED, SKIPPED, PLANES, TALLY_SIZE = range(5)
 # Places in `Scratch.traffic`: the rows of up and of down that were read, and the bytes that no `fixed_bytes` counts.
 UP_ROWS, DOWN_ROWS, BYTES = range(3)
 HELD_VALUES = 1 << 14  # tokens times rows of a matrix that a thread holds a value for at once

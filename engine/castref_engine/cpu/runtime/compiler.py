@@ -16,7 +16,13 @@ from numba.core.ccallback import CFunc
 
 from castref_engine.cpu.simd.target import HOST
 
-_CONSTANTS = ("checkpoint/formats.py", "config.py", "kvcache.py", "memory.py")  # that kernels compile in
+_CONSTANTS = (
+    "checkpoint/formats.py",
+    "checkpoint/graded.py",
+    "config.py",
+    "kvcache.py",
+    "memory.py",
+)  # that kernels compile in
 _EVERY_START = "this happens at every start; set NUMBA_CACHE_DIR to a writable folder to keep them"
 _compiled: dict[tuple[Any, ...], CFunc] = {}
 _lock = threading.Lock()

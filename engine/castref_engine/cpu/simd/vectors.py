@@ -253,6 +253,20 @@ class Emitter:
         """``a * b + c``, rounded once where the processor can."""
         return self.call(f"llvm.fmuladd.v{len(a)}f32", a.type, a.raw, a.like(b), a.like(c))
 
+    def lookup(self, table: Sequence[int], indices: Value) -> Value:
+        """The entry of a table of 16 bytes for each byte of ``indices``, which must be below 16."""
+        indices, signed = indices.view(I8), [(entry + 128) % 256 - 128 for entry in table]
+        if self.target.byte_dot == "shifts":  # with no such instruction, each bit of the index halves the table
+            choices = [self.constant([entry] * len(indices), I8) for entry in signed]
+            for bit in range(4):
+                clear = (indices & 1 << bit).is_zero()
+                choices = [odd.unless(clear, even) for even, odd in zip(choices[::2], choices[1::2], strict=True)]
+            return choices[0]
+        names = {4: "llvm.aarch64.neon.tbl1.v16i8", 8: "llvm.x86.avx2.pshuf.b", 16: "llvm.x86.avx512.pshuf.b.512"}
+        return self.call(
+            names[self.lanes], indices.type, self.constant(signed * (self.lanes // 4), I8).raw, indices.raw
+        )
+
     def byte_dot(self, total: Value, codes: Value, levels: Value) -> Value:
         """Add the four products of each lane's bytes to ``total``. See `Target.signed_codes`."""
         if self.target.byte_dot == "vnni":

@@ -1,0 +1,1 @@
+"""The CPU kernels of graded matrices. `launches.py` strings them together."""
