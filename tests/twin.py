@@ -280,7 +280,7 @@ class Twin:
             if config.up_activation in SPARSE_ACTIVATIONS:
                 self._mark(up, rms(up))
             product *= ffn.activate(up, config.up_activation) if config.up_activation else up
-            size *= rms(up)
+            size = np.maximum(size, np.abs(routed * gated)) * rms(up)
         if config.experts:
             rows = self.needed_rows[prefix + "gate"]
             rows &= np.repeat(taken[:, :: config.expert_units], rows.shape[1] // config.n_experts, axis=1)
