@@ -46,7 +46,7 @@ def as_held(checkpoint):
 def check(runtime, config, dtype, formats=None, length=9, steps=3):
     """Scoring, prefill and then decode, and dense decode from position 0."""
     checkpoint, ids = tiny.checkpoint(config, dtype, formats, threshold=0.5), decoder_cases.tokens(length)
-    decoder, held = CudaDecoder(checkpoint, runtime=runtime), as_held(checkpoint)
+    decoder, held = CudaDecoder(checkpoint, runtime=runtime, trace=True), as_held(checkpoint)
     for prefilled, dense in ((length, False), (length - steps, False), (0, True)):
         sequence = decoder.new_sequence(dense=dense)
         if prefilled == length:
