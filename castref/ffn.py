@@ -1,6 +1,6 @@
 """The NumPy oracle for the gated feed-forward layer, ``y = down @ (A(gate @ x) * B(up @ x))``.
 
-With ``up`` as None it is the two-matrix layer, ``y = down @ A(gate @ x)``.
+With ``up`` as None it is the two-matrix layer, ``y = down @ A(gate @ x)``. Any of the three may be a `GradedMatrix`.
 Every sparse kernel is tested against this module, so it uses NumPy alone and shares no code with them.
 It computes in float64 and rounds once, to the float type of ``x``.
 """
@@ -13,7 +13,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-__all__ = ["ACTIVATIONS", "LoPAGate", "activate", "dense_forward", "gate_activations", "sparse_forward", "thin"]
+__all__ = [
+    "ACTIVATIONS",
+    "GradedMatrix",
+    "LoPAGate",
+    "activate",
+    "dense_forward",
+    "gate_activations",
+    "sparse_forward",
+    "thin",
+]
 
 
 def _silu(g: np.ndarray) -> np.ndarray:
@@ -42,17 +51,65 @@ ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "rs+", "rg+", "raised_gelu")
 
 
 @dataclass(frozen=True, eq=False)
+class GradedMatrix:
+    """A matrix at three precisions. Each *entry* reads its weights at a *depth* from 1 to 3, or at depth 0 not at all.
+
+    An entry is an input, which reads a column. In ``up`` it is a unit's gate activation, which reads a row, and a unit
+    at depth 0 is dead. The depth is the number of the entry's thresholds that its magnitude exceeds; NaN exceeds all.
+    """
+
+    weights: np.ndarray  # (3, *shape): the matrix as each depth gives it
+    thresholds: np.ndarray  # (3, entries), or (..., 3, entries) for each token
+
+    def __post_init__(self) -> None:
+        for name in ("weights", "thresholds"):
+            object.__setattr__(self, name, _real(name, getattr(self, name)))
+        weights, thresholds = self.weights, self.thresholds
+        if weights.ndim < 3 or len(weights) != 3 or thresholds.shape[-2:-1] != (3,):
+            raise ValueError(
+                f"a graded matrix needs weights (3, *shape) and thresholds (..., 3, entries); "
+                f"got {weights.shape} and {thresholds.shape}"
+            )
+        if not (np.all(thresholds >= 0) and np.all(thresholds[..., 1:, :] >= thresholds[..., :-1, :])):
+            raise ValueError("a graded matrix's thresholds must be 0 or more, and must not fall with the depth")
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.weights.shape[1:]
+
+    def depths(self, entries: ArrayLike) -> np.ndarray:
+        """The depth of each of (..., entries) values."""
+        entries = _wide(_real("entries", entries))
+        return np.sum(~(np.abs(entries)[..., None, :] <= self._limits(entries.shape)), axis=-2)
+
+    def __call__(self, x: ArrayLike) -> np.ndarray:
+        """The float64 product, (..., rows), with inputs (..., columns) that are the entries. It uses every weight."""
+        depths, x = self.depths(x), _wide(np.asarray(x))
+        return np.sum([np.where(depths == d, x, 0) @ _wide(self.weights[d - 1]).T for d in (1, 2, 3)], axis=0)
+
+    def _limits(self, shape: tuple[int, ...]) -> np.ndarray:
+        """The thresholds for entries of that shape."""
+        shared, whole = (3, *shape[-1:]), (*shape[:-1], 3, *shape[-1:])
+        if self.thresholds.shape not in (shared, whole):
+            raise ValueError(f"a graded matrix's thresholds must be {shared} or {whole}; got {self.thresholds.shape}")
+        return np.broadcast_to(self.thresholds, whole)
+
+
+_Matrix = np.ndarray | GradedMatrix
+
+
+@dataclass(frozen=True, eq=False)
 class LoPAGate:
     """A low-parameter gate: ``G x + u @ RMSNorm(v @ x)``, where ``(G x)[i] = x[i mod D]``."""
 
     u: np.ndarray  # (H, r)
-    v: np.ndarray  # (r, D)
+    v: np.ndarray | GradedMatrix  # (r, D)
     gain: np.ndarray  # (r,)
     eps: float = 1e-6
 
     def __post_init__(self) -> None:
-        for name in ("u", "v", "gain"):
-            object.__setattr__(self, name, _real(name, getattr(self, name)))
+        for name, checked in (("u", _real), ("v", _matrix), ("gain", _real)):
+            object.__setattr__(self, name, checked(name, getattr(self, name)))
         u, v, gain = self.u.shape, self.v.shape, self.gain.shape
         if len(u) != 2 or len(v) != 2 or u[1] != v[0] or gain != v[:1] or 0 in v:
             raise ValueError(
@@ -72,7 +129,7 @@ class LoPAGate:
         x = _wide(_real("x", x))
         if x.shape[-1:] != (d_model,):
             raise ValueError(f"x has shape {x.shape}, but a LoPA gate {self.shape} needs (..., {d_model})")
-        latent = x @ _wide(self.v).T
+        latent = _times(x, self.v)
         latent = latent / np.sqrt(np.mean(latent**2, axis=-1, keepdims=True) + self.eps) * _wide(self.gain)
         return x[..., np.arange(d_ff) % d_model] + latent @ _wide(self.u).T
 
@@ -102,7 +159,7 @@ def thin(values: ArrayLike, threshold: ArrayLike) -> np.ndarray:
 
 def gate_activations(
     x: ArrayLike,
-    gate: ArrayLike | LoPAGate,
+    gate: ArrayLike | GradedMatrix | LoPAGate,
     *,
     activation: str = "rs+",
     threshold: ArrayLike = 0.0,
@@ -110,19 +167,19 @@ def gate_activations(
 ) -> np.ndarray:
     """``A(gate @ x)`` in float64, (..., H). Its share of exact zeros is the layer's sparsity."""
     x = _wide(_real("x", x))
-    gate = gate if isinstance(gate, LoPAGate) else _real("gate", gate)
+    gate = gate if isinstance(gate, LoPAGate) else _matrix("gate", gate)
     if len(gate.shape) != 2 or x.shape[-1:] != gate.shape[1:]:
         raise ValueError(f"expected x (..., D) and gate (H, D); got x {x.shape} and gate {gate.shape}")
     threshold = _per_entry("threshold", threshold, gate.shape[0])
-    g = gate(x) if isinstance(gate, LoPAGate) else x @ _wide(gate).T
+    g = gate(x) if isinstance(gate, LoPAGate) else _times(x, gate)
     return activate(g + _per_entry("gate_bias", gate_bias, gate.shape[0]), activation, threshold)
 
 
 def dense_forward(
     x: ArrayLike,
-    gate: ArrayLike | LoPAGate,
-    up: ArrayLike | None,
-    down: ArrayLike,
+    gate: ArrayLike | GradedMatrix | LoPAGate,
+    up: ArrayLike | GradedMatrix | None,
+    down: ArrayLike | GradedMatrix,
     *,
     activation: str = "rs+",
     up_activation: str | None = None,
@@ -139,15 +196,20 @@ def dense_forward(
     at_x, at_g, at_p = _site_thresholds(x, down.shape[1], input_threshold, activation_threshold, product_threshold)
     gated = gate_activations(thin(x, at_x), gate, activation=activation, threshold=threshold, gate_bias=gate_bias)
     up_bias = _per_entry("up_bias", up_bias, down.shape[1])
-    product = thin(thin(gated, at_g) * _up_projection(x, up, up_bias, slice(None), up_activation), at_p)
-    return _like(product @ _wide(down).T + _per_entry("down_bias", down_bias, len(down)), x)
+    gated = thin(gated, at_g)
+    if isinstance(up, GradedMatrix):
+        depths, by_depth = up.depths(gated), [_up_projection(x, each, up_bias, up_activation) for each in up.weights]
+        product = np.where(depths > 0, gated, 0) * np.choose(np.maximum(depths - 1, 0), by_depth)
+    else:
+        product = gated * _up_projection(x, up, up_bias, up_activation)
+    return _like(_times(thin(product, at_p), down) + _per_entry("down_bias", down_bias, down.shape[0]), x)
 
 
 def sparse_forward(
     x: ArrayLike,
-    gate: ArrayLike | LoPAGate,
-    up: ArrayLike | None,
-    down: ArrayLike,
+    gate: ArrayLike | GradedMatrix | LoPAGate,
+    up: ArrayLike | GradedMatrix | None,
+    down: ArrayLike | GradedMatrix,
     *,
     activation: str = "rs+",
     up_activation: str | None = None,
@@ -160,6 +222,8 @@ def sparse_forward(
     down_bias: ArrayLike = 0.0,
 ) -> np.ndarray:
     """The layer computed gate first, without touching a weight that a token's zeros let it skip.
+
+    Of a `GradedMatrix` it touches only each entry's weights at that entry's depth, which the sites' thresholds precede.
 
     Args:
         x: (..., D). The result has its shape and float type (float64 for integers).
@@ -178,25 +242,40 @@ def sparse_forward(
     d_model, d_ff = down.shape
     at_x, at_g, at_p = _site_thresholds(x, d_ff, input_threshold, activation_threshold, product_threshold)
     up_bias, down_bias = _per_entry("up_bias", up_bias, d_ff), _per_entry("down_bias", down_bias, d_model)
-    gate = gate if isinstance(gate, LoPAGate) else _real("gate", gate)
+    gate = gate if isinstance(gate, LoPAGate) else _matrix("gate", gate)
     options: dict[str, Any] = {"activation": activation, "threshold": threshold, "gate_bias": gate_bias}
-    gate_activations(np.zeros((0, x.shape[-1])), gate, **options)  # checks these, even if there is no token
+    gate_activations(np.zeros((0, d_model)), np.zeros((d_ff, d_model)), **options)  # checks these, even with no token
+    tokens = x.shape[:-1]
     y = np.empty(x.shape)
-    for token in np.ndindex(x.shape[:-1]):
+    for token in np.ndindex(tokens):
         gate_input = thin(x[token], at_x[token])
-        gated = thin(gate_activations(gate_input, _with_columns(gate, gate_input != 0), **options), at_g[token])
-        live_rows = np.flatnonzero(gated)
-        projected = _up_projection(x[token], up, up_bias, live_rows, up_activation)
-        product = thin(gated[live_rows] * projected, at_p[token][live_rows])
-        y[token] = _wide(down[:, live_rows[product != 0]]) @ product[product != 0] + down_bias
+        first, _ = _read(gate.v if isinstance(gate, LoPAGate) else gate, gate_input, tokens, token)
+        own_gate = replace(gate, v=first) if isinstance(gate, LoPAGate) else first
+        gated = thin(gate_activations(gate_input, own_gate, **options), at_g[token])
+        own_up, live = (None, gated != 0) if up is None else _read(up, gated, tokens, token, by_row=True)
+        product = thin(np.where(live, gated * _up_projection(x[token], own_up, up_bias, up_activation), 0), at_p[token])
+        y[token] = _read(down, product, tokens, token)[0] @ product + down_bias
     return _like(y, x)
 
 
-def _with_columns(gate: np.ndarray | LoPAGate, live: np.ndarray) -> np.ndarray | LoPAGate:
-    """The gate with zeros in place of the weights of the inputs that are not live."""
-    if isinstance(gate, LoPAGate):
-        return replace(gate, v=np.where(live, gate.v, 0))
-    return gate if live.all() else np.where(live, gate, 0)
+def _read(
+    matrix: _Matrix, entries: np.ndarray, tokens: tuple[int, ...], token: tuple[int, ...], by_row: bool = False
+) -> tuple[np.ndarray, np.ndarray]:
+    """The weights that one token's entries read, with zeros for the rest; and which entries read any."""
+    if isinstance(matrix, GradedMatrix):
+        own = replace(matrix, thresholds=matrix._limits((*tokens, len(entries)))[token])
+        depths, by_depth = own.depths(entries), matrix.weights
+    else:
+        depths, by_depth = entries != 0, matrix[None]
+    read = np.zeros(matrix.shape)
+    for depth, weights in enumerate(by_depth, 1):
+        chosen = np.s_[depths == depth] if by_row else np.s_[:, depths == depth]
+        read[chosen] = weights[chosen]
+    return read, depths > 0
+
+
+def _times(x: np.ndarray, matrix: _Matrix) -> np.ndarray:
+    return matrix(x) if isinstance(matrix, GradedMatrix) else x @ _wide(matrix).T
 
 
 def _site_thresholds(x: np.ndarray, d_ff: int, at_x: ArrayLike, at_g: ArrayLike, at_p: ArrayLike) -> list[np.ndarray]:
@@ -224,23 +303,25 @@ def _per_entry(name: str, values: ArrayLike, count: int) -> np.ndarray:
     return np.broadcast_to(_wide(_real(name, values)), count)
 
 
-def _up_projection(
-    x: np.ndarray, up: np.ndarray | None, bias: np.ndarray, rows: np.ndarray | slice, activation: str | None
-) -> np.ndarray:
-    """``B(up @ x)`` for those units. A two-matrix layer has 1 in its place."""
+def _up_projection(x: np.ndarray, up: np.ndarray | None, bias: np.ndarray, activation: str | None) -> np.ndarray:
+    """``B(up @ x)``. A two-matrix layer has 1 in its place."""
     if up is None:
         if bias.any():
             raise ValueError("a two-matrix layer has no up, so it takes no up_bias")
         return np.ones(())
-    projected = _wide(x) @ _wide(up[rows]).T + bias[rows]
+    projected = _wide(x) @ _wide(up).T + bias
     return projected if activation is None else activate(projected, activation)
 
 
 def _checked(
-    x: ArrayLike, gate: ArrayLike | LoPAGate, up: ArrayLike | None, down: ArrayLike, up_activation: str | None
-) -> tuple[np.ndarray, np.ndarray | None, np.ndarray]:
-    x, up, down = _real("x", x), None if up is None else _real("up", up), _real("down", down)
-    shape = gate.shape if isinstance(gate, LoPAGate) else np.shape(gate)
+    x: ArrayLike,
+    gate: ArrayLike | GradedMatrix | LoPAGate,
+    up: ArrayLike | GradedMatrix | None,
+    down: ArrayLike | GradedMatrix,
+    up_activation: str | None,
+) -> tuple[np.ndarray, _Matrix | None, _Matrix]:
+    x, up, down = _real("x", x), None if up is None else _matrix("up", up), _matrix("down", down)
+    shape = gate.shape if isinstance(gate, LoPAGate | GradedMatrix) else np.shape(gate)
     up_shape = None if up is None else up.shape
     if len(shape) != 2 or x.shape[-1:] != shape[1:] or up_shape not in (shape, None) or down.shape != shape[::-1]:
         raise ValueError(
@@ -264,6 +345,10 @@ def _real(name: str, values: ArrayLike) -> np.ndarray:
     if not np.can_cast(array.dtype, np.float64, "same_kind"):
         raise TypeError(f"{name} must hold real numbers; got {array.dtype}")
     return array
+
+
+def _matrix(name: str, values: ArrayLike | GradedMatrix) -> _Matrix:
+    return values if isinstance(values, GradedMatrix) else _real(name, values)
 
 
 def _wide(array: np.ndarray) -> np.ndarray:

@@ -43,9 +43,9 @@ class Router:
 def sparse_forward(
     x: ArrayLike,
     router: Router,
-    gate: ArrayLike,
-    up: ArrayLike,
-    down: ArrayLike,
+    gate: ArrayLike | ffn.GradedMatrix,
+    up: ArrayLike | ffn.GradedMatrix,
+    down: ArrayLike | ffn.GradedMatrix,
     *,
     threshold: ArrayLike = 0.0,
     **options: Any,
@@ -55,6 +55,9 @@ def sparse_forward(
     ``gate`` and ``up`` are (E, H, D), ``down`` is (E, D, H), and ``threshold`` a number or (E, H). The rest is as for
     `castref.ffn.sparse_forward`, with (E, H) for (H,). The router reads x whole, ``product_threshold`` acts on the
     product times its expert's weight, and ``down_bias`` is added once.
+
+    A `castref.ffn.GradedMatrix` has those shapes at each depth, and its entries are each expert's in turn: E * D of the
+    gate, and E * H of the others. Those of ``down`` are the products times their expert's weight.
     """
     return _forward(x, router, (gate, up, down), threshold, options, sparse=True)
 
@@ -62,9 +65,9 @@ def sparse_forward(
 def dense_forward(
     x: ArrayLike,
     router: Router,
-    gate: ArrayLike,
-    up: ArrayLike,
-    down: ArrayLike,
+    gate: ArrayLike | ffn.GradedMatrix,
+    up: ArrayLike | ffn.GradedMatrix,
+    down: ArrayLike | ffn.GradedMatrix,
     *,
     threshold: ArrayLike = 0.0,
     **options: Any,
@@ -76,17 +79,16 @@ def dense_forward(
 def _forward(
     x: ArrayLike,
     router: Router,
-    parts: tuple[ArrayLike, ...],
+    parts: tuple[ArrayLike | ffn.GradedMatrix, ...],
     threshold: ArrayLike,
     options: dict[str, Any],
     sparse: bool,
 ) -> np.ndarray:
-    given, (gate, up, down) = np.asarray(x), map(np.asarray, parts)
+    given = np.asarray(x)
+    gate, up, down = (part if isinstance(part, ffn.GradedMatrix) else np.asarray(part) for part in parts)
     weights, count = router(given), len(router.weights)
-    if any(part.ndim != 3 or len(part) != count for part in (gate, up, down)) or np.shape(threshold) not in (
-        (),
-        gate.shape[:2],
-    ):
+    stacked = all(len(part.shape) == 3 and part.shape[0] == count for part in (gate, up, down))
+    if not stacked or np.shape(threshold) not in ((), gate.shape[:2]):
         raise ValueError(
             f"{count} experts need gate and up (E, H, D), down (E, D, H) and threshold () or (E, H); "
             f"got {gate.shape}, {up.shape}, {down.shape} and {np.shape(threshold)}"
@@ -104,7 +106,25 @@ def _forward(
         weight = weights[tokens][:, expert, None]
         own: dict[str, Any] = {name: np.broadcast_to(value, gate.shape[:2])[expert] for name, value in of_units.items()}
         own |= {"input_threshold": at_x[tokens], "activation_threshold": at_g[tokens][:, expert]}
-        own["product_threshold"] = at_p[tokens][:, expert] / np.where(weight > 0, weight, 1)
-        chosen = given[tokens].astype(np.float64)
-        y[tokens] += weight * forward(chosen, gate[expert], up[expert], down[expert], **own | options)
+        divisor = np.where(weight > 0, weight, 1)
+        own["product_threshold"] = at_p[tokens][:, expert] / divisor
+        matrices = [
+            _of_expert(part, expert, tokens, by) for part, by in ((gate, 1), (up, 1), (down, divisor[..., None]))
+        ]
+        y[tokens] += weight * forward(given[tokens].astype(np.float64), *matrices, **own | options)
     return y if given.dtype.kind in "biu" else y.astype(given.dtype)
+
+
+def _of_expert(
+    matrix: np.ndarray | ffn.GradedMatrix, expert: int, tokens: np.ndarray, divisor: np.ndarray | int
+) -> np.ndarray | ffn.GradedMatrix:
+    """An expert's matrix for the tokens that a mask selects. A graded one's thresholds are divided."""
+    if not isinstance(matrix, ffn.GradedMatrix):
+        return matrix[expert]
+    thresholds, count = matrix.thresholds, matrix.shape[0]
+    if thresholds.shape[-1] % count or thresholds.shape[:-2] not in ((), tokens.shape):
+        raise ValueError(f"{count} experts need thresholds (..., 3, {count} * entries); got {thresholds.shape}")
+    own = np.split(thresholds, count, axis=-1)[expert]
+    return ffn.GradedMatrix(
+        matrix.weights[:, expert], np.broadcast_to(own, tokens.shape + own.shape[-2:])[tokens] / divisor
+    )

@@ -4,7 +4,8 @@ The decoders and the trainer are tested against it, so it shares no arithmetic w
 file and hands over the config and the weights. T is the number of tokens, D the model's width and H the FFN's.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from numpy.typing import ArrayLike
 
 from castref import ffn, moe
 from castref_engine.checkpoint.base import Checkpoint
+from castref_engine.checkpoint.graded import GradedWeights
 from castref_engine.checkpoint.sources import Source, open_checkpoint
 from castref_engine.config import ModelConfig, Rope
 from castref_engine.errors import CastrefError
@@ -19,7 +21,7 @@ from castref_engine.interface import checked_token_ids
 
 __all__ = ["logits"]
 
-Weights = Mapping[str, np.ndarray]  # by their names in castref_engine.tensors
+Weights = Mapping[str, Any]  # float64 arrays, by their names in castref_engine.tensors; or `castref.ffn.GradedMatrix`
 
 
 def logits(model: Source | Checkpoint, token_ids: ArrayLike) -> np.ndarray:
@@ -33,22 +35,63 @@ def logits(model: Source | Checkpoint, token_ids: ArrayLike) -> np.ndarray:
     if len(ids) > config.max_context:
         raise CastrefError(f"{len(ids):,} tokens do not fit the context of {config.max_context:,}")
 
-    def weights(layer: int | None) -> Weights:
-        specs = [spec for spec in config.tensors.values() if spec.layer == layer]
-        return {spec.part: checkpoint.read_float(spec.name).astype(np.float64) for spec in specs}
-
-    ends = weights(None)
+    ends, _ = _weights(checkpoint, None)
     x = ends["embedding"][ids] * config.embedding_scale  # (T, D)
     if config.learned_positions:
         x = x + ends["positions"][: len(ids)]
     for layer in range(config.n_layers):
-        w = weights(layer)
-        y = _attention(config, w, _norm(config, w, "attention_norm", x), layer)
+        w, graded = _weights(checkpoint, layer)
+        normed = _norm(config, w, "attention_norm", x)
+        y = _attention(config, w | _graded(config, graded, ("qkv", "attention_out"), normed, x), normed, layer)
         x = x + _output(config, w, "attention_output_norm", y)
-        y = _feed_forward(config.layers[layer], w, _norm(config, w, "ffn_norm", x))
+        normed = _norm(config, w, "ffn_norm", x)
+        w |= _graded(config, graded, ("gate", "gate_v", "up", "down"), normed, x)
+        y = _feed_forward(config.layers[layer], w, normed)
         x = x + _output(config, w, "ffn_output_norm", y)
     scores = _head(config, ends, _norm(config, ends, "final_norm", x))
     return _capped(scores * config.logit_scale, config.logit_cap)
+
+
+def _weights(checkpoint: Checkpoint, layer: int | None) -> tuple[dict[str, Any], dict[str, GradedWeights]]:
+    """A layer's tensors, or with None those outside the layers: the plain ones, and the graded ones."""
+    plain, graded = {}, {}
+    for spec in checkpoint.config.tensors.values():
+        if spec.layer != layer:
+            continue
+        if spec.is_matrix and isinstance(matrix := checkpoint.matrix(spec.name), GradedWeights):
+            graded[spec.part] = matrix
+        else:
+            plain[spec.part] = checkpoint.read_float(spec.name).astype(np.float64)
+    return plain, graded
+
+
+def _graded(
+    config: ModelConfig, stored: Mapping[str, GradedWeights], parts: tuple[str, ...], normed: np.ndarray, x: np.ndarray
+) -> dict[str, ffn.GradedMatrix]:
+    """A block's graded matrices with each token's thresholds, from the block's input after and before its norm.
+
+    A matrix's probe predicts the logarithm of how much a token's errors matter. The thresholds go with one over the
+    root of that, and with the model's ``depth_scale``. At position 0 they are 0.
+    """
+    matrices = {}
+    for part in stored.keys() & set(parts):
+        matrix = stored[part]
+        *weights, of_size, constant, lowest, highest = matrix.probe.astype(np.float64)
+        matters = normed @ np.array(weights) + of_size * np.log(np.mean(x**2, axis=-1) + 1e-12) + constant
+        scales = config.depth_scale / np.sqrt(np.exp(np.fmin(np.fmax(matters, lowest), highest)))  # never NaN
+        scales[:1] = 0
+        by_depth = np.stack([matrix.values(depth) for depth in (1, 2, 3)])
+        matrices[part] = ffn.GradedMatrix(by_depth, scales[:, None, None] * matrix.thresholds)
+    return matrices
+
+
+def _rearranged(matrix: Any, change: Callable[[np.ndarray], np.ndarray]) -> Any:
+    """Apply a change of the last two axes to a plain matrix, or to each depth of a graded one."""
+    return replace(matrix, weights=change(matrix.weights)) if isinstance(matrix, ffn.GradedMatrix) else change(matrix)
+
+
+def _linear(w: Weights, name: str, x: np.ndarray) -> np.ndarray:
+    return (w[name](x) if isinstance(w[name], ffn.GradedMatrix) else x @ w[name].T) + w.get(f"{name}_bias", 0)
 
 
 def _thresholds(config: ModelConfig, w: Weights, name: str, tokens: int) -> np.ndarray:
@@ -82,7 +125,7 @@ def _capped(scores: np.ndarray, cap: float | None) -> np.ndarray:
 def _attention(config: ModelConfig, w: Weights, x: np.ndarray, layer: int) -> np.ndarray:
     """Grouped-query attention, in which a token sees the layer's window of positions up to its own."""
     x = ffn.thin(x, _thresholds(config, w, "attention_input_threshold", len(x)))
-    qkv = x @ w["qkv"].T + w.get("qkv_bias", 0)
+    qkv = _linear(w, "qkv", x)
     heads = qkv.reshape(len(x), config.n_heads + 2 * config.n_kv_heads, config.head_dim).swapaxes(0, 1)
     q, k, v = np.split(heads, [config.n_heads, config.n_heads + config.n_kv_heads])  # each (heads, T, head_dim)
     if config.qk_norm:
@@ -99,7 +142,7 @@ def _attention(config: ModelConfig, w: Weights, x: np.ndarray, layer: int) -> np
         shares = np.exp(scores - scores.max(axis=1, keepdims=True, initial=-np.inf))
         outputs.append(shares / shares.sum(axis=1, keepdims=True) @ v[shared])
     out = ffn.thin(np.concatenate(outputs, axis=1), _thresholds(config, w, "attention_output_threshold", len(x)))
-    return out @ w["attention_out"].T + w.get("attention_out_bias", 0)
+    return _linear(w, "attention_out", out)
 
 
 def _rotate(config: ModelConfig, layer: int, heads: np.ndarray) -> np.ndarray:
@@ -149,12 +192,17 @@ def _feed_forward(config: ModelConfig, w: Weights, x: np.ndarray) -> np.ndarray:
     if experts := config.experts:  # each is an equal run of the units
         for name in options.keys() - {"input_threshold", "down_bias"}:
             options[name] = np.stack(np.split(options[name], experts.count, axis=-1), axis=-2)
-        gate, up, down = (np.stack(np.split(w[name], experts.count)) for name in ("gate", "up", "down"))
+        gate, up, down = (
+            _rearranged(w[name], lambda rows: np.stack(np.split(rows, experts.count, axis=-2), axis=-3))
+            for name in ("gate", "up", "down")
+        )
         router = moe.Router(w["router"], experts.active, experts.normalise, experts.scores)
-        return moe.dense_forward(x, router, gate, up, down.mT, activation=config.activation, **options)
+        return moe.dense_forward(
+            x, router, gate, up, _rearranged(down, np.matrix_transpose), activation=config.activation, **options
+        )
     options |= {"activation": config.activation, "up_activation": config.up_activation}
     first = ffn.LoPAGate(w["gate_u"], w["gate_v"], w["gate_gain"]) if config.gate_rank else w["gate"]
-    return ffn.dense_forward(x, first, w["up"] if config.gated else None, w["down"].T, **options)
+    return ffn.dense_forward(x, first, w.get("up"), _rearranged(w["down"], np.matrix_transpose), **options)
 
 
 def _head(config: ModelConfig, w: Weights, x: np.ndarray) -> np.ndarray:
