@@ -11,7 +11,7 @@ from castref_engine.errors import CastrefError
 from castref_engine.interface import Decoder
 from castref_engine.kvcache import PagedSequence
 from castref_engine.sampling import Sampling, broken_logits
-from castref_gpu.formats import describe_widening, held_bytes
+from castref_gpu.formats import describe_widening, expanded_bytes, held_bytes
 from castref_gpu.forward import PAGE, Forward, Places
 from castref_gpu.launch import ANY_FORMAT, COUNTS, Counts, Launch
 from castref_gpu.records import address
@@ -64,7 +64,8 @@ class CudaDecoder(Decoder[CudaSequence]):
         widening = describe_widening(checkpoint)
         self.description = f"cuda ({runtime.name}; {widening})" if widening else f"cuda ({runtime.name})"
         with runtime.in_use():
-            if (needed := held_bytes(checkpoint) + _SCRATCH_BYTES) > (free := runtime.free_bytes()):
+            needed = held_bytes(checkpoint) + expanded_bytes(checkpoint) + _SCRATCH_BYTES
+            if needed > (free := runtime.free_bytes()):
                 cure = f"that is with {widening}, so" if widening else "convert it to int8 or int4, or"
                 raise CastrefError(
                     f"the model needs {needed / 1e9:.1f} GB, but the {runtime.name} has {free / 1e9:.1f} GB free; "
@@ -78,8 +79,11 @@ class CudaDecoder(Decoder[CudaSequence]):
 
     @property
     def short(self) -> int:
-        """The longest chunk that runs as decode steps. GEMMs take long to start, and longer if they must dequantise."""
-        return self._forward.width * (8 if self._quantised else 2)
+        """The longest chunk that runs as decode steps. GEMMs take long to start, and longer if they must dequantise.
+
+        But the tokens of a graded model's step share no reading of its weights.
+        """
+        return self._forward.width * (8 if self._quantised and not self.config.graded else 2)
 
     def new_sequence(self, *, dense: bool = False) -> CudaSequence:
         return CudaSequence(self, dense)
@@ -180,7 +184,8 @@ class CudaDecoder(Decoder[CudaSequence]):
 
     def _advance(self, sequence: CudaSequence, tokens: list[int], counts: Counts, varying_bytes: int) -> None:
         sequence.tokens[sequence.length :] = tokens
-        sequence.advance(len(tokens), counts.dead, counts.routed, varying_bytes, counts.spared)
+        planes = counts.up_rows if self.config.graded else 0
+        sequence.advance(len(tokens), counts.dead, counts.routed, varying_bytes, counts.spared, planes)
 
     def _graph(self, kind: _Kind) -> Callable[[], None]:
         if kind not in self._graphs:

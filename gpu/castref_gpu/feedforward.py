@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from castref_engine.config import LOPA_EPS
+from castref_engine.errors import CastrefError
 from castref_engine.feedforward import FeedForwardWeights
 from castref_engine.memory import round_up
 from castref_gpu import persistent, tiling
@@ -121,6 +122,8 @@ class CudaFeedForward:
     """Feed-forward layers on their own, for tests and benchmarks. Tokens share the weights as in a decode step."""
 
     def __init__(self, layers: list[FeedForwardWeights], runtime: Runtime | None = None) -> None:
+        if any(layer.graded for layer in layers):
+            raise CastrefError("on CUDA a graded FFN runs only within a whole model; use --device cpu")
         self._runtime = runtime = runtime or cuda_runtime()
         if len({tuple(matrix.shape for matrix in layer.matrices) for layer in layers}) > 1:
             raise ValueError("the layers must have one shape")

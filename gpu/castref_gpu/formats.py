@@ -6,7 +6,8 @@ import numpy as np
 
 from castref_engine.checkpoint.base import Checkpoint
 from castref_engine.checkpoint.castfile import stored_bytes
-from castref_engine.checkpoint.formats import BF16, F32, GROUP, INT4, INT5, INT8, GroupedFormat, WeightFormat
+from castref_engine.checkpoint.formats import BF16, F32, GRADED, GROUP, INT4, INT5, INT8, GroupedFormat, WeightFormat
+from castref_engine.checkpoint.graded import BLOCK, DEPTHS
 from castref_engine.memory import round_up
 
 _UNIT_PARTS = ("gate", "gate_u", "up", "down")
@@ -51,6 +52,7 @@ LAYOUTS = {
         Layout(INT4, 4, strip_columns=256),
     )
 }
+PLANES = Layout(GRADED, 0, strip_columns=BLOCK)  # a row has its planes in turn, which only kernels/graded.cu reads
 
 
 def _padded(rows: np.ndarray, width: int) -> np.ndarray:
@@ -64,10 +66,11 @@ def widest(formats: list[WeightFormat]) -> WeightFormat:
 def widened(checkpoint: Checkpoint) -> dict[str, WeightFormat]:
     """The matrices that the device holds in a wider format than the file does, with that format.
 
-    One kernel reads all of a layer's matrices that have a row for each hidden unit, so they share a format.
+    One kernel reads all of a layer's matrices that have a row for each hidden unit, so they share a format, unless
+    the model is graded.
     """
     found: dict[str, WeightFormat] = {}
-    for layer in range(checkpoint.config.n_layers):
+    for layer in range(0 if checkpoint.config.graded else checkpoint.config.n_layers):
         specs = checkpoint.config.layer_tensors(layer)
         names = [spec.name for spec in specs if spec.part in _UNIT_PARTS and not spec.orientation.transposed_runs]
         held = widest([checkpoint.format_of(name) for name in names])
@@ -82,6 +85,14 @@ def held_bytes(checkpoint: Checkpoint) -> int:
         rows, columns = checkpoint.config.tensors[name].shape
         total += rows * (held.row_bytes(columns) - checkpoint.format_of(name).row_bytes(columns))
     return total
+
+
+def expanded_bytes(checkpoint: Checkpoint) -> int:
+    """The room in which a GEMM pass expands any one graded matrix, to bf16 at every depth."""
+    config = checkpoint.config
+    specs = [spec for name, spec in config.tensors.items() if spec.gradable and checkpoint.format_of(name) is GRADED]
+    sizes = [spec.size for spec in specs if not (spec.split and config.layers[spec.layer or 0].experts)]
+    return 2 * DEPTHS * max(sizes, default=0)
 
 
 def describe_widening(checkpoint: Checkpoint) -> str:

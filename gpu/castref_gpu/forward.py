@@ -11,6 +11,7 @@ from castref_engine.checkpoint.formats import F32
 from castref_engine.memory import round_up
 from castref_engine.sampling import Sampling
 from castref_gpu import feedforward, persistent, prefill, tiling
+from castref_gpu.graded import GradedBlock
 from castref_gpu.head import Head
 from castref_gpu.launch import ANY_FORMAT, COUNTS, Launch, common_record
 from castref_gpu.products import Pass, Site, Target, Workspace
@@ -75,7 +76,8 @@ class Forward:
         # What a block adds its output to. If that is not the residual stream, it is zero between blocks.
         self._output = buffer(runtime, self._chunk, config.d_model) if config.changes_outputs else self._residual
         # The persistent kernel cannot add in place, so a decode step that may use it keeps the stream here in between.
-        self._halfway = None if config.changes_outputs or config.layer_norm else buffer(runtime, most, config.d_model)
+        in_place = config.changes_outputs or config.layer_norm or config.graded
+        self._halfway = None if in_place else buffer(runtime, most, config.d_model)
         self._qkv = buffer(runtime, self._chunk, config.qkv_size)
         self._attended = buffer(runtime, self._chunk, config.query_size)
         self._split_parts = xp.zeros((most, config.n_heads, self._splits, self._width + 4), np.float32)
@@ -174,11 +176,19 @@ class Forward:
 
     def _layer(self, run: Pass, index: int, tokens: int, apart: bool, splits: int) -> None:
         layer, residual, out = self._layers[index], self._residual[:tokens], self._output[:tokens]
+        depth_scale = self._config.depth_scale
         halfway = out if run.gemm or self._halfway is None else self._halfway[:tokens]
         run.prefix, run.stage = f"layers.{index}.", "qkv"
         x = self._norm(run, residual, layer.attention_norm, layer.attention_norm_bias)
-        site = Site("attention_input", layer.attention_input_threshold)
-        run.linear(x, layer.qkv, Target(self._qkv[:tokens], layer.qkv_bias), site)
+        graded = None if depth_scale is None else GradedBlock(run, residual, x, depth_scale)
+        target, site = (
+            Target(self._qkv[:tokens], layer.qkv_bias),
+            Site("attention_input", layer.attention_input_threshold),
+        )
+        if graded:
+            graded.linear("qkv", graded.normed, layer.qkv, target, site)
+        else:
+            run.linear(x, layer.qkv, target, site)
         run.stage = "attention"
         if apart or tokens == 1:
             self._attention(run, index, tokens, splits, write=True, attend=True)
@@ -188,12 +198,19 @@ class Forward:
         run.stage = "attention_out"
         x = Input(self._attended[:tokens], None, self._config.query_size)
         target = Target(halfway, layer.attention_out_bias, residual=out)
-        run.linear(x, layer.attention_out, target, Site("attention_output", layer.attention_output_threshold))
+        site = Site("attention_output", layer.attention_output_threshold)
+        if graded:
+            graded.linear("attention_out", x.values, layer.attention_out, target, site)
+        else:
+            run.linear(x, layer.attention_out, target, site)
         self._add_output(run, tokens, layer.attention_output_norm)
         run.stage = "ffn"
         x = self._norm(run, residual if halfway is out else halfway, layer.ffn_norm, layer.ffn_norm_bias)
-        feed_forward = prefill.feed_forward if run.gemm else feedforward.feed_forward
-        feed_forward(run, layer.ffn, x, Target(out, layer.ffn.down_bias, residual=halfway))
+        target = Target(out, layer.ffn.down_bias, residual=halfway)
+        if depth_scale is None:
+            (prefill if run.gemm else feedforward).feed_forward(run, layer.ffn, x, target)
+        else:
+            GradedBlock(run, residual, x, depth_scale).feed_forward(layer.ffn, target)
         self._add_output(run, tokens, layer.ffn_output_norm)
 
     def _logits(self, run: Pass, tokens: slice, logits: Array) -> None:

@@ -18,7 +18,7 @@ class Counts(NamedTuple):
     """What a token tallies, as `Count` of common.cuh."""
 
     dead: int
-    up_rows: int
+    up_rows: int  # or in a graded model, the weights that were read, each times its depth
     down_rows: int
     routed: int
     spared: int

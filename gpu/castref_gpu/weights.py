@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from castref_engine.checkpoint.formats import GROUP, Matrix
+from castref_engine.checkpoint.graded import BLOCK, DEPTHS, LEVEL_UNITS, LEVELS, GradedWeights, rotation_factors
 from castref_engine.config import Experts, ModelConfig, activation_codes
 from castref_engine.feedforward import FeedForwardWeights
 from castref_engine.memory import round_up
-from castref_gpu.formats import LAYOUTS, Layout, widest
+from castref_gpu.formats import LAYOUTS, PLANES, Layout, widest
 from castref_gpu.records import Array, Fields
 from castref_gpu.runtime import Runtime
 
@@ -20,9 +21,13 @@ class DeviceMatrix(NamedTuple):
     size: int  # the columns that are not padding
     input_major: bool  # whether a row holds the weights of one input
     column_scales: Array  # or None
+    graded: Fields | None = None  # a graded matrix as the struct ``Graded`` of graded.cu
 
     @classmethod
     def upload(cls, runtime: Runtime, matrix: Matrix) -> "DeviceMatrix":
+        if isinstance(matrix, GradedWeights):
+            graded = _upload_graded(runtime, matrix)
+            return cls(graded["planes"], PLANES, matrix.columns, matrix.input_major, None, graded)
         layout = LAYOUTS[matrix.format]
         data = runtime.xp.array(layout.arrange(matrix.data, matrix.columns))
         return cls(data, layout, matrix.columns, matrix.input_major, upload_vector(runtime, matrix.column_scales))
@@ -57,6 +62,27 @@ class DeviceMatrix(NamedTuple):
         """This matrix as the struct ``Matrix`` of formats.cuh."""
         sizes = {"stride": self.data.shape[1], "rows": self.rows, "columns": self.columns, "row_bytes": self.row_bytes}
         return {"data": self.data, **sizes}
+
+
+def _upload_graded(runtime: Runtime, matrix: GradedWeights) -> Fields:
+    (hartley, part_size), rows = rotation_factors(matrix.columns), matrix.shape[0] // matrix.runs
+    outlier_rows, row_scales = matrix.outlier_rows.astype(np.int32), np.tile(matrix.row_scales, (DEPTHS, 1))
+    row_scales[-1, outlier_rows] = 0
+    levels = [[0], *(own * unit for own, unit in zip(LEVELS, LEVEL_UNITS, strict=True))]
+    floats = {"hartley": hartley, "levels": np.concatenate(levels), "row_scales": row_scales}
+    floats |= {"column_scales": matrix.scales_by_run, "thresholds": matrix.thresholds, "probe": matrix.probe}
+    arrays = {name: np.asarray(each, np.float32) for name, each in floats.items()}
+    arrays |= {"planes": np.hstack(list(matrix.data)), "outlier_rows": outlier_rows, "outliers": matrix.outliers}
+    return {
+        **{name: runtime.xp.array(np.ascontiguousarray(each)) if each.size else None for name, each in arrays.items()},
+        "all_rows": matrix.shape[0],
+        "rows": rows,
+        "stride": round_up(rows, GROUP),
+        "columns": matrix.columns,
+        "rotated": round_up(matrix.columns, BLOCK),
+        "part_size": part_size,
+        "outlier_count": len(outlier_rows),
+    }
 
 
 def upload_vector(runtime: Runtime, vector: np.ndarray | None) -> Array:
@@ -116,10 +142,11 @@ class DeviceFeedForward(NamedTuple):
     def upload(cls, runtime: Runtime, layer: FeedForwardWeights) -> "DeviceFeedForward":
         """Copy a layer to the device. One kernel reads the matrices whose rows are units, so they take one format."""
         matrices = {name: getattr(layer, name) for name in ("gate", "up", "down", "gate_v", "router")}
-        units = ["down", *(name for name in ("gate", "up") if matrices[name] and not matrices[name].input_major)]
-        format = widest([matrices[name].format for name in units])
-        matrices |= {name: matrices[name].widened(format) for name in units}
-        layer = replace(layer, **matrices)
+        if not layer.graded:
+            units = ["down", *(name for name in ("gate", "up") if matrices[name] and not matrices[name].input_major)]
+            format = widest([matrices[name].format for name in units])
+            matrices |= {name: matrices[name].widened(format) for name in units}
+            layer = replace(layer, **matrices)
         fields: dict[str, Any] = {name: each and DeviceMatrix.upload(runtime, each) for name, each in matrices.items()}
         fields["activation"], fields["up_activation"] = activation_codes(layer.activation, layer.up_activation)
         fields |= {name: getattr(layer, name) for name in ("can_skip", "experts", "expert_units", "gate_bytes")}
