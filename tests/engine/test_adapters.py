@@ -31,8 +31,7 @@ def write_adapter(path, base, module=UP, **changes):
 def test_the_tokenizer_is_the_adapter_s_own_or_else_its_base_s(folder, tmp_path):
     assert open_checkpoint(write_adapter(tmp_path, folder)).text == open_checkpoint(folder).text
     (tmp_path / "chat_template.jinja").write_text("tuned")
-    with pytest.warns(castref.CastrefWarning, match="has no tokenizer.json"):
-        open_checkpoint(tmp_path)
+    assert open_checkpoint(tmp_path).text == replace(open_checkpoint(folder).text, chat_template="tuned")
     shutil.copy(folder / "tokenizer.json", tmp_path)
     text = open_checkpoint(tmp_path).text
     assert (text.chat_template, text.end_ids) == ("tuned", (257,))

@@ -59,7 +59,7 @@ def open_folder(folder: Path, adapter: AdapterConfig | None = None) -> Checkpoin
         return Matrix(format, spec.orientation.to_stored(values), spec.stored_shape[1], None, spec.orientation)
 
     casting = stated.get("casting") if stated["model_type"] == "castref" else None
-    text = read_text_assets(folder, stated, _tokenizer_folder(folder, adapter))
+    text = read_text_assets(folder, stated, adapter.path.parent if adapter else folder)
     return Checkpoint(config, format, source, text, casting)
 
 
@@ -91,17 +91,6 @@ def _adapted(
         del files[HEAD]
     rows = next(iter(files[EMBEDDING].layout.shape), config.vocab_size)
     return files, replace(config, tied_embeddings=tied, vocab_size=rows)
-
-
-def _tokenizer_folder(folder: Path, adapter: AdapterConfig | None) -> Path:
-    """An adapter that was saved with a tokenizer brings its own tokens and templates."""
-    own = adapter.path.parent if adapter else folder
-    if own == folder or (own / "tokenizer.json").is_file():
-        return own
-    if (own / "tokenizer_config.json").is_file() or (own / "chat_template.jinja").is_file():
-        message = f"{own} has no tokenizer.json, so its base's tokenizer and template are used; copy one there"
-        warnings.warn(message, CastrefWarning, stacklevel=2)
-    return folder
 
 
 def _same_values(a: np.ndarray, b: np.ndarray) -> bool:
