@@ -3,8 +3,7 @@
 import json
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import lru_cache
 from typing import Any, NoReturn
@@ -65,9 +64,7 @@ def chosen_template(assets: TextAssets, variables: Mapping[str, Any]) -> str:
 
 def _run(source: str, context: Mapping[str, Any]) -> str:
     try:
-        template = _compiled(source)
-        with _deadline(_SECONDS):
-            return template.render(context)
+        return _render_within(_SECONDS, _compiled(source), context)
     except Exception as error:  # a template is a program, and can fail in any way
         raise TemplateFailed(f"the model's chat template failed: {error}") from None
 
@@ -112,9 +109,8 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return super().call_binop(context, operator, left, right)
 
 
-@contextmanager
-def _deadline(seconds: float) -> Iterator[None]:
-    """Stops this thread's Python code when its time is up."""
+def _render_within(seconds: float, template: jinja2.Template, context: Mapping[str, Any]) -> str:
+    """A tracer stops the template when its time is up. Ctrl-C in a context manager's own code would leave it set."""
     earliest, end, before = time.monotonic() + seconds, time.thread_time() + seconds, sys.gettrace()
 
     def watch(*event: Any) -> Any:
@@ -122,9 +118,9 @@ def _deadline(seconds: float) -> Iterator[None]:
             raise TimeoutError(f"it ran for more than {seconds:g} s")
         return watch
 
-    sys.settrace(watch)
     try:
-        yield
+        sys.settrace(watch)
+        return template.render(context)
     finally:
         sys.settrace(before)
 

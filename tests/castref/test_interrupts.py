@@ -9,7 +9,9 @@ import pytest
 
 import castref
 from castref import CastrefError
+from castref.text import template
 from castref.text.conversation import Conversation
+from castref_engine.checkpoint.base import TextAssets
 
 SPARSE = Path(__file__).parents[1] / "fixtures/version2/chat.safetensors"
 OPTIONS = {"max_tokens": 3, "seed": 0, "temperature": 2.0, "ignore_eos": True}
@@ -25,7 +27,7 @@ def interrupted(action, point):
 
     Returns False if it finished before that point.
     """
-    points, tracer = itertools.count(), sys.gettrace()
+    points = itertools.count()
 
     def watch(frame, event, _):
         ours = frame.f_globals.get("__name__", "").startswith("castref")
@@ -39,7 +41,6 @@ def interrupted(action, point):
         return True
     finally:
         sys.setprofile(None)
-        sys.settrace(tracer)  # which a chat template sets while it runs
     return False
 
 
@@ -65,6 +66,18 @@ def test_a_stream_goes_on_with_the_same_tokens_or_not_at_all(model, options):
         assert result(generation) in (expected, "this generation was interrupted and cannot go on; start another")
         assert result(model.stream("the river", **options)) == expected
     assert point > 100
+
+
+def test_a_chat_template_s_deadline_ends_with_it():
+    assets, tracer = TextAssets(chat_template="{{ messages | length }}"), sys.gettrace()
+    for point in itertools.count():
+        stopped = interrupted(lambda: template.render(assets, [], {}), point)
+        left = sys.gettrace()
+        sys.settrace(tracer)
+        assert left is tracer
+        if not stopped:
+            break
+    assert point > 5
 
 
 def test_a_sequence_is_refused_until_it_is_truncated(model):
