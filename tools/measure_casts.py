@@ -1,4 +1,4 @@
-"""The casts behind docs/gate-only.md, as JSON lines. Each is scored on the first 8,192 tokens of --text.
+"""The casts behind docs/paper.md, as JSON lines. Each is scored on the first 8,192 tokens of --text.
 
 python tools/measure_casts.py 1M 20M --model HuggingFaceTB/SmolLM2-135M --data prose --text wikitext2_valid.txt
 """
@@ -24,7 +24,7 @@ RUNS = {
 
 
 def measure(name: str, arguments: argparse.Namespace) -> dict:
-    options = {"dtype": "bf16", "lr": arguments.lr, "device": arguments.device} | RUNS[name]
+    options = {"sparsity": 0.9, "dtype": "bf16", "lr": arguments.lr, "device": arguments.device} | RUNS[name]
     out = arguments.folder / f"{name}{f'-{arguments.lr}' if arguments.lr else ''}.safetensors"
     result = castref.cast(arguments.model, out, data=arguments.data, eval_text=arguments.text, **options)
     record = {"run": name, "lr": castref.inspect(out)["casting"]["lr"]}

@@ -25,9 +25,9 @@ import castref
 from castref.devices import choose_device
 from castref.train.losses import ResidualMatch
 
-OPTIONS = measure_light.OPTIONS | {"gate": str, "rank": int, "context": int, "log": str}
+OPTIONS = measure_light.OPTIONS | {"gate": str, "rank": int, "context": int, "log": str, "teacher": str}
 SHARED_WITH_LIGHT = ("read", "max_kl", "data", "sampled", "eval_text", "seed", "threads")
-HELD_OUT = ("dtype", "tokens", "read", "kl", "nll_before", "nll_after", "bytes_per_token")
+HELD_OUT = ("dtype", "tokens", "read", "bits", "kl", "nll_before", "nll_after", "bytes_per_token")
 
 
 @contextmanager
@@ -60,7 +60,7 @@ def measure_deep(model: str, out: Path, device: str, texts: Sequence[str], **opt
     """``options`` are those of `castref.cast`. A quantised cast leaves its unrounded one beside it."""
     record: dict[str, Any] = {}
     files = {"cast": out}
-    if options.get("dtype", "").startswith("int"):
+    if options.get("dtype", "").startswith(("int", "graded")):
         files["unrounded"] = options["unrounded"] = out.with_stem(f"{out.stem}.unrounded")
     earlier, started = castref.inspect(model), time.monotonic()
     with peak_gpu_memory(record) if device == "cuda" else nullcontext():
@@ -74,7 +74,7 @@ def measure_deep(model: str, out: Path, device: str, texts: Sequence[str], **opt
     record["held_out"], casting = {key: made[key] for key in HELD_OUT}, castref.inspect(out)["casting"]
     record["lr"] = casting["lr"]
     if texts:
-        original = castref.load(casting["teacher"]["name"], device)
+        original = castref.load(options.get("teacher") or casting["teacher"].get("hub_id", model), device)
         record["device"] = original.decoder.description
         record |= {name: measure_light.scores(file, original, texts, dialogues=False) for name, file in files.items()}
     return record

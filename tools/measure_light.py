@@ -1,6 +1,6 @@
-"""Makes one light cast, and scores it against the original on several texts. Prints a JSON line.
+"""Makes one graded or light cast, and scores it against the original on several texts. Prints a JSON line.
 
-    python tools/measure_light.py --model HuggingFaceTB/SmolLM2-135M --read 0.6 --dtype int4 --out cast.safetensors \\
+    python tools/measure_light.py --model HuggingFaceTB/SmolLM2-135M-Instruct --out cast.safetensors \\
         --score wiki=wikitext2_valid.txt long=wikitext2_valid.txt:4096 code=argparse.py
 
 A text is scored on its first 8,192 tokens, in windows of 512 or of the length after a colon. A chat model is also
@@ -28,8 +28,8 @@ from castref_engine.config import ModelConfig
 
 SHAPES = synthetic.SHAPES | {"8B": ModelConfig(128_256, 4096, 14_336, 32, 32, 8, 128, 8192, tied_embeddings=False)}
 TOKENS, WINDOW = 8192, 512
-FIGURES = ("nll", "nll_rise", "nll_rise_se", "kl", "top1", "read")
-OPTIONS = {"read": float, "max_kl": float, "dtype": str, "tokens": int, "data": str, "sampled": float}
+FIGURES = ("nll", "nll_rise", "nll_rise_se", "kl", "top1", "read", "bits")
+OPTIONS = {"bits": float, "read": float, "max_kl": float, "dtype": str, "tokens": int, "data": str, "sampled": float}
 OPTIONS |= {"eval_text": str, "lr": float, "seed": int, "threads": int, "price": str}
 
 
@@ -72,7 +72,9 @@ def main() -> None:
     record = {"model": arguments.synthetic or Path(arguments.model).name, "options": options}
     record["seconds"] = round(time.monotonic() - started)
     record["peak_gb"] = round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9, 2)  # Linux counts KiB
-    record["held_out"] = {key: made[key] for key in ("device", "dtype", "tokens", "read", "kl", "bytes_per_token")}
+    record["held_out"] = {
+        key: made[key] for key in ("device", "dtype", "tokens", "read", "bits", "kl", "bytes_per_token")
+    }
     if arguments.score:
         record |= scores(arguments.out, castref.load(arguments.model, arguments.device), arguments.score)
     print(json.dumps(record), flush=True)

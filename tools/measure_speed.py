@@ -1,6 +1,6 @@
 """The benchmarks behind docs/performance.md, as JSON lines. Run it with nothing else running.
 
-python tools/measure_speed.py start ffn sweep synthetic --model cast.safetensors > docs/figures/cpu.jsonl
+python tools/measure_speed.py start ffn --model cast.safetensors
 python tools/measure_speed.py ffn shapes 7b torch models --device cuda --model ... > docs/figures/cuda.jsonl
 """
 
@@ -44,39 +44,6 @@ def shapes(arguments: argparse.Namespace) -> Iterator[dict]:
     for dtype in ("f32", "bf16"):
         yield _ffn(arguments.device, d_model=2560, d_ff=7168, dtype=dtype)
         yield _ffn(arguments.device, d_model=2560, d_ff=7168, dtype=dtype, gate="lopa", rank=400)
-
-
-def sweep(arguments: argparse.Namespace) -> Iterator[dict]:
-    for sparsity in (0, 0.1, 0.25, 0.5, 0.75, 0.9, 0.95):
-        yield from (
-            _ffn(arguments.device, dtype=dtype, gate=gate, sparsity=sparsity)
-            for dtype in ("bf16", "int4")
-            for gate in GATES
-        )
-
-
-def whole(arguments: argparse.Namespace) -> Iterator[dict]:
-    for threads in (2, 1):
-        for dtype in ("bf16", "int8"):
-            for gate in GATES:
-                yield bench_decode(
-                    synthetic="1.7B",
-                    gate=gate,
-                    dtype=dtype,
-                    threads=threads,
-                    prefill=1,
-                    context=16,
-                    steps=4,
-                    rounds=9,
-                    device="cpu",
-                ) | {"gate": gate}
-
-
-def scaling(arguments: argparse.Namespace) -> Iterator[dict]:
-    for threads in (1, 2, 4, 8, 16):
-        yield bench_decode(
-            synthetic="1.7B", dtype="int8", threads=threads, prefill=1, context=4, steps=2, rounds=3, device="cpu"
-        )
 
 
 def seven_b(arguments: argparse.Namespace) -> Iterator[dict]:
@@ -149,9 +116,6 @@ def start(arguments: argparse.Namespace) -> Iterator[dict]:
 SUITES = {
     "ffn": ffn,
     "shapes": shapes,
-    "sweep": sweep,
-    "synthetic": whole,
-    "scaling": scaling,
     "7b": seven_b,
     "torch": compiled,
     "models": models,

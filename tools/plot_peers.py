@@ -52,22 +52,6 @@ def nll_against_speed(axes: plt.Axes, file: Path, context: int) -> None:
     _finish(axes, f"{first['model']} on {host}", context, labels)
 
 
-def casts_against_a_smaller_model(axes: plt.Axes, timings: Path, losses: Path, context: int) -> None:
-    """``losses`` has the NLL of each cast that a file in ``timings`` stands in for, under that file's name."""
-    runs, nll = [json.loads(line) for line in timings.read_text().splitlines()], json.loads(losses.read_text())
-    whole = [run for run in runs if run["name"].endswith("read 1")]
-    thinned = [run for run in runs if run not in whole]
-    labels = []
-    for name, own, colour, marks in (
-        ("int4, nothing skipped", whole, _GREY, "^--"),
-        ("int4, with skipping", thinned, _CAST_COLOURS[0], "o"),
-    ):
-        points = [(run["tokens_per_s"][f"decode_{context}"], nll[run["name"]]) for run in own]
-        axes.plot(*zip(*points, strict=True), marks, color=colour, label=name, markersize=6)
-        labels += [Label(run["name"], point, colour) for run, point in zip(own, points, strict=True)]
-    _finish(axes, f"NLL of casts made on a GPU; speed of stand-ins\non {runs[0]['processor']}", context, labels)
-
-
 def _finish(axes: plt.Axes, title: str, context: int, labels: list[Label]) -> None:
     axes.set(xlabel=f"decode at a context of {context:,}, tok/s (log scale)", ylabel="NLL (lower is better)")
     # On a log scale a ratio of speeds is the same distance everywhere, and the peers' crowded corner opens up.

@@ -1,9 +1,10 @@
 """The main comparison of Lomeli et al. (2026) at a small size: a table, and a plot of NLL against speed-up.
 
-    python tools/reproduce_paper.py --preset cpu --data prose --text wikitext2_valid.txt --folder runs
+    python tools/reproduce_paper.py --data prose --text wikitext2_valid.txt --folder runs
 
 A standard and a LoPA model are pretrained. Every arm goes on from the checkpoint before their decay, for the same
 tokens and at the same rate. Finished arms are kept in the folder, so the script can be run again after a stop.
+The sizes are for a GPU.
 """
 
 import argparse
@@ -17,10 +18,7 @@ import matplotlib.pyplot as plt
 import castref
 from castref import flops
 
-PRESETS = {
-    "cpu": {"size": "500k", "pretraining": 3_900_000, "casting": 1 << 20, "scored": 32_768},
-    "gpu": {"size": "10M", "pretraining": 20_000_000, "casting": 4 << 20, "scored": 65_536},
-}
+SIZE, PRETRAINING_TOKENS, CASTING_TOKENS, SCORED_TOKENS = "10M", 20_000_000, 4 << 20, 65_536
 # Method, the gate that it starts from, and its keywords for `cast`.
 TRAINED = [
     ("Dense control", "standard", {"recipe": "dense"}),
@@ -56,21 +54,21 @@ UNTRAINED = [
 
 class Study:
     def __init__(self, arguments: argparse.Namespace) -> None:
-        self.folder, self.preset = arguments.folder / arguments.preset, PRESETS[arguments.preset]
+        self.folder = arguments.folder
         self.folder.mkdir(parents=True, exist_ok=True)
         self.training = {"data": arguments.data, "device": arguments.device, "dtype": "f32", "progress": True}
-        self.scoring = {"text": arguments.text, "device": arguments.device, "max_tokens": self.preset["scored"]}
+        self.scoring = {"text": arguments.text, "device": arguments.device, "max_tokens": SCORED_TOKENS}
 
     def start(self, gate: str) -> Path:
         out, undecayed = (self.folder / f"{gate}{part}.safetensors" for part in ("", "-undecayed"))
         if not out.exists():
-            sizes = {"size": self.preset["size"], "tokens": self.preset["pretraining"]}
+            sizes = {"size": SIZE, "tokens": PRETRAINING_TOKENS}
             castref.pretrain(out, gate=gate, undecayed=undecayed, resume=_unfinished(out), **sizes, **self.training)
         return undecayed
 
     def trained(self, index: int) -> Path:
         _, gate, options = TRAINED[index]
-        options = options | {"recipe": castref.Recipe.named(options["recipe"]), "tokens": self.preset["casting"]}
+        options = options | {"recipe": castref.Recipe.named(options["recipe"]), "tokens": CASTING_TOKENS}
         options |= {"l1": 0.01} if "sparsity" in options else {}  # from 0.001 it would spend the run rising
         return carry_on(self.start(gate), self.folder / f"arm{index}.safetensors", **options, **self.training)
 
@@ -84,7 +82,8 @@ class Study:
             setting = f"{options['sparsity']:.0%}" if "sparsity" in options else f"seed {options.get('seed', 0)}"
             rows.append({"method": method, "setting": setting, "speedup": speedup} | scored)
         for method, options in UNTRAINED:
-            scored = castref.evaluate(self.trained(0), **options, **self.scoring)
+            calibration = self.training["data"] if "teal" in options else None
+            scored = castref.evaluate(self.trained(0), calibration_text=calibration, **options, **self.scoring)
             setting = str(options.get("top_p") or options["teal"])
             rows.append({"method": method, "setting": setting, "speedup": scored["flop_speedup"]} | scored)
         return [{key: row[key] for key in ("method", "setting", "nll", "sparsity", "speedup")} for row in rows]
@@ -127,7 +126,6 @@ def plot(rows: list[dict], path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--preset", choices=PRESETS, required=True)
     parser.add_argument("--data", required=True, help="text to train on")
     parser.add_argument("--text", required=True, help="text to score")
     parser.add_argument("--folder", type=Path, required=True)
