@@ -141,7 +141,8 @@ class Model:
         """An iterator over pieces of the text that follows the prompt, which also keeps statistics.
 
         A setting that is None is that of the model's generation_config.json, or else castref's default: 128 tokens,
-        at a temperature of 0.7, with no other filter or penalty.
+        at a temperature of 0.7, with no other filter or penalty. JSON that is cut short is of no use, so with a schema
+        only the context limits it, unless ``max_tokens`` is given.
 
         Args:
             prompt: text, or a conversation as dicts with "role" and "content".
@@ -168,6 +169,8 @@ class Model:
         given |= {"frequency_penalty": frequency_penalty, "presence_penalty": presence_penalty}
         given |= {"logit_bias": logit_bias}
         schema = asked_schema(response_format, json_schema)
+        if schema is not None and max_tokens is None:
+            given["max_tokens"] = self.decoder.context
         options = settle(self.generation_config, given)
         options["reply"] = (chat or not isinstance(prompt, str)) and starts_a_reply(chat_template_kwargs)
         if self.world.size > 1:

@@ -67,13 +67,14 @@ def inspect(
     quality = sound_figures((checkpoint.casting or {}).get("quality"))
     report |= {"quality": quality or None, "formats": _formats(checkpoint), "thresholds": _thresholds(checkpoint)}
     if text is not None:
-        check_integer("context", context := context or min(DEFAULT_CONTEXT, config.max_context), 2, config.max_context)
-        windows = list(text_windows(Tokenizer(assets, config.vocab_size), text, context, max_tokens))
+        check_integer("context", longest := context or config.max_context, 2, config.max_context)
+        tokenizer, context = Tokenizer(assets, config.vocab_size), context or min(DEFAULT_CONTEXT, longest)
+        windows = list(text_windows(tokenizer, text, context, max_tokens, conversation_context=longest))
         from castref.analysis.firing import measure_firing  # which needs the trainer
 
         device = choose_device(device, threads)
         report |= measure_firing(checkpoint, windows, device, threads)
-        report["read"] = score_windows(Model(checkpoint, device, threads, context).decoder, windows)["read"]
+        report["read"] = score_windows(Model(checkpoint, device, threads, longest).decoder, windows)["read"]
     report["assumed_read"] = density = report.get("read", quality.get("read"))
     report["bytes_per_token"] = (
         None if density is None else bytes_per_token(checkpoint, density * stored_bits(checkpoint))

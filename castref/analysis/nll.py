@@ -54,7 +54,7 @@ def evaluate(
     ``nll_against`` and ``nll_rise``, and standard errors of those and of ``nll``, named as in ``kl_se``.
     ``kv_dtype`` applies to ``model`` alone, so a model scored against itself shows what that costs.
 
-    ``top_p`` or ``teal`` scores a baseline that needs no training, and adds its ``flop_speedup``; see docs/lopa.md.
+    ``top_p`` or ``teal`` scores a baseline that needs no training, and adds its ``flop_speedup``; see docs/paper.md.
     TEAL's thresholds are set on ``calibration_text``, or else on text that the model samples, and never on ``text``.
     """
     if max_tokens is not None:

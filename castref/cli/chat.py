@@ -15,7 +15,7 @@ def register(commands: Any) -> None:
     common.add_model(parser)
     parser.add_argument("--system", help="a system message (default: the template's own)")
     common.add_chat_template_kwargs(parser)
-    common.add_sampling(parser, 512)
+    common.add_sampling(parser, "512")
     common.add_device(parser)
     common.add_kv_dtype(parser)
     common.add_context(parser, "the model's limit")

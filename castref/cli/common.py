@@ -54,7 +54,7 @@ def add_column(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--column", help=meaning)
 
 
-def add_sampling(parser: argparse.ArgumentParser, max_tokens: int) -> None:
+def add_sampling(parser: argparse.ArgumentParser, max_tokens: str) -> None:
     group = parser.add_argument_group("sampling", "the model's generation_config.json overrides these defaults")
     group.add_argument("--max-tokens", type=int, help=f"default: {max_tokens}")
     group.add_argument("--temperature", type=float, help="0 is greedy (default: 0.7)")

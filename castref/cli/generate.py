@@ -6,11 +6,11 @@ import sys
 from typing import Any
 
 from castref.cli import common
+from castref_engine.errors import CastrefError
 
 _DEMO_NOTE = (
     "this is the tiny demonstration model, which writes English and knows nothing; cast a real one with "
-    "`castref cast --model HuggingFaceTB/SmolLM2-135M --read 0.6 --dtype int4 --out cast.safetensors`, "
-    "and name that with --model"
+    "`castref cast --model HuggingFaceTB/SmolLM2-135M-Instruct --out cast.safetensors`, and name that with --model"
 )
 
 
@@ -25,7 +25,7 @@ def register(commands: Any) -> None:
     prompt.add_argument("--prompt-file", metavar="FILE", help="instead, a text file, or - for standard input")
     parser.add_argument("--chat", action="store_true", help="send the prompt through the model's chat template")
     common.add_chat_template_kwargs(parser)
-    common.add_sampling(parser, 128)
+    common.add_sampling(parser, "128, or for JSON the context")
     common.add_structured_output(parser)
     parser.add_argument("--ignore-eos", action="store_true", help="go on past the model's end tokens")
     parser.add_argument("--dense", action="store_true", help="read every weight, even those that could be skipped")
@@ -53,7 +53,7 @@ def run(arguments: argparse.Namespace) -> None:
     summary = generation.summary()
     print(json.dumps(summary) if arguments.json else "", flush=True)
     if generation.finish_reason == "length" and not generation.allows_prose:
-        common.report("note", "the JSON was cut off at --max-tokens or the end of the context")
+        raise CastrefError("the JSON was cut off at --max-tokens or the end of the context; allow more, or ask less")
     parts = [f"{len(generation.tokens)} tokens"]
     if summary["read"] is not None:
         parts.append(f"density {summary['read']:.3f}")

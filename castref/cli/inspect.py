@@ -41,7 +41,7 @@ def register(commands: Any) -> None:
     parser.add_argument("--log", help="a training log to draw as well")
     parser.add_argument("--force", action="store_true", help="replace --plot even if castref did not draw it")
     add_device(parser)
-    add_context(parser, "512")
+    add_context(parser, "512, and for a conversation the model's limit")
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -37,10 +37,10 @@ class Request(NamedTuple):
 
 def prepare(body: Body, model: Model, context: int, variables: Mapping[str, Any], client: object) -> Request:
     """``variables`` are the server's own for the chat template. ``client`` is what is known of the sender."""
-    options = _completion_options(body, model, context)
     grammar_field = "json_schema" if body.response_format is None else "response_format"
     with blaming(grammar_field):
         schema = asked_schema(body.response_format, body.json_schema)
+    options = _completion_options(body, model, context, structured=schema is not None)
 
     reply_format = echoes = None
     if isinstance(body, ChatBody):
@@ -81,8 +81,11 @@ def prepare(body: Body, model: Model, context: int, variables: Mapping[str, Any]
     return Request(completions, body.n, echoes, reply_format, top_logprobs, body.stream, usage, scope, grammar_field)
 
 
-def _completion_options(body: Body, model: Model, context: int) -> dict[str, Any]:
-    """The keywords for a `Completion`: the request's, then the model's, then OpenAI's defaults."""
+def _completion_options(body: Body, model: Model, context: int, structured: bool) -> dict[str, Any]:
+    """The keywords for a `Completion`: the request's, then the model's, then OpenAI's defaults.
+
+    No default cuts a ``structured`` reply short, since its JSON would be invalid.
+    """
     chat = isinstance(body, ChatBody)
     given = body.model_dump(include={*SAMPLING_KEYS, "frequency_penalty", "presence_penalty"}, exclude_none=True)
     if body.top_k == -1:  # as vLLM spells "all"
@@ -94,7 +97,8 @@ def _completion_options(body: Body, model: Model, context: int) -> dict[str, Any
             Sampling(vocabulary=model.tokenizer.size, **{key: value})
     if chat and body.max_tokens == 0:
         raise ApiError(400, "max_tokens must be 1 or more in a chat", "max_tokens")
-    given["max_tokens"] = context if body.max_tokens == -1 else body.max_tokens  # as llama.cpp spells "no limit"
+    unlimited = body.max_tokens == -1 or (structured and body.max_tokens is None)  # llama.cpp spells "no limit" as -1
+    given["max_tokens"] = context if unlimited else body.max_tokens
     given |= body.model_dump(include={"stop", "ignore_eos"}, exclude_unset=True)
     return {"temperature": 1.0, "max_tokens": context if chat else 16} | settle(model.generation_config, given)
 

@@ -84,7 +84,15 @@ def test_json_object_is_any_object_and_a_cut_is_reported(client, folder, run):
     assert client.chat.completions.create(max_tokens=1, **options).choices[0].finish_reason == "length"
     command = ["generate", "--model", folder, "--seed", 0]
     jsonschema.validate(json.loads(run(*command, "--json-schema", json.dumps(SCHEMAS[0]))[0]), SCHEMAS[0])
-    assert "cut off" in run(*command, "--response-format", '{"type": "json_object"}', "--max-tokens", 1)[1]
+    assert "cut off" in run(*command, "--response-format", '{"type": "json_object"}', "--max-tokens", 1, status=1)[1]
+
+
+def test_no_default_limit_cuts_json_short(roomy, model, run, folder):
+    schema = {"const": "a" * 150}  # a token for each letter
+    _, reply = ask(roomy, {"prompt": "a", "json_schema": schema, "seed": 0})
+    printed, _ = run("generate", "--model", folder, "--json-schema", json.dumps(schema), "--seed", 0)
+    for text in (reply["choices"][0]["text"], printed, model.generate("a", json_schema=schema, seed=0)):
+        assert json.loads(text) == schema["const"]
 
 
 @pytest.mark.parametrize(
