@@ -17,6 +17,7 @@ _ROUNDERS = {
     "f16": lambda values: values.astype(np.float16).astype(np.float32),
     "bf16": BF16.round_activations,
 }
+_DEPTH_ERRORS = np.array([0.34, 0.1, 0.027])[:, None, None]  # of 2, 4 and 6 bits, as shares of the weights' size
 _SITES = {"X": "input_threshold", "G": "activation_threshold", "P": "product_threshold"}
 
 
@@ -40,14 +41,18 @@ def cases(
     max_size: int = 300,
     multiple: int = 1,
     sites: Sequence[str] = (),
+    graded: Sequence[str] = (),
 ) -> Case:
     """Layers from all live to all dead, as float32 arrays whose values ``dtype`` holds exactly.
 
     D and H are multiples of ``multiple``. Without ``thresholds`` every threshold is 0, as in the paper.
-    ``sites`` names those of "X", "G" and "P" that get thresholds too.
+    ``sites`` names those of "X", "G" and "P" that get thresholds too. ``graded`` names those of "gate" (or LoPA's
+    v), "up" and "down" that are a `castref.ffn.GradedMatrix`, with entries from all at depth 3 to all at depth 0.
     """
     for site in sites:
         check_choice("site", site, _SITES)
+    for name in graded:
+        check_choice("graded matrix", name, ("gate", "up", "down"))
     check_choice("dtype", dtype, _ROUNDERS)
     check_choice("gate", kind := draw(st.sampled_from(gates)), ("standard", "lopa"))
     d_model = draw(sizes(max_size, multiple))
@@ -68,7 +73,21 @@ def cases(
         x, gate = np.abs(x), sign * np.abs(matrix(d_ff, d_model))
     if thresholds and activation in ("relu", "rs+", "rg+"):
         threshold = rounded(draw(st.sampled_from([0, 0.5, 1.3, 2.5, 100])) * random.uniform(0.8, 1.2, d_ff))
-    case = Case(x, gate, matrix(d_ff, d_model), matrix(d_model, d_ff), threshold, activation, up_activation)
+    up, down = matrix(d_ff, d_model), matrix(d_model, d_ff)
+
+    def grade(name: str, weights: Any, entries: int, size: float) -> Any:
+        """``size`` is that of a usual entry."""
+        if name not in graded:
+            return weights
+        noise = _DEPTH_ERRORS * random.standard_normal((3, *weights.shape)) / np.sqrt(weights.shape[1])
+        steps = draw(st.sampled_from([1, 0.3, 3, 0, 1000])) * size * random.random((3, entries))
+        return ffn.GradedMatrix(rounded(weights + noise), rounded(np.cumsum(steps, axis=0)))
+
+    first = grade("gate", gate.v if isinstance(gate, ffn.LoPAGate) else gate, d_model, 1)
+    gate = replace(gate, v=first) if isinstance(gate, ffn.LoPAGate) else first
+    case = Case(
+        x, gate, grade("up", up, d_ff, 0.5), grade("down", down, d_ff, 0.3), threshold, activation, up_activation
+    )
     at_sites: dict[str, Any] = {}
     for site in sites:
         size = draw(st.sampled_from([0.3, 0.1, 1, 0, 100]))

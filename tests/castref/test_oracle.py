@@ -1,14 +1,15 @@
 import math
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from castref import flops
-from castref.ffn import ACTIVATIONS, LoPAGate, activate, dense_forward, gate_activations, sparse_forward
+from castref import flops, moe
+from castref.ffn import ACTIVATIONS, GradedMatrix, LoPAGate, activate, dense_forward, gate_activations, sparse_forward
 
 
 @st.composite
@@ -114,3 +115,90 @@ def test_each_site_zeroes_magnitudes_up_to_its_threshold_and_spares_their_weight
 def test_a_site_s_bad_threshold_is_refused_by_name(name, value):
     with pytest.raises(ValueError, match=name):
         sparse_forward(np.ones(3), np.ones((4, 3)), np.ones((4, 3)), np.ones((3, 4)), **{name: value})
+
+
+def graded(weights, entries, tokens=(), seed=0):
+    random = np.random.default_rng(seed)
+    thresholds = np.cumsum(random.random((*tokens, 3, entries)), axis=-2)
+    return GradedMatrix(weights + random.standard_normal((3, *weights.shape)), thresholds)
+
+
+def test_a_graded_layer_by_hand():
+    """Each weight is its depth, times a power of ten in ``up``. An entry that equals a threshold does not exceed it."""
+    depth, limits = np.arange(1, 4)[:, None, None], np.array([[1.0], [4], [9]]).repeat(4, axis=1)
+    x, gate = np.array([1.0, 4, 9, 10]), GradedMatrix(depth * np.eye(4), limits)
+    assert gate.depths([*x[:3], np.nan]).tolist() == gate.depths(-x).tolist() == [0, 1, 2, 3]
+    assert gate_activations(x, gate, activation="relu").tolist() == [0, 4, 18, 30]
+    up = GradedMatrix(10.0**depth * np.eye(4)[[0] * 4], 4 * limits)  # the depths are 0, 0, 2 and 2
+    down = GradedMatrix(depth * np.eye(4), 1000 * limits - 1000)  # of the products 1,818 and 3,030, they are 1 and 2
+    for forward in (sparse_forward, dense_forward):
+        assert forward(x, gate, up, down, activation="relu", up_bias=1).tolist() == [0, 0, 1818, 6060]
+
+
+def test_depth_0_of_lopa_s_v_leaves_g_x():
+    gate = LoPAGate(np.ones((3, 1)), GradedMatrix(np.ones((3, 1, 2)), np.full((3, 2), np.inf)), np.ones(1))
+    assert gate([1.0, 2.0]).tolist() == [1, 2, 1]
+
+
+@given(layers(), st.none() | st.sampled_from(ACTIVATIONS), st.booleans(), st.booleans())
+def test_graded_sparse_equals_dense_and_reads_only_each_entry_s_depth(layer, second, by_token, two_matrix):
+    x, gate, up, down, options = layer
+    (d_ff, d_model), tokens, lopa = up.shape, x.shape[:-1] * by_token, isinstance(gate, LoPAGate)
+    first, up, down = (
+        graded(gate.v if lopa else gate, d_model, tokens),
+        graded(up, d_ff, tokens, 1),
+        graded(down, d_ff, tokens, 2),
+    )
+
+    def forward(how, first, up, down):
+        own_gate, own = replace(gate, v=first) if lopa else first, {"up_activation": second, "up_bias": 0.5}
+        return how(x, own_gate, None if two_matrix else up, down, **options, **{} if two_matrix else own)
+
+    def poisoned(matrix, entries, axis):
+        read = [(matrix.depths(entries) == depth).reshape(-1, entries.shape[-1]).any(axis=0) for depth in (1, 2, 3)]
+        return replace(matrix, weights=np.where(np.expand_dims(read, axis), matrix.weights, np.nan))
+
+    expected = forward(dense_forward, first, up, down)
+    product = gated = gate_activations(x, replace(gate, v=first) if lopa else first, **options)
+    if not two_matrix:
+        projected = sum((up.depths(gated) == depth) * (x @ up.weights[depth - 1].T) for depth in (1, 2, 3)) + 0.5
+        product = (up.depths(gated) > 0) * gated * (activate(projected, second) if second else projected)
+    found = forward(sparse_forward, poisoned(first, x, 1), poisoned(up, gated, 2), poisoned(down, product, 1))
+    np.testing.assert_allclose(found, expected, rtol=1e-9, atol=1e-9, equal_nan=False)
+
+
+@pytest.mark.parametrize("forward", [moe.sparse_forward, moe.dense_forward])
+@pytest.mark.parametrize("tokens", [(), (5,)])
+def test_a_graded_expert_s_down_is_keyed_by_its_weighted_product_and_its_up_is_not(forward, tokens):
+    normal = np.random.default_rng(0).standard_normal
+    x, router = normal((5, 4)), moe.Router(normal((3, 4)), 2)
+    parts = (
+        graded(normal((3, 7, 4)), 12, tokens),
+        graded(normal((3, 7, 4)), 21, tokens),
+        graded(normal((3, 4, 7)), 21, tokens),
+    )
+    expected = np.zeros_like(x)
+    for expert, weight in enumerate(router(x).T):
+        gate, up, down = (GradedMatrix(p.weights[:, expert], np.split(p.thresholds, 3, axis=-1)[expert]) for p in parts)
+        gated = gate_activations(x, gate)
+        projected = sum((up.depths(gated) == depth) * (x @ up.weights[depth - 1].T) for depth in (1, 2, 3))
+        expected += down(weight[:, None] * gated * projected)
+    np.testing.assert_allclose(forward(x, router, *parts), expected, rtol=1e-9, atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("weights", "thresholds", "message"),
+    [
+        ((2, 4, 4), np.zeros((3, 4)), "needs weights"),
+        ((3, 4, 4), np.zeros(4), "needs weights"),
+        ((3, 4, 4), np.zeros((3, 5)), r"must be \(3, 4\) or \(2, 3, 4\)"),
+        ((3, 4, 4), np.zeros((1, 3, 4)), r"must be \(3, 4\) or \(2, 3, 4\)"),
+        ((3, 4, 4), -np.ones((3, 4)), "0 or more"),
+        ((3, 4, 4), np.full((3, 4), np.nan), "0 or more"),
+        ((3, 4, 4), np.eye(3, 4), "must not fall"),
+    ],
+)
+@pytest.mark.parametrize("forward", [sparse_forward, dense_forward])
+def test_a_bad_graded_matrix_is_refused(forward, weights, thresholds, message):
+    with pytest.raises(ValueError, match=message):
+        forward(np.ones((2, 4)), np.eye(4), np.eye(4), GradedMatrix(np.ones(weights), thresholds))

@@ -11,6 +11,7 @@ from ml_dtypes import bfloat16
 from castref import ffn, testing
 
 TYPES = {"f32": np.float32, "f16": np.float16, "bf16": bfloat16}
+MATRICES = ("gate", "up", "down")
 EVERY_KIND = {"gates": ("standard", "lopa"), "activations": ffn.ACTIVATIONS, "up_activations": (None, "rs+", "gelu")}
 
 
@@ -47,6 +48,76 @@ def kernel(case, dtype="f32", fault=None):
     if fault in ("tail", "NaN") and x.shape[1] % 8:
         y[:, -1] = 0 if fault == "tail" else np.nan
     return y.astype(TYPES[dtype])
+
+
+def graded_kernel(case, dtype="f32", fault=None):
+    """The same for a layer whose three matrices are graded."""
+
+    def rounded(values):
+        return np.asarray(values).astype(TYPES[dtype]).astype(np.float32)
+
+    def read(name, matrix, entries):
+        """With a row for each entry."""
+        depths = np.sum(np.abs(entries) > matrix.thresholds * (0.8 if fault == f"{name} thresholds" else 1), axis=0)
+        depths = np.minimum(depths, 2 if fault == f"{name} too shallow" else 3)
+        weights = np.float32(matrix.weights if name == "up" else matrix.weights.mT)
+        rows = weights[depths - 1, np.arange(len(depths))]
+        return rows * (depths > 0)[:, None] if fault == f"reads {name}" else np.where(depths[:, None] > 0, rows, 0)
+
+    rows = []
+    for x in case.x:
+        gate, thinned = case.gate, np.float32(ffn.thin(x, case.input_threshold))
+        if isinstance(gate, ffn.LoPAGate):
+            raw = rounded(thinned @ read("gate", gate.v, thinned))
+            latent = rounded(raw / np.sqrt(np.mean(raw * raw) + 1e-6) * gate.gain)
+            g = rounded(rounded(np.float32(gate.u) @ latent) + np.resize(thinned, len(gate.u)))
+        else:
+            g = rounded(thinned @ read("gate", gate, thinned))
+        gated = rounded(ffn.thin(rounded(ffn.activate(g, case.activation, case.threshold)), case.activation_threshold))
+        up = rounded(read("up", case.up, gated) @ x)
+        up = up if case.up_activation is None else rounded(ffn.activate(up, case.up_activation))
+        product = rounded(ffn.thin(rounded(gated * up), case.product_threshold))
+        rows.append(product @ read("down", case.down, product))
+    return np.stack(rows).astype(TYPES[dtype])
+
+
+def run_graded(case, dtype, fault=None):
+    case.check(graded_kernel(case, dtype, fault))
+    case.check(graded_kernel(case.poisoned(testing.TOLERANCES[dtype]), dtype, fault))
+
+
+@pytest.mark.parametrize("dtype", TYPES)
+@given(data=st.data())
+def test_a_correct_graded_kernel_passes(dtype, data):
+    sites = data.draw(st.sampled_from(["", "XGP"]))
+    run_graded(data.draw(testing.cases(dtype=dtype, sites=sites, graded=MATRICES, max_size=70, **EVERY_KIND)), dtype)
+
+
+@pytest.mark.parametrize("fault", ["{} thresholds", "{} too shallow", "reads {}"])
+@pytest.mark.parametrize("matrix", MATRICES)
+def test_a_graded_kernel_with_a_fault_is_caught(matrix, fault):
+    @settings(phases=[Phase.generate])
+    @given(testing.cases(graded=MATRICES, max_size=70))
+    def check(case):
+        run_graded(case, "f32", fault.format(matrix))
+
+    with pytest.raises(AssertionError, match="outputs are wrong"):
+        check()
+
+
+@given(
+    st.sets(st.sampled_from(MATRICES)).flatmap(
+        lambda names: testing.cases(graded=sorted(names), max_size=40, **EVERY_KIND)
+    )
+)
+def test_assert_matches_takes_any_mixture_of_plain_and_graded_matrices(case):
+    x, down, options = case.x[None], case.down, {"activation": case.activation, "up_activation": case.up_activation}
+    if isinstance(down, ffn.GradedMatrix):  # with thresholds of each token's own
+        down = replace(down, thresholds=down.thresholds * np.arange(1, len(case.x) + 1)[None, :, None, None])
+    y = ffn.dense_forward(x, case.gate, case.up, down, **options)
+    testing.assert_matches(y, x, case.gate, case.up, down, down_layout="DH", **options)
+    with pytest.raises(AssertionError, match="outputs are wrong"):
+        testing.assert_matches(y + 1, x, case.gate, case.up, down, down_layout="DH", **options)
 
 
 def run(case, dtype, fault=None):
