@@ -1,7 +1,5 @@
 """The properties of a whole decoder, whichever device it runs on."""
 
-import inspect
-
 import numpy as np
 
 import tiny
@@ -123,54 +121,45 @@ def rows_of_cuda_step(checkpoint, sequence):
 
 
 def take_trace(decoder):
-    """What a decoder has traced since the last time, with its passes joined. It is None if it traces nothing."""
-    if not (passes := getattr(decoder, "traces", None)):
-        return None
+    """What a decoder has traced since the last time, with its passes joined."""
+    passes = decoder.traces
     trace = {site: np.concatenate([each[site] for each in passes]) for site in passes[0]}
     passes.clear()
     return trace
 
 
-def assert_matches_twin(checkpoint, ids, sequence, logits, prefilled):
-    """Check each token by its trace and by what it wrote to the cache, and the last ones by their ``logits`` too."""
+def assert_matches_twin(checkpoint, ids, sequence, logits, prefilled, ranks=None):
+    """Check each token by its trace and by what it wrote to the cache, and the last ones by their ``logits`` too.
+
+    ``ranks`` is as in `twin.Rounding`.
+    """
     dtype, first = checkpoint.format.name, len(ids) - len(logits)
     assert sequence.length == len(ids)
     cache, trace = cache_of(sequence, "f32" if dtype == "f32" else "bf16"), take_trace(sequence.decoder)
-    assert trace or sequence.decoder.device != "cpu"
-    error, near_jump = np.full(len(ids), np.nan), np.zeros(len(ids), bool)
-    gates = dead_gates = live_weights = 0
+    error, tallies = (
+        np.full(len(ids), np.nan),
+        dict.fromkeys(["gates", "dead_gates", "live_weights", "plane_weights"], 0),
+    )
     for rounding, positions in _roundings(sequence.decoder, dtype, len(ids), prefilled):
-        run = twin.Twin(checkpoint, ids, rounding, cache, trace)
+        run = twin.Twin(checkpoint, ids, rounding._replace(ranks=ranks or {}), cache, trace)
         for site, deviations in run.deviations.items():
             assert deviations[positions].max(initial=0) < twin.NEAR, site
         exact = np.stack(run.keys_and_values)
         half_step = rounding.cache(exact) / 2 if rounding.cache else 0
         excess = np.maximum(np.abs(cache - exact) - half_step, 0)
-        own = _rms(excess.swapaxes(0, 1)) / _rms(exact.swapaxes(0, 1))
+        own = _rms(excess.swapaxes(0, 1)) / np.maximum(_rms(exact.swapaxes(0, 1)), 1e-30)
         assert logits.shape == run.logits[first:].shape
         own[first:] = np.maximum(own[first:], _rms(logits - run.logits[first:]) / _rms(run.logits[first:]))
-        error[positions], near_jump[positions] = own[positions], run.near_jump[positions]
-        gates += run.gates[positions].sum()
-        dead_gates += run.dead_gates[positions].sum()
-        live_weights += run.live_weights[positions].sum()
-
-    assert error[~near_jump].max(initial=0) < TIGHT  # with a trace, that is every token
-    # Without one, nearly every token with bf16 products is near a jump, but only one or two in a hundred cross it.
-    assert np.sum(error >= TIGHT) <= 3 + len(ids) // 12
-    # Crossing a rounding moves a token little, unless that in turn trips a threshold or the router.
-    assert np.sum(error > 0.03) <= 1 + len(ids) // 50
-    assert error.max() < 1
-    slack = 0.005 * gates if near_jump.any() else 0
-    assert abs(sequence.gates - gates) <= slack
-    assert abs(sequence.dead_gates - dead_gates) <= slack
-    assert abs(sequence.live_weights - live_weights) <= slack * checkpoint.config.unit_weights
+        error[positions] = own[positions]
+        tallies = {name: count + getattr(run, name)[positions].sum() for name, count in tallies.items()}
+    assert error.max() < TIGHT
+    assert {name: getattr(sequence, name) for name in tallies} == tallies
 
 
 def check_matches_reference(open_decoder, config, dtype, length, steps, formats=None):
     """Scoring, and prefill followed by decode, sparse and dense: against the twin, and in f32 the reference too."""
     checkpoint, ids = tiny.checkpoint(config, dtype, formats, threshold=0.5), tokens(length)
-    tracing = {"trace": True} if "trace" in inspect.signature(open_decoder).parameters else {}
-    decoder = open_decoder(checkpoint, **tracing)
+    decoder = open_decoder(checkpoint, trace=True)
 
     def check(sequence, logits, prefilled):
         assert_matches_twin(checkpoint, ids, sequence, logits, prefilled)

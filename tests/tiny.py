@@ -98,9 +98,14 @@ def arrays(config, seed=0, threshold=0.0, thinning=1.0):
 
 def checkpoint(config, dtype="f32", formats=None, **options):
     """``formats`` names a dtype for some matrices: by their whole names, or by their part for every layer."""
+    if dtype == "graded":
+        return replace(graded_checkpoint(config, **options), formats=_formats(config, formats))
+    return Checkpoint(config, FORMATS[dtype], from_arrays(arrays(config, **options)), formats=_formats(config, formats))
+
+
+def _formats(config, formats):
     dtypes = {name: (formats or {}).get(name, (formats or {}).get(spec.part)) for name, spec in config.tensors.items()}
-    own = {name: FORMATS[dtype] for name, dtype in dtypes.items() if dtype}
-    return Checkpoint(config, FORMATS[dtype], from_arrays(arrays(config, **options)), formats=own)
+    return {name: FORMATS[dtype] for name, dtype in dtypes.items() if dtype}
 
 
 def graded(matrix, spec, storage, seed):

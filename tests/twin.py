@@ -1,11 +1,9 @@
 """`castref.reference` with a decoder's roundings put in, so that a decoder can be held to float32's precision.
 
-A rounding, a threshold and a top-k are jumps: the last bit of a sum may decide them, and that bit differs between
-processors. So the twin can take a decoder's trace, which is its own values at each site, and its own KV cache. It
-measures how far those values are from its own, and how far from a jump any entry lies that only one of them zeroed.
-Then it goes on from the decoder's values, and so takes the same side of every jump.
-
-Without a trace it can only mark the tokens that came near a jump.
+A rounding, a threshold, a depth and a top-k are jumps: the last bit of a sum may decide them, and that bit differs
+between processors. So the twin can take a decoder's trace, which is its own values at each site, and its own KV cache.
+It measures how far those values are from its own, and how far from a jump any entry lies that the two put on different
+sides. Then it goes on from the decoder's values, and so takes the same side of every jump.
 """
 
 import platform
@@ -17,7 +15,8 @@ import numpy as np
 
 from castref import ffn, reference
 from castref_engine import rope
-from castref_engine.checkpoint.formats import GROUP, from_bf16
+from castref_engine.checkpoint import graded
+from castref_engine.checkpoint.formats import GRADED, GROUP, from_bf16
 from castref_engine.config import LOPA_EPS, SPARSE_ACTIVATIONS
 from castref_engine.cpu.simd.target import HOST
 
@@ -47,6 +46,18 @@ def hadamard(head_dim):
     return np.kron(np.eye(head_dim // len(run)), run)
 
 
+def _sum_in_integers(matrix, rows, x, depths):
+    """The sum of some rows of one run of a graded matrix, each times its entry, as the CPU's kernels round it."""
+    exact = np.isin(np.arange(matrix.shape[0])[rows], matrix.outlier_rows) & (depths == graded.DEPTHS)
+    factors, depths = np.float32(x) * matrix.row_scales[rows], np.where(exact, 0, depths)
+    whole, scale = graded.round_factors(factors, depths)
+    if not FUSED:
+        whole = np.rint(factors * (np.where(depths == graded.DEPTHS, np.float32(0.5), np.float32(1)) / scale))
+    sums = sum(np.float64(whole) * (depths == d) @ matrix.levels(d, rows) for d in (1, 2, 3))
+    column_scales = matrix.column_scales[rows.start * matrix.runs // matrix.shape[0]]
+    return graded.rotate(sums)[:, : matrix.columns] * scale * column_scales + x * exact @ matrix.decode(rows)
+
+
 class Rounding(NamedTuple):
     """What a decoder rounds. The mappings go by a matrix's format, and one that they lack is not rounded."""
 
@@ -54,17 +65,20 @@ class Rounding(NamedTuple):
     by_input: Mapping[str, Grid] = {}  # activations that meet an input-major one
     weights: Mapping[str, Grid] = {}  # once more, after they are decoded
     tiled: Mapping[str, Grid] = {}  # in place of `by_input`: they, and then their products with a group's scales
-    integers: bool = False  # whether quantised formats round by their `round_activations` and `round_factors`
+    integers: bool = False  # whether quantised and graded matrices round their inputs as the CPU's kernels do
     cache: Grid | None = None
     float32_angles: bool = True  # of RoPE
     before_scale: bool = False  # whether `by_output` rounds an RMSNorm's result before the norm's scale is applied
+    ranks: Mapping[
+        str, list[int]
+    ] = {}  # by a graded matrix's name, the first row of each rank, which rounds on its own
 
 
 EXACT = Rounding(float32_angles=False)
 
 
 def on_cpu(dtype, bf16_products):
-    """Use it with a trace: nearly every token comes near one of the roundings to integers, and none is marked."""
+    """Use it with a trace: nearly every token comes near one of the roundings to integers."""
     floats = {"bf16": bf16} if bf16_products else {}
     return Rounding(by_output=floats, by_input=floats, integers=True, cache=None if dtype == "f32" else bf16)
 
@@ -86,20 +100,22 @@ class Twin:
     def __init__(self, checkpoint, ids, rounding=EXACT, cache=None, trace=None):
         self._checkpoint, self._config, self._rounding, self._cache = checkpoint, checkpoint.config, rounding, cache
         self._trace = trace
-        self.near_jump = np.zeros(len(ids), bool)  # with a trace, none is
         self.deviations = {}  # by site, (T,): how far the trace is from the twin, as a share of the values' size
         self.gates = np.zeros(len(ids), int)
         self.dead_gates = np.zeros(len(ids), int)
         self.keys_and_values = []  # as ``cache``, before rounding
         self._rms_norms = []  # each one's result and scale
         self.needed_rows = {}  # by a matrix's name, (T, stored rows): whether no zero of that token skips the row
+        self.depths = {}  # by a graded matrix's name, (T, stored rows)
 
         config = self._config
         x = self._read("embedding")[ids] * config.embedding_scale  # (T, D)
         x = x + (self._read("positions")[: len(ids)] if config.learned_positions else 0)
         for layer in range(config.n_layers):
             for block, name in ((self._attention, "attention"), (self._feed_forward, "ffn")):
-                y = block(layer, self._norm(x, f"layers.{layer}.{name}_norm"))
+                normed = self._norm(x, f"layers.{layer}.{name}_norm")
+                self._probed = normed, x
+                y = block(layer, normed)
                 y = self._norm(y, f"layers.{layer}.{name}_output_norm") if config.output_norms else y
                 x = x + config.residual_scale * y
         scores = self._head(self._site("head_input", self._norm(x, "final_norm"))) * config.logit_scale
@@ -110,6 +126,12 @@ class Twin:
         """(T,): the weights in the rows of the layers' matrices that each token needs."""
         specs = [spec for spec in self._config.tensors.values() if spec.is_matrix and spec.layer is not None]
         return sum(self.needed_rows[spec.name].sum(axis=1) * spec.stored_shape[1] for spec in specs)
+
+    @property
+    def plane_weights(self):
+        """(T,): the graded weights that each token reads, each times its depth."""
+        columns = {name: self._config.tensors[name].stored_shape[1] for name in self.depths}
+        return sum((self.depths[name].sum(axis=1) * columns[name] for name in columns), np.zeros_like(self.gates))
 
     def _read(self, name):
         return self._checkpoint.read_float(name).astype(np.float64)
@@ -128,11 +150,6 @@ class Twin:
 
     def _scale_after_rounding(self, x):
         return next((scale for normed, scale in self._rms_norms if normed is x and self._rounding.before_scale), None)
-
-    def _mark(self, distance, size, where=True):
-        """Mark the tokens for which some entry lies only a small ``distance`` from a jump."""
-        if self._trace is None:
-            self.near_jump |= np.any((np.abs(distance) < NEAR * size) & where, axis=1)
 
     def _traced(self, site, own):
         """The decoder's values at a site, or ``own`` for tokens that it has none of."""
@@ -163,13 +180,10 @@ class Twin:
     def _site(self, site, x, threshold=None, *, size=None, margin=None):
         """``x`` as a product reads it: zero where it is within the named threshold, or ``margin`` is not above 0."""
         size = rms(x) if size is None else size
-        if margin is not None:
-            self._mark(margin, size)
         if threshold in self._config.tensors:
             thresholds = np.tile(self._read(threshold), (len(x), 1))
             thresholds[0] *= not self._config.first_unthinned
             above = np.abs(x) - thresholds
-            self._mark(above, size, where=x != 0)
             margin = above if margin is None else np.minimum(margin, above)
         if margin is not None:
             x = x * self._mask(site, margin > 0, margin, size)
@@ -183,13 +197,14 @@ class Twin:
         ranked = -np.sort(-np.pad(scores, ((0, 0), (0, 1)), constant_values=-np.inf), axis=1)
         last, next_ = ranked[:, count - 1, None], ranked[:, count, None]
         margin = np.minimum(scores - np.where(scores >= last, next_, last), scores - floor)
-        self._mark(margin, rms(scores))
         return self._mask(site, live & (scores > floor), margin, rms(scores))
 
-    def _product(self, x, name):
-        """``x``, (T, inputs), times the named matrix: (T, outputs)."""
+    def _product(self, x, name, taken=True):
+        """``x``, (T, inputs), times the named matrix: (T, outputs). ``taken`` marks the rows of a token's experts."""
         rounding, spec, matrix = self._rounding, self._config.tensors[name], self._checkpoint.matrix(name)
         format, input_major = matrix.format, matrix.input_major
+        if format is GRADED:
+            return self._graded_product(np.tile(x, matrix.orientation.transposed_runs or 1) * taken, name)
         every_row = np.ones((len(x), spec.shape[0]), bool)
         self.needed_rows[name] = np.tile(x != 0, matrix.orientation.transposed_runs or 1) if input_major else every_row
         if rounding.integers and format.quantised:
@@ -200,17 +215,64 @@ class Twin:
         if input_major and format.name in rounding.tiled and self._is_tiled(spec):
             grid = rounding.tiled[format.name]
             return self._sum_of_rows(
-                self._rounded(x, grid), spec, matrix, lambda x, scales: rounded(x[..., None] * scales, grid)
+                rounded(x, grid), spec, matrix, lambda x, scales: rounded(x[..., None] * scales, grid)
             )
         if grid := (rounding.by_input if input_major else rounding.by_output).get(format.name):
             scale = self._scale_after_rounding(x)
-            x = self._rounded(x, grid) if scale is None else self._rounded(np.float32(x / scale), grid) * scale
+            x = rounded(x, grid) if scale is None else rounded(np.float32(x / scale), grid) * scale
         weights = rounded(np.float64(matrix.values()), rounding.weights.get(format.name))
         return x @ (weights if spec.kind.by_input else weights.T)
 
-    def _rounded(self, x, grid):
-        self._mark(grid(x) / 2 - np.abs(x - rounded(x, grid)), rms(x), where=x != 0)
-        return rounded(x, grid)
+    def _choose_depths(self, entries, name):
+        """For (T, stored rows) entries of a graded matrix: the decoder's depths, if there is a trace."""
+        matrix, site = self._checkpoint.matrix(name), f"{name}_depths"
+        scales = self._config.depth_scale * matrix.threshold_scales(*self._probed)
+        scales[0] = 0
+        limits = scales[:, None, None] * matrix.thresholds
+        depths = graded.depths_of(entries, limits)
+        if self._trace is not None:
+            own, depths = depths, self._traced(site, depths)
+            assert np.isin(depths, range(graded.DEPTHS + 1)).all(), site
+            # The entries are the decoder's own, so only its probe's rounding is left. A threshold of 0 has none.
+            for depth, limit in enumerate(limits.swapaxes(0, 1)):
+                distance = np.where(limit > 0, np.abs(entries) - limit, 1)
+                self._deviate(site, np.where((own > depth) != (depths > depth), distance, 0), limit)
+        self.depths[name], self.needed_rows[name] = depths.astype(int), depths > 0
+        return self.depths[name]
+
+    def _graded_product(self, entries, name):
+        """The sum of a graded matrix's stored rows, each times its entry. The runs of a gate lie side by side."""
+        matrix, depths = self._checkpoint.matrix(name), self._choose_depths(entries, name)
+        starts = sorted(
+            {*range(0, matrix.shape[0], matrix.shape[0] // matrix.runs), *self._rounding.ranks.get(name, ())}
+        )
+        sums = []
+        for rows in map(slice, starts, [*starts[1:], matrix.shape[0]]):
+            x, own = entries[:, rows], depths[:, rows]
+            if self._rounding.integers:
+                sums.append(_sum_in_integers(matrix, rows, x, own))
+            else:
+                sums.append(sum(x * (own == d) @ np.float64(matrix.decode(depth=d)[rows]) for d in (1, 2, 3)))
+        return np.hstack(sums) if matrix.orientation.transposed_runs else sum(sums)
+
+    def _graded_up(self, x, gated, name, taken):
+        """The up projection, (T, H), with each unit's row at the depth that its activation chooses."""
+        matrix, depths = self._checkpoint.matrix(name), self._choose_depths(gated, name)
+        if not self._rounding.integers:
+            return sum((depths == d) * (x @ np.float64(matrix.values(d)).T) for d in (1, 2, 3))
+        units = matrix.shape[0] // matrix.runs
+        rotated = graded.rotate(x[:, None] * matrix.column_scales) * taken[:, ::units, None]  # (T, experts, size)
+        flat = rotated.reshape(len(x), -1)
+        rotated = self._values(f"{name}_rotated", flat, rms(flat)).reshape(rotated.shape)
+        whole, scale = graded.round_input(np.float32(rotated))
+        if not FUSED:
+            whole = np.rint(np.float32(rotated) * (np.float32(1) / scale))
+        up = np.zeros(depths.shape)
+        for depth, unit in enumerate(graded.LEVEL_UNITS, 1):
+            levels = np.float64(matrix.levels(depth)).reshape(matrix.runs, units, -1)
+            sums = (np.float64(whole) * scale).swapaxes(0, 1) @ levels.mT  # (experts, T, units)
+            up += (depths == depth) * np.hstack(sums) * matrix.row_scales * unit
+        return up
 
     def _is_tiled(self, spec):
         """On CUDA, all but a gate-only cast's `down`."""
@@ -271,14 +333,17 @@ class Twin:
             used = normed * taken.any(axis=1, keepdims=True)
             gate_input = self._site(prefix + "gate_input", used, prefix + "input_threshold", size=rms(normed))
         gated = self._gate(config, prefix, gate_input, taken)
+        if config.gated and config.graded:
+            up = self._graded_up(x, gated, prefix + "up", taken)
+            gated = gated * self.needed_rows[prefix + "up"]
+        elif config.gated:
+            up = self._product(x, prefix + "up")
+            self.needed_rows[prefix + "up"] = gated != 0
         self.gates += taken.sum(axis=1)
         self.dead_gates += np.sum(taken & (gated == 0), axis=1)
         product, size = routed * gated, rms(routed * gated)
         if config.gated:
-            up = self._product(x, prefix + "up") + self._bias(prefix + "up_bias")
-            self.needed_rows[prefix + "up"] = gated != 0
-            if config.up_activation in SPARSE_ACTIVATIONS:
-                self._mark(up, rms(up))
+            up = up + self._bias(prefix + "up_bias")
             product *= ffn.activate(up, config.up_activation) if config.up_activation else up
             size = np.maximum(size, np.abs(routed * gated)) * rms(up)
         if config.experts:
@@ -293,7 +358,7 @@ class Twin:
     def _gate(self, config, prefix, x, taken):
         """The gate's outputs, (T, H), which are zero in the experts that are not taken."""
         if config.standard_gate:
-            g = self._product(x, prefix + "gate")
+            g = self._product(x, prefix + "gate", np.repeat(taken[:, :: config.expert_units], config.d_model, axis=1))
         else:
             latent = self._norm(self._product(x, prefix + "gate_v"), prefix + "gate_gain", LOPA_EPS)
             g = self._product(self._site(prefix + "latent", latent), prefix + "gate_u")

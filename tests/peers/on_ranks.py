@@ -20,6 +20,8 @@ from castref.train.store import Store
 from castref.train.trainer import Plan, Trainer
 from castref_engine.checkpoint.formats import INT8
 from castref_engine.config import Experts
+from castref_engine.cpu.decoder import CpuDecoder
+from castref_engine.feedforward import FeedForwardWeights
 from castref_engine.world import ALONE
 
 WORLD = world_of(MPI.COMM_WORLD)
@@ -43,6 +45,24 @@ def check_decoding(name, dtype):
     assert abs(sequence.read - alone.read) <= (0 if dtype == "f32" else 0.005), name
     assert own_bytes < whole_bytes
     assert all(np.array_equal(logits, theirs) for theirs in WORLD.gather(logits))
+
+
+def check_graded_decoding(name):
+    """Each rank rounds the inputs of its own rows of ``down``, so the twin judges, from all the ranks' traces."""
+    checkpoint, ids = tiny.graded_checkpoint(CONFIGS[name], threshold=0.5), decoder_cases.tokens(20)
+    decoder = CpuDecoder(checkpoint, 1, world=WORLD, trace=True)
+    sequence = decoder.new_sequence()
+    logits = np.concatenate([*decoder.score(sequence, ids[:-1]), decoder.decode([sequence], ids[-1:])])
+    assert all(np.array_equal(logits, theirs) for theirs in WORLD.gather(logits))
+
+    trace, ranks = decoder_cases.take_trace(decoder), {}
+    for theirs in WORLD.gather(trace):  # a rank leaves zeros for the others' units
+        trace = {site: np.where(own != 0, own, theirs[site]) for site, own in trace.items()}
+    decoder.traces.append(trace)
+    for layer, own in enumerate(checkpoint.config.layers):
+        parts = {spec.part: checkpoint.read(spec.name) for spec in checkpoint.config.layer_tensors(layer)}
+        ranks[f"layers.{layer}.down"] = WORLD.gather(FeedForwardWeights.read(own, parts.get).share(WORLD).first_unit)
+    decoder_cases.assert_matches_twin(checkpoint, ids, sequence, logits, len(ids), ranks)
 
 
 def trainer_on(world, recipe, sequences, ops=None, formats=None, **changes):
@@ -97,6 +117,7 @@ def check_resuming(recipe, out):
 for name in ("grouped", "lopa", "experts", "cast-router", *decoder_cases.CAST_CONFIGS):
     for dtype in ("f32", "int4"):
         check_decoding(name, dtype)
+    check_graded_decoding(name)
 DISTILL, PAPER = Recipe.named("distill"), Recipe.named("paper")
 check_training(DISTILL, 5)  # of two layers, one of three ranks owns none
 check_training(replace(DISTILL.on("cuda"), weight_decay=0.1, train_embeddings=True), 7, n_layers=5, gate_rank=3)
