@@ -38,7 +38,8 @@ def module_of_primitives(target):
             continue
         for values in itertools.product(*choices.values()):
             variables = [name for name in primitive.kinds if name not in choices]
-            kind = ir.FunctionType(ir.VoidType(), [F32 if name in ("eps", "cap") else I64 for name in variables])
+            floats = {name for name in ("eps", "cap", "scale") if primitive.kinds.get(name) == "Value"}
+            kind = ir.FunctionType(ir.VoidType(), [F32 if name in floats else I64 for name in variables])
             function = ir.Function(module, kind, module.get_unique_name(primitive.emit.__name__))
             given = dict(zip([*choices, *variables], [*values, *function.args], strict=True))
             builder = ir.IRBuilder(function.append_basic_block())

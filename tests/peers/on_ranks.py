@@ -56,8 +56,8 @@ def check_graded_decoding(name):
     assert all(np.array_equal(logits, theirs) for theirs in WORLD.gather(logits))
 
     trace, ranks = decoder_cases.take_trace(decoder), {}
-    for theirs in WORLD.gather(trace):  # a rank leaves zeros for the others' units
-        trace = {site: np.where(own != 0, own, theirs[site]) for site, own in trace.items()}
+    for theirs in WORLD.gather(trace):  # a rank leaves zeros for the others' units, and may not have the head
+        trace |= {site: np.where(values != 0, values, trace.get(site, values)) for site, values in theirs.items()}
     decoder.traces.append(trace)
     for layer, own in enumerate(checkpoint.config.layers):
         parts = {spec.part: checkpoint.read(spec.name) for spec in checkpoint.config.layer_tensors(layer)}
