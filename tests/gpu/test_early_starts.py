@@ -1,6 +1,7 @@
 """On Hopper a step's launches overlap. Here each block starts as early as a card could let it, on the CPU shim."""
 
 import ctypes
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -91,6 +92,13 @@ def test_early_starts_change_no_bit(shim, name):
 def test_early_starts_change_no_bit_when_blocks_split_the_attention(shim):
     checkpoint, early = tiny.checkpoint(tiny.config(n_layers=1), "int4"), EarlyStarts(shim)
     assert run(early, checkpoint, 131) == run(shim, checkpoint, 131)
+    assert not early.faults
+
+
+@pytest.mark.parametrize("name", ["thinned-lopa", "thinned-experts"])
+def test_early_starts_change_no_bit_of_a_graded_model(shim, name):
+    checkpoint, early = tiny.graded_checkpoint(replace(CAST_CONFIGS[name], n_layers=1)), EarlyStarts(shim)
+    assert run(early, checkpoint, 1) == run(shim, checkpoint, 1)
     assert not early.faults
 
 

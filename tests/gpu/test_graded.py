@@ -1,0 +1,151 @@
+"""Graded models on CUDA."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import decoder_cases
+import tiny
+import twin
+from castref import reference
+from castref_engine.checkpoint import graded
+from castref_engine.checkpoint.castfile import stored_bytes
+from castref_engine.checkpoint.formats import F32
+from castref_engine.config import Experts
+from castref_engine.cpu.decoder import CpuDecoder
+from castref_engine.errors import CastrefError
+from castref_engine.feedforward import FeedForwardWeights
+from castref_engine.interface import Decoder
+from castref_engine.sampling import Sampling
+from castref_gpu import graded as launches
+from castref_gpu.decoder import CudaDecoder
+from castref_gpu.feedforward import CudaFeedForward
+from castref_gpu.formats import held_bytes
+from decoder_cases import CAST_CONFIGS, CONFIGS
+
+MODELS = {name: config for name, config in CAST_CONFIGS.items() if config.thinned and name != "thinned-bare"}
+MODELS |= {name: CONFIGS[name] for name in ("cast-router", "two-matrix-relu")}
+MODELS["deep"] = tiny.config(n_layers=4)  # whose other kernels are compiled for its sizes
+
+
+class Bf16Twin(twin.Twin):
+    """Rounds as CUDA does: each entry times its row's scale, and the rotated input of `up`."""
+
+    def _graded_product(self, entries, name):
+        matrix, depths = self._checkpoint.matrix(name), self._choose_depths(entries, name)
+        factors = twin.rounded(np.float64(np.float32(entries) * matrix.row_scales), twin.bf16)
+        exact = np.isin(np.arange(matrix.shape[0]), matrix.outlier_rows) & (depths == graded.DEPTHS)
+        x, sums = np.where(exact, entries, factors / np.float64(matrix.row_scales)), []
+        for rows in np.split(np.arange(matrix.shape[0]), matrix.runs):
+            sums.append(sum(x[:, rows] * (depths[:, rows] == d) @ matrix.decode(rows, d) for d in (1, 2, 3)))
+        return np.hstack(sums) if matrix.orientation.transposed_runs else sum(sums)
+
+    def _graded_up(self, x, gated, name, taken):
+        matrix, depths = self._checkpoint.matrix(name), self._choose_depths(gated, name)
+        units = matrix.shape[0] // matrix.runs
+        rotated = (graded.rotate(x[:, None] * matrix.column_scales) * taken[:, ::units, None]).reshape(len(x), -1)
+        rotated = twin.rounded(self._values(f"{name}_rotated", rotated, twin.rms(rotated)), twin.bf16)
+        inputs, up = rotated.reshape(len(x), matrix.runs, -1).swapaxes(0, 1), 0  # (experts, T, padded columns)
+        for depth, unit in enumerate(graded.LEVEL_UNITS, 1):
+            rows = np.float64(matrix.levels(depth)).reshape(matrix.runs, units, -1)
+            up += (depths == depth) * np.hstack(inputs @ rows.mT) * matrix.row_scales * unit
+        return up
+
+
+@pytest.fixture(autouse=True)
+def bf16_twin(monkeypatch):
+    monkeypatch.setattr(twin, "Twin", Bf16Twin)
+
+
+def as_held(checkpoint):
+    """Rescoring rounds nothing, which the twin knows of an f32 head."""
+    if not checkpoint.config.exact_rows:
+        return checkpoint
+    head = checkpoint.config.head_name
+    values = checkpoint.read_float(head)
+    return replace(
+        checkpoint, source=lambda name: values if name == head else checkpoint.read(name), formats={head: F32}
+    )
+
+
+def check(runtime, config, length=7):
+    """Scoring by GEMMs and then a decode step; and a short prompt and a decode step that are dense."""
+    checkpoint, ids = tiny.graded_checkpoint(config, threshold=0.5), decoder_cases.tokens(length + 1)
+    decoder = CudaDecoder(checkpoint, runtime=runtime, trace=True)
+    for prefilled, dense in ((length, False), (2, True)):
+        sequence = decoder.new_sequence(dense=dense)
+        rows = [*decoder.score(sequence, ids[:prefilled]), decoder.decode([sequence], [ids[prefilled]])]
+        own = ids[: prefilled + 1]
+        decoder_cases.assert_matches_twin(as_held(checkpoint), own, sequence, np.concatenate(rows), prefilled)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_graded_model_matches_the_twin(runtime, name):
+    check(runtime, MODELS[name])
+
+
+def test_rows_of_several_splits_and_columns_of_several_blocks(runtime, monkeypatch):
+    monkeypatch.setattr(launches, "SPLIT_ROWS", 50)
+    check(runtime, tiny.config(d_model=580, d_ff=130, n_layers=1))  # five parts of 128, and more words than lanes
+
+
+@pytest.mark.parametrize("changes", [{"d_ff": 11008}, {"d_ff": 4 * 1408, "experts": Experts(4, 2)}])
+def test_a_large_graded_layer_on_cuda(cuda, changes):
+    sizes = {"d_model": 2048, "n_layers": 1, "n_heads": 16, "n_kv_heads": 4, "head_dim": 128}
+    check(cuda, tiny.thinned_config(**sizes | changes), length=40)
+
+
+@pytest.mark.parametrize("name", ["thinned", "thinned-lopa", "thinned-experts"])
+def test_the_reference_and_the_cpu_give_nearly_the_same(runtime, name):
+    """Each rounds in its own way, which moves a few entries to the next depth."""
+    checkpoint, ids = tiny.graded_checkpoint(replace(MODELS[name], exact_rows=None)), decoder_cases.tokens(12)
+    decoders = CudaDecoder(checkpoint, runtime=runtime), CpuDecoder(checkpoint, threads=1)
+    own, cpu = (decoder.new_sequence() for decoder in decoders)
+    logits, expected = np.concatenate(list(own.decoder.score(own, ids))), reference.logits(checkpoint, ids)
+    cpu.decoder.prefill(cpu, ids)
+    assert np.median(twin.rms(logits - expected) / twin.rms(expected)) < 0.03
+    assert (own.bits, own.read, own.sparsity) == pytest.approx((cpu.bits, cpu.read, cpu.sparsity), rel=0.02)
+
+
+@pytest.mark.parametrize("name", ["thinned-lopa", "thinned-experts"])
+def test_each_sequence_of_a_batch_has_the_bits_and_tallies_of_its_run_alone(runtime, name):
+    decoder, texts = CudaDecoder(tiny.graded_checkpoint(MODELS[name]), runtime=runtime), [[4], [5, 6], [7, 8, 9]]
+    batch = [decoder.new_sequence() for _ in texts]
+    for sequence, text in zip(batch[1:], texts[1:], strict=True):
+        decoder.prefill(sequence, text[:-1])
+    for sequence, text, logits in zip(batch, texts, decoder.decode(batch, [4, 6, 9]), strict=True):
+        alone = decoder.new_sequence()
+        assert np.array_equal([decoder.decode([alone], [token])[0] for token in text][-1], logits)
+        assert (alone.bits, alone.read, alone.sparsity) == (sequence.bits, sequence.read, sequence.sparsity)
+
+
+@pytest.mark.parametrize("name", ["thinned", "thinned-experts"])
+def test_sampling_on_the_device_alone_and_in_bulk(runtime, name):
+    decoder, sampling = CudaDecoder(tiny.graded_checkpoint(MODELS[name]), runtime=runtime), Sampling(1.0, top_k=5)
+    together, draws = np.array([[1, -1, -1, -1], [2, -1, 7, -1]]), np.random.default_rng(0).random((2, 3))
+    alone, sequence = together.copy(), decoder.new_sequence()
+    decoder.complete(together, sampling, draws)
+    Decoder.complete(decoder, alone, sampling, draws)
+    assert together.tolist() == alone.tolist()
+    sampled = [decoder.sample(sequence, token, sampling, draw) for token, draw in zip(alone[0], draws[0], strict=False)]
+    assert sampled == alone[0, 1:].tolist()
+
+
+def test_a_step_reads_the_planes_that_it_needs_and_a_gemm_or_a_dense_step_all(runtime):
+    checkpoint = tiny.graded_checkpoint(tiny.config(d_model=64, d_ff=128, n_heads=4, head_dim=16, n_layers=1))
+    decoder, specs = CudaDecoder(checkpoint, runtime=runtime), checkpoint.config.layer_tensors(0)
+    every_plane = sum(checkpoint.read(spec.name).data.nbytes for spec in specs if spec.gradable)
+    sparse, dense, long = decoder.new_sequence(), decoder.new_sequence(dense=True), decoder.new_sequence()
+    for sequence, length in ((sparse, 2), (dense, 2), (long, 7)):
+        decoder.prefill(sequence, decoder_cases.tokens(length))
+    assert sparse.varying_bytes == sparse.plane_weights // 4 < 2 * every_plane
+    assert (dense.varying_bytes, long.varying_bytes) == (2 * every_plane, every_plane)
+    assert held_bytes(checkpoint) == stored_bytes(checkpoint)
+
+
+def test_a_graded_ffn_on_its_own_is_refused(runtime):
+    checkpoint = tiny.graded_checkpoint(tiny.config())
+    layer = FeedForwardWeights.read(checkpoint.config, lambda part: checkpoint.read(f"layers.0.{part}"))
+    with pytest.raises(CastrefError, match="graded FFN runs only within a whole model"):
+        CudaFeedForward([layer], runtime)
