@@ -91,7 +91,11 @@ def test_rows_of_several_splits_and_columns_of_several_blocks(runtime, monkeypat
 
 
 @pytest.mark.parametrize("changes", [{"d_ff": 11008}, {"d_ff": 4 * 1408, "experts": Experts(4, 2)}])
-def test_a_large_graded_layer_on_cuda(cuda, changes):
+def test_a_large_graded_layer_on_cuda(cuda, changes, monkeypatch):
+    """Tensor cores truncate their sum after every 16 terms, and that of `down` has three for each unit."""
+    bound = 3 * 11008 / 16 * 2**-23
+    monkeypatch.setattr(twin, "NEAR", bound)
+    monkeypatch.setattr(decoder_cases, "TIGHT", bound)
     sizes = {"d_model": 2048, "n_layers": 1, "n_heads": 16, "n_kv_heads": 4, "head_dim": 128}
     check(cuda, tiny.thinned_config(**sizes | changes), length=40)
 
