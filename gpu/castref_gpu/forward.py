@@ -1,5 +1,8 @@
 """A model on the device: its weights and buffers, and the launches of its forward pass."""
 
+import weakref
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +23,7 @@ from castref_gpu.runtime import Runtime
 from castref_gpu.weights import DeviceLayer, DeviceMatrix, Input, buffer, upload_vector
 
 PAGE = 128  # positions, as in attention.cu
+_MOST_REPLAYED = 160  # tokens. Up to there a graded GEMM pass takes longer to launch than to run.
 
 
 class Places(NamedTuple):
@@ -37,6 +41,8 @@ class Forward:
         self._upload(checkpoint)
         self._cache_bits = 32 if checkpoint.format is F32 else 16
         self._allocate(trace)
+        self._gemm_bytes: dict[int, int] = {}  # these two by a pass's tokens; see `_replay_gemm_layers`
+        self._gemm_graphs: dict[int, Callable[[], Any]] = {}
         self.width = tiling.widest_batch(
             runtime, lambda tokens: [*self._layer_launches(tokens, True, False, 1), self._head_launches(tokens)]
         )
@@ -152,14 +158,29 @@ class Forward:
 
         Returns the logits of the last ``outputs``, and the bytes of the layers that were read beyond the fixed ones.
         """
+        replayed = self._config.graded and not apart and tokens <= _MOST_REPLAYED
+        varying_bytes = self._replay_gemm_layers(tokens) if replayed else self._gemm_layers(tokens, apart)
+        logits = self._runtime.xp.empty((outputs, self._config.vocab_size), np.float32)
+        if outputs:
+            self._logits(Pass(self._workspace, gemm=True), slice(tokens - outputs, tokens), logits)
+        return logits, varying_bytes
+
+    def _gemm_layers(self, tokens: int, apart: bool) -> int:
         self._begin(run := Pass(self._workspace, gemm=True), tokens)
         for index in range(len(self._layers)):
             self._layer(run, index, tokens, apart, splits=1)
-        varying_bytes = run.gemm_bytes - self._fixed_layer_bytes
-        logits = self._runtime.xp.empty((outputs, self._config.vocab_size), np.float32)
-        if outputs:
-            self._logits(run, slice(tokens - outputs, tokens), logits)
-        return logits, varying_bytes
+        return run.gemm_bytes - self._fixed_layer_bytes
+
+    def _replay_gemm_layers(self, tokens: int) -> int:
+        """`_gemm_layers` as a graph, from the second pass of that length on. The first compiles and allocates."""
+        if tokens not in self._gemm_bytes:
+            self._gemm_bytes[tokens] = self._gemm_layers(tokens, apart=False)
+        else:
+            if tokens not in self._gemm_graphs:  # a cycle of references would keep a dropped model on the device
+                work = partial(Forward._gemm_layers, weakref.proxy(self), tokens, apart=False)
+                self._gemm_graphs[tokens] = self._runtime.capture(work)
+            self._gemm_graphs[tokens]()
+        return self._gemm_bytes[tokens]
 
     def sampler(self, logits: Array, weights: Array) -> Launch:
         threads = self._runtime.max_threads

@@ -65,7 +65,7 @@ class _Product(NamedTuple):
     def expanded(self) -> Array:
         """The levels at every depth, as a GEMM's (`DEPTHS` * padded rows, rotated columns) operand."""
         run, fields = self.run, self.fields
-        out = run.runtime.xp.empty((DEPTHS * fields["stride"], fields["rotated"]), np.uint16)
+        out = run.levels(DEPTHS * fields["stride"], fields["rotated"])
         run.launch("graded.expand", 4 * run.runtime.multiprocessors, {"matrix": fields, "out": out})
         run.gemm_bytes += self.matrix.data.nbytes
         return out

@@ -90,6 +90,7 @@ class Workspace:
         self.runtime, self.tiling, self.chunk, self.sink = runtime, tiling.Tiling(runtime), chunk, sink
         self.counts = runtime.xp.zeros((chunk, COUNTS), np.uint64)
         self.scratch: dict[tuple[str, tuple[int, ...], type], Array] = {}
+        self.levels: Array = ()  # see `Pass.levels`
         self.traces: dict[str, tuple[Array, int]] | None = {} if trace else None  # each site's buffer and size
 
 
@@ -131,6 +132,12 @@ class Pass:
     def activations(self, name: str, tokens: int, size: int, dtype: type = np.float32) -> Array:
         """`scratch` with rows that are padded like those of a matrix. The padding must stay zero."""
         return self.scratch(f"{name} of {size}", tokens, round_up(size, GROUP), dtype=dtype)
+
+    def levels(self, rows: int, columns: int) -> Array:
+        """bf16 room for one expanded graded matrix at a time. It stays where it is once a whole GEMM pass has run."""
+        if len(self._workspace.levels) < rows * columns:
+            self._workspace.levels = self.runtime.xp.empty(rows * columns, np.uint16)
+        return self._workspace.levels[: rows * columns].reshape(rows, columns)
 
     def linear(self, x: Input, matrix: DeviceMatrix, target: Target, site: Site = NO_SITE) -> None:
         """Multiply ``x`` by the matrix, after its norm and its site's thresholds."""

@@ -141,7 +141,7 @@ class Runtime:
 
         return self.capture(run)
 
-    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
+    def capture(self, work: Callable[[], object]) -> Callable[[], None]:
         """A function that replays what ``work`` asks of the device. Arrays that it allocates stay reserved."""
         self._free_graph_pools()
         cuda = self.xp.cuda

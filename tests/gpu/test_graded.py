@@ -124,6 +124,15 @@ def test_each_sequence_of_a_batch_has_the_bits_and_tallies_of_its_run_alone(runt
         assert (alone.bits, alone.read, alone.sparsity) == (sequence.bits, sequence.read, sequence.sparsity)
 
 
+@pytest.mark.parametrize("name", ["thinned-lopa", "thinned-experts"])
+def test_a_replayed_gemm_pass_has_the_bits_and_tallies_of_the_first(runtime, name):
+    decoder, results = CudaDecoder(tiny.graded_checkpoint(replace(MODELS[name], n_layers=1)), runtime=runtime), []
+    for seed in (0, 1, 0):  # the second is captured
+        logits = decoder.prefill(sequence := decoder.new_sequence(), decoder_cases.tokens(7, seed))
+        results.append((logits.tolist(), sequence.bits, sequence.varying_bytes))
+    assert results[0] == results[2] != results[1]
+
+
 @pytest.mark.parametrize("name", ["thinned", "thinned-experts"])
 def test_sampling_on_the_device_alone_and_in_bulk(runtime, name):
     decoder, sampling = CudaDecoder(tiny.graded_checkpoint(MODELS[name]), runtime=runtime), Sampling(1.0, top_k=5)
