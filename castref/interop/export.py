@@ -15,16 +15,19 @@ from castref.quality import sound_figures, without_paths
 from castref_engine.checkpoint.base import Checkpoint
 from castref_engine.checkpoint.castfile import stored_bytes
 from castref_engine.checkpoint.formats import BF16, F32, Matrix
+from castref_engine.checkpoint.graded import GradedWeights
 from castref_engine.checkpoint.hfconfig import write_config
 from castref_engine.checkpoint.hub import HUB_ID
 from castref_engine.checkpoint.sources import Source, open_checkpoint, writable_path
 from castref_engine.checkpoint.tensorfile import Layout, write_tensors
-from castref_engine.checkpoint.tensornames import EXPORT
+from castref_engine.checkpoint.tensornames import EXPORT, graded_names
 from castref_engine.errors import CastrefError
+from castref_engine.tensors import TensorSpec
 
 _CODE = Path(__file__).with_name("modeling_castref.py")
 _CLASSES = {"AutoConfig": "CastrefConfig", "AutoModelForCausalLM": "CastrefForCausalLM"}
 _CARD_ROWS = {
+    "bits": "Mean bits that a token reads for each of the original's layer weights",
     "read": "Density: the share of the original's layer weights that a token reads",
     "sparsity": "Share of the FFN's units skipped",
     "kl": "KL divergence from the original, in nats a token",
@@ -64,6 +67,7 @@ model = AutoModelForCausalLM.from_pretrained("OWNER/NAME", trust_remote_code=Tru
 def export(model: Source, out: Source) -> dict[str, Any]:
     """Write ``model`` to the new folder ``out``. Quantised weights become the float32 values that they stand for.
 
+    A graded matrix keeps its planes, from which the folder's code computes the same function as castref.
     Returns ``out``, ``dtype`` and the weights' ``bytes``.
     """
     folder = Path(out).expanduser().resolve()
@@ -86,12 +90,16 @@ def export(model: Source, out: Source) -> dict[str, Any]:
 
 
 def _in_floats(checkpoint: Checkpoint) -> Checkpoint:
-    """The same weights in the narrowest float format that holds them all, with a record fit to publish."""
-    formats = {checkpoint.format_of(name) for name, spec in checkpoint.config.tensors.items() if spec.quantised}
-    format, casting = BF16 if formats == {BF16} else F32, without_paths(checkpoint.casting)
+    """The weights that are not graded in the narrowest float format that holds them, and a record fit to publish."""
+    graded = graded_names(checkpoint)
+    names = [name for name, spec in checkpoint.config.tensors.items() if spec.quantised and name not in graded]
+    formats = {checkpoint.format_of(name) for name in names}
+    format, casting = BF16 if formats == {BF16} and not graded else F32, without_paths(checkpoint.casting)
     if formats != {format} and casting and isinstance(quality := casting.get("quality"), Mapping):
-        # The function is the same, so the other metrics hold.
-        casting = {**casting, "quality": {key: quality[key] for key in quality if key != "bytes_per_token"}}
+        stale = ("bytes_per_token",) if graded else ("bytes_per_token", "bits")  # the function is the same
+        casting = {**casting, "quality": {key: quality[key] for key in quality if key not in stale}}
+    if graded:
+        return replace(checkpoint, formats=dict.fromkeys(names, format), casting=casting)
     return replace(checkpoint.in_format(format), casting=casting)
 
 
@@ -135,8 +143,14 @@ def _model_card(casting: Mapping[str, Any]) -> str:
 
 
 def _write_weights(path: Path, checkpoint: Checkpoint) -> int:
-    layouts, places = {}, {}
+    layouts: dict[str, Layout] = {}
+    places: dict[str, tuple[TensorSpec, slice]] = {}
+    graded = graded_names(checkpoint)
     for spec in checkpoint.config.tensors.values():
+        if spec.name in graded:
+            layouts |= graded[spec.name].layouts()
+            places |= dict.fromkeys(graded[spec.name].layouts(), (spec, slice(None)))
+            continue
         start = 0
         for theirs, shape in EXPORT.of(checkpoint.config, spec).items():
             layouts[theirs] = Layout(checkpoint.format_of(spec.name).dtype, shape)
@@ -144,13 +158,17 @@ def _write_weights(path: Path, checkpoint: Checkpoint) -> int:
             start += shape[0]
 
     @lru_cache(1)  # several of their tensors may come from one of ours
-    def read(name: str) -> np.ndarray:
+    def read(name: str) -> Any:
         tensor = checkpoint.read(name)
+        if isinstance(tensor, GradedWeights):
+            return graded[name].as_theirs(tensor)
         return tensor.orientation.to_plain(tensor.data) if isinstance(tensor, Matrix) else tensor
 
     def produce(theirs: str) -> np.ndarray:
         spec, rows = places[theirs]
         values = read(spec.name)
+        if spec.name in graded:
+            return values[theirs]
         return values.T if spec.kind.by_input else values[rows]
 
     # Other programs edit such files and keep their metadata, which would leave checksums stale.

@@ -5,9 +5,11 @@ Qwen3's classes give the masks, the cache and attention. This takes out what a m
 """
 
 from copy import copy
+from functools import cache
 from inspect import signature
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional
@@ -19,6 +21,17 @@ from transformers.models.qwen3.modeling_qwen3 import Qwen3DecoderLayer, Qwen3RMS
 CAPPED = "castref_capped"  # transformers' usual attention would ignore a soft cap
 AttentionInterface.register(CAPPED, capped_attention)
 AttentionMaskInterface.register(CAPPED, eager_mask)
+
+# The graded format, which castref's docs/format.md specifies: the positive levels at depths 1 to 3 and their units,
+# and for each plane the shifts of a byte's four fields.
+LEVELS = (
+    (7, 25),
+    (2, 6, 10, 14, 19, 25, 33, 44),
+    (*range(1, 32, 2), 34, 37, 39, 42, 46, 49, 52, 56, 60, 64, 69, 74, 80, 89, 100, 117),
+)
+UNITS = (1.0, 1.0, 0.5)
+SHIFTS = ((0, 2, 4, 6), (2, 0, 6, 4), (0, 2, 4, 6))
+BLOCK, OUTLIER_ROWS = 64, 16
 
 
 def activate(name: str | None, g: torch.Tensor, threshold: torch.Tensor | float = 0.0) -> torch.Tensor:
@@ -51,6 +64,108 @@ class CastrefConfig(Qwen3Config):
     model_type = "castref"
 
 
+class Block(NamedTuple):
+    """What attention or the FFN was given, from which a graded matrix chooses the scale of its thresholds."""
+
+    normed: torch.Tensor  # (B, T, D)
+    residual: torch.Tensor  # the same before the norm
+    sparse: torch.Tensor  # (B, T, 1): whether thresholds act on the token
+
+
+@cache
+def rotation_factors(size: int) -> tuple[np.ndarray, np.ndarray]:
+    """A graded row's rotation, which is its own inverse: a matrix that mixes its blocks, and one for within each."""
+
+    def hadamard(size: int) -> np.ndarray:
+        return np.kron([[1, 1], [1, -1]], hadamard(size // 2)) if size > 1 else np.ones((1, 1))
+
+    power = size & -size
+    angles = 2 * np.pi * np.outer(*[np.arange(size // power)] * 2) / (size // power)
+    return np.kron((np.cos(angles) + np.sin(angles)) / size**0.5, hadamard(power // BLOCK)), hadamard(BLOCK)
+
+
+def rotate(rows: torch.Tensor) -> torch.Tensor:
+    rows = functional.pad(rows, (0, -rows.shape[-1] % BLOCK))
+    across, within = map(rows.new_tensor, rotation_factors(rows.shape[-1]))
+    return (across @ (rows.unflatten(-1, (-1, BLOCK)) @ within)).flatten(-2)
+
+
+class Graded(nn.Module):
+    """A matrix of which each entry reads its row at a depth from 0 to 3. Its rows are a run for each expert."""
+
+    levels: torch.Tensor | None
+
+    def __init__(self, config: Any, rows: int, columns: int, runs: int = 1, outliers: int = 0, bias: int = 0) -> None:
+        """``bias`` is the size of the bias, or 0 for none."""
+        super().__init__()
+        self.depth_scale, self.runs, self.columns = config.depth_scale, runs, columns
+        self.register_buffer("planes", torch.zeros(3, rows, -(-columns // BLOCK) * BLOCK // 4, dtype=torch.uint8))
+        self.register_buffer("is_outlier", torch.zeros(rows, dtype=torch.uint8))
+        self.register_buffer("levels", None, persistent=False)  # unpacked at the first call
+        self.row_scales, self.column_scales, self.thresholds = frozen(rows), frozen(runs, columns), frozen(3, rows)
+        self.probe, self.outliers = frozen(config.hidden_size + 4), frozen(outliers, columns)
+        self.bias = nn.Parameter(torch.zeros(bias)) if bias else None
+
+    def forward(self, entries: torch.Tensor, block: Block, apart: bool = False) -> torch.Tensor:
+        """The sum of the rows, each times its entry. With ``apart``, the runs' sums lie side by side."""
+        depths, factors = self.depths(entries, block), entries.float()
+        exact = (depths == 3) & self.is_outlier.bool()
+        scaled, rotated = factors * self.row_scales * ~exact, 0
+        for depth, levels in enumerate(self.unpacked(), 1):
+            chosen = (scaled * (depths == depth) * UNITS[depth - 1]).unflatten(-1, (self.runs, -1))
+            rotated = rotated + torch.einsum("btri,ric->btrc", chosen, levels.float())
+        y = rotate(rotated)[..., : self.columns] * self.column_scales
+        y = y.flatten(-2) if apart else y.sum(-2)
+        if len(self.outliers):
+            y = y + (factors * exact)[..., self.is_outlier.bool()] @ self.outliers.float()
+        return (y if self.bias is None else y + self.bias).to(entries.dtype)
+
+    def project(self, x: torch.Tensor, depths: torch.Tensor) -> torch.Tensor:
+        """For `up`: the dot product of each row, at its depth, with the input."""
+        rotated, y = rotate(x.float()[..., None, :] * self.column_scales), 0
+        for depth, levels in enumerate(self.unpacked(), 1):
+            products = torch.einsum("btrc,ric->btri", rotated, levels.float()).flatten(-2)
+            y = y + products * (depths == depth) * UNITS[depth - 1]
+        y = y * self.row_scales
+        return (y if self.bias is None else y + self.bias).to(x.dtype)
+
+    def depths(self, entries: torch.Tensor, block: Block) -> torch.Tensor:
+        """How many of its thresholds each entry is above in magnitude, once the probe has scaled them for its token."""
+        weights, (of_size, constant, lowest, highest) = self.probe[:-4].float(), self.probe[-4:].float()
+        size = block.residual.float().square().mean(-1) + 1e-12
+        logs = (block.normed.float() @ weights + of_size * size.log() + constant).clamp(lowest, highest)
+        scales = self.depth_scale * (-logs / 2).exp()[..., None] * block.sparse
+        return 3 - sum((entries.abs() <= threshold * scales).byte() for threshold in self.thresholds)
+
+    def unpacked(self) -> torch.Tensor:
+        """The int8 levels at each depth: (3, runs, rows of a run, rotated columns)."""
+        if self.levels is None:
+            codes, found = 0, []
+            for plane, shifts, half in zip(self.planes, SHIFTS, LEVELS, strict=True):
+                blocks = plane.unflatten(-1, (-1, BLOCK // 4))
+                codes = 4 * codes + torch.cat([blocks >> shift & 3 for shift in shifts], -1).flatten(-2)
+                table = plane.new_tensor([*(-level for level in reversed(half)), *half], dtype=torch.int8)
+                found.append(table[codes.int()].unflatten(0, (self.runs, -1)))
+            self.levels = torch.stack(found)
+        return self.levels
+
+
+def product(matrix: nn.Module, x: torch.Tensor, block: Block) -> torch.Tensor:
+    return matrix(x, block) if isinstance(matrix, Graded) else matrix(x)
+
+
+class Columns(nn.Module):
+    """In place of a projection of attention: its part of the product with the graded matrix of all three."""
+
+    def __init__(self, start: int, projection: nn.Linear) -> None:
+        super().__init__()
+        self.start, self.stop, self.bias = start, start + projection.out_features, projection.bias
+
+    def forward(self, qkv: torch.Tensor) -> torch.Tensor:
+        own = qkv[..., self.start : self.stop]
+        return own if self.bias is None else own + self.bias
+
+
 class CastrefMLP(nn.Module):
     """A mixture's experts are equal runs of the units."""
 
@@ -74,21 +189,37 @@ class CastrefMLP(nn.Module):
         self.input_threshold = frozen(d_model) if config.thinned else None
         self.activation_threshold = frozen(d_ff) if config.thinned else None
         self.product_threshold = frozen(d_ff) if config.thinned and config.gated else None
+        if config.depth_scale is not None:
+            runs = self.experts["count"] if self.experts else 1
+            if self.rank is None:
+                self.gate_proj = Graded(config, runs * d_model, d_ff // runs, runs)
+            else:
+                self.gate_v = Graded(config, d_model, self.rank)
+            self.up_proj = Graded(config, d_ff, d_model, runs, bias=d_ff * config.ffn_bias) if config.gated else None
+            outliers = min(OUTLIER_ROWS, d_ff // 8)
+            self.down_proj = Graded(config, d_ff, d_model, runs, outliers, d_model * config.ffn_bias)
 
-    def forward(self, x: torch.Tensor, sparse: torch.Tensor) -> torch.Tensor:
-        hidden = sparsify(self.gated(sparsify(x, self.input_threshold, sparse)), self.activation_threshold, sparse)
-        if self.up_proj is not None:
+    def forward(self, block: Block) -> torch.Tensor:
+        x, _, sparse = block
+        hidden = self.gated(sparsify(x, self.input_threshold, sparse), block)
+        hidden = sparsify(hidden, self.activation_threshold, sparse)
+        if isinstance(self.up_proj, Graded):  # the gate's activation chooses the depth, and at depth 0 a unit is dead
+            depths = self.up_proj.depths(hidden, block)
+            hidden = hidden * (depths > 0) * activate(self.up_activation, self.up_proj.project(x, depths))
+        elif self.up_proj is not None:
             hidden = hidden * activate(self.up_activation, self.up_proj(x))
         if self.experts:
             hidden = hidden * self.expert_weights(x).repeat_interleave(hidden.shape[-1] // self.experts["count"], -1)
-        return self.down_proj(sparsify(hidden, self.product_threshold, sparse))
+        return product(self.down_proj, sparsify(hidden, self.product_threshold, sparse), block)
 
-    def gated(self, x: torch.Tensor) -> torch.Tensor:
-        if self.rank is None:
-            g = self.gate_proj(x)
-        else:
+    def gated(self, x: torch.Tensor, block: Block) -> torch.Tensor:
+        if self.rank is not None:
             tiled = torch.arange(len(self.threshold), device=x.device) % x.shape[-1]
-            g = x[..., tiled] + self.gate_u(self.gate_norm(self.gate_v(x)))
+            g = x[..., tiled] + self.gate_u(self.gate_norm(product(self.gate_v, x, block)))
+        elif isinstance(self.gate_proj, Graded):  # each expert has rows of its own for the input
+            g = self.gate_proj(x.tile(self.gate_proj.runs), block, apart=True)
+        else:
+            g = self.gate_proj(x)
         return activate(self.activation, g if self.gate_bias is None else g + self.gate_bias, self.threshold)
 
     def expert_weights(self, x: torch.Tensor) -> torch.Tensor:
@@ -146,18 +277,26 @@ class CastrefLayer(Qwen3DecoderLayer):
             attention.o_proj.bias = None
         self.attention_input_threshold = frozen(own.hidden_size) if own.thinned else None
         self.attention_output_threshold = frozen(attention.o_proj.in_features) if own.thinned else None
-        self.attention_out = nn.Identity()
+        self.qkv, self.attention_out = nn.Identity(), nn.Identity()
         if own.thinned:  # a threshold comes between the heads and their projection
             self.attention_out, attention.o_proj = attention.o_proj, self.attention_out
+        if own.depth_scale is not None:
+            d_model, start = own.hidden_size, 0
+            for name in ("q_proj", "k_proj", "v_proj"):
+                setattr(attention, name, Columns(start, getattr(attention, name)))
+                start = getattr(attention, name).stop
+            self.qkv, heads = Graded(own, d_model, start), self.attention_out.in_features
+            self.attention_out = Graded(own, heads, d_model, bias=d_model * own.attention_out_bias)
 
     def forward(self, hidden_states: torch.Tensor, *, position_ids: torch.Tensor, **options: Any) -> torch.Tensor:
         sparse = (position_ids >= self.first_sparse)[..., None]  # (B, T, 1)
         options |= {"position_embeddings": self.rope(hidden_states, position_ids), **self.attention_options}
-        x = sparsify(self.input_layernorm(hidden_states), self.attention_input_threshold, sparse)
+        block = Block(self.input_layernorm(hidden_states), hidden_states, sparse)
+        x = product(self.qkv, sparsify(block.normed, self.attention_input_threshold, sparse), block)
         heads, _ = self.self_attn(hidden_states=x, position_ids=position_ids, **options)
-        y = self.attention_out(sparsify(heads, self.attention_output_threshold, sparse))
+        y = product(self.attention_out, sparsify(heads, self.attention_output_threshold, sparse), block)
         hidden_states = hidden_states + self.residual_scale * self.attention_output_norm(y)
-        y = self.mlp(self.post_attention_layernorm(hidden_states), sparse)
+        y = self.mlp(Block(self.post_attention_layernorm(hidden_states), hidden_states, sparse))
         return hidden_states + self.residual_scale * self.ffn_output_norm(y)
 
 

@@ -1,5 +1,7 @@
 """An export of a whole-model cast, run by transformers, against the reference."""
 
+from functools import partial
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -17,6 +19,10 @@ VARIANTS = {
     "unthinned": ("int8", tiny.thinned_config(thinned=False, first_unthinned=False, tied_embeddings=False)),
     "cast-router": ("f32", tiny.config(d_ff=3 * 7, experts=Experts(3, 2, False, "rs+"))),
     **{name: ("f32", tiny.thinned_config(**features)) for name, features in tiny.FEATURES.items()},
+    "graded": ("graded", tiny.thinned_config(d_model=70, d_ff=190)),
+    "graded-lopa": ("graded", tiny.config(gate_rank=5, up_activation="rs+", tied_embeddings=False, qk_norm=True)),
+    "graded-gpt2": ("graded", tiny.config(**tiny.FEATURES["gpt2"])),
+    "graded-experts": ("graded", tiny.thinned_config(**tiny.FEATURES["wide-dense-layer"] | {"dense_d_ff": 7})),
 }
 PROMPTS = [[3, 41, 59, 26, 5, 35, 8], [66, 1, 32], [38]]
 
@@ -25,7 +31,8 @@ PROMPTS = [[3, 41, 59, 26, 5, 35, 8], [66, 1, 32], [38]]
 def exported(request, tmp_path_factory):
     """A cast file, and its export as transformers loads it."""
     (dtype, config), folder = VARIANTS[request.param], tmp_path_factory.mktemp("export")
-    write_cast_file(folder / "cast", tiny.checkpoint(config, dtype, threshold=0.3))
+    make = tiny.graded_checkpoint if dtype == "graded" else partial(tiny.checkpoint, dtype=dtype)
+    write_cast_file(folder / "cast", make(config, threshold=0.3))
     castref.export(folder / "cast", folder / "hf")
     peer, report = AutoModelForCausalLM.from_pretrained(folder / "hf", trust_remote_code=True, output_loading_info=True)
     assert not any(report.values())

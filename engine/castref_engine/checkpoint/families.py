@@ -198,7 +198,7 @@ def _gpt2_keys(stated: Values) -> Values:
 EXPORTED_FIELDS = (
     *("qk_norm", "qkv_bias", "attention_out_bias", "ffn_bias", "layer_norm", "output_norms"),
     *("gated", "gate_rank", "up_activation", "experts", "dense_layers", "dense_d_ff"),
-    *("thinned", "first_unthinned", "exact_rows", "learned_positions", "unrotated_layers"),
+    *("thinned", "first_unthinned", "depth_scale", "exact_rows", "learned_positions", "unrotated_layers"),
     *("embedding_scale", "residual_scale", "attention_scale", "logit_scale", "attention_cap", "logit_cap"),
 )
 

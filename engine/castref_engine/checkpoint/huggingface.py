@@ -10,10 +10,11 @@ from castref_engine.checkpoint.adapterconfig import AdapterConfig
 from castref_engine.checkpoint.adapters import with_adapter
 from castref_engine.checkpoint.base import Checkpoint, Tensor
 from castref_engine.checkpoint.families import FAMILIES, Family
-from castref_engine.checkpoint.formats import BF16, F32, Matrix, as_float32
+from castref_engine.checkpoint.formats import BF16, F32, GRADED, Matrix, as_float32
 from castref_engine.checkpoint.hfconfig import read_config
 from castref_engine.checkpoint.hfweights import Stored, open_weights
-from castref_engine.checkpoint.tensornames import EMBEDDING, HEAD
+from castref_engine.checkpoint.tensorfile import Layout
+from castref_engine.checkpoint.tensornames import EMBEDDING, HEAD, graded_names
 from castref_engine.checkpoint.textassets import read_text_assets
 from castref_engine.checkpoint.textfile import read_json
 from castref_engine.config import ModelConfig
@@ -39,15 +40,11 @@ def open_folder(folder: Path, adapter: AdapterConfig | None = None) -> Checkpoin
         files, config = _adapted(files, config, adapter, family)
     if sum(layer.n_experts for layer in config.layers) > 1024 + len(files):  # before they are all listed
         raise CastrefError(f"{folder} has {len(files)} tensors, far too few for its config.json")
-    theirs = {name: family.names.of(config, spec) for name, spec in config.tensors.items()}
-    expected = {name: shape for parts in theirs.values() for name, shape in parts.items()}
-    _check_tensors(folder, files, expected)
-    # f16 has values that bf16 lacks, so it widens to f32.
-    types = {files[name].layout.dtype for name, shape in expected.items() if len(shape) == 2}
-    format = BF16 if types == {BF16.dtype} else F32
 
     def source(name: str) -> Tensor:
         spec = config.tensors[name]
+        if name in graded:
+            return graded[name].as_ours(lambda part: files[part].read())
         parts = [files[part].read() for part in theirs[name]]
         if not parts:
             return np.full(spec.shape, threshold, np.float32)
@@ -58,9 +55,19 @@ def open_folder(folder: Path, adapter: AdapterConfig | None = None) -> Checkpoin
         values = family.names.as_ours(config, spec, parts[0] if len(parts) == 1 else np.concatenate(parts))
         return Matrix(format, spec.orientation.to_stored(values), spec.stored_shape[1], None, spec.orientation)
 
+    graded = graded_names(Checkpoint(config, GRADED, source)) if config.graded else {}
+    theirs = {name: family.names.of(config, spec) for name, spec in config.tensors.items() if name not in graded}
+    floats = {name: Layout(F32.dtype, shape) for parts in theirs.values() for name, shape in parts.items()}
+    _check_tensors(folder, files, floats | dict(item for each in graded.values() for item in each.layouts().items()))
+    # f16 has values that bf16 lacks, so it widens to f32.
+    types = {files[name].layout.dtype for name, layout in floats.items() if len(layout.shape) == 2}
+    format = BF16 if types == {BF16.dtype} else F32
     casting = stated.get("casting") if stated["model_type"] == "castref" else None
     text = read_text_assets(folder, stated, adapter.path.parent if adapter else folder)
-    return Checkpoint(config, format, source, text, casting)
+    if not graded:
+        return Checkpoint(config, format, source, text, casting)
+    formats = {name: format for name in theirs if config.tensors[name].quantised}
+    return Checkpoint(config, GRADED, source, text, casting, formats)
 
 
 def _settle_tie(files: dict[str, Stored], config: ModelConfig) -> ModelConfig:
@@ -97,13 +104,15 @@ def _same_values(a: np.ndarray, b: np.ndarray) -> bool:
     return np.array_equal(a, b) if a.dtype == b.dtype else np.array_equal(as_float32(a), as_float32(b))
 
 
-def _check_tensors(folder: Path, files: dict[str, Stored], expected: dict[str, tuple[int, ...]]) -> None:
-    for name, shape in expected.items():
+def _check_tensors(folder: Path, files: dict[str, Stored], expected: dict[str, Layout]) -> None:
+    """Floats of any width may stand for the float32 that is expected."""
+    for name, (dtype, shape) in expected.items():
         if name not in files:
             raise CastrefError(f"{folder} lacks the tensor {name}; {_MISMATCH}")
         found = files[name].layout
-        if found.shape != shape or found.dtype == np.uint8:
-            wrong = f"{name} is {found.dtype} {found.shape}, but config.json needs floats {shape}"
+        if found.shape != shape or (found.dtype == np.uint8) != (dtype == np.uint8):
+            kind = "bytes" if dtype == np.uint8 else "floats"
+            wrong = f"{name} is {found.dtype} {found.shape}, but config.json needs {kind} {shape}"
             raise CastrefError(f"{files[name].path}: {wrong}; {_MISMATCH}")
     if unknown := min(files.keys() - expected.keys(), default=None):
         raise CastrefError(f"{files[unknown].path} holds {unknown}, which config.json has no place for; {_MISMATCH}")

@@ -1,12 +1,17 @@
 """How a Hugging Face family names and lays out its tensors, and how they become ours."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from castref_engine.checkpoint.base import Checkpoint
+from castref_engine.checkpoint.formats import as_float32, to_bf16
+from castref_engine.checkpoint.graded import GradedStorage, GradedWeights
+from castref_engine.checkpoint.tensorfile import Layout
 from castref_engine.config import ModelConfig
+from castref_engine.errors import CastrefError
 from castref_engine.tensors import Role, TensorSpec
 
 EMBEDDING, POSITIONS, HEAD = "model.embed_tokens.weight", "model.positions", "lm_head.weight"
@@ -168,3 +173,47 @@ EXPORT = TensorNames(
     },
     when_sparsified={"attention_out": ("attention_out.weight",), "attention_out_bias": ("attention_out.bias",)},
 )
+# In an export, the module that holds a graded matrix's arrays.
+_GRADED_MODULES = {"qkv": "qkv", "attention_out": "attention_out", "gate_v": "mlp.gate_v"}
+_GRADED_MODULES |= {part: f"mlp.{part}_proj" for part in ("gate", "up", "down")}
+
+
+@dataclass(frozen=True)
+class GradedNames:
+    """How an export holds a graded matrix: with the arrays of a cast file, except that it marks outliers in bytes.
+
+    transformers converts every float to the dtype that it is asked for, which would change the number of a row.
+    """
+
+    spec: TensorSpec
+    storage: GradedStorage
+
+    def layouts(self) -> dict[str, Layout]:
+        types = {ending: Layout(*type) for ending, type in self.storage.array_types().items()}
+        types[".outlier_rows"] = Layout(np.dtype(np.uint8), self.storage.shape[:1])
+        types[".outliers"] = types[".outliers"]._replace(dtype=np.dtype(np.float32))
+        return {self._name(ending): layout for ending, layout in types.items()}
+
+    def as_theirs(self, matrix: GradedWeights) -> dict[str, np.ndarray]:
+        marks = np.isin(np.arange(matrix.shape[0]), matrix.outlier_rows).astype(np.uint8)
+        arrays = matrix.arrays() | {".outlier_rows": marks, ".outliers": as_float32(matrix.outliers)}
+        return {self._name(ending): array for ending, array in arrays.items()}
+
+    def as_ours(self, read: Callable[[str], np.ndarray]) -> GradedWeights:
+        arrays = {ending: read(self._name(ending)) for ending in self.storage.array_types()}
+        arrays |= {ending: as_float32(array) for ending, array in arrays.items() if ending}
+        rows = np.flatnonzero(arrays[".outlier_rows"]).astype(np.float32)
+        if len(rows) != self.storage.outliers:
+            raise CastrefError(f"{self._name('.outlier_rows')} must mark {self.storage.outliers} rows; it is damaged")
+        arrays |= {".outlier_rows": rows, ".outliers": to_bf16(arrays[".outliers"])}
+        return self.storage.assemble(arrays.__getitem__)
+
+    def _name(self, ending: str) -> str:
+        ending = {"": ".planes", ".outlier_rows": ".is_outlier"}.get(ending, ending)
+        return f"model.layers.{self.spec.layer}.{_GRADED_MODULES[self.spec.part]}{ending}"
+
+
+def graded_names(checkpoint: Checkpoint) -> dict[str, GradedNames]:
+    """For each graded matrix of a model, by our name for it."""
+    storages = {spec: checkpoint.storage(spec.name) for spec in checkpoint.config.tensors.values() if spec.is_matrix}
+    return {spec.name: GradedNames(spec, each) for spec, each in storages.items() if isinstance(each, GradedStorage)}
