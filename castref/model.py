@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from castref.devices import open_decoder
+from castref.dial import at_bits, check_bits, expected_bits
 from castref.mpi import world_of
 from castref.quality import RUINOUS_KL, is_ruined, sound_figures
 from castref.text.generation import Generation
@@ -38,6 +39,7 @@ def load(
     context: int | None = None,
     comm: Any = None,
     kv_dtype: str = "auto",
+    bits: float | None = None,
 ) -> "Model":
     """Load a cast file, a Hugging Face folder or a hub id.
 
@@ -47,8 +49,11 @@ def load(
         context: the most tokens that a text may have; by default the model's own limit.
         comm: an mpi4py communicator whose ranks share the FFNs. All must make the same calls; see docs/parallel.md.
         kv_dtype: "int8" about halves the KV cache, on the CPU. "auto" is bf16, or float32 for an f32 file.
+        bits: for a graded file, the mean bits that a token is to read for each weight, from 1.8 to 6, which reads
+            every plane. Fewer are faster, and further from the original. By default it is the file's own setting.
     """
-    checkpoint = open_checkpoint(source)
+    check_bits(bits)  # before any download
+    checkpoint = at_bits(open_checkpoint(source), bits)
     if (checkpoint.casting or {}).get("timing_only"):
         warnings.warn(
             f"{source} was cast with no training, so it is for timing only: its text will be poor",
@@ -59,8 +64,10 @@ def load(
     return Model(checkpoint, device, threads, context, world_of(comm), kv_dtype)
 
 
-def check_loaded_with(model: "Model", kv_dtype: str) -> None:
-    """Refuse a ``kv_dtype`` that comes too late, with a model that is already loaded."""
+def check_loaded_with(model: "Model", kv_dtype: str, bits: float | None) -> None:
+    """Refuse a ``kv_dtype`` or ``bits`` that comes too late, with a model that is already loaded."""
+    if at_bits(model.checkpoint, bits).config != model.config:
+        raise CastrefError(f"the model is already loaded with other bits than {bits:g}; give them to castref.load")
     if kv_dtype not in ("auto", model.kv_dtype):
         raise CastrefError(f"the model is already loaded without kv_dtype {kv_dtype!r:.80}; give that to castref.load")
 
@@ -95,6 +102,17 @@ class Model:
         self.decoder = open_decoder(checkpoint, device, threads, context, world, kv_dtype)
         self.device, self.world, self.kv_dtype = self.decoder.device, world, kv_dtype
         world.agree({"models": (self.config, self.dtype, self.decoder.context, kv_dtype), "chunks": self.decoder.chunk})
+
+    @cached_property
+    def bits(self) -> float | None:
+        """The mean bits that a token is expected to read for each weight, or None if the file does not tell."""
+        return expected_bits(self.checkpoint)
+
+    @property
+    def description(self) -> str:
+        """The format and the device, in words."""
+        setting = f" at {self.bits:.2f} bits" if self.config.graded and self.bits is not None else ""
+        return f"{self.dtype}{setting} on {self.decoder.description}"
 
     @cached_property
     def tokenizer(self) -> Tokenizer:

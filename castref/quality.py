@@ -54,10 +54,10 @@ def is_ruined(quality: object) -> bool:
 
 
 def without_metrics(casting: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
-    """A casting record for weights in another format. Its metrics no longer hold, but a ruined cast stays marked."""
+    """A casting record for weights in another format. Its metrics and dial go, but a ruined cast stays marked."""
     if casting is None:
         return None
-    kept = {key: value for key, value in casting.items() if key != "quality"}
+    kept = {key: value for key, value in casting.items() if key not in ("quality", "dial")}
     return kept | {"quality": {"ruined": True}} if is_ruined(casting.get("quality")) else kept
 
 

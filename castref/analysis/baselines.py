@@ -36,7 +36,8 @@ def network_of(model: Model) -> Network:
     if model.config.experts:
         raise CastrefError("the baselines do not support a mixture of experts")
     if model.config.thinned or model.config.exact_rows:
-        raise CastrefError("top-p and TEAL do not support a light cast; give the model that it was made from instead")
+        kind = "graded" if model.config.graded else "light"
+        raise CastrefError(f"top-p and TEAL do not support a {kind} cast; give the model that it was made from instead")
     require_memory("scoring a baseline", stored_bytes(model.checkpoint.in_format(F32)))
     ops = open_ops(model.device, getattr(model.decoder, "threads", None))
     return Network(Parameters(ops, model.config, model.checkpoint.read_float))

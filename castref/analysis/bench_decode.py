@@ -29,6 +29,7 @@ three metres in a single night. The council has argued for a decade about whethe
 meadows upstream take the water, as they once did. "Nobody wants to pay for it," one resident said, "until the
 morning after." Visitors usually come for the castle, the Saturday market and the long walk to the waterfall. """
 _GREEDY = Sampling(temperature=0)
+_SYNTHETIC_BITS = 2.8
 
 
 class DecodeTimer:
@@ -88,12 +89,16 @@ def bench_decode(
     threads: int | None = None,
     comm: Any = None,
     kv_dtype: str = "auto",
+    bits: float | None = None,
     **shape: Any,
 ) -> dict[str, Any]:
     """Time a model, or ``synthetic`` weights of a named shape with ``gate``, ``rank``, ``dtype`` and ``sparsity``.
 
     With ``read`` in place of ``sparsity``, the synthetic model is sparsified to that density as a light cast is. With a
-    ``sparsity`` of 0 it is no cast. Speeds are medians over ``rounds``. A model that can skip also runs dense.
+    ``sparsity`` of 0 it is no cast. With the ``dtype`` "graded" it reads about ``bits``, by default 2.8.
+
+    Speeds are medians over ``rounds``. A model that can skip also runs dense, unless it is graded: its dense pass is
+    no fair baseline, so compare it with a file of another format.
     """
     check_integer("context", context, 2)
     for name, value in {"prefill": prefill, "steps": steps, "rounds": rounds}.items():
@@ -102,15 +107,15 @@ def bench_decode(
     if (model is None) == (synthetic is None) or (model is not None and shape):
         raise CastrefError("give either a model, or a synthetic shape with its gate, rank, dtype, sparsity or read")
     if model is None:
-        loaded = Model(_synthetic(str(synthetic), **shape), device, threads, None, world_of(comm), kv_dtype)
+        loaded = Model(_synthetic(str(synthetic), bits, **shape), device, threads, None, world_of(comm), kv_dtype)
     else:
-        loaded = load(model, device, threads, comm=comm, kv_dtype=kv_dtype)
+        loaded = load(model, device, threads, comm=comm, kv_dtype=kv_dtype, bits=bits)
     decoder = loaded.decoder
     check_integer("context", context, 2, decoder.context)
     timer, prefill = DecodeTimer(loaded, context, min(steps, context - 1), batch), min(prefill, decoder.context)
     read_memory = open_bandwidth(decoder.device, getattr(decoder, "threads", None))
     can_skip = loaded.config.thinned or loaded.config.activation in SPARSE_ACTIVATIONS
-    modes = {"dense_": True, "": False} if can_skip else {"": False}
+    modes = {"dense_": True, "": False} if can_skip and not loaded.config.graded else {"": False}
 
     samples: dict[str, list[float]] = {}
     for _ in range(rounds):
@@ -139,6 +144,7 @@ def bench_decode(
         "stage_ms": {stage: 1e3 * spent / timer.steps for stage, spent in decoder.stage_seconds.items()},
         "sparsity": sum(sequence.sparsity for sequence in timer.sequences) / batch,
         "read": sum(sequence.read for sequence in timer.sequences) / batch,
+        "bits": sum(sequence.bits for sequence in timer.sequences) / batch,
         "weights": "synthetic" if model is None else str(model),
         "dtype": loaded.dtype,
         "kv_dtype": kv_dtype,
@@ -152,6 +158,7 @@ def bench_decode(
 
 def _synthetic(
     name: str,
+    bits: float | None,
     gate: str = "standard",
     rank: int | None = None,
     dtype: str = "bf16",
@@ -159,6 +166,12 @@ def _synthetic(
     read: float | None = None,
 ) -> Checkpoint:
     check_choice("synthetic shape", name, shapes.SHAPES)
+    if dtype == "graded":
+        if (gate, rank, sparsity, read) != ("standard", None, None, None):
+            raise CastrefError("a synthetic graded model takes only bits; leave out gate, rank, sparsity and read")
+        return shapes.graded_checkpoint(shapes.SHAPES[name], _SYNTHETIC_BITS if bits is None else bits)
+    if bits is not None:
+        raise CastrefError("only graded weights take --bits; add --dtype graded, or leave it out")
     if read is not None:
         if (gate, rank, sparsity) != ("standard", None, None):
             raise CastrefError("a synthetic model with a read has a standard gate; leave out gate, rank and sparsity")

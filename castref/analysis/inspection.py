@@ -10,6 +10,7 @@ from castref import extras
 from castref.data.corpus import Sources
 from castref.data.scoring import DEFAULT_CONTEXT, score_windows, text_windows
 from castref.devices import choose_device
+from castref.dial import expected_bits, sound_table
 from castref.model import Model
 from castref.quality import sound_figures
 from castref.text.tokenizer import Tokenizer
@@ -38,9 +39,13 @@ def inspect(
 ) -> dict[str, Any]:
     """Describe a model. With ``text``, add its density (``read``), each layer's sparsity and the units that never fire.
 
+    ``bits`` is the mean that a token reads for each weight: measured on ``text``, or else as recorded, or None. A
+    graded file has its table of bits against KL in ``dial``, and its setting in ``default_bits``. It has no
+    ``layers``, since its units are read at several depths and do not simply fire.
+
     ``speedup_limit`` is the ratio of the weights that decoding reads, dense to sparse, at ``sparsity``: by default
-    the measured one, or that of the cast, or 0.9. With activation sparsity it follows from the density, measured or
-    recorded, and is None with neither. ``plot`` names a picture to draw, with a training ``log`` if given. A picture
+    the measured one, or that of the cast, or 0.9. With activation sparsity it follows from ``bits``, and is
+    None without them. ``plot`` names a picture to draw, with a training ``log`` if given. A picture
     that castref did not draw is replaced only by ``force``.
     """
     check_integer("max_tokens", max_tokens, 2)
@@ -66,22 +71,28 @@ def inspect(
     report: dict[str, Any] = result | totals | {"parts": parts, "casting": checkpoint.casting}
     quality = sound_figures((checkpoint.casting or {}).get("quality"))
     report |= {"quality": quality or None, "formats": _formats(checkpoint), "thresholds": _thresholds(checkpoint)}
+    report |= {"bits": expected_bits(checkpoint), "dial": None}
+    if config.graded:
+        report |= {"dial": sound_table(checkpoint), "default_bits": report["bits"]}
+        report["bits"] = quality.get("bits", report["bits"])
     if text is not None:
         check_integer("context", longest := context or config.max_context, 2, config.max_context)
         tokenizer, context = Tokenizer(assets, config.vocab_size), context or min(DEFAULT_CONTEXT, longest)
         windows = list(text_windows(tokenizer, text, context, max_tokens, conversation_context=longest))
-        from castref.analysis.firing import measure_firing  # which needs the trainer
-
         device = choose_device(device, threads)
-        report |= measure_firing(checkpoint, windows, device, threads)
-        report["read"] = score_windows(Model(checkpoint, device, threads, longest).decoder, windows)["read"]
-    report["assumed_read"] = density = report.get("read", quality.get("read"))
-    report["bytes_per_token"] = (
-        None if density is None else bytes_per_token(checkpoint, density * stored_bits(checkpoint))
-    )
+        if not config.graded:  # the trainer's network, which counts the firing, has only the weights at full depth
+            from castref.analysis.firing import measure_firing
+
+            report |= measure_firing(checkpoint, windows, device, threads)
+        scored = score_windows(Model(checkpoint, device, threads, longest).decoder, windows)
+        report = {"tokens": sum(map(len, windows)), "sparsity": scored["sparsity"]} | report
+        report |= {"read": scored["read"], "bits": scored["bits"]}
+    report["assumed_read"] = report.get("read", quality.get("read"))
+    bits = report["bits"]
+    report["bytes_per_token"] = None if bits is None else bytes_per_token(checkpoint, bits)
     if config.thinned:
         dense = bytes_per_token(checkpoint, stored_bits(checkpoint) * config.dense_weights / checkpoint.source_weights)
-        report["speedup_limit"] = None if density is None else dense / report["bytes_per_token"]
+        report["speedup_limit"] = None if bits is None else dense / report["bytes_per_token"]
     else:
         expected = _expected_sparsity(checkpoint, report.get("sparsity", 0))
         report |= _gate_limits(checkpoint, expected if sparsity is None else sparsity)
@@ -122,6 +133,8 @@ def _thresholds(checkpoint: Checkpoint) -> dict[str, dict[str, float]]:
         if spec.role is Role.THRESHOLD and (spec.part != "threshold" or config.activation in SPARSE_ACTIVATIONS):
             layers = [checkpoint.read_float(f"layers.{layer}.{spec.part}") for layer in range(config.n_layers)]
             values = np.nan_to_num(np.concatenate(layers)).astype(np.float64)  # JSON has no infinity
+            if config.graded and not values.any():
+                continue
             summary = {"min": values.min(), "median": np.median(values), "max": values.max()}
             found[spec.part] = {name: float(value) for name, value in summary.items()}
     return found

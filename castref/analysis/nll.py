@@ -40,11 +40,12 @@ def evaluate(
     comm: Any = None,
     progress: bool = False,
     kv_dtype: str = "auto",
+    bits: float | None = None,
 ) -> dict[str, Any]:
     """Score the first ``max_tokens`` of the text in sequences of ``context`` that do not overlap.
 
     No special token is added, and each sequence's first token is not scored. Returns ``nll`` in nats a token,
-    ``perplexity``, ``sparsity``, ``read``, the ``tokens`` scored, ``context`` and ``device``.
+    ``perplexity``, ``sparsity``, ``read``, ``bits``, the ``tokens`` scored, ``context`` and ``device``.
 
     A conversation goes through the model's template as one sequence, and only its assistant's turns are scored. It
     loses its end only beyond a given ``context`` or the model's limit. ``column`` names the text in a file of
@@ -52,7 +53,7 @@ def evaluate(
 
     ``against`` is the original, which must have the same tokenizer. It adds ``kl`` in nats a token, ``top1``,
     ``nll_against`` and ``nll_rise``, and standard errors of those and of ``nll``, named as in ``kl_se``.
-    ``kv_dtype`` applies to ``model`` alone, so a model scored against itself shows what that costs.
+    ``kv_dtype`` and ``bits`` apply to ``model`` alone, so a model scored against itself shows what they cost.
 
     ``top_p`` or ``teal`` scores a baseline that needs no training, and adds its ``flop_speedup``; see docs/paper.md.
     TEAL's thresholds are set on ``calibration_text``, or else on text that the model samples, and never on ``text``.
@@ -74,8 +75,8 @@ def evaluate(
         if filecmp.cmp(one, other, shallow=False):
             raise CastrefError(f"TEAL must not calibrate on {one}, which it scores; give other text, or none")
     if not isinstance(model, Model):
-        model = load(model, device, threads, context=context, comm=comm, kv_dtype=kv_dtype)
-    check_loaded_with(model, kv_dtype)
+        model = load(model, device, threads, context=context, comm=comm, kv_dtype=kv_dtype, bits=bits)
+    check_loaded_with(model, kv_dtype, bits)
     longest, original = model.decoder.context, None
     if against is not None:
         if not isinstance(against, Model):

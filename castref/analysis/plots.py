@@ -68,7 +68,7 @@ def read_log(log: Source) -> Curves:
 
 def draw_inspection(path: Path, report: dict[str, Any], curves: Curves) -> None:
     logged = {title: lines for title, lines in _PANELS.items() if lines.keys() <= curves.keys()}
-    count = 1 + 2 * ("layers" in report) + len(logged)
+    count = 1 + bool(report["dial"]) + 2 * ("layers" in report) + len(logged)
     rows, columns = (2, 2) if count == 4 else (-(-count // _COLUMNS), min(count, _COLUMNS))
     figure = Figure(figsize=(0.8 + 3.9 * columns, 0.3 + 3.1 * rows), layout="constrained")
     panels = (figure.add_subplot(rows, columns, index + 1) for index in range(count))
@@ -77,6 +77,8 @@ def draw_inspection(path: Path, report: dict[str, Any], curves: Curves) -> None:
     axes.invert_yaxis()
     dtypes = sorted({dtype for counts in report["formats"].values() for dtype in counts})
     axes.set(title=f"Weights in {', '.join(dtypes)}", xlabel="MB")
+    if report["dial"]:
+        _draw_dial(next(panels), report["dial"], report["default_bits"])
     if "layers" in report:
         title = f"Sparsity on {report['tokens']:,} tokens; density {report['read']:.2f}"
         _by_layer(next(panels), report, "sparsity", title).set_ylim(0, 1)
@@ -96,6 +98,20 @@ def draw_inspection(path: Path, report: dict[str, Any], curves: Curves) -> None:
     picture = io.BytesIO()  # so that a failure to draw leaves an earlier file whole
     figure.savefig(picture, format=path.suffix[1:].lower(), dpi=110, metadata={"Creator": _CREATOR})
     path.write_bytes(picture.getvalue())
+
+
+def _draw_dial(axes: Axes, table: list[dict[str, Any]], default_bits: float) -> None:
+    axes.plot([row["bits"] for row in table], [row["kl"] for row in table], color=_BLUE, linewidth=1.2)
+    for label, measured, face in (("measured", True, _BLUE), ("estimated", False, "white")):
+        if points := [(row["bits"], row["kl"]) for row in table if row["measured"] == measured]:
+            axes.plot(*zip(*points, strict=True), "o", color=_BLUE, markerfacecolor=face, label=label)
+    axes.axvline(default_bits, color=_ORANGE, linewidth=1.2, label=f"default, {default_bits:.2f}")
+    axes.set(title="KL from the original", xlabel="bits read for each weight")
+    if all(row["kl"] > 0 for row in table):
+        axes.set_yscale("log")
+        axes.yaxis.set_major_formatter("{x:g}")
+    axes.legend(fontsize="small", frameon=False)
+    axes.grid(alpha=0.25)
 
 
 def _by_layer(axes: Axes, report: dict[str, Any], key: str, title: str) -> Axes:

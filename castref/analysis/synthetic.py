@@ -1,6 +1,7 @@
-"""Random weights with a chosen sparsity or density, for timing shapes that no cast has. They compute nothing useful."""
+"""Random weights with a chosen sparsity, density or bits, for timing any shape. They compute nothing useful."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from statistics import NormalDist
@@ -8,8 +9,10 @@ from statistics import NormalDist
 import numpy as np
 
 from castref import ffn, flops
+from castref.dial import MOST_BITS, check_bits
 from castref_engine.checkpoint.base import Checkpoint, Tensor
-from castref_engine.checkpoint.formats import Matrix, WeightFormat
+from castref_engine.checkpoint.formats import GRADED, Matrix, WeightFormat, to_bf16
+from castref_engine.checkpoint.graded import DEPTHS, LEVEL_UNITS, LEVELS, PROBE_EXTRAS, GradedStorage, GradedWeights
 from castref_engine.config import ModelConfig
 from castref_engine.errors import CastrefError, check_choice, check_integer, check_number
 from castref_engine.memory import aligned_zeros
@@ -19,6 +22,7 @@ SHAPES = {
     "135M": ModelConfig(49152, 576, 1536, 30, 9, 3, 64, 8192),
     "360M": ModelConfig(49152, 960, 2560, 32, 15, 5, 64, 8192),
     "1.7B": ModelConfig(49152, 2048, 8192, 24, 32, 32, 64, 8192),
+    "3B": ModelConfig(128_256, 2048, 11008, 36, 16, 4, 128, 65_536, unrotated_layers=tuple(range(3, 36, 4))),
     "7B": ModelConfig(32000, 4096, 11008, 32, 32, 32, 128, 8192, tied_embeddings=False),
 }
 _DISTINCT_ROWS = 509  # of matrices whose values do not decide which rows are read
@@ -28,6 +32,11 @@ _EXACT_ROWS = 512
 # attention's output, and with it the share that site O leaves, hardly depends on the length of the text.
 _SHARPNESS = 4.0
 _ATTENDED_SIZE = 0.9  # of that output, as a share of a value's
+# Thresholds of depth for standard normal entries. As in a real cast at 2.8 bits, they put 28%, 44% and 8% of the
+# entries at depths 1, 2 and 3. A real dial multiplies all three by one factor, and so do other bits here.
+_DEPTH_THRESHOLDS = (0.253, 0.643, 1.751)
+# The root mean square of a row's levels at each depth from 0, if its codes are uniform.
+_LEVEL_SIZES = np.array([0, *(unit * levels.std() for unit, levels in zip(LEVEL_UNITS, LEVELS, strict=True))])
 
 
 def with_gate(config: ModelConfig, gate: str, rank: int | None, up_activation: str | None) -> ModelConfig:
@@ -65,7 +74,29 @@ def checkpoint(config: ModelConfig, format: WeightFormat, sparsity: float) -> Ch
 def thinned_checkpoint(shape: ModelConfig, format: WeightFormat, read: float) -> Checkpoint:
     """A model with all the parts of a light cast, at about the density ``read``."""
     check_number("a synthetic model's read", read, 0.05, 1)
-    config = replace(
+    return _random_checkpoint(_like_a_light_cast(shape), format, {"threshold": 0.0, **_site_thresholds(read)})
+
+
+def graded_checkpoint(shape: ModelConfig, bits: float) -> Checkpoint:
+    """A model with all the parts of a graded cast, which reads about so many bits for each weight."""
+    check_bits(bits)
+    config = replace(_like_a_light_cast(shape), depth_scale=1.0)
+    others = _random_checkpoint(config, GRADED, defaultdict(float))
+    thresholds, random = _depth_thresholds(bits), np.random.default_rng(1)
+
+    def source(name: str) -> Tensor:
+        spec = config.tensors[name]
+        if not spec.gradable:
+            return others.source(name)
+        storage = others.storage(name)
+        assert isinstance(storage, GradedStorage)
+        return _random_planes(random, storage, _weight_size(config, spec), thresholds[spec.part])
+
+    return replace(others, source=source)
+
+
+def _like_a_light_cast(shape: ModelConfig) -> ModelConfig:
+    return replace(
         shape,
         activation="silu",
         qkv_bias=True,
@@ -75,7 +106,47 @@ def thinned_checkpoint(shape: ModelConfig, format: WeightFormat, read: float) ->
         first_unthinned=True,
         exact_rows=min(_EXACT_ROWS, shape.vocab_size),
     )
-    return _random_checkpoint(config, format, {"threshold": 0.0, **_site_thresholds(read)})
+
+
+def _depth_thresholds(bits: float) -> dict[str, np.ndarray]:
+    """Each matrix's three thresholds, which give the same mix of depths in all. They are found on a sample."""
+    x, g, up = np.random.default_rng(0).standard_normal((3, 1 << 16))
+    factors = np.linspace(3, 0, 301)
+    above = 1 - np.searchsorted(np.sort(np.abs(x)), np.outer(factors, _DEPTH_THRESHOLDS)) / len(x)  # (factors, DEPTHS)
+    shares = np.array([np.interp(bits, 2 * above.sum(axis=1), column) for column in above.T])
+
+    def split(entries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The thresholds, and the size of each entry's row as a share of that at full depth."""
+        limits = np.quantile(np.abs(entries), 1 - shares) * (bits < MOST_BITS)
+        return limits, _LEVEL_SIZES[np.searchsorted(limits, np.abs(entries))] / _LEVEL_SIZES[-1]
+
+    at_input, sizes = split(x)
+    kept = math.sqrt(np.mean(np.square(x * sizes)))  # the size of a product with such an input
+    at_gate, sizes = split(gated := ffn.activate(kept * g, "silu"))
+    attended = at_input * kept * _SHARPNESS * _ATTENDED_SIZE
+    by_input = {"qkv": at_input, "attention_out": attended, "gate": at_input}
+    return by_input | {"up": at_gate, "down": split(gated * up * sizes)[0]}
+
+
+def _random_planes(
+    random: np.random.Generator, storage: GradedStorage, size: float, thresholds: np.ndarray
+) -> GradedWeights:
+    """Uniform codes, for weights of that root mean square. The probe scales no token's thresholds."""
+    (rows, columns), width = storage.shape, GRADED.width(storage.shape[1])
+    planes = aligned_zeros((DEPTHS, rows, width), np.uint8)
+    planes[:] = random.bit_generator.random_raw(planes.size // 8).view(np.uint8).reshape(planes.shape)
+    return GradedWeights(
+        GRADED,
+        planes,
+        columns,
+        np.ones((storage.runs, columns), np.float32),
+        storage.orientation,
+        row_scales=np.full(rows, size / _LEVEL_SIZES[-1], np.float32),
+        thresholds=np.repeat(thresholds[:, None], rows, axis=1).astype(np.float32),
+        probe=np.zeros(storage.d_model + PROBE_EXTRAS, np.float32),
+        outlier_rows=np.sort(random.choice(rows, storage.outliers, replace=False)).astype(np.float32),
+        outliers=to_bf16(size * random.standard_normal((storage.outliers, columns), np.float32)),
+    )
 
 
 def _site_thresholds(read: float) -> dict[str, float]:
@@ -99,24 +170,27 @@ def _site_thresholds(read: float) -> dict[str, float]:
     }
 
 
+def _weight_size(config: ModelConfig, spec: TensorSpec) -> float:
+    """Small outputs leave the residual stream near the embedding, and so different for each token."""
+    size = 0.1 if spec.kind.writes_residual else 1
+    if config.thinned and spec.role is Role.ATTENTION:
+        size *= _SHARPNESS if spec.part == "qkv" else 1 / _SHARPNESS
+    return 1 if spec.role is Role.EMBEDDING else size / math.sqrt(spec.shape[1])
+
+
 def _random_checkpoint(config: ModelConfig, format: WeightFormat, thresholds: dict[str, float]) -> Checkpoint:
     """Every layer has the same rows in another order, in memory of its own."""
     random = np.random.default_rng(0)
     pools: dict[str, np.ndarray] = {}
 
     def pool(spec: TensorSpec) -> np.ndarray:
-        (rows, columns), width = spec.stored_shape, spec.shape[1]
+        rows, columns = spec.stored_shape
         distinct = _DISTINCT_GATES if spec.role is Role.GATE else _DISTINCT_ROWS
         values = random.standard_normal((min(rows, distinct), columns), np.float32)
         if spec.part in ("gate", "gate_v") and not spec.orientation.input_major:
             # An input's mean then reaches each gate with a weight of one.
             values -= values.mean(axis=1, keepdims=True) - (spec.part == "gate") / math.sqrt(columns)
-        # Small outputs leave the residual stream near the embedding, and so different for each token.
-        size = 0.1 if spec.kind.writes_residual else 1
-        if config.thinned and spec.role is Role.ATTENTION:
-            size *= _SHARPNESS if spec.part == "qkv" else 1 / _SHARPNESS
-        scale = 1 if spec.role is Role.EMBEDDING else size / math.sqrt(width)
-        return result.format_of(spec.name).encode(values * np.float32(scale))
+        return result.format_of(spec.name).encode(values * np.float32(_weight_size(config, spec)))
 
     def source(name: str) -> Tensor:
         spec = config.tensors[name]

@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from castref.cli.common import DTYPES, add_command, add_context, add_device, add_kv_dtype, options, show
+from castref.cli.common import DTYPES, add_bits, add_command, add_context, add_device, add_kv_dtype, options, show
 
 
 def register(commands: Any) -> None:
@@ -23,9 +23,10 @@ def register(commands: Any) -> None:
     example = "castref bench decode --model cast.safetensors --context 2048"
     decode = add_command(kinds, "decode", run_decode, "time a whole model's prefill and decode", example)
     decode.add_argument("--model", help="a cast file, a Hugging Face folder or a hub id")
-    decode.add_argument("--synthetic", metavar="SHAPE", help="instead, random weights: 135M, 360M, 1.7B or 7B")
+    decode.add_argument("--synthetic", metavar="SHAPE", help="instead, random weights: 135M, 360M, 1.7B, 3B or 7B")
     add_context(decode, "64")
     add_kv_dtype(decode)
+    add_bits(decode)
     decode.add_argument("--prefill", type=int, help="the tokens of the prompt that is timed (default: 256)")
     decode.add_argument("--batch", type=int, help="sequences decoded together (default: 1)")
     decode.add_argument("--steps", type=int, help="decode steps in a round (default: 16)")
@@ -35,7 +36,11 @@ def register(commands: Any) -> None:
         weights = parser.add_argument_group("synthetic weights")
         weights.add_argument("--gate", choices=("standard", "lopa"), help="lopa widens the layer to equal parameters")
         weights.add_argument("--rank", type=int, help="of the LoPA gate (default: an eighth of the model's width)")
-        weights.add_argument("--dtype", choices=DTYPES, help="default: bf16")
+        if parser is decode:
+            meaning = "graded reads 2.8 bits, or --bits (default: bf16)"
+            weights.add_argument("--dtype", choices=(*DTYPES, "graded"), help=meaning)
+        else:
+            weights.add_argument("--dtype", choices=DTYPES, help="default: bf16")
         uncast = "0 is a model that was never cast; " if parser is decode else ""
         weights.add_argument("--sparsity", type=float, help=f"{uncast}default: 0.9")
         if parser is decode:
@@ -61,9 +66,11 @@ def run_decode(arguments: argparse.Namespace) -> None:
 
     result = bench_decode(**options(arguments))
     lines = [
-        "{weights}: {dtype}, sparsity {sparsity:.3f}, read {read:.3f}, context {context}, batch {batch}, on {hardware}"
+        "{weights}: {dtype}, {bits:.2f} bits a weight, sparsity {sparsity:.3f}, read {read:.3f}, context {context}, "
+        "batch {batch}, on {hardware}"
     ]
-    for label, prefix in (("sparse", ""), ("dense", "dense_")) if "speedup" in result else (("dense", ""),):
+    alone = "graded" if result["dtype"] == "graded" else "dense"
+    for label, prefix in (("sparse", ""), ("dense", "dense_")) if "speedup" in result else ((alone, ""),):
         prefill, decode, size, rate, share = (
             result[prefix + key]
             for key in ("prefill_tokens_per_s", "decode_tokens_per_s", "bytes_per_token", "gb_per_s", "bandwidth_share")

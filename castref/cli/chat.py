@@ -16,6 +16,7 @@ def register(commands: Any) -> None:
     parser.add_argument("--system", help="a system message (default: the template's own)")
     common.add_chat_template_kwargs(parser)
     common.add_sampling(parser, "512")
+    common.add_bits(parser)
     common.add_device(parser)
     common.add_kv_dtype(parser)
     common.add_context(parser, "the model's limit")
@@ -31,7 +32,7 @@ def run(arguments: argparse.Namespace) -> None:
         with suppress(ImportError):  # Windows lacks it, and its console edits lines by itself
             import readline  # noqa: F401  (importing it gives `input` line editing and history)
         keys = "Ctrl-C stops an answer, /clear forgets the conversation, and /exit or Ctrl-D ends"
-        print(f"{model.dtype} on {model.decoder.description}. {keys}.", file=sys.stderr)
+        print(f"{model.description}. {keys}.", file=sys.stderr)
     while (line := _read(typed)).strip() != "/exit":
         if line.strip() == "/clear":
             conversation.clear()

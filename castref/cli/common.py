@@ -45,6 +45,11 @@ def add_kv_dtype(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--kv-dtype", choices=("auto", "int8"), help=meaning)
 
 
+def add_bits(parser: argparse.ArgumentParser) -> None:
+    meaning = "of a graded file, the mean bits to read for each weight, from 1.8 to 6; fewer are faster and worse"
+    parser.add_argument("--bits", type=float, help=f"{meaning} (default: the file's setting)")
+
+
 def add_context(parser: argparse.ArgumentParser, default: str) -> None:
     parser.add_argument("--context", type=int, help=f"the most tokens that the model sees at once (default: {default})")
 
@@ -93,7 +98,7 @@ def take_model(given: dict[str, Any]) -> Any:
     """Load the model, and remove its flags from those given."""
     from castref.model import load
 
-    flags = ("device", "threads", "context", "comm", "kv_dtype")
+    flags = ("device", "threads", "context", "comm", "kv_dtype", "bits")
     return load(given.pop("model"), **{key: given.pop(key) for key in flags if key in given})
 
 

@@ -21,4 +21,6 @@ def run(arguments: argparse.Namespace) -> None:
     result = convert(**options(arguments), progress=True)
     show(arguments, result, "wrote {out}: {dtype}, {bytes:,} bytes")
     if (dtype := result["dtype"]) in ("int4", "int5") and dtype != result["source_dtype"]:
-        report("note", f"this quantisation is not calibrated; `castref cast --read 1 --dtype {dtype}` does better")
+        report("note", f"this quantisation is not calibrated; `castref cast --dtype {dtype}` does better")
+    if result["source_dtype"] == "graded" != dtype:
+        report("note", "the graded weights were taken at full depth, and this file takes no --bits")

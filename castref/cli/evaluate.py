@@ -5,6 +5,7 @@ from typing import Any
 
 from castref.cli.common import (
     TEXT_HELP,
+    add_bits,
     add_column,
     add_command,
     add_context,
@@ -36,6 +37,7 @@ def register(commands: Any) -> None:
         "--teal", type=float, help="zero this share of each FFN projection's inputs, by fixed thresholds"
     )
     group.add_argument("--calibration-text", help="text that sets TEAL's thresholds (default: sampled from the model)")
+    add_bits(parser)
     add_device(parser)
     add_kv_dtype(parser)
     add_context(parser, "512, and for a conversation the model's limit")
@@ -47,7 +49,7 @@ def run(arguments: argparse.Namespace) -> None:
     result = evaluate(**options(arguments), progress=True)
     text = "NLL {nll:.4f}, perplexity {perplexity:.2f}, sparsity {sparsity:.4f}, "
     if "read" in result:
-        text += "read {read:.4f}, "
+        text += "read {read:.4f}, {bits:.2f} bits a weight, "
     text += "over {tokens:,} tokens on {device}"
     if "flop_speedup" in result:
         text += "; {flop_speedup:.2f}x fewer FLOPs in the FFNs"

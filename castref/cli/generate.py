@@ -29,6 +29,7 @@ def register(commands: Any) -> None:
     common.add_structured_output(parser)
     parser.add_argument("--ignore-eos", action="store_true", help="go on past the model's end tokens")
     parser.add_argument("--dense", action="store_true", help="read every weight, even those that could be skipped")
+    common.add_bits(parser)
     common.add_device(parser)
     common.add_kv_dtype(parser)
     common.add_context(parser, "the model's limit")
@@ -56,9 +57,9 @@ def run(arguments: argparse.Namespace) -> None:
         raise CastrefError("the JSON was cut off at --max-tokens or the end of the context; allow more, or ask less")
     parts = [f"{len(generation.tokens)} tokens"]
     if summary["read"] is not None:
-        parts.append(f"density {summary['read']:.3f}")
+        parts.append(f"{summary['bits']:.2f} bits a weight, density {summary['read']:.3f}")
     parts += [
         f"{stage} {speed:.1f} tok/s" for stage in ("decode", "prefill") if (speed := summary[f"{stage}_tokens_per_s"])
     ]
     parts.append(f"sparsity {summary['sparsity']:.3f}{' (not skipped)' if given.get('dense') else ''}")
-    print(*parts, f"{model.dtype} on {model.decoder.description}", sep=", ", file=sys.stderr)
+    print(*parts, model.description, sep=", ", file=sys.stderr)

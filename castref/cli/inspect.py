@@ -16,6 +16,7 @@ _THRESHOLDS = {
     "product_threshold": "P, the product",
 }
 _METRICS = {
+    "bits": "{:.2f} bits a weight",
     "read": "density {:.3f}",
     "sparsity": "sparsity {:.3f}",
     "kl": "KL {:.4f}",
@@ -30,7 +31,7 @@ def register(commands: Any) -> None:
     example = "castref inspect --model cast.safetensors --text book.txt --plot cast.png"
     parser = add_command(commands, "inspect", run, "show what a model holds, and how sparse it is", example)
     add_model(parser)
-    parser.add_argument("--text", help="also measure the density and each layer's sparsity on this text")
+    parser.add_argument("--text", help="also measure the bits, the density and each layer's sparsity on this text")
     parser.add_argument("--max-tokens", type=int, help="of the text (default: 8192)")
     parser.add_argument(
         "--sparsity",
@@ -51,7 +52,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.json:
         print(json.dumps(report))
         return
-    sections = (_model, _cast, _parts, _thresholds, _limits, _layers)
+    sections = (_model, _cast, _dial, _parts, _thresholds, _limits, _layers)
     print("\n\n".join(filter(None, ("\n".join(map(one_line, section(report))) for section in sections))))
 
 
@@ -70,7 +71,9 @@ def _model(report: dict[str, Any]) -> Iterator[str]:
         yield "H is {count} experts, of which a token takes up to {active}, by {scores} scores".format_map(
             config["experts"]
         )
-    if config["thinned"]:
+    if report["dtype"] == "graded":
+        yield "each activation reads 0, 2, 4 or 6 bits of its row, and position 0 reads all"
+    if config["thinned"] and report["thresholds"].keys() - {"threshold"}:
         yield f"activation sparsity at five sites, {'except at' if config['first_unthinned'] else 'also at'} position 0"
     if config["ffn_bias"]:
         yield "the FFN's matrices have biases"
@@ -91,6 +94,16 @@ def _cast(report: dict[str, Any]) -> Iterator[str]:
         yield "this cast is ruined: it is too far from its original to be of use"
 
 
+def _dial(report: dict[str, Any]) -> Iterator[str]:
+    if report["dial"]:
+        yield f"{'--bits':>6}{'KL':>10}"
+        for row in report["dial"]:
+            yield f"{row['bits']:>6.2f}{row['kl']:>10.4f}  {'measured' if row['measured'] else 'estimated'}"
+        yield "the file's default is {default_bits:.2f} bits".format_map(report)
+    elif report["dtype"] == "graded":
+        yield "its table of bits is missing or damaged, so it takes no --bits"
+
+
 def _parts(report: dict[str, Any]) -> Iterator[str]:
     yield f"{'part':<10}{'parameters':>16}{'MB':>12}{'share':>8}  format"
     for name, part in (report["parts"] | {"total": report}).items():
@@ -108,18 +121,19 @@ def _thresholds(report: dict[str, Any]) -> Iterator[str]:
 
 
 def _limits(report: dict[str, Any]) -> Iterator[str]:
-    at_density = "at density {assumed_read:.3f}, decoding reads {bytes_per_token:,} bytes of weights a token"
+    if report["bits"] is None:
+        yield "the file does not record its density; add --text to measure it, and the bits and bytes that it reads"
+    else:
+        line = "at " if report["assumed_read"] is None else "at density {assumed_read:.3f} and "
+        line += "{bits:.2f} bits a weight, decoding reads {bytes_per_token:,} bytes of weights a token"
+        if report["config"]["thinned"]:
+            line += ", {speedup_limit:.2f}x fewer than " + ("at full depth" if report["dtype"] == "graded" else "dense")
+        yield line.format_map(report)
     if not report["config"]["thinned"]:
-        if report["assumed_read"] is not None:
-            yield at_density.format_map(report)
         limit = "at sparsity {assumed_sparsity:.3f}, decoding reads {speedup_limit:.2f}x fewer weights than dense"
         if "lopa_speedup_limit" in report:
             limit += ", or {lopa_speedup_limit:.2f}x with a LoPA gate"
         yield limit.format_map(report)
-    elif report["assumed_read"] is None:
-        yield "the file does not record its density; add --text to measure it, and the bytes that it saves"
-    else:
-        yield (at_density + ", {speedup_limit:.2f}x fewer than dense").format_map(report)
 
 
 def _layers(report: dict[str, Any]) -> Iterator[str]:
@@ -127,3 +141,5 @@ def _layers(report: dict[str, Any]) -> Iterator[str]:
         yield f"layer  sparsity  units that never fire in {report['tokens']:,} tokens"
         for index, layer in enumerate(report["layers"]):
             yield f"{index:>5}{layer['sparsity']:>10.3f}{layer['never_fire']:>7,}"
+    elif "tokens" in report:
+        yield f"those bits are of {report['tokens']:,} tokens of the text; a graded file has no firing by layer"

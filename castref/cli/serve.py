@@ -35,6 +35,7 @@ def register(commands: Any) -> None:
     parser.add_argument("--kv-memory", type=int, help="bytes for all KV caches (default: half of the spare memory)")
     parser.add_argument("--shutdown-seconds", type=float, help="for replies to finish after SIGTERM (default: 5)")
     common.add_chat_template_kwargs(parser)
+    common.add_bits(parser)
     common.add_device(parser)
     common.add_kv_dtype(parser)
     common.add_context(parser, "the model's limit")

@@ -8,19 +8,16 @@ import sys
 import warnings
 from typing import Any
 
-import numpy as np
-
 from castref import extras
 from castref.model import Model, check_loaded_with, load
 from castref.progress import progress_bar
 from castref.text.generation import Generation
+from castref.text.likelihood import ContinuationScorer
 from castref.text.messages import checked_messages, checked_variables
-from castref.text.prefixes import shared_length
 from castref.text.settings import SAMPLING_KEYS, settle
 from castref.text.template import TemplateFailed, chosen_template, render
 from castref_engine.checkpoint.sources import Source
 from castref_engine.errors import CastrefError, CastrefWarning
-from castref_engine.sampling import broken_logits
 
 try:
     extras.require("eval")
@@ -41,7 +38,7 @@ _TRANSFORMERS_TOP_K = 50  # where neither a task nor the model states one
 class CastrefLM(TemplateLM):
     """It takes requests one at a time, whatever the batch size, and keeps the cache between those that start alike.
 
-    The arguments from ``add_bos_token`` on are those of the harness's Hugging Face back end.
+    The arguments from ``add_bos_token`` to ``think_end_token`` are those of the harness's Hugging Face back end.
     """
 
     def __init__(
@@ -57,22 +54,22 @@ class CastrefLM(TemplateLM):
         chat_template_args: dict[str, Any] | None = None,
         enable_thinking: bool | None = None,
         think_end_token: str | int | None = None,
+        bits: float | None = None,
     ) -> None:
         super().__init__()
         if enable_thinking and think_end_token is None:
             raise CastrefError("enable_thinking needs think_end_token, so that only the answer is scored")
         device = "auto" if device == "cuda:0" else device  # the harness's default, which it passes on any machine
         if not isinstance(model, Model):
-            model = load(model, device, threads, context=context, kv_dtype=kv_dtype)
-        check_loaded_with(model, kv_dtype)
+            model = load(model, device, threads, context=context, kv_dtype=kv_dtype, bits=bits)
+        check_loaded_with(model, kv_dtype, bits)
         self._model = model
-        self._sequence, self.max_length = self._model.decoder.new_sequence(), self._model.decoder.context
-        self._cached: list[int] = []
+        self._scorer, self.max_length = ContinuationScorer(model.decoder), model.decoder.context
         self._add_bos_token, self._variables = add_bos_token is not False, checked_variables(chat_template_args)
         if enable_thinking is not None:
             self._variables["enable_thinking"] = enable_thinking
         self._think_end = int(str(think_end_token)) if str(think_end_token).isdigit() else think_end_token
-        print(f"castref: running on {self._model.decoder.description}", file=sys.stderr)
+        print(f"castref: running {model.description}", file=sys.stderr)
 
     @property
     def eot_token_id(self) -> int:
@@ -125,27 +122,9 @@ class CastrefLM(TemplateLM):
     ) -> list[tuple[float, bool]]:
         results = []
         for key, context, continuation in progress_bar(not disable_tqdm, "scoring", iterable=requests):
-            results.append(self._score(context, continuation))
+            results.append(self._scorer.score(context, continuation))
             self.cache_hook.add_partial("loglikelihood", key, results[-1])
         return results
-
-    def _score(self, context: list[int], continuation: list[int]) -> tuple[float, bool]:
-        if not 0 < len(continuation) <= self.max_length:
-            raise CastrefError(f"a continuation needs 1 to {self.max_length:,} tokens; got {len(continuation):,}")
-        decoder, inputs = self._model.decoder, (context + continuation)[-self.max_length - 1 : -1]
-        unscored = len(inputs) - len(continuation)
-        self._sequence.truncate(shared_length(self._cached[: self._sequence.length], inputs[:unscored]))
-        self._cached = inputs
-        if self._sequence.length < unscored:
-            decoder.prefill(self._sequence, inputs[self._sequence.length : unscored], final_length=len(inputs))
-        total, greedy, targets = 0.0, True, iter(continuation)
-        for logits in decoder.score(self._sequence, inputs[unscored:]):
-            if not np.isfinite(logits).all():
-                raise broken_logits()
-            for row, target in zip(logits - logits.max(axis=1, keepdims=True), targets, strict=False):
-                total += float(row[target] - np.log(np.exp(row).sum(dtype=np.float64)))
-                greedy &= int(row.argmax()) == target
-        return total, greedy
 
     def loglikelihood_rolling(self, requests: Any, disable_tqdm: bool = False) -> list[float]:
         results = []
@@ -153,7 +132,7 @@ class CastrefLM(TemplateLM):
             windows = utils.get_rolling_token_windows(
                 self.tok_encode(*request.args), self.prefix_token_id, self.max_length, 1
             )
-            results.append(sum(self._score(*utils.make_disjoint_window(window))[0] for window in windows))
+            results.append(sum(self._scorer.score(*utils.make_disjoint_window(window))[0] for window in windows))
             self.cache_hook.add_partial("loglikelihood_rolling", request.args, results[-1])
         return results
 

@@ -107,6 +107,7 @@ class _Metrics(NamedTuple):
 
     sparsity: float = 0.0
     density: float | None = None
+    bits: float | None = None
     prefill_seconds: float = 0.0
     decode_steps: int = 0
     decode_seconds: float = 0.0
@@ -144,7 +145,7 @@ class Generation(Completion, Iterator[str]):
     def _prefill(self) -> int:
         sequence, started = self._sequence, time.perf_counter()
         token = self.choose(sequence.decoder.prefill(sequence, self.prompt[sequence.length :]))
-        self._metrics = _Metrics(sequence.sparsity, sequence.read, time.perf_counter() - started)
+        self._metrics = _Metrics(sequence.sparsity, sequence.read, sequence.bits, time.perf_counter() - started)
         return token
 
     def _decode(self) -> int:
@@ -158,6 +159,7 @@ class Generation(Completion, Iterator[str]):
         self._metrics = _Metrics(
             sequence.sparsity,
             sequence.read,
+            sequence.bits,
             so_far.prefill_seconds,
             so_far.decode_steps + 1,
             so_far.decode_seconds + time.perf_counter() - started,
@@ -168,9 +170,9 @@ class Generation(Completion, Iterator[str]):
     def summary(self) -> dict[str, Any]:
         """What `castref generate --json` prints. A metric is None if there was nothing to measure.
 
-        ``sparsity`` and ``read`` (the density) count the prompt too; ``bytes_per_token`` counts only decode steps.
+        ``sparsity``, ``read`` (the density) and ``bits`` count the prompt too; ``bytes_per_token`` only decode steps.
         """
-        sparsity, density, prefill_seconds, steps, decode_seconds, decode_bytes = self._metrics
+        sparsity, density, bits, prefill_seconds, steps, decode_seconds, decode_bytes = self._metrics
         prefilled = len(self.prompt) - self.cached_tokens
         return {
             "text": self.text,
@@ -179,6 +181,7 @@ class Generation(Completion, Iterator[str]):
             "prompt_tokens": len(self.prompt),
             "sparsity": sparsity,
             "read": density,
+            "bits": bits,
             "bytes_per_token": decode_bytes / steps if steps else None,
             "prefill_tokens_per_s": prefilled / prefill_seconds if prefill_seconds else None,
             "decode_tokens_per_s": steps / decode_seconds if decode_seconds else None,

@@ -1,5 +1,6 @@
 """The baselines of `evaluate`, and `inspect`."""
 
+import json
 import sys
 from dataclasses import replace
 
@@ -94,3 +95,10 @@ def test_inspect_draws_the_layers_and_a_log(run, cast, corpus, tmp_path, monkeyp
     assert "must end in .png" in run("inspect", "--model", model, "--plot", model, status=1)[1]
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     assert "pip install '.[plot]'" in run("inspect", "--model", model, "--plot", picture, status=1)[1]
+
+
+def test_inspect_takes_a_conversation_whole(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr("castref.analysis.inspection.DEFAULT_CONTEXT", 16)
+    messages = [{"role": "user", "content": "a" * 40}, {"role": "assistant", "content": "b" * 40}]
+    (tmp_path / "chat.jsonl").write_text(json.dumps({"messages": messages}))
+    assert castref.inspect(folder, text=tmp_path / "chat.jsonl", device="cpu")["tokens"] > 80

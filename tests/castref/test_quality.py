@@ -19,7 +19,7 @@ from castref.cli import main
 from castref.data.scoring import logits_of, score_windows, text_windows
 from castref.model import DEMO, warn_if_ruined
 from castref.quality import OWN_TEXT, sound_figures
-from castref_engine.checkpoint.castfile import write_cast_file
+from castref_engine.checkpoint.castfile import FORMAT_VERSION, write_cast_file
 from castref_engine.checkpoint.formats import INT4, INT5, INT8
 from castref_engine.checkpoint.sources import open_checkpoint
 
@@ -127,13 +127,13 @@ def test_convert_keeps_what_stays_true_and_says_what_quantises_better(run, tmp_p
         return metadata, stored[8 + int.from_bytes(stored[:8], "little") :]
 
     description, tensors = contents(LIGHT)
-    description["casting"]["quality"]["text"] = OWN_TEXT
+    description["casting"]["quality"]["text"], description["version"] = OWN_TEXT, FORMAT_VERSION
     for flags in ((), ("--dtype", "int5")):
         assert convert(*flags)[1] == ""
         assert contents(tmp_path / "out") == (description, tensors)
     assert convert("--dtype", "int8")[1] == ""
     smaller, err = convert("--dtype", "int4")
-    assert "cast --read 1 --dtype int4" in err
+    assert "cast --dtype int4" in err
     assert smaller.casting == {"recipe": {"name": "light"}, "tokens": 0}
     name = "layers.0.attention_out"
     quantised = smaller.read(name)

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ import castref
 import tiny
 from castref.interop.harness import CastrefLM
 from castref.model import DEMO
+from castref_engine.checkpoint.castfile import write_cast_file
 from serving import serving
 from text_cases import TURNS, write_tokenizer
 
@@ -102,3 +104,17 @@ def test_the_harness_s_command_line_knows_the_model(tmp_path):
     flags = ["--model", "castref", "--model_args", f"model={DEMO}", "--tasks", "own.yaml"]
     out = subprocess.check_output([sys.executable, "-m", "castref.interop.harness", *flags], cwd=tmp_path, text=True)
     assert "word_perplexity" in out
+
+
+def test_a_graded_file_is_scored_at_the_bits_given(tmp_path):
+    text, table = castref.load(DEMO, "cpu").checkpoint.text, [{"bits": 6, "depth_scale": 0, "kl": 0, "measured": True}]
+    config = tiny.config(vocab_size=castref.inspect(DEMO)["config"]["vocab_size"])
+    write_cast_file(
+        path := tmp_path / "graded", replace(tiny.graded_checkpoint(config), text=text, casting={"dial": table})
+    )
+    deepest = CastrefLM.create_from_arg_string(f"model={path},device=cpu,bits=6")
+    models = [deepest, CastrefLM(castref.load(path, "cpu", bits=6)), CastrefLM(path, "cpu")]
+    given, loaded, usual = answers(models, "loglikelihood", ("The Moon moves around", " the Earth"))
+    assert given == loaded != usual
+    with pytest.raises(castref.CastrefError, match="already loaded"):
+        CastrefLM(castref.load(path, "cpu"), bits=6)

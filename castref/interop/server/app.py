@@ -180,6 +180,7 @@ class Api:
         self.settings, self._access = settings, access
         self._model, self._scheduler, self._metrics = model, scheduler, metrics
         self._started = int(time.time())
+        self._served = {"dtype": model.dtype, "bits": model.bits, "device": model.device}
         self._large_lane, self._small_lane = asyncio.Semaphore(1), asyncio.Semaphore(_SMALL_AT_ONCE)
         self._large_bodies = 0
         self._replies: set[Reply] = set()
@@ -240,6 +241,7 @@ class Api:
     async def _models(self, http: HttpRequest) -> Response:
         self._check_model(name := http.path_params.get("name"))
         entry = {"id": self.settings.names[0], "object": "model", "created": self._started, "owned_by": "castref"}
+        entry |= self._served
         return _json({"object": "list", "data": [entry]} if name is None else entry)
 
     async def _complete(self, kind: type[Body], http: HttpRequest) -> ASGIApp:

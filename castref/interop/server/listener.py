@@ -39,6 +39,7 @@ def serve(
     context: int | None = None,
     name: str | None = None,
     kv_dtype: str = "auto",
+    bits: float | None = None,
     shutdown_seconds: float = 5,
     no_api_key: bool = False,
     **options: Any,
@@ -57,9 +58,10 @@ def serve(
         if not (ip_address(address).is_loopback or has_key or no_api_key):
             raise CastrefError(f"anyone who can reach {host!r} could use the model; give --api-key, or --no-api-key")
         names = [name] if name else [Path(model).name.removesuffix(".safetensors"), Path(model).name, str(model)]
-        app = create_app(load(model, device, threads, context=context, kv_dtype=kv_dtype), *names, **options)
+        loaded = load(model, device, threads, context=context, kv_dtype=kv_dtype, bits=bits)
+        app = create_app(loaded, *names, **options)
         shown = f"[{address}]" if ":" in address else address
-        print(f"serving {names[0]} at http://{shown}:{port}/v1", file=sys.stderr, flush=True)
+        print(f"serving {names[0]}, {loaded.description}, at http://{shown}:{port}/v1", file=sys.stderr, flush=True)
         DrainingServer(app, shutdown_seconds).run([listener])
 
 
