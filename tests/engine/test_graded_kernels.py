@@ -246,7 +246,7 @@ def typical_error(y, expected):
 def test_a_layer_is_the_dense_oracle_but_for_its_roundings(config, seed, threads, ranks):
     checkpoint = without_probes(tiny.graded_checkpoint(config, seed=seed))
     x = np.random.default_rng(seed).standard_normal((9, config.d_model), np.float32)
-    assert typical_error(computed(checkpoint, x, threads, ranks), oracle(checkpoint, x)) < 0.07
+    assert typical_error(computed(checkpoint, x, threads, ranks), oracle(checkpoint, x)) < 0.05
 
 
 @pytest.mark.parametrize("experts", [None, Experts(2, 2)])
@@ -255,7 +255,7 @@ def test_a_batch_that_takes_the_rows_in_blocks_gives_each_token_s_own_bits(exper
     config = tiny.config(d_model=33, d_ff=11_300 * (2 if experts else 1), n_layers=1, experts=experts)
     checkpoint = without_probes(tiny.graded_checkpoint(config))
     x = np.random.default_rng(0).standard_normal((3, 33), np.float32)
-    assert typical_error(computed(checkpoint, x, 1), oracle(checkpoint, x)) < 0.07
+    assert typical_error(computed(checkpoint, x, 1), oracle(checkpoint, x)) < 0.05
 
 
 @pytest.mark.parametrize("depth", [1, 2, 3])
