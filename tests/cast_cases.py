@@ -1,4 +1,4 @@
-"""What the tests of light and deep casts share."""
+"""What the tests of casts share."""
 
 import numpy as np
 
@@ -22,3 +22,17 @@ def fail_with(error):
         raise error
 
     return failing
+
+
+def fail_at_call(patch, owner, method, number, action=None):
+    """Before that call of a method, do the action, which by default is Ctrl-C. Returns the list of its calls."""
+    original, calls = getattr(owner, method), []
+
+    def counted(*arguments):
+        calls.append(arguments)
+        if len(calls) == number:
+            (action or fail_with(KeyboardInterrupt))()
+        return original(*arguments)
+
+    patch.setattr(owner, method, counted)
+    return calls

@@ -1,20 +1,17 @@
-"""Shapes a cast to its budget and its machine: its steps, the text that each stage takes, and its time and memory."""
+"""Shapes a cast to its budget and its machine: its steps, the text that each stage takes, and its time."""
 
 from dataclasses import replace
 from typing import NamedTuple
 
-from castref.casting.gptq import OUTPUTS_AT_ONCE
+from castref.casting.options import GRADED_MAX_KL
 from castref.casting.presets import Preset
 from castref.data.scoring import DEFAULT_CONTEXT
-from castref.data.sequences import sampling_bytes
 from castref.train import planning
 from castref.train import run as runs
 from castref.train.recipes import DeepRecipe
 from castref.train.run import Run
 from castref.train.trainer import Plan
-from castref_engine.checkpoint.castfile import layouts_of, stored_bytes
-from castref_engine.host import require_memory
-from castref_engine.memory import LARGEST_COPIED
+from castref_engine.checkpoint.castfile import stored_bytes
 
 TRAINING_TOKENS = {"cpu": 131_072, "cuda": 4_194_304}  # by default
 CALIBRATION_TOKENS = {"cpu": 16_384, "cuda": 131_072}  # a light cast's default, and what a deep one quantises on
@@ -23,7 +20,8 @@ GATE_SETTLING_TOKENS = 4096
 _DEEP_SETTLING_TOKENS = {"cpu": 4096, "cuda": 32_768}
 _LEAST_TOKENS, _SETTLING_TOKENS, _FITTING_TOKENS, _QUANTISING_TOKENS = 512, 2048, 16_384, 131_072
 _IMPORTANCE_TOKENS = (4096, 16_384)  # the fewest and the most
-_INTERPRETER_BYTES = 400 << 20
+_STARTING_SECONDS, _GPU_SPEED_UP = 15, 100  # very roughly
+_GRADING_TOKENS, _GRADING_AT_ONCE, _NEEDED_TUNING_TOKENS = 4096, 1024, 8192
 
 
 class Budget(NamedTuple):
@@ -35,16 +33,30 @@ class Budget(NamedTuple):
     quantising: int = 0  # a deep cast tunes on the same
     gate_fitting: int = 0
     loss_fitting: int = 0
-    tuning: int = 0  # in a light cast
+    tuning: int = 0  # in a light cast, or in a graded one if it needs it
+    grading: Plan = Plan(1, 0, 0, 1)  # the passes that measure a model to be graded, as one step
 
     @property
     def calibration(self) -> int:
         """The sequences that are kept for the stages to share."""
-        return max(self[1:])  # type: ignore[return-value]
+        return max(*self[1:-1], self.grading.sequences)  # type: ignore[return-value]
 
 
 def default_tokens(preset: Preset, device: str) -> int:
-    return (TRAINING_TOKENS if preset.trains else CALIBRATION_TOKENS)[device]
+    if preset.trains:
+        return TRAINING_TOKENS[device]
+    return 0 if preset.graded else CALIBRATION_TOKENS[device]
+
+
+def held_out_share(preset: Preset) -> float:
+    """Of the usual held-out text. A graded cast is in a hurry, and a cast for timing needs only a rough measure."""
+    if preset.trains:
+        return 0.25 if preset.options.tokens == 0 and not preset.earlier_tokens else 1.0
+    return 0.25 if preset.graded else 1.0
+
+
+def tuning_plan(preset: Preset, tokens: int, length: int, device: str) -> Plan:
+    return replace(planning.make_plan(tokens, length, device, planning.TUNING), learning_rate=preset.tuning_rate)
 
 
 def default_length(preset: Preset) -> int:
@@ -54,14 +66,23 @@ def default_length(preset: Preset) -> int:
 
 def make_budget(preset: Preset, tokens: int, length: int, device: str) -> Budget:
     """For so many tokens, in sequences of about that length."""
+    if not preset.graded:
+        return _ungraded_budget(preset, tokens, length, device)
+    grading = Plan(1, -(-_GRADING_TOKENS // length), length, max(1, _GRADING_AT_ONCE // length))
+    if preset.trains:
+        return _ungraded_budget(preset, tokens, length, device)._replace(grading=grading)
+    plan = tuning_plan(preset, tokens, length, device)
+    return Budget(plan, tuning=plan.steps * plan.sequences or max(1, _NEEDED_TUNING_TOKENS // length), grading=grading)
+
+
+def _ungraded_budget(preset: Preset, tokens: int, length: int, device: str) -> Budget:
     options, recipe = preset.options, preset.recipe
 
     def count(tokens: int, most: int = 1 << 62) -> int:
         return min(most, max(1, tokens // length))
 
     if not preset.trains:
-        plan = planning.make_plan(tokens, length, device, planning.TUNING)
-        plan = replace(plan, learning_rate=preset.settings["lr"])
+        plan = tuning_plan(preset, tokens, length, device)
         whole = max(plan.steps * plan.sequences, -(-_LEAST_TOKENS // length))
         importance = count(min(max(whole * length // 4, _IMPORTANCE_TOKENS[0]), _IMPORTANCE_TOKENS[1]), whole)
         return Budget(plan, importance, count(_SETTLING_TOKENS, whole), count(_QUANTISING_TOKENS, whole), tuning=whole)
@@ -89,7 +110,7 @@ def work_of(preset: Preset, budget: Budget) -> dict[str, float]:
     plan, searches = budget.plan, preset.options.max_kl is not None
     tuned = budget.quantising * plan.length if preset.trains else plan.tokens
     quantises = preset.sparsifies and (preset.format.quantised or searches)
-    return {
+    work = {
         "preparing text": 1.3 * preset.sampled * budget.calibration * plan.length,
         "measuring": 2.5 * budget.importance * plan.length,
         "training": (4.5 + 1.3 * preset.sampled) * plan.tokens * preset.trains,
@@ -97,6 +118,19 @@ def work_of(preset: Preset, budget: Budget) -> dict[str, float]:
         "quantising": (1.5 * budget.quantising * plan.length + 8000) * quantises,
         "tuning": 3.3 * tuned * (quantises or not preset.trains),
         "evaluating": (6 if searches else 2.5) * runs.HELD_OUT_TOKENS,
+    }
+    if not preset.graded:
+        return work
+    held_out = runs.HELD_OUT_TOKENS * (1 if preset.options.eval_text else held_out_share(preset))
+    return work | {
+        "preparing text": work["preparing text"] * (not preset.built_in_text or plan.tokens > _NEEDED_TUNING_TOKENS),
+        "measuring for depths": (3.3 if budget.grading.recompute else 2.7) * budget.grading.tokens,
+        "fitting the probes": 0.1 * budget.grading.tokens,
+        "setting thresholds": 0,
+        "quantising": 2000,
+        "estimating": 1.3 * held_out * (1 if preset.own_teacher and not preset.trains else 2),
+        "tuning": 12 * plan.tokens * (not preset.trains),
+        "evaluating": 2.5 * held_out,
     }
 
 
@@ -110,69 +144,25 @@ def tokens_within(preset: Preset, work: float, length: int, device: str) -> int:
         tokens = more.plan.tokens
 
 
-def fit_memory(run: Run, preset: Preset, budget: Budget, longest: int | None = None) -> Budget:
-    """With the fastest way of running its plan that fits. If sequences differ in length, the longest decides."""
-    ops, plan = run.ops, budget.plan
-    if ops.device == "cuda" and not preset.trains:
-        # The host holds the quantised weights, and the embedding in float32 on its way there.
-        on_host = stored_bytes(preset.result(preset.format)) + 12 * preset.config.tensors["embedding"].size
-        require_memory("this cast", run.world.local_size * on_host)
-
-    def peak_bytes(plan: Plan) -> int:
-        return (
-            _training_bytes(run, preset, plan) if preset.trains else _light_bytes(run, preset, plan, budget.quantising)
+def describe(run: Run, preset: Preset, budget: Budget) -> str:
+    """What the cast will make, and about how long that takes."""
+    options, ranks = preset.options, f" on each of {run.world.size} ranks" * (run.world.size > 1)
+    if preset.graded and not preset.trains:
+        goal = (
+            f"{options.bits} bits"
+            if options.bits
+            else f"the fewest bits within a KL of {options.max_kl or GRADED_MAX_KL}"
         )
-
-    worst = plan if longest is None else replace(plan, length=longest, micro_batch=1)
-    fitted = planning.fit_memory(worst, peak_bytes, ops, run.world)
-    return budget._replace(plan=replace(fitted, length=plan.length))
-
-
-def disk_bytes(preset: Preset, plan: Plan) -> int:
-    """For the result, and two resume files, since one is written beside the one before it."""
-    result = stored_bytes(preset.result(preset.format))
-    if not preset.trains:
-        return 3 * result
-    optimiser = planning.state_bytes(preset.config, preset.recipe) * (plan.steps > 0)
-    return result + 2 * max(optimiser, stored_bytes(preset.trained) + result * preset.sparsifies)
-
-
-def _decoder_bytes(run: Run, preset: Preset, length: int) -> int:
-    """The teacher's decoder, and its caches while it samples."""
-    return stored_bytes(preset.source) + (preset.sampled > 0) * sampling_bytes(preset.config, length, run.ops.device)
-
-
-def _training_bytes(run: Run, preset: Preset, plan: Plan) -> int:
-    config, ops, ranks = preset.config, run.ops, run.world.size
-    beside = _decoder_bytes(run, preset, default_length(preset))
-    if preset.sparsifies:
-        measured = min(REMEASURING_TOKENS, REMEASURING_TOKENS // ranks + plan.length, plan.micro_batch * plan.length)
-        beside += 8 * measured * config.n_layers * config.d_model + 12 * ops.head_tokens * config.vocab_size
-    quantised = preset.trained.format.quantised and plan.steps > 0
-    return beside + planning.memory_bytes(config, preset.recipe, plan, ops, quantised, ranks)
-
-
-def _light_bytes(run: Run, preset: Preset, plan: Plan, quantising: int) -> int:
-    """An estimate of the peak on the device, which is that of the hungriest stage."""
-    config, ops, result = preset.source.config, run.ops, preset.result(preset.format)
-    operand = ops.operand_dtype.itemsize
-    layer = max(sum(spec.size for spec in config.layer_tensors(index)) for index in range(config.n_layers))
-    ends = sum(spec.size for spec in config.tensors.values() if spec.is_end)
-    if ops.holds_frozen_weights:
-        held = operand * (ends + 2 * config.n_layers * layer)
+        what = f"a graded cast on {run.ops.device}{ranks}, at {goal}"
+        what += f", tuned on {budget.plan.tokens:,} tokens" * bool(budget.plan.steps)
     else:
-        held = operand * (ends + 2 * layer) + stored_bytes(result) * result.format.quantised
-
-    tokens = plan.micro_batch * plan.length
-    saved = 5 * config.d_model + 5 * config.query_size + config.n_heads * plan.length + 4 * config.widest_d_ff
-    per_token = (3 if plan.recompute else config.n_layers + 3) * saved + 2 * config.n_layers * config.d_model
-    tuning = 4 * tokens * per_token + 20 * min(tokens, ops.head_tokens) * config.vocab_size
-    hessians = max((4 * own.n_experts + 28) * max(own.expert_units, own.d_model) ** 2 for own in config.layers)
-    gptq = 4 * quantising * plan.length * config.d_model
-    gptq += max(hessians, 24 * min(config.vocab_size, OUTPUTS_AT_ONCE) * config.d_model)
-    evaluating = 2 * config.n_layers * layer
-    if ops.device == "cpu":  # the decoder shares the large ones of the quantised matrices, and copies the rest
-        sizes = [layout.nbytes for layout in layouts_of(result).values()]
-        evaluating = sum(size for size in sizes if size <= LARGEST_COPIED or not result.format.quantised)
-    working = held + planning.MARGIN * max(tuning, gptq, evaluating)
-    return _INTERPRETER_BYTES + int(max(_decoder_bytes(run, preset, plan.length), working))
+        what = (
+            f"a cast with the recipe {preset.recipe.name} on {run.ops.device}{ranks}, on {budget.plan.tokens:,} tokens"
+        )
+    work = work_of(preset, budget)
+    if run.ops.device == "cuda":  # the host does most of the quantising
+        work = {stage: each if stage == "quantising" else each / _GPU_SPEED_UP for stage, each in work.items()}
+    weights = preset.config.dense_weights + preset.config.tensors["embedding"].size
+    minutes = round((_STARTING_SECONDS + sum(work.values()) * weights / planning.host_pace()) / 60)
+    duration = f"about {minutes:,} minutes" if minutes > 1 else "about a minute"
+    return f"making {what}: {stored_bytes(preset.result(preset.format)) / 1e6:,.0f} MB, in {duration}"

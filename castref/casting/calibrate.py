@@ -1,16 +1,19 @@
 """The first stage: settle the budget, open the text, and measure the importance of each entry."""
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from castref.casting import budget as budgets
 from castref.casting import importance as measuring
+from castref.casting import memory
 from castref.casting.budget import Budget
 from castref.casting.importance import Importance
 from castref.casting.models import Models, trainable_student
 from castref.casting.presets import Preset
+from castref.data.builtin import BuiltinText
 from castref.data.marks import unmarked
 from castref.data.prompts import PROMPTS
 from castref.data.sequences import ConversationText, CorpusText, MixedText, SampledText, Sequences, Text, batches
@@ -45,16 +48,14 @@ def calibrate(run: Run, preset: Preset, models: Models) -> Calibration:
     """All that can be refused quickly is refused before any text is read."""
     options, store, device, length = preset.options, run.store, run.ops.device, budgets.default_length(preset)
     tokens = budgets.default_tokens(preset, device) if options.tokens is None else options.tokens
-    budget = budgets.fit_memory(run, preset, budgets.make_budget(preset, tokens, length, device))
+    budget = memory.fit_memory(run, preset, budgets.make_budget(preset, tokens, length, device))
     snapshots, unrounded = _check_outputs(run, preset, budget)
-    settings = preset.settings | preset.source_settings
-    settings["context"] = options.context if preset.recipe.fine_tunes else length
     if options.minutes:
         tokens = store.resumed.get("tokens") or _tokens_in_time(run, preset, models, budget)
-        budget = budgets.fit_memory(run, preset, budgets.make_budget(preset, tokens, length, device))
-    store.bind(settings | {"tokens": tokens})
-    ranks = f" on each of {run.world.size} ranks" * (run.world.size > 1)
-    run.progress.say(f"casting with the recipe {preset.recipe.name} on {device}{ranks}: {tokens:,} tokens")
+        budget = memory.fit_memory(run, preset, budgets.make_budget(preset, tokens, length, device))
+    run.progress.say(budgets.describe(run, preset, budget))  # before the settings, which read the whole model
+    context = options.context if preset.recipe.fine_tunes else length
+    store.bind(preset.settings | preset.source_settings | {"context": context, "tokens": tokens})
     run.progress.expect(budgets.work_of(preset, budget))
 
     run.progress.stage("preparing text")
@@ -63,7 +64,7 @@ def calibrate(run: Run, preset: Preset, models: Models) -> Calibration:
     store.bind({"data": text.fingerprint})
     if isinstance(corpus, ConversationText):  # a step takes as many conversations as have its tokens on average
         budget = budgets.make_budget(preset, tokens, round(corpus.lengths.mean()), device)
-        budget = budgets.fit_memory(
+        budget = memory.fit_memory(
             run, preset, budget, longest=max(corpus.lengths.max(), length * (preset.sampled > 0))
         )
     by_step = _snapshot_steps(snapshots, budget)
@@ -100,12 +101,16 @@ def _check_outputs(run: Run, preset: Preset, budget: Budget) -> tuple[list[Path]
     """Check every file that the cast will write. Returns the paths of the snapshots and of the unquantised cast."""
     options, count = preset.options, preset.options.snapshots or 0
     snapshots = [run.out.with_stem(f"{run.out.stem}.snapshot{number + 1}") for number in range(count)]
-    others = [*snapshots, *([] if options.unrounded is None else [options.unrounded])]
-    size = budgets.disk_bytes(preset, budget.plan) + len(others) * stored_bytes(preset.trained)
+    unrounded = options.unrounded
+    may_quantise = preset.format.quantised or (options.max_kl and not options.dtype)
+    if unrounded is None and preset.trains and preset.sparsifies and may_quantise and options.tokens != 0:
+        unrounded = run.out.with_stem(f"{run.out.stem}.unrounded")
+    others = [*snapshots, *([] if unrounded is None else [unrounded])]
+    size = memory.disk_bytes(preset, budget) + len(others) * stored_bytes(preset.trained)
     paths = run.check_outputs([run.out, *others], [preset.path, preset.teacher.path], size)
     if options.minutes is None and not preset.recipe.fine_tunes:
         _snapshot_steps(snapshots, budget)
-    return snapshots, None if options.unrounded is None else paths[-1]
+    return snapshots, None if unrounded is None else paths[-1]
 
 
 def _snapshot_steps(snapshots: list[Path], budget: Budget) -> dict[int, Path]:
@@ -137,12 +142,14 @@ def _open_text(
     """The training text, and the part of it that comes from ``--data``."""
     options, plan, original = preset.options, budget.plan, models.original
     count = skipped + max(plan.steps * plan.sequences, budget.calibration)
-    for_timing = preset.trains and not plan.steps and not skipped  # so a rough measure of its quality is enough
-    held_out = run.held_out_count(plan.length, 0.25 if for_timing else 1)
+    held_out = run.held_out_count(plan.length, budgets.held_out_share(preset))
 
     def sampled_text(count: int, held_out: int) -> Text:
-        prompts = PROMPTS if preset.sparsifies else ()
-        return SampledText(original, plan.length, count, held_out, options.seed, run.world, prompts)
+        prompts = PROMPTS if preset.sparsifies or not preset.trains else ()
+        sampler = partial(SampledText, original, plan.length, seed=options.seed, world=run.world, prompts=prompts)
+        if not preset.built_in_text:
+            return sampler(count, held_out)
+        return BuiltinText(original.tokenizer, plan.length, count, held_out, partial(sampler, held_out=0))
 
     if options.data is None:
         return sampled_text(count, held_out), None

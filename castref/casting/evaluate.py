@@ -2,7 +2,7 @@
 
 import itertools
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -12,11 +12,14 @@ import numpy as np
 
 from castref.casting.calibrate import Calibration
 from castref.casting.level import search
-from castref.casting.models import Models, Student
+from castref.casting.models import FrozenModel, Models, Student
 from castref.casting.presets import Preset
 from castref.casting.train import Trained
+from castref.data.marks import unmarked
 from castref.data.scoring import Logits, logits_of, score_windows
+from castref.data.sequences import batches
 from castref.quality import RUINOUS_KL
+from castref.train.network.hooks import Hook
 from castref.train.ops.activations import Array
 from castref.train.run import HeldOut, Run
 from castref_engine.checkpoint.base import Checkpoint
@@ -26,8 +29,8 @@ from castref_engine.errors import CastrefError, CastrefWarning
 _RECORDED = ("read", "bits", "sparsity", "kl", "top1", "nll", "nll_against", "tokens", "bytes_per_token")
 _AGAINST_THE_ORIGINAL = ("kl", "top1", "nll_against")  # which a fine-tune is meant to leave behind
 _REPORTED = ("read", "bits", "sparsity", "kl", "kl_se", "top1", "bytes_per_token", "experts_per_token")
-_FEWEST_TOKENS = 256
-_DENSITY_SLACK, _SPARSITY_SLACK = 0.04, 0.015  # held-out text is usually this near the training text
+_FEWEST_TOKENS, _TOKENS_AT_ONCE = 256, 1100
+_DENSITY_SLACK, _SPARSITY_SLACK, _BITS_SLACK = 0.04, 0.015, 0.1  # held-out text is usually this near the training text
 
 
 @dataclass(frozen=True)
@@ -38,9 +41,36 @@ class Result:
     failure: str | None  # why it is not fit for use
 
 
-def evaluate_trained(run: Run, preset: Preset, models: Models, calibration: Calibration, trained: Trained) -> Result:
+class Reference:
+    """A model's `Logits` on some sequences. It runs a layer at a time, once, and keeps only its last residuals."""
+
+    def __init__(self, model: FrozenModel, sequences: Sequence[np.ndarray], hooks: Sequence[Hook] = ()) -> None:
+        self._network, self._residuals = model.network, dict[bytes, Array]()
+        at_once = max(1, _TOKENS_AT_ONCE // max(map(len, sequences)))
+        for batch in model.run.progress.each(batches(list(sequences), at_once), 1.0 if hooks else 0.0):
+            inputs = unmarked(batch[:, :-1]).astype(np.int64)
+            residual = self._network.last_residual(model.run.ops.xp.asarray(inputs), hooks).copy()
+            self._residuals |= zip((row.tobytes() for row in inputs), np.split(residual, len(inputs)), strict=True)
+        self._network.parameters.forget_layer()
+
+    def __call__(self, tokens: np.ndarray) -> Iterator[np.ndarray]:
+        return map(self._network.ops.to_host, self._logits(tokens.astype(np.int64).tobytes()))
+
+    def _logits(self, key: bytes) -> Iterator[Array]:
+        return self._network.logits(self._residuals[key])
+
+    def kl_of(self, other: "Reference") -> float:
+        """The mean KL of another model from this one, on the same sequences."""
+        pairs = (pair for key in self._residuals for pair in zip(other._logits(key), self._logits(key), strict=True))
+        total = sum(float(self._network.ops.divergence(*pair)[0]) for pair in pairs)
+        return max(total / sum(map(len, self._residuals.values())), 0.0)
+
+
+def evaluate_checkpoint(
+    run: Run, preset: Preset, models: Models, calibration: Calibration, checkpoint: Checkpoint
+) -> Result:
     run.progress.stage("evaluating")
-    return _evaluate(run, preset, calibration.held_out, trained.model.checkpoint, _original(run, preset, models))
+    return evaluate(run, preset, calibration.held_out, checkpoint, _original(preset, models, calibration.held_out))
 
 
 def evaluate_student(
@@ -54,13 +84,14 @@ def evaluate_student(
 ) -> Result:
     """With max_kl, the level is first searched for on the held-out text."""
     run.progress.stage("evaluating")
-    against, max_kl, first = _original(run, preset, models), preset.options.max_kl, student.level.value
+    held_out, max_kl, first = calibration.held_out, preset.options.max_kl, student.level.value
+    against, share = _original(preset, models, held_out), 1 / 3 if max_kl else 1.0  # a search takes about three
 
     def best(record: dict[str, Any]) -> Result:
         @cache
         def at(level: float) -> Result:
             student.level.set(level)
-            return _evaluate(run, preset, calibration.held_out, student.as_checkpoint(record), against)
+            return evaluate(run, preset, held_out, student.as_checkpoint(record), against, share)
 
         return at(first if max_kl is None else search(lambda level: at(level).metrics["kl"], first, max_kl))
 
@@ -91,27 +122,19 @@ def deliver(run: Run, preset: Preset, result: Result) -> dict[str, Any]:
     return report | {key: metrics[key] for key in _REPORTED if key in metrics}
 
 
-def _original(run: Run, preset: Preset, models: Models) -> Logits:
-    """The teacher's logits. A light cast has no room for a second decoder, and runs the teacher a layer at a time."""
-    if preset.trains:
-        return logits_of(models.original.decoder)
-    ops, teacher = run.ops, models.teacher.network
-
-    @cache
-    def last_residual(tokens: tuple[int, ...]) -> Array:
-        return teacher.last_residual(ops.xp.asarray([tokens]))
-
-    def logits(tokens: np.ndarray) -> Iterator[np.ndarray]:
-        return map(ops.to_host, teacher.logits(last_residual(tuple(tokens.tolist()))))
-
-    return logits
+def _original(preset: Preset, models: Models, held_out: HeldOut) -> Logits:
+    """The teacher's logits. A light cast has no room for a second decoder."""
+    return logits_of(models.original.decoder) if preset.trains else Reference(models.teacher, held_out.sequences)
 
 
-def _evaluate(run: Run, preset: Preset, held_out: HeldOut, checkpoint: Checkpoint, against: Logits) -> Result:
+def evaluate(
+    run: Run, preset: Preset, held_out: HeldOut, checkpoint: Checkpoint, against: Logits, share: float = 1.0
+) -> Result:
+    """It counts for that share of the stage's work."""
     run.ops.release()
-    metrics, passes = {}, 3 if preset.options.max_kl else 1  # about so many, in a search
+    metrics = {}
     if run.world.rank == 0:
-        sequences = run.progress.each(held_out.sequences, 1 / passes)
+        sequences = run.progress.each(held_out.sequences, share)
         metrics = score_windows(run.open_model(checkpoint).decoder, sequences, against=against)
         metrics["bytes_per_token"] = bytes_per_token(checkpoint, metrics["bits"])
     metrics = run.world.first(metrics)
@@ -134,7 +157,8 @@ def _evaluate(run: Run, preset: Preset, held_out: HeldOut, checkpoint: Checkpoin
 
 def _cure(preset: Preset, checkpoint: Checkpoint) -> str:
     options = preset.options
-    cures = ["a wider --dtype"] if checkpoint.format.quantised and options.dtype else []
+    cures = ["a wider --dtype"] if checkpoint.format.quantised and options.dtype and not preset.graded else []
+    cures += ["more --bits"] if options.bits else []
     if options.max_kl:
         cures.append("a larger --max-kl" if options.max_kl <= RUINOUS_KL else "a smaller --max-kl")
     elif (options.read or 1) < 1 or options.sparsity:
@@ -152,6 +176,8 @@ def _shortfalls(preset: Preset, metrics: dict[str, Any]) -> Iterator[str]:
     options, recipe, experts = preset.options, preset.recipe, preset.config.experts
     if options.read and metrics["read"] > options.read + _DENSITY_SLACK:
         yield f"the density on held-out text is {metrics['read']:.3f}, above {options.read}; give --data more like it"
+    if options.bits and metrics["bits"] > options.bits + _BITS_SLACK:
+        yield f"the model reads {metrics['bits']:.2f} bits on held-out text, above the {options.bits} asked for"
     if options.max_kl and metrics["tokens"] < _FEWEST_TOKENS:
         yield f"only {metrics['tokens']} held-out tokens measured the KL; give more --data or --eval-text"
     if options.sparsity and metrics["sparsity"] < options.sparsity - _SPARSITY_SLACK:

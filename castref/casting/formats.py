@@ -42,6 +42,8 @@ def quantising_costs(
 
 def format_within(preset: Preset, teacher: FrozenModel, probe: Probe, max_kl: float) -> tuple[WeightFormat, float]:
     """A deep cast's format, and the KL that it leaves to sparsity."""
+    if preset.graded:  # whose dial then takes up whatever training leaves
+        return preset.format, (1 - _QUANTISING_SHARE) * max_kl
     costs, share = quantising_costs(preset, teacher, probe, 0.0, max_kl), _QUANTISING_SHARE * max_kl
     format = preset.format if preset.options.dtype else next(each for each, cost in costs.items() if cost <= share)
     return format, max(max_kl - costs[format], share)

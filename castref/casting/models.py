@@ -43,6 +43,12 @@ class FrozenModel:
     def close_decoder(self) -> None:
         vars(self).pop("decoder", None)
 
+    def close_network(self) -> None:
+        """Free the network, and the weights that it holds."""
+        vars(self).pop("network", None)
+        self.matrices = FrozenMatrices(self.run.ops, self.checkpoint)
+        self.run.ops.release()
+
 
 class Models(NamedTuple):
     """Two or all of these are one object, where they are one model."""
@@ -66,7 +72,7 @@ class Student:
                 return held[name]
             if not isinstance(matrix := quantised.get(name), Matrix):
                 return base.matrices(name)
-            widened = plain_operand(ops, like.config.tensors[name], matrix)
+            widened = plain_operand(ops, matrix)
             if ops.holds_frozen_weights:
                 held[name] = widened
             return widened

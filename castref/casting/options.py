@@ -4,16 +4,19 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
+from castref.casting.sources import ungraded
+from castref.dial import FEWEST_BITS, MOST_BITS
 from castref.quality import sound_figures
 from castref.train.recipes import RECIPES, DeepRecipe, LightRecipe, Recipe
 from castref.train.run import RunOptions
 from castref_engine.checkpoint.base import Checkpoint
-from castref_engine.checkpoint.formats import weight_format
+from castref_engine.checkpoint.formats import GRADED, weight_format
 from castref_engine.checkpoint.sources import Source, open_checkpoint
 from castref_engine.config import SPARSE_ACTIVATIONS
 from castref_engine.errors import CastrefError, check_choice, check_integer, check_number
 
-DEFAULT_MAX_KL, DEFAULT_READ, DEFAULT_SPARSITY = 0.1, 0.6, 0.9
+GRADED_MAX_KL = 0.06  # that grading may add, unless there is another goal
+LIGHT_MAX_KL, DEFAULT_READ, DEFAULT_SPARSITY = 0.1, 0.6, 0.9
 _GOALS = ("read", "max_kl", "sparsity")
 _NEED_TRAINING = ("sparsity", "gate", "rank", "up_activation", "router_sparsity", "active_experts")
 _DEEP_ONLY = ("eval_every", "snapshots", "unrounded")
@@ -34,6 +37,7 @@ _SPANS = {
 class Options(RunOptions):
     """The keywords of `cast`. docs/casting.md describes them."""
 
+    bits: float | None = None
     read: float | None = None
     max_kl: float | None = None
     sparsity: float | None = None
@@ -75,8 +79,9 @@ class Options(RunOptions):
 
     @property
     def sparsifies(self) -> bool:
-        """Whether the goal is one for all five sites, and not for the gate alone."""
-        return self.read is not None or self.max_kl is not None
+        """Whether the five sites get thresholds. An untrained graded cast has only its depths."""
+        light = self.recipe == "light" or isinstance(self.recipe, LightRecipe)
+        return bool(self.flags(("read", "max_kl"))) and not (light and self.dtype == GRADED.name)
 
     def recipe_on(self, device: str, *, new_gate: bool = False) -> Recipe:
         """The recipe for a device. Only CUDA takes the settings for a new gate: with the CPU's budget they do harm."""
@@ -96,10 +101,22 @@ def with_defaults(given: Mapping[str, Any], model: Source, resumed: Mapping[str,
     """
     given = {name: value for name, value in given.items() if value is not None}
     options = Options(**_of_resumed_run(resumed, given) | given)
+    if "bits" in given:
+        options = _with_bits(options, given)
     recipe = RECIPES[options.recipe] if isinstance(options.recipe, str) else options.recipe
     options = _with_held_goal(options, recipe, model) if recipe and recipe.fine_tunes else _with_goal(options)
     _check_kind(options, options.recipe_on("cpu"))
     return options
+
+
+def _with_bits(options: Options, given: Mapping[str, Any]) -> Options:
+    """What a user gives is stricter than what a run records, which may have bits beside a default goal."""
+    check_number("bits", options.bits, FEWEST_BITS, MOST_BITS)
+    if goals := options.flags(tuple(goal for goal in _GOALS if goal in given)):
+        raise CastrefError(f"--bits and {goals[0]} exclude each other; give one. A graded file takes --bits at load")
+    if options.dtype not in (None, GRADED.name):
+        raise CastrefError(f"only a graded cast takes --bits; leave it out, or leave out --dtype {options.dtype}")
+    return replace(options, dtype=GRADED.name)
 
 
 def _of_resumed_run(settings: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
@@ -111,7 +128,7 @@ def _of_resumed_run(settings: Mapping[str, Any], given: Mapping[str, Any]) -> di
         found |= {"up_activation": settings.get("up_activation")}
         found |= {"gate": "lopa", "rank": settings["rank"]} if settings.get("rank") and "gate" not in given else {}
     if not given.keys() & _GOALS:
-        found |= {goal: settings.get(goal) for goal in _GOALS}
+        found |= {goal: settings.get(goal) for goal in (*_GOALS, "bits")}
     if not given.keys() & {"tokens", "minutes"}:
         found |= {"minutes": settings["minutes"]} if settings.get("minutes") else {"tokens": settings.get("tokens")}
     return {name: value for name, value in found.items() if value is not None}
@@ -123,14 +140,16 @@ def _with_goal(options: Options) -> Options:
             options = replace(options, gate=None)
         trains = options.gate == "lopa" if options.sparsifies else bool(options.flags(_NEED_TRAINING))
         options = replace(options, recipe="distill" if trains else "light")
-        if not trains and not options.sparsifies:
+        if not trains and options.dtype is None and options.read is None and options.price == "bytes":
+            options = replace(options, dtype=GRADED.name)
+        if not trains and not options.flags(_GOALS) and options.dtype != GRADED.name:
             quantises = options.dtype is not None and weight_format(options.dtype).quantised
-            return replace(options, read=1.0) if quantises else replace(options, max_kl=DEFAULT_MAX_KL)
+            return replace(options, read=1.0) if quantises else replace(options, max_kl=LIGHT_MAX_KL)
     if options.flags(_GOALS):
         return options
     recipe = options.recipe_on("cpu")
     if isinstance(recipe, LightRecipe):
-        return replace(options, read=DEFAULT_READ)
+        return options if options.dtype == GRADED.name else replace(options, read=DEFAULT_READ)
     return replace(options, sparsity=DEFAULT_SPARSITY) if recipe.control else options
 
 
@@ -139,7 +158,9 @@ def _with_held_goal(options: Options, recipe: Recipe, model: Source) -> Options:
     if options.data is None:
         raise CastrefError("fine-tuning needs conversations; give them with --data")
     source, held = open_checkpoint(model), dict[str, Any]()
-    config = source.config
+    if source.config.graded and options.dtype in (None, GRADED.name):
+        options = replace(options, bits=options.bits or _recorded(source, "bits", MOST_BITS))
+    config = ungraded(source).config
     if config.thinned or config.exact_rows:
         held["read"] = options.read or (_recorded(source, "read", 1.0) if config.thinned else 1.0)
         if held["read"] is None:
@@ -167,15 +188,19 @@ def _with_held_goal(options: Options, recipe: Recipe, model: Source) -> Options:
 def _recorded(source: Checkpoint, metric: str, most: float) -> Any:
     """What was measured when the model was cast, or else what was asked for, or None."""
     casting = source.casting or {}
-    value = (sound_figures(casting) | sound_figures(casting.get("quality"))).get(metric)
+    # A graded model's measured density and sparsity count the skips of its depths too.
+    measured = None if source.config.graded and metric != "bits" else casting.get("quality")
+    value = (sound_figures(casting) | sound_figures(measured)).get(metric)
     return None if value is None else min(value, most)
 
 
 def _check_kind(options: Options, recipe: Recipe) -> None:
     """Refuse the flags that belong to another kind of cast."""
     deep = isinstance(recipe, DeepRecipe)
+    if options.dtype == GRADED.name and options.read is not None and not deep:
+        raise CastrefError("a graded cast takes --bits or --max-kl; it takes --read only with --recipe distill")
     if options.price != "bytes" and not options.sparsifies:
-        raise CastrefError("only a cast that sparsifies every site takes --price; give --read or --max-kl")
+        raise CastrefError("only a cast that sparsifies every site takes --price; give --read")
     if options.l1 is not None and recipe.control != "l1":
         raise CastrefError(f"the recipe {recipe.name} has no L1 penalty; leave out l1, or use the recipe paper")
     if isinstance(recipe, LightRecipe) and (unused := options.flags(_NEED_TRAINING)):

@@ -2,33 +2,38 @@
 
 | Kind | Its recipe | Trains | Sparsifies five sites, quantises with GPTQ, and tunes |
 |---|---|---|---|
+| Graded | `LightRecipe` | No | No |
 | Light | `LightRecipe` | No | Yes |
 | Deep | `DeepRecipe` | Yes | Yes |
 | Gate only | Any other | Yes, through any quantisation | No |
 
-A fine-tune is a deep or a gate-only cast whose recipe scores the assistant's turns.
+A fine-tune is a deep or a gate-only cast whose recipe scores the assistant's turns. With the graded format, a cast
+that trains does so unquantised, and is then graded as any other model would be.
 """
 
 import json
 import warnings
 import zlib
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from castref.casting.options import Options
-from castref.casting.raising import lowered, raised
+from castref.casting.sources import lowered, raised, ungraded
 from castref.casting.teachers import Teacher, find_teacher, fingerprint
 from castref.text.tokenizer import Tokenizer
-from castref.train.recipes import DeepRecipe, LightRecipe, Recipe
+from castref.train.recipes import LIGHT, DeepRecipe, LightRecipe, Recipe
 from castref.train.run import Run
 from castref.version import __version__
 from castref_engine.checkpoint.base import Checkpoint
-from castref_engine.checkpoint.formats import BF16, F32, INT4, INT8, WeightFormat, weight_format
+from castref_engine.checkpoint.formats import BF16, F32, GRADED, INT4, INT8, WeightFormat, weight_format
 from castref_engine.checkpoint.sources import Source, locate, open_checkpoint
 from castref_engine.config import Experts, ModelConfig
 from castref_engine.errors import CastrefError, CastrefWarning, check_integer
 
+WITH_BIASES: dict[str, Any] = {"qkv_bias": True, "attention_out_bias": True, "ffn_bias": True}
+_GRADED: dict[str, Any] = {"thinned": True, "first_unthinned": True, "depth_scale": 0.0}
 _GELUS = ("gelu", "gelu_tanh", "rg+", "raised_gelu")
 _SAMPLED_SHARE = 0.25
 _LOW_BIT_HEAD_GAIN = 16  # a vocabulary must be this many times the rescored rows for a low-bit head to pay
@@ -41,10 +46,10 @@ class Preset:
     source: Checkpoint  # as the student starts from it
     path: Path  # of the source
     teacher: Teacher
-    fingerprint: str  # of the source as it is stored
+    stored: Checkpoint  # the source, before it was put in a form for casting
     config: ModelConfig  # of the student, before quantising adds to it
     format: WeightFormat  # to write, unless a search for max_kl or a failure leads to another
-    sampled: float  # the share of the text that the teacher writes
+    sampled: float  # the share of the text that is not the user's: the teacher's own, or else `built_in_text`
     earlier_tokens: int  # that the source was trained on, if this run goes on from those
 
     @property
@@ -56,6 +61,14 @@ class Preset:
         return self.options.sparsifies
 
     @property
+    def graded(self) -> bool:
+        return self.format is GRADED
+
+    @property
+    def built_in_text(self) -> bool:
+        return self.graded and not self.trains and self.options.sampled is None
+
+    @property
     def own_teacher(self) -> bool:
         return self.teacher.path == self.path
 
@@ -65,24 +78,35 @@ class Preset:
 
     @property
     def calibrated_recipe(self) -> LightRecipe | DeepRecipe:
-        """The recipe of a cast that `sparsifies`, which has the settings of GPTQ and of the head."""
-        assert isinstance(self.recipe, LightRecipe | DeepRecipe)
-        return self.recipe
+        """The recipe that has the settings of GPTQ and of the head."""
+        return self.recipe if isinstance(self.recipe, LightRecipe | DeepRecipe) else LIGHT
+
+    @property
+    def tuning_rate(self) -> float:
+        """The peak learning rate of a cast that does not train."""
+        return self.recipe.relative_rate if self.options.lr is None else self.options.lr
+
+    @cached_property
+    def fingerprint(self) -> str:
+        own = self.teacher.checkpoint is self.stored
+        return self.teacher.record["fingerprint"] if own else fingerprint(self.stored)
 
     @property
     def trained(self) -> Checkpoint:
         """The config and the formats that training leaves. It has no tensors to read."""
         floats = F32 if self.format is F32 else BF16
-        return replace(self.source.in_format(floats if self.sparsifies else self.format), config=self.config)
+        return replace(
+            self.source.in_format(floats if self.sparsifies or self.graded else self.format), config=self.config
+        )
 
     def result(self, format: WeightFormat) -> Checkpoint:
         """The config and the formats of the finished cast, in that format. It has no tensors to read."""
-        if self.trains and not (self.sparsifies and format.quantised):
+        if self.trains and not (self.sparsifies and format.quantised) and format is not GRADED:
             return self.trained.in_format(format)
         rows = self.calibrated_recipe.exact_rows
         rescored = format.quantised and 0 < _LOW_BIT_HEAD_GAIN * rows <= self.config.vocab_size
-        biases: dict[str, Any] = {"qkv_bias": True, "attention_out_bias": True, "ffn_bias": True}
-        config = replace(self.config, exact_rows=rows if rescored else None, **biases)
+        changes = _GRADED if format is GRADED else WITH_BIASES
+        config = replace(self.config, exact_rows=rows if rescored else None, **changes)
         # A token reads one row of the embedding, so fewer bits there would cost quality and gain no speed.
         formats: dict[str, WeightFormat] = {"embedding": INT8} if format.quantised else {}
         return replace(self.source, config=config, format=format, formats=formats)
@@ -93,10 +117,12 @@ class Preset:
         options, config, teacher = self.options, self.config, self.teacher.record["fingerprint"]
         settings: dict[str, Any] = {"model": self.fingerprint}
         # The first difference is reported, so the recipe comes before the defaults that follow from it.
-        settings |= {"teacher": teacher, "recipe": self.recipe.describe(), "sampled": self.sampled}
+        settings |= {"teacher": teacher, "recipe": self.recipe.describe()}
+        settings["sampled"] = None if self.built_in_text else self.sampled
         settings |= {"seed": options.seed, "minutes": options.minutes, "dtype": options.dtype, "lr": options.lr}
         settings["price"] = None if options.price == "bytes" else options.price
-        if self.sparsifies:
+        settings |= {"bits": options.bits} if self.graded else {}
+        if self.sparsifies or not self.trains:
             settings |= {"read": options.read, "max_kl": options.max_kl}
         else:
             settings |= {"sparsity": options.sparsity, "dtype": self.format.name, "l1": options.l1}
@@ -104,8 +130,8 @@ class Preset:
         if self.trains:
             settings |= {"rank": config.gate_rank, "up_activation": config.up_activation}
             settings["experts"] = config.experts and asdict(config.experts)
-        elif options.lr is None:
-            settings["lr"] = self.recipe.relative_rate
+        else:
+            settings["lr"] = self.tuning_rate
         return settings
 
     @property
@@ -129,8 +155,13 @@ class Preset:
 
 def choose_preset(run: Run, options: Options, model: Source) -> Preset:
     """Open the source and its teacher, and settle what is to be made of them."""
-    source = open_checkpoint(path := locate(model))
-    recipe = _recipe(run, options, source.config, new_gate=False)
+    stored = open_checkpoint(path := locate(model))
+    recipe = _recipe(run, options, stored.config, new_gate=False)
+    if stored.config.graded and isinstance(recipe, LightRecipe):
+        raise CastrefError(
+            f"{model} is already a graded cast; give --bits when you load it, or cast the model that it was made from"
+        )
+    format, source = _format(run, options, stored, isinstance(recipe, LightRecipe)), ungraded(stored)
     if (source.config.thinned or source.config.exact_rows) and not isinstance(recipe, DeepRecipe):
         raise CastrefError(
             f"{model} is already a light cast or a deep one; cast the model that it was made from instead, "
@@ -144,10 +175,10 @@ def choose_preset(run: Run, options: Options, model: Source) -> Preset:
         source = lowered(source)
     if recipe.fine_tunes:
         source = replace(source, casting={**(source.casting or {}), "teacher": None})
-    teacher = find_teacher(source, model, options.teacher)
-    own = teacher.record["fingerprint"] if teacher.checkpoint is source else fingerprint(source)
+    stored = replace(stored, casting=source.casting) if stored.config.graded else source
+    teacher = find_teacher(stored, model, options.teacher)
     sparse_sites = options.sparsifies and not (light and options.read == 1)
-    if light and sparse_sites:
+    if light and (sparse_sites or format is GRADED):
         source = raised(source)
         config = source.config
     if sparse_sites:
@@ -155,10 +186,8 @@ def choose_preset(run: Run, options: Options, model: Source) -> Preset:
 
     earlier = (source.casting or {}).get("tokens", 0) if source.config.thinned and not recipe.fine_tunes else 0
     check_integer(f"the tokens that {model} was trained on", earlier, 0, 1 << 44)
-    format = _format(run, options, source, light)
-    return Preset(
-        options, recipe, source, path, teacher, own, config, format, _sampled(options, recipe, source), earlier
-    )
+    sampled = _sampled(options, recipe, source, built_in=light and format is GRADED)
+    return Preset(options, recipe, source, path, teacher, stored, config, format, sampled, earlier)
 
 
 def _recipe(run: Run, options: Options, source: ModelConfig, new_gate: bool) -> Recipe:
@@ -179,9 +208,11 @@ def _format(run: Run, options: Options, source: Checkpoint, light: bool) -> Weig
     return INT8 if options.max_kl else INT4  # with max_kl, the largest likely one, to check memory and disk for
 
 
-def _sampled(options: Options, recipe: Recipe, source: Checkpoint) -> float:
+def _sampled(options: Options, recipe: Recipe, source: Checkpoint, built_in: bool) -> float:
     if options.data is None:
         return 1.0
+    if built_in and options.sampled is None:
+        return _SAMPLED_SHARE
     if options.sampled is not None or not recipe.needs_teacher or options.tokens == 0:
         return float(options.sampled or 0)
     if Tokenizer(source.text, source.config.vocab_size).start_id is None:

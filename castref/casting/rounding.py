@@ -1,11 +1,12 @@
 """Quantises a student a layer at a time, on the inputs that each matrix really gets."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from castref.casting.gptq import OUTPUTS_AT_ONCE, Calibration, join_rows, round_input_major, round_output_major
+from castref.casting.gptq import Calibration, round_input_major, round_output_major
+from castref.casting.head import quantise_ends
 from castref.casting.models import Student
 from castref.train.network import layers
 from castref.train.ops.activations import Array
@@ -13,7 +14,7 @@ from castref.train.ops.plain import Ops
 from castref_engine.checkpoint.base import Checkpoint, Tensor
 from castref_engine.checkpoint.formats import F32, INT8, GroupedFormat, Matrix
 from castref_engine.config import ModelConfig
-from castref_engine.tensors import Role, TensorSpec
+from castref_engine.tensors import TensorSpec
 from castref_engine.world import World
 
 _LONGEST_RUN = 8192  # of inputs. The work grows with its cube, and a short text says little of so many pairs
@@ -62,29 +63,8 @@ class Rounding:
 
     def round_ends(self) -> dict[str, Tensor]:
         """The embedding, the head and any low-bit head, once the text has passed every layer."""
-        config = self._result.config
-        names = [spec.name for spec in config.tensors.values() if spec.role in (Role.EMBEDDING, Role.HEAD)]
         source = self._student.source
-        tensors: dict[str, Tensor] = {name: source.matrix(name).to(self._result.format_of(name)) for name in names}
-        return tensors | self._low_bit_head(source.matrix(config.head_name)) if config.exact_rows else tensors
-
-    def _low_bit_head(self, head: Matrix) -> dict[str, Tensor]:
-        """The head less its mean row, which moves all logits alike. A bias makes it exact for the mean input."""
-        format, (vocab_size, d_model) = self._result.format_of("rough_head"), head.shape
-        assert isinstance(format, GroupedFormat)
-        mean_input, covariance = self._hidden_statistics()
-        calibration = Calibration.of(self._ops, covariance, self._damping)
-        pieces = [slice(start, start + OUTPUTS_AT_ONCE) for start in range(0, vocab_size, OUTPUTS_AT_ONCE)]
-        totals = [head.decode(rows).sum(axis=0, dtype=np.float64) for rows in pieces]
-        mean_row = (np.sum(totals, axis=0) / vocab_size).astype(np.float32)
-        stored, biases = [], []
-        for rows in pieces:
-            centred = head.decode(rows) - mean_row
-            low_bit = round_output_major(centred, calibration, format)
-            stored.append(low_bit.data)
-            biases.append((centred - low_bit.decode()) @ mean_input)
-        low_bit = Matrix(format, join_rows(stored), d_model)
-        return {"rough_head": low_bit, "rough_head_bias": np.concatenate(biases), "head_mean": mean_row}
+        return quantise_ends(self._network, source, self._result, self._streams, self._damping, self._world)
 
     def _quantise(self, spec: TensorSpec, hessians: Array | None) -> Matrix:
         format, orientation, _, column_scaled = self._result.storage(spec.name)
@@ -98,24 +78,6 @@ class Rounding:
         calibrations *= orientation.transposed_runs or 1  # the experts' gates all read the same input
         matrix = round_input_major(orientation.to_stored(weights), calibrations, format, column_scaled)
         return replace(matrix, orientation=orientation)
-
-    def _hidden_statistics(self) -> tuple[np.ndarray, Array]:
-        """The mean of what the head reads, on the host, and the sums of the products of its deviations."""
-        ops, config = self._ops, self._network.config
-
-        def hidden() -> Iterator[Array]:
-            return (ops.wide(self._network.final_norm(x)) for x in self._streams)
-
-        sums, covariance = ops.xp.zeros(config.d_model, ops.dtype), ops.xp.zeros((config.d_model,) * 2, ops.dtype)
-        for x in hidden():
-            sums += x.sum(axis=0)
-        self._world.add_up(sums)
-        mean = sums / sum(self._world.gather(sum(map(len, self._streams))))
-        for x in hidden():
-            x = ops.operand(x - mean)
-            ops.matmul(x.T, x, covariance)
-        self._world.add_up(covariance)
-        return ops.to_host(mean).astype(np.float32), covariance
 
 
 def _runs_of_units(config: ModelConfig) -> int:

@@ -1,8 +1,10 @@
 """Finds the model that a cast learns from, and recognises a model again."""
 
 import zlib
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -22,14 +24,22 @@ _CHANGED_BY_CASTING = (
     "attention_out_bias",
     "ffn_bias",
     "exact_rows",
+    "depth_scale",
     "max_context",  # earlier casts lack what YaRN adds to it
 )
 
 
-class Teacher(NamedTuple):
+@dataclass(frozen=True)
+class Teacher:
     checkpoint: Checkpoint
     path: Path
-    record: dict[str, str]  # for the cast file, which may be shared: a fingerprint and any hub id, but no path
+    name: Source
+
+    @cached_property
+    def record(self) -> dict[str, str]:
+        """For the cast file, which may be shared: a fingerprint and any hub id, but no path. It reads every weight."""
+        on_hub = hub_id(self.name)
+        return ({"hub_id": on_hub} if on_hub else {}) | {"fingerprint": fingerprint(self.checkpoint)}
 
 
 def fingerprint(checkpoint: Checkpoint) -> str:
@@ -47,7 +57,7 @@ def find_teacher(source: Checkpoint, model: Source, given: Source | None) -> Tea
     if given is not None:
         return _open(given, source, model)
     if not isinstance(recorded, dict):
-        return Teacher(source, locate(model), _record(source, model))
+        return Teacher(source, locate(model), model)
     if (name := _recorded_name(recorded)) is None:
         raise CastrefError(f"{model} was cast from a local model; say where that is with --teacher")
     try:
@@ -72,9 +82,4 @@ def _open(name: Source, source: Checkpoint, model: Source) -> Teacher:
     changed = {field: source.config.to_dict()[field] for field in _CHANGED_BY_CASTING}
     if original.config.to_dict() | changed != source.config.to_dict():
         raise CastrefError(f"the teacher {name} has another shape than {model}")
-    return Teacher(original, path, _record(original, name))
-
-
-def _record(checkpoint: Checkpoint, name: Source) -> dict[str, str]:
-    on_hub = hub_id(name)
-    return ({"hub_id": on_hub} if on_hub else {}) | {"fingerprint": fingerprint(checkpoint)}
+    return Teacher(original, path, name)

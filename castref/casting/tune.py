@@ -1,6 +1,7 @@
 """The stage that tunes a student's biases and gains to its teacher. The matrices need no gradient and no optimiser."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -19,20 +20,19 @@ from castref.train.network.split import Split
 from castref.train.network.transformer import Network
 from castref.train.ops.activations import Array
 from castref.train.ops.plain import AdamStep
-from castref.train.recipes import RECIPES, DeepRecipe, LightRecipe
+from castref.train.recipes import LIGHT, DeepRecipe, LightRecipe
 from castref.train.run import Run
 from castref.train.trainer import Plan, Trainer
 from castref_engine.tensors import Role
 
 _STEERING_SHARE = 0.2  # of a step's error in the density that the next step corrects, at the peak learning rate
 
-# For each bias, the matrix whose outputs it is added to, and the site of that matrix's inputs.
-_BIASES = {
-    "qkv_bias": ("qkv", Site.ATTENTION_INPUT),
-    "attention_out_bias": ("attention_out", Site.ATTENTION_OUTPUT),
-    "gate_bias": ("gate", Site.GATE_INPUT),
-    "up_bias": ("up", Site.GATE_INPUT),
-    "down_bias": ("down", Site.PRODUCT),
+_INPUTS = {  # the site of each matrix's inputs
+    "qkv": Site.ATTENTION_INPUT,
+    "attention_out": Site.ATTENTION_OUTPUT,
+    "gate": Site.GATE_INPUT,
+    "up": Site.GATE_INPUT,
+    "down": Site.PRODUCT,
 }
 
 
@@ -50,9 +50,12 @@ def tune(
     level, density, untuned = student.level, thresholds.density, None
     if plan.steps:
         run.progress.stage("tuning")
-        weights = Vectors(
-            student.network, _peak_rates(student.network, importance, plan.learning_rate, recipe.gain_rate)
-        )
+
+        def mean_square(layer: int, part: str) -> np.ndarray:
+            return importance.mean_square.get(_INPUTS[part], importance.mean_square[Site.ACTIVATION])[layer]
+
+        rates = peak_rates(student.network, mean_square, plan.learning_rate, recipe.gain_rate)
+        weights = Vectors(student.network, rates)
         controller, untuned = Controller(), weights.start
         if density and not preset.trains:
 
@@ -61,12 +64,7 @@ def tune(
 
             controller = LevelController(level, follow)
 
-        def sequences(start: int, count: int) -> list[np.ndarray]:
-            return calibration.sequences[start : start + count]
-
-        trainer = Trainer(student.network, models.teacher.network, recipe, plan, run.world, controller, weights)
-        run_steps(run, "tune", trainer, sequences, logged=not preset.trains)
-        run.store.save_trainer("tune", trainer)
+        tune_vectors(run, preset, models, calibration, recipe, plan, student, weights, controller)
     elif not preset.trains:
         run.log.start(0)
     if density and preset.trains and thresholds.format.quantised:
@@ -74,18 +72,39 @@ def tune(
     return untuned
 
 
+def tune_vectors(
+    run: Run,
+    preset: Preset,
+    models: Models,
+    calibration: Calibration,
+    recipe: LightRecipe,
+    plan: Plan,
+    student: Student,
+    weights: "Vectors",
+    controller: Controller,
+) -> None:
+    """Take the plan's steps, as far as the store lacks them."""
+
+    def sequences(start: int, count: int) -> list[np.ndarray]:
+        return calibration.sequences[start : start + count]
+
+    trainer = Trainer(student.network, models.teacher.network, recipe, plan, run.world, controller, weights)
+    run_steps(run, "tune", trainer, sequences, logged=not preset.trains)
+    run.store.save_trainer("tune", trainer)
+
+
 def _recipe_and_plan(run: Run, preset: Preset, calibration: Calibration, student: Student) -> tuple[LightRecipe, Plan]:
     """A light cast spends its budget here. A deep one goes once through what it was quantised on, if it was."""
-    own, budget, light = preset.recipe, calibration.budget, RECIPES["light"]
+    own, budget = preset.recipe, calibration.budget
     if isinstance(own, LightRecipe):
         return own, budget.plan
-    assert isinstance(own, DeepRecipe) and isinstance(light, LightRecipe)
+    assert isinstance(own, DeepRecipe)
     plan = planning.make_plan(
         budget.quantising * budget.plan.length, budget.plan.length, run.ops.device, planning.TUNING
     )
     steps = budget.quantising // plan.sequences if own.tuning_rate and student.quantised else 0
     plan = replace(plan, steps=steps, learning_rate=own.tuning_rate, recompute=budget.plan.recompute)
-    return replace(light, gain_rate=own.tuning_rate), plan
+    return replace(LIGHT, gain_rate=own.tuning_rate), plan
 
 
 class Vectors:
@@ -117,21 +136,18 @@ class Vectors:
         self._values[:] = self.start + self._units * self.state["offsets"]
 
 
-def _peak_rates(student: Network, importance: Importance, bias_rate: float, gain_rate: float) -> Array:
-    """The peak learning rate of each entry of the student's vectors."""
+def peak_rates(
+    student: Network, mean_square: Callable[[int, str], np.ndarray], bias_rate: float, gain_rate: float
+) -> Array:
+    """The peak learning rate of each entry of the student's vectors. ``mean_square`` is that of a matrix's inputs."""
     ops, weights = student.ops, student.parameters
     rates = abs(weights.values) * gain_rate
     views = weights.views(rates)
     for spec in student.config.tensors.values():
-        if spec.role is Role.BIAS:
-            part, site = _BIASES[spec.part]
-            w = weights.layer(spec.layer)
+        if spec.role is Role.BIAS and spec.layer is not None:
+            w, part = weights.layer(spec.layer), spec.part.removesuffix("_bias")
             part = part if part in w else "up"  # a LoPA gate's outputs are of about that size
-            mean_square = importance.mean_square[site if site in importance.mean_square else Site.ACTIVATION][
-                spec.layer
-            ]
-            squares = np.square(ops.wide(w[part]))
-            by_input = squares.mean(axis=1 if part == "down" else 0)
-            size = math.sqrt(float(ops.to_host(by_input) @ mean_square[: len(by_input)]))
+            by_input = np.square(ops.wide(w[part])).mean(axis=1 if part == "down" else 0)
+            size = math.sqrt(float(ops.to_host(by_input) @ mean_square(spec.layer, part)[: len(by_input)]))
             views[spec.name][:] = bias_rate * size
     return rates

@@ -1,6 +1,7 @@
 """Divides a token budget into optimiser steps that fit the machine, before any work is done."""
 
 import time
+import timeit
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
@@ -82,6 +83,12 @@ def forward_pace(network: Network, plan: Plan) -> float:
         for logits in network.logits(network.last_residual(tokens)):
             float(logits[0, 0])  # which waits for the device
     return tokens.size / (time.perf_counter() - started)
+
+
+def host_pace() -> float:
+    """The multiply-adds a second of a large matrix product on the CPU. It compiles nothing, so it is quick to learn."""
+    matrix = np.ones((1024, 1024), np.float32)
+    return matrix.size * len(matrix) / min(timeit.repeat(lambda: matrix @ matrix, number=1, repeat=3))
 
 
 def parameter_counts(config: ModelConfig, recipe: Recipe) -> tuple[int, int]:

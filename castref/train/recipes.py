@@ -186,6 +186,13 @@ class DeepRecipe(Recipe):
         return cls(**{field.name: getattr(uncontrolled, field.name) for field in fields(Recipe)})
 
 
+LIGHT = LightRecipe(
+    "light",
+    (Divergence(), ResidualMatch(20.0, whitening=0.0)),
+    activation=None,
+    schedule=linear_decay,
+    relative_rate=1.5e-3,
+)
 RECIPES = {
     recipe.name: recipe
     for recipe in (
@@ -199,13 +206,7 @@ RECIPES = {
             attention_rate=2.0,
             optimiser="auto",
         ),
-        LightRecipe(
-            "light",
-            (Divergence(), ResidualMatch(20.0, whitening=0.0)),
-            activation=None,
-            schedule=linear_decay,
-            relative_rate=1.5e-3,
-        ),
+        LIGHT,
         Recipe("paper", (CrossEntropy(),), control="l1"),
         Recipe("swap", (CrossEntropy(),)),
         Recipe("relu", (CrossEntropy(),), activation="relu"),

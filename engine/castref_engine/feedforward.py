@@ -123,7 +123,7 @@ class FeedForwardWeights:
 
     @property
     def first_gate_column(self) -> int:
-        """The column of ``first_unit`` in an input-major gate, which ranks cut only between groups, or if graded not at all."""
+        """The column of ``first_unit`` in an input-major gate. Ranks cut one between groups, and no graded one."""
         if self.experts:
             return 0
         return self.first_unit if self.graded else self.first_unit % GROUP

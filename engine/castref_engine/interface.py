@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from castref_engine.checkpoint.base import Checkpoint
-from castref_engine.checkpoint.castfile import stored_bits, tensor_layouts
+from castref_engine.checkpoint.castfile import stored_bits, ungraded_bits
 from castref_engine.errors import CastrefError, check_integer
 from castref_engine.sampling import Sampling
 
@@ -112,8 +112,7 @@ class Decoder(ABC, Generic[S]):
         self.context = config.max_context if context is None else context
         self.source_weights = checkpoint.source_weights
         self.stored_bits = stored_bits(checkpoint)
-        ungraded = [spec for spec in config.tensors.values() if spec.part in ("router", "gate_u")]
-        self.ungraded_bits = sum(8 * tensor_layouts(checkpoint, spec.name)[spec.name].nbytes for spec in ungraded)
+        self.ungraded_bits = ungraded_bits(checkpoint)
         check_integer("context", self.context, 1)
         if self.context > config.max_context:
             raise CastrefError(f"a context of {self.context:,} is more than the model's {config.max_context:,}")

@@ -23,7 +23,7 @@ def run(capsys):
 
 @pytest.fixture
 def cast(folder, corpus, tmp_path):
-    """A short cast of a tiny model. Unless the options say otherwise, it is gate-only, or with `read` in floats."""
+    """A short cast of a tiny model. Unless the options say otherwise, it is gate-only, or with a goal light."""
 
     def run(out="cast.safetensors", model=folder, **options):
         usual = {"data": corpus, "tokens": 2048, "context": 32, "device": "cpu"}
@@ -31,6 +31,8 @@ def cast(folder, corpus, tmp_path):
             usual["recipe"] = "distill"
         elif "max_kl" not in options and "recipe" not in options:
             usual["dtype"] = "f32"
+        else:
+            usual["recipe"] = "light"
         return castref.cast(model, tmp_path / out, **usual | options)
 
     return run

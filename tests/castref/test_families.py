@@ -12,7 +12,7 @@ import decoder_cases
 import ffn_cases
 import tiny
 from castref import CastrefError, ffn, flops, reference, testing
-from castref.casting.raising import lowered, raised
+from castref.casting.sources import lowered, raised
 from castref.interop.server.scheduler import Job, Scheduler
 from castref.model import Model
 from castref.text.generation import Completion

@@ -9,7 +9,7 @@ import pytest
 
 import castref
 import tiny
-from cast_cases import fail_with
+from cast_cases import fail_at_call
 from castref import CastrefError, CastrefWarning
 from castref.casting import evaluate, formats
 from castref.casting.options import with_defaults
@@ -23,6 +23,7 @@ from castref.train.trainer import Trainer
 from castref_engine.checkpoint.sources import open_checkpoint
 from castref_engine.checkpoint.tensorfile import TensorFile
 
+GRADED = {"dtype": "graded"}
 KINDS = {
     "light": {"read": 0.7, "dtype": "int4", "tokens": 1024},
     "deep": {"read": 0.6, "dtype": "int4", "recipe": "distill", "tokens": 1024},
@@ -36,25 +37,18 @@ def short(short_steps, monkeypatch):
     monkeypatch.setattr("castref.casting.budget.GATE_SETTLING_TOKENS", 1024)
 
 
-def fail_at_call(patch, owner, method, number, action=None):
-    """Before that call of a method, do the action, which by default is Ctrl-C. Returns the list of its calls."""
-    original, calls = getattr(owner, method), []
-
-    def counted(*arguments):
-        calls.append(arguments)
-        if len(calls) == number:
-            (action or fail_with(KeyboardInterrupt))()
-        return original(*arguments)
-
-    patch.setattr(owner, method, counted)
-    return calls
-
-
 @pytest.mark.parametrize(
     ("given", "kind", "goal"),
     [
-        ({}, LightRecipe, {"max_kl": 0.1}),
-        ({"gate": "standard"}, LightRecipe, {"max_kl": 0.1}),
+        ({}, LightRecipe, GRADED),
+        ({"gate": "standard"}, LightRecipe, GRADED),
+        ({"max_kl": 0.2}, LightRecipe, GRADED | {"max_kl": 0.2}),
+        ({"bits": 2.5}, LightRecipe, GRADED | {"bits": 2.5}),
+        ({"recipe": "light", "dtype": "graded"}, LightRecipe, GRADED),
+        ({"gate": "lopa", "bits": 2}, Recipe, GRADED | {"sparsity": 0.9, "bits": 2}),
+        ({"recipe": "distill", "read": 0.4, "dtype": "graded"}, DeepRecipe, GRADED | {"read": 0.4}),
+        ({"recipe": "light", "max_kl": 0.2}, LightRecipe, {"max_kl": 0.2}),
+        ({"price": "time"}, LightRecipe, {"max_kl": 0.1}),
         ({"dtype": "bf16"}, LightRecipe, {"max_kl": 0.1}),
         ({"dtype": "int4"}, LightRecipe, {"read": 1}),
         ({"dtype": "int8", "max_kl": 0.3}, LightRecipe, {"max_kl": 0.3}),
@@ -71,13 +65,16 @@ def fail_at_call(patch, owner, method, number, action=None):
 def test_the_flags_choose_the_kind_and_the_goal(given, kind, goal):
     options = with_defaults(given, DEMO, {})
     assert type(options.recipe_on("cpu")) is kind
-    assert {name: value for name in ("read", "max_kl", "sparsity") if (value := getattr(options, name))} == goal
+    found = {name: value for name in ("bits", "read", "max_kl", "sparsity") if (value := getattr(options, name))}
+    assert found | (GRADED if options.dtype == "graded" else {}) == goal
 
 
 def test_with_no_goal_the_command_stays_within_a_kl_and_read_alone_quantises(run, folder, tmp_path):
     flags = ("cast", "--model", folder, "--out", tmp_path / "out", "--tokens", 512, "--context", 32, "--device", "cpu")
     made = run(*flags, "--json")
-    assert (made["recipe"], made["dtype"], 0.09 < made["kl"] <= 0.1) == ("light", "int4", True)
+    assert (made["recipe"], made["dtype"], made["kl"] <= 0.06) == ("light", "graded", True)
+    made = run(*flags, "--recipe", "light", "--max-kl", 0.1, "--json")
+    assert (made["dtype"], 0.09 < made["kl"] <= 0.1) == ("int4", True)
     made = run(*flags, "--read", 1, "--json")
     assert (made["dtype"], made["read"]) == ("int4", 1)
 

@@ -1,6 +1,7 @@
 """Weights whose matrices are not trained. They stay as they are stored, and are dequantised a layer at a time."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -12,7 +13,34 @@ from castref.train.ops.plain import Ops
 from castref_engine.checkpoint.base import Checkpoint
 from castref_engine.checkpoint.formats import Matrix
 from castref_engine.config import ModelConfig
-from castref_engine.tensors import TensorSpec
+
+_LARGEST_HELD = 1 << 26  # values of an embedding or a head that the CPU holds dequantised
+_VALUES_AT_ONCE = 1 << 24
+
+
+class StoredRows:
+    """Stands for a large embedding or head, whose rows are dequantised as they are used."""
+
+    def __init__(self, ops: Ops, matrix: Matrix) -> None:
+        self._ops, self._matrix, step = ops, matrix, max(1, _VALUES_AT_ONCE // matrix.columns)
+        self._pieces = [slice(start, start + step) for start in range(0, len(matrix.data), step)]
+
+    def __getitem__(self, rows: np.ndarray | slice) -> Array:
+        return self._ops.widen(replace(self._matrix, data=self._matrix.data[rows]))
+
+    def spread(self, x: Array) -> Array:
+        """``x @ matrix.T``."""
+        out = np.empty((len(x), len(self._matrix.data)), self._ops.dtype)
+        for rows in self._pieces:
+            out[:, rows] = self._ops.matmul(x, self[rows].T)
+        return out
+
+    def collect(self, h: Array) -> Array:
+        """``h @ matrix``."""
+        out = np.zeros((len(h), self._matrix.columns), self._ops.dtype)
+        for rows in self._pieces:
+            self._ops.matmul(np.ascontiguousarray(h[:, rows]), self[rows], out)
+        return out
 
 
 class FrozenMatrices:
@@ -26,15 +54,18 @@ class FrozenMatrices:
         if name in self._held:
             return self._held[name]
         spec = self._checkpoint.config.tensors[name]
-        operand = plain_operand(self._ops, spec, self._checkpoint.matrix(name))
+        if spec.is_end and spec.size > _LARGEST_HELD and not self._ops.holds_frozen_weights:
+            operand = StoredRows(self._ops, self._checkpoint.matrix(name))
+        else:
+            operand = plain_operand(self._ops, self._checkpoint.matrix(name))
         if spec.layer is None or self._ops.holds_frozen_weights:
             self._held[name] = operand
         return operand
 
 
-def plain_operand(ops: Ops, spec: TensorSpec, matrix: Matrix) -> Array:
+def plain_operand(ops: Ops, matrix: Matrix) -> Array:
     """A stored matrix as an operand of its plain shape."""
-    operand = matrix.orientation.to_plain(ops.widen(matrix)).reshape(spec.shape)
+    operand = matrix.orientation.to_plain(ops.widen(matrix))
     return ops.xp.ascontiguousarray(operand) if ops.holds_frozen_weights else operand
 
 

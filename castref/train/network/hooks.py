@@ -35,10 +35,13 @@ class Product(Protocol):
 class Hook:
     """Override any of the methods. Arrays are (B, T, entries), in the float type of the operations.
 
-    A pass that recomputes its layers calls `values` and `product` again, just before each layer's backward pass.
+    A pass that recomputes its layers calls all but `gradient` again, just before each layer's backward pass.
     """
 
     sites: Collection[Site] = ()  # where `values` and `gradient` are called
+
+    def block_input(self, layer: int, site: Site, normed: Array, residual: Array) -> None:
+        """See a block's input after and before its norm, ahead of its first site: `ATTENTION_INPUT` or `FFN_INPUT`."""
 
     def values(self, layer: int, site: Site, values: Array) -> Array:
         """Return the values, or a copy with some of them zeroed. No gradient passes through a zero."""

@@ -84,7 +84,8 @@ def attention_forward(
     ops: Ops, config: ModelConfig, w: Weights, x: Array, rotations: Array, window: int, hooks: LayerHooks
 ) -> tuple[Array, AttentionPass]:
     linear, raw_heads = Linear(ops, hooks), []
-    qkv = linear.forward(w, "qkv", norm(ops, config, w, "attention_norm", x), Site.ATTENTION_INPUT)
+    normed = hooks.block_input(ops, Site.ATTENTION_INPUT, norm(ops, config, w, "attention_norm", x), x)
+    qkv = linear.forward(w, "qkv", normed, Site.ATTENTION_INPUT)
     for gain, columns in _normed_heads(config):
         raw_heads.append(ops.copy(qkv[:, columns]).reshape(-1, config.head_dim))
         qkv[:, columns] = ops.wide(ops.rms_norm(raw_heads[-1], w[gain], config.norm_eps)).reshape(len(x), -1)
@@ -144,7 +145,8 @@ def feed_forward(
 ) -> tuple[Array, FeedForwardPass]:
     """The FFN block. ``threshold_for`` gives the activation's thresholds from the gate's pre-activations."""
     linear, experts, routed = Linear(ops, hooks), None, None
-    normed = ops.operand(hooks.values(ops, Site.FFN_INPUT, norm(ops, config, w, "ffn_norm", x)))
+    normed = hooks.block_input(ops, Site.FFN_INPUT, norm(ops, config, w, "ffn_norm", x), x)
+    normed = ops.operand(hooks.values(ops, Site.FFN_INPUT, normed))
     if config.experts:
         logits = linear.forward(w, "router", normed)
         weights = routing.expert_weights(ops, config.experts, logits)

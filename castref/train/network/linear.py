@@ -38,6 +38,13 @@ class LayerHooks(NamedTuple):
             x = hook.values(self.layer, site, given).reshape(x.shape)
         return x
 
+    def block_input(self, ops: Ops, site: Site, normed: Array, residual: Array) -> Array:
+        """Show the hooks the start of a block. Returns ``normed``."""
+        for hook in self.hooks:
+            if type(hook).block_input is not Hook.block_input:
+                hook.block_input(self.layer, site, self.by_sequence(ops.wide(normed)), self.by_sequence(residual))
+        return normed
+
     def show_gradient(self, site: Site, gradient: Array) -> None:
         for hook in self.at(site):
             hook.gradient(self.layer, site, self.by_sequence(gradient))

@@ -9,7 +9,7 @@ import numpy as np
 from castref.data.marks import unmarked
 from castref.train.losses import Loss, Term
 from castref.train.network import layers
-from castref.train.network.frozen import FrozenWeights
+from castref.train.network.frozen import FrozenWeights, StoredRows
 from castref.train.network.hooks import Hook
 from castref.train.network.linear import LayerHooks
 from castref.train.network.parameters import Parameters, Views
@@ -41,6 +41,7 @@ class Network(Generic[Weights]):
         self.parameters: Weights = parameters
         self.ops: Ops = parameters.ops
         self.config: ModelConfig = parameters.config
+        self.hooks: Sequence[Hook] = ()  # of every pass, before those that it is given
         self._ropes = rope.Tables.of(self.config)
         self._rotations: dict[tuple[int, int, bool], Array] = {}
 
@@ -85,11 +86,11 @@ class Network(Generic[Weights]):
                 result.saved.append((attention, ffn))
         return result
 
-    def last_residual(self, tokens: Array) -> Array:
+    def last_residual(self, tokens: Array, hooks: Sequence[Hook] = ()) -> Array:
         """The (N, D) residual stream that (B, T) tokens leave after the last layer. No earlier one is kept."""
         x = self.embed(tokens)
         for layer in range(self.config.n_layers):
-            x = self.layer(layer, x, tokens.shape[1], layers.fixed(self.threshold(layer)))[0]
+            x = self.layer(layer, x, tokens.shape[1], layers.fixed(self.threshold(layer)), hooks)[0]
         return x
 
     def logits(self, x: Array) -> Iterator[Array]:
@@ -120,7 +121,7 @@ class Network(Generic[Weights]):
         return layers.attention_forward(self.ops, self.config, w, x, rotations, window, layer_hooks)
 
     def _hooks(self, layer: int, length: int, hooks: Sequence[Hook]) -> LayerHooks:
-        return LayerHooks([self.parameters.thinning, *hooks], layer, length)
+        return LayerHooks([self.parameters.thinning, *self.hooks, *hooks], layer, length)
 
     def final_norm(self, x: Array) -> Array:
         return layers.norm(self.ops, self.config, self.parameters.working, "final_norm", x)
@@ -128,7 +129,8 @@ class Network(Generic[Weights]):
     def head(self, x: Array) -> tuple[Array, Array]:
         """The logits of rows of the last residual, and those rows after the final norm."""
         config, normed = self.config, self.final_norm(x)
-        scores = self.ops.matmul(normed, self.parameters.working[config.head_name].T)
+        head = self.parameters.working[config.head_name]
+        scores = head.spread(normed) if isinstance(head, StoredRows) else self.ops.matmul(normed, head.T)
         if config.logit_scale != 1:
             scores *= config.logit_scale
         return soft_cap(scores, config.logit_cap), normed
@@ -216,7 +218,7 @@ class Network(Generic[Weights]):
             d_logits = ops.operand(d_logits if config.logit_scale == 1 else d_logits * config.logit_scale)
             if head in gradient:
                 ops.matmul(d_logits.T, normed, gradient[head])
-            d_normed = ops.matmul(d_logits, w[head])
+            d_normed = w[head].collect(d_logits) if isinstance(w[head], StoredRows) else ops.matmul(d_logits, w[head])
             layers.norm_backward(ops, config, w, gradient, "final_norm", d_normed, x[rows], d_x[rows])
         return d_x
 

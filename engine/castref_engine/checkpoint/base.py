@@ -93,7 +93,7 @@ class Checkpoint:
         spec, format = self.config.tensors[name], self.format_of(name)
         if format is GRADED:
             runs = self.config.layers[spec.layer or 0].n_experts if spec.split else 1
-            outliers = min(OUTLIER_ROWS, spec.shape[0] // 8) if spec.role is Role.DOWN else 0
+            outliers = min(OUTLIER_ROWS, spec.stored_shape[0] // 8) if spec.part in ("qkv", "down") else 0
             return GradedStorage(format, spec.orientation, spec.stored_shape, True, runs, outliers, self.config.d_model)
         column_scaled = self.config.thinned and format.takes_column_scales(spec.orientation)
         return Storage(format, spec.orientation, spec.stored_shape, column_scaled)

@@ -55,6 +55,12 @@ def stored_bits(checkpoint: Checkpoint) -> float:
     return 8 * stored / sum(spec.size for spec in matrices)
 
 
+def ungraded_bits(checkpoint: Checkpoint) -> int:
+    """The bits of the layers' matrices that a graded model reads whole for every token."""
+    specs = [spec for spec in checkpoint.config.tensors.values() if spec.is_matrix and spec.layer is not None]
+    return sum(8 * tensor_layouts(checkpoint, spec.name)[spec.name].nbytes for spec in specs if not spec.gradable)
+
+
 def bytes_per_token(checkpoint: Checkpoint, bits: float) -> int:
     """About the bytes that decoding a token takes, if it reads so many bits for each weight of the source's layers."""
     check_integer("the source's weights", checkpoint.source_weights, 1, 1 << 53)  # which a float holds

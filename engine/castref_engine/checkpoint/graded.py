@@ -19,19 +19,20 @@ from castref_engine.tensors import Orientation
 
 DEPTHS = 3
 BLOCK = 64  # columns, which take 16 bytes of each plane
-OUTLIER_ROWS = 16  # of each `down`, that are kept in bf16 too
+OUTLIER_ROWS = 8  # of each `qkv` and `down`, that are kept in bf16 too
 PROBE_EXTRAS = 4  # after a probe's weights: that of the residual's log mean square, a constant, and two bounds
 PROBE_EPS = 1e-12
 
 # Nested Lloyd-Max levels of a Gaussian: four cells, each split in four, and again. They are rounded to whole numbers
-# at a standard deviation of `_DEVIATION`, and at depth 3 of twice that.
+# at a standard deviation of `_DEVIATION`, and at depth 3 of twice that. Those of depth 1 are then 7% larger: cells'
+# means would shrink every product by 12%, and errors of one sign add up.
 _DEVIATION = 16.5
 _FINEST = (1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31)
 _FINEST_TAIL = (34, 37, 39, 42, 46, 49, 52, 56, 60, 64, 69, 74, 80, 89, 100, 117)
-_POSITIVE = ((7, 25), (2, 6, 10, 14, 19, 25, 33, 44), _FINEST + _FINEST_TAIL)
+_POSITIVE = ((8, 27), (2, 6, 10, 14, 19, 25, 33, 44), _FINEST + _FINEST_TAIL)
 LEVELS = tuple(np.array([*(-level for level in reversed(half)), *half]) for half in _POSITIVE)  # by depth less 1
 LEVEL_UNITS = (1.0, 1.0, 0.5)
-ERRORS = (0.1181, 0.00975, 0.00071)  # the mean square error at each depth, as a share of the weights' own
+ERRORS = (0.1226, 0.00975, 0.00071)  # the mean square error at each depth, as a share of the weights' own
 
 # What the CPU kernels round to. Each is as much as their 16-bit sums can hold.
 SMALL_FACTOR, LARGE_FACTOR, INPUT_LEVELS = 90, 63 * 128, 69
@@ -112,6 +113,11 @@ class GradedWeights(Matrix):
     def scales_by_run(self) -> np.ndarray:
         assert self.column_scales is not None
         return self.column_scales
+
+    @property
+    def row_mean_squares(self) -> np.ndarray:
+        """Of the rotated rows, before they were quantised."""
+        return np.square(self.row_scales * np.float64(_DEVIATION))
 
     @property
     def fixed_bytes(self) -> int:
@@ -207,8 +213,8 @@ class GradedStorage(NamedTuple):
 def rotation_factors(columns: int) -> tuple[np.ndarray, int]:
     """The rotation of a row, filled up to whole blocks, is the Kronecker product of two symmetric matrices.
 
-    The second is the Hadamard matrix of the largest power of two that divides the row, whose size is returned. The first
-    is the Hartley matrix of the odd factor that is left, scaled so that the product is its own inverse.
+    The second is the Hadamard matrix of the largest power of two that divides the row, whose size is returned. The
+    first is the Hartley matrix of the odd factor that is left, scaled so that the product is its own inverse.
     """
     size = round_up(columns, BLOCK)
     odd = size // (size & -size)
@@ -236,7 +242,7 @@ def _dense_rotation(size: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def depths_of(entries: np.ndarray, thresholds: np.ndarray) -> np.ndarray:
-    """How many of its (..., `DEPTHS`, n) thresholds each of (..., n) entries is above in magnitude. NaN is above all."""
+    """How many of its (..., `DEPTHS`, n) thresholds each of (..., n) magnitudes is above. NaN is above all."""
     return DEPTHS - (np.abs(entries)[..., None, :] <= thresholds).sum(axis=-2)
 
 

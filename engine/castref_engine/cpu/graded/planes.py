@@ -79,7 +79,7 @@ def add_rows(
     sums: Address,
     high_sums: Address,
 ) -> None:
-    """Add the first ``size`` bytes of a group's rows, each times its factor, to int32 sums in the order of `summed_order`.
+    """Add the first ``size`` bytes of a group's rows, each times its factor, to int32 sums in `summed_order`.
 
     ``factors`` has a byte for each row, and at depth 3 then their high bytes, whose products go to ``high_sums``.
     Rows take ``stride`` bytes, and planes lie ``apart``.
@@ -132,7 +132,7 @@ def dot_rows(
     ahead: Value,
     out: Address,
 ) -> None:
-    """The int32 dot products of a group's rows with bytes in the order of `input_order`, as if no level were negative."""
+    """The int32 dot products of a group's rows with bytes in `input_order`, as if no level were negative."""
     width, height = e.target.vector_bytes, GROUP_ROWS[depth - 1]
     rows = [e.load_scalar(group + 8 * index, BYTE_POINTER) for index in range(height)]
     totals = [Variable(e.constant(0, I32)) for _ in rows]

@@ -1,19 +1,31 @@
-"""Moves a two-matrix FFN between GELU and raised GELU, without changing what it computes.
-
-Most of such a layer's units rest in GELU's dip, near -1/8, and no `up` scales them down. Zeroing them there makes
-errors that all have one sign. Raised by that much they rest near zero, where zeroing them costs little.
-"""
+"""Other forms of a source model, which compute the same function and are better to cast."""
 
 from dataclasses import replace
 
 import numpy as np
 
+from castref.train.network.thinning import THRESHOLD_PARTS
 from castref_engine.checkpoint.base import Checkpoint, Tensor
+from castref_engine.checkpoint.formats import BF16
 from castref_engine.config import GELU_RISE
 
 
+def ungraded(model: Checkpoint) -> Checkpoint:
+    """A graded model at full depth in bf16, or any other as it is. It keeps its sites only if they have thresholds."""
+    if not model.config.graded:
+        return model
+    sites = (name for name, spec in model.config.tensors.items() if spec.part in THRESHOLD_PARTS.values())
+    kept = any(model.read_float(name).any() for name in sites)
+    config = replace(model.config, depth_scale=None, exact_rows=None, thinned=kept, first_unthinned=kept)
+    return replace(model, config=config, format=BF16, formats={}, source=model.read_float)
+
+
 def raised(model: Checkpoint) -> Checkpoint:
-    """The same function with raised GELU, or the model as it is if it has another kind of FFN."""
+    """A two-matrix FFN with raised GELU in place of GELU, or the model as it is if it has another kind of FFN.
+
+    Most of such a layer's units rest in GELU's dip, near -1/8, and no `up` scales them down. Zeroing them there makes
+    errors that all have one sign. Raised by that much they rest near zero, where zeroing them costs little.
+    """
     config = model.config
     if config.gated or config.experts or config.activation != "gelu_tanh":
         return model

@@ -1,0 +1,1 @@
+"""The stages of a graded cast: measure, fit the probes, quantise, set the level, and tune."""

@@ -1,0 +1,38 @@
+"""Fits the probes, which tell from a block's input how much a token's errors there matter."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+_RIDGE = 0.6  # on features of unit variance
+_LEAST_IMPORTANCE = 0.03  # of the mean. A token that matters less is not worth telling from one that matters that much
+_BOUND = 3.0  # on a probe's logarithm, either way
+
+
+class Probe(NamedTuple):
+    stored: np.ndarray  # as `GradedWeights.probe`
+    gain: float  # a token's importance is about this times the exponential of the probe's value, times the mean one
+
+
+def fit_probes(normed: np.ndarray, log_sizes: np.ndarray, importance: np.ndarray) -> list[Probe]:
+    """A probe for each of a block's matrices, by ridge regression on the logarithm of a token's importance.
+
+    ``normed`` is (tokens, d_model), ``log_sizes`` the residual's log mean squares, and ``importance``
+    (matrices, tokens) the mean square gradients of each matrix's entries.
+    """
+    features = np.column_stack([normed, log_sizes]).astype(np.float32, copy=False)
+    means = features.mean(axis=0)
+    features -= means
+    spreads = np.sqrt(np.einsum("tf,tf->f", features, features) / len(features)) + 1e-3 * abs(means) + 1e-12
+    features /= spreads
+    relative = importance / (importance.mean(axis=1, keepdims=True) + 1e-30)
+    targets = np.log(relative + _LEAST_IMPORTANCE)
+    targets -= targets.mean(axis=1, keepdims=True)
+    gram = features.T @ features
+    gram[np.diag_indices_from(gram)] += _RIDGE * len(features)
+    weights = np.linalg.solve(gram, features.T @ targets.T).T
+    gains = (relative / np.exp(np.clip(weights @ features.T, -_BOUND, _BOUND))).mean(axis=1)
+    return [
+        Probe(np.append(own, [-own @ means, -_BOUND, _BOUND]).astype(np.float32), float(gain))
+        for own, gain in zip(weights / spreads, gains, strict=True)
+    ]
