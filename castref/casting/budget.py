@@ -1,7 +1,7 @@
 """Shapes a cast to its budget and its machine: its steps, the text that each stage takes, and its time."""
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from castref.casting.options import GRADED_MAX_KL
 from castref.casting.presets import Preset
@@ -94,7 +94,7 @@ def _ungraded_budget(preset: Preset, tokens: int, length: int, device: str) -> B
     plan = replace(plan, sparsity=options.sparsity or 0.0, router_sparsity=options.router_sparsity)
     plan = replace(plan, l1=options.l1 or plan.l1)
     trained = plan.steps * plan.sequences
-    fitting = {"gate_fitting": count(_FITTING_TOKENS) * preset.new_gate}
+    fitting: dict[str, Any] = {"gate_fitting": count(_FITTING_TOKENS) * preset.new_gate}
     fitting["loss_fitting"] = count(_FITTING_TOKENS, trained) * recipe.needs_teacher
     if not preset.sparsifies:
         return Budget(plan, settling=count(GATE_SETTLING_TOKENS), **fitting)

@@ -67,7 +67,7 @@ class Rounding:
         return quantise_ends(self._network, source, self._result, self._streams, self._damping, self._world)
 
     def _quantise(self, spec: TensorSpec, hessians: Array | None) -> Matrix:
-        format, orientation, _, column_scaled = self._result.storage(spec.name)
+        format, orientation, _, column_scaled, *_ = self._result.storage(spec.name)
         weights = self._student.source.read_float(spec.name)
         if hessians is None:
             return Matrix.encode(weights, F32, orientation).to(format, column_scaled)

@@ -1,10 +1,13 @@
 """The table of every tensor that a model can have. `ModelConfig.tensors` gives those of one model."""
 
+import itertools
 import math
 from enum import Enum
 from typing import Any, NamedTuple
 
 import numpy as np
+
+_ROWS_AT_ONCE = 128  # in a transposition
 
 
 class Role(Enum):
@@ -169,6 +172,10 @@ def transpose_runs(matrix: np.ndarray, runs: int = 1) -> np.ndarray:
     """A contiguous copy in which each of so many equal runs of rows is transposed."""
     stack = matrix.reshape(runs, -1, matrix.shape[1])
     out = np.empty((runs, stack.shape[2], stack.shape[1]), matrix.dtype)
-    for start in range(0, stack.shape[1], 32):  # so few rows at a time stay in the cache, whatever their length
-        out[:, :, start : start + 32] = stack[:, start : start + 32].swapaxes(1, 2)
+    # Rows whose length is a power of two would evict each other from the cache, so they pass through longer ones.
+    spaced = np.empty((min(_ROWS_AT_ONCE, stack.shape[1]), stack.shape[2] + 32), matrix.dtype)[:, : stack.shape[2]]
+    for run, start in itertools.product(range(runs), range(0, stack.shape[1], _ROWS_AT_ONCE)):
+        rows = stack[run, start : start + _ROWS_AT_ONCE]
+        spaced[: len(rows)] = rows
+        out[run, :, start : start + len(rows)] = spaced[: len(rows)].T
     return out.reshape(-1, stack.shape[1])

@@ -169,7 +169,9 @@ def test_the_zeros_of_a_trained_cast_stay_skips_at_every_setting(graded, folder,
 
 
 def test_a_deep_graded_cast_meets_its_kl(graded, corpus):
-    assert 0.07 < graded(recipe="distill", dtype="graded", max_kl=0.08, data=corpus, sampled=0, tokens=1024)["kl"] <= 0.08
+    assert (
+        0.07 < graded(recipe="distill", dtype="graded", max_kl=0.08, data=corpus, sampled=0, tokens=1024)["kl"] <= 0.08
+    )
 
 
 def test_a_fine_tune_of_a_graded_file_holds_its_bits(graded, corpus):

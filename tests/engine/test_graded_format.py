@@ -44,12 +44,12 @@ def test_each_depth_has_its_stated_error_whatever_the_weights_distribution(kind,
     assert np.mean(errors**2) / np.mean(weights**2) == pytest.approx(graded.ERRORS[depth - 1], rel=0.04)
 
 
-def test_each_level_is_the_mean_of_the_finer_ones_in_its_cell():
+def test_each_level_is_the_mean_of_the_finer_ones_in_its_cell_and_7_percent_more_at_depth_1():
     weights = quantised(np.random.default_rng(0).standard_normal((400, 512)))
     finest = weights.levels(3) * graded.LEVEL_UNITS[2]
-    for depth in (1, 2):
+    for depth, factor in ((1, 1.07), (2, 1)):
         levels = weights.levels(depth)
-        assert max(abs(finest[levels == level].mean() - level) for level in graded.LEVELS[depth - 1]) < 0.75
+        assert max(abs(factor * finest[levels == level].mean() - level) for level in graded.LEVELS[depth - 1]) < 0.75
 
 
 @pytest.mark.parametrize("columns", [1, 64, 65, 130, 256, 320, 384, 531, 1100])

@@ -102,12 +102,18 @@ def test_a_large_graded_layer_on_cuda(cuda, changes, monkeypatch):
 
 @pytest.mark.parametrize("name", ["thinned", "thinned-lopa", "thinned-experts"])
 def test_the_reference_and_the_cpu_give_nearly_the_same(runtime, name):
-    """Each rounds in its own way, which moves a few entries to the next depth."""
+    """Each rounds in its own way, which moves a few entries to the next depth.
+
+    That would reach every later token, so the logits are those of many texts of two tokens.
+    """
     checkpoint, ids = tiny.graded_checkpoint(replace(MODELS[name], exact_rows=None)), decoder_cases.tokens(12)
     decoders = CudaDecoder(checkpoint, runtime=runtime), CpuDecoder(checkpoint, threads=1)
     own, cpu = (decoder.new_sequence() for decoder in decoders)
-    logits, expected = np.concatenate(list(own.decoder.score(own, ids))), reference.logits(checkpoint, ids)
-    cpu.decoder.prefill(cpu, ids)
+    for sequence in (own, cpu):
+        sequence.decoder.prefill(sequence, ids)
+    texts = [[ids[0], token] for token in ids]
+    logits = np.stack([own.decoder.prefill(own.decoder.new_sequence(), text) for text in texts])
+    expected = np.stack([reference.logits(checkpoint, text)[-1] for text in texts])
     assert np.median(twin.rms(logits - expected) / twin.rms(expected)) < 0.03
     assert (own.bits, own.read, own.sparsity) == pytest.approx((cpu.bits, cpu.read, cpu.sparsity), rel=0.02)
 

@@ -40,7 +40,12 @@ def stored_tensor(checkpoint: Checkpoint, name: str, read: Callable[[str], np.nd
     """One of a checkpoint's tensors, from the arrays of `stored_arrays`, which ``read`` gives by name."""
     if not checkpoint.config.tensors[name].is_matrix:
         return read(name)
-    return checkpoint.storage(name).assemble(lambda ending: read(name + ending))
+    storage = checkpoint.storage(name)
+    arrays = {ending: read(name + ending) for ending in storage.array_types()}
+    try:
+        return storage.assemble(arrays.__getitem__)
+    except CastrefError as error:
+        raise CastrefError(f"{name}: {error}") from None
 
 
 def stored_bytes(checkpoint: Checkpoint) -> int:

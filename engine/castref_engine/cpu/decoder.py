@@ -12,8 +12,10 @@ from castref_engine import rope
 from castref_engine.checkpoint.base import Checkpoint
 from castref_engine.checkpoint.castfile import layouts_of, stored_bytes
 from castref_engine.checkpoint.formats import F32, Matrix
+from castref_engine.checkpoint.graded import GradedWeights
 from castref_engine.config import ModelConfig
 from castref_engine.cpu.graded.launches import GradedLaunches
+from castref_engine.cpu.graded.matrix import on_cache_lines
 from castref_engine.cpu.kernels.attention import (
     ELEMENT_BYTES,
     TILE_WIDTH,
@@ -43,6 +45,11 @@ from castref_engine.world import ALONE, World
 
 _CHUNK = 64  # enough arithmetic for each weight to hide its reading; more would push activations out of L2
 _SCRATCH_BYTES = 128 << 20  # over all threads, beyond which chunks get shorter
+
+
+def _held(arena: Arena, matrix: Matrix) -> Matrix:
+    data = on_cache_lines(matrix.data) if isinstance(matrix, GradedWeights) else matrix.data
+    return replace(matrix, data=arena.hold(data)[..., : matrix.data.shape[-1]])
 
 
 class CpuDecoder(Decoder[PagedSequence]):
@@ -189,7 +196,7 @@ class CpuDecoder(Decoder[PagedSequence]):
             parts: dict[str, Any] = {spec.part: checkpoint.read(spec.name) for spec in config.layer_tensors(layer)}
             for spec in config.layer_tensors(layer):
                 if spec.is_matrix and not (spec.split and self._world.size > 1):  # a rank copies its own share
-                    parts[spec.part] = replace(parts[spec.part], data=arena.hold(parts[spec.part].data))
+                    parts[spec.part] = _held(arena, parts[spec.part])
             ffn = FeedForwardWeights.read(own, parts.__getitem__).share(self._world)
             if own not in ffn_launches:
                 ffn_launches[own] = self._graded.feed_forward if self._graded else FeedForwardLaunches(self._space, ffn)
@@ -203,6 +210,7 @@ class CpuDecoder(Decoder[PagedSequence]):
             launches += self._output_launches("ffn", parts.get("ffn_output_norm"))
             attention = (parts["qkv"], parts["attention_out"])
             self.fixed_bytes += ffn.gate_bytes + sum(matrix.nbytes for matrix in attention if not matrix.input_major)
+            self.fixed_bytes += sum(m.fixed_bytes for m in (*attention, *ffn.matrices) if isinstance(m, GradedWeights))
         return launches
 
     def _trace(self, prefix: str, site: str, columns: int) -> Rows:

@@ -24,6 +24,15 @@ _TALLEST_GROUP = max(GROUP_ROWS)
 _AHEAD = 512  # bytes of a row that are prefetched
 
 
+def on_cache_lines(planes: np.ndarray) -> np.ndarray:
+    """The planes, or if their rows do not start on cache lines, a copy with rows that are filled up to whole ones."""
+    if not any(offset % CACHE_LINE for offset in (planes.ctypes.data, *planes.strides[:2])):
+        return planes
+    padded_planes = aligned_zeros((*planes.shape[:2], round_up(planes.shape[2], CACHE_LINE)), np.uint8)
+    padded_planes[..., : planes.shape[2]] = planes
+    return padded_planes
+
+
 class Planes(NamedTuple):
     """One run of a `GradedWeights`: a whole matrix, or an expert's."""
 
@@ -46,11 +55,8 @@ class Planes(NamedTuple):
 
     @classmethod
     def of(cls, matrix: GradedWeights) -> list["Planes"]:
-        """Each run of the matrix. Its planes are copied only if their rows do not start on cache lines."""
-        data, (rows, columns), size = matrix.data, matrix.shape, matrix.data.shape[2]
-        if data.ctypes.data % CACHE_LINE or any(stride % CACHE_LINE for stride in data.strides[:2]):
-            data = aligned_zeros((DEPTHS, rows, round_up(size, CACHE_LINE)), np.uint8)
-            data[..., :size] = matrix.data
+        """Each run of the matrix."""
+        data, (rows, columns), size = on_cache_lines(matrix.data), matrix.shape, matrix.data.shape[2]
         (hartley, part_size), height, runs = rotation_factors(columns), rows // matrix.runs, []
         for first, column_scales in zip(range(0, rows, height), matrix.scales_by_run, strict=True):
             own, listed = slice(first, first + height), (matrix.outlier_rows - first) // height == 0

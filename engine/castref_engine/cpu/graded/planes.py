@@ -47,19 +47,24 @@ def _levels(e: Emitter, depth: int, planes: list[Value]) -> list[Value]:
     return levels
 
 
-def _prefetch(e: Emitter, depth: int, group: Value, offset: Value, size: Value, apart: Value, ahead: Value) -> None:
-    """Once for each cache line, fetch what lies so many bytes ahead in each row, or on into the next group's."""
-    height = GROUP_ROWS[depth - 1]
-    with e.when((offset & CACHE_LINE - 1).is_zero()):
-        beyond = size <= offset + ahead
-        rows, place = (
-            group + e.integer(0).unless(beyond, 8 * height),
-            offset + ahead - e.integer(0).unless(beyond, size),
-        )
-        for index in range(height):
-            row = e.load_scalar(rows + 8 * index, BYTE_POINTER) + place
-            for plane in range(depth):
-                e.prefetch(row + apart * plane)
+def _lines_ahead(
+    e: Emitter, depth: int, group: Value, offset: Value, size: Value, apart: Value, ahead: Value
+) -> list[Value]:
+    """A turn's share of the lines that lie so many bytes ahead in each row, or on into the next group's.
+
+    A loop prefetches them a few at a time, since a burst would fill the core's miss buffers and stall it.
+    """
+    height, turns = GROUP_ROWS[depth - 1], CACHE_LINE // e.target.vector_bytes
+    place = (offset & -CACHE_LINE) + ahead
+    beyond = size <= place
+    rows = group + (e.integer(0).unless(beyond, 8 * height) + offset // e.target.vector_bytes % turns * 8)
+    place = place - e.integer(0).unless(beyond, size)
+    starts = (e.load_scalar(rows + 8 * index, BYTE_POINTER) + place for index in range(0, height, turns))
+    return [start + apart * plane for start in starts for plane in range(depth)]
+
+
+def _share(lines: list[Value], part: int, parts: int) -> list[Value]:
+    return lines[len(lines) * part // parts : len(lines) * (part + 1) // parts]
 
 
 def _load_planes(e: Emitter, depth: int, row: Value, offset: Value, apart: Value) -> list[Value]:
@@ -88,7 +93,7 @@ def add_rows(
     rows = [e.load_scalar(group + 8 * index, BYTE_POINTER) for index in range(height)]
     words = [e.splat(e.load_scalar(factors + 4 * index, I32)) for index in range(2)]
     with e.loop(size, width, unroll=False) as offset:
-        _prefetch(e, depth, group, offset, stride, apart, ahead)
+        lines = _lines_ahead(e, depth, group, offset, stride, apart, ahead)
         for half in (False, True):
             # Four rows are interleaved, so that each 32-bit lane holds the bytes that they have at one place.
             planes = zip(*(_load_planes(e, depth, row, offset, apart) for row in rows), strict=True)
@@ -96,7 +101,10 @@ def add_rows(
             for quarter in (False, True):
                 quads = [[p[quad].zip(p[quad + 1], quarter) for p in pairs] for quad in range(0, height // 2, 2)]
                 for field, levels in enumerate(zip(*(_levels(e, depth, quad) for quad in quads), strict=True)):
-                    place = offset * 16 + width * (4 * (2 * half + quarter) + field)
+                    vector = 4 * (2 * half + quarter) + field
+                    for line in _share(lines, vector, 16):
+                        e.prefetch(line)
+                    place = offset * 16 + width * vector
                     if depth == DEPTHS:
                         for target, word in zip((sums + place, high_sums + place), words, strict=True):
                             e.store(target, e.byte_dot(e.load(target, I32), levels[0].view(I32), word))
@@ -137,8 +145,10 @@ def dot_rows(
     rows = [e.load_scalar(group + 8 * index, BYTE_POINTER) for index in range(height)]
     totals = [Variable(e.constant(0, I32)) for _ in rows]
     with e.loop(size, width, unroll=False) as offset:
-        _prefetch(e, depth, group, offset, stride, apart, ahead)
-        for row, total in zip(rows, totals, strict=True):
+        lines = _lines_ahead(e, depth, group, offset, stride, apart, ahead)
+        for index, (row, total) in enumerate(zip(rows, totals, strict=True)):
+            for line in _share(lines, index, height):
+                e.prefetch(line)
             levels = _levels(e, depth, _load_planes(e, depth, row, offset, apart))
             pairs = [(each, e.load(x + offset * _FIELDS + width * field, I32)) for field, each in enumerate(levels)]
             if depth == DEPTHS:

@@ -52,7 +52,7 @@ class Jobs(NamedTuple):
     """In the order of their experts, and within each in that of their tokens."""
 
     routed: bool  # if not, the jobs are the pass's tokens
-    count: np.ndarray  # (1,)
+    listed: np.ndarray  # (1,) how many there are
     tokens: np.ndarray
     experts: np.ndarray  # among this process's own
     weights: np.ndarray
@@ -122,12 +122,12 @@ def list_jobs(arguments: Packed, thread: int, threads: int) -> None:
             if weights[expert] != 0 and earlier < args.active and count < most:
                 jobs.tokens[count], jobs.experts[count], jobs.weights[count] = token, expert, weights[expert]
                 count += 1
-    jobs.count[0] = count
+    jobs.listed[0] = count
 
 
 @helper
 def job_count(space: Workspace, jobs: Jobs) -> int:
-    return jobs.count[0] if jobs.routed else space.counts[TOKENS]
+    return jobs.listed[0] if jobs.routed else space.counts[TOKENS]
 
 
 @helper
@@ -147,7 +147,7 @@ def _rows_at_once(planes: Planes, jobs: int) -> int:
 @helper
 def _block_input(
     probe: Probe, space: Workspace, scratch: Scratch, token: int, work: np.ndarray
-) -> tuple[np.ndarray, float]:
+) -> tuple[np.ndarray, np.float32]:
     """A token's normed input of the block, and the factor on its thresholds of depth."""
     normed = normalised(probe.block, token, 1, probe.d_model, scratch.normed).data
     if space.exempt[token]:
@@ -159,7 +159,7 @@ def _block_input(
 
 
 @helper
-def _count_depths(depths: np.ndarray, first: int, stop: int) -> tuple[int, int]:
+def _count_depths(depths: np.ndarray, first: int, stop: int) -> tuple[np.int32, np.int32]:
     """The entries that read any plane, and the planes that they read."""
     live = planes = np.int32(0)
     for entry in range(first, stop):
