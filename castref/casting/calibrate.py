@@ -34,7 +34,7 @@ class Calibration:
     sequences: list[np.ndarray]  # those that come next, with no loss mask, for every stage to take its share of
     held_out: HeldOut
     snapshots: dict[int, Path]  # by the step that each follows
-    unrounded: Path | None
+    unrounded: Path | None  # if the user named one
 
     def batches(self, count: int, world: World = ALONE) -> list[np.ndarray]:
         """A rank's share of the first so many sequences, in micro-batches."""
@@ -101,16 +101,13 @@ def _check_outputs(run: Run, preset: Preset, budget: Budget) -> tuple[list[Path]
     """Check every file that the cast will write. Returns the paths of the snapshots and of the unquantised cast."""
     options, count = preset.options, preset.options.snapshots or 0
     snapshots = [run.out.with_stem(f"{run.out.stem}.snapshot{number + 1}") for number in range(count)]
-    unrounded = options.unrounded
-    may_quantise = preset.format.quantised or (options.max_kl and not options.dtype)
-    if unrounded is None and preset.trains and preset.sparsifies and may_quantise and options.tokens != 0:
-        unrounded = run.out.with_stem(f"{run.out.stem}.unrounded")
+    unrounded = options.unrounded or preset.unrounded_beside(run.out)
     others = [*snapshots, *([] if unrounded is None else [unrounded])]
     size = memory.disk_bytes(preset, budget) + len(others) * stored_bytes(preset.trained)
     paths = run.check_outputs([run.out, *others], [preset.path, preset.teacher.path], size)
     if options.minutes is None and not preset.recipe.fine_tunes:
         _snapshot_steps(snapshots, budget)
-    return snapshots, None if unrounded is None else paths[-1]
+    return snapshots, None if options.unrounded is None else paths[-1]
 
 
 def _snapshot_steps(snapshots: list[Path], budget: Budget) -> dict[int, Path]:

@@ -103,16 +103,18 @@ def evaluate_student(
     return min(results, key=lambda result: result.metrics["kl"])
 
 
-def deliver(run: Run, preset: Preset, result: Result) -> dict[str, Any]:
+def deliver(run: Run, preset: Preset, result: Result, trained: Trained) -> dict[str, Any]:
     """Write the cast and return its report. One that has failed is kept under another name, and is an error."""
     checkpoint, metrics, for_timing = result.checkpoint, result.metrics, preset.options.tokens == 0
-    if result.failure and not for_timing:
-        run.write(kept := run.world.first(_free_name(run.out)), checkpoint)
-        run.store.remove()
-        cure = _cure(preset, checkpoint)
-        raise CastrefError(f"{result.failure}, so it is kept as {kept} and not written to --out; {cure}")
-    size = run.write(run.out, checkpoint)
+    out = run.world.first(_free_name(run.out)) if result.failure and not for_timing else run.out
+    size = run.write(out, checkpoint)
+    if checkpoint.format.quantised and (unrounded := preset.unrounded_beside(out)):
+        run.write(unrounded, trained.model.checkpoint)
+        run.progress.say(f"kept the unquantised weights as {unrounded}; fine-tune or train further from those")
     run.store.remove()
+    if out != run.out:
+        cure = _cure(preset, checkpoint)
+        raise CastrefError(f"{result.failure}, so it is kept as {out} and not written to --out; {cure}")
     for message in filter(None, [result.failure, *_shortfalls(preset, metrics)]):
         warnings.warn(message, CastrefWarning, stacklevel=3)
     report = {"out": str(run.out), "bytes": size, "dtype": checkpoint.format.name, "device": run.ops.device}

@@ -41,13 +41,13 @@ def cast(model: Source, out: Source, **options: Any) -> dict[str, Any]:
         asked = with_defaults(options, model, store.resumed)
         with open_run(out, asked, store) as run:
             preset = choose_preset(run, asked, model)
-            result, training_seconds = _run_stages(run, preset)
-            report = deliver(run, preset, result)
-    return report | {"training_seconds": training_seconds if preset.trains else time.monotonic() - started}
+            result, trained = _run_stages(run, preset)
+            report = deliver(run, preset, result, trained)
+    return report | {"training_seconds": trained.seconds if preset.trains else time.monotonic() - started}
 
 
-def _run_stages(run: Run, preset: Preset) -> tuple[Result, float]:
-    """The evaluated cast, and the seconds that its training took."""
+def _run_stages(run: Run, preset: Preset) -> tuple[Result, Trained]:
+    """The evaluated cast, and the model that was quantised for it."""
     models = open_models(run, preset)
     calibration = calibrate(run, preset, models)
     importance = measure_importance(run, preset, models, calibration) if preset.sparsifies else None
@@ -61,7 +61,7 @@ def _run_stages(run: Run, preset: Preset) -> tuple[Result, float]:
         result = _make_sparsified(run, preset, models, calibration, trained, importance)
     else:  # a gate-only cast gets its thresholds and its format as it trains
         result = evaluate_checkpoint(run, preset, models, calibration, trained.model.checkpoint)
-    return result, trained.seconds
+    return result, trained
 
 
 def _make_graded(run: Run, preset: Preset, models: Models, calibration: Calibration, trained: Trained) -> Result:

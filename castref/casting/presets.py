@@ -111,6 +111,15 @@ class Preset:
         formats: dict[str, WeightFormat] = {"embedding": INT8} if format.quantised else {}
         return replace(self.source, config=config, format=format, formats=formats)
 
+    def unrounded_beside(self, out: Path) -> Path | None:
+        """Where a deep cast keeps its unquantised weights unless it is told, which is never over its own source."""
+        options = self.options
+        may_quantise = self.format.quantised or (options.max_kl and not options.dtype)
+        if options.unrounded or options.tokens == 0 or not (self.trains and self.sparsifies and may_quantise):
+            return None
+        names = (out.with_stem(f"{out.stem}.unrounded{number}") for number in ("", "2", "3"))
+        return next(name for name in names if name.resolve() not in (self.path.resolve(), self.teacher.path.resolve()))
+
     @property
     def settings(self) -> dict[str, Any]:
         """What the result depends on, but for the text and the budget. A resumed run must repeat it."""

@@ -223,3 +223,16 @@ def test_a_failure_after_training_keeps_the_trained_weights(cast, tmp_path):
     with pytest.raises(CastrefError, match="NaN or infinite"):
         cast(**KINDS["deep"] | {"recipe": recipe})
     assert "trained.layers.0.down" in TensorFile(tmp_path / "cast.safetensors.resume").names
+
+
+def test_a_deep_cast_keeps_its_unquantised_weights_but_not_over_its_source_nor_if_it_fails(cast, folder, tmp_path):
+    options, kept = KINDS["deep"] | {"sampled": 0, "tokens": 256}, tmp_path / "cast.unrounded.safetensors"
+    cast(**options)
+    first = kept.read_bytes()
+    assert not open_checkpoint(kept).format.quantised
+    cast(**options, model=kept, teacher=folder)
+    with pytest.raises(CastrefError, match="ruined"):
+        cast(**options, lr=30)
+    names = {path.name.removesuffix(".safetensors") for path in tmp_path.iterdir()}
+    assert names == {"cast", "cast.unrounded", "cast.unrounded2", "cast.failed", "cast.failed.unrounded"}
+    assert kept.read_bytes() == first
