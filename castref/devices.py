@@ -61,7 +61,7 @@ def open_feed_forward(layers: list[FeedForwardWeights], device: str, threads: in
         from castref_gpu.feedforward import CudaFeedForward
 
         return CudaFeedForward(layers)
-    from castref_engine.cpu.steps import CpuFeedForward
+    from castref_engine.cpu.feedforward import CpuFeedForward
 
     return CpuFeedForward(layers, threads or usable_cores())
 

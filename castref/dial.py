@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from castref.quality import sound_figures
+from castref.quality import valid_metrics
 from castref_engine.checkpoint.base import Checkpoint
 from castref_engine.checkpoint.castfile import stored_bits
 from castref_engine.config import SPARSE_ACTIVATIONS
@@ -23,12 +23,12 @@ def table_of(checkpoint: Checkpoint) -> list[dict[str, Any]]:
 
     The others are estimates. The last has a ``depth_scale`` of 0, and reads every plane.
     """
-    if (table := sound_table(checkpoint)) is None:
+    if (table := valid_table(checkpoint)) is None:
         raise CastrefError("the file's table of bits is missing or damaged; leave out --bits, or cast it again")
     return table
 
 
-def sound_table(checkpoint: Checkpoint) -> list[dict[str, Any]] | None:
+def valid_table(checkpoint: Checkpoint) -> list[dict[str, Any]] | None:
     """As `table_of`, or None if the model is not graded, or its table is missing or damaged."""
     stated: Any = (checkpoint.casting or {}).get("dial") if checkpoint.config.graded else None
     try:
@@ -67,7 +67,7 @@ def expected_bits(checkpoint: Checkpoint) -> float | None:
     """
     config = checkpoint.config
     if config.depth_scale is not None:
-        table = sound_table(checkpoint)
+        table = valid_table(checkpoint)
         return None if table is None else bits_for(table, config.depth_scale)
     density = _expected_density(checkpoint)
     return None if density is None else density * stored_bits(checkpoint)
@@ -76,9 +76,9 @@ def expected_bits(checkpoint: Checkpoint) -> float | None:
 def _expected_density(checkpoint: Checkpoint) -> float | None:
     """The first casts recorded only their sparsity, which gives the density if dead gates are the only zeros."""
     config, casting = checkpoint.config, checkpoint.casting or {}
-    if (density := sound_figures(casting.get("quality")).get("read")) is not None:
+    if (density := valid_metrics(casting.get("quality")).get("read")) is not None:
         return density
-    recorded = None if config.thinned or config.up_activation else sound_figures(casting).get("sparsity")
+    recorded = None if config.thinned or config.up_activation else valid_metrics(casting).get("sparsity")
     sparsity = recorded if _can_skip(checkpoint) else 0.0
     if sparsity is None:
         return None

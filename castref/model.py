@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from castref.devices import open_decoder
 from castref.dial import at_bits, check_bits, expected_bits
 from castref.mpi import world_of
-from castref.quality import RUINOUS_KL, is_ruined, sound_figures
+from castref.quality import RUINOUS_KL, is_ruined, valid_metrics
 from castref.text.generation import Generation
 from castref.text.grammar import json_grammar
 from castref.text.messages import Message, starts_a_reply
@@ -75,7 +75,7 @@ def check_loaded_with(model: "Model", kv_dtype: str, bits: float | None) -> None
 def warn_if_ruined(name: object, quality: object) -> None:
     """Warn if a cast's ``quality`` record, which may come from any file, has a KL above `RUINOUS_KL`."""
     if is_ruined(quality):
-        kl = sound_figures(quality).get("kl")
+        kl = valid_metrics(quality).get("kl")
         measured = "" if kl is None else f"{kl:.2f}, "
         warnings.warn(
             f"{name} is ruined: its cast's KL from the original is {measured}above {RUINOUS_KL:g}; "

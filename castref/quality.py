@@ -30,7 +30,7 @@ _LARGEST = {
 }
 
 
-def sound_figures(quality: object) -> dict[str, Any]:
+def valid_metrics(quality: object) -> dict[str, Any]:
     """The entries of a quality record that have the right type and range, and ``ruined``. Empty for no record."""
     if not isinstance(quality, Mapping):
         return {}

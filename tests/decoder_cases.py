@@ -30,12 +30,12 @@ CONFIGS = {
 }
 # What whole-model casts add. Rows of 70 and more span several of the blocks that threads and ranks share.
 CAST_CONFIGS = {
-    "thinned": tiny.thinned_config(d_model=70, d_ff=171),
+    "thinned": tiny.light_config(d_model=70, d_ff=171),
     "thinned-bare": tiny.config(thinned=True, d_model=33, tied_embeddings=False),
-    "thinned-lopa": tiny.thinned_config(gate_rank=7, activation="rs+", up_activation="rs+", d_model=33, d_ff=150),
-    "thinned-experts": tiny.thinned_config(d_model=45, d_ff=5 * 37, experts=Experts(5, 2), tied_embeddings=False),
+    "thinned-lopa": tiny.light_config(gate_rank=7, activation="rs+", up_activation="rs+", d_model=33, d_ff=150),
+    "thinned-experts": tiny.light_config(d_model=45, d_ff=5 * 37, experts=Experts(5, 2), tied_embeddings=False),
     "biases-two-passes": tiny.config(ffn_bias=True, exact_rows=1, d_ff=3 * 37, experts=Experts(3, 2)),
-    **{f"thinned-{name}": tiny.thinned_config(**features) for name, features in tiny.FEATURES.items()},
+    **{f"thinned-{name}": tiny.light_config(**features) for name, features in tiny.FEATURES.items()},
 }
 MIXED_FORMATS = {"layers.0.qkv": "int4", "attention_out": "bf16", "layers.1.up": "int5", "layers.0.down": "f32"}
 MIXED_FORMATS |= {"layers.0.gate": "bf16", "layers.1.gate": "int4", "gate_v": "f32", "gate_u": "int4"}

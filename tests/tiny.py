@@ -45,7 +45,7 @@ def config(**changes):
     return ModelConfig(**sizes | {"head_dim": 10, "max_context": 600, "activation": "rs+"} | changes)
 
 
-def thinned_config(**changes):
+def light_config(**changes):
     """All that a light cast has: five sites, biases and a low-bit head."""
     biases = {"qkv_bias": True, "attention_out_bias": True, "ffn_bias": True}
     light = {"activation": "silu", "thinned": True, "first_unthinned": True, "exact_rows": 9}

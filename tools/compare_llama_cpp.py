@@ -33,7 +33,7 @@ from peer_files import FORMATS, Folder, checksum, say
 
 from castref.devices import open_bandwidth
 from castref_engine.checkpoint.sources import open_checkpoint
-from castref_engine.cpu.steps import describe
+from castref_engine.cpu.feedforward import describe
 from castref_engine.errors import CastrefError, check_integer
 
 STAGES = ("prepare", "score", "tune", "time")

@@ -3,15 +3,19 @@
 PYTHONPATH=tests python tools/make_fixture.py
 
 Those that exist are left alone: they are the evidence that files from an earlier release still open, and give the
-same logits. tests/fixtures/version1 was written by the code of commit 842a4d8, with this script as of commit 9537504.
+same logits. tests/fixtures/version1 was written by the code of commit 842a4d8, with this script as of commit 9537504,
+and version2 by that of commit 59514e1.
 tests/fixtures/version2/casts was written by `castref.cast` of commit 59514e1, with the options that
 tests/release/test_fixtures.py gives, once to the end and once until Ctrl-C.
 """
 
 import json
+import shutil
 import tempfile
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 
@@ -36,7 +40,7 @@ QUALITY |= {"bytes_per_token": 17_000, "tokens": 511, "text": "made up"}
 CASTING = {"recipe": {"name": "light"}, "tokens": 0, "quality": QUALITY}
 
 # A tokenizer needs 258 rows of embeddings. A row of 37 weights is one whole group of 32 and a part of another.
-THINNED = tiny.config(
+LIGHT = tiny.config(
     vocab_size=259,
     d_model=37,
     d_ff=45,
@@ -54,7 +58,7 @@ THINNED = tiny.config(
 
 
 def random_arrays(config, seed):
-    """Random tensors, with thresholds of up to 0.6, and a rough head that is near the head but plainly not it."""
+    """Random tensors, with thresholds of up to 0.6, and a low-bit head that is near the head but plainly not it."""
     random, arrays = np.random.default_rng(seed), {}
     for name, spec in config.tensors.items():
         values = random.standard_normal(spec.shape)
@@ -71,20 +75,20 @@ def random_arrays(config, seed):
 
 
 def write_chat_model(path):
-    """A thinned int5 file with one matrix in int8, a head in two passes, a tokenizer and a record of its cast.
+    """A sparsified int5 file with one matrix in int8, a low-bit head, a tokenizer and a record of its cast.
 
     A decoder rounds its activations, which must tip neither a threshold nor the choice of the head's best rows.
     """
-    arrays = random_arrays(THINNED, seed=0)
+    arrays = random_arrays(LIGHT, seed=0)
     # Site A of the only layer comes before any rounding. At the others, an entry is always live or always dead.
     for site in ("attention_output", "input", "activation", "product"):
         name = f"layers.0.{site}_threshold"
         arrays[name] = np.where(arrays[name] > 0.45, 100 * arrays[name], 0)
-    checkpoint = Checkpoint(THINNED, INT5, from_arrays(arrays), TEXT, CASTING, {"layers.0.attention_out": INT8})
-    tokens = Tokenizer(TEXT, THINNED.vocab_size).encode_chat(MESSAGES)
+    checkpoint = Checkpoint(LIGHT, INT5, from_arrays(arrays), TEXT, CASTING, {"layers.0.attention_out": INT8})
+    tokens = Tokenizer(TEXT, LIGHT.vocab_size).encode_chat(MESSAGES)
 
     def with_exact_rows(count):
-        return replace(checkpoint, config=replace(THINNED, exact_rows=count))
+        return replace(checkpoint, config=replace(LIGHT, exact_rows=count))
 
     rough = np.sort(reference.logits(with_exact_rows(1), tokens)[-1])[::-1]
     widest_gap = max(range(4, 32), key=lambda count: rough[count - 1] - rough[count])
@@ -95,8 +99,8 @@ def write_chat_model(path):
 
 
 def write_export(folder):
-    """A narrow thinned model with a LoPA gate, in float32, beside the reference's logits for `TOKENS`."""
-    config = replace(THINNED, d_model=13, d_ff=27, n_layers=2, n_heads=2, n_kv_heads=1, gate_rank=3, activation="rs+")
+    """A narrow sparsified model with a LoPA gate, in float32, beside the reference's logits for `TOKENS`."""
+    config = replace(LIGHT, d_model=13, d_ff=27, n_layers=2, n_heads=2, n_kv_heads=1, gate_rank=3, activation="rs+")
     checkpoint = Checkpoint(config, F32, from_arrays(random_arrays(config, seed=1)), TEXT, CASTING)
     with tempfile.TemporaryDirectory() as scratch:
         write_cast_file(source := Path(scratch, "source.safetensors"), checkpoint)
@@ -105,15 +109,17 @@ def write_export(folder):
     np.savez(folder.with_suffix(".npz"), tokens=TOKENS, logits=logits)
 
 
-def write_features(path):
-    """A float32 file with what the families add, beside the reference's logits for `TOKENS`."""
-    names = ["gpt2"] if path.stem == "two-matrix" else ["gemma", "granite-phi", "narrow-dense-layer"]
-    changes = {"d_model": 7, "d_ff": 9, "n_heads": 2, "n_kv_heads": 1, "head_dim": 8, "max_context": 16}
-    features = {key: value for name in names for key, value in tiny.FEATURES[name].items()} | changes
-    if "experts" in features:
-        features |= {"dense_d_ff": 5, "rope_scaling": tiny.long_rope(3, 8), "windows": (None, 4, None), "n_layers": 3}
-        features["unrotated_layers"] = (2,)
-    write_cast_file(path, tiny.checkpoint(tiny.config(**features)))
+def write_graded_cast(path):
+    """A graded cast with its export and the reference's logits, and the same run stopped while it measured."""
+    source, options = FOLDER.parent / "version1/unfinished/source.safetensors", {"bits": 3, "context": 32}
+    tokens = {"_GRADING_TOKENS": 128, "_GRADING_AT_ONCE": 64, "_NEEDED_TUNING_TOKENS": 128}
+    with patch.multiple("castref.casting.budget", **tokens), tempfile.TemporaryDirectory() as scratch:
+        castref.cast(source, path, device="cpu", **options)
+        stopping = patch("castref.casting.graded.sensitivity.fit_probes", side_effect=KeyboardInterrupt)
+        with stopping, suppress(KeyboardInterrupt):
+            castref.cast(source, Path(scratch, "out"), device="cpu", **options)
+        shutil.copy(Path(scratch, "out.resume"), path.with_suffix(".resume"))
+    castref.export(path, FOLDER / "graded-export")
     np.savez(path.with_suffix(".npz"), tokens=TOKENS, logits=reference.logits(path, TOKENS).astype(np.float32))
 
 
@@ -128,7 +134,7 @@ def write_resume_file(path):
 def main():
     FOLDER.mkdir(exist_ok=True)
     writers = {FOLDER / "chat.safetensors": write_chat_model, FOLDER / "export": write_export}
-    writers |= {FOLDER / f"{name}.safetensors": write_features for name in ("two-matrix", "features")}
+    writers[FOLDER / "graded.safetensors"] = write_graded_cast
     writers[FOLDER.parent / f"version{RESUME_VERSION}.resume"] = write_resume_file
     for path, write in writers.items():
         if path.exists():

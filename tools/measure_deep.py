@@ -1,9 +1,9 @@
-"""Makes one deep cast, and scores it before and after its rounding. Prints a JSON line.
+"""Makes one deep cast, and scores it before and after quantising. Prints a JSON line.
 
     python tools/measure_deep.py --model HuggingFaceTB/SmolLM2-135M --read 0.4 --dtype int4 --tokens 8000000 \\
         --data prose --out deep.safetensors --light --score wiki=wikitext2_valid.txt code=argparse.py
 
-Texts are scored as by measure_light.py. --light adds the light casts of the same read, unrounded and in the same
+Texts and --dial are as in measure_quality.py. --light adds the light casts of the same read, unrounded and in the same
 format. --set changes fields of the recipe, as in --set ramp=0.3 prices=[1,1,0,1,1], and --match those of its residual
 loss. The pace is that of the whole training loop, with its sampling and its measuring. The memory is all that was in
 use on the card, so run nothing else there.
@@ -19,13 +19,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import measure_light
+import measure_quality
 
 import castref
 from castref.devices import choose_device
 from castref.train.losses import ResidualMatch
 
-OPTIONS = measure_light.OPTIONS | {"gate": str, "rank": int, "context": int, "log": str, "teacher": str}
+OPTIONS = measure_quality.OPTIONS | {"gate": str, "rank": int, "context": int, "log": str, "teacher": str}
 SHARED_WITH_LIGHT = ("read", "max_kl", "data", "sampled", "eval_text", "seed", "threads")
 HELD_OUT = ("dtype", "tokens", "read", "bits", "kl", "nll_before", "nll_after", "bytes_per_token")
 
@@ -56,7 +56,9 @@ def recipe_with(changes: Mapping[str, Any], match: Mapping[str, Any], new_gate: 
     return replace(recipe, losses=losses, **changes)
 
 
-def measure_deep(model: str, out: Path, device: str, texts: Sequence[str], **options: Any) -> dict[str, Any]:
+def measure_deep(
+    model: str, out: Path, device: str, texts: Sequence[str], dial: Sequence[float], **options: Any
+) -> dict[str, Any]:
     """``options`` are those of `castref.cast`. A quantised cast leaves its unrounded one beside it."""
     record: dict[str, Any] = {}
     files = {"cast": out}
@@ -76,14 +78,15 @@ def measure_deep(model: str, out: Path, device: str, texts: Sequence[str], **opt
     if texts:
         original = castref.load(options.get("teacher") or casting["teacher"].get("hub_id", model), device)
         record["device"] = original.decoder.description
-        record |= {name: measure_light.scores(file, original, texts, dialogues=False) for name, file in files.items()}
+        record |= {name: measure_quality.scores(file, original, texts, dialogues=False) for name, file in files.items()}
+        record["dial"] = [measure_quality.dial_scores(out, original, texts, bits) for bits in dial]
     return record
 
 
 def measure_rival(model: str, out: Path, device: str, texts: Sequence[str], **options: Any) -> dict[str, Any]:
     """A light cast with those options of `castref.cast`."""
     made = castref.cast(model, out, device=device, **options)
-    found = measure_light.scores(out, castref.load(model, device), texts, dialogues=False) if texts else {}
+    found = measure_quality.scores(out, castref.load(model, device), texts, dialogues=False) if texts else {}
     return {"held_out": {key: made[key] for key in HELD_OUT}, "cast": found}
 
 
@@ -97,6 +100,7 @@ def main() -> None:
     parser.add_argument("--model", required=True)
     parser.add_argument("--out", required=True, type=Path)
     parser.add_argument("--score", nargs="+", default=[], metavar="NAME=TEXT[:WINDOW]")
+    parser.add_argument("--dial", nargs="+", type=float, default=[], metavar="BITS")
     parser.add_argument("--light", action="store_true")
     for name in ("--set", "--match"):
         parser.add_argument(name, nargs="+", type=field, default=[], metavar="FIELD=JSON")
@@ -109,7 +113,7 @@ def main() -> None:
     changes, match = dict(arguments.set), dict(arguments.match)
     recipe = recipe_with(changes, match, arguments.gate == "lopa" and device == "cuda")
     record = {"model": Path(model).name, "options": options, "set": changes, "match": match}
-    record |= measure_deep(model, out, device, arguments.score, recipe=recipe, progress=True, **options)
+    record |= measure_deep(model, out, device, arguments.score, arguments.dial, recipe=recipe, progress=True, **options)
     shared = {name: options[name] for name in SHARED_WITH_LIGHT if name in options}
     for dtype in dict.fromkeys(["bf16", record["held_out"]["dtype"]]) if arguments.light else ():
         file = out.with_stem(f"{out.stem}.light-{dtype}")

@@ -126,8 +126,8 @@ class Folder:
         """Write the text that a light cast calibrates on by default, with its special tokens by name."""
         say(f"sampling {CALIBRATION_TOKENS['cpu']:,} tokens of calibration text")
         model, count = Model(self._source, "cpu", self._threads), CALIBRATION_TOKENS["cpu"] // LENGTH
-        windows = SampledText(model, LENGTH, count, 0, seed=0, prompts=PROMPTS).sequences(0, count)
-        texts = [b"".join(map(model.tokenizer.token_bytes, window.tolist())) for window in windows]
+        sequences = SampledText(model, LENGTH, count, 0, seed=0, prompts=PROMPTS).sequences(0, count)
+        texts = [b"".join(map(model.tokenizer.token_bytes, sequence.tolist())) for sequence in sequences]
         out.write_text("\n".join(text.decode(errors="ignore") for text in texts), encoding="utf-8")
 
 

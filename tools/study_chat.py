@@ -10,7 +10,7 @@ import json
 import numpy as np
 
 import castref
-from castref.data.scoring import text_windows
+from castref.data.scoring import text_sequences
 
 FORMS = ("What is {}?", "Describe {} in one sentence.", "Give me three facts about {}.", "Why do people study {}?")
 TOPICS = ("a volcano", "inflation", "the Roman Empire", "photosynthesis", "chess", "a black hole", "jazz", "a vaccine")
@@ -31,7 +31,7 @@ def answers(model: castref.Model) -> dict[str, float]:
 
 def nll_by_position(model: castref.Model, text: str, windows: int) -> dict[str, float]:
     losses = np.zeros(EDGES[-1] - 1)
-    for window in text_windows(model.tokenizer, text, EDGES[-1], windows * EDGES[-1]):
+    for window in text_sequences(model.tokenizer, text, EDGES[-1], windows * EDGES[-1]):
         sequence = model.decoder.new_sequence()
         for logits in model.decoder.score(sequence, window[:-1]):
             places = np.arange(sequence.length - len(logits), sequence.length)

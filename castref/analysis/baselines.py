@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from castref import flops
-from castref.data.marks import is_scored, unmarked
+from castref.data.loss_mask import is_scored, token_ids
 from castref.model import Model
 from castref.train.network.hooks import Hook, Site
 from castref.train.network.parameters import Parameters
@@ -61,7 +61,7 @@ def top_p(share: float, site: str) -> Pruner:
 
 
 def teal(network: Network, sparsity: float, calibration: Iterable[np.ndarray]) -> Pruner:
-    """Zero each projection's inputs below the threshold that gives that sparsity on the calibration windows."""
+    """Zero each projection's inputs below the threshold that gives that sparsity on the calibration sequences."""
     found: dict[tuple[int, str], list[Array]] = {}
 
     def measure(layer: int, site: str, values: Array) -> Array:
@@ -71,24 +71,24 @@ def teal(network: Network, sparsity: float, calibration: Iterable[np.ndarray]) -
         return values
 
     seen = 0
-    for window in calibration:
-        _Pruning(measure).run(network, window)
-        if (seen := seen + len(window)) >= _CALIBRATION_TOKENS:
+    for sequence in calibration:
+        _Pruning(measure).run(network, sequence)
+        if (seen := seen + len(sequence)) >= _CALIBRATION_TOKENS:
             break
     limits = {key: float(sum(values)) / len(values) for key, values in found.items()}
     return lambda layer, site, values: values if site == "gate" else values * (abs(values) > limits[layer, site])
 
 
-def score_pruned(network: Network, windows: Iterable[np.ndarray], prune: Pruner) -> dict[str, Any]:
-    """As `score_windows`, with the zeros at each site, and the FFN's speed-up in multiply-adds over its dense self."""
+def score_pruned(network: Network, sequences: Iterable[np.ndarray], prune: Pruner) -> dict[str, Any]:
+    """As `score_sequences`, with the zeros at each site, and the FFN's speed-up in multiply-adds."""
     config, ops, total, scored, run = network.config, network.ops, 0.0, 0, 0
     pruning = _Pruning(prune)
-    for window in windows:
-        places = ops.xp.asarray(np.flatnonzero(is_scored(window[1:])))
-        x, targets = pruning.run(network, unmarked(window[:-1]))[places], ops.xp.asarray(window[1:])[places]
+    for sequence in sequences:
+        places = ops.xp.asarray(np.flatnonzero(is_scored(sequence[1:])))
+        x, targets = pruning.run(network, token_ids(sequence[:-1]))[places], ops.xp.asarray(sequence[1:])[places]
         for start, logits in zip(range(0, len(x), ops.head_tokens), network.logits(x), strict=True):
             total += float(ops.cross_entropy(logits, targets[start : start + len(logits)])[0])
-        scored, run = scored + len(targets), run + len(window) - 1
+        scored, run = scored + len(targets), run + len(sequence) - 1
     if not math.isfinite(total):
         raise broken_logits()
     sizes = dict(zip(SITES, (config.d_model, config.d_ff, config.d_ff), strict=True))
@@ -116,5 +116,5 @@ class _Pruning(Hook):
         return pruned.reshape(values.shape)
 
     def run(self, network: Network, tokens: np.ndarray) -> Array:
-        """The last residual stream of one window."""
+        """The last residual stream of one sequence."""
         return network.forward(network.ops.xp.asarray(tokens[None]), hooks=[self]).residuals[-1]

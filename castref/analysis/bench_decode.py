@@ -175,7 +175,7 @@ def _synthetic(
     if read is not None:
         if (gate, rank, sparsity) != ("standard", None, None):
             raise CastrefError("a synthetic model with a read has a standard gate; leave out gate, rank and sparsity")
-        return shapes.thinned_checkpoint(shapes.SHAPES[name], weight_format(dtype), read)
+        return shapes.light_checkpoint(shapes.SHAPES[name], weight_format(dtype), read)
     if (gate, rank, sparsity) == ("standard", None, 0):
         return shapes.checkpoint(shapes.SHAPES[name], weight_format(dtype), 0)
     sparsity = 0.9 if sparsity is None else sparsity

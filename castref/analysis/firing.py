@@ -29,17 +29,17 @@ class _Firing(Hook):
 
 
 def measure_firing(
-    checkpoint: Checkpoint, windows: Iterable[np.ndarray], device: str, threads: int | None
+    checkpoint: Checkpoint, sequences: Iterable[np.ndarray], device: str, threads: int | None
 ) -> dict[str, Any]:
-    """The sparsity on the windows, and for each layer its own and the number of its units that never fire."""
+    """The sparsity on the sequences, and for each layer its own and the number of its units that never fire."""
     require_memory("finding each layer's sparsity", stored_bytes(checkpoint.in_format(F32)))
     config, ops = checkpoint.config, open_ops(device, threads)
     network = Network(Parameters(ops, config, checkpoint.read_float))
     firing = _Firing(ops.xp.zeros((config.n_layers, config.widest_d_ff), np.int64))
     gates, tokens = np.zeros(config.n_layers), 0
-    for window in windows:
-        gates += list(map(int, network.forward(ops.xp.asarray(window[None]), hooks=[firing]).gates))
-        tokens += len(window)
+    for sequence in sequences:
+        gates += list(map(int, network.forward(ops.xp.asarray(sequence[None]), hooks=[firing]).gates))
+        tokens += len(sequence)
     fired = ops.to_host(firing.counts)
     live, silent = fired.sum(axis=1), ((fired == 0) & own_entries(config, "threshold")).sum(axis=1).tolist()
     sparsities = (1 - live / np.maximum(gates, 1)).tolist()

@@ -8,11 +8,11 @@ import numpy as np
 
 from castref import extras
 from castref.data.corpus import Sources
-from castref.data.scoring import DEFAULT_CONTEXT, score_windows, text_windows
+from castref.data.scoring import DEFAULT_CONTEXT, score_sequences, text_sequences
 from castref.devices import choose_device
-from castref.dial import expected_bits, sound_table
+from castref.dial import expected_bits, valid_table
 from castref.model import Model
-from castref.quality import sound_figures
+from castref.quality import valid_metrics
 from castref.text.tokenizer import Tokenizer
 from castref_engine.checkpoint.base import Checkpoint
 from castref_engine.checkpoint.castfile import bytes_per_token, head_bytes, layouts_of, stored_bits, tensor_layouts
@@ -69,23 +69,23 @@ def inspect(
     parts = _parts(checkpoint)
     totals = {key: sum(part[key] for part in parts.values()) for key in ("parameters", "bytes")}
     report: dict[str, Any] = result | totals | {"parts": parts, "casting": checkpoint.casting}
-    quality = sound_figures((checkpoint.casting or {}).get("quality"))
+    quality = valid_metrics((checkpoint.casting or {}).get("quality"))
     report |= {"quality": quality or None, "formats": _formats(checkpoint), "thresholds": _thresholds(checkpoint)}
     report |= {"bits": expected_bits(checkpoint), "dial": None}
     if config.graded:
-        report |= {"dial": sound_table(checkpoint), "default_bits": report["bits"]}
+        report |= {"dial": valid_table(checkpoint), "default_bits": report["bits"]}
         report["bits"] = quality.get("bits", report["bits"])
     if text is not None:
         check_integer("context", longest := context or config.max_context, 2, config.max_context)
         tokenizer, context = Tokenizer(assets, config.vocab_size), context or min(DEFAULT_CONTEXT, longest)
-        windows = list(text_windows(tokenizer, text, context, max_tokens, conversation_context=longest))
+        sequences = list(text_sequences(tokenizer, text, context, max_tokens, conversation_context=longest))
         device = choose_device(device, threads)
         if not config.graded:  # the trainer's network, which counts the firing, has only the weights at full depth
             from castref.analysis.firing import measure_firing
 
-            report |= measure_firing(checkpoint, windows, device, threads)
-        scored = score_windows(Model(checkpoint, device, threads, longest).decoder, windows)
-        report = {"tokens": sum(map(len, windows)), "sparsity": scored["sparsity"]} | report
+            report |= measure_firing(checkpoint, sequences, device, threads)
+        scored = score_sequences(Model(checkpoint, device, threads, longest).decoder, sequences)
+        report = {"tokens": sum(map(len, sequences)), "sparsity": scored["sparsity"]} | report
         report |= {"read": scored["read"], "bits": scored["bits"]}
     report["assumed_read"] = report.get("read", quality.get("read"))
     bits = report["bits"]

@@ -11,7 +11,7 @@ import tokenizers
 
 from castref.data.corpus import Sources, open_corpora
 from castref.data.prompts import PROMPTS
-from castref.data.scoring import DEFAULT_CONTEXT, logits_of, score_windows, text_windows
+from castref.data.scoring import DEFAULT_CONTEXT, logits_of, score_sequences, text_sequences
 from castref.model import Model, check_loaded_with, load
 from castref.mpi import world_of
 from castref.progress import progress_bar
@@ -90,13 +90,15 @@ def evaluate(
     def sequences() -> Iterator[np.ndarray]:
         nonlocal used
         with progress_bar(progress, "scoring", total=max_tokens, unit="token", delay=2, leave=False) as bar:
-            for each in text_windows(tokenizer, corpus, context, max_tokens, marked=True, conversation_context=longest):
+            for each in text_sequences(
+                tokenizer, corpus, context, max_tokens, loss_mask=True, conversation_context=longest
+            ):
                 used = max(used, len(each))
                 yield each
                 bar.update(len(each))
 
     if top_p is None and teal is None:
-        metrics = score_windows(model.decoder, sequences(), dense=dense, against=original)
+        metrics = score_sequences(model.decoder, sequences(), dense=dense, against=original)
     else:
         from castref.analysis import baselines  # which needs the trainer
 
@@ -104,7 +106,7 @@ def evaluate(
         if top_p is not None:
             prune = baselines.top_p(top_p, top_p_site or "gate")
         else:
-            sample = text_windows(tokenizer, calibration, context, None) if calibration.inputs else _sampled(model)
+            sample = text_sequences(tokenizer, calibration, context, None) if calibration.inputs else _sampled(model)
             prune = baselines.teal(network, teal or 0, sample)
         metrics = baselines.score_pruned(network, sequences(), prune)
     return metrics | {"context": used, "device": model.device}

@@ -71,7 +71,7 @@ def checkpoint(config: ModelConfig, format: WeightFormat, sparsity: float) -> Ch
     return _random_checkpoint(config, format, {"threshold": max(0.0, _gate_quantile(config, sparsity))})
 
 
-def thinned_checkpoint(shape: ModelConfig, format: WeightFormat, read: float) -> Checkpoint:
+def light_checkpoint(shape: ModelConfig, format: WeightFormat, read: float) -> Checkpoint:
     """A model with all the parts of a light cast, at about the density ``read``."""
     check_number("a synthetic model's read", read, 0.05, 1)
     return _random_checkpoint(_like_a_light_cast(shape), format, {"threshold": 0.0, **_site_thresholds(read)})

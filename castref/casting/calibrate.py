@@ -14,7 +14,7 @@ from castref.casting.importance import Importance
 from castref.casting.models import Models, trainable_student
 from castref.casting.presets import Preset
 from castref.data.builtin import BuiltinText
-from castref.data.marks import unmarked
+from castref.data.loss_mask import token_ids
 from castref.data.prompts import PROMPTS
 from castref.data.sequences import ConversationText, CorpusText, MixedText, SampledText, Sequences, Text, batches
 from castref.train import planning
@@ -72,7 +72,7 @@ def calibrate(run: Run, preset: Preset, models: Models) -> Calibration:
     sequences = store.sequences("text")
     while (missing := budget.calibration - len(sequences)) > 0:
         more = text.sequences(skipped + len(sequences), min(_SEQUENCES_AT_ONCE, missing))
-        store.put_sequences("text", sequences := [*sequences, *map(unmarked, more)])
+        store.put_sequences("text", sequences := [*sequences, *map(token_ids, more)])
         run.progress.advance(len(more) / budget.calibration)
     if not preset.trains:
         models.original.close_decoder()

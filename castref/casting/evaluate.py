@@ -15,8 +15,8 @@ from castref.casting.level import search
 from castref.casting.models import FrozenModel, Models, Student
 from castref.casting.presets import Preset
 from castref.casting.train import Trained
-from castref.data.marks import unmarked
-from castref.data.scoring import Logits, logits_of, score_windows
+from castref.data.loss_mask import token_ids
+from castref.data.scoring import Logits, logits_of, score_sequences
 from castref.data.sequences import batches
 from castref.quality import RUINOUS_KL
 from castref.train.network.hooks import Hook
@@ -48,7 +48,7 @@ class Reference:
         self._network, self._residuals = model.network, dict[bytes, Array]()
         at_once = max(1, _TOKENS_AT_ONCE // max(map(len, sequences)))
         for batch in model.run.progress.each(batches(list(sequences), at_once), 1.0 if hooks else 0.0):
-            inputs = unmarked(batch[:, :-1]).astype(np.int64)
+            inputs = token_ids(batch[:, :-1]).astype(np.int64)
             residual = self._network.last_residual(model.run.ops.xp.asarray(inputs), hooks).copy()
             self._residuals |= zip((row.tobytes() for row in inputs), np.split(residual, len(inputs)), strict=True)
         self._network.parameters.forget_layer()
@@ -137,7 +137,7 @@ def evaluate(
     metrics = {}
     if run.world.rank == 0:
         sequences = run.progress.each(held_out.sequences, share)
-        metrics = score_windows(run.open_model(checkpoint).decoder, sequences, against=against)
+        metrics = score_sequences(run.open_model(checkpoint).decoder, sequences, against=against)
         metrics["bytes_per_token"] = bytes_per_token(checkpoint, metrics["bits"])
     metrics = run.world.first(metrics)
 

@@ -29,15 +29,15 @@ _SHORTEST_RUN = 32  # of inputs; within one, errors are passed on a row at a tim
 OUTPUTS_AT_ONCE = 1 << 14  # bounds the memory that a tall matrix takes
 
 
-class Calibration(NamedTuple):
+class Hessian(NamedTuple):
     """What GPTQ needs to know of a matrix's inputs."""
 
-    energy: np.ndarray  # (inputs,) the Hessian's diagonal, damped
+    diagonal: np.ndarray  # (inputs,) damped
     order: np.ndarray  # (inputs,) by falling mean square, so that many inputs are left to make up for the large ones
     feedback: np.ndarray  # (inputs, inputs) in that order: the share of each earlier input's error that a row takes on
 
     @classmethod
-    def of(cls, ops: Ops, hessian: Array, damping: float) -> "Calibration":
+    def of(cls, ops: Ops, hessian: Array, damping: float) -> "Hessian":
         """From the Hessian on the device: the (inputs, inputs) sums of the inputs' products."""
         diagonal = ops.to_host(hessian.diagonal()).astype(np.float64)
         if not np.isfinite(diagonal).all():
@@ -61,8 +61,8 @@ def join_rows(parts: Sequence[np.ndarray]) -> np.ndarray:
     return np.concatenate(parts, out=aligned_zeros((sum(map(len, parts)), parts[0].shape[1]), parts[0].dtype))
 
 
-def round_input_major(
-    weights: np.ndarray, calibrations: Sequence[Calibration], format: GroupedFormat, column_scaled: bool
+def quantise_input_major(
+    weights: np.ndarray, calibrations: Sequence[Hessian], format: GroupedFormat, column_scaled: bool
 ) -> Matrix:
     """Store (inputs, outputs) weights as they are. Each calibration is that of an equal run of rows."""
     runs = np.split(weights, len(calibrations))
@@ -74,7 +74,7 @@ def round_input_major(
     return Matrix(format, join_rows(stored), weights.shape[1], scales, INPUT_MAJOR)
 
 
-def _quantise_inputs(weights: np.ndarray, calibration: Calibration, format: GroupedFormat) -> np.ndarray:
+def _quantise_inputs(weights: np.ndarray, calibration: Hessian, format: GroupedFormat) -> np.ndarray:
     """The stored rows. A row's scales are chosen when its turn comes."""
     padded = grouped(weights, GROUP).reshape(len(weights), -1)
     scales = np.empty((len(weights), padded.shape[1] // GROUP), np.uint16)
@@ -87,17 +87,17 @@ def _quantise_inputs(weights: np.ndarray, calibration: Calibration, format: Grou
     return format.pack(scales, codes)
 
 
-def round_output_major(weights: np.ndarray, calibration: Calibration, format: GroupedFormat) -> Matrix:
+def quantise_output_major(weights: np.ndarray, calibration: Hessian, format: GroupedFormat) -> Matrix:
     """Store (outputs, inputs) weights as they are. A group spans many turns, so scales are chosen beforehand."""
     parts = np.split(weights, range(OUTPUTS_AT_ONCE, len(weights), OUTPUTS_AT_ONCE))
     stored = [_quantise_outputs(part, calibration, format) for part in parts]
     return Matrix(format, join_rows(stored), weights.shape[1])
 
 
-def _quantise_outputs(weights: np.ndarray, calibration: Calibration, format: GroupedFormat) -> np.ndarray:
+def _quantise_outputs(weights: np.ndarray, calibration: Hessian, format: GroupedFormat) -> np.ndarray:
     outputs, inputs = weights.shape
     groups = grouped(weights, GROUP)
-    importance = grouped(np.sqrt(calibration.energy / calibration.energy.mean()), GROUP)
+    importance = grouped(np.sqrt(calibration.diagonal / calibration.diagonal.mean()), GROUP)
     step = max(1, CACHED_VALUES // inputs)
     scales = np.concatenate([_choose_scales(groups[i : i + step], format, importance) for i in range(0, outputs, step)])
     by_group = transpose_runs(from_bf16(scales))  # (groups, outputs)
@@ -109,7 +109,7 @@ def _quantise_outputs(weights: np.ndarray, calibration: Calibration, format: Gro
 
 def _quantise_rows(
     weights: np.ndarray,
-    calibration: Calibration,
+    calibration: Hessian,
     format: GroupedFormat,
     scales_for: Callable[[int, np.ndarray], np.ndarray],
 ) -> np.ndarray:

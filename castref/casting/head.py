@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from castref.casting.gptq import OUTPUTS_AT_ONCE, Calibration, join_rows, round_output_major
+from castref.casting.gptq import OUTPUTS_AT_ONCE, Hessian, join_rows, quantise_output_major
 from castref.train.network.transformer import Network
 from castref.train.ops.activations import Array
 from castref_engine.checkpoint.base import Checkpoint, Tensor
@@ -24,12 +24,12 @@ def quantise_ends(
         return tensors
     format, (mean_input, covariance) = result.format_of("rough_head"), _input_statistics(network, streams, world)
     assert isinstance(format, GroupedFormat)
-    calibration = Calibration.of(network.ops, covariance, damping)
+    calibration = Hessian.of(network.ops, covariance, damping)
     return tensors | _low_bit_head(source.matrix(config.head_name), mean_input, calibration, format)
 
 
 def _low_bit_head(
-    head: Matrix, mean_input: np.ndarray, calibration: Calibration, format: GroupedFormat
+    head: Matrix, mean_input: np.ndarray, calibration: Hessian, format: GroupedFormat
 ) -> dict[str, Tensor]:
     """The head less its mean row, which moves all logits alike. A bias makes it exact for the mean input."""
     vocab_size, d_model = head.shape
@@ -39,7 +39,7 @@ def _low_bit_head(
     stored, biases = [], []
     for rows in pieces:
         centred = head.decode(rows) - mean_row
-        low_bit = round_output_major(centred, calibration, format)
+        low_bit = quantise_output_major(centred, calibration, format)
         stored.append(low_bit.data)
         biases.append((centred - low_bit.decode()) @ mean_input)
     low_bit = Matrix(format, join_rows(stored), d_model)

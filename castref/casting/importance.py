@@ -14,8 +14,8 @@ import numpy as np
 from castref.train.losses import CrossEntropy
 from castref.train.network.hooks import Hook, Site
 from castref.train.network.parameters import Views
+from castref.train.network.sparsity import THRESHOLD_PARTS, sites_of, weights_per_entry
 from castref.train.network.stacks import own_entries
-from castref.train.network.thinning import THRESHOLD_PARTS, sites_of, weights_per_entry
 from castref.train.network.transformer import Network
 from castref.train.ops.activations import Array
 from castref_engine.config import ModelConfig

@@ -24,7 +24,7 @@ class Level:
 
     def __init__(self, network: Network, at_zero: SiteArrays, source_weights: int, world: World) -> None:
         self._network, self._source_weights, self._world = network, source_weights, world
-        xp, self._thinning = network.ops.xp, network.parameters.thinning
+        xp, self._sparsifier = network.ops.xp, network.parameters.sparsifier
         self.at_zero = {site: xp.array(thresholds, network.ops.dtype) for site, thresholds in at_zero.items()}
         self.held = xp.full(1, -LEVEL_SPAN, np.float32)  # the level, on the device
 
@@ -40,7 +40,7 @@ class Level:
         """Bring the network's thresholds up to date with `held` and `at_zero`."""
         self.held[:] = self.held.clip(-LEVEL_SPAN, LEVEL_SPAN)
         factor = np.exp(self.held / 2) * (self.held > -LEVEL_SPAN)
-        for site, thresholds in self._thinning.thresholds.items():
+        for site, thresholds in self._sparsifier.thresholds.items():
             thresholds[...] = self.at_zero[site] * factor
 
     def take_density(self) -> float:
@@ -48,7 +48,7 @@ class Level:
         return float(self._taken_density())
 
     def _taken_density(self) -> Array:
-        return self._thinning.weights_read(self._thinning.take_live(self._world)) / self._source_weights
+        return self._sparsifier.weights_read(self._sparsifier.take_live(self._world)) / self._source_weights
 
     def follow(self, goal: float, share: float) -> None:
         """Go that share of the way to the level at which the passes since `take_density` would have had that density.

@@ -83,7 +83,7 @@ class Student:
             return np.zeros(like.config.tensors[name].shape, np.float32)
 
         self.network = Network(FrozenWeights(ops, like.config, operand, first_vector))
-        at_zero = self.network.parameters.thinning.thresholds if at_zero is None else at_zero
+        at_zero = self.network.parameters.sparsifier.thresholds if at_zero is None else at_zero
         self.level = Level(self.network, at_zero, like.source_weights, base.run.world)
         self.level.set(level)
 
@@ -95,7 +95,7 @@ class Student:
     def as_checkpoint(self, casting: Mapping[str, Any]) -> Checkpoint:
         """The model as it is now."""
         weights, to_host, read = self.network.parameters, self.network.ops.to_host, self.source.read_float
-        vectors = weights.views(weights.values) | weights.thinning.tensors()
+        vectors = weights.views(weights.values) | weights.sparsifier.tensors()
         own = self.quantised | {name: to_host(view).astype(np.float32) for name, view in vectors.items()}
         return replace(self.like, source=lambda name: own[name] if name in own else read(name), casting=casting)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from castref.casting.sources import ungraded
 from castref.dial import FEWEST_BITS, MOST_BITS
-from castref.quality import sound_figures
+from castref.quality import valid_metrics
 from castref.train.recipes import RECIPES, DeepRecipe, LightRecipe, Recipe
 from castref.train.run import RunOptions
 from castref_engine.checkpoint.base import Checkpoint
@@ -190,7 +190,7 @@ def _recorded(source: Checkpoint, metric: str, most: float) -> Any:
     casting = source.casting or {}
     # A graded model's measured density and sparsity count the skips of its depths too.
     measured = None if source.config.graded and metric != "bits" else casting.get("quality")
-    value = (sound_figures(casting) | sound_figures(measured)).get(metric)
+    value = (valid_metrics(casting) | valid_metrics(measured)).get(metric)
     return None if value is None else min(value, most)
 
 

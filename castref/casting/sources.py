@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from castref.train.network.thinning import THRESHOLD_PARTS
+from castref.train.network.sparsity import THRESHOLD_PARTS
 from castref_engine.checkpoint.base import Checkpoint, Tensor
 from castref_engine.checkpoint.formats import BF16
 from castref_engine.config import GELU_RISE

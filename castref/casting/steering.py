@@ -49,7 +49,7 @@ class Steering:
         self._sequences = calibration.sequences[: calibration.budget.quantising]  # that later measurements go round
         self._at_once = max(1, budget.REMEASURING_TOKENS // calibration.budget.plan.length)
         self.remeasured = min(self._at_once, len(self._sequences))
-        own = self._on_host(student.parameters.thinning.thresholds)
+        own = self._on_host(student.parameters.sparsifier.thresholds)
         self.level = Level(student, blend(own, self._at_zero(found), 0.0), preset.source.source_weights, run.world)
         self.level.set(0.0 if any(thresholds.any() for thresholds in own.values()) else -LEVEL_SPAN)
         self._first_density = self._last_density = self._kl = 0.0

@@ -6,7 +6,7 @@ from itertools import groupby
 import numpy as np
 
 from castref.casting.importance import site_shapes
-from castref.data.marks import is_scored, unmarked
+from castref.data.loss_mask import is_scored, token_ids
 from castref.data.sequences import batches
 from castref.train.network.hooks import Site
 from castref.train.network.transformer import Network
@@ -30,8 +30,8 @@ class Watch:
 
     def metrics(self, student: Network) -> dict[str, float]:
         """The NLL, the KL, the density and each site's live share. The student's count of live entries starts again."""
-        ops, config, thinning, sums = student.ops, student.config, student.parameters.thinning, np.zeros(2)
-        thinning.take_live(self._world)
+        ops, config, sparsifier, sums = student.ops, student.config, student.parameters.sparsifier, np.zeros(2)
+        sparsifier.take_live(self._world)
         for batch, theirs in zip(self._batches, self._theirs, strict=True):
             targets, done = batch[:, 1:][is_scored(batch[:, 1:])], 0
             pieces = student.logits(_scored_residual(student, batch))
@@ -43,8 +43,8 @@ class Watch:
                 sums += float(nll), float(kl)
                 done += len(ours)
         self._world.add_up(sums)
-        (nll, kl), live = (sums / self._tokens).tolist(), thinning.take_live(self._world)
-        read = float(thinning.weights_read(live)) / self._source_weights
+        (nll, kl), live = (sums / self._tokens).tolist(), sparsifier.take_live(self._world)
+        read = float(sparsifier.weights_read(live)) / self._source_weights
         entries: dict[Site, float] = {site: shape[1] for site, shape in site_shapes(config).items()}
         for site in entries.keys() & {Site.ACTIVATION, Site.PRODUCT}:
             entries[site] = sum(layer.active_units for layer in config.layers) / config.n_layers
@@ -55,4 +55,4 @@ class Watch:
 
 def _scored_residual(network: Network, batch: Array) -> Array:
     """The rows of the last residual that predict the scored ones of (B, T + 1) tokens with a loss mask."""
-    return network.last_residual(unmarked(batch[:, :-1]))[is_scored(batch[:, 1:]).ravel()]
+    return network.last_residual(token_ids(batch[:, :-1]))[is_scored(batch[:, 1:]).ravel()]

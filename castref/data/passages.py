@@ -7,7 +7,7 @@ import numpy as np
 
 from castref.data.corpus import Corpus, Piece
 from castref.data.layouts import Chat
-from castref.data.marks import marked_chat
+from castref.data.loss_mask import masked_chat
 from castref.text.tokenizer import Tokenizer
 
 _PASSAGE = 4096  # characters; a corpus is shuffled in passages of about this size
@@ -43,7 +43,7 @@ def sample_pieces(corpus: Corpus, characters: int, seed: int) -> Passage:
 
 
 def sample_tokens(tokenizer: Tokenizer, corpus: Corpus, wanted: int, seed: int) -> list[np.ndarray]:
-    """The marked tokens of each piece of a sample that is ample for so many tokens."""
+    """The tokens, with a loss mask, of each piece of a sample that is ample for so many tokens."""
     pieces = sample_pieces(corpus, _LEAST_KEPT + _CHARACTERS_KEPT * wanted, seed)
     separator = [] if tokenizer.start_id is None else [tokenizer.start_id]
     parts = []
@@ -52,7 +52,7 @@ def sample_tokens(tokenizer: Tokenizer, corpus: Corpus, wanted: int, seed: int) 
         texts = iter(tokenizer.encode_text([piece.text for piece in batch if isinstance(piece, Piece)]))
         for piece in batch:
             if isinstance(piece, Chat):
-                parts.append(marked_chat(tokenizer, piece))
+                parts.append(masked_chat(tokenizer, piece))
             else:
                 parts.append(np.array(separator + next(texts), np.int32))
     return parts

@@ -11,7 +11,7 @@ import numpy as np
 
 from castref.data.corpus import Corpus, Sources
 from castref.data.layouts import Chat
-from castref.data.marks import is_scored, marked_chat, scored_windows, unmarked
+from castref.data.loss_mask import is_scored, masked_chat, scored_sequences, token_ids
 from castref.text.tokenizer import Tokenizer
 from castref_engine.errors import CastrefError, CastrefWarning
 from castref_engine.interface import Decoder
@@ -24,34 +24,34 @@ _BLOCK = 1 << 16  # logits scored at once: so few that every pass after the firs
 Logits = Callable[[np.ndarray], Iterable[np.ndarray]]  # from T input tokens to (rows, vocab) pieces, T rows in all
 
 
-def text_windows(
+def text_sequences(
     tokenizer: Tokenizer,
     text: Sources | Corpus,
     context: int,
     max_tokens: int | None,
     *,
-    marked: bool = False,
+    loss_mask: bool = False,
     conversation_context: int | None = None,
 ) -> Iterator[np.ndarray]:
     """The first ``max_tokens`` of the text as sequences of ``context`` tokens. The last may be as short as two.
 
     A conversation is one sequence, which ends with its last reply. One that is longer than ``conversation_context``
-    (by default ``context``) loses its end, and a warning counts those. With ``marked`` the sequences carry a loss
-    mask, which scores only the assistant's turns of a conversation; see `castref.data.marks`.
+    (by default ``context``) loses its end, and a warning counts those. With ``loss_mask`` the sequences carry a loss
+    mask, which scores only the assistant's turns of a conversation; see `castref.data.loss_mask`.
     """
     corpus, longest = Corpus.of(text, held_out=True), conversation_context or context
     pending, left, sequences, conversations, cut = np.zeros(0, np.int64), max_tokens or sys.maxsize, 0, 0, 0
     for piece in corpus.pieces(_PIECE):
         if isinstance(piece, Chat):
-            tokens = marked_chat(tokenizer, piece, min(left, longest + 1)).astype(np.int64)
+            tokens = masked_chat(tokenizer, piece, min(left, longest + 1)).astype(np.int64)
             conversations, cut, tokens = conversations + 1, cut + (len(tokens) > longest), tokens[:longest]
-            ready = list(scored_windows(tokens, longest))
+            ready = list(scored_sequences(tokens, longest))
         else:
             tokens = np.array(tokenizer.encode_text([piece.text])[0][:left], np.int64)
             pending = np.concatenate([pending, tokens])
             whole = len(pending) // context * context
             ready, pending = list(pending[:whole].reshape(-1, context)), pending[whole:]
-        yield from ready if marked else map(unmarked, ready)
+        yield from ready if loss_mask else map(token_ids, ready)
         sequences, left = sequences + len(ready), left - len(tokens)
         if not left:
             break
@@ -68,12 +68,12 @@ def text_windows(
 
 
 def logits_of(decoder: Decoder) -> Logits:
-    """What `score_windows` takes as ``against``, to compare with this decoder."""
+    """What `score_sequences` takes as ``against``, to compare with this decoder."""
     return lambda tokens: decoder.score(decoder.new_sequence(), tokens)
 
 
-def score_windows(
-    decoder: Decoder, windows: Iterable[np.ndarray], *, dense: bool = False, against: Logits | None = None
+def score_sequences(
+    decoder: Decoder, sequences: Iterable[np.ndarray], *, dense: bool = False, against: Logits | None = None
 ) -> dict[str, Any]:
     """The decoder's ``nll``, ``perplexity``, ``sparsity``, density (``read``), ``bits``, and the ``tokens`` scored.
 
@@ -86,9 +86,9 @@ def score_windows(
     config, sequence = decoder.config, decoder.new_sequence(dense=dense)
     sums, lengths = [], []  # of each sequence
     gates, dead_gates, density, bits, run = 0, 0, 0.0, 0.0, 0
-    for tokens in windows:
+    for tokens in sequences:
         sequence.truncate(0)
-        inputs, targets = unmarked(tokens[:-1]), tokens[1:]
+        inputs, targets = token_ids(tokens[:-1]), tokens[1:]
         original = None if against is None else against(inputs)
         sums.append(_sequence_sums(decoder.score(sequence, inputs), original, targets))
         lengths.append(int(is_scored(targets).sum()))
@@ -140,7 +140,7 @@ def _sequence_sums(
             logits = piece[start : start + height]
             beside = None if original is None else _next_rows(original_rows, logits)
             own = targets[done : done + len(logits)]
-            for name, values in _token_metrics(logits, beside, unmarked(own)).items():
+            for name, values in _token_metrics(logits, beside, token_ids(own)).items():
                 sums[name] = sums.get(name, 0.0) + float(values[is_scored(own)].sum(dtype=np.float64))
             done += len(logits)
     if next(original_rows, None) is not None:

@@ -10,7 +10,7 @@ from typing import Protocol
 import numpy as np
 
 from castref.data.corpus import Corpus, Sources
-from castref.data.marks import is_scored, scored_windows, unmarked
+from castref.data.loss_mask import is_scored, scored_sequences, token_ids
 from castref.data.passages import sample_tokens
 from castref.text.tokenizer import Tokenizer
 from castref_engine.config import ModelConfig
@@ -75,7 +75,7 @@ class CorpusText:
 
     def _divide(self, documents: list[np.ndarray], size: int, held_out: int) -> tuple[Sequences, Sequences]:
         """The held-out sequences and the others, of ``size`` tokens, from documents that have loss masks."""
-        tokens = unmarked(np.concatenate([np.zeros(0, np.int32), *documents]))
+        tokens = token_ids(np.concatenate([np.zeros(0, np.int32), *documents]))
         count, least = len(tokens) // size, 2 if held_out else 1
         if count < least:
             raise CastrefError(
@@ -139,8 +139,8 @@ class ConversationText(CorpusText):
 
     def _parts(self, tokens: np.ndarray, size: int) -> list[np.ndarray]:
         if is_scored(tokens[1:]).all():
-            return list(scored_windows(tokens, size))
-        return list(scored_windows(tokens[: self._limit + 1], self._limit + 1))
+            return list(scored_sequences(tokens, size))
+        return list(scored_sequences(tokens[: self._limit + 1], self._limit + 1))
 
 
 def _pool(config: ModelConfig, length: int, device: str) -> tuple[int, int]:

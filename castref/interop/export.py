@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from castref.quality import sound_figures, without_paths
+from castref.quality import valid_metrics, without_paths
 from castref_engine.checkpoint.base import Checkpoint
 from castref_engine.checkpoint.castfile import stored_bytes
 from castref_engine.checkpoint.formats import BF16, F32, Matrix
@@ -130,7 +130,7 @@ def _model_card(casting: Mapping[str, Any]) -> str:
     teacher = casting.get("teacher") or casting.get("fine_tuned_from")
     named = HUB_ID.fullmatch(str(teacher.get("hub_id"))) if isinstance(teacher, Mapping) else None
     origin = f"It was made from `{named['repo']}`, whose licence applies.\n\n" if named else ""
-    metrics, paragraphs = sound_figures(casting.get("quality")), []
+    metrics, paragraphs = valid_metrics(casting.get("quality")), []
     if metrics.get("ruined") or casting.get("timing_only"):
         paragraphs.append("**This cast is far from its original, and its text will be poor.**")
     if rows := [f"| {label} | {metrics[key]:.3f} |" for key, label in _CARD_ROWS.items() if key in metrics]:

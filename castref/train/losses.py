@@ -7,7 +7,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from castref.data.marks import is_scored, unmarked
+from castref.data.loss_mask import is_scored, token_ids
 from castref.train.ops.activations import Array, activate, slope, softmax
 from castref.train.ops.by_layer import map_layers
 from castref.train.ops.plain import Ops
@@ -60,7 +60,7 @@ class ReplyCrossEntropy(Loss):
     def on_logits(self, ops: Ops, logits: Array, targets: Array, teacher_logits: Array) -> Term:
         # Picking rows out would make a device wait. Flat logits have a loss that is known, and is taken off again.
         counted = is_scored(targets).astype(logits.dtype)[:, None]
-        value, gradient = ops.cross_entropy(logits * counted, unmarked(targets))
+        value, gradient = ops.cross_entropy(logits * counted, token_ids(targets))
         gradient *= counted
         return value - (1 - counted).sum() * math.log(logits.shape[1]), gradient
 

@@ -66,11 +66,11 @@ class Muon(AdamW):
         p = self._parameters
         p.ops.nesterov(gradient[: p.matrices_end], self.state["mean"][: p.matrices_end], step)
         if step.decay:
-            p.values[: p.matrices_end] *= 1 - step.rate * step.decay
+            p.values[: p.matrices_end] *= 1 - step.learning_rate * step.decay
         shares = {Role.ATTENTION: step.attention_rate, Role.GATE: step.low_rank_rate if p.config.gate_rank else 1}
         for (spec, values), (_, change) in zip(p.stacks(p.values), p.stacks(gradient), strict=True):
             count = stack_count(p.ops, spec.size)
-            size = step.rate * shares.get(spec.role, 1) * _UPDATE_RMS * math.sqrt(max(values.shape[1:]))
+            size = step.learning_rate * shares.get(spec.role, 1) * _UPDATE_RMS * math.sqrt(max(values.shape[1:]))
             for start in range(0, len(values), count):
                 orthogonalise(p.ops, change[start : start + count], -size, values[start : start + count])
 

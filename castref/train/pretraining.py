@@ -13,7 +13,7 @@ import numpy as np
 from castref.data.corpus import Corpus
 from castref.data.layouts import Chat
 from castref.data.passages import sample_pieces
-from castref.data.scoring import score_windows
+from castref.data.scoring import score_sequences
 from castref.data.sequences import CorpusText
 from castref.text.tokenizer import Tokenizer, train_tokenizer
 from castref.train import planning
@@ -48,7 +48,7 @@ _TEMPLATE = (
 
 @dataclass(frozen=True, kw_only=True)
 class Options(RunOptions):
-    """The keywords of `pretrain`. docs/lopa.md describes them."""
+    """The keywords of `pretrain`. docs/paper.md describes them."""
 
     size: int | str = "4M"
     vocab_size: int | None = None
@@ -77,7 +77,7 @@ def pretrain(out: Source, **options: Any) -> dict[str, Any]:
         run.ops.release()
         metrics = {}
         if run.world.rank == 0:
-            metrics = score_windows(run.open_model(open_checkpoint(run.out)).decoder, held_out.sequences)
+            metrics = score_sequences(run.open_model(open_checkpoint(run.out)).decoder, held_out.sequences)
         metrics = run.world.first(metrics)
         store.remove()
     evaluated = {"nll": metrics["nll"], "eval_text": held_out.name, "eval_tokens": metrics["tokens"]}

@@ -125,14 +125,14 @@ class Recipe:
 
 @dataclass(frozen=True)
 class LightRecipe(Recipe):
-    """A cast that keeps the matrices, apart from rounding them, and tunes only the biases and the norms' gains.
+    """A cast that keeps the matrices, apart from quantising them, and tunes only the biases and the norms' gains.
 
     ``relative_rate`` is the peak rate of a bias, as a share of the usual size of the outputs that it is added to.
     """
 
     gain_rate: float = 1.5e-3  # the peak rate of a gain, as a share of its own size
-    damping: float = 0.05  # of GPTQ: the share of the inputs' median energy that is added to each one's
-    exact_rows: int = 512  # that the second pass of a quantised model's head scores; 0 keeps the head in one pass
+    damping: float = 0.05  # of GPTQ: the share of the inputs' median mean square that is added to each one's
+    exact_rows: int = 512  # of a low-bit head, that are rescored; 0 makes no low-bit head
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -147,15 +147,15 @@ class LightRecipe(Recipe):
 class DeepRecipe(Recipe):
     """A cast that retrains every weight while one level steers the thresholds of all five sites."""
 
-    ramp: float = 0.6  # the share of the run over which the read falls to its goal
+    ramp: float = 0.6  # the share of the run over which the density falls to its goal
     headroom: float = 0.4  # it starts this share of the way from the goal to 1, or where the model already is
-    measuring_steps: int = 64  # between two measurements of what each entry is worth; 0 keeps the first
+    measuring_steps: int = 64  # between two measurements of Fisher importance; 0 keeps the first
     new_worth: float = 0.2  # the share that the latest measurement gets
-    prices: tuple[float, ...] = (1.0,) * 5  # of a weight read at A, O, X, G and P; a site at 0 is not thinned
+    prices: tuple[float, ...] = (1.0,) * 5  # of a weight read at A, O, X, G and P; a site at 0 stays dense
     step_tokens: int | None = None  # by default it follows the budget
     damping: float = LightRecipe.damping
     exact_rows: int = LightRecipe.exact_rows
-    tuning_rate: float = 1.5e-3  # of the biases and the gains after rounding, as in a light cast; 0 tunes nothing
+    tuning_rate: float = 1.5e-3  # of the biases and the gains after quantising, as in a light cast; 0 tunes nothing
 
     def __post_init__(self) -> None:
         super().__post_init__()

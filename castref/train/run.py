@@ -12,7 +12,7 @@ from threadpoolctl import threadpool_limits
 
 from castref.conversion import save
 from castref.data.corpus import Corpus, Sources, open_corpora
-from castref.data.scoring import DEFAULT_CONTEXT, text_windows
+from castref.data.scoring import DEFAULT_CONTEXT, text_sequences
 from castref.data.sequences import Text
 from castref.devices import choose_device
 from castref.model import Model
@@ -133,7 +133,9 @@ class Run:
                 self.store.put_sequences("held_out", text.held_out())
             return HeldOut(self.store.sequences("held_out"), text.description, text.description)
         lengths = {"context": min(DEFAULT_CONTEXT, max_context), "conversation_context": max_context}
-        sequences = list(text_windows(tokenizer, self.eval_data, max_tokens=HELD_OUT_TOKENS, marked=True, **lengths))
+        sequences = list(
+            text_sequences(tokenizer, self.eval_data, max_tokens=HELD_OUT_TOKENS, loss_mask=True, **lengths)
+        )
         return HeldOut(sequences, str(self.eval_data), OWN_TEXT)
 
 

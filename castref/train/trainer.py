@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from castref.data.marks import is_scored
+from castref.data.loss_mask import is_scored
 from castref.data.sequences import Sequences, batches
 from castref.train.controllers import Controller, SparsityBudget
 from castref.train.losses import GateL1, RouterL1

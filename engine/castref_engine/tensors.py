@@ -14,7 +14,7 @@ class Role(Enum):
     EMBEDDING = "embedding"
     POSITIONS = "positions"
     HEAD = "head"
-    ROUGH_HEAD = "rough_head"
+    LOW_BIT_HEAD = "rough_head"
     ATTENTION = "attention"
     ROUTER = "router"
     GATE = "gate"
@@ -80,9 +80,9 @@ AFTER_LAYERS = {
     "final_norm_bias": Kind((_D,), Role.SHIFT, "layer_norm"),
     "head": Kind(("vocab_size", _D), Role.HEAD, "separate_head"),
     # The low-bit head, whose top-k rows are rescored exactly: about the head less its mean row.
-    "rough_head": Kind(("vocab_size", _D), Role.ROUGH_HEAD, "exact_rows"),
-    "rough_head_bias": Kind(("vocab_size",), Role.ROUGH_HEAD, "exact_rows"),
-    "head_mean": Kind((_D,), Role.ROUGH_HEAD, "exact_rows"),
+    "rough_head": Kind(("vocab_size", _D), Role.LOW_BIT_HEAD, "exact_rows"),
+    "rough_head_bias": Kind(("vocab_size",), Role.LOW_BIT_HEAD, "exact_rows"),
+    "head_mean": Kind((_D,), Role.LOW_BIT_HEAD, "exact_rows"),
 }
 
 
@@ -151,7 +151,7 @@ class TensorSpec(NamedTuple):
     @property
     def trained(self) -> bool:
         """Whether it has a gradient, and so counts as a parameter. Thresholds and a low-bit head are fitted."""
-        return self.role not in (Role.THRESHOLD, Role.ROUGH_HEAD)
+        return self.role not in (Role.THRESHOLD, Role.LOW_BIT_HEAD)
 
     @property
     def is_end(self) -> bool:

@@ -17,7 +17,7 @@ import tiny
 from castref import CastrefError, CastrefWarning
 from castref.analysis import baselines
 from castref.data.corpus import Corpus, open_corpora
-from castref.data.scoring import text_windows
+from castref.data.scoring import text_sequences
 from data_cases import SUFFIXES, turns, write, write_chat_model
 
 pytestmark = pytest.mark.filterwarnings("error::castref.CastrefWarning")
@@ -59,7 +59,7 @@ def model(tmp_path_factory):
         ("windows.txt", TEXT.replace("\n", "\r\n").encode("utf-16")),
         ("mac.txt", ("\ufeff" + TEXT).replace("\n", "\r").encode("utf-16-be")),
         ("wide.txt", TEXT.encode("utf-32")),
-        ("unmarked.txt", TEXT.encode("utf-16-le")),
+        ("token_ids.txt", TEXT.encode("utf-16-le")),
         ("packed.txt.gz", gzip.compress(TEXT.encode("utf-8-sig"))),
         ("records.jsonl.xz", lzma.compress(f"\r\n{json.dumps({'text': TEXT, 'id': 1})}\r\n\r\n".encode())),
         ("array.json.bz2", bz2.compress(f"\r\n{json.dumps([{'text': TEXT}], ensure_ascii=False)}".encode("utf-16"))),
@@ -116,7 +116,7 @@ def test_a_conversation_beyond_the_context_loses_only_its_end(model, tmp_path):
     records = [turns("q" * 23, "r" * 39), turns("q" * 60, "r"), turns("q", "r")]  # the first reply is tokens 40 to 79
     path = write(tmp_path / "a.jsonl", [{"messages": messages} for messages in records])
     with pytest.warns(CastrefWarning, match="2 of 3 conversations exceed the context of 50 tokens"):
-        found = [each.tolist() for each in text_windows(model.tokenizer, path, 8, None, conversation_context=50)]
+        found = [each.tolist() for each in text_sequences(model.tokenizer, path, 8, None, conversation_context=50)]
         assert castref.evaluate(model, path, context=50)["tokens"] == 10 + 2
     assert found == [model.tokenizer.encode_conversation(messages)[0][:50] for messages in records[::2]]
     with pytest.raises(CastrefError, match=r"no reply in .*a\.jsonl starts within the context of 16"):

@@ -121,7 +121,7 @@ def test_every_format_has_bits(run, folder, corpus, tmp_path):
     measured = castref.evaluate(castref.Model(gate_only, "cpu"), corpus, **SCORED)
     write_cast_file(tmp_path / "old", replace(gate_only, casting={"sparsity": measured["sparsity"]}))
     assert castref.inspect(tmp_path / "old")["bits"] == pytest.approx(measured["bits"])
-    light = tiny.checkpoint(tiny.thinned_config(d_model=32, d_ff=64, head_dim=16), "int4")
+    light = tiny.checkpoint(tiny.light_config(d_model=32, d_ff=64, head_dim=16), "int4")
     for casting, bits in (({"quality": {"read": 0.6}}, pytest.approx(0.6 * 4.5)), (None, None)):
         write_cast_file(tmp_path / "light", replace(light, casting=casting))
         assert castref.inspect(tmp_path / "light")["bits"] == bits

@@ -15,7 +15,7 @@ from castref.train.network.routing import TakenUnits
 from castref.train.ops.plain import Ops
 from castref_engine.checkpoint.sources import open_checkpoint
 from castref_engine.config import Experts
-from castref_engine.cpu.steps import CpuFeedForward
+from castref_engine.cpu.feedforward import CpuFeedForward
 
 pytestmark = [
     pytest.mark.usefixtures("short_steps"),

@@ -170,7 +170,7 @@ def test_a_gelu_cast_that_was_begun_with_rs_plus_resumes_with_it(corpus, tmp_pat
 
 @pytest.mark.parametrize("name", tiny.FEATURES)
 def test_an_export_s_config_and_a_cast_file_s_give_the_config_back(tmp_path, name):
-    config = tiny.thinned_config(**tiny.FEATURES[name])
+    config = tiny.light_config(**tiny.FEATURES[name])
     assert read_config(write_config(config)).config == config
     write_cast_file(tmp_path / "cast", tiny.checkpoint(config))
     assert open_checkpoint(tmp_path / "cast").config == config

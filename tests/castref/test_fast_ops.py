@@ -181,8 +181,8 @@ def test_the_sites_operations_match_numpy(fast, size, as_operand):
     x, other = random.integers(-4, 5, (2, 3, 5, size)).astype(np.float32)  # whole numbers, which tie
     x[1, 2, 0], threshold = np.nan, random.integers(3, size=size).astype(np.float32)
     given = fast.operand(fast.xp.asarray(x)) if as_operand else fast.xp.asarray(x)
-    sparse, live = fast.thin(given, fast.xp.asarray(threshold), 1)
-    expected, expected_live = plain.thin(x, threshold, 1)
+    sparse, live = fast.sparsify(given, fast.xp.asarray(threshold), 1)
+    expected, expected_live = plain.sparsify(x, threshold, 1)
     assert np.array_equal(fast.to_host(fast.wide(sparse)), expected, equal_nan=True)
     assert int(live) == expected_live
     rows, expected = other.reshape(15, size), expected.reshape(15, size)
@@ -208,7 +208,7 @@ def test_the_fused_sparse_gate_gives_the_gradient_and_counts_of_its_separate_ste
         parameters, losses = network.parameters, [CrossEntropy(), GateL1(0.5)]
         flat = fast.xp.zeros_like(parameters.values)
         _, run = network.add_gradient(fast.xp.asarray(TOKENS), losses, parameters.views(flat), hooks=hooks)
-        live = fast.to_host(parameters.thinning.take_live(ALONE))[0]
+        live = fast.to_host(parameters.sparsifier.take_live(ALONE))[0]
         assert 0 < live[4] < live[3] < config.active_units
         results.append([*fast.to_host(flat[: parameters.gains_end]), *live, int(run.dead[0])])
     assert np.array_equal(*results)

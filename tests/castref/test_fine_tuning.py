@@ -12,7 +12,7 @@ import pytest
 import castref
 import tiny
 from castref import CastrefError, CastrefWarning
-from castref.data.marks import unmarked
+from castref.data.loss_mask import token_ids
 from castref.data.sequences import ConversationText
 from castref.testing import check_gradient
 from castref.train import planning
@@ -50,7 +50,7 @@ def talk(tmp_path, monkeypatch):
 
 def test_the_gradient_is_right():
     check_gradient(RECIPE)
-    check_gradient(RECIPE, tiny.thinned_config())
+    check_gradient(RECIPE, tiny.light_config())
 
 
 def test_only_replies_count_in_the_loss():
@@ -81,12 +81,12 @@ def test_each_reply_is_trained_on_once_after_its_prompt_or_is_held_out(chat_mode
     found = []
     for sequence in [*text.held_out(), *text.sequences(0, len(text.lengths))]:
         number = int(tokenizer.decode(sequence[sequence >= 0].tolist())[1:-1])
-        assert tokenizer.decode(unmarked(sequence).tolist()) == f"user:q{number}{'?' * number}assistant:r{number};"
+        assert tokenizer.decode(token_ids(sequence).tolist()) == f"user:q{number}{'?' * number}assistant:r{number};"
         found.append(number)
     assert (sorted(found), 0 < len(text.held_out()) < 9) == (list(range(30)), True)
     with pytest.warns(CastrefWarning, match="9 of 30 conversations exceed"):
         cut = ConversationText(tokenizer, path, 44, 1, 2, seed=0, limit=44)
-    assert all(tokenizer.decode(unmarked(each).tolist()).startswith("user:") for each in cut.sequences(0, 30))
+    assert all(tokenizer.decode(token_ids(each).tolist()).startswith("user:") for each in cut.sequences(0, 30))
 
 
 @pytest.mark.filterwarnings("ignore:the training text has")

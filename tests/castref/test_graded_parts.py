@@ -31,7 +31,7 @@ from castref_engine.cpu.decoder import CpuDecoder
 TOKENS = np.random.default_rng(0).integers(67, size=(2, 24))
 MODELS = {
     "plain": tiny.config(activation="silu"),
-    "sparse": tiny.thinned_config(exact_rows=None),
+    "sparse": tiny.light_config(exact_rows=None),
     "lopa": tiny.config(gate_rank=5, up_activation="rs+"),
     "mixture": tiny.config(activation="silu", experts=Experts(5, 2), ffn_bias=True),
     "gpt2": tiny.config(**tiny.FEATURES["gpt2"]),

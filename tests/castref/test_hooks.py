@@ -17,7 +17,7 @@ MODELS = {
     "biases": tiny.config(**BIASES),
     "lopa": tiny.config(**BIASES, gate_rank=5),
     "mixture": tiny.config(**BIASES, experts=Experts(5, 2)),
-    "sparse": tiny.thinned_config(),
+    "sparse": tiny.light_config(),
     "gpt2": tiny.config(**tiny.FEATURES["gpt2"]),
     "output norms": tiny.config(**BIASES, output_norms=True),
 }

@@ -10,7 +10,7 @@ import castref
 from cast_cases import IDS, fail_with, model_file
 from castref import CastrefError, reference
 from castref.casting.level import search
-from castref.casting.rounding import Rounding
+from castref.casting.quantise import Quantiser
 from castref.train.run import Run
 from castref.train.trainer import Trainer
 from castref_engine.checkpoint.sources import open_checkpoint
@@ -82,7 +82,7 @@ def test_a_price_in_time_takes_more_from_long_rows_at_the_same_read(cast, tmp_pa
 def test_a_wide_ffn_is_rounded_in_runs_which_costs_a_little(cast, tmp_path, monkeypatch):
     options = {"model": model_file(tmp_path / "source.safetensors"), "read": 1, "dtype": "int4", "sampled": 0}
     whole = cast(**options)["kl"]
-    monkeypatch.setattr("castref.casting.rounding._LONGEST_RUN", 15)
+    monkeypatch.setattr("castref.casting.quantise._LONGEST_RUN", 15)
     in_runs = cast(**options)["kl"]
     assert in_runs != whole
     assert in_runs == pytest.approx(whole, rel=0.3)
@@ -103,7 +103,7 @@ def test_max_kl_is_met_closely_and_a_looser_one_reads_fewer_bytes(cast):
 
 
 def test_a_format_that_loses_too_much_is_refused_before_rounding_and_another_is_named(cast, monkeypatch, tmp_path):
-    monkeypatch.setattr(Rounding, "round_layer", None)
+    monkeypatch.setattr(Quantiser, "quantise_layer", None)
     with pytest.raises(CastrefError, match=r"int4 alone costs a KL of about .* give --dtype f32"):
         cast(max_kl=0.002, dtype="int4", sampled=0)
     assert cast(max_kl=0.002, dtype="f32", sampled=0)["kl"] <= 0.002  # nothing is left in its way
@@ -143,7 +143,7 @@ def test_the_search_ends_just_within_the_limit(floor, start):
 
 
 @pytest.mark.parametrize("goal", [{"read": 0.7, "dtype": "int5"}, {"max_kl": 0.1}], ids=str)
-@pytest.mark.parametrize(("owner", "method"), [(Rounding, "round_layer"), (Trainer, "step")])
+@pytest.mark.parametrize(("owner", "method"), [(Quantiser, "quantise_layer"), (Trainer, "step")])
 def test_a_resumed_cast_writes_the_bytes_of_an_unbroken_one(cast, monkeypatch, tmp_path, goal, owner, method):
     options, original, calls = goal | {"recipe": TWO_PASSES, "log": tmp_path / "log"}, getattr(owner, method), []
     cast("whole.safetensors", **options)

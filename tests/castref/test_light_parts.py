@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import decoder_cases
 import tiny
 from castref import reference, testing
-from castref.casting.gptq import Calibration, round_input_major, round_output_major
+from castref.casting.gptq import Hessian, quantise_input_major, quantise_output_major
 from castref.casting.importance import measure
 from castref.casting.level import Probe
 from castref.train.losses import CrossEntropy
@@ -59,18 +59,18 @@ def test_gptq_is_the_textbook_s_and_beats_plain_rounding(format, input_major, in
     random = np.random.default_rng(0)
     x, weights = correlated(random, 2000, inputs), random.standard_normal((inputs, outputs)).astype(np.float32)
     moments = x.T @ x
-    calibration = Calibration.of(PLAIN, moments.astype(np.float32), 0.05)
+    calibration = Hessian.of(PLAIN, moments.astype(np.float32), 0.05)
     stored = weights if input_major else weights.T
     matrix = (
-        round_input_major(stored, [calibration], format, False)
+        quantise_input_major(stored, [calibration], format, False)
         if input_major
-        else round_output_major(stored, calibration, format)
+        else quantise_output_major(stored, calibration, format)
     )
-    steps = np.repeat(from_bf16(format.unpack(matrix.data, matrix.columns)[0]), GROUP, axis=1)[:, : matrix.columns]
+    steps = np.repeat(from_bf16(format.scales(matrix.data)), GROUP, axis=1)[:, : matrix.columns]
     ours, steps, plain = (
         a if input_major else a.T for a in (matrix.decode(), steps, Matrix.encode(stored, format).decode())
     )
-    np.fill_diagonal(moments, calibration.energy)
+    np.fill_diagonal(moments, calibration.diagonal)
     assert np.mean(np.abs(ours - textbook_gptq(weights, moments, calibration.order, steps, format)) < 1e-4) > 0.97
     assert np.std(x @ (ours - weights)) < (0.7 if inputs > 1 else 1.2) * np.std(x @ (plain - weights))
 
@@ -78,8 +78,8 @@ def test_gptq_is_the_textbook_s_and_beats_plain_rounding(format, input_major, in
 def test_gptq_gives_experts_the_column_scales_of_plain_rounding_and_gains_by_them():
     random = np.random.default_rng(0)
     x, weights = correlated(random, 500, 45), np.float32(random.standard_normal((90, 70)) * random.lognormal(size=70))
-    calibrations = [Calibration.of(PLAIN, np.float32(x.T @ x), 0.05)] * 2
-    without, scaled = (round_input_major(weights, calibrations, INT4, each) for each in (False, True))
+    calibrations = [Hessian.of(PLAIN, np.float32(x.T @ x), 0.05)] * 2
+    without, scaled = (quantise_input_major(weights, calibrations, INT4, each) for each in (False, True))
     plain = Matrix.encode(weights, FORMATS["f32"]).to(INT4, column_scaled=True)
     assert scaled.column_scales == pytest.approx(plain.column_scales)
     errors = [np.std(x @ (matrix.decode() - weights).reshape(2, 45, 70)) for matrix in (scaled, without, plain)]
@@ -104,9 +104,9 @@ def test_measures_do_not_depend_on_how_the_windows_are_divided():
 def test_gptq_takes_inputs_that_were_never_lit_and_weights_of_zero():
     weights = np.random.default_rng(0).standard_normal((40, 40)).astype(np.float32)
     weights[3], weights[:, 5] = 0, 0
-    calibration = Calibration.of(PLAIN, np.zeros((40, 40), np.float32), 0.05)
-    by_input = [round_input_major(weights, [calibration], INT4, column_scaled) for column_scaled in (False, True)]
-    for matrix in (*by_input, round_output_major(weights, calibration, INT4)):
+    calibration = Hessian.of(PLAIN, np.zeros((40, 40), np.float32), 0.05)
+    by_input = [quantise_input_major(weights, [calibration], INT4, column_scaled) for column_scaled in (False, True)]
+    for matrix in (*by_input, quantise_output_major(weights, calibration, INT4)):
         rounded = matrix.decode()
         assert np.std(rounded - weights) < 0.1
         assert not rounded[3].any()
@@ -121,7 +121,7 @@ def test_the_trainer_thins_as_the_reference_does_and_counts_as_the_decoder_does(
     for network in (tiny.network(checkpoint), Network(FrozenWeights.of(Ops(np.float64), checkpoint))):
         logits = np.concatenate(list(network.logits(network.last_residual(IDS[None]))))
         assert logits == pytest.approx(reference.logits(checkpoint, IDS), abs=2e-5)
-        thinning = network.parameters.thinning
+        thinning = network.parameters.sparsifier
         weights = thinning.weights_read(thinning.take_live(ALONE))
         assert weights / checkpoint.source_weights == pytest.approx(sequence.read, abs=1e-3)
 
@@ -146,10 +146,10 @@ def test_frozen_weights_get_the_vectors_gradients_that_trained_ones_get(name, dt
 @given(st.sampled_from(list(FORMATS.values())), st.integers(1, 5), testing.sizes(200), seeds)
 def test_widening_gives_the_weights_that_a_format_defines(format, rows, columns, seed):
     matrix = Matrix.encode(np.random.default_rng(seed).standard_normal((rows, columns)).astype(np.float32), format)
-    assert np.array_equal(FUSED.widen(matrix), matrix.decode())
+    assert np.array_equal(FUSED.dequantise(matrix), matrix.decode())
     if format in (INT4, INT5):
         scaled = matrix.to(FORMATS["f32"]).to(format, column_scaled=True)
-        assert np.array_equal(FUSED.widen(scaled), scaled.decode())
+        assert np.array_equal(FUSED.dequantise(scaled), scaled.decode())
 
 
 @given(st.integers(1, 3), st.integers(1, 4), testing.sizes(70), st.sampled_from([0, 1, 9]), st.integers(0, 1), seeds)
@@ -157,7 +157,7 @@ def test_fused_thinning_matches_plain_with_ties_and_nan(sequences, length, size,
     random = np.random.default_rng(seed)
     x = random.choice([*range(-3, 4), np.nan], (sequences, length, size)).astype(np.float32)
     threshold = (limit * random.integers(1, 3, size)).astype(np.float32)
-    (ours, our_count), (plain, count) = (ops.thin(x, threshold, first) for ops in (FUSED, PLAIN))
+    (ours, our_count), (plain, count) = (ops.sparsify(x, threshold, first) for ops in (FUSED, PLAIN))
     assert np.array_equal(ours, plain, equal_nan=True)
     assert our_count == count
     rows, live = ours.reshape(-1, size), random.standard_normal((sequences * length, size)).astype(np.float32)

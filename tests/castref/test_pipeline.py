@@ -13,7 +13,7 @@ from cast_cases import fail_at_call
 from castref import CastrefError, CastrefWarning
 from castref.casting import evaluate, formats
 from castref.casting.options import with_defaults
-from castref.casting.rounding import Rounding
+from castref.casting.quantise import Quantiser
 from castref.data.sequences import SampledText
 from castref.model import DEMO
 from castref.train.log import Log
@@ -170,15 +170,18 @@ def test_a_cast_that_is_stopped_in_every_stage_in_turn_writes_the_bytes_of_an_un
 ):
     options = KINDS[kind] | {"data": None}
     with monkeypatch.context() as patch:
-        steps, layers = fail_at_call(patch, Trainer, "step", 0), fail_at_call(patch, Rounding, "round_layer", 0)
+        steps, layers = fail_at_call(patch, Trainer, "step", 0), fail_at_call(patch, Quantiser, "quantise_layer", 0)
         cast("whole.safetensors", **options)
     whole = len(steps), len(layers)
 
-    a_step, a_layer = (Trainer, "step", 2), (Rounding, "round_layer", 2)
+    a_step, a_layer = (Trainer, "step", 2), (Quantiser, "quantise_layer", 2)
     middle = {"light": [a_layer, a_step], "deep": [a_step, a_layer, a_step], "gate": [a_step]}[kind]
     stops = [(SampledText, "held_out", 1), (SampledText, "sequences", 1), *middle]
     stops += [(evaluate, "bytes_per_token", 1), (Run, "write", 1)]
-    steps, layers = fail_at_call(monkeypatch, Trainer, "step", 0), fail_at_call(monkeypatch, Rounding, "round_layer", 0)
+    steps, layers = (
+        fail_at_call(monkeypatch, Trainer, "step", 0),
+        fail_at_call(monkeypatch, Quantiser, "quantise_layer", 0),
+    )
     for number, stop in enumerate(stops):
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
             fail_at_call(patch, *stop)

@@ -16,9 +16,9 @@ import tiny
 from castref import CastrefError, CastrefWarning
 from castref.analysis.bench_decode import DecodeTimer
 from castref.cli import main
-from castref.data.scoring import logits_of, score_windows, text_windows
+from castref.data.scoring import logits_of, score_sequences, text_sequences
 from castref.model import DEMO, warn_if_ruined
-from castref.quality import OWN_TEXT, sound_figures
+from castref.quality import OWN_TEXT, valid_metrics
 from castref_engine.checkpoint.castfile import FORMAT_VERSION, write_cast_file
 from castref_engine.checkpoint.formats import INT4, INT5, INT8
 from castref_engine.checkpoint.sources import open_checkpoint
@@ -37,8 +37,8 @@ def test_evaluate_against_scores_the_cast_beside_its_original(run, folder, corpu
     flags = ("evaluate", "--model", cast, "--against", folder, "--text", corpus, "--device", "cpu", "--context", 50)
     result, (out, _) = run(*flags, "--max-tokens", 300, "--json"), run(*flags, "--max-tokens", 300)
     model, original = castref.load(cast, "cpu"), castref.load(folder, "cpu")
-    windows = text_windows(model.tokenizer, corpus, 50, 300)
-    assert score_windows(model.decoder, windows, against=logits_of(original.decoder)).items() < result.items()
+    windows = text_sequences(model.tokenizer, corpus, 50, 300)
+    assert score_sequences(model.decoder, windows, against=logits_of(original.decoder)).items() < result.items()
     assert castref.evaluate(model, corpus, against=original, context=50, max_tokens=300) == result
     assert result["nll_against"] == pytest.approx(castref.evaluate(original, corpus, context=50, max_tokens=300)["nll"])
     assert result["kl"] > 3 * result["kl_se"] > 0
@@ -80,7 +80,7 @@ def test_generate_counts_bytes_as_the_benchmark_does(source, dense, monkeypatch)
     timer = DecodeTimer(model, len(text), steps=5)
     timer.decode(dense)
     assert summary["bytes_per_token"] == pytest.approx(timer.bytes_per_token())
-    assert summary["read"] == pytest.approx(score_windows(model.decoder, [np.append(text, 0)])["read"], abs=0.005)
+    assert summary["read"] == pytest.approx(score_sequences(model.decoder, [np.append(text, 0)])["read"], abs=0.005)
     assert summary["read"] < 0.9
 
 
@@ -195,7 +195,7 @@ def test_any_record_can_be_inspected(tmp_path_factory, capsys, quality):
     path = with_record(tmp_path_factory.getbasetemp() / "record", quality=quality, recipe={"name": quality})
     assert main(["inspect", "--model", str(path)]) == 0
     assert "\x1b" not in capsys.readouterr().out
-    json.dumps(sound_figures(quality), allow_nan=False)
+    json.dumps(valid_metrics(quality), allow_nan=False)
     with warnings.catch_warnings(record=True, action="always") as warned:
         warn_if_ruined(path, quality)
-    assert bool(warned) == sound_figures(quality).get("ruined", False)
+    assert bool(warned) == valid_metrics(quality).get("ruined", False)

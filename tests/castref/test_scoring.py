@@ -1,11 +1,11 @@
-"""`score_windows`, held to the same metrics worked out from the reference in float64."""
+"""`score_sequences`, held to the same metrics worked out from the reference in float64."""
 
 import numpy as np
 import pytest
 
 import tiny
 from castref import CastrefError, reference
-from castref.data.scoring import logits_of, score_windows, standard_error
+from castref.data.scoring import logits_of, score_sequences, standard_error
 from castref.model import Model
 
 CAST = tiny.checkpoint(tiny.config(), threshold=3.0)
@@ -44,7 +44,9 @@ def test_the_metrics_are_the_reference_s_whatever_the_pieces(decoder, height, mo
         logits.flags.writeable = False
         return np.split(logits, range(height, len(logits), height))
 
-    result = score_windows(decoder, SEQUENCES, against=pieces if height else logits_of(Model(ORIGINAL, "cpu").decoder))
+    result = score_sequences(
+        decoder, SEQUENCES, against=pieces if height else logits_of(Model(ORIGINAL, "cpu").decoder)
+    )
     expected = [metrics(sequence) for sequence in SEQUENCES]
     for name in expected[0]:
         values = [sequence[name] for sequence in expected]
@@ -52,16 +54,16 @@ def test_the_metrics_are_the_reference_s_whatever_the_pieces(decoder, height, mo
         assert result[name] == pytest.approx(np.concatenate(values).mean(), abs=1e-5)
         assert result[f"{name}_se"] == pytest.approx(standard_error(sums, lengths), abs=1e-5)
     assert result["kl"] > 0.01
-    assert score_windows(decoder, SEQUENCES).items() < result.items()
+    assert score_sequences(decoder, SEQUENCES).items() < result.items()
 
 
 def test_density_follows_from_the_dead_gates(decoder):
-    result, attention, matrix = score_windows(decoder, SEQUENCES), 26 * (100 + 60), 26 * 45
+    result, attention, matrix = score_sequences(decoder, SEQUENCES), 26 * (100 + 60), 26 * 45
     assert result["read"] == pytest.approx(1 - 2 * matrix * result["sparsity"] / (attention + 3 * matrix))
 
 
 def test_a_model_loses_nothing_against_itself_and_one_sequence_has_no_standard_error(decoder):
-    result = score_windows(decoder, SEQUENCES[:1], against=logits_of(decoder))
+    result = score_sequences(decoder, SEQUENCES[:1], against=logits_of(decoder))
     assert (result["kl"], result["top1"], result["nll_rise"], result["kl_se"]) == (0, 1, 0, None)
 
 
@@ -79,4 +81,4 @@ def test_the_standard_error_is_the_spread_of_the_mean_though_a_sequence_s_tokens
 )
 def test_an_original_s_wrong_logits_are_refused(decoder, logits, cause):
     with pytest.raises(CastrefError, match=cause):
-        score_windows(decoder, SEQUENCES[2:3], against=lambda tokens: [logits])
+        score_sequences(decoder, SEQUENCES[2:3], against=lambda tokens: [logits])

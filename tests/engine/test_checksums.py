@@ -57,7 +57,7 @@ def test_threads_may_read_one_file_at_once(path):
 
 
 def test_a_cast_with_a_flipped_bit_is_neither_run_nor_converted(tmp_path):
-    write_cast_file(path := tmp_path / "cast", tiny.checkpoint(tiny.thinned_config(), "int4"))
+    write_cast_file(path := tmp_path / "cast", tiny.checkpoint(tiny.light_config(), "int4"))
     whole = bytearray(path.read_bytes())
     whole[whole.index(TensorFile(path).read("layers.1.down").tobytes()) + 9] ^= 1
     path.write_bytes(whole)

@@ -44,7 +44,7 @@ def test_weights_that_are_not_finite_are_refused(broken):
     ],
 )
 def test_a_file_holds_the_scales_that_the_rule_gives_it(tmp_path, changes, dtype, formats, scaled):
-    checkpoint, path = tiny.checkpoint(tiny.thinned_config(n_layers=1, **changes), dtype, formats), tmp_path / "cast"
+    checkpoint, path = tiny.checkpoint(tiny.light_config(n_layers=1, **changes), dtype, formats), tmp_path / "cast"
     write_cast_file(path, checkpoint)
     arrays, opened = load_file(path), open_cast_file(path)
     assert arrays.keys() - checkpoint.config.tensors.keys() == {f"layers.0.{part}{COLUMN_SCALES}" for part in scaled}
@@ -58,5 +58,5 @@ def test_a_file_holds_the_scales_that_the_rule_gives_it(tmp_path, changes, dtype
 
 @pytest.mark.parametrize("dtype", ["int4", "int5"])
 def test_a_synthetic_model_has_scales_to_time_and_keeps_its_weights(dtype):
-    checkpoint = synthetic.thinned_checkpoint(tiny.config(), FORMATS[dtype], 0.6)
+    checkpoint = synthetic.light_checkpoint(tiny.config(), FORMATS[dtype], 0.6)
     assert np.array_equal(checkpoint.read("layers.0.down").column_scales, np.ones(checkpoint.config.d_model))

@@ -19,7 +19,7 @@ from castref_engine.checkpoint.formats import F32
 from castref_engine.checkpoint.graded import LARGE_FACTOR, GradedWeights
 from castref_engine.config import Experts
 from castref_engine.cpu.decoder import CpuDecoder
-from castref_engine.cpu.steps import CpuFeedForward
+from castref_engine.cpu.feedforward import CpuFeedForward
 from castref_engine.feedforward import FeedForwardWeights
 from castref_engine.world import World
 

@@ -14,8 +14,8 @@ import tiny
 from castref import ffn
 from castref_engine.checkpoint.formats import FORMATS
 from castref_engine.cpu.decoder import CpuDecoder
+from castref_engine.cpu.feedforward import CpuFeedForward
 from castref_engine.cpu.simd.target import HOST
-from castref_engine.cpu.steps import CpuFeedForward
 from castref_engine.feedforward import FeedForwardWeights
 
 every_format = pytest.mark.parametrize("dtype", FORMATS)

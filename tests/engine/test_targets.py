@@ -13,7 +13,7 @@ from castref_engine.cpu.kernels.codecs import CODECS, FLOAT_CODECS, NIBBLE_CODEC
 from castref_engine.cpu.simd.primitive import PRIMITIVES
 from castref_engine.cpu.simd.target import target_for
 from castref_engine.cpu.simd.vectors import F32, I64
-from castref_engine.cpu.training import gemm, layers, thinning, updates  # noqa: F401
+from castref_engine.cpu.training import gemm, layers, sites, updates  # noqa: F401
 from castref_engine.cpu.training.bulk import BULK_KERNELS
 
 CONSTANTS = {"format": CODECS, "name": ACTIVATIONS, "tokens": [1], "height": [6], "size": [64], "vectors": [4]}
@@ -24,7 +24,7 @@ OWN_FORMATS |= {"cache_tile": attention.ELEMENT_BYTES}
 BULK_CONSTANTS = {"pack_left": ["rows", "columns"], "multiply": ["rows columns", "columns rows"]}
 BULK_CONSTANTS |= {"move_heads": ["split rotary"], "unit_costs": ["identity"], "count_scores": ["rs+"]}
 BULK_CONSTANTS |= {"gate": ["rs+ identity"], "gate_backward": ["gelu gelu_tanh"]}
-BULK_CONSTANTS |= {"activate_rows": ["silu"], "widen": ["bf16", "int8", "int5", "int4"]}
+BULK_CONSTANTS |= {"activate_rows": ["silu"], "dequantise": ["bf16", "int8", "int5", "int4"]}
 CONSTANTS["kernel"] = [f"{name} {rest}" for name in BULK_KERNELS for rest in BULK_CONSTANTS.get(name, [""])]
 
 

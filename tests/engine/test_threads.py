@@ -182,7 +182,7 @@ def interrupt_at(count, function):
 
 @pytest.mark.parametrize("timed", [False, True])
 def test_an_interrupt_at_any_point_leaves_the_next_pass_its_own_logits_and_tallies(timed):
-    decoder = CpuDecoder(tiny.checkpoint(tiny.thinned_config(n_layers=1)), 2)
+    decoder = CpuDecoder(tiny.checkpoint(tiny.light_config(n_layers=1)), 2)
     decoder.stage_seconds = {} if timed else None
 
     def run():

@@ -43,7 +43,7 @@ def test_a_batch_s_sequences_may_span_different_numbers_of_pages(runtime):
 
 @pytest.mark.parametrize("dtype", ["int8", "int4"])
 def test_a_large_layer_on_cuda_gives_a_batch_the_same_bits(cuda, dtype):
-    config = tiny.thinned_config(d_model=2083, d_ff=5001, n_layers=1)
+    config = tiny.light_config(d_model=2083, d_ff=5001, n_layers=1)
     decoder_cases.check_batch_equals_alone(partial(CudaDecoder, runtime=cuda), config, dtype, [2, 9, 1, 4, 3])
 
 

@@ -82,20 +82,20 @@ def test_a_second_activation_s_zeros_count_as_spared(runtime):
 def test_only_position_0_passes_whole_when_prefill_goes_on_over_chunks(runtime, monkeypatch):
     monkeypatch.setattr(CudaDecoder, "chunk", 4)
     monkeypatch.setattr(CudaDecoder, "short", 1)
-    check(runtime, tiny.thinned_config(), "f32", length=11)
+    check(runtime, tiny.light_config(), "f32", length=11)
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "int4"])
 def test_wide_rows_and_a_large_vocabulary(runtime, dtype):
     sizes = {"d_ff": 13, "vocab_size": 301} if runtime.xp is np else {"d_ff": 3001, "vocab_size": 70_001}
-    config = tiny.thinned_config(d_model=1101, n_layers=1, exact_rows=200, **sizes)
+    config = tiny.light_config(d_model=1101, n_layers=1, exact_rows=200, **sizes)
     check(runtime, config, dtype, length=4, steps=2)
 
 
 @pytest.mark.parametrize(("dtype", "d_model"), [("f32", 70), ("int8", 300), ("int4", 33)])
 def test_warps_share_rows_as_well_as_strips(runtime, dtype, d_model, monkeypatch):
     monkeypatch.setattr(runtime, "max_threads", 128)
-    check(runtime, tiny.thinned_config(d_model=d_model, d_ff=421, n_layers=1), dtype, length=3, steps=2)
+    check(runtime, tiny.light_config(d_model=d_model, d_ff=421, n_layers=1), dtype, length=3, steps=2)
 
 
 @pytest.mark.parametrize(("kibibytes", "dtype"), [(227, "int4"), (163, "f32"), (99, "int4"), (99, "bf16")])
@@ -103,7 +103,7 @@ def test_the_shim_runs_the_blocks_of_real_cards(shim, kibibytes, dtype, monkeypa
     """The shared memory of compute capability 9.0, 8.0 and 8.6, from which a block's threads and its ring follow."""
     monkeypatch.setattr(shim, "max_threads", Runtime.max_threads)
     monkeypatch.setattr(shim, "max_shared", 1024 * kibibytes - _STATIC_SHARED)
-    check(shim, tiny.thinned_config(d_model=301, d_ff=421, n_layers=1), dtype, length=3, steps=1)
+    check(shim, tiny.light_config(d_model=301, d_ff=421, n_layers=1), dtype, length=3, steps=1)
 
 
 @pytest.mark.parametrize(("narrow", "wide"), list(itertools.combinations(["int4", "int5", "int8", "f32"], 2)))
@@ -126,7 +126,7 @@ def test_rows_that_tie_with_the_last_of_the_best_are_exact_too(runtime):
 
 
 def test_sampling_on_the_device_follows_the_rescored_head_alone_and_in_bulk(runtime):
-    checkpoint, sampling = tiny.checkpoint(tiny.thinned_config()), Sampling(1.0, top_k=20)
+    checkpoint, sampling = tiny.checkpoint(tiny.light_config()), Sampling(1.0, top_k=20)
     decoder, draws = CudaDecoder(checkpoint, runtime=runtime), np.random.default_rng(0).random((3, 4))
     together = np.full((3, 5), -1)
     together[:, 0] = [1, 2, 3]
@@ -177,7 +177,7 @@ def test_the_bytes_reported_are_those_fetched_whether_or_not_it_pays_to_skip(shi
 
 
 def test_the_memory_check_counts_the_widening(runtime, monkeypatch):
-    checkpoint = tiny.checkpoint(tiny.thinned_config(), "int4", {"up": "bf16"})
+    checkpoint = tiny.checkpoint(tiny.light_config(), "int4", {"up": "bf16"})
     assert "int4 matrices widened to bf16" in CudaDecoder(checkpoint, runtime=runtime).description
     monkeypatch.setattr("castref_gpu.decoder._SCRATCH_BYTES", 0)
     monkeypatch.setattr(runtime, "free_bytes", lambda: stored_bytes(checkpoint))
@@ -204,7 +204,7 @@ def test_a_sparsified_layer_runs_on_its_own(runtime, name):
 
 
 def test_a_cast_s_stages_are_timed_without_changing_the_result(runtime):
-    decoder = CudaDecoder(tiny.checkpoint(tiny.thinned_config(first_unthinned=False)), runtime=runtime)
+    decoder = CudaDecoder(tiny.checkpoint(tiny.light_config(first_unthinned=False)), runtime=runtime)
     plain, decoder.stage_seconds = decoder.decode([decoder.new_sequence()], [1]), {}
     assert np.array_equal(plain, decoder.decode([decoder.new_sequence()], [1]))
     assert set(decoder.stage_seconds) == {"embedding", "qkv", "attention", "attention_out", "ffn", "head", "sampling"}

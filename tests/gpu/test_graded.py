@@ -97,7 +97,7 @@ def test_a_large_graded_layer_on_cuda(cuda, changes, monkeypatch):
     monkeypatch.setattr(twin, "NEAR", bound)
     monkeypatch.setattr(decoder_cases, "TIGHT", bound)
     sizes = {"d_model": 2048, "n_layers": 1, "n_heads": 16, "n_kv_heads": 4, "head_dim": 128}
-    check(cuda, tiny.thinned_config(**sizes | changes), length=40)
+    check(cuda, tiny.light_config(**sizes | changes), length=40)
 
 
 @pytest.mark.parametrize("name", ["thinned", "thinned-lopa", "thinned-experts"])

@@ -20,8 +20,8 @@ CASES = {  # a config and a format
     "plain": (tiny.config(n_layers=4, d_model=68, d_ff=171, activation="silu", qk_norm=True), "int8"),
     "gate-only": (tiny.config(n_layers=5, d_model=36, d_ff=421), "bf16"),
     "lopa": (tiny.config(n_layers=4, d_model=36, d_ff=150, **LOPA), "f32"),
-    "thinned": (tiny.thinned_config(n_layers=5, d_model=300, d_ff=171), "int4"),
-    "thinned-lopa": (tiny.thinned_config(n_layers=4, d_model=68, d_ff=2, **LOPA), "int5"),
+    "thinned": (tiny.light_config(n_layers=5, d_model=300, d_ff=171), "int4"),
+    "thinned-lopa": (tiny.light_config(n_layers=4, d_model=68, d_ff=2, **LOPA), "int5"),
 }
 
 
@@ -115,7 +115,7 @@ def test_a_large_model_on_cuda_repeats_its_bits(cuda, dtype, read, monkeypatch):
     """Every multiprocessor has work, the ring goes round, and the context grows past a page."""
     shape = replace(synthetic.SHAPES["360M"], n_layers=4, d_model=2084, d_ff=5001, vocab_size=67)
     format = FORMATS[dtype]
-    checkpoint = synthetic.thinned_checkpoint(shape, format, read) if read else synthetic.checkpoint(shape, format, 0)
+    checkpoint = synthetic.light_checkpoint(shape, format, read) if read else synthetic.checkpoint(shape, format, 0)
     checkpoint = replace(checkpoint, source={name: checkpoint.read(name) for name in checkpoint.config.tensors}.get)
     for lengths in ([100], [100, 7, 300]):
         expected = plainly(monkeypatch, lambda lengths=lengths: steps(cuda, checkpoint, lengths, 60))

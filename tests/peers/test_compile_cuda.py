@@ -87,7 +87,7 @@ def test_the_table_of_layouts_agrees_with_the_kernels(nvrtc, layout):
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-@pytest.mark.parametrize(("make", "dtype"), [(tiny.config, "f32"), (tiny.thinned_config, "int4")])
+@pytest.mark.parametrize(("make", "dtype"), [(tiny.config, "f32"), (tiny.light_config, "int4")])
 def test_the_persistent_kernel_compiles_without_warnings(nvrtc, make, dtype, architecture):
     CudaDecoder(tiny.checkpoint(make(n_layers=4, d_model=68), dtype), runtime=(card := Card()))
     (launch,) = (each for each in card.launches if each.kernel == "persistent.run_layers")

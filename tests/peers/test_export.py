@@ -13,16 +13,16 @@ from castref_engine.checkpoint.castfile import write_cast_file
 from castref_engine.config import Experts
 
 VARIANTS = {
-    "light": ("int5", tiny.thinned_config()),
+    "light": ("int5", tiny.light_config()),
     "lopa": ("int4", tiny.config(thinned=True, gate_rank=5, up_activation="rs+", ffn_bias=True, qk_norm=True)),
     "window": ("f32", tiny.config(thinned=True, first_unthinned=True, windows=(4, None), qkv_bias=True)),
-    "unthinned": ("int8", tiny.thinned_config(thinned=False, first_unthinned=False, tied_embeddings=False)),
+    "unthinned": ("int8", tiny.light_config(thinned=False, first_unthinned=False, tied_embeddings=False)),
     "cast-router": ("f32", tiny.config(d_ff=3 * 7, experts=Experts(3, 2, False, "rs+"))),
-    **{name: ("f32", tiny.thinned_config(**features)) for name, features in tiny.FEATURES.items()},
-    "graded": ("graded", tiny.thinned_config(d_model=70, d_ff=190)),
+    **{name: ("f32", tiny.light_config(**features)) for name, features in tiny.FEATURES.items()},
+    "graded": ("graded", tiny.light_config(d_model=70, d_ff=190)),
     "graded-lopa": ("graded", tiny.config(gate_rank=5, up_activation="rs+", tied_embeddings=False, qk_norm=True)),
     "graded-gpt2": ("graded", tiny.config(**tiny.FEATURES["gpt2"])),
-    "graded-experts": ("graded", tiny.thinned_config(**tiny.FEATURES["wide-dense-layer"] | {"dense_d_ff": 7})),
+    "graded-experts": ("graded", tiny.light_config(**tiny.FEATURES["wide-dense-layer"] | {"dense_d_ff": 7})),
 }
 PROMPTS = [[3, 41, 59, 26, 5, 35, 8], [66, 1, 32], [38]]
 

@@ -49,7 +49,7 @@ DeepRecipe.of = lambda recipe: replace(usual(recipe), measuring_steps=2)
 LIGHT_FAULT = """
 import os, signal
 from mpi4py import MPI
-from castref.casting.rounding import Rounding
+from castref.casting.quantise import Quantiser
 from castref.train.trainer import Trainer
 work = {0}
 def failing(self, argument):
@@ -136,7 +136,7 @@ def test_a_signal_to_one_rank_saves_a_deep_cast_that_other_ranks_finish(folder, 
 @pytest.mark.parametrize(
     ("ranks", "goal", "context", "broken"),
     [
-        ((2, 3), ("--read", 0.7, "--dtype", "int4"), 32, "Rounding.round_layer"),
+        ((2, 3), ("--read", 0.7, "--dtype", "int4"), 32, "Quantiser.quantise_layer"),
         ((3, 2), ("--max-kl", 0.1), 32, "Trainer.step"),
         ((3, 3), ("--read", 0.7, "--dtype", "int5"), 512, "Trainer.step"),  # two sequences in all, and one in a step
     ],

@@ -20,6 +20,7 @@ from castref_engine.cpu.decoder import CpuDecoder
 
 FIXTURES = Path(__file__).parent.parent / "fixtures/version1"
 CASTS = FIXTURES.with_name("version2") / "casts"
+GRADED = FIXTURES.with_name("version3")
 RUNS = {  # the options of each run there, and the logged steps that it has still to take
     "light": ({"read": 0.7, "dtype": "int4", "tokens": 2048}, [3, 4]),
     "light-floats": ({"read": 0.7, "tokens": 1024}, [2]),  # which in that release did not quantise
@@ -157,3 +158,24 @@ def test_an_unfinished_cast_of_version_2_ends_where_the_unbroken_one_ended(tmp_p
     for tensor in finished.config.tensors:  # another processor's sums can tip a threshold or a code
         ours, theirs = found.read_float(tensor), finished.read_float(tensor)
         assert np.linalg.norm(ours - theirs) <= 0.15 * np.linalg.norm(theirs) + 1e-3, tensor
+
+
+@pytest.mark.parametrize("name", ["graded.safetensors", "graded-export"])
+def test_a_graded_model_of_version_3_gives_the_logits_that_it_gave_and_keeps_its_dial(name):
+    with np.load(GRADED / "graded.npz") as kept:
+        tokens, expected = kept["tokens"], kept["logits"]
+    assert np.abs(castref.reference.logits(GRADED / name, tokens) - expected).max() < 1e-5
+    checkpoint = castref.load(GRADED / name, "cpu", bits=2.3).checkpoint
+    decoder = CpuDecoder(checkpoint, 2, trace=True)
+    logits = np.concatenate(list(decoder.score(sequence := decoder.new_sequence(), tokens)))
+    decoder_cases.assert_matches_twin(checkpoint, tokens, sequence, logits, len(tokens))
+
+
+def test_an_unfinished_graded_cast_of_version_3_ends_where_the_unbroken_one_ended(tmp_path, monkeypatch):
+    monkeypatch.setattr("castref.casting.budget._GRADING_TOKENS", 128)
+    monkeypatch.setattr("castref.casting.budget._NEEDED_TUNING_TOKENS", 128)
+    monkeypatch.setattr("castref.casting.graded.sensitivity.measure_batch", None)  # the file has every pass
+    shutil.copy(GRADED / "graded.resume", tmp_path / "out.resume")
+    report = castref.cast(FIXTURES / "unfinished/source.safetensors", tmp_path / "out", resume=True, device="cpu")
+    quality = read_metadata(GRADED / "graded.safetensors")["casting"]["quality"]
+    assert (report["bits"], report["kl"]) == (pytest.approx(3, abs=0.02), pytest.approx(quality["kl"], rel=0.2))

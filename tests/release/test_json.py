@@ -1,4 +1,4 @@
-"""The commands, the training log and the server give every JSON key that they gave in release 0.1.0.
+"""The commands, the training log and the server give every JSON key that the user docs have shown.
 
 keys.toml is the record. Keys and routes may be added.
 """

@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from castref.train.network.parameters import Views
+from castref.train.network.sparsity import Sparsifier
 from castref.train.network.stacks import stacked
-from castref.train.network.thinning import Thinning
 from castref.train.ops.activations import Array
 from castref.train.ops.plain import Ops
 from castref_engine.checkpoint.base import Checkpoint
@@ -26,7 +26,7 @@ class StoredRows:
         self._pieces = [slice(start, start + step) for start in range(0, len(matrix.data), step)]
 
     def __getitem__(self, rows: np.ndarray | slice) -> Array:
-        return self._ops.widen(replace(self._matrix, data=self._matrix.data[rows]))
+        return self._ops.dequantise(replace(self._matrix, data=self._matrix.data[rows]))
 
     def spread(self, x: Array) -> Array:
         """``x @ matrix.T``."""
@@ -65,7 +65,7 @@ class FrozenMatrices:
 
 def plain_operand(ops: Ops, matrix: Matrix) -> Array:
     """A stored matrix as an operand of its plain shape."""
-    operand = matrix.orientation.to_plain(ops.widen(matrix))
+    operand = matrix.orientation.to_plain(ops.dequantise(matrix))
     return ops.xp.ascontiguousarray(operand) if ops.holds_frozen_weights else operand
 
 
@@ -84,7 +84,7 @@ class FrozenWeights:
             if spec.is_end:
                 self.working[spec.name] = matrices(spec.name)
         self.thresholds = ops.xp.asarray(stacked(config, "threshold", read), ops.dtype)  # (layers, widest H)
-        self.thinning = Thinning(ops, config, read)
+        self.sparsifier = Sparsifier(ops, config, read)
         self._latest: tuple[int, Mapping[str, Array]] | None = None
 
     @classmethod

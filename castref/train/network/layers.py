@@ -69,9 +69,7 @@ def _add_residual_backward(
 class AttentionPass(NamedTuple):
     x: Array  # (N, D)
     linear: Linear
-    normed: Array  # (N, D)
     inner: Any  # what `Ops.attention_backward` needs
-    mixed: Array  # (N, heads * head_dim)
     raw_heads: list[Array]  # queries and keys before their norms, if they have any: (N * heads, head_dim)
     y: Array  # (N, D) the block's last product
 
@@ -91,7 +89,7 @@ def attention_forward(
         qkv[:, columns] = ops.wide(ops.rms_norm(raw_heads[-1], w[gain], config.norm_eps)).reshape(len(x), -1)
     mixed, inner = ops.attention(config, qkv, rotations, window)
     y = linear.forward(w, "attention_out", mixed, Site.ATTENTION_OUTPUT, residual=_fused_residual(ops, config, x))
-    saved = AttentionPass(x, linear, linear.inputs["qkv"], inner, linear.inputs["attention_out"], raw_heads, y)
+    saved = AttentionPass(x, linear, inner, raw_heads, y)
     return _add_residual(ops, config, w, "attention_output_norm", x, y), saved
 
 
@@ -120,14 +118,6 @@ class FeedForwardPass(NamedTuple):
     gates: Array  # the number of its outputs there
     routed: routing.Routed | None
     y: Array  # (N, D) the block's last product
-
-    @property
-    def gate_input(self) -> Array:
-        return self.linear.inputs["gate_v" if self.latent else "gate"]
-
-    @property
-    def hidden(self) -> Array:
-        return self.linear.inputs["down"]
 
 
 def fixed(threshold: Array) -> Callable[[Array], Array]:

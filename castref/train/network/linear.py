@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from castref.train.network.hooks import Hook, Product, Site
 from castref.train.network.routing import Units
-from castref.train.network.thinning import Thinning
+from castref.train.network.sparsity import Sparsifier
 from castref.train.ops.activations import Array
 from castref.train.ops.plain import Ops
 from castref_engine.config import DEAD_GATE, ModelConfig
@@ -32,9 +32,9 @@ class LayerHooks(NamedTuple):
         return x.reshape(-1, self.length, x.shape[1])
 
     def values(self, ops: Ops, site: Site, x: Array) -> Array:
-        """What the hooks leave of values or of an operand. A `Thinning` takes either, which spares a conversion."""
+        """What the hooks leave of values or of an operand. A `Sparsifier` takes either, which spares a conversion."""
         for hook in self.at(site):
-            given = self.by_sequence(x if isinstance(hook, Thinning) else ops.wide(x))
+            given = self.by_sequence(x if isinstance(hook, Sparsifier) else ops.wide(x))
             x = hook.values(self.layer, site, given).reshape(x.shape)
         return x
 
@@ -63,15 +63,15 @@ class LayerHooks(NamedTuple):
 
     def gate(self, ops: Ops, config: ModelConfig, g: Array, u: Array, threshold: Array) -> tuple[Array, Array, Array]:
         """Pass site P, after `activation`. Returns ``g``, the gated product and the number of the gate's zeros."""
-        if thinning := self._fused_gate():
-            return thinning.gate(self.layer, g, u, threshold, self.length)
+        if sparsifier := self._fused_gate():
+            return sparsifier.gate(self.layer, g, u, threshold, self.length)
         hidden, dead = ops.gate(config, g, u, threshold)
         return g, self.values(ops, Site.PRODUCT, hidden), dead
 
-    def _fused_gate(self) -> Thinning | None:
+    def _fused_gate(self) -> Sparsifier | None:
         """The model's own thresholds, if nothing else acts at G and P. One kernel then passes both sites."""
         hooks = [hook for hook in self.hooks if Site.ACTIVATION in hook.sites or Site.PRODUCT in hook.sites]
-        return hooks[0] if len(hooks) == 1 and isinstance(hooks[0], Thinning) else None
+        return hooks[0] if len(hooks) == 1 and isinstance(hooks[0], Sparsifier) else None
 
 
 NO_HOOKS = LayerHooks()

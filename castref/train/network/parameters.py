@@ -7,9 +7,9 @@ from itertools import groupby
 
 import numpy as np
 
+from castref.train.network.sparsity import Sparsifier
 from castref.train.network.split import Split
 from castref.train.network.stacks import stacked, unstacked
-from castref.train.network.thinning import Thinning
 from castref.train.ops.activations import Array
 from castref.train.ops.plain import Ops
 from castref_engine.checkpoint.base import Checkpoint, Tensor
@@ -66,7 +66,7 @@ class Parameters:
         for name, view in self.master.items():
             view[...] = ops.xp.asarray(read(name))
         self.thresholds = ops.xp.asarray(stacked(config, "threshold", read), ops.dtype)  # (layers, widest H)
-        self.thinning = Thinning(ops, config, read)
+        self.sparsifier = Sparsifier(ops, config, read)
 
         # What the forward pass reads: gains as they are, and matrices in the products' type.
         same = ops.operand_dtype == ops.dtype and not self._formats and world.size == 1
@@ -133,7 +133,7 @@ class Parameters:
     def as_checkpoint(self, like: Checkpoint) -> Checkpoint:
         """These weights, with the format and the tokenizer of ``like``."""
         whole = self.values if self.split.world.size == 1 else self.split.gather(self.values)
-        arrays = _views(self._whole_places, whole) | self.thinning.tensors()
+        arrays = _views(self._whole_places, whole) | self.sparsifier.tensors()
         arrays |= unstacked(self.config, "threshold", self.thresholds)
 
         def source(name: str) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from castref.data.marks import unmarked
+from castref.data.loss_mask import token_ids
 from castref.train.losses import Loss, Term
 from castref.train.network import layers
 from castref.train.network.frozen import FrozenWeights, StoredRows
@@ -59,7 +59,7 @@ class Network(Generic[Weights]):
     def embed(self, tokens: Array) -> Array:
         """The (N, D) residual stream that (B, T) tokens start with. They may carry a loss mask."""
         config, w = self.config, self.parameters.working
-        x = self.ops.wide(w["embedding"][unmarked(tokens).ravel()])
+        x = self.ops.wide(w["embedding"][token_ids(tokens).ravel()])
         if config.embedding_scale != 1:
             x = x * config.embedding_scale
         if config.learned_positions:
@@ -121,7 +121,7 @@ class Network(Generic[Weights]):
         return layers.attention_forward(self.ops, self.config, w, x, rotations, window, layer_hooks)
 
     def _hooks(self, layer: int, length: int, hooks: Sequence[Hook]) -> LayerHooks:
-        return LayerHooks([self.parameters.thinning, *self.hooks, *hooks], layer, length)
+        return LayerHooks([self.parameters.sparsifier, *self.hooks, *hooks], layer, length)
 
     def final_norm(self, x: Array) -> Array:
         return layers.norm(self.ops, self.config, self.parameters.working, "final_norm", x)
@@ -153,7 +153,7 @@ class Network(Generic[Weights]):
         ``costs``, (layers, widest H), is added to as in `Ops.add_unit_costs`.
         """
         ops, count = self.ops, self.config.n_layers
-        tokens, length = unmarked(sequences[:, :-1]), sequences.shape[1] - 1
+        tokens, length = token_ids(sequences[:, :-1]), sequences.shape[1] - 1
         targets = teacher.forward(tokens).residuals if teacher else [None] * (count + 1)
         run = self.forward(tokens, rule, save=not recompute, hooks=hooks)
         values: list[Array] = []

@@ -13,7 +13,7 @@ from castref_engine.checkpoint.formats import BF16, F32, GROUP, GroupedFormat, M
 from castref_engine.config import ModelConfig
 from castref_engine.cpu.runtime.team import Team
 from castref_engine.cpu.training import layers as train_layers
-from castref_engine.cpu.training import thinning
+from castref_engine.cpu.training import sites
 from castref_engine.cpu.training import updates as train_updates
 from castref_engine.cpu.training.gemm import Gemm
 from castref_engine.memory import aligned_zeros, round_up
@@ -60,32 +60,32 @@ class CpuOps(FusedOps):
     def _multiply(self, a: Array, b: Array, out: Array, add: bool) -> None:
         self._gemm(a, b, out, add)
 
-    def widen(self, matrix: Matrix) -> Array:
+    def dequantise(self, matrix: Matrix) -> Array:
         if matrix.format is F32:
             return matrix.data[:, : matrix.columns]
         if not (isinstance(matrix.format, GroupedFormat) or (matrix.format is BF16 and matrix.columns % GROUP == 0)):
-            return super().widen(matrix)  # the kernel reads whole groups
+            return super().dequantise(matrix)  # the kernel reads whole groups
         data, out = np.ascontiguousarray(matrix.data), self._empty((len(matrix.data), round_up(matrix.columns, GROUP)))
-        thinning.widen(self._team, matrix.format.name, *out.shape, data, data.strides[0], out)
+        sites.dequantise(self._team, matrix.format.name, *out.shape, data, data.strides[0], out)
         weights = out[:, : matrix.columns]
         if matrix.column_scales is not None:
             weights *= matrix.column_scales
         return weights
 
-    def thin(self, x: Array, threshold: Array, first_sparse: int) -> tuple[Array, Array]:
+    def sparsify(self, x: Array, threshold: Array, first_sparse: int) -> tuple[Array, Array]:
         (sequences, length, size), out = x.shape, self._empty(x.shape)
         live = np.empty(sequences * length, np.float32)
-        thinning.sparsify(self._team, len(live), size, length, first_sparse, _floats(x), _floats(threshold), out, live)
+        sites.sparsify(self._team, len(live), size, length, first_sparse, _floats(x), _floats(threshold), out, live)
         return out, live.astype(np.int64).sum()
 
     def where_live(self, values: Array, live: Array, dead: float) -> Array:
         out = self._empty(live.shape)
-        thinning.where_live(self._team, *out.shape, _floats(values, live), _floats(live), dead, out)
+        sites.where_live(self._team, *out.shape, _floats(values, live), _floats(live), dead, out)
         return out
 
     def activate(self, name: str, g: Array, threshold: Array) -> Array:
         out = self._empty(g.shape)
-        thinning.activate_rows(self._team, name, *g.shape, _floats(g), self._per_unit(threshold, g.shape[1]), out)
+        sites.activate_rows(self._team, name, *g.shape, _floats(g), self._per_unit(threshold, g.shape[1]), out)
         return out
 
     def rms_norm(self, x: Array, gain: Array, eps: float) -> Array:

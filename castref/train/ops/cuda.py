@@ -11,7 +11,7 @@ import numpy as np
 from castref.train.ops.activations import Array
 from castref.train.ops.fused import FusedOps
 from castref.train.ops.plain import BINS, FIRST_BIN, AdamStep
-from castref_engine.checkpoint.formats import _IMPORTANCE_FLOOR, GroupedFormat, WeightFormat
+from castref_engine.checkpoint.formats import IMPORTANCE_FLOOR, GroupedFormat, WeightFormat
 from castref_engine.config import ModelConfig, activation_codes
 from castref_engine.memory import round_up
 from castref_gpu.launch import ANY_FORMAT, Launch
@@ -127,7 +127,7 @@ class CudaOps(FusedOps):
     def _multiply(self, a: Array, b: Array, out: Array, add: bool) -> None:
         self._runtime.matmul(a, b, out, add)
 
-    def thin(self, x: Array, threshold: Array, first_sparse: int) -> tuple[Array, Array]:
+    def sparsify(self, x: Array, threshold: Array, first_sparse: int) -> tuple[Array, Array]:
         (sequences, length, size), x = x.shape, self._plain(x)
         kernel = "train_sites.sparsify_operand" if x.dtype == _BF16 else "train_sites.sparsify"
         out, live = self._empty(x.shape, x.dtype), self.xp.zeros((), np.int64)
@@ -296,7 +296,7 @@ class CudaOps(FusedOps):
         if format.name not in self._extremes:
             self._extremes[format.name] = self.xp.asarray(format.extremes, np.float32)
         fields = {"values": matrix, "out": out, "rows": len(matrix), "columns": matrix.shape[1], "zero": format.zero}
-        fields |= {"extremes": self._extremes[format.name], "tries": len(format.extremes), "floor": _IMPORTANCE_FLOOR}
+        fields |= {"extremes": self._extremes[format.name], "tries": len(format.extremes), "floor": IMPORTANCE_FLOOR}
         return self._run("train_updates.quantise", self._blocks_for(matrix.size), **fields)
 
 

@@ -87,7 +87,10 @@ class FusedOps(Ops, ABC):
     def _adam_numbers(step: AdamStep) -> dict[str, float]:
         """The numbers of an Adam step, with the names and in the order that the kernels take."""
         numbers = {"gradient_scale": step.gradient_scale, "beta1": step.beta1, "beta2": step.beta2, "eps": step.eps}
-        numbers |= {"kept": 1 - step.rate * step.decay, "step_size": step.rate / (1 - step.beta1**step.step)}
+        numbers |= {
+            "kept": 1 - step.learning_rate * step.decay,
+            "step_size": step.learning_rate / (1 - step.beta1**step.step),
+        }
         numbers["square_scale"] = 1 / (1 - step.beta2**step.step)
         return {name: float(number) for name, number in numbers.items()}
 

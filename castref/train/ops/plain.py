@@ -20,7 +20,7 @@ BINS, FIRST_BIN = 4096, (127 - 20) << 7
 
 
 class AdamStep(NamedTuple):
-    rate: float  # the learning rate
+    learning_rate: float
     gradient_scale: float  # turns the summed gradient into the clipped mean
     step: int  # from 1
     decay: float = 0.0
@@ -84,11 +84,11 @@ class Ops:
         add_to += a @ b
         return add_to
 
-    def widen(self, matrix: Matrix) -> Array:
+    def dequantise(self, matrix: Matrix) -> Array:
         """A stored matrix, dequantised, as an operand."""
         return self.operand(self.xp.asarray(matrix.decode(), self.dtype))
 
-    def thin(self, x: Array, threshold: Array, first_sparse: int) -> tuple[Array, Array]:
+    def sparsify(self, x: Array, threshold: Array, first_sparse: int) -> tuple[Array, Array]:
         """(B, T, entries) with zeros for magnitudes up to the threshold, and the number of entries that are not zero.
 
         Positions before ``first_sparse`` pass whole. ``x`` may be an operand, and the result is then one.
@@ -159,9 +159,9 @@ class Ops:
         """
         threshold, at_g, at_p = thresholds
         shape, first = (-1, length, g.shape[1]), int(config.first_unthinned)
-        gated, live_gates = self.thin(self.activate(config.activation, g, threshold).reshape(shape), at_g, first)
+        gated, live_gates = self.sparsify(self.activate(config.activation, g, threshold).reshape(shape), at_g, first)
         g = self.where_live(gated.reshape(g.shape), g, DEAD_GATE)
-        hidden, live_products = self.thin(self.gate(config, g, u, threshold)[0].reshape(shape), at_p, first)
+        hidden, live_products = self.sparsify(self.gate(config, g, u, threshold)[0].reshape(shape), at_p, first)
         return g, hidden.reshape(g.shape), self.xp.stack([live_gates, live_products])
 
     def gate_backward(
@@ -237,9 +237,9 @@ class Ops:
             g = g * step.gradient_scale
             m += (1 - step.beta1) * (g - m)
             v += (1 - step.beta2) * (g * g - v)
-            w *= 1 - step.rate * step.decay
+            w *= 1 - step.learning_rate * step.decay
             spread = np.sqrt(v / (1 - step.beta2**step.step)) + step.eps
-            w -= step.rate / (1 - step.beta1**step.step) * m / spread
+            w -= step.learning_rate / (1 - step.beta1**step.step) * m / spread
 
 
 def _blocks(values: Array) -> list[Array]:

@@ -81,7 +81,7 @@ class Checkpoint:
             return F32
         if name in self.formats or not self.format.quantised:
             return self.formats.get(name, self.format)
-        if spec.role is Role.ROUGH_HEAD:
+        if spec.role is Role.LOW_BIT_HEAD:
             return INT4
         if self.format is GRADED:
             return GRADED if spec.gradable else INT8

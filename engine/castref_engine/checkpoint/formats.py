@@ -16,7 +16,7 @@ ROW_BLOCK = 32  # consecutive rows whose factors the CPU rounds together, in an 
 # The column of its group that each bit of a word of fifth bits belongs to. Byte b of that word goes with byte b of
 # each of the group's four words of low bits, so that one shift and one mask put four bits in their places.
 FIFTH_BIT_COLUMNS = [8 * word + 2 * byte + half for byte in range(4) for word in range(4) for half in range(2)]
-_IMPORTANCE_FLOOR = 0.4  # of a group's mean square: how much the error of even a zero weight counts
+IMPORTANCE_FLOOR = 0.4  # of a group's mean square: how much the error of even a zero weight counts
 CACHED_VALUES = 1 << 15  # the scale search makes many passes, so it works on pieces that stay in the cache
 _BLOCK_VALUES = 1 << 22  # the most that a conversion holds as float32
 COLUMN_SCALES = ".column_scales"  # in a file, it follows a matrix's name to give that of its column scales
@@ -164,11 +164,6 @@ class GroupedFormat(WeightFormat):
             codes |= bits[..., np.argsort(FIFTH_BIT_COLUMNS)].reshape(codes.shape) << 4
         return codes
 
-    def unpack(self, stored: np.ndarray, columns: int) -> tuple[np.ndarray, np.ndarray]:
-        """Views of the stored rows: their bf16 scales, and the bytes that hold their codes."""
-        scale_bytes = 2 * round_up(columns, GROUP) // GROUP
-        return stored[:, :scale_bytes].view(np.uint16), stored[:, scale_bytes:]
-
     def take_columns(self, stored: np.ndarray, start: int, stop: int) -> np.ndarray:
         first, last = start // GROUP, round_up(stop, GROUP) // GROUP
         sections = zip(self.sections(stored), self.section_bytes, strict=True)
@@ -210,7 +205,7 @@ class GroupedFormat(WeightFormat):
 
         def cost(errors: np.ndarray) -> np.ndarray:
             squares = np.square(groups / np.where(peaks == 0, np.float32(1), peaks))
-            importance = squares + np.float32(_IMPORTANCE_FLOOR) * squares.mean(axis=0)
+            importance = squares + np.float32(IMPORTANCE_FLOOR) * squares.mean(axis=0)
             return np.array([np.einsum("ij,ij,ij->j", each, each, importance) for each in errors])
 
         return self.search_scales(groups, peaks, cost)

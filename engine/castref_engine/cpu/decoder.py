@@ -14,6 +14,7 @@ from castref_engine.checkpoint.castfile import layouts_of, stored_bytes
 from castref_engine.checkpoint.formats import F32, Matrix
 from castref_engine.checkpoint.graded import GradedWeights
 from castref_engine.config import ModelConfig
+from castref_engine.cpu.feedforward import FeedForwardLaunches, describe, summed_gates
 from castref_engine.cpu.graded.launches import GradedLaunches
 from castref_engine.cpu.graded.matrix import on_cache_lines
 from castref_engine.cpu.kernels.attention import (
@@ -33,7 +34,6 @@ from castref_engine.cpu.kernels.residual import Embedding, Output, add_output, e
 from castref_engine.cpu.kernels.workspace import BYTES, DENSE, NO_TRACE, OUTPUTS, TOKENS, Tracer, Workspace
 from castref_engine.cpu.runtime.records import Packed, Rows, padded
 from castref_engine.cpu.runtime.team import HostCall, Launch, Program, Team
-from castref_engine.cpu.steps import FeedForwardLaunches, describe, summed_gates
 from castref_engine.errors import check_choice, check_integer
 from castref_engine.feedforward import FeedForwardWeights
 from castref_engine.host import MAX_THREADS, default_threads, memory_limit, require_memory

@@ -173,7 +173,7 @@ INLINE float activate(int kind, float g, float threshold) {
 INLINE float capped(float score, float cap) { return cap != 0 ? cap * tanhf(score / cap) : score; }
 
 // Activation sparsity: zero if the magnitude is at most the threshold. NaN stays NaN here too.
-INLINE float thinned(float value, float threshold) { return fabsf(value) <= threshold ? 0 : value; }
+INLINE float sparsified(float value, float threshold) { return fabsf(value) <= threshold ? 0 : value; }
 
 // What each token tallies: zeros of the gates, units of the experts taken, and weights that other zeros spare. Rows of
 // up and of down, and bytes beyond those that every token needs, are read once for all and count for the first.

@@ -195,9 +195,9 @@ INLINE void work(const FeedForward& p, const Stage& stage, Ring& ring) {
         float product = dots.total(p.gate_warps.across, t, Units::row());
         scales[own] = x.norm.scale(p.x, t);
         float scale = lopa ? gate_input.norm.scale(p.latent, t) : p.gate.data ? scales[own] : unit.gate_scale;
-        float added = thinned(bypassed[own].of[0] * scales[own] * unit.gain, sparsifies[own] ? unit.at_input : 0);
+        float added = sparsified(bypassed[own].of[0] * scales[own] * unit.gain, sparsifies[own] ? unit.at_input : 0);
         float g = fmaf(product, scale, __fadd_rn(lopa ? added : 0, unit.gate_bias));
-        values[own] = thinned(activate(p.activation, g, unit.threshold), sparsifies[own] ? unit.at_gate : 0);
+        values[own] = sparsified(activate(p.activation, g, unit.threshold), sparsifies[own] ? unit.at_gate : 0);
         listed |= values[own] != 0;
         p.activation_trace.record(t, block.first + Units::row(), values[own]);
     });
@@ -217,7 +217,7 @@ INLINE void work(const FeedForward& p, const Stage& stage, Ring& ring) {
             if (!served[own]) return;
             float up = fmaf(dots.total(p.up_warps.across, t, place), scales[own], unit.up_bias);
             values[own] =
-                thinned(values[own] * activate(p.up_activation, up, 0), sparsifies[own] ? unit.at_product : 0);
+                sparsified(values[own] * activate(p.up_activation, up, 0), sparsifies[own] ? unit.at_product : 0);
         });
     }
     Units::each_token([&](int own, int t) {

@@ -178,7 +178,7 @@ KERNEL(1024, 1) choose(Choose p) {
     const float* x = p.x + (p.of_units ? job.index : i64(job.token)) * matrix.stride;
     int first = job.expert * matrix.rows, first_input = p.of_units ? first : 0, planes = 0, unread = 0;
     FOR_THREADS(i, matrix.rows) {
-        float entry = sparsifies ? thinned(x[i], p.site_thresholds[first_input + i]) : x[i];
+        float entry = sparsifies ? sparsified(x[i], p.site_thresholds[first_input + i]) : x[i];
         int depth = matrix.depth_of(entry, first + i, scale);
         for (int k = 0; k < DEPTHS; k++) {
             float factor = k + 1 == depth ? entry * matrix.row_scales[k * matrix.all_rows + first + i] : 0;
@@ -311,7 +311,7 @@ KERNEL(1024, 1) activate_units(ActivateUnits p) {
         float value = p.gates[job.index * matrix.stride + i];
         if (p.gate_input) value += p.gate_input[job.token * p.block.stride + i % p.block.size];
         value = activate(p.activation, value + (p.gate_bias ? p.gate_bias[first + i] : 0), p.threshold[first + i]);
-        if (sparsifies) value = thinned(value, p.activation_threshold[first + i]);
+        if (sparsifies) value = sparsified(value, p.activation_threshold[first + i]);
         int depth = p.gated ? matrix.depth_of(value, first + i, scale) : int(value != 0);
         p.gates[job.index * matrix.stride + i] = value, p.depths[job.index * matrix.stride + i] = depth;
         p.trace.record(job.token, first + i, value), p.depth_trace.record(job.token, first + i, depth);

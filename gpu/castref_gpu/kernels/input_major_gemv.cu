@@ -99,7 +99,7 @@ INLINE void work(const InputMajor& p, const Stage& stage, Ring& ring) {
     float values[Inputs::TURNS] = {};
     Inputs::each_token([&](int own, int t) {
         float normed = block.inputs[t * Inputs::ROWS + row] * block.norm.scale(p.x, t) * gain;
-        if (mine && turn.serves(t)) values[own] = thinned(normed, whole[own] ? 0 : threshold);
+        if (mine && turn.serves(t)) values[own] = sparsified(normed, whole[own] ? 0 : threshold);
         needed |= values[own] != 0;
     });
     bool fetched;

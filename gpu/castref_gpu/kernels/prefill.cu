@@ -99,9 +99,9 @@ KERNEL(512, 2) gate_product(GateProduct p) {
     };
     across_block<6>(p.units, load, [&](int i, float4 v) {
         float gated = activate(p.activation, v.x + (p.x ? p.x[token * p.x_stride + i % int(p.d_model)] : 0), v.z);
-        if (sparsifies) gated = thinned(gated, p.activation_threshold[first + i]);
+        if (sparsifies) gated = sparsified(gated, p.activation_threshold[first + i]);
         float hidden = gated != 0 ? weight * gated * activate(p.up_activation, v.y, 0) : 0;
-        if (sparsifies && p.u) hidden = thinned(hidden, p.product_threshold[first + i]);
+        if (sparsifies && p.u) hidden = sparsified(hidden, p.product_threshold[first + i]);
         store(p.hidden + row + i, hidden);
         p.activation_trace.record(token, first + i, gated), p.product_trace.record(token, first + i, hidden);
         late += gated != 0 && hidden == 0;

@@ -30,7 +30,7 @@ KERNEL(512, 2) sparsify(Sparsify p) {
     int zeros = 0, taken = 1;
     FOR_THREADS(i, p.size) {
         float value = p.gain ? x[i] * scale * p.gain[i] : x[i];
-        if (sparsifies) value = thinned(value, p.thresholds[i]);
+        if (sparsifies) value = sparsified(value, p.thresholds[i]);
         p.out[blockIdx.x * p.stride + i] = value;
         zeros += value == 0;
     }

@@ -18,7 +18,7 @@ template <class T> struct Sparsify {
                 bool sparse = row % length >= first_sparse;
                 w.template along<4>(size, x + i64(row) * size, threshold)([&](int i, auto v) {
                     w.put(out + i64(row) * size, i, [&](int k) {
-                        float value = sparse ? thinned(v[0].of[k], v[1].of[k]) : v[0].of[k];
+                        float value = sparse ? sparsified(v[0].of[k], v[1].of[k]) : v[0].of[k];
                         return count += value != 0, value;
                     });
                 });
@@ -98,13 +98,13 @@ KERNEL(256, 4) sparse_gate(SparseGate p) {
                     bool changed = false;
                     w.put(p.hidden + at, i, [&](int k) {
                         float whole = activation.value(g.of[k], threshold[k]);
-                        float gated = sparse ? thinned(whole, at_g[k]) : whole;
+                        float gated = sparse ? sparsified(whole, at_g[k]) : whole;
                         // rs+, rg+ and relu have no slope where they give zero, so those gates need no store.
                         if (gated == 0 && (whole != 0 || !has_threshold(activation.kind)))
                             g.of[k] = DEAD_GATE, changed = true;
                         bf16 rounded;
                         store(&rounded, gated * up_activation.value(u[k], 0));
-                        float product = sparse ? thinned(to_float(rounded), at_p[k]) : to_float(rounded);
+                        float product = sparse ? sparsified(to_float(rounded), at_p[k]) : to_float(rounded);
                         live_gates += gated != 0, live_products += product != 0;
                         return product;
                     });

@@ -13,7 +13,7 @@ PANEL_ROWS = 64  # a panel of widened weights is 32 KB, and stays in the first-l
 PANEL_COLUMNS = 128  # a whole number of strips in every format
 
 
-def mix_width(target: Target) -> int:
+def gemm_width(target: Target) -> int:
     """The columns of a gemm tile. Six rows of them take three quarters of the registers."""
     return target.registers // 8 * target.lanes
 

@@ -14,7 +14,14 @@ from numba import float32, int64
 from numba.types import CPointer
 
 from castref_engine.cpu.kernels.codecs import CODECS, FLOAT_CODECS, WIDENED_CODECS
-from castref_engine.cpu.kernels.tiles import PANEL_COLUMNS, PANEL_ROWS, TILE_ROWS, mix_width, row_addresses, tile_places
+from castref_engine.cpu.kernels.tiles import (
+    PANEL_COLUMNS,
+    PANEL_ROWS,
+    TILE_ROWS,
+    gemm_width,
+    row_addresses,
+    tile_places,
+)
 from castref_engine.cpu.runtime.compiler import compile_kernel
 from castref_engine.cpu.runtime.pointers import at, call
 from castref_engine.cpu.runtime.records import helper
@@ -23,7 +30,7 @@ from castref_engine.cpu.simd.target import HOST
 from castref_engine.cpu.simd.vectors import F32, I32, Emitter, Value, Variable
 from castref_engine.memory import CACHE_LINE
 
-_GEMM_WIDTH = mix_width(HOST)
+_GEMM_WIDTH = gemm_width(HOST)
 _PREFETCH_BYTES = 4096  # how far reads run ahead of the arithmetic
 _GEMV_TOKENS = 3  # up to this many tokens, widening for each costs less than a panel
 
@@ -206,13 +213,13 @@ def gemm_tile(
     ahead: Address,
     pace: Value,
 ) -> None:
-    """``out[m] += a[m, k] * b[k]`` over k, for `mix_width` columns of a float format, in plane order.
+    """``out[m] += a[m, k] * b[k]`` over k, for `gemm_width` columns of a float format, in plane order.
 
     In the format "pairs", ``a`` and ``b`` hold the words of `pair_factors` and `pair_rows`.
     Each k also prefetches the next ``pace`` bytes, up to two lines, from ``ahead``.
     """
     codec, size = FLOAT_CODECS["f32" if format == "pairs" else format], e.target.vector_bytes
-    vectors = mix_width(e.target) // e.lanes
+    vectors = gemm_width(e.target) // e.lanes
     places = [[out + out_stride * m + i * size for i in range(vectors)] for m in range(height)]
     totals = [[Variable(e.load(place)) for place in row] for row in places]
     with e.loop(depth) as k:

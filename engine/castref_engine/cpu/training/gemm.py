@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from castref_engine.cpu.kernels.tiles import mix_width
+from castref_engine.cpu.kernels.tiles import gemm_width
 from castref_engine.cpu.runtime.team import Team
 from castref_engine.cpu.simd.primitive import Address
 from castref_engine.cpu.simd.target import HOST, Target
@@ -97,7 +97,7 @@ def pack_left(
 
 def _pack_strip(e: Emitter, order: str, b: Value, stride: Value, width: Value, depth: Value, out: Value) -> None:
     """The first columns of ``b`` as (words, a tile's width)."""
-    words, size = _ceiling(depth, _word_values(e.target)), mix_width(e.target)
+    words, size = _ceiling(depth, _word_values(e.target)), gemm_width(e.target)
     if order == "rows":
         with e.loop(words) as word:
             for column in range(0, size, e.lanes):
@@ -113,7 +113,7 @@ def _pack_strip(e: Emitter, order: str, b: Value, stride: Value, width: Value, d
 
 
 def _tile(e: Emitter, left: Callable[[int, Value], Value], strip: Value, words: Value) -> list[list[Variable]]:
-    size = mix_width(e.target)
+    size = gemm_width(e.target)
     totals = [[Variable(e.constant(0.0)) for _ in range(0, size, e.lanes)] for _ in range(_HEIGHT)]
     with e.loop(words) as word:
         values = [e.load(strip + word * (4 * size) + 4 * column) for column in range(0, size, e.lanes)]
@@ -146,7 +146,7 @@ def multiply(
     add: Value,
     strips: Address,
 ) -> None:
-    size = mix_width(e.target)
+    size = gemm_width(e.target)
     tiles = _ceiling(height, _HEIGHT)
     columns = _ceiling(width, size)
     strip = strips + worker.thread * (4 * size * _DEPTH)
@@ -184,7 +184,7 @@ def multiply(
 class Gemm:
     def __init__(self, team: Team) -> None:
         self._team, self._packed = team, aligned_zeros((0,))
-        self._strips = aligned_zeros((team.threads, _DEPTH, mix_width(HOST)))
+        self._strips = aligned_zeros((team.threads, _DEPTH, gemm_width(HOST)))
 
     def __call__(self, a: np.ndarray, b: np.ndarray, out: np.ndarray, add: bool) -> None:
         """``out = a @ b``, or ``+=``, for matrices or stacks of them. Either input may be a transposed view."""

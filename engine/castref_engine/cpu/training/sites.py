@@ -57,7 +57,7 @@ def activate_rows(
 
 
 @Bulk
-def widen(
+def dequantise(
     e: Emitter, worker: Worker, format: str, rows: Value, size: Value, data: Address, stride: Value, out: Address
 ) -> None:
     """A stored matrix as contiguous (rows, size) floats. It is bf16 or grouped, and ``size`` is whole groups."""

@@ -13,7 +13,7 @@ from castref.text.tokenizer import Tokenizer
 from castref_engine.errors import CastrefError
 
 
-def unmarked(tokens: Any) -> Any:
+def token_ids(tokens: Any) -> Any:
     """The ids of a NumPy or CuPy array of tokens, without their loss mask."""
     return np.maximum(tokens, ~tokens)
 
@@ -22,7 +22,7 @@ def is_scored(tokens: Any) -> Any:
     return tokens >= 0
 
 
-def marked_chat(tokenizer: Tokenizer, chat: Chat, limit: int | None = None) -> np.ndarray:
+def masked_chat(tokenizer: Tokenizer, chat: Chat, limit: int | None = None) -> np.ndarray:
     """A conversation's tokens, or the first ``limit`` of them, with a loss mask that scores the assistant's turns."""
     try:
         ids, is_assistant = tokenizer.encode_conversation(chat.messages, tools=chat.tools, limit=limit)
@@ -32,9 +32,9 @@ def marked_chat(tokenizer: Tokenizer, chat: Chat, limit: int | None = None) -> n
     return np.where(is_assistant, tokens, ~tokens)
 
 
-def scored_windows(tokens: np.ndarray, length: int) -> Iterator[np.ndarray]:
+def scored_sequences(tokens: np.ndarray, length: int) -> Iterator[np.ndarray]:
     """The tokens in sequences of up to that length, each cut after its last target. Those with none are left out."""
     for start in range(0, len(tokens), length):
-        window = tokens[start : start + length]
-        if len(targets := np.flatnonzero(is_scored(window[1:]))):
-            yield window[: targets[-1] + 2]
+        sequence = tokens[start : start + length]
+        if len(targets := np.flatnonzero(is_scored(sequence[1:]))):
+            yield sequence[: targets[-1] + 2]

@@ -1,11 +1,12 @@
 """Makes one graded or light cast, and scores it against the original on several texts. Prints a JSON line.
 
-    python tools/measure_light.py --model HuggingFaceTB/SmolLM2-135M-Instruct --out cast.safetensors \\
+    python tools/measure_quality.py --model HuggingFaceTB/SmolLM2-135M-Instruct --out cast.safetensors \\
         --score wiki=wikitext2_valid.txt long=wikitext2_valid.txt:4096 code=argparse.py
 
 A text is scored on its first 8,192 tokens, in windows of 512 or of the length after a colon. A chat model is also
-scored on conversations that the original writes. With --synthetic, random weights of that shape are first written to
---model, which shows the time and the memory of a cast and nothing of its quality.
+scored on conversations that the original writes. --dial scores a graded cast at the settings that read so many bits on
+the first text, instead of at its default. With --synthetic, random weights of that shape are first written to --model,
+which shows the time and the memory of a cast and nothing of its quality.
 """
 
 import argparse
@@ -18,8 +19,9 @@ from pathlib import Path
 
 import castref
 from castref.analysis import synthetic
-from castref.data.scoring import logits_of, score_windows
+from castref.data.scoring import logits_of, score_sequences
 from castref.data.sequences import SampledText
+from castref.dial import FEWEST_BITS, MOST_BITS
 from castref.model import DEMO
 from castref_engine.checkpoint.castfile import write_cast_file
 from castref_engine.checkpoint.formats import BF16
@@ -28,7 +30,7 @@ from castref_engine.config import ModelConfig
 
 SHAPES = synthetic.SHAPES | {"8B": ModelConfig(128_256, 4096, 14_336, 32, 32, 8, 128, 8192, tied_embeddings=False)}
 TOKENS, WINDOW = 8192, 512
-FIGURES = ("nll", "nll_rise", "nll_rise_se", "kl", "top1", "read", "bits")
+METRICS = ("nll", "nll_rise", "nll_rise_se", "kl", "kl_se", "top1", "read", "bits")
 OPTIONS = {"bits": float, "read": float, "max_kl": float, "dtype": str, "tokens": int, "data": str, "sampled": float}
 OPTIONS |= {"eval_text": str, "lr": float, "seed": int, "threads": int, "price": str}
 
@@ -38,9 +40,20 @@ def write_synthetic(path: Path, shape: str) -> None:
     write_cast_file(path, replace(weights, text=open_checkpoint(DEMO).text))
 
 
-def scores(file: str | Path, original: castref.Model, entries: Sequence[str], dialogues: bool = True) -> dict:
-    """A cast's figures on each of the texts, which are given as NAME=TEXT[:WINDOW]."""
-    cast, found = castref.load(file, original.device), {}
+def dial_scores(file: str | Path, original: castref.Model, entries: Sequence[str], bits: float) -> dict:
+    """The `scores` at the setting that reads so many bits on the first text."""
+    text, setting = entries[0].partition("=")[2].partition(":")[0], bits
+    for _ in range(2):
+        found = castref.evaluate(file, text, max_tokens=TOKENS, device=original.device, bits=setting)["bits"]
+        setting = round(min(max(setting + bits - found, FEWEST_BITS), MOST_BITS), 3)
+    return {"setting": setting} | scores(file, original, entries, bits=setting)
+
+
+def scores(
+    file: str | Path, original: castref.Model, entries: Sequence[str], dialogues: bool = True, bits: float | None = None
+) -> dict:
+    """A cast's metrics on each of the texts, which are given as NAME=TEXT[:WINDOW]."""
+    cast, found = castref.load(file, original.device, bits=bits), {}
     for entry in entries:
         name, _, place = entry.partition("=")
         path, _, window = place.partition(":")
@@ -48,8 +61,8 @@ def scores(file: str | Path, original: castref.Model, entries: Sequence[str], di
     if dialogues and original.tokenizer.chat_opening():
         # Every other window opens a conversation. No cast is made with this seed.
         windows = SampledText(original, WINDOW - 1, 0, 2 * TOKENS // WINDOW, seed=1 << 30).held_out()[1::2]
-        found["dialogues"] = score_windows(cast.decoder, windows, against=logits_of(original.decoder))
-    return {name: {key: round(figures[key], 4) for key in FIGURES} for name, figures in found.items()}
+        found["dialogues"] = score_sequences(cast.decoder, windows, against=logits_of(original.decoder))
+    return {name: {key: round(metrics[key], 4) for key in METRICS} for name, metrics in found.items()}
 
 
 def main() -> None:
@@ -57,6 +70,7 @@ def main() -> None:
     parser.add_argument("--model", required=True)
     parser.add_argument("--out", required=True)
     parser.add_argument("--score", nargs="+", default=[], metavar="NAME=TEXT[:WINDOW]")
+    parser.add_argument("--dial", nargs="+", type=float, default=[], metavar="BITS")
     parser.add_argument("--synthetic", choices=SHAPES)
     parser.add_argument("--device", default="auto")
     for name, kind in OPTIONS.items():
@@ -76,7 +90,10 @@ def main() -> None:
         key: made[key] for key in ("device", "dtype", "tokens", "read", "bits", "kl", "bytes_per_token")
     }
     if arguments.score:
-        record |= scores(arguments.out, castref.load(arguments.model, arguments.device), arguments.score)
+        scoring = arguments.out, castref.load(arguments.model, arguments.device), arguments.score
+        record |= (
+            {"dial": [dial_scores(*scoring, bits) for bits in arguments.dial]} if arguments.dial else scores(*scoring)
+        )
     print(json.dumps(record), flush=True)
 
 

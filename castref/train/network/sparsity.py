@@ -37,7 +37,7 @@ def weights_per_entry(config: ModelConfig) -> dict[Site, np.ndarray]:
     return {site: np.full(config.n_layers, sizes[site], np.float64) for site in sites_of(config)}
 
 
-class Thinning(Hook):
+class Sparsifier(Hook):
     """Zeroes each entry up to its threshold, and counts the live ones.
 
     A model without activation sparsity has no sites. Arrays change in place, so that a device can replay a pass.
@@ -55,7 +55,7 @@ class Thinning(Hook):
 
     def values(self, layer: int, site: Site, values: Array) -> Array:
         threshold = self.thresholds[site][layer, : values.shape[2]]
-        sparse, live = self._ops.thin(values, threshold, int(self._config.first_unthinned))
+        sparse, live = self._ops.sparsify(values, threshold, int(self._config.first_unthinned))
         place = 1 + self._order.index(site)
         self._counts[layer, place : place + 1] += live
         if site is Site.ATTENTION_INPUT:
