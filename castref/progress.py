@@ -54,10 +54,10 @@ class Progress:
         options = {"total": sum(work.values()), "bar_format": layout, "smoothing": 0.02, "miniters": 0}
         self._bar = progress_bar(self.shown, "starting", **options)
 
-    def stage(self, name: str) -> None:
+    def stage(self, name: str, unexpected: float = 0.0) -> None:
         """Start a stage. Work that the last one did not need, as in a resumed run, comes off the total."""
-        self._work = self._expected[name]
-        self._bar.total += self._work * (name in self._started) - self._left
+        self._work = self._expected[name] + unexpected
+        self._bar.total += (self._work if name in self._started else unexpected) - self._left
         self._left = self._work
         self._started.add(name)
         self._bar.set_postfix_str("", refresh=False)

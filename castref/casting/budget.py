@@ -17,6 +17,7 @@ TRAINING_TOKENS = {"cpu": 131_072, "cuda": 4_194_304}  # by default
 CALIBRATION_TOKENS = {"cpu": 16_384, "cuda": 131_072}  # a light cast's default, and what a deep one quantises on
 REMEASURING_TOKENS = 4096  # on which a deep cast measures importance again as it trains
 GATE_SETTLING_TOKENS = 4096
+GRADED_TUNING_WORK = 12  # in forward passes: each step unpacks every matrix at three depths
 _DEEP_SETTLING_TOKENS = {"cpu": 4096, "cuda": 32_768}
 _LEAST_TOKENS, _SETTLING_TOKENS, _FITTING_TOKENS, _QUANTISING_TOKENS = 512, 2048, 16_384, 131_072
 _IMPORTANCE_TOKENS = (4096, 16_384)  # the fewest and the most
@@ -129,7 +130,7 @@ def work_of(preset: Preset, budget: Budget) -> dict[str, float]:
         "setting thresholds": 0,
         "quantising": 2000,
         "estimating": 1.3 * held_out * (1 if preset.own_teacher and not preset.trains else 2),
-        "tuning": 12 * plan.tokens * (not preset.trains),
+        "tuning": GRADED_TUNING_WORK * plan.tokens * (not preset.trains),
         "evaluating": 2.5 * held_out,
     }
 

@@ -180,3 +180,10 @@ def test_a_fine_tune_of_a_graded_file_holds_its_bits(graded, corpus):
     assert (tuned["dtype"], tuned["bits"]) == ("graded", pytest.approx(first["bits"], abs=0.02))
     assert tuned["nll_after"] < tuned["nll_before"] - 0.2
     assert graded(model=first["out"], recipe="distill", read=0.7, teacher=first["out"], tokens=0)["dtype"] == "graded"
+
+
+@pytest.mark.parametrize("family", ["lopa", "mixture", "gpt2"])
+def test_cuda_makes_a_cast_as_good_as_the_cpu_s(cuda, graded, corpus, tmp_path, family):
+    options = {"model": model_file(tmp_path / "source", **FAMILIES[family]), "bits": 2.5, "tokens": 2048}
+    here, there = graded("cpu", **options), graded(**options, device="cuda")
+    assert (there["bits"], there["kl"]) == (pytest.approx(2.5, abs=0.03), pytest.approx(here["kl"], rel=0.25))

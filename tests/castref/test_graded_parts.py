@@ -128,3 +128,12 @@ def test_the_built_in_text_fills_its_sequences_repeats_exactly_and_holds_some_ou
     first, second = (np.stack([*text.sequences(0, 32), *text.held_out()]) for text in texts)
     assert (first.shape, np.array_equal(first, second), len(np.unique(first[:, :60], axis=0))) == ((40, 2001), True, 40)
     assert (256 in first) == bool(template)
+
+
+def test_a_probe_does_not_starve_the_tokens_that_the_model_is_sure_of():
+    random, sure = np.random.default_rng(0), np.arange(1000) < 100
+    normed = random.standard_normal((1000, 30)) + 5 * sure[:, None]
+    (probe,) = fit_probes(normed, np.zeros(1000), random.exponential(size=(1, 1000)) * ~sure)
+    matrix = replace(tiny.graded_checkpoint(tiny.config()).matrix("layers.0.qkv"), probe=probe.stored)
+    scales = matrix.threshold_scales(normed, np.ones_like(normed))
+    assert 1 < scales[sure].max() / np.median(scales[~sure]) < 1.6

@@ -6,7 +6,8 @@ import numpy as np
 
 _RIDGE = 0.6  # on features of unit variance
 _LEAST_IMPORTANCE = 0.03  # of the mean. A token that matters less is not worth telling from one that matters that much
-_BOUND = 3.0  # on a probe's logarithm, either way
+# Of a probe's logarithm. A token that the model is sure of has no gradient, and yet large errors there do change it.
+_BOUNDS = (-0.5, 3.0)
 
 
 class Probe(NamedTuple):
@@ -31,8 +32,8 @@ def fit_probes(normed: np.ndarray, log_sizes: np.ndarray, importance: np.ndarray
     gram = features.T @ features
     gram[np.diag_indices_from(gram)] += _RIDGE * len(features)
     weights = np.linalg.solve(gram, features.T @ targets.T).T
-    gains = (relative / np.exp(np.clip(weights @ features.T, -_BOUND, _BOUND))).mean(axis=1)
+    gains = (relative / np.exp(np.clip(weights @ features.T, *_BOUNDS))).mean(axis=1)
     return [
-        Probe(np.append(own, [-own @ means, -_BOUND, _BOUND]).astype(np.float32), float(gain))
+        Probe(np.append(own, [-own @ means, *_BOUNDS]).astype(np.float32), float(gain))
         for own, gain in zip(weights / spreads, gains, strict=True)
     ]

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from castref.casting.budget import tuning_plan
+from castref.casting.budget import GRADED_TUNING_WORK, tuning_plan
 from castref.casting.calibrate import Calibration
 from castref.casting.evaluate import Result
 from castref.casting.graded.sensitivity import Sensitivities
@@ -30,7 +30,9 @@ def is_wanted(run: Run, preset: Preset, calibration: Calibration, result: Result
         return True
     kl, expected = result.metrics["kl"], yardstick.curve.at(result.metrics["bits"]).kl
     if needed := preset.options.tokens != 0 and kl > max(_TROUBLE * expected, GRADED_MAX_KL / 2):
-        run.progress.say(f"the KL is {kl:.3f} where {expected:.3f} was expected, so the biases are tuned")
+        run.progress.say(
+            f"the KL is {kl:.3f} where {expected:.3f} was expected, so the biases are tuned; --tokens 0 would not"
+        )
     else:
         run.log.start(0)
     return needed
@@ -40,13 +42,13 @@ def tune(
     run: Run, preset: Preset, models: Models, calibration: Calibration, measured: Sensitivities, graded: Checkpoint
 ) -> Checkpoint:
     """At the model's own setting, on the tokens that were asked for, or else on all that were prepared."""
-    run.progress.stage("tuning")
     recipe, budget = preset.recipe, calibration.budget
     assert isinstance(recipe, LightRecipe)
     plan = budget.plan
     if not plan.steps:
         needed = tuning_plan(preset, budget.tuning * plan.length, plan.length, run.ops.device)
         plan = replace(needed, steps=budget.tuning // needed.sequences, micro_batch=1, recompute=True)
+    run.progress.stage("tuning", unexpected=GRADED_TUNING_WORK * (plan.tokens - budget.plan.tokens))
     student = Student(models.source, replace(graded, config=replace(graded.config, **WITH_BIASES)), None, 0.0)
     student.network.hooks = [Grading(run.ops, graded)]
 

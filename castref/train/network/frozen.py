@@ -1,7 +1,8 @@
 """Weights whose matrices are not trained. They stay as they are stored, and are dequantised a layer at a time."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -19,27 +20,35 @@ _VALUES_AT_ONCE = 1 << 24
 
 
 class StoredRows:
-    """Stands for a large embedding or head, whose rows are dequantised as they are used."""
+    """Stands for a large embedding or head, which is read for each use, and dequantised a piece at a time."""
 
-    def __init__(self, ops: Ops, matrix: Matrix) -> None:
-        self._ops, self._matrix, step = ops, matrix, max(1, _VALUES_AT_ONCE // matrix.columns)
-        self._pieces = [slice(start, start + step) for start in range(0, len(matrix.data), step)]
+    def __init__(self, ops: Ops, checkpoint: Checkpoint, name: str) -> None:
+        self._ops, self._read = ops, partial(checkpoint.matrix, name)
+        self._height, self._width = checkpoint.config.tensors[name].shape
 
     def __getitem__(self, rows: np.ndarray | slice) -> Array:
-        return self._ops.dequantise(replace(self._matrix, data=self._matrix.data[rows]))
+        return self._dequantised(self._read(), rows)
+
+    def _dequantised(self, matrix: Matrix, rows: np.ndarray | slice) -> Array:
+        return self._ops.dequantise(replace(matrix, data=matrix.data[rows]))
+
+    def _pieces(self) -> Iterator[tuple[slice, Array]]:
+        matrix, step = self._read(), max(1, _VALUES_AT_ONCE // self._width)
+        for start in range(0, self._height, step):
+            yield (rows := slice(start, start + step)), self._dequantised(matrix, rows)
 
     def spread(self, x: Array) -> Array:
         """``x @ matrix.T``."""
-        out = np.empty((len(x), len(self._matrix.data)), self._ops.dtype)
-        for rows in self._pieces:
-            out[:, rows] = self._ops.matmul(x, self[rows].T)
+        out = np.empty((len(x), self._height), self._ops.dtype)
+        for rows, piece in self._pieces():
+            out[:, rows] = self._ops.matmul(x, piece.T)
         return out
 
     def collect(self, h: Array) -> Array:
         """``h @ matrix``."""
-        out = np.zeros((len(h), self._matrix.columns), self._ops.dtype)
-        for rows in self._pieces:
-            self._ops.matmul(np.ascontiguousarray(h[:, rows]), self[rows], out)
+        out = np.zeros((len(h), self._width), self._ops.dtype)
+        for rows, piece in self._pieces():
+            self._ops.matmul(np.ascontiguousarray(h[:, rows]), piece, out)
         return out
 
 
@@ -55,7 +64,7 @@ class FrozenMatrices:
             return self._held[name]
         spec = self._checkpoint.config.tensors[name]
         if spec.is_end and spec.size > _LARGEST_HELD and not self._ops.holds_frozen_weights:
-            operand = StoredRows(self._ops, self._checkpoint.matrix(name))
+            operand = StoredRows(self._ops, self._checkpoint, name)
         else:
             operand = plain_operand(self._ops, self._checkpoint.matrix(name))
         if spec.layer is None or self._ops.holds_frozen_weights:
