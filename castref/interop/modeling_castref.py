@@ -25,13 +25,13 @@ AttentionMaskInterface.register(CAPPED, eager_mask)
 # The graded format, which castref's docs/format.md specifies: the positive levels at depths 1 to 3 and their units,
 # and for each plane the shifts of a byte's four fields.
 LEVELS = (
-    (7, 25),
+    (8, 27),
     (2, 6, 10, 14, 19, 25, 33, 44),
     (*range(1, 32, 2), 34, 37, 39, 42, 46, 49, 52, 56, 60, 64, 69, 74, 80, 89, 100, 117),
 )
 UNITS = (1.0, 1.0, 0.5)
 SHIFTS = ((0, 2, 4, 6), (2, 0, 6, 4), (0, 2, 4, 6))
-BLOCK, OUTLIER_ROWS = 64, 16
+BLOCK, OUTLIER_ROWS = 64, 8
 
 
 def activate(name: str | None, g: torch.Tensor, threshold: torch.Tensor | float = 0.0) -> torch.Tensor:
@@ -285,7 +285,8 @@ class CastrefLayer(Qwen3DecoderLayer):
             for name in ("q_proj", "k_proj", "v_proj"):
                 setattr(attention, name, Columns(start, getattr(attention, name)))
                 start = getattr(attention, name).stop
-            self.qkv, heads = Graded(own, d_model, start), self.attention_out.in_features
+            self.qkv = Graded(own, d_model, start, outliers=min(OUTLIER_ROWS, d_model // 8))
+            heads = self.attention_out.in_features
             self.attention_out = Graded(own, heads, d_model, bias=d_model * own.attention_out_bias)
 
     def forward(self, hidden_states: torch.Tensor, *, position_ids: torch.Tensor, **options: Any) -> torch.Tensor:
