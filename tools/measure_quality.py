@@ -58,9 +58,10 @@ def scores(
         name, _, place = entry.partition("=")
         path, _, window = place.partition(":")
         found[name] = castref.evaluate(cast, path, context=int(window or WINDOW), max_tokens=TOKENS, against=original)
-    if dialogues and original.tokenizer.chat_opening():
+    if dialogues and (opening := len(original.tokenizer.chat_opening())):
         # Every other window opens a conversation. No cast is made with this seed.
         windows = SampledText(original, WINDOW - 1, 0, 2 * TOKENS // WINDOW, seed=1 << 30).held_out()[1::2]
+        windows[:, :opening] = ~windows[:, :opening]  # the template's own words are read, but never predicted
         found["dialogues"] = score_sequences(cast.decoder, windows, against=logits_of(original.decoder))
     return {name: {key: round(metrics[key], 4) for key in METRICS} for name, metrics in found.items()}
 
