@@ -21,7 +21,8 @@ GRADED_TUNING_WORK = 12  # in forward passes: each step unpacks every matrix at 
 _DEEP_SETTLING_TOKENS = {"cpu": 4096, "cuda": 32_768}
 _LEAST_TOKENS, _SETTLING_TOKENS, _FITTING_TOKENS, _QUANTISING_TOKENS = 512, 2048, 16_384, 131_072
 _IMPORTANCE_TOKENS = (4096, 16_384)  # the fewest and the most
-_STARTING_SECONDS, _GPU_SPEED_UP = 15, 100  # very roughly
+_STARTING_SECONDS = 15
+_GPU_PACE = 5e13  # multiply-adds a second: a third of what an H200 reaches in training
 _GRADING_TOKENS, _GRADING_AT_ONCE, _NEEDED_TUNING_TOKENS = 4096, 1024, 8192
 
 
@@ -160,10 +161,11 @@ def describe(run: Run, preset: Preset, budget: Budget) -> str:
         what = (
             f"a cast with the recipe {preset.recipe.name} on {run.ops.device}{ranks}, on {budget.plan.tokens:,} tokens"
         )
-    work = work_of(preset, budget)
-    if run.ops.device == "cuda":  # the host does most of the quantising
-        work = {stage: each if stage == "quantising" else each / _GPU_SPEED_UP for stage, each in work.items()}
+    work, pace = work_of(preset, budget), planning.host_pace()
+    seconds = sum(work.values()) / pace
+    if run.ops.device == "cuda":  # the host still quantises, and unpacks the weights for the card
+        seconds = sum(work.values()) / _GPU_PACE + 2 * work["quantising"] / pace
     weights = preset.config.dense_weights + preset.config.tensors["embedding"].size
-    minutes = round((_STARTING_SECONDS + sum(work.values()) * weights / planning.host_pace()) / 60)
+    minutes = round((_STARTING_SECONDS + weights * seconds) / 60)
     duration = f"about {minutes:,} minutes" if minutes > 1 else "about a minute"
     return f"making {what}: {stored_bytes(preset.result(preset.format)) / 1e6:,.0f} MB, in {duration}"

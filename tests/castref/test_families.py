@@ -148,7 +148,7 @@ def test_a_deep_cast_of_a_light_one_takes_the_rise_out_of_its_bias(folder, corpu
     write_cast_file(source, replace(model, text=open_checkpoint(folder).text))
     options = {"data": corpus, "context": 32, "device": "cpu", "sampled": 0, "tokens": 0, "dtype": "f32"}
     castref.cast(source, light, read=0.8, **options)
-    castref.cast(light, deep, read=0.5, recipe="distill", **options)
+    castref.cast(light, deep, read=0.5, recipe="distill", teacher=source, **options)
     light, deep, name = open_checkpoint(light), open_checkpoint(deep), "layers.0.down_bias"
     assert (light.config.activation, deep.config.activation) == ("raised_gelu", "rg+")
     assert np.abs(light.read(name) - model.read(name)).max() > 0.01

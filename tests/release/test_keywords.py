@@ -89,7 +89,8 @@ def settings_of(tmp_path_factory, monkeypatch):
 @pytest.mark.parametrize(
     ("given", "defaults"),
     [
-        ({}, {"max_kl": 0.1, "recipe": "light", "tokens": 16_384, "lr": 0.0015, "sampled": 0.25, "context": 256}),
+        ({}, {"dtype": "graded", "recipe": "light", "tokens": 0, "lr": 0.0015, "context": 256}),
+        ({"read": 0.6}, {"recipe": "light", "tokens": 16_384, "lr": 0.0015, "sampled": 0.25, "context": 256}),
         ({"dtype": "int5"}, {"read": 1.0}),
         ({"recipe": "light"}, {"read": 0.6}),
         ({"sparsity": 0.9}, {"recipe": "distill", "tokens": 131_072, "sampled": 0.25, "dtype": "f32"}),
