@@ -148,19 +148,14 @@ def tokens_within(preset: Preset, work: float, length: int, device: str) -> int:
 
 def describe(run: Run, preset: Preset, budget: Budget) -> str:
     """What the cast will make, and about how long that takes."""
-    options, ranks = preset.options, f" on each of {run.world.size} ranks" * (run.world.size > 1)
+    options, where = preset.options, run.ops.device + f" on each of {run.world.size} ranks" * (run.world.size > 1)
     if preset.graded and not preset.trains:
-        goal = (
-            f"{options.bits} bits"
-            if options.bits
-            else f"the fewest bits within a KL of {options.max_kl or GRADED_MAX_KL}"
-        )
-        what = f"a graded cast on {run.ops.device}{ranks}, at {goal}"
+        max_kl = options.max_kl or GRADED_MAX_KL
+        goal = f"{options.bits} bits" if options.bits else f"the fewest bits within a KL of {max_kl}"
+        what = f"a graded cast on {where}, at {goal}"
         what += f", tuned on {budget.plan.tokens:,} tokens" * bool(budget.plan.steps)
     else:
-        what = (
-            f"a cast with the recipe {preset.recipe.name} on {run.ops.device}{ranks}, on {budget.plan.tokens:,} tokens"
-        )
+        what = f"a cast with the recipe {preset.recipe.name} on {where}, on {budget.plan.tokens:,} tokens"
     work, pace = work_of(preset, budget), planning.host_pace()
     seconds = sum(work.values()) / pace
     if run.ops.device == "cuda":  # the host still quantises, and unpacks the weights for the card

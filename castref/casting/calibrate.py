@@ -146,7 +146,9 @@ def _open_text(
         sampler = partial(SampledText, original, plan.length, seed=options.seed, world=run.world, prompts=prompts)
         if not preset.built_in_text:
             return sampler(count, held_out)
-        return BuiltinText(original.tokenizer, plan.length, count, held_out, partial(sampler, held_out=0))
+        text = BuiltinText(original.tokenizer, plan.length, held_out)
+        text.further = sampler(count - len(text), 0) if count > len(text) else None
+        return text
 
     if options.data is None:
         return sampled_text(count, held_out), None

@@ -61,7 +61,9 @@ def test_more_bits_are_read_and_the_original_is_left_as_it_is(run, graded, corpu
 
 def test_generate_chat_bench_and_the_server_take_bits(run, graded, monkeypatch):
     flags = ("--model", graded, "--bits", 6)
-    assert run("generate", *flags, "--temperature", 0, "--max-tokens", 3, "--json")["bits"] == pytest.approx(6, abs=0.01)
+    assert run("generate", *flags, "--temperature", 0, "--max-tokens", 3, "--json")["bits"] == pytest.approx(
+        6, abs=0.01
+    )
     assert "6.00 bits a weight" in run("generate", *flags, "--temperature", 0, "--max-tokens", 3)[1]
     result = run("bench", "decode", *flags, "--rounds", 1, "--prefill", 2, "--json")
     assert result["bits"] == pytest.approx(6, abs=0.01)

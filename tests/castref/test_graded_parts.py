@@ -124,7 +124,7 @@ def test_a_large_head_and_embedding_are_used_a_piece_at_a_time_to_the_same_effec
 @pytest.mark.parametrize("template", [None, "{{ strftime_now('%f') }}" + tiny.TEMPLATE])
 def test_the_built_in_text_fills_its_sequences_repeats_exactly_and_holds_some_out(template):
     tokenizer = Tokenizer(TextAssets(tiny.byte_tokenizer().to_str(), template, {"bos_token": "<s>"}), 258)
-    texts = [BuiltinText(tokenizer, 2000, 32, 99, None) for _ in range(2)]
+    texts = [BuiltinText(tokenizer, 2000, held_out=99) for _ in range(2)]
     first, second = (np.stack([*text.sequences(0, 32), *text.held_out()]) for text in texts)
     assert (first.shape, np.array_equal(first, second), len(np.unique(first[:, :60], axis=0))) == ((40, 2001), True, 40)
     assert (256 in first) == bool(template)

@@ -94,11 +94,9 @@ def best_thresholds(harms: np.ndarray, bits: np.ndarray) -> np.ndarray:
     def break_even(low: int, high: int) -> np.ndarray:
         return (bits[high] - bits[low]) / np.maximum(harms[low] - harms[high], 1e-300)
 
-    squares = [
-        np.min(
-            [np.max([break_even(low, high) for low in range(depth)], axis=0) for high in range(depth, DEPTHS + 1)],
-            axis=0,
-        )
-        for depth in range(1, DEPTHS + 1)
-    ]
+    def beats_all_below(depth: int, high: int) -> np.ndarray:
+        return np.max([break_even(low, high) for low in range(depth)], axis=0)
+
+    depths = range(1, DEPTHS + 1)
+    squares = [np.min([beats_all_below(depth, high) for high in depths if high >= depth], axis=0) for depth in depths]
     return np.minimum(np.sqrt(squares), _NEVER).astype(np.float32)

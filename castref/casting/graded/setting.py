@@ -50,9 +50,8 @@ def set_level(run: Run, preset: Preset, calibration: Calibration, graded: Checkp
         scale = scale if wanted or misses < _ROUNDS - 2 else 0.0
         if any(scale == setting.depth_scale for setting in tried):
             break
-        result = evaluate(
-            run, preset, calibration.held_out, with_depth_scale(graded, scale), yardstick.reference, 1 / 2
-        )
+        model = with_depth_scale(graded, scale)
+        result = evaluate(run, preset, calibration.held_out, model, yardstick.reference, share=1 / 2)
         tried[last := Setting(scale, result.metrics["bits"], result.metrics["kl"])] = result
         curve = curve.through(last)
         if _is_final(last, wanted, max_kl, curve.fewest_bits):

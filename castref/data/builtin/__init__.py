@@ -5,7 +5,6 @@ Each file's first records are already a fair mix.
 """
 
 import json
-from collections.abc import Callable
 from datetime import datetime
 from importlib.resources import files
 from itertools import count as counting
@@ -27,25 +26,23 @@ def _records(name: str) -> list[dict[str, Any]]:
 
 
 class BuiltinText:
-    """A sequence for each record. Any more that are ``wanted`` come from ``further(so_many)``."""
+    """A sequence for each record. Those after the last come from `further`, or else the records are repeated."""
 
     description = "castref's built-in held-out text"
     fingerprint = "built-in"
 
-    def __init__(
-        self, tokenizer: Tokenizer, length: int, wanted: int, held_out: int, further: Callable[[int], Text]
-    ) -> None:
+    def __init__(self, tokenizer: Tokenizer, length: int, held_out: int) -> None:
         self._tokenizer, self._length, self._held_out = tokenizer, length, held_out
         self._records = _records("measure.jsonl")
-        self._further = further(wanted - len(self)) if wanted > len(self) else None
+        self.further: Text | None = None
 
     def __len__(self) -> int:
         return len(self._records)
 
     def sequences(self, start: int, count: int) -> list[np.ndarray]:
         return [
-            self._further.sequences(number - len(self), 1)[0]
-            if self._further and number >= len(self)
+            self.further.sequences(number - len(self), 1)[0]
+            if self.further and number >= len(self)
             else self._sequence(self._records, number)
             for number in range(start, start + count)
         ]
