@@ -14,6 +14,7 @@ from castref.train.ops.plain import Ops
 from castref.train.trainer import DeadEndError
 from castref_engine.checkpoint.graded import PROBE_EPS
 from castref_engine.config import ModelConfig
+from castref_engine.memory import Arena
 from castref_engine.sampling import broken_logits
 
 
@@ -130,4 +131,5 @@ def measure_batch(network: Network, batch: np.ndarray, seed: Sequence[int], reco
     if not all(np.isfinite(array).all() for array in sums.values()):
         raise DeadEndError(str(broken_logits()))
     sums["tokens"] = np.array([batch[:, 2:].size], np.float32)
-    return Measured(sums, {name: ops.to_host(array) for name, array in hook.found.by_token.items()})
+    arena = Arena()  # which gives its memory back to the system. The heap would keep that of so many small arrays
+    return Measured(sums, {name: arena.hold(ops.to_host(array)) for name, array in hook.found.by_token.items()})
