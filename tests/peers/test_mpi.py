@@ -140,7 +140,7 @@ def test_a_signal_to_one_rank_saves_a_deep_cast_that_other_ranks_finish(folder, 
         ((3, 2), ("--max-kl", 0.1), 32, "Trainer.step"),
         ((3, 3), ("--read", 0.7, "--dtype", "int5"), 512, "Trainer.step"),  # two sequences in all, and one in a step
     ],
-    ids=["read", "max-kl", "idle-ranks"],
+    ids=["read", "graded", "idle-ranks"],
 )
 def test_a_light_cast_resumes_and_comes_close_to_one_process_s(corpus, tmp_path, ranks, goal, context, broken):
     model, short = tiny.write_model_folder(tmp_path / "model", max_position_embeddings=512), SHORT + LOW_BIT_HEAD

@@ -199,7 +199,7 @@ def test_each_family_is_cast_and_exported(tmp_path, corpus, name):
     castref.cast(tmp_path, out, recipe="dense", tokens=0, **options)
     assert castref.load(out, "cpu").logits(ids) == pytest.approx(logits_of(peer, ids), abs=1e-4)
     for gate, second in (("standard", None), ("lopa", "rs+")):
-        made = castref.cast(tmp_path, out, tokens=4000, gate=gate, up_activation=second, **options)
+        made = castref.cast(tmp_path, out, tokens=4000, sparsity=0.9, gate=gate, up_activation=second, **options)
         assert made["sparsity"] == pytest.approx(0.9, abs=0.02)
         folder, ours = castref.export(out, tmp_path / gate)["out"], castref.load(out, "cpu").logits(ids)
         exported = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True)
@@ -212,7 +212,7 @@ def test_each_family_is_cast_and_exported(tmp_path, corpus, name):
 @pytest.mark.parametrize(
     "name", ["gemma2", "gemma3", "phi4-mini", "smollm3", "granite", "qwen3-moe-dense-first", "gpt2"]
 )
-def test_each_family_is_thinned_and_exported(tmp_path, corpus, name, recipe):
+def test_each_family_is_sparsified_and_exported(tmp_path, corpus, name, recipe):
     peer, ids = random_model(tmp_path, **VARIANTS[name], vocab_size=264), WINDOWS[0, 0]
     tiny.byte_tokenizer().save(str(tmp_path / "tokenizer.json"))
     out, options = tmp_path / "cast.safetensors", {"data": corpus, "context": 80, "device": "cpu", "sampled": 0}
