@@ -69,7 +69,8 @@ class Counting(Thresholds):
         harms = bits * np.square(_EDGES)
         at_full_depth = harms[-1].sum() * ERRORS[-1] / (ERRORS[-2] - ERRORS[-1])
         read = bits.sum(axis=0)[::-1].cumsum()[::-1] + ungraded_bits(self._graded) / model_weights
-        return Curve(read, at_full_depth + (harms.sum(axis=0).cumsum() - harms.sum(axis=0)), floor)
+        by_bin = harms.sum(axis=0)
+        return Curve(read, at_full_depth + (by_bin.cumsum() - by_bin), floor)
 
 
 class _Counted(NamedTuple):

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from castref.train.losses import Loss, Term
+from castref.train.network.frozen import FrozenWeights
 from castref.train.network.hooks import Hook, Product, Site
-from castref.train.network.parameters import Views
 from castref.train.network.transformer import Network
 from castref.train.ops.activations import Array
 from castref.train.ops.plain import Ops
@@ -118,11 +118,10 @@ def _square_sums(rows: Array) -> Array:
     return np.einsum("te,te->e", rows, rows)
 
 
-def measure_batch(network: Network, batch: np.ndarray, seed: Sequence[int], recompute: bool) -> Measured:
+def measure_batch(network: Network[FrozenWeights], batch: np.ndarray, seed: Sequence[int], recompute: bool) -> Measured:
     """From (B, T + 1) tokens. ``by_token`` also has ``last_residual``, with position 0."""
-    ops, hook = network.ops, _Measuring(network.config)
-    vectors = [spec for spec in network.config.tensors.values() if spec.trained and not spec.is_matrix]
-    unused = Views({spec.name: ops.xp.zeros(spec.shape, ops.dtype) for spec in vectors})
+    ops, weights, hook = network.ops, network.parameters, _Measuring(network.config)
+    unused = weights.views(ops.xp.zeros_like(weights.values))  # the gradients of the gains and the biases
     with np.errstate(all="ignore"):
         tokens, losses = ops.xp.asarray(batch), [FisherNoise(seed)]
         passed = network.add_gradient(tokens, losses, unused, recompute=recompute, hooks=[hook])[1]
