@@ -104,7 +104,8 @@ def _roundings(decoder, dtype, length, prefilled):
     """Each way in which the decoder rounded, with the positions that went that way."""
     positions = np.arange(length)
     if decoder.device == "cpu":
-        return [(twin.on_cpu(dtype, HOST.pair_dot), positions)]
+        rounding, prompt = twin.on_cpu(dtype, HOST.pair_dot), prefilled * decoder.full_depth_prompts
+        return [(rounding._replace(prompt=True), positions[:prompt])] * (prompt > 0) + [(rounding, positions[prompt:])]
     last_chunk = prefilled % decoder.chunk
     together = prefilled - last_chunk if last_chunk <= decoder.short else prefilled
     return [
@@ -131,7 +132,7 @@ def take_trace(decoder):
 def assert_matches_twin(checkpoint, ids, sequence, logits, prefilled, ranks=None):
     """Check each token by its trace and by what it wrote to the cache, and the last ones by their ``logits`` too.
 
-    ``ranks`` is as in `twin.Rounding`.
+    The first ``prefilled`` came from `prefill`, or on CUDA from `score`. ``ranks`` is as in `twin.Rounding`.
     """
     dtype, first = checkpoint.format.name, len(ids) - len(logits)
     assert sequence.length == len(ids)
@@ -151,7 +152,8 @@ def assert_matches_twin(checkpoint, ids, sequence, logits, prefilled, ranks=None
         assert logits.shape == run.logits[first:].shape
         own[first:] = np.maximum(own[first:], _rms(logits - run.logits[first:]) / _rms(run.logits[first:]))
         error[positions] = own[positions]
-        tallies = {name: count + getattr(run, name)[positions].sum() for name, count in tallies.items()}
+        if not rounding.prompt:
+            tallies = {name: count + getattr(run, name)[positions].sum() for name, count in tallies.items()}
     assert error.max() < TIGHT
     assert {name: getattr(sequence, name) for name in tallies} == tallies
 
@@ -167,7 +169,7 @@ def check_matches_reference(open_decoder, config, dtype, length, steps, formats=
             assert_close(logits, reference.logits(checkpoint, ids)[-len(logits) :])
 
     sequence = decoder.new_sequence()
-    check(sequence, np.concatenate(list(decoder.score(sequence, ids))), length)
+    check(sequence, np.concatenate(list(decoder.score(sequence, ids))), 0 if decoder.full_depth_prompts else length)
     for dense in (False, True):
         sequence = decoder.new_sequence(dense=dense)
         rows = [decoder.prefill(sequence, ids[:-steps])]

@@ -17,6 +17,7 @@ from castref import ffn, reference
 from castref_engine import rope
 from castref_engine.checkpoint import graded
 from castref_engine.checkpoint.formats import GRADED, GROUP, from_bf16
+from castref_engine.checkpoint.plane import PLANE
 from castref_engine.config import LOPA_EPS, SPARSE_ACTIVATIONS
 from castref_engine.cpu.simd.target import HOST
 
@@ -46,16 +47,17 @@ def hadamard(head_dim):
     return np.kron(np.eye(head_dim // len(run)), run)
 
 
-def _sum_in_integers(matrix, rows, x, depths):
+def _sum_in_integers(matrix, rows, x, depths, in_blocks):
     """The sum of some rows of one run of a graded matrix, each times its entry, as the CPU's kernels round it."""
     exact = np.isin(np.arange(matrix.shape[0])[rows], matrix.outlier_rows) & (depths == graded.DEPTHS)
     factors, depths = np.float32(x) * matrix.row_scales[rows], np.where(exact, 0, depths)
-    whole, scale = graded.round_factors(factors, depths)
-    if not FUSED:
-        whole = np.rint(factors * (np.where(depths == graded.DEPTHS, np.float32(0.5), np.float32(1)) / scale))
-    sums = sum(np.float64(whole) * (depths == d) @ matrix.levels(d, rows) for d in (1, 2, 3))
+    if in_blocks:
+        sums = graded.round_blocks(factors * (depths > 0), FUSED) @ matrix.levels(3, rows) * graded.LEVEL_UNITS[2]
+    else:
+        whole, scale = graded.round_factors(factors, depths, FUSED)
+        sums = scale * sum(whole * (depths == d) @ matrix.levels(d, rows) for d in (1, 2, 3))
     column_scales = matrix.column_scales[rows.start * matrix.runs // matrix.shape[0]]
-    return graded.rotate(sums)[:, : matrix.columns] * scale * column_scales + x * exact @ matrix.decode(rows)
+    return graded.rotate(sums)[:, : matrix.columns] * column_scales + x * exact @ matrix.decode(rows)
 
 
 class Rounding(NamedTuple):
@@ -66,6 +68,7 @@ class Rounding(NamedTuple):
     weights: Mapping[str, Grid] = {}  # once more, after they are decoded
     tiled: Mapping[str, Grid] = {}  # in place of `by_input`: they, and then their products with a group's scales
     integers: bool = False  # whether quantised and graded matrices round their inputs as the CPU's kernels do
+    prompt: bool = False  # whether graded matrices take depth 3, with inputs rounded in blocks
     cache: Grid | None = None
     float32_angles: bool = True  # of RoPE
     before_scale: bool = False  # whether `by_output` rounds an RMSNorm's result before the norm's scale is applied
@@ -207,6 +210,10 @@ class Twin:
             return self._graded_product(np.tile(x, matrix.orientation.transposed_runs or 1) * taken, name)
         every_row = np.ones((len(x), spec.shape[0]), bool)
         self.needed_rows[name] = np.tile(x != 0, matrix.orientation.transposed_runs or 1) if input_major else every_row
+        if rounding.integers and format is PLANE:
+            rotated, (plane, row_scales) = graded.rotate(x * matrix.column_scales), PLANE.split(matrix.data)
+            inputs = graded.round_input(np.float32(self._values("head_rotated", rotated, rms(rotated))), FUSED)
+            return np.multiply(*inputs) @ graded.levels_of(plane[None]).T * row_scales
         if rounding.integers and format.quantised:
             if not input_major:
                 x = np.float64(format.round_activations(np.float32(x)))
@@ -227,10 +234,10 @@ class Twin:
         """For (T, stored rows) entries of a graded matrix: the decoder's depths, if there is a trace."""
         matrix, site = self._checkpoint.matrix(name), f"{name}_depths"
         scales = self._config.depth_scale * matrix.threshold_scales(*self._probed)
-        scales[0] = 0
+        scales[: len(scales) if self._rounding.prompt else 1] = 0
         limits = scales[:, None, None] * matrix.thresholds
         depths = graded.depths_of(entries, limits)
-        if self._trace is not None:
+        if self._trace is not None and not self._rounding.prompt:
             own, depths = depths, self._traced(site, depths)
             assert np.isin(depths, range(graded.DEPTHS + 1)).all(), site
             # The entries are the decoder's own, so only its probe's rounding is left. A threshold of 0 has none.
@@ -250,7 +257,7 @@ class Twin:
         for rows in map(slice, starts, [*starts[1:], matrix.shape[0]]):
             x, own = entries[:, rows], depths[:, rows]
             if self._rounding.integers:
-                sums.append(_sum_in_integers(matrix, rows, x, own))
+                sums.append(_sum_in_integers(matrix, rows, x, own, self._rounding.prompt))
             else:
                 sums.append(sum(x * (own == d) @ np.float64(matrix.decode(depth=d)[rows]) for d in (1, 2, 3)))
         return np.hstack(sums) if matrix.orientation.transposed_runs else sum(sums)
@@ -264,13 +271,16 @@ class Twin:
         rotated = graded.rotate(x[:, None] * matrix.column_scales) * taken[:, ::units, None]  # (T, experts, size)
         flat = rotated.reshape(len(x), -1)
         rotated = self._values(f"{name}_rotated", flat, rms(flat)).reshape(rotated.shape)
-        whole, scale = graded.round_input(np.float32(rotated))
-        if not FUSED:
-            whole = np.rint(np.float32(rotated) * (np.float32(1) / scale))
+        if self._rounding.prompt:
+            inputs = graded.round_blocks(np.float32(rotated).reshape(-1, rotated.shape[2]), FUSED).reshape(
+                rotated.shape
+            )
+        else:
+            inputs = np.multiply(*graded.round_input(np.float32(rotated), FUSED))
         up = np.zeros(depths.shape)
         for depth, unit in enumerate(graded.LEVEL_UNITS, 1):
             levels = np.float64(matrix.levels(depth)).reshape(matrix.runs, units, -1)
-            sums = (np.float64(whole) * scale).swapaxes(0, 1) @ levels.mT  # (experts, T, units)
+            sums = inputs.swapaxes(0, 1) @ levels.mT  # (experts, T, units)
             up += (depths == depth) * np.hstack(sums) * matrix.row_scales * unit
         return up
 

@@ -28,9 +28,12 @@ def write_twin(checkpoint: Checkpoint, path: Path) -> None:
     config = checkpoint.config
     parts = {spec.part for spec in config.tensors.values()}
     plain = parts == {*_OUTSIDE_LAYERS, *_IN_LAYERS, "qkv", "down", "threshold"}
-    if not plain or config.activation != "silu" or config.rope_scaling or checkpoint.text.tokenizer is None:
-        raise CastrefError("only a plain SmolLM2-like model can be written as GGUF here; give such an original")
-    writer = gguf.GGUFWriter(path, "llama", use_temp_file=True)
+    plain &= config.activation == "silu" and not config.rope_scaling and checkpoint.text.tokenizer is not None
+    if not plain or config.unrotated_layers not in ((), tuple(range(3, config.n_layers, 4))):
+        raise CastrefError("only SmolLM2, SmolLM3 and models like them can be written as GGUF here; give such a one")
+    architecture, splitter = ("smollm3", "smaug-bpe") if config.unrotated_layers else ("llama", "smollm")
+    writer = gguf.GGUFWriter(path, architecture, use_temp_file=True)
+    writer.add_tokenizer_pre(splitter)
     writer.add_context_length(config.max_context)
     writer.add_embedding_length(config.d_model)
     writer.add_block_count(config.n_layers)
@@ -68,18 +71,15 @@ def write_twin(checkpoint: Checkpoint, path: Path) -> None:
 
 
 def read_twin(original: Checkpoint, path: Path) -> Checkpoint:
-    """The original with the weights of a GGUF file of it, all of whose tensors must be F32."""
-    config, tensors = original.config, {tensor.name: tensor.data for tensor in gguf.GGUFReader(path).tensors}
-    if any(values.dtype != np.float32 for values in tensors.values()):
-        raise CastrefError(
-            f"{path} has tensors that are not F32; use a build whose llama-quantize can undo its formats"
-        )
+    """The original with the weights of a GGUF file of it, exactly, in f32."""
+    config, tensors = original.config, {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
 
     def source(name: str) -> np.ndarray:
         spec = config.tensors[name]
 
         def theirs(part: str) -> np.ndarray:
-            return np.asarray(tensors[f"{part}.weight" if spec.layer is None else f"blk.{spec.layer}.{part}.weight"])
+            tensor = tensors[f"{part}.weight" if spec.layer is None else f"blk.{spec.layer}.{part}.weight"]
+            return np.asarray(gguf.dequantize(tensor.data, tensor.tensor_type))
 
         if spec.part == "threshold":
             return original.read_float(name)
@@ -93,18 +93,18 @@ def read_twin(original: Checkpoint, path: Path) -> Checkpoint:
     return replace(original.in_format(F32), source=source)
 
 
-def header_bytes(path: Path) -> int:
-    """What precedes the tensors, which is mostly the tokenizer."""
-    return int(gguf.GGUFReader(path).data_offset)
+def weight_bytes(path: Path) -> int:
+    """The bytes of the file's tensors. A token reads them all, since the head is the embedding."""
+    return sum(int(tensor.n_bytes) for tensor in gguf.GGUFReader(path).tensors)
 
 
 def _add_tokenizer(writer: gguf.GGUFWriter, checkpoint: Checkpoint) -> None:
     tokenizer = json.loads(checkpoint.text.tokenizer or "")
-    vocabulary, merges = tokenizer["model"]["vocab"], tokenizer["model"]["merges"]
+    vocabulary = tokenizer["model"]["vocab"] | {token["content"]: token["id"] for token in tokenizer["added_tokens"]}
+    merges = tokenizer["model"]["merges"]
     special = {token["content"] for token in tokenizer["added_tokens"] if token["special"]}
     tokens = sorted(vocabulary, key=vocabulary.get)
     writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("smollm")
     writer.add_token_list(tokens)
     writer.add_token_types([gguf.TokenType.CONTROL if token in special else gguf.TokenType.NORMAL for token in tokens])
     writer.add_token_merges([pair if isinstance(pair, str) else " ".join(pair) for pair in merges])

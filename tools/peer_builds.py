@@ -74,13 +74,8 @@ class Build:
     def quantise(self, source: Path, out: Path, format: str, *options: str | Path) -> None:
         self._run("llama-quantize", *options, source, out, format, self._threads)
 
-    def dequantise(self, source: Path, out: Path) -> None:
-        """Write the file's weights in F32. The build does it, since forks have formats that only they can read."""
-        self.quantise(source, out, "F32", "--allow-requantize", "--pure")
-
     def measure_importance(self, model: Path, text: Path, out: Path) -> None:
-        """Write an importance matrix, in the older of the two layouts, which forks read too."""
-        options = ["--output-format", "dat", "--parse-special", "--no-ppl", "-c", "512", "-t", self._threads]
+        options = ["--parse-special", "--no-ppl", "-c", "512", "-t", self._threads]
         self._run("llama-imatrix", "-m", model, "-f", text, "-o", out, *options)
 
     def rate(self, model: Path, task: Task, settings: Settings) -> float:

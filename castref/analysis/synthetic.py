@@ -13,6 +13,7 @@ from castref.dial import MOST_BITS, check_bits
 from castref_engine.checkpoint.base import Checkpoint, Tensor
 from castref_engine.checkpoint.formats import GRADED, Matrix, WeightFormat, to_bf16
 from castref_engine.checkpoint.graded import DEPTHS, LEVEL_UNITS, LEVELS, PROBE_EXTRAS, GradedStorage, GradedWeights
+from castref_engine.checkpoint.plane import plane_rows
 from castref_engine.config import ModelConfig
 from castref_engine.errors import CastrefError, check_choice, check_integer, check_number
 from castref_engine.memory import aligned_zeros
@@ -80,7 +81,7 @@ def light_checkpoint(shape: ModelConfig, format: WeightFormat, read: float) -> C
 def graded_checkpoint(shape: ModelConfig, bits: float) -> Checkpoint:
     """A model with all the parts of a graded cast, which reads about so many bits for each weight."""
     check_bits(bits)
-    config = replace(_like_a_light_cast(shape), depth_scale=1.0)
+    config = replace(_like_a_light_cast(shape), depth_scale=1.0, exact_rows=plane_rows(_EXACT_ROWS, shape.vocab_size))
     others = _random_checkpoint(config, GRADED, defaultdict(float))
     thresholds, random = _depth_thresholds(bits), np.random.default_rng(1)
 

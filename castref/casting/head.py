@@ -1,6 +1,7 @@
 """Quantises a model's embedding and its head, and makes the low-bit head."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,6 +12,8 @@ from castref_engine.checkpoint.base import Checkpoint, Tensor
 from castref_engine.checkpoint.formats import GroupedFormat, Matrix
 from castref_engine.tensors import Role
 from castref_engine.world import World
+
+_SHARED_VARIANCE = 0.02  # of the mean column's, for every column: one that the text hardly moved still matters
 
 
 def quantise_ends(
@@ -23,26 +26,37 @@ def quantise_ends(
     if not config.exact_rows:
         return tensors
     format, (mean_input, covariance) = result.format_of("rough_head"), _input_statistics(network, streams, world)
-    assert isinstance(format, GroupedFormat)
-    calibration = Hessian.of(network.ops, covariance, damping)
-    return tensors | _low_bit_head(source.matrix(config.head_name), mean_input, calibration, format)
+    head = source.matrix(config.head_name)
+    if isinstance(format, GroupedFormat):
+        calibration = Hessian.of(network.ops, covariance, damping)
+        return tensors | _low_bit_head(head, mean_input, lambda rows: quantise_output_major(rows, calibration, format))
+    scales = _plane_scales(head, network.ops.to_host(covariance).diagonal())
+    return tensors | _low_bit_head(
+        head, mean_input, lambda rows: Matrix(format, format.encode(rows / scales), len(scales), scales)
+    )
 
 
-def _low_bit_head(
-    head: Matrix, mean_input: np.ndarray, calibration: Hessian, format: GroupedFormat
-) -> dict[str, Tensor]:
+def _plane_scales(head: Matrix, variances: np.ndarray) -> np.ndarray:
+    """The rotation spreads the error evenly over the scaled columns. These scales make it cost the logits least."""
+    sizes = head.decode(slice(None, None, max(1, head.shape[0] // OUTPUTS_AT_ONCE))).var(axis=0)
+    sizes, variances = (each + _SHARED_VARIANCE * each.mean() + 1e-20 for each in (sizes, variances))
+    signs = np.random.default_rng(0).choice([-1, 1], head.columns)
+    return (signs * (sizes / sizes.mean() * (variances.mean() / variances)) ** 0.25).astype(np.float32)
+
+
+def _low_bit_head(head: Matrix, mean_input: np.ndarray, quantise: Callable[[np.ndarray], Matrix]) -> dict[str, Tensor]:
     """The head less its mean row, which moves all logits alike. A bias makes it exact for the mean input."""
-    vocab_size, d_model = head.shape
+    vocab_size = head.shape[0]
     pieces = [slice(start, start + OUTPUTS_AT_ONCE) for start in range(0, vocab_size, OUTPUTS_AT_ONCE)]
     totals = [head.decode(rows).sum(axis=0, dtype=np.float64) for rows in pieces]
     mean_row = (np.sum(totals, axis=0) / vocab_size).astype(np.float32)
     stored, biases = [], []
     for rows in pieces:
         centred = head.decode(rows) - mean_row
-        low_bit = quantise_output_major(centred, calibration, format)
+        low_bit = quantise(centred)
         stored.append(low_bit.data)
         biases.append((centred - low_bit.decode()) @ mean_input)
-    low_bit = Matrix(format, join_rows(stored), d_model)
+    low_bit = replace(low_bit, data=join_rows(stored))
     return {"rough_head": low_bit, "rough_head_bias": np.concatenate(biases), "head_mean": mean_row}
 
 

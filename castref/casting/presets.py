@@ -28,6 +28,7 @@ from castref.train.run import Run
 from castref.version import __version__
 from castref_engine.checkpoint.base import Checkpoint
 from castref_engine.checkpoint.formats import BF16, F32, GRADED, INT4, INT8, WeightFormat, weight_format
+from castref_engine.checkpoint.plane import plane_rows
 from castref_engine.checkpoint.sources import Source, locate, open_checkpoint
 from castref_engine.config import Experts, ModelConfig
 from castref_engine.errors import CastrefError, CastrefWarning, check_integer
@@ -105,6 +106,8 @@ class Preset:
             return self.trained.in_format(format)
         rows = self.calibrated_recipe.exact_rows
         rescored = format.quantised and 0 < _LOW_BIT_HEAD_GAIN * rows <= self.config.vocab_size
+        if format is GRADED:
+            rows = plane_rows(rows, self.config.vocab_size)
         changes = _GRADED if format is GRADED else WITH_BIASES
         config = replace(self.config, exact_rows=rows if rescored else None, **changes)
         # A token reads one row of the embedding, so fewer bits there would cost quality and gain no speed.

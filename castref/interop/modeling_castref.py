@@ -25,11 +25,11 @@ AttentionMaskInterface.register(CAPPED, eager_mask)
 # The graded format, which castref's docs/format.md specifies: the positive levels at depths 1 to 3 and their units,
 # and for each plane the shifts of a byte's four fields.
 LEVELS = (
-    (8, 27),
+    (10, 33),
     (2, 6, 10, 14, 19, 25, 33, 44),
-    (*range(1, 32, 2), 34, 37, 39, 42, 46, 49, 52, 56, 60, 64, 69, 74, 80, 89, 100, 117),
+    (*range(1, 37, 2), 39, 41, 45, 49, 53, 57, 61, 65, 69, 75, 81, 89, 101, 117),
 )
-UNITS = (1.0, 1.0, 0.5)
+UNITS = (13 / 16, 1.0, 0.5)
 SHIFTS = ((0, 2, 4, 6), (2, 0, 6, 4), (0, 2, 4, 6))
 BLOCK, OUTLIER_ROWS = 64, 8
 
@@ -144,7 +144,7 @@ class Graded(nn.Module):
             for plane, shifts, half in zip(self.planes, SHIFTS, LEVELS, strict=True):
                 blocks = plane.unflatten(-1, (-1, BLOCK // 4))
                 codes = 4 * codes + torch.cat([blocks >> shift & 3 for shift in shifts], -1).flatten(-2)
-                table = plane.new_tensor([*(-level for level in reversed(half)), *half], dtype=torch.int8)
+                table = plane.new_tensor([*(-level for level in half), *half], dtype=torch.int8)
                 found.append(table[codes.int()].unflatten(0, (self.runs, -1)))
             self.levels = torch.stack(found)
         return self.levels

@@ -58,10 +58,11 @@ class Conversation:
             raise CastrefError(
                 f"that message takes {len(prompt):,} tokens, which do not fit the context of {context:,}"
             )
-        cached = []
+        cached: list[int] = []
         if self._last:
             self._last.close()
-            cached = (self._last.prompt + self._last.tokens)[: self._sequence.length]
+            reply = [] if self._model.decoder.full_depth_prompts else self._last.tokens
+            cached = (self._last.prompt + reply)[: self._sequence.length]
         shared = shared_length(cached, prompt[:-1])
         self._sequence.truncate(shared if self._sequence.holds(shared) else 0)  # any prefill is left to the answer
         self._last = Generation(self._sequence, self._model.tokenizer, prompt, **self._options)

@@ -25,7 +25,7 @@ class ContinuationScorer:
         sequence.truncate(shared_length(self._cached[: sequence.length], inputs[:unscored]))
         self._cached = inputs
         if sequence.length < unscored:
-            decoder.prefill(sequence, inputs[sequence.length : unscored], final_length=len(inputs))
+            decoder.prefill(sequence, inputs[sequence.length : unscored], final_length=len(inputs), as_decode=True)
         total, greedy, targets = 0.0, True, iter(continuation)
         for logits in decoder.score(sequence, inputs[unscored:]):
             if not np.isfinite(logits).all():

@@ -104,6 +104,8 @@ class Decoder(ABC, Generic[S]):
     device: str  # "cpu" or "cuda"
     description: str  # the device in words
     chunk: int  # the most tokens that `_run` takes
+    # Whether `prefill` reads every plane of a graded model. Its tokens are then not what decode gives, nor counted.
+    full_depth_prompts = False
     fixed_bytes: int  # of the matrices that this process reads whole for every token, whatever its zeros and experts
     cache_bytes: int  # for each position
 
@@ -118,6 +120,11 @@ class Decoder(ABC, Generic[S]):
             raise CastrefError(f"a context of {self.context:,} is more than the model's {config.max_context:,}")
         self.stage_seconds: dict[str, float] | None = None  # set it to a dict to have stages timed into it
         self._locks: dict[int, threading.Lock] = {}
+
+    @property
+    def prompt_chunk(self) -> int:
+        """The most tokens that `_run_prompt` takes."""
+        return self.chunk
 
     @property
     def cache_parts(self) -> dict[int, int]:
@@ -136,20 +143,28 @@ class Decoder(ABC, Generic[S]):
     def _run(self, sequences: list[S], tokens: np.ndarray, outputs: int) -> np.ndarray:
         """Append ``tokens[i]`` to ``sequences[i]``, and return the logits of the last ``outputs`` tokens."""
 
-    def prefill(self, sequence: S, tokens: ArrayLike, *, final_length: int = 0) -> np.ndarray:
+    def _run_prompt(self, sequence: S, tokens: np.ndarray, outputs: int) -> np.ndarray:
+        return self._run([sequence] * len(tokens), tokens, outputs)
+
+    def prefill(self, sequence: S, tokens: ArrayLike, *, final_length: int = 0, as_decode: bool = False) -> np.ndarray:
         """Append one or more tokens. Returns the last one's logits, (vocab,).
 
-        A caller that prefills a text in parts gives its ``final_length``, which decides LongRoPE's factors.
+        A caller that prefills a text in parts gives its ``final_length``, which decides LongRoPE's factors. With
+        ``as_decode``, a graded model's tokens take the depths that they take in `decode` and `score`.
         """
         ids = self._checked([sequence], tokens, each=False)
         if not len(ids):
             raise CastrefError("there are no tokens to read")
         with self._appending([sequence]):
             sequence.expect(max(final_length, sequence.length + len(ids)))
-            for start in range(0, len(ids), self.chunk):
-                part = ids[start : start + self.chunk]
+            chunk = self.chunk if as_decode else self.prompt_chunk
+            for start in range(0, len(ids), chunk):
+                part, outputs = ids[start : start + chunk], int(start + chunk >= len(ids))
                 with self._turn():
-                    logits = self._run([sequence] * len(part), part, int(start + len(part) == len(ids)))
+                    if as_decode:
+                        logits = self._run([sequence] * len(part), part, outputs)
+                    else:
+                        logits = self._run_prompt(sequence, part, outputs)
         return logits[0]
 
     def score(self, sequence: S, tokens: ArrayLike, *, final_length: int = 0) -> Iterator[np.ndarray]:
@@ -194,7 +209,7 @@ class Decoder(ABC, Generic[S]):
 
         The cache's first ``prefilled`` tokens came from `prefill`, and the rest from `decode`.
         """
-        return shared
+        return min(shared, prefilled) if self.full_depth_prompts else shared
 
     def shared_by(self, batch: int) -> float:
         """How many tokens of a batch share one pass over the weights."""

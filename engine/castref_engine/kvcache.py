@@ -4,6 +4,7 @@ Layers with the same window share their pages, and form a *part* of the cache. A
 has passed.
 """
 
+from itertools import groupby
 from typing import Any, Self
 
 import numpy as np
@@ -15,6 +16,8 @@ from castref_engine.memory import HUGE_PAGE, aligned_zeros, round_up
 PAGE = 64  # positions in one of the CPU's pages
 KV_DTYPES = ("auto", "int8")
 SLACK = 256  # positions kept behind a window, since chats and multiple-choice tasks often step back a little
+
+_Runs = list[tuple[bool, list[int]]]  # a sequence's tokens, in runs that were read at full depth or not
 
 
 class PagedSequence(Sequence):
@@ -33,8 +36,15 @@ class PagedSequence(Sequence):
         pages: dict[int, list[Any]] = {window: [] for window in self.decoder.cache_parts}  # None where freed
         self._room = self.length = 0  # positions
         self.tokens: list[int] = []  # the decoder lists them, so that they can be read again
+        self._at_full_depth: set[int] = set()  # the positions of those that came as a prompt, where that differs
         self._pages = pages
         self._table: tuple[Any, int] = (None, 0)
+
+    def add_prompt(self, tokens: list[int]) -> None:
+        """List tokens that the decoder has added to the cache at full depth."""
+        self.tokens[self.length :] = tokens
+        self._at_full_depth.update(range(self.length, len(self.tokens)))
+        self.length = len(self.tokens)
 
     def page_table(self, length: int) -> int:
         """Make room for ``length`` positions. Returns the address of the pages' addresses, which are (pages, parts)."""
@@ -54,7 +64,7 @@ class PagedSequence(Sequence):
         for window, size in self.decoder.cache_parts.items():
             run = self._run_of(self.page * size)
             # A window starts and ends inside runs, and its passed pages are freed only when a chunk needs new ones.
-            positions = min(max(length, self._room), window + SLACK + self.decoder.chunk + 2 * run * self.page)
+            positions = min(max(length, self._room), window + SLACK + self.decoder.prompt_chunk + 2 * run * self.page)
             total += round_up(positions, run * self.page) * size
         return total
 
@@ -67,35 +77,43 @@ class PagedSequence(Sequence):
 
     def expect(self, length: int) -> None:
         if (long := self.decoder.config.is_long(length)) != self.long:
-            tokens = self.tokens[: self.length]
+            runs = self._runs(self.length)
             self._empty()
             self.long = long
-            if tokens:
-                self.decoder.prefill(self, tokens, final_length=length)
+            self._prefill(runs, length)
 
     def fork(self, length: int) -> Self:
         check_integer("the length to copy", length, 0, self.length)
         other = type(self)(self.decoder, self.dense)
         if not self.holds(length):
-            other._read_again(self.tokens[:length])
+            other._read_again(self._runs(length))
             return other
         for window, pages in self._pages.items():
             other._pages[window] = [self._copy_of(page) for page in pages[: -(-length // self.page)]]
         other.length, other.tokens, other.long = length, self.tokens[:length], self.long
+        other._at_full_depth = {position for position in self._at_full_depth if position < length}
         return other
 
     def truncate(self, length: int) -> None:
         check_integer("the length to keep", length, 0, self.length)
         if not self.holds(length):
-            self._read_again(self.tokens[:length])
+            self._read_again(self._runs(length))
         super().truncate(length)
+        self._at_full_depth.difference_update(range(length, len(self.tokens)))
         del self.tokens[length:]
 
-    def _read_again(self, tokens: list[int]) -> None:
+    def _runs(self, length: int) -> _Runs:
+        runs = groupby(range(length), self._at_full_depth.__contains__)
+        return [(at_full_depth, [self.tokens[position] for position in run]) for at_full_depth, run in runs]
+
+    def _prefill(self, runs: _Runs, final_length: int) -> None:
+        for at_full_depth, tokens in runs:
+            self.decoder.prefill(self, tokens, final_length=final_length, as_decode=not at_full_depth)
+
+    def _read_again(self, runs: _Runs) -> None:
         self._empty()
         super().truncate(0)
-        if tokens:
-            self.decoder.prefill(self, tokens)
+        self._prefill(runs, sum(len(tokens) for _, tokens in runs))
         self._start_tally()
 
     def _copy_of(self, page: Any) -> Any:

@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 
 from castref_engine.checkpoint.base import Checkpoint
+from castref_engine.checkpoint.formats import INT8
+from castref_engine.checkpoint.plane import PLANE
 from castref_gpu.launch import ANY_FORMAT, Launch
 from castref_gpu.products import Pass, Site, Target
 from castref_gpu.records import Array
@@ -19,7 +21,8 @@ class Head:
         self._exact = embedding if config.tied_embeddings else DeviceMatrix.upload(runtime, read("head"))
         self.scorer, self._bias = self._exact, None  # the matrix that scores every row
         if config.exact_rows:
-            self.scorer = DeviceMatrix.upload(runtime, read("rough_head"))
+            low_bit = checkpoint.matrix("rough_head")  # no kernel reads a plane, and 8 bits add nothing to its error
+            self.scorer = DeviceMatrix.upload(runtime, low_bit.to(INT8) if low_bit.format is PLANE else low_bit)
             self._bias = upload_vector(runtime, read("rough_head_bias"))
             self._mean = upload_vector(runtime, read("head_mean"))
             self._floors = runtime.xp.zeros(chunk, np.uint32)

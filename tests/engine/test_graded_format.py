@@ -48,8 +48,8 @@ def test_each_level_is_the_mean_of_the_finer_ones_in_its_cell_and_7_percent_more
     weights = quantised(np.random.default_rng(0).standard_normal((400, 512)))
     finest = weights.levels(3) * graded.LEVEL_UNITS[2]
     for depth, factor in ((1, 1.07), (2, 1)):
-        levels = weights.levels(depth)
-        assert max(abs(factor * finest[levels == level].mean() - level) for level in graded.LEVELS[depth - 1]) < 0.75
+        levels = weights.levels(depth) * graded.LEVEL_UNITS[depth - 1]
+        assert max(abs(factor * finest[levels == level].mean() - level) for level in np.unique(levels)) < 0.75
 
 
 @pytest.mark.parametrize("columns", [1, 64, 65, 130, 256, 320, 384, 531, 1100])

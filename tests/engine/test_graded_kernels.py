@@ -66,6 +66,7 @@ def configs(draw, widths=WIDTHS, activations=ffn.ACTIVATIONS):
     else:
         changes["up_activation"] = draw(st.sampled_from([None, "rs+", "gelu"]))
         changes["gate_rank"] = draw(st.integers(8, 70)) if kind == "lopa" else None
+    changes["exact_rows"] = draw(st.sampled_from([None, 9]))
     return tiny.config(d_model=draw(widths), d_ff=units, n_layers=1, thinned=draw(st.booleans()), **changes)
 
 
@@ -80,13 +81,20 @@ def test_decoder_matches_the_twin(name):
     scale=st.sampled_from([0, 0.3, 1, 1, 3, 1e9]),
     seed=st.integers(0, 2**32),
     threads=st.integers(1, 4),
-    length=st.integers(2, 6),
+    prompt=st.integers(0, 14),
+    scored=st.integers(2, 6),
 )
-def test_any_sizes_and_depth_scale_match_the_twin(config, scale, seed, threads, length):
-    checkpoint, ids = tiny.graded_checkpoint(config, seed=seed, threshold=0.5), decoder_cases.tokens(length, seed)
+def test_any_sizes_and_depth_scale_match_the_twin(config, scale, seed, threads, prompt, scored):
+    checkpoint, ids = (
+        tiny.graded_checkpoint(config, seed=seed, threshold=0.5),
+        decoder_cases.tokens(prompt + scored, seed),
+    )
     checkpoint = replace(checkpoint, config=replace(checkpoint.config, depth_scale=scale))
-    logits, sequence = run(CpuDecoder(checkpoint, threads, trace=True), ids)
-    decoder_cases.assert_matches_twin(checkpoint, ids, sequence, logits, length)
+    decoder = CpuDecoder(checkpoint, threads, trace=True)
+    sequence = decoder.new_sequence()
+    rows = [decoder.prefill(sequence, ids[:prompt])[None]] if prompt else []
+    logits = np.concatenate([*rows, *decoder.score(sequence, ids[prompt:])])
+    decoder_cases.assert_matches_twin(checkpoint, ids, sequence, logits, prompt)
 
 
 @pytest.mark.parametrize("name", KINDS)

@@ -11,7 +11,7 @@ import twin
 from castref import reference
 from castref_engine.checkpoint import graded
 from castref_engine.checkpoint.castfile import stored_bytes
-from castref_engine.checkpoint.formats import F32
+from castref_engine.checkpoint.formats import F32, INT8
 from castref_engine.config import Experts
 from castref_engine.cpu.decoder import CpuDecoder
 from castref_engine.errors import CastrefError
@@ -63,10 +63,8 @@ def as_held(checkpoint):
     if not checkpoint.config.exact_rows:
         return checkpoint
     head = checkpoint.config.head_name
-    values = checkpoint.read_float(head)
-    return replace(
-        checkpoint, source=lambda name: values if name == head else checkpoint.read(name), formats={head: F32}
-    )
+    values, formats = checkpoint.read_float(head), {head: F32, "rough_head": INT8}
+    return replace(checkpoint, source=lambda name: values if name == head else checkpoint.read(name), formats=formats)
 
 
 def check(runtime, config, length=7):

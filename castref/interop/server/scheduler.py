@@ -31,7 +31,7 @@ Logprobs = list[tuple[int, float]]  # a token's own, then the likeliest tokens'
 class Cache(NamedTuple):
     sequence: Any
     tokens: list[int]  # those in the sequence, and perhaps more
-    prefilled: int  # how many of them are the prompt's
+    prefilled: int  # how many of them come from `Decoder.prefill`
     scope: bytes | None
     request: object
 
@@ -52,6 +52,7 @@ class Job:
     deliver: Callable[[Token | Exception], object]  # on the scheduler's thread
     scores_prompt: bool = False
     cache_scope: bytes | None = b""  # requests with the same one reuse each other's caches; None shares nothing
+    scored: bool = False  # whether `prompt_logprobs` is whole
     cancelled: bool = False
     cached_tokens: int = 0
     sequence: Any = field(default=None, repr=False)
@@ -67,12 +68,13 @@ class Job:
     @property
     def is_scoring(self) -> bool:
         """Whether it still needs the logits of its whole prompt, which no cache has."""
-        return self.scores_prompt and not self.completion.tokens
+        return self.scores_prompt and not self.scored
 
     @property
     def cache(self) -> Cache:
         prompt = self.completion.prompt
-        return Cache(self.sequence, prompt + self.completion.tokens, len(prompt), self.cache_scope, self.request)
+        prefilled = 0 if self.is_scoring else len(prompt)
+        return Cache(self.sequence, prompt + self.completion.tokens, prefilled, self.cache_scope, self.request)
 
 
 class Caches:
@@ -277,12 +279,15 @@ class Scheduler:
         if job.sequence is None:
             self._start(job)
         start = job.sequence.length
-        part = completion.prompt[start : start + decoder.chunk]
+        alone = len(self._running) == 1 and not job.is_scoring  # a longer chunk is quicker, but holds others up
+        part = completion.prompt[start : start + (decoder.prompt_chunk if alone else decoder.chunk)]
         if job.is_scoring:
             (rows,) = decoder.score(job.sequence, part, final_length=len(completion.prompt))
             following = completion.prompt[start + 1 : start + 1 + len(part)]
             job.prompt_logprobs[start:] = [_logprobs(job, *pair) for pair in zip(rows, following, strict=False)]
-            logits = rows[-1]
+            logits, job.scored = rows[-1], not job.unread
+            if job.scored and decoder.full_depth_prompts:
+                job.sequence.truncate(0)  # the answer follows from a prefill, as it does when nothing is scored
         else:
             logits = decoder.prefill(job.sequence, part, final_length=len(completion.prompt))
         if job.unread or completion.tokens:

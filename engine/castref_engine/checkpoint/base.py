@@ -8,6 +8,7 @@ import numpy as np
 
 from castref_engine.checkpoint.formats import F32, GRADED, INT4, INT8, Matrix, Storage, WeightFormat
 from castref_engine.checkpoint.graded import OUTLIER_ROWS, GradedStorage
+from castref_engine.checkpoint.plane import PLANE
 from castref_engine.config import SPARSE_ACTIVATIONS, ModelConfig
 from castref_engine.errors import CastrefError, check_integer
 from castref_engine.tensors import Role
@@ -82,7 +83,7 @@ class Checkpoint:
         if name in self.formats or not self.format.quantised:
             return self.formats.get(name, self.format)
         if spec.role is Role.LOW_BIT_HEAD:
-            return INT4
+            return PLANE if self.format is GRADED else INT4
         if self.format is GRADED:
             return GRADED if spec.gradable else INT8
         # The head's errors reach the logits with nothing to average them out, so it keeps 8 bits.
@@ -95,7 +96,7 @@ class Checkpoint:
             runs = self.config.layers[spec.layer or 0].n_experts if spec.split else 1
             outliers = min(OUTLIER_ROWS, spec.stored_shape[0] // 8) if spec.part in ("qkv", "down") else 0
             return GradedStorage(format, spec.orientation, spec.stored_shape, True, runs, outliers, self.config.d_model)
-        column_scaled = self.config.thinned and format.takes_column_scales(spec.orientation)
+        column_scaled = format is PLANE or (self.config.thinned and format.takes_column_scales(spec.orientation))
         return Storage(format, spec.orientation, spec.stored_shape, column_scaled)
 
     def matrix(self, name: str) -> Matrix:

@@ -9,6 +9,7 @@ import numpy as np
 
 from castref_engine.checkpoint.base import Checkpoint, Tensor, TextAssets
 from castref_engine.checkpoint.formats import FORMATS, Matrix, WeightFormat, weight_format
+from castref_engine.checkpoint.plane import PLANE
 from castref_engine.checkpoint.tensorfile import Layout, TensorFile, write_tensors
 from castref_engine.config import ModelConfig
 from castref_engine.errors import CastrefError, check_choice, check_integer
@@ -102,7 +103,7 @@ def write_cast_file(path: Path, checkpoint: Checkpoint, on_written: Callable[[in
 
     formats = {name: checkpoint.format_of(name) for name, spec in checkpoint.config.tensors.items() if spec.quantised}
     # A head left out here would be read as int8, even if it was given the file's own format.
-    stated = [name for name in formats if name in checkpoint.formats or formats[name] is not checkpoint.format]
+    stated = [name for name in formats if name in checkpoint.formats or formats[name] not in (checkpoint.format, PLANE)]
     description = {
         "version": FORMAT_VERSION,
         "config": checkpoint.config.to_dict(),

@@ -23,19 +23,21 @@ OUTLIER_ROWS = 8  # of each `qkv` and `down`, that are kept in bf16 too
 PROBE_EXTRAS = 4  # after a probe's weights: that of the residual's log mean square, a constant, and two bounds
 PROBE_EPS = 1e-12
 
-# Nested Lloyd-Max levels of a Gaussian: four cells, each split in four, and again. They are rounded to whole numbers
-# at a standard deviation of `_DEVIATION`, and at depth 3 of twice that. Those of depth 1 are then 7% larger: cells'
-# means would shrink every product by 12%, and errors of one sign add up.
+# Nested Lloyd-Max levels of a Gaussian with a standard deviation of `_DEVIATION`: four cells, each split in four, and
+# again. A level is a whole number times its depth's unit. Those of depth 1 are 7% beyond the cells' means, which would
+# shrink every product by 12%, and errors of one sign add up. Their whole numbers are those that depth 2 has for a
+# second field of `FIELD_OF_DEPTH_1`, so one loop can take rows of both depths.
 _DEVIATION = 16.5
-_FINEST = (1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31)
-_FINEST_TAIL = (34, 37, 39, 42, 46, 49, 52, 56, 60, 64, 69, 74, 80, 89, 100, 117)
-_POSITIVE = ((8, 27), (2, 6, 10, 14, 19, 25, 33, 44), _FINEST + _FINEST_TAIL)
-LEVELS = tuple(np.array([*(-level for level in reversed(half)), *half]) for half in _POSITIVE)  # by depth less 1
-LEVEL_UNITS = (1.0, 1.0, 0.5)
+_FINEST = (*range(1, 37, 2), 39, 41, 45, 49, 53, 57, 61, 65, 69, 75, 81, 89, 101, 117)  # odd, so 7 bits hold them
+_POSITIVE = ((10, 33), (2, 6, 10, 14, 19, 25, 33, 44), _FINEST)
+LEVELS = tuple(np.array([*(-level for level in half), *half]) for half in _POSITIVE)  # by depth less 1, then by code
+LEVEL_UNITS = (13 / 16, 1.0, 0.5)
+FIELD_OF_DEPTH_1 = 2
 ERRORS = (0.1226, 0.00975, 0.00071)  # the mean square error at each depth, as a share of the weights' own
 
-# What the CPU kernels round to. Each is as much as their 16-bit sums can hold.
-SMALL_FACTOR, LARGE_FACTOR, INPUT_LEVELS = 90, 63 * 128, 69
+# What the CPU kernels round to. Most factors at depth 3 then fit one byte, and 16-bit sums hold many products.
+SMALL_FACTOR, LARGE_FACTOR, INPUT_LEVELS = 63, 126 * 128, 69
+HALF_BLOCK_TOTAL = 538  # of the magnitudes of 32 of a prompt's inputs, before each is rounded
 
 _ROWS_AT_ONCE = 1 << 18  # values of them, so that the many passes over each piece stay in the cache
 
@@ -76,13 +78,9 @@ class GradedWeights(Matrix):
         planes = aligned_zeros((DEPTHS, rows, GRADED.width(columns)), np.uint8)
         row_scales = np.empty(rows, np.float32)
         for part in _pieces(rows, columns):
-            rotated = rotate(stored[part] / column_scales[np.arange(rows)[part] // run])
-            row_scales[part] = np.sqrt(np.einsum("ij,ij->i", rotated, rotated) / rotated.shape[1]) / _DEVIATION
-            if not np.isfinite(row_scales[part]).all():
-                raise CastrefError("weights that hold NaN or infinity cannot be stored as graded")
-            rotated *= 4 / np.where(row_scales[part] > 0, row_scales[part], np.float32(1))[:, None]
-            rotated += 256
-            planes[:, part] = _pack(_nearest_codes().take(rotated.clip(0, 511, out=rotated).astype(np.intp)))
+            planes[:, part], row_scales[part] = quantise_rows(
+                stored[part] / column_scales[np.arange(rows)[part] // run]
+            )
         return cls(
             GRADED,
             planes,
@@ -129,7 +127,7 @@ class GradedWeights(Matrix):
 
     def levels(self, depth: int, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
         """The whole numbers of `LEVELS` that stored rows hold at a depth, in the rotated columns."""
-        return LEVELS[depth - 1].astype(np.int8).take(_unpack(self.data[:depth, rows]))
+        return levels_of(self.data[:depth, rows])
 
     def decode(self, rows: np.ndarray | slice = slice(None), depth: int = DEPTHS) -> np.ndarray:
         """Some or all of the stored rows at a depth from 1 to 3, as float32."""
@@ -210,35 +208,48 @@ class GradedStorage(NamedTuple):
         return GradedWeights(GRADED, read(""), self.shape[1], orientation=self.orientation, **arrays)
 
 
-def rotation_factors(columns: int) -> tuple[np.ndarray, int]:
+def quantise_rows(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The (`DEPTHS`, rows, bytes) planes of some float32 rows, and their scales."""
+    rotated = rotate(values)
+    scales = (np.sqrt(np.einsum("ij,ij->i", rotated, rotated) / rotated.shape[1]) / _DEVIATION).astype(np.float32)
+    if not np.isfinite(scales).all():
+        raise CastrefError("weights that hold NaN or infinity cannot be stored as graded")
+    rotated *= 4 / np.where(scales > 0, scales, np.float32(1))[:, None]
+    rotated += 256
+    return _pack(_nearest_codes().take(rotated.clip(0, 511, out=rotated).astype(np.intp))), scales
+
+
+def levels_of(planes: np.ndarray) -> np.ndarray:
+    """The whole numbers of `LEVELS` that the first so many planes give."""
+    return LEVELS[len(planes) - 1].astype(np.int8).take(_unpack(planes))
+
+
+@functools.cache
+def rotation_factors(columns: int, largest: int = 1 << 30) -> tuple[np.ndarray, int]:
     """The rotation of a row, filled up to whole blocks, is the Kronecker product of two symmetric matrices.
 
     The second is the Hadamard matrix of the largest power of two that divides the row, whose size is returned. The
-    first is the Hartley matrix of the odd factor that is left, scaled so that the product is its own inverse.
+    first is the Hartley matrix of the odd factor that is left, scaled so that the product is its own inverse. It also
+    takes what the second has beyond a size of ``largest``.
     """
     size = round_up(columns, BLOCK)
-    odd = size // (size & -size)
+    odd, power = size // (size & -size), min(size & -size, largest)
     angles = 2 * np.pi * np.outer(np.arange(odd), np.arange(odd)) / odd
-    return ((np.cos(angles) + np.sin(angles)) / np.sqrt(size)).astype(np.float32), size // odd
+    hartley = ((np.cos(angles) + np.sin(angles)) / np.sqrt(size)).astype(np.float32)
+    return np.kron(hartley, _hadamard(size // odd // power)), power
+
+
+@functools.cache
+def _hadamard(size: int) -> np.ndarray:
+    return 1 - 2 * (np.bitwise_count(np.arange(size)[:, None] & np.arange(size)) & 1).astype(np.float32)
 
 
 def rotate(rows: np.ndarray) -> np.ndarray:
     """(..., columns) floats, filled up with zeros to whole blocks and rotated."""
     if missing := -rows.shape[-1] % BLOCK:
         rows = np.pad(rows, [(0, 0)] * (rows.ndim - 1) + [(0, missing)])
-    across, within = _dense_rotation(rows.shape[-1])
+    across, within = rotation_factors(rows.shape[-1], BLOCK)[0], _hadamard(BLOCK)
     return (across @ (rows.reshape(-1, BLOCK) @ within).reshape(-1, len(across), BLOCK)).reshape(rows.shape)
-
-
-@functools.cache
-def _dense_rotation(size: int) -> tuple[np.ndarray, np.ndarray]:
-    """The same rotation, as one matrix that mixes the blocks and one that mixes within each."""
-
-    def hadamard(size: int) -> np.ndarray:
-        return 1 - 2 * (np.bitwise_count(np.arange(size)[:, None] & np.arange(size)) & 1).astype(np.float32)
-
-    hartley, power = rotation_factors(size)
-    return np.kron(hartley, hadamard(power // BLOCK)), hadamard(BLOCK)
 
 
 def depths_of(entries: np.ndarray, thresholds: np.ndarray) -> np.ndarray:
@@ -246,23 +257,41 @@ def depths_of(entries: np.ndarray, thresholds: np.ndarray) -> np.ndarray:
     return DEPTHS - (np.abs(entries)[..., None, :] <= thresholds).sum(axis=-2)
 
 
-def round_factors(factors: np.ndarray, depths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def round_factors(factors: np.ndarray, depths: np.ndarray, fused: bool = True) -> tuple[np.ndarray, np.ndarray]:
     """What the CPU multiplies `levels` by: (..., n) whole numbers, and a (..., 1) scale for each token.
 
     ``factors`` are the float32 entries times their row scales, with 0 for the outliers that are read in bf16.
     """
-    sizes, deep = np.abs(np.where(depths > 0, factors, np.float32(0))), depths == DEPTHS
+    factors = np.where(depths > 0, factors * np.array([0, *LEVEL_UNITS], np.float32)[depths], np.float32(0))
+    sizes, deep = np.abs(factors), depths == DEPTHS
     small, large = (np.where(chosen, sizes, np.float32(0)).max(axis=-1, keepdims=True) for chosen in (~deep, deep))
-    scale = np.maximum(small * np.float32(1 / SMALL_FACTOR), large * np.float32(0.5 / LARGE_FACTOR))
-    scale = np.maximum(scale, np.float32(1e-30))
-    inverse = np.where(deep, np.float32(0.5), np.float32(1)) / scale
-    return np.rint(np.where(depths > 0, factors, 0).astype(np.float64) * inverse), scale  # the kernels' is an FMA
+    scale = np.maximum(small * np.float32(1 / SMALL_FACTOR), large * np.float32(1 / LARGE_FACTOR))
+    return _whole(factors, scale, fused)
 
 
-def round_input(rotated: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def round_input(rotated: np.ndarray, fused: bool = True) -> tuple[np.ndarray, np.ndarray]:
     """The same for the float32 input of `up`, once it is multiplied by the column scales and rotated."""
-    scale = np.maximum(np.abs(rotated).max(axis=-1, keepdims=True) * np.float32(1 / INPUT_LEVELS), np.float32(1e-30))
-    return np.rint(rotated.astype(np.float64) * (np.float32(1) / scale)), scale
+    return _whole(rotated, np.abs(rotated).max(axis=-1, keepdims=True) * np.float32(1 / INPUT_LEVELS), fused)
+
+
+def round_blocks(values: np.ndarray, fused: bool = True) -> np.ndarray:
+    """A prompt's float32 factors, or its input of `up`, as the CPU rounds them: to bytes, at a scale for each block.
+
+    Half of a block's products add up in 16 bits: the first two of every four, or the others. So a scale is raised until
+    neither half's magnitudes total more than `HALF_BLOCK_TOTAL`.
+    """
+    size = values.shape[-1]
+    blocks = np.pad(values, [(0, 0), (0, -size % BLOCK)]).reshape(len(values), -1, BLOCK)
+    sizes, scale = _whole(np.abs(blocks), np.abs(blocks).max(axis=-1, keepdims=True) * np.float32(1 / 127), fused)
+    totals = sizes.reshape(*sizes.shape[:2], -1, 2, 2).sum(axis=(2, 4)).max(axis=-1, keepdims=True) + BLOCK / 4
+    whole, scale = _whole(blocks, scale * np.maximum(np.float32(totals) * np.float32(1 / HALF_BLOCK_TOTAL), 1), fused)
+    return (whole * scale).reshape(len(values), -1)[:, :size]
+
+
+def _whole(values: np.ndarray, scale: np.ndarray, fused: bool) -> tuple[np.ndarray, np.ndarray]:
+    """``fused`` is whether the processor has a multiply-add that rounds once."""
+    scale = np.maximum(scale, np.float32(1e-30))
+    return np.float64(np.rint(values.astype(np.float64 if fused else np.float32) * (np.float32(1) / scale))), scale
 
 
 def _pieces(rows: int, columns: int) -> list[slice]:
@@ -273,8 +302,8 @@ def _pieces(rows: int, columns: int) -> list[slice]:
 @functools.cache
 def _nearest_codes() -> np.ndarray:
     """The 6-bit code for each half of a unit of the finest levels, from -128 up. No cell's edge lies inside one."""
-    finest = LEVELS[-1]
-    return np.searchsorted(finest[1:] + finest[:-1], np.arange(-256, 256) + 0.5).astype(np.uint8)
+    halves = np.arange(-256, 256) + 0.5
+    return np.abs(halves[:, None] - 2 * LEVELS[-1]).argmin(axis=1).astype(np.uint8)
 
 
 # Column 16 k + b of a block is field k, the bits 2 k and 2 k + 1, of its byte b. The second plane has fields 0 and 1

@@ -1,4 +1,7 @@
-"""The CPU decoder. Prefill, decode and batches are one program, run on one or more tokens."""
+"""The CPU decoder. Prefill, decode and batches are one program, run on one or more tokens.
+
+A graded model has a second program for prompts, which reads every plane.
+"""
 
 from collections import Counter
 from collections.abc import Callable
@@ -15,7 +18,7 @@ from castref_engine.checkpoint.formats import F32, Matrix
 from castref_engine.checkpoint.graded import GradedWeights
 from castref_engine.config import ModelConfig
 from castref_engine.cpu.feedforward import FeedForwardLaunches, describe, summed_gates
-from castref_engine.cpu.graded.launches import GradedLaunches
+from castref_engine.cpu.graded.launches import GradedLaunches, for_prompt
 from castref_engine.cpu.graded.matrix import on_cache_lines
 from castref_engine.cpu.kernels.attention import (
     ELEMENT_BYTES,
@@ -44,6 +47,7 @@ from castref_engine.tensors import IN_EACH_LAYER
 from castref_engine.world import ALONE, World
 
 _CHUNK = 64  # enough arithmetic for each weight to hide its reading; more would push activations out of L2
+_GRADED_PROMPT_CHUNK = 256  # tokens that share the unpacking of every plane
 _SCRATCH_BYTES = 128 << 20  # over all threads, beyond which chunks get shorter
 
 
@@ -93,9 +97,10 @@ class CpuDecoder(Decoder[PagedSequence]):
                 widest_sum = max(widest_sum, summed_gates(spec.shape[0], experts))
         token_bytes = 4 * (2 * widest_input + max(widest_input, widest_sum))
         self.chunk = max(4, min(_CHUNK, _SCRATCH_BYTES // (threads * token_bytes)))
+        self.full_depth_prompts = config.graded
         tallest = max(shape[0] for shape in config.tensor_shapes().values())
         self._space = Workspace.allocate(
-            threads, self.chunk, widest_input=widest_input, widest_sum=widest_sum, tallest=tallest
+            threads, self.prompt_chunk, widest_input=widest_input, widest_sum=widest_sum, tallest=tallest
         )
         self._graded = None
         if config.depth_scale is not None:
@@ -103,14 +108,16 @@ class CpuDecoder(Decoder[PagedSequence]):
                 config.d_model, config.qkv_size, config.gate_rank or 1, *(own.expert_units for own in config.layers)
             )
             active = config.experts.active if config.experts else 1
-            self._graded = GradedLaunches(self._space, config.depth_scale, widest=widest, active_experts=active)
-        self._residual = Rows.zeros(self.chunk, config.d_model)
-        self._ids, self._long = np.zeros(self.chunk, np.int32), np.zeros(self.chunk, np.int64)
+            self._graded = GradedLaunches(
+                self._space, config.depth_scale, widest=widest, batch=self.chunk, active_experts=active
+            )
+        self._residual = Rows.zeros(self.prompt_chunk, config.d_model)
+        self._ids, self._long = np.zeros(self.prompt_chunk, np.int32), np.zeros(self.prompt_chunk, np.int64)
         self._ropes = rope.Tables.of(config)
         if kv_dtype == "auto":
             kv_dtype = "f32" if checkpoint.format is F32 else "bf16"
         self._attention = self._attention_arguments(kv_dtype)
-        self._block_output = Rows.zeros(self.chunk, config.d_model) if config.changes_outputs else self._residual
+        self._block_output = Rows.zeros(self.prompt_chunk, config.d_model) if config.changes_outputs else self._residual
         summed, counts = self._block_output.data, self._space.counts
         self._all_reduce = HostCall("all-reduce", lambda: world.add_up(summed[: counts[TOKENS]]))
         embedding = checkpoint.matrix("embedding")
@@ -118,11 +125,17 @@ class CpuDecoder(Decoder[PagedSequence]):
         launches = [self._first_launch(checkpoint, embedding), *self._layer_launches(checkpoint)]
         self._head = None  # the first rank alone reads the head, and so its logits are everyone's
         if world.rank == 0:
-            self._head = Head(checkpoint, embedding, self._space, self._residual, partial(self._trace, ""))
+            self._head = Head(checkpoint, embedding, self._space, self._residual, self.chunk, partial(self._trace, ""))
             self.fixed_bytes += self._head.fixed_bytes
             launches += self._head.launches
         self._program = Program(launches)
+        if self.full_depth_prompts:
+            self._prompt_program = Program([each for launch in launches for each in for_prompt(launch)])
         self._team = Team(threads)
+
+    @property
+    def prompt_chunk(self) -> int:
+        return _GRADED_PROMPT_CHUNK if self.full_depth_prompts else self.chunk
 
     @property
     def cache_parts(self) -> dict[int, int]:
@@ -141,11 +154,11 @@ class CpuDecoder(Decoder[PagedSequence]):
         return Attention(
             self._space,
             Packed(*heads),
-            qkv=Rows.zeros(self.chunk, config.qkv_size),
-            out=Rows.zeros(self.chunk, config.query_size),
-            rotations=Rows.zeros(self.chunk, len(self._ropes.gains) * config.head_dim),
-            positions=np.zeros(self.chunk, np.int64),
-            page_tables=np.zeros(self.chunk, np.int64),
+            qkv=Rows.zeros(self.prompt_chunk, config.qkv_size),
+            out=Rows.zeros(self.prompt_chunk, config.query_size),
+            rotations=Rows.zeros(self.prompt_chunk, len(self._ropes.gains) * config.head_dim),
+            positions=np.zeros(self.prompt_chunk, np.int64),
+            page_tables=np.zeros(self.prompt_chunk, np.int64),
             parts=len(self.cache_parts),
             part=0,
             layer_offset=0,
@@ -216,7 +229,7 @@ class CpuDecoder(Decoder[PagedSequence]):
     def _trace(self, prefix: str, site: str, columns: int) -> Rows:
         if self.traces is None:
             return NO_TRACE
-        return self._traced.setdefault(prefix + site, Rows(np.zeros((self.chunk, columns), np.float32), columns))
+        return self._traced.setdefault(prefix + site, Rows(np.zeros((self.prompt_chunk, columns), np.float32), columns))
 
     def _normed(self, parts: dict[str, Any], norm: str) -> Input:
         return Input.of(self._residual, parts[norm], self.config.norm_eps, parts.get(f"{norm}_bias"))
@@ -267,7 +280,32 @@ class CpuDecoder(Decoder[PagedSequence]):
         limit = memory_limit()
         return None if limit is None else limit - self._host_bytes
 
+    def _run_prompt(self, sequence: PagedSequence, tokens: np.ndarray, outputs: int) -> np.ndarray:
+        if not self.full_depth_prompts:
+            return super()._run_prompt(sequence, tokens, outputs)
+        logits = self._forward(self._prompt_program, [sequence] * len(tokens), tokens, outputs)
+        self._world.add_up(logits)
+        sequence.add_prompt(tokens.tolist())
+        return logits
+
     def _run(self, sequences: list[PagedSequence], tokens: np.ndarray, outputs: int) -> np.ndarray:
+        logits = self._forward(self._program, sequences, tokens, outputs)
+        tallies, traffic = self._space.summed_tallies(len(tokens))
+        if self._world.size > 1:
+            self._world.add_up(tallies)
+            self._world.add_up(logits)
+        bytes_each = int(traffic[BYTES]) // len(tokens)  # of this rank, as `fixed_bytes` are
+        for sequence, token, (dead_gates, routed, skipped, planes) in zip(
+            sequences, tokens, tallies.tolist(), strict=True
+        ):
+            sequence.tokens[sequence.length :] = [int(token)]
+            sequence.advance(1, dead_gates, routed, bytes_each, skipped, planes)
+        return logits
+
+    def _forward(
+        self, program: Program, sequences: list[PagedSequence], tokens: np.ndarray, outputs: int
+    ) -> np.ndarray:
+        """Returns this rank's logits."""
         config, attention, count = self.config, self._attention, len(tokens)
         lengths = {sequence: sequence.length for sequence in sequences}
         for index, sequence in enumerate(sequences):
@@ -283,20 +321,10 @@ class CpuDecoder(Decoder[PagedSequence]):
         self._space.clear_tallies()  # here, since the pass before may have been interrupted
         for rows in self._traced.values():
             rows.data[:] = 0
-        self._team.run(self._program, self.stage_seconds)
+        self._team.run(program, self.stage_seconds)
         logits = self._head.logits() if self._head else np.zeros((outputs, config.vocab_size), np.float32)
 
         if self.traces is not None:
             heights = {site: outputs if site.startswith("head") else count for site in self._traced}
             self.traces.append({site: rows.data[: heights[site]].copy() for site, rows in self._traced.items()})
-        tallies, traffic = self._space.summed_tallies(count)
-        if self._world.size > 1:
-            self._world.add_up(tallies)
-            self._world.add_up(logits)
-        bytes_each = int(traffic[BYTES]) // count  # of this rank, as `fixed_bytes` are
-        for sequence, token, (dead_gates, routed, skipped, planes) in zip(
-            sequences, tokens, tallies.tolist(), strict=True
-        ):
-            sequence.tokens[sequence.length :] = [int(token)]
-            sequence.advance(1, dead_gates, routed, bytes_each, skipped, planes)
         return logits

@@ -154,7 +154,7 @@ class CpuFeedForward:
         self._x, self._y = (Rows.zeros(tokens, self._d_model) for _ in range(2))
         launches: Callable[..., list[Launch]] = FeedForwardLaunches(self._space, layers[0])
         if layers[0].graded:
-            sizes = {"widest": max(widest, layers[0].expert_units)}
+            sizes = {"widest": max(widest, layers[0].expert_units), "batch": tokens}
             sizes["active_experts"] = layers[0].experts.active if layers[0].experts else 1
             launches = GradedLaunches(self._space, 1.0, **sizes).feed_forward
         x = Input.of(self._x)

@@ -5,49 +5,54 @@ import numpy as np
 from castref_engine.checkpoint.formats import Matrix
 from castref_engine.checkpoint.graded import OUTLIER_ROWS, PROBE_EXTRAS, GradedWeights
 from castref_engine.config import LOPA_EPS, activation_codes
-from castref_engine.cpu.graded.matrix import Lists, Planes, summed_columns
-from castref_engine.cpu.graded.products import (
-    Buffers,
-    Jobs,
-    Listing,
-    Probe,
-    Product,
-    Units,
-    activate_and_project,
-    add_planes,
-    choose,
-    finish,
-    list_jobs,
-)
+from castref_engine.cpu.graded import prompt
+from castref_engine.cpu.graded.groups import Lists
+from castref_engine.cpu.graded.jobs import Buffers, Jobs, Listing, Probe, list_jobs
+from castref_engine.cpu.graded.matrix import STRIP, Planes, room_for
+from castref_engine.cpu.graded.panels import SLAB_BYTES, TILE_TOKENS
+from castref_engine.cpu.graded.products import Product, add_planes, add_threads, choose, finish
+from castref_engine.cpu.graded.units import Units, activate_and_project
 from castref_engine.cpu.kernels.linear import Input, linear
 from castref_engine.cpu.kernels.mixture import Routing, route
 from castref_engine.cpu.kernels.workspace import LINE_FLOATS, NO_TRACE, Tracer, Workspace
 from castref_engine.cpu.runtime.records import Packed, Rows, padded
-from castref_engine.cpu.runtime.team import Launch
+from castref_engine.cpu.runtime.team import HostCall, Launch
 from castref_engine.feedforward import FeedForwardWeights
+from castref_engine.memory import aligned_zeros
 
 
 class GradedLaunches:
     """Holds the scratch that a program's graded products share."""
 
-    def __init__(self, space: Workspace, depth_scale: float, *, widest: int, active_experts: int = 1) -> None:
-        """``widest`` is the most rows or columns that a matrix has, or in a mixture an expert's."""
+    def __init__(
+        self, space: Workspace, depth_scale: float, *, widest: int, batch: int, active_experts: int = 1
+    ) -> None:
+        """``widest`` is the most rows or columns that a matrix has, or in a mixture an expert's.
+
+        Decode takes at most ``batch`` tokens, and a prompt as many as the workspace.
+        """
         threads, tokens = len(space.partials), len(space.exempt)
-        jobs, columns = tokens * active_experts, summed_columns(widest)
+        jobs, decoded, columns = tokens * active_experts, batch * active_experts, room_for(widest)
         self._space, self._depth_scale = space, float(depth_scale)
         self._buffers = Buffers(
-            lists=Packed(*(Lists.allocate(widest) for _ in range(threads))),
             work=Rows.zeros(2 * threads, columns),
-            entries=Rows.zeros(jobs, widest),
             scales=Rows.zeros(jobs, 1 + OUTLIER_ROWS),
-            sums=Rows.zeros(threads * jobs, LINE_FLOATS + 2 * columns),
-            jobs=jobs,
+            totals=Rows.zeros(jobs, columns),
+            lists=Packed(*(Lists.allocate(widest) for _ in range(threads))),
+            factors=Rows.zeros(decoded, widest),
+            entries=Rows.zeros(decoded, widest),
+            sums=Rows.zeros(threads * decoded, LINE_FLOATS + 2 * columns),
+            jobs=decoded,
+            slabs=_bytes(columns // STRIP, (jobs + TILE_TOKENS) * SLAB_BYTES),
+            offsets=np.zeros(jobs, np.float32),
+            panels=_bytes(threads, STRIP * STRIP),
+            tiles=Rows.zeros(threads, (tokens + TILE_TOKENS) * STRIP),
         )
         self._tokens = Jobs(
             False, np.zeros(1, np.int64), np.arange(jobs), np.zeros(jobs, np.int64), np.ones(jobs, np.float32)
         )
         self._routed = Jobs(True, *(array.copy() for array in self._tokens[1:]))  # type: ignore[attr-defined]
-        self._gates, self._activations, self._products = (Rows.zeros(jobs, widest) for _ in range(3))
+        self._gates, self._products = (Rows.zeros(jobs, widest) for _ in range(2))
         self._by_shape: dict[tuple[str, int], Rows] = {}
 
     def linear(
@@ -140,13 +145,12 @@ class GradedLaunches:
             up_bias=biases[1],
             sparsified=bool(activation_threshold.data.any()),
             activation_threshold=activation_threshold,
-            activations=self._activations,
             products=self._products,
             first_unit=layer.first_unit,
             trace=trace("activation", d_ff),
             depth_trace=trace("up_depths", d_ff) if up else NO_TRACE,
             input_trace=trace("ffn_input", d_model) if up else NO_TRACE,
-            rotated_trace=trace("up_rotated", count * planes[0].parts * planes[0].part_size) if up else NO_TRACE,
+            rotated_trace=trace("up_rotated", count * planes[0].rotation.size) if up else NO_TRACE,
         )
 
     def _product(
@@ -200,7 +204,26 @@ class GradedLaunches:
 
 
 def _launches(stage: str, product: Product) -> list[Launch]:
-    return [Launch(stage, kernel, product) for kernel in (choose, add_planes, finish)]
+    return [Launch(stage, kernel, product) for kernel in (choose, add_planes, add_threads, finish)]
+
+
+def for_prompt(launch: Launch | HostCall) -> list[Launch | HostCall]:
+    """What prefill runs in place of a launch of decode."""
+    if isinstance(launch, HostCall):
+        return [launch]
+    stage, kernel, own = launch
+    if kernel is choose:
+        gemm = prompt.Gemm(own.space, own.buffers, own.jobs, own.planes, True, own.buffers.totals)
+        return [Launch(stage, prompt.round_entries, own), Launch(stage, prompt.multiply, gemm)]
+    if kernel is activate_and_project:
+        gemm = prompt.Gemm(own.space, own.buffers, own.jobs, own.up, False, own.products)
+        up = [Launch(stage, prompt.round_inputs, own), Launch(stage, prompt.multiply, gemm)]
+        return [*up * own.gated, Launch(stage, prompt.finish_units, own)]
+    return [] if kernel in (add_planes, add_threads) else [launch]
+
+
+def _bytes(rows: int, size: int) -> Rows:
+    return Rows(aligned_zeros((rows, size), np.uint8), size)
 
 
 def _graded(matrix: Matrix) -> GradedWeights:

@@ -1,10 +1,13 @@
 """The inner loops over graded rows. A table turns a weight's bits into a byte, which meets a factor in a byte product.
 
-Each loop takes a *group* of rows of one depth, as their addresses in the first plane. The addresses of the next group
-follow them, to prefetch from. No plane beyond the depth is touched.
+Each loop takes a *group* of rows, as the address of each one in each plane that it reads, and the following group, to
+prefetch from. Nothing else is touched.
 """
 
 from __future__ import annotations
+
+from itertools import product
+from typing import NamedTuple
 
 from castref_engine.checkpoint.graded import DEPTHS, LEVELS
 from castref_engine.cpu.simd.primitive import Address, primitive
@@ -12,9 +15,12 @@ from castref_engine.cpu.simd.target import Target
 from castref_engine.cpu.simd.vectors import BYTE_POINTER, I8, I16, I32, Emitter, Value, Variable
 from castref_engine.memory import CACHE_LINE
 
-GROUP_ROWS = (8, 8, 4)  # by depth less 1. Few rows have depth 3, so a short group wastes less on its last
-HIGH_BITS = 7  # a factor at depth 3 is two bytes: low + (high << HIGH_BITS)
-_FIELDS = 4  # of 2 bits, in a byte
+QUAD = 4  # rows, whose bytes share a lane. A group is one or two of them
+HIGH_BITS = 7  # a factor beyond a byte, which only depth 3 has, is two: low + (high << HIGH_BITS)
+FIELDS = 4  # of 2 bits, in a byte
+# Depth 3 in 7 bits, so that two products with any bytes fit 16. Each stands for half a level, plus 58.5.
+HALVED_LEVELS = ((LEVELS[-1] + LEVELS[-1].max()) // 2).tolist()
+_AHEAD = 512  # bytes of a row that are prefetched
 
 
 def level_offsets(target: Target) -> tuple[int, int]:
@@ -22,10 +28,10 @@ def level_offsets(target: Target) -> tuple[int, int]:
     return (0, 0) if target.signed_codes else (int(LEVELS[1][-1]), int(LEVELS[2][-1]))
 
 
-def _levels(e: Emitter, depth: int, planes: list[Value]) -> list[Value]:
-    """For each field of the planes' bytes, its level plus the offset, as a byte."""
-    table = (LEVELS[depth - 1] + level_offsets(e.target)[depth == DEPTHS]).tolist()
-    a = planes[0].view(I16)
+def look_up(e: Emitter, planes: list[Value], table: list[int] | None = None) -> list[Value]:
+    """For each field of the planes' bytes, its code's byte in the table. By default that is its level and offset."""
+    depth, a = len(planes), planes[0].view(I16)
+    table = table or (LEVELS[depth - 1] + level_offsets(e.target)[depth == DEPTHS]).tolist()
     if depth == 1:
         nibbles = (a & 0x0F0F, a >> 4 & 0x0F0F)
         return [e.lookup([table[i >> 2 * odd & 3] for i in range(16)], each) for each in nibbles for odd in (0, 1)]
@@ -34,7 +40,7 @@ def _levels(e: Emitter, depth: int, planes: list[Value]) -> list[Value]:
     by_parity = (b ^ swap, a ^ swap)  # each nibble has a column's first two fields; an even column's first is low
     cells = ([(i & 3) << 2 | i >> 2 for i in range(16)], list(range(16)))
     levels = []
-    for field in range(_FIELDS):
+    for field in range(FIELDS):
         index, order = (by_parity[field % 2] >> 4 if field >= 2 else by_parity[field % 2]) & 0x0F0F, cells[field % 2]
         if depth == 2:
             levels.append(e.lookup([table[cell] for cell in order], index))
@@ -47,70 +53,108 @@ def _levels(e: Emitter, depth: int, planes: list[Value]) -> list[Value]:
     return levels
 
 
-def _lines_ahead(
-    e: Emitter, depth: int, group: Value, offset: Value, size: Value, apart: Value, ahead: Value
-) -> list[Value]:
-    """A turn's share of the lines that lie so many bytes ahead in each row, or on into the next group's.
+class _Group(NamedTuple):
+    e: Emitter
+    depth: int
+    height: int
+    addresses: Value  # (height, depth)
+    following: Value
+    stride: Value  # of rows
 
-    A loop prefetches them a few at a time, since a burst would fill the core's miss buffers and stall it.
-    """
-    height, turns = GROUP_ROWS[depth - 1], CACHE_LINE // e.target.vector_bytes
-    place = (offset & -CACHE_LINE) + ahead
-    beyond = size <= place
-    rows = group + (e.integer(0).unless(beyond, 8 * height) + offset // e.target.vector_bytes % turns * 8)
-    place = place - e.integer(0).unless(beyond, size)
-    starts = (e.load_scalar(rows + 8 * index, BYTE_POINTER) + place for index in range(0, height, turns))
-    return [start + apart * plane for start in starts for plane in range(depth)]
+    def load(self, row: int, offset: Value) -> list[Value]:
+        e, places = self.e, range(row * self.depth, (row + 1) * self.depth)
+        starts = (e.load_scalar(self.addresses + 8 * place, BYTE_POINTER) for place in places)
+        return [e.load(start + offset, I8, e.target.vector_bytes) for start in starts]
 
+    def pair(self, row: int, offset: Value, half: bool) -> list[Value]:
+        planes = zip(self.load(row, offset), self.load(row + 1, offset), strict=True)
+        return [a.zip(b, half).view(I16) for a, b in planes]
 
-def _share(lines: list[Value], part: int, parts: int) -> list[Value]:
-    return lines[len(lines) * part // parts : len(lines) * (part + 1) // parts]
+    def prefetch(self, offset: Value, part: int, parts: int) -> None:
+        """Fetch a part of a turn's share of the lines that lie ahead in each row, or on in the following group's.
 
-
-def _load_planes(e: Emitter, depth: int, row: Value, offset: Value, apart: Value) -> list[Value]:
-    return [e.load(row + (offset + apart * plane), I8, e.target.vector_bytes) for plane in range(depth)]
+        A loop spreads the parts over its turn, since a burst would fill the core's miss buffers and stall it.
+        """
+        e, turns = self.e, CACHE_LINE // self.e.target.vector_bytes
+        place, lines = (
+            (offset & -CACHE_LINE) + e.integer(_AHEAD).minimum(self.stride),
+            self.depth * self.height // turns,
+        )
+        beyond = self.stride <= place
+        starts = self.addresses.unless(beyond, self.following) + offset // e.target.vector_bytes % turns * 8
+        place = place - e.integer(0).unless(beyond, self.stride)
+        for line in range(lines * part // parts, lines * (part + 1) // parts):
+            e.prefetch(e.load_scalar(starts + 8 * turns * line, BYTE_POINTER) + place)
 
 
 @primitive
 def add_rows(
     e: Emitter,
     depth: int,
-    group: Address,
-    factors: Address,
+    height: int,
+    addresses: Address,
+    following: Address,
     size: Value,
     stride: Value,
-    apart: Value,
-    ahead: Value,
+    factors: Address,
     sums: Address,
-    high_sums: Address,
 ) -> None:
-    """Add the first ``size`` bytes of a group's rows, each times its factor, to int32 sums in `summed_order`.
+    """Add the first ``size`` bytes of a group's rows, each times its byte of ``factors``, to the sums.
 
-    ``factors`` has a byte for each row, and at depth 3 then their high bytes, whose products go to ``high_sums``.
-    Rows take ``stride`` bytes, and planes lie ``apart``.
+    Those are int32 in `summed_order`, or else `Target.short_sums`, which `widen_sums` puts in that order.
     """
-    width, height = e.target.vector_bytes, GROUP_ROWS[depth - 1]
-    rows = [e.load_scalar(group + 8 * index, BYTE_POINTER) for index in range(height)]
-    words = [e.splat(e.load_scalar(factors + 4 * index, I32)) for index in range(2)]
-    with e.loop(size, width, unroll=False) as offset:
-        lines = _lines_ahead(e, depth, group, offset, stride, apart, ahead)
+    group, word = _Group(e, depth, height, addresses, following, stride), I16 if e.target.short_sums else I32
+    rows = word.width // 8
+    words = [
+        e.splat(e.load_scalar(factors + row, word), e.target.vector_bytes // rows) for row in range(0, height, rows)
+    ]
+    with e.loop(size, e.target.vector_bytes, unroll=False) as offset:
         for half in (False, True):
-            # Four rows are interleaved, so that each 32-bit lane holds the bytes that they have at one place.
-            planes = zip(*(_load_planes(e, depth, row, offset, apart) for row in rows), strict=True)
-            pairs = [[a.zip(b, half).view(I16) for a, b in zip(p[::2], p[1::2], strict=True)] for p in planes]
+            (_add_pairs if e.target.short_sums else _add_quads)(group, offset, half, words, sums)
+
+
+def _add_pairs(group: _Group, offset: Value, half: bool, words: list[Value], sums: Value) -> None:
+    """Two rows are interleaved, so that each 16-bit lane holds the bytes that they have at one place."""
+    e, table = group.e, HALVED_LEVELS if group.depth == DEPTHS else None
+    places = [sums + (offset * 8 + e.target.vector_bytes * (FIELDS * half + field)) for field in range(FIELDS)]
+    totals = [e.load(place, I32).view(I16) for place in places]
+    for row in range(0, group.height, 2):
+        group.prefetch(offset, (group.height * half + row) // 2, group.height)
+        pair, own = group.pair(row, offset, half), words[row // 2]
+        totals = [e.short_dot(total, each, own) for total, each in zip(totals, look_up(e, pair, table), strict=True)]
+    for place, total in zip(places, totals, strict=True):
+        e.store(place, total)
+
+
+def _add_quads(group: _Group, offset: Value, half: bool, words: list[Value], sums: Value) -> None:
+    """The same with four rows and 32-bit lanes."""
+    e, starts = group.e, range(0, group.height, QUAD)
+    pairs = [(group.pair(row, offset, half), group.pair(row + 2, offset, half)) for row in starts]
+    for quarter in (False, True):
+        quads = [[a.zip(b, quarter) for a, b in zip(*both, strict=True)] for both in pairs]
+        for field, levels in enumerate(zip(*(look_up(e, quad) for quad in quads), strict=True)):
+            vector = FIELDS * (2 * half + quarter) + field
+            group.prefetch(offset, vector, 16)
+            place = sums + (offset * 16 + e.target.vector_bytes * vector)
+            total = e.load(place, I32)
+            for each, word in zip(levels, words, strict=True):
+                total = e.byte_dot(total, each.view(I32), word)
+            e.store(place, total)
+
+
+@primitive
+def widen_sums(e: Emitter, shorts: Address, size: Value, excess: Value, doubled: Value, sums: Address) -> None:
+    """Move the 16-bit sums of `add_rows` into int32 ones. They wrap round, and must fit less ``excess``."""
+    width, zeros = e.target.vector_bytes, e.constant(0, I32).view(I16)
+    excesses, shift = e.splat(excess.to(I16), len(zeros)), e.splat((e.integer(16) - doubled).to(I32))
+    with e.loop(size, width, unroll=False) as offset:
+        for half, field in product(range(2), range(FIELDS)):
+            source = shorts + (offset * 8 + width * (FIELDS * half + field))
+            own = e.load(source, I32).view(I16) - excesses
+            e.store(source, zeros)
             for quarter in (False, True):
-                quads = [[p[quad].zip(p[quad + 1], quarter) for p in pairs] for quad in range(0, height // 2, 2)]
-                for field, levels in enumerate(zip(*(_levels(e, depth, quad) for quad in quads), strict=True)):
-                    vector = 4 * (2 * half + quarter) + field
-                    for line in _share(lines, vector, 16):
-                        e.prefetch(line)
-                    place = offset * 16 + width * vector
-                    if depth == DEPTHS:
-                        for target, word in zip((sums + place, high_sums + place), words, strict=True):
-                            e.store(target, e.byte_dot(e.load(target, I32), levels[0].view(I32), word))
-                    else:
-                        pair = list(zip(levels, words, strict=True))
-                        e.store(sums + place, _add_products(e, e.load(sums + place, I32), pair))
+                place = sums + (offset * 16 + width * (FIELDS * (2 * half + quarter) + field))
+                e.store(place, e.load(place, I32) + (zeros.zip(own, quarter).view(I32) >> shift))
 
 
 def _add_products(e: Emitter, total: Value, pairs: list[tuple[Value, Value]]) -> Value:
@@ -125,41 +169,29 @@ def _add_products(e: Emitter, total: Value, pairs: list[tuple[Value, Value]]) ->
 def summed_order(target: Target) -> list[int]:
     """For each run of four sums that `add_rows` makes of one vector of each plane, the first of its columns."""
     parts = range(target.lanes // 4)
-    return [64 * part + 16 * field + 4 * quarter for quarter in range(4) for field in range(_FIELDS) for part in parts]
+    return [64 * part + 16 * field + 4 * quarter for quarter in range(4) for field in range(FIELDS) for part in parts]
 
 
 @primitive
 def dot_rows(
-    e: Emitter,
-    depth: int,
-    group: Address,
-    x: Address,
-    size: Value,
-    stride: Value,
-    apart: Value,
-    ahead: Value,
-    out: Address,
+    e: Emitter, depth: int, addresses: Address, following: Address, size: Value, stride: Value, x: Address, out: Address
 ) -> None:
-    """The int32 dot products of a group's rows with bytes in `input_order`, as if no level were negative."""
-    width, height = e.target.vector_bytes, GROUP_ROWS[depth - 1]
-    rows = [e.load_scalar(group + 8 * index, BYTE_POINTER) for index in range(height)]
-    totals = [Variable(e.constant(0, I32)) for _ in rows]
+    """The int32 dot products of a quad of rows with bytes in `input_order`, as if no level were negative."""
+    width, group = e.target.vector_bytes, _Group(e, depth, QUAD, addresses, following, stride)
+    totals = [Variable(e.constant(0, I32)) for _ in range(QUAD)]
     with e.loop(size, width, unroll=False) as offset:
-        lines = _lines_ahead(e, depth, group, offset, stride, apart, ahead)
-        for index, (row, total) in enumerate(zip(rows, totals, strict=True)):
-            for line in _share(lines, index, height):
-                e.prefetch(line)
-            levels = _levels(e, depth, _load_planes(e, depth, row, offset, apart))
-            pairs = [(each, e.load(x + offset * _FIELDS + width * field, I32)) for field, each in enumerate(levels)]
+        for row, total in enumerate(totals):
+            group.prefetch(offset, row, QUAD)
+            levels = look_up(e, group.load(row, offset))
+            pairs = [(each, e.load(x + offset * FIELDS + width * field, I32)) for field, each in enumerate(levels)]
             if depth == DEPTHS:
                 for each, inputs in pairs:
                     total.value = e.byte_dot(total.value, each.view(I32), inputs)
             else:
                 total.value = _add_products(e, _add_products(e, total.value, pairs[:2]), pairs[2:])
-    for first in range(0, height, 4):
-        e.store(out + 4 * first, e.sums([total.value for total in totals[first : first + 4]]))
+    e.store(out, e.sums([total.value for total in totals]))
 
 
 def input_order(target: Target) -> list[int]:
     """For each run of 16 bytes that `dot_rows` takes with one vector of each plane, the first of its columns."""
-    return [64 * part + 16 * field for field in range(_FIELDS) for part in range(target.lanes // 4)]
+    return [64 * part + 16 * field for field in range(FIELDS) for part in range(target.lanes // 4)]

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
-from castref_engine.checkpoint.graded import BLOCK, DEPTHS, INPUT_LEVELS
+from contextlib import nullcontext
+
+from castref_engine.checkpoint.graded import DEPTHS, INPUT_LEVELS, LEVEL_UNITS
 from castref_engine.cpu.graded.planes import HIGH_BITS, input_order, summed_order
 from castref_engine.cpu.simd.functions import lanes_maximum, lanes_sum, magnitude
 from castref_engine.cpu.simd.primitive import Address, primitive
 from castref_engine.cpu.simd.vectors import F32, I8, I32, ROUNDER, Emitter, Value, Variable
+from castref_engine.memory import CACHE_LINE
 
+MIXED_PARTS = 4
+# The words before a thread's sums: whether it has high sums, and what the tables' offsets added to each kind.
+HAS_HIGH, LOW_OFFSET, HIGH_OFFSET = range(-3, 0)
 _ROUNDER_BITS = 0x4B400000
 
 
-def _rounded(e: Emitter, x: Value, factor: Value) -> Value:
+def rounded(e: Emitter, x: Value, factor: Value) -> Value:
     return e.fma(x, factor, ROUNDER).view(I32) - _ROUNDER_BITS
 
 
@@ -40,11 +46,12 @@ def choose_depths(
 
 @primitive
 def scale_entries(e: Emitter, x: Address, row_scales: Address, depths: Address, count: Value, peaks: Address) -> None:
-    """Multiply entries by their row scales in place. Store the largest magnitudes below depth 3 and at it, or NaN."""
+    """Multiply by the row scales and the depths' units in place. Store the peaks below depth 3 and at it, or NaN."""
     small, large = Variable(e.constant(0, I32)), Variable(e.constant(0, I32))
     with e.loop(count, e.lanes) as entry:
         depth = e.constant(0, I32).unless(e.below(count - entry), e.load(depths + entry * 4, I32))
-        factors = (e.load(x + entry * 4) * e.load(row_scales + entry * 4)).unless(depth.is_zero(), 0.0)
+        unit = e.constant(LEVEL_UNITS[2]).unless(depth < 3, LEVEL_UNITS[1]).unless(depth < 2, LEVEL_UNITS[0])
+        factors = (e.load(x + entry * 4) * e.load(row_scales + entry * 4) * unit).unless(depth.is_zero(), 0.0)
         e.store(x + entry * 4, factors)
         sizes, shallow = magnitude(factors).view(I32), depth < DEPTHS  # as integers, NaN is the largest
         small.value = small.value.maximum(e.constant(0, I32).unless(shallow, sizes))
@@ -57,9 +64,7 @@ def round_entries(e: Emitter, factors: Address, scale: Value, count: Value, entr
     """Turn each depth into ``4 * factor + depth``, with the factor rounded as `graded.round_factors` does."""
     inverse = e.constant(1.0) / e.splat(scale)
     with e.loop(count * 4, e.target.vector_bytes) as offset:
-        depths = e.load(entries + offset, I32)
-        whole = _rounded(e, e.load(factors + offset), (inverse * 0.5).unless(depths < DEPTHS, inverse))
-        e.store(entries + offset, whole << 2 | depths)
+        e.store(entries + offset, rounded(e, e.load(factors + offset), inverse) << 2 | e.load(entries + offset, I32))
 
 
 @primitive
@@ -73,7 +78,7 @@ def round_rotated(e: Emitter, x: Address, count: Value, out: Address, scale_and_
     with e.loop(count, 16 * len(order)) as start:
         for place, first in enumerate(order):
             for column in range(0, 16, e.lanes):
-                whole = _rounded(e, e.load(x + (start + first + column) * 4), inverse)
+                whole = rounded(e, e.load(x + (start + first + column) * 4), inverse)
                 whole = whole.unless(e.splat((count - start).to(I32)) <= first, 0)
                 total.value = total.value + whole
                 e.store(out + start + 16 * place + column, whole.to(I8))
@@ -82,23 +87,26 @@ def round_rotated(e: Emitter, x: Address, count: Value, out: Address, scale_and_
 
 @primitive
 def total_sums(
-    e: Emitter, sums: Address, apart: Value, threads: Value, high: Value, offsets: Address, count: Value, out: Address
+    e: Emitter, sums: Address, apart: Value, threads: Value, high: Value, first: Value, out: Address
 ) -> None:
-    """Add up the threads' sums of `planes.add_rows`, which lie ``apart``, as floats in the order of the columns.
+    """Add up a strip of the threads' sums of `planes.add_rows`, from column ``first``, as floats in the columns' order.
 
-    The high sums lie so many bytes after the others. ``offsets`` has what the tables' offsets added to each kind.
+    The threads' sums lie ``apart``, and each one's high sums so many bytes after the others.
     """
-    order, width = summed_order(e.target), e.target.vector_bytes
-    starts = [e.constant(0, I32) - e.splat(e.load_scalar(offsets + 4 * kind, I32)) for kind in range(2)]
-    parts = e.lanes // 4
-    with e.loop(count * 4, 16 * len(order)) as start:
+    order, width, parts = summed_order(e.target), e.target.vector_bytes, e.lanes // 4
+    with e.loop(e.integer(16 * CACHE_LINE), 16 * len(order)) as start:
         totals = e.stack_vectors(32)
         for vector in range(32):
-            e.store(totals + vector * width, starts[vector // 16])
+            e.store(totals + vector * width, e.constant(0, I32))
         with e.loop(threads) as thread:
-            for vector in range(32):
-                own = sums + (thread * apart + start + high * (vector // 16) + vector % 16 * width)
-                e.store(totals + vector * width, e.load(totals + vector * width, I32) + e.load(own, I32))
+            own = sums + thread * apart
+            for kind, offset in enumerate((LOW_OFFSET, HIGH_OFFSET)):
+                with e.when(e.load_scalar(own + 4 * HAS_HIGH, I32) > 0) if kind else nullcontext():
+                    excess = e.splat(e.load_scalar(own + 4 * offset, I32))
+                    for vector in range(16):
+                        place = totals + (16 * kind + vector) * width
+                        theirs = e.load(own + (first * 4 + start + high * kind + vector * width), I32)
+                        e.store(place, e.load(place, I32) + theirs - excess)
         for vector in range(16):
             low, upper = (e.load(totals + (vector + 16 * kind) * width, I32).to(F32) for kind in range(2))
             values = e.fma(upper, float(1 << HIGH_BITS), low)
@@ -108,13 +116,16 @@ def total_sums(
 
 @primitive
 def mix_parts(e: Emitter, x: Address, matrix: Address, parts: Value, size: Value, out: Address) -> None:
-    """Multiply (parts, size) values by a (parts, parts) matrix from the left. ``size`` is a multiple of `BLOCK`."""
-    offsets = range(0, 4 * BLOCK, e.target.vector_bytes)
-    with e.loop(size, BLOCK) as column, e.loop(parts) as row:
-        totals = [Variable(e.constant(0.0)) for _ in offsets]
+    """Multiply (parts, size) values by `MIXED_PARTS` rows of a matrix from the left. ``size`` is whole blocks."""
+    offsets = range(0, e.target.registers // 8 * e.target.vector_bytes, e.target.vector_bytes)
+    with e.loop(size * 4, offsets.stop) as start:
+        totals = [[Variable(e.constant(0.0)) for _ in offsets] for _ in range(MIXED_PARTS)]
         with e.loop(parts, unroll=False) as part:
-            factor = e.splat(e.load_scalar(matrix + (row * parts + part) * 4))
-            for offset, total in zip(offsets, totals, strict=True):
-                total.value = e.fma(e.load(x + (part * size + column) * 4 + offset), factor, total.value)
-        for offset, total in zip(offsets, totals, strict=True):
-            e.store(out + (row * size + column) * 4 + offset, total.value)
+            values = [e.load(x + part * size * 4 + start + offset) for offset in offsets]
+            for row, own in enumerate(totals):
+                factor = e.splat(e.load_scalar(matrix + (parts * row + part) * 4))
+                for total, each in zip(own, values, strict=True):
+                    total.value = e.fma(each, factor, total.value)
+        for row, own in enumerate(totals):
+            for offset, total in zip(offsets, own, strict=True):
+                e.store(out + size * (4 * row) + start + offset, total.value)

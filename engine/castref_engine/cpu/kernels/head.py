@@ -6,6 +6,8 @@ import numpy as np
 
 from castref_engine.checkpoint.base import Checkpoint
 from castref_engine.checkpoint.formats import F32, Matrix
+from castref_engine.checkpoint.plane import PLANE
+from castref_engine.cpu.graded.head import score_launch
 from castref_engine.cpu.kernels.linear import Input, linear, prepare_input
 from castref_engine.cpu.kernels.matrix import Weights, dot
 from castref_engine.cpu.kernels.tiles import TILE_ROWS
@@ -21,9 +23,10 @@ class Head:
     """`launches` end the decoder's program, and `logits` then gives their result."""
 
     def __init__(
-        self, checkpoint: Checkpoint, embedding: Matrix, space: Workspace, residual: Rows, trace: Tracer
+        self, checkpoint: Checkpoint, embedding: Matrix, space: Workspace, residual: Rows, tokens: int, trace: Tracer
     ) -> None:
-        config, tokens, read = checkpoint.config, len(residual.data), checkpoint.read_float
+        """At most so many ``tokens`` of a pass get logits."""
+        config, read = checkpoint.config, checkpoint.read_float
         shift = read("final_norm_bias") if config.layer_norm else None
         x = Input.of(residual, read("final_norm"), config.norm_eps, shift).traced(trace("head_input", config.d_model))
         head = embedding if config.tied_embeddings else checkpoint.matrix("head")
@@ -49,10 +52,14 @@ class Head:
             candidates=Rows.zeros(len(space.partials), config.vocab_size),
             trace=trace("head_rows", config.vocab_size),
         )
-        self.fixed_bytes = low_bit.nbytes
+        self.fixed_bytes, bias = low_bit.nbytes, read("rough_head_bias")
+        if low_bit.format is PLANE:
+            scoring = [score_launch(space, x, low_bit, bias, self._logits, trace)]
+        else:
+            scoring = linear("head", space, x, low_bit, self._logits, bias=bias, counter=OUTPUTS)
         self.launches = [
             *linear("head", space, x, mean_row, mean_scores, counter=OUTPUTS),
-            *linear("head", space, x, low_bit, self._logits, bias=read("rough_head_bias"), counter=OUTPUTS),
+            *scoring,
             Launch("head", list_best_rows, rescoring),
             Launch("head", rescore, rescoring),
         ]

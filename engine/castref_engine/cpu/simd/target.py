@@ -23,6 +23,11 @@ class Target:
         """Whether byte products take signed weight codes. x86 multiplies unsigned bytes by signed ones instead."""
         return self.byte_dot in ("sdot", "shifts")
 
+    @property
+    def short_sums(self) -> bool:
+        """Whether byte products are added quickest in 16 bits."""
+        return self.byte_dot in ("maddubs", "shifts")
+
 
 def target_for(features: str) -> Target:
     """The best target for LLVM's feature list, such as ``+avx2,-avx512f``."""

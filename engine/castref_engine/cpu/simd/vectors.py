@@ -94,6 +94,9 @@ class Value:
     def __le__(self, other: "Operand") -> "Value":
         return self._compare("<=", other)
 
+    def __gt__(self, other: "Operand") -> "Value":
+        return self._compare(">", other)
+
     def is_nan(self) -> "Value":
         return Value(self.builder, self.builder.fcmp_unordered("uno", self.raw, self.raw))
 
@@ -279,7 +282,7 @@ class Emitter:
 
     def short_total(self) -> Value:
         """Zeros for `short_dot` to add to."""
-        return self.constant(0, I32).view(I32 if self.target.byte_dot in ("vnni", "sdot") else I16)
+        return self.constant(0, I32).view(I16 if self.target.short_sums else I32)
 
     def short_dot(self, total: Value, codes: Value, levels: Value) -> Value:
         """A cheaper `byte_dot`, for sums in which the share of each half of a lane ends up within 16 bits."""
