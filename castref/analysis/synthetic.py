@@ -33,9 +33,9 @@ _EXACT_ROWS = 512
 # attention's output, and with it the share that site O leaves, hardly depends on the length of the text.
 _SHARPNESS = 4.0
 _ATTENDED_SIZE = 0.9  # of that output, as a share of a value's
-# Thresholds of depth for standard normal entries. As in a real cast at 2.8 bits, they put 28%, 44% and 8% of the
+# Thresholds of depth for standard normal entries. As in a real cast at 2.8 bits, they put 27%, 49% and 5% of the
 # entries at depths 1, 2 and 3. A real dial multiplies all three by one factor, and so do other bits here.
-_DEPTH_THRESHOLDS = (0.253, 0.643, 1.751)
+_DEPTH_THRESHOLDS = (0.253, 0.643, 2.054)
 # The root mean square of a row's levels at each depth from 0, if its codes are uniform.
 _LEVEL_SIZES = np.array([0, *(unit * levels.std() for unit, levels in zip(LEVEL_UNITS, LEVELS, strict=True))])
 

@@ -105,7 +105,7 @@ class Completion:
 class _Metrics(NamedTuple):
     """Of a generation's finished forward passes. It is replaced whole, so Ctrl-C cannot leave it half counted."""
 
-    sparsity: float | None = 0.0
+    sparsity: float = 0.0
     density: float | None = None
     bits: float | None = None
     prefill_seconds: float = 0.0
@@ -145,7 +145,8 @@ class Generation(Completion, Iterator[str]):
     def _prefill(self) -> int:
         sequence, started = self._sequence, time.perf_counter()
         token = self.choose(sequence.decoder.prefill(sequence, self.prompt[sequence.length :]))
-        counted = (sequence.sparsity, sequence.read, sequence.bits) if sequence.tallied else (None, None, None)
+        whole = (0.0, 1.0, sequence.decoder.stored_bits)
+        counted = whole if sequence.decoder.full_depth_prompts else (sequence.sparsity, sequence.read, sequence.bits)
         self._metrics = _Metrics(*counted, time.perf_counter() - started)
         return token
 
@@ -171,8 +172,8 @@ class Generation(Completion, Iterator[str]):
     def summary(self) -> dict[str, Any]:
         """What `castref generate --json` prints. A metric is None if there was nothing to measure.
 
-        ``sparsity``, ``read`` (the density) and ``bits`` count the prompt too, unless it was read at full depth.
-        ``bytes_per_token`` counts only decode steps.
+        ``sparsity``, ``read`` (the density) and ``bits`` count the prompt too, but one that was read at full depth only
+        until the first decode step. ``bytes_per_token`` counts only decode steps.
         """
         sparsity, density, bits, prefill_seconds, steps, decode_seconds, decode_bytes = self._metrics
         prefilled = len(self.prompt) - self.cached_tokens

@@ -177,7 +177,7 @@ def test_synthetic_planes_are_read_at_the_bits_asked_for(run, bits, monkeypatch)
 def test_synthetic_depths_are_mixed_as_in_a_real_cast():
     thresholds = synthetic.graded_checkpoint(tiny.config(), 2.8).read("layers.0.qkv").thresholds
     depths = depths_of(np.random.default_rng(5).standard_normal((2000, 26)), thresholds)
-    assert np.bincount(depths.ravel()) / depths.size == pytest.approx([0.2, 0.28, 0.44, 0.08], abs=0.01)
+    assert np.bincount(depths.ravel()) / depths.size == pytest.approx([0.2, 0.27, 0.49, 0.05], abs=0.01)
     for options in ({"bits": 3}, {"dtype": "graded", "read": 0.6}, {"dtype": "graded", "bits": 7}):
         with pytest.raises(castref.CastrefError, match="bits"):
             bench_decode(synthetic="135M", **options)

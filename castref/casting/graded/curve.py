@@ -19,6 +19,9 @@ from castref_engine.checkpoint.base import Checkpoint
 from castref_engine.checkpoint.castfile import ungraded_bits
 from castref_engine.checkpoint.graded import DEPTHS, ERRORS
 
+# What a bit of each plane counts for when depths are chosen. The third takes longest: its rows are few and far apart,
+# and its table is large. Counting it twice adds 1% to the bits at a given KL.
+PLANE_COSTS = np.array([1.0, 1.0, 2.0])
 # The leading 13 bits of a positive float32 are its bin: 16 to an octave, from 2^-32 to 2^32.
 _SHIFT, _FIRST_BIN, _BINS = 19, (127 - 32) << 4, 1024
 _EDGES = (np.arange(_FIRST_BIN, _FIRST_BIN + _BINS, dtype=np.int32) << _SHIFT).view(np.float32).astype(np.float64)
@@ -66,7 +69,7 @@ class Counting(Thresholds):
         """``floor`` is the KL that the unquantised model has already."""
         model_weights = self._graded.source_weights
         bits = 2 * self.ops.to_host(self._weights) / (max(self._tokens, 1) * model_weights)
-        harms = bits * np.square(_EDGES)
+        harms = bits * PLANE_COSTS[:, None] * np.square(_EDGES)
         at_full_depth = harms[-1].sum() * ERRORS[-1] / (ERRORS[-2] - ERRORS[-1])
         read = bits.sum(axis=0)[::-1].cumsum()[::-1] + ungraded_bits(self._graded) / model_weights
         by_bin = harms.sum(axis=0)

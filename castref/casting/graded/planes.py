@@ -1,7 +1,7 @@
 """The stage that turns each matrix into planes, and gives each entry its three thresholds.
 
 An entry x takes the depth with the least ``x^2 * harm + depth_scale^2 * bits``. Harm is in nats, and bits are for each
-weight of the model, so the square of the depth scale is the KL that one more bit would save.
+weight of the model, times `PLANE_COSTS`. So the square of the depth scale is about the KL that one more bit would save.
 """
 
 import zlib
@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from castref.casting.graded.curve import PLANE_COSTS
 from castref.casting.graded.sensitivity import Sensitivities, Sensitivity
 from castref.casting.head import quantise_ends
 from castref.casting.presets import Preset
@@ -68,7 +69,7 @@ def grade(
     of_run = np.repeat((by_column * np.square(scales, dtype=np.float64)).sum(axis=1), len(stored) // storage.runs)
     rounding = np.outer(ERRORS, matrix.row_mean_squares * of_run * costs.by_row)
     harms = np.vstack([np.maximum(costs.skipping, 2 * rounding[0]), rounding]) / 2
-    bits = 2.0 * np.arange(DEPTHS + 1) * stored.shape[1]
+    bits = 2.0 * np.cumsum([0, *PLANE_COSTS]) * stored.shape[1]
     if not storage.orientation.input_major:
         bits[1:] += _DOWN_BITS * storage.d_model
     return replace(matrix, thresholds=best_thresholds(harms, bits / model_weights), probe=costs.probe)

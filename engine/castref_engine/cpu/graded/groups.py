@@ -22,7 +22,7 @@ from castref_engine.cpu.graded.planes import (
 )
 from castref_engine.cpu.graded.vectors import HAS_HIGH, HIGH_OFFSET, LOW_OFFSET
 from castref_engine.cpu.runtime.pointers import at, pointer_to
-from castref_engine.cpu.runtime.records import helper
+from castref_engine.cpu.runtime.records import helper, inlined_helper
 from castref_engine.cpu.simd.target import HOST
 from castref_engine.memory import CACHE_LINE, aligned_zeros, round_up
 
@@ -107,8 +107,8 @@ def add_listed(planes: Planes, entries: np.ndarray, lists: Lists, sums: np.ndarr
 @helper
 def _add_list(planes: Planes, entries: np.ndarray, lists: Lists, depth: int, high: bool, sums: np.ndarray) -> int:
     """Add one depth's rows, times their factors' low or high bytes. Returns what the table's offset adds to a sum."""
-    # Two quads halve the work on the sums, but few rows have depth 3, and a mixed list has streams enough in one.
-    height = 2 * QUAD if depth < DEPTHS and lists.counts[0] else QUAD
+    # Two quads halve the work on the sums. But few rows have depth 3, and a mixed list has streams enough in one.
+    height = 2 * QUAD if depth == 1 or (depth == 2 and lists.counts[0] and not _SHORT_SUMS) else QUAD
     (listed, groups), factors = _filled_up(lists, depth, height), pointer_to(lists.values, np.int8)
     size, stride, target = planes.size, planes.stride, lists.shorts if _SHORT_SUMS else sums
     following = _addresses(planes, entries, lists, depth, height, groups, 0)
@@ -129,7 +129,7 @@ def _add_list(planes: Planes, entries: np.ndarray, lists: Lists, depth: int, hig
         total, held, held_sizes = total + own, held + own, held_sizes + own_sizes
         if depth == 1:
             add_rows(1, 8, rows, following, size, stride, factors, target)
-        elif height > QUAD:
+        elif not _SHORT_SUMS and height > QUAD:
             add_rows(2, 8, rows, following, size, stride, factors, target)
         elif depth == 2:
             add_rows(2, 4, rows, following, size, stride, factors, target)
@@ -184,7 +184,7 @@ def _filled_up(lists: Lists, depth: int, height: int) -> tuple[np.ndarray, int]:
     return listed, groups
 
 
-@helper
+@inlined_helper
 def _addresses(
     planes: Planes, entries: np.ndarray, lists: Lists, depth: int, height: int, groups: int, group: int
 ) -> np.ndarray:

@@ -8,6 +8,7 @@ input, the word that its sums start from, and its scale.
 from __future__ import annotations
 
 from functools import reduce
+from itertools import chain
 
 from castref_engine.checkpoint.graded import BLOCK, DEPTHS, HALF_BLOCK_TOTAL
 from castref_engine.cpu.graded.matrix import STRIP
@@ -96,6 +97,8 @@ def multiply_tile(e: Emitter, weights: Address, slabs: Address, blocks: Value, s
     def word(address: Value, token: int) -> Value:
         return e.splat(e.load_scalar(address + token * SLAB_BYTES, I32))
 
+    places = [[sums + (4 * STRIP * token + offset) for offset in offsets] for token in tokens]
+    floats = [[Variable(e.load(place)) for place in own] for own in places]
     with e.loop(blocks, unroll=False) as block:
         inputs, own = slabs + block * _BLOCK_BYTES, weights + block * (BLOCK // QUAD * offsets.stop)
         totals = [[Variable(word(inputs + BLOCK, token).view(short.element)) for _ in offsets] for token in tokens]
@@ -107,9 +110,10 @@ def multiply_tile(e: Emitter, weights: Address, slabs: Address, blocks: Value, s
                     total.value = e.short_dot(total.value, each, factors)
         for token in tokens:
             scale = word(inputs + (BLOCK + 4), token).view(F32)
-            for total, offset in zip(totals[token], offsets, strict=True):
-                place = sums + (4 * STRIP * token + offset)
-                e.store(place, e.fma(e.whole_total(total.value).to(F32), scale, e.load(place)))
+            for total, each in zip(totals[token], floats[token], strict=True):
+                each.value = e.fma(e.whole_total(total.value).to(F32), scale, each.value)
+    for place, each in zip(chain(*places), chain(*floats), strict=True):
+        e.store(place, each.value)
 
 
 @primitive

@@ -15,7 +15,9 @@ from castref_engine.cpu.runtime.pointers import at
 from castref_engine.memory import CACHE_LINE, aligned_zeros, round_up
 
 # For small functions that kernels call. They allocate nothing and raise nothing.
-helper = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)
+_OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
+helper = njit(**_OPTIONS)
+inlined_helper = njit(forceinline=True, **_OPTIONS)  # a call would copy every field of a record
 
 _ROW_MULTIPLE = 128  # the longest strip of any format
 
