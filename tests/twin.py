@@ -47,12 +47,17 @@ def hadamard(head_dim):
     return np.kron(np.eye(head_dim // len(run)), run)
 
 
+def _in_blocks(x):
+    rows = np.float32(x).reshape(-1, x.shape[-1])
+    return np.multiply(*graded.round_blocks(rows, FUSED)).reshape(len(rows), -1)[:, : x.shape[-1]].reshape(x.shape)
+
+
 def _sum_in_integers(matrix, rows, x, depths, in_blocks):
     """The sum of some rows of one run of a graded matrix, each times its entry, as the CPU's kernels round it."""
     exact = np.isin(np.arange(matrix.shape[0])[rows], matrix.outlier_rows) & (depths == graded.DEPTHS)
     factors, depths = np.float32(x) * matrix.row_scales[rows], np.where(exact, 0, depths)
     if in_blocks:
-        sums = graded.round_blocks(factors * (depths > 0), FUSED) @ matrix.levels(3, rows) * graded.LEVEL_UNITS[2]
+        sums = _in_blocks(factors * (depths > 0)) @ matrix.levels(3, rows) * graded.LEVEL_UNITS[2]
     else:
         whole, scale = graded.round_factors(factors, depths, FUSED)
         sums = scale * sum(whole * (depths == d) @ matrix.levels(d, rows) for d in (1, 2, 3))
@@ -272,9 +277,7 @@ class Twin:
         flat = rotated.reshape(len(x), -1)
         rotated = self._values(f"{name}_rotated", flat, rms(flat)).reshape(rotated.shape)
         if self._rounding.prompt:
-            inputs = graded.round_blocks(np.float32(rotated).reshape(-1, rotated.shape[2]), FUSED).reshape(
-                rotated.shape
-            )
+            inputs = _in_blocks(rotated)
         else:
             inputs = np.multiply(*graded.round_input(np.float32(rotated), FUSED))
         up = np.zeros(depths.shape)

@@ -23,6 +23,7 @@ _SWITCHES = {
     "-lm": ("none", "mmap"),
     "-mqkv": ("0", "1"),  # join the matrices of queries, keys and values
 }
+_REPACKING = ("-rtr", "--repack")
 # NumPy asks Linux for huge pages, so castref's weights have them. This makes malloc ask for them too.
 _HUGE_PAGES = {"GLIBC_TUNABLES": ("glibc.malloc.hugetlb=1", "")}
 _BYTE_CACHE = {"-ctk": "q8_0", "-ctv": "q8_0"}
@@ -43,6 +44,11 @@ class Task(NamedTuple):
     @property
     def is_long(self) -> bool:
         return self.context is not None and self.context > _LONG_CONTEXT
+
+
+class Trial(NamedTuple):
+    settings: Settings
+    rate: float
 
 
 def cache_element_bytes(settings: Settings) -> float:
@@ -80,7 +86,7 @@ class Build:
 
     def rate(self, model: Path, task: Task, settings: Settings) -> float:
         """Tokens a second, in a pass that follows one to warm up."""
-        passes = 2
+        passes = 1 if task.context is None else 2  # a prefill is long enough for llama-bench's own warm-up to do
         if task.context is None:
             work = ["-p", task.tokens, "-n", 0]
         elif "-d" in self._flags:
@@ -99,34 +105,36 @@ class Build:
         self.version = self.version or f"build {result['build_number']}, commit {result['build_commit']}"
         return 1e9 * task.tokens / result["samples_ns"][-1]
 
-    def best_settings(self, model: Path, task: Task, start: Settings | None = None) -> Settings:
+    def best_settings(self, model: Path, task: Task, start: Settings | None, same_task: bool) -> Trial:
         """Flip one switch at a time, and keep each flip that wins.
 
-        Trials at a long context are slow, and only attention differs there. So with ``start``, the best settings at
-        a shorter context, only flash attention is tried. A long context also tries an 8-bit KV cache.
+        ``start`` is the best for another file at the same task, or else for this file at another task. Then only what
+        may differ is tried: repacking, or flash attention. A long context also tries an 8-bit KV cache.
         """
-        best = dict(start or {flag: values[0] for flag, values in self._switches.items()})
-        best = {flag: value for flag, value in best.items() if flag not in _BYTE_CACHE}
-        best_rate = self.rate(model, task, best)
-        for flag in [_FLASH_ATTENTION] if start else self._switches:
-            trial = best | {flag: next(value for value in self._switches[flag] if value != best[flag])}
-            rate = self.rate(model, task, trial)
-            if rate > _CLEAR_WIN * best_rate and task.context is not None and not start:
+        settings = dict(start or {flag: values[0] for flag, values in self._switches.items()})
+        best = Trial(settings, self.rate(model, task, settings))
+        differing = _REPACKING if same_task else (_FLASH_ATTENTION, *_REPACKING * (task.context is None))
+        for flag in (flag for flag in self._switches if not start or flag in differing):
+            settings = {
+                **best.settings,
+                flag: next(each for each in self._switches[flag] if each != best.settings[flag]),
+            }
+            rate = self.rate(model, task, settings)
+            if rate > _CLEAR_WIN * best.rate and task.context is not None and not task.is_long:
                 # A pass of decode is so short that one stall decides it, so the holder gets a second chance.
-                best_rate = max(best_rate, self.rate(model, task, best))
-            if rate > _CLEAR_WIN * best_rate:
-                best, best_rate = trial, rate
+                best = best._replace(rate=max(best.rate, self.rate(model, task, best.settings)))
+            if rate > _CLEAR_WIN * best.rate:
+                best = Trial(settings, rate)
         if task.is_long and self._flags >= _BYTE_CACHE.keys():
             # 8-bit values need flash attention. 8-bit keys alone do not.
-            flash = {_FLASH_ATTENTION: self._switches[_FLASH_ATTENTION][0]}
-            for trial in (best | {"-ctk": _BYTE_CACHE["-ctk"]}, best | flash | _BYTE_CACHE):
-                try:
-                    rate = self.rate(model, task, trial)
-                except CastrefError as error:  # a build refuses heads that are not whole blocks
-                    print(f"an 8-bit KV cache is left out: {error}", file=sys.stderr)
-                    continue
-                if rate > _CLEAR_WIN * best_rate:
-                    best, best_rate = trial, rate
+            flash = best.settings[_FLASH_ATTENTION] == self._switches[_FLASH_ATTENTION][0]
+            settings = {**best.settings, **(_BYTE_CACHE if flash else {"-ctk": _BYTE_CACHE["-ctk"]})}
+            try:
+                rate = self.rate(model, task, settings)
+            except CastrefError as error:  # a build refuses heads that are not whole blocks
+                print(f"an 8-bit KV cache is left out: {error}", file=sys.stderr)
+            else:
+                best = Trial(settings, rate) if rate > _CLEAR_WIN * best.rate else best
         return best
 
     def _run(self, program: str, *arguments: object, variables: Settings | None = None) -> str:

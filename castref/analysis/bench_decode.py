@@ -35,9 +35,11 @@ _SYNTHETIC_BITS = 2.8
 class DecodeTimer:
     """Times one model on fixed text. Each pass of decode ends with ``context`` tokens in every sequence."""
 
-    def __init__(self, model: Model, context: int, steps: int, batch: int = 1) -> None:
+    def __init__(self, model: Model, context: int, steps: int, batch: int = 1, text: list[int] | None = None) -> None:
         self._decoder, self.steps, self._start = model.decoder, steps, context - steps
-        if model.has_tokenizer:
+        if text is not None:
+            self._text = np.array(text)
+        elif model.has_tokenizer:
             self._text = np.array(model.tokenizer.encode_text([_PROSE])[0])
         else:
             self._text = np.random.default_rng(0).integers(model.config.vocab_size, size=4099)

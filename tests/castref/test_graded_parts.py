@@ -93,7 +93,7 @@ def test_the_estimated_bits_are_about_those_that_the_decoder_reads(model):
     curve = counting.curve(0.0)
     for bits in (0.6 * curve.most_bits, 0.8 * curve.most_bits, curve.most_bits):
         decoder = CpuDecoder(with_depth_scale(graded, curve.at(bits).depth_scale), 1)
-        decoder.prefill(sequence := decoder.new_sequence(), tokens[0])
+        decoder.prefill(sequence := decoder.new_sequence(), tokens[0], as_decode=True)
         assert sequence.bits == pytest.approx(bits, abs=0.15)
 
 

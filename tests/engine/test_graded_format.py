@@ -16,8 +16,9 @@ import tiny
 from castref import reference, testing
 from castref_engine.checkpoint import graded
 from castref_engine.checkpoint.castfile import write_cast_file
-from castref_engine.checkpoint.formats import F32, INT8
+from castref_engine.checkpoint.formats import F32, INT8, Matrix
 from castref_engine.checkpoint.graded import GradedWeights
+from castref_engine.checkpoint.plane import PLANE
 from castref_engine.checkpoint.sources import open_checkpoint
 from castref_engine.checkpoint.tensorfile import TensorFile
 from castref_engine.errors import CastrefError
@@ -76,6 +77,14 @@ def test_the_planes_hold_the_nearest_codes_in_the_stated_layout():
     wanted = graded.rotate(weights) / matrix.row_scales[:, None] / graded.LEVEL_UNITS[2]
     least = np.abs(wanted[..., None] - graded.LEVELS[2]).min(axis=-1)
     assert np.max(np.abs(wanted - matrix.levels(3)) - least) < 1e-4  # float32 may break a near tie either way
+
+
+@pytest.mark.parametrize("columns", [1, 64, 130])
+def test_a_plane_holds_rows_at_depth_1(columns):
+    weights = np.random.default_rng(0).standard_normal((5, columns)).astype(np.float32)
+    stored = Matrix.encode(weights, PLANE)
+    assert stored.nbytes == 5 * (-(-columns // 64) * 16 + 4)
+    np.testing.assert_allclose(stored.values(), quantised(weights).values(1), atol=1e-6)
 
 
 def test_outlier_rows_are_bf16_at_depth_3_alone_and_zero_rows_stay_zero():

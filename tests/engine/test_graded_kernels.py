@@ -257,6 +257,21 @@ def test_a_layer_is_the_dense_oracle_but_for_its_roundings(config, seed, threads
     assert typical_error(computed(checkpoint, x, threads, ranks), oracle(checkpoint, x)) < 0.05
 
 
+def test_long_rows_that_are_listed_by_depth_match_the_twin():
+    checkpoint, ids = tiny.graded_checkpoint(tiny.config(d_model=70, d_ff=8200, n_layers=1)), decoder_cases.tokens(3)
+    decoder = CpuDecoder(checkpoint, 2, trace=True)
+    sequence = decoder.new_sequence()
+    logits = np.concatenate([decoder.decode([sequence], [token]) for token in ids])
+    decoder_cases.assert_matches_twin(checkpoint, ids, sequence, logits, 0)
+
+
+def test_a_head_of_several_blocks_matches_the_twin():
+    config = tiny.config(d_model=600, vocab_size=23_003, n_layers=1, exact_rows=1000)
+    checkpoint, ids = tiny.graded_checkpoint(config), decoder_cases.tokens(3)
+    logits, sequence = run(CpuDecoder(checkpoint, 2, trace=True), ids)
+    decoder_cases.assert_matches_twin(checkpoint, ids, sequence, logits, 0)
+
+
 @pytest.mark.parametrize("experts", [None, Experts(2, 2)])
 def test_a_batch_that_takes_the_rows_in_blocks_gives_each_token_s_own_bits(experts):
     """Each matrix of an expert has over 2 MB of planes for one thread."""
@@ -267,10 +282,10 @@ def test_a_batch_that_takes_the_rows_in_blocks_gives_each_token_s_own_bits(exper
 
 
 @pytest.mark.parametrize("depth", [1, 2, 3])
-@pytest.mark.parametrize("byte", [0, 0xFF])
+@pytest.mark.parametrize("byte", [0x55, 0xFF])
 @pytest.mark.parametrize("sign", [1, -1])
 def test_the_largest_levels_and_factors_overflow_no_sum(depth, byte, sign):
-    """Every weight has the lowest or the highest code, and every factor and rounded input is the largest, exactly."""
+    """Every weight has the lowest or the highest level, and every factor and rounded input is the largest, exactly."""
     config = tiny.config(d_model=512, d_ff=64, n_layers=1, activation="silu")
 
     def extreme(name, matrix):
@@ -280,9 +295,11 @@ def test_the_largest_levels_and_factors_overflow_no_sum(depth, byte, sign):
             row_scales[1:] *= (LARGE_FACTOR - 64) / LARGE_FACTOR
         thresholds[depth:] = 1e30
         # Only the first column is not zero, which makes the rotated input of `up` a constant, and the gate positive.
-        column_scales = np.eye(1, columns, dtype=np.float32) * (sign if byte else -sign) ** name.endswith("gate")
+        column_scales = np.eye(1, columns, dtype=np.float32) * (sign if byte > 0x7F else -sign) ** name.endswith("gate")
         arrays = {"row_scales": row_scales, "thresholds": thresholds, "column_scales": column_scales}
-        return replace(matrix, data=np.full_like(matrix.data, byte), **arrays)
+        data = np.full_like(matrix.data, 0xFF)
+        data[0] = byte
+        return replace(matrix, data=data, **arrays)
 
     checkpoint = changed(without_probes(tiny.graded_checkpoint(config)), extreme)
     x = np.full((2, 512), sign, np.float32)

@@ -7,7 +7,7 @@ import pytest
 from llvmlite import ir
 
 from castref_engine.config import ACTIVATIONS
-from castref_engine.cpu.graded import planes, vectors  # noqa: F401
+from castref_engine.cpu.graded import panels, planes, vectors  # noqa: F401
 from castref_engine.cpu.kernels import attention, bandwidth, elementwise, matrix  # noqa: F401
 from castref_engine.cpu.kernels.codecs import CODECS, FLOAT_CODECS, NIBBLE_CODECS, WIDENED_CODECS
 from castref_engine.cpu.simd.primitive import PRIMITIVES
@@ -17,7 +17,7 @@ from castref_engine.cpu.training import gemm, layers, sites, updates  # noqa: F4
 from castref_engine.cpu.training.bulk import BULK_KERNELS
 
 CONSTANTS = {"format": CODECS, "name": ACTIVATIONS, "tokens": [1], "height": [6], "size": [64], "vectors": [4]}
-CONSTANTS["depth"] = [1, 2, 3]
+CONSTANTS |= {"depth": [1, 2, 3], "orientation": ["inputs", "outputs"], "quads": [1, 2]}
 OWN_FORMATS = {"gemm_tile": FLOAT_CODECS, "gemv_tile": WIDENED_CODECS, "widen_row": WIDENED_CODECS}
 OWN_FORMATS |= {"gemv_block": NIBBLE_CODECS, "gemm_block": NIBBLE_CODECS}
 OWN_FORMATS |= {"cache_tile": attention.ELEMENT_BYTES}

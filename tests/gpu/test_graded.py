@@ -108,7 +108,7 @@ def test_the_reference_and_the_cpu_give_nearly_the_same(runtime, name):
     decoders = CudaDecoder(checkpoint, runtime=runtime), CpuDecoder(checkpoint, threads=1)
     own, cpu = (decoder.new_sequence() for decoder in decoders)
     for sequence in (own, cpu):
-        sequence.decoder.prefill(sequence, ids)
+        sequence.decoder.prefill(sequence, ids, as_decode=True)
     texts = [[ids[0], token] for token in ids]
     logits = np.stack([own.decoder.prefill(own.decoder.new_sequence(), text) for text in texts])
     expected = np.stack([reference.logits(checkpoint, text)[-1] for text in texts])

@@ -274,18 +274,16 @@ def round_input(rotated: np.ndarray, fused: bool = True) -> tuple[np.ndarray, np
     return _whole(rotated, np.abs(rotated).max(axis=-1, keepdims=True) * np.float32(1 / INPUT_LEVELS), fused)
 
 
-def round_blocks(values: np.ndarray, fused: bool = True) -> np.ndarray:
-    """A prompt's float32 factors, or its input of `up`, as the CPU rounds them: to bytes, at a scale for each block.
+def round_blocks(values: np.ndarray, fused: bool = True) -> tuple[np.ndarray, np.ndarray]:
+    """The same for a prompt's (T, n) factors or inputs of `up`: (T, blocks, `BLOCK`) bytes, and a scale for each block.
 
     Half of a block's products add up in 16 bits: the first two of every four, or the others. So a scale is raised until
     neither half's magnitudes total more than `HALF_BLOCK_TOTAL`.
     """
-    size = values.shape[-1]
-    blocks = np.pad(values, [(0, 0), (0, -size % BLOCK)]).reshape(len(values), -1, BLOCK)
+    blocks = np.pad(values, [(0, 0), (0, -values.shape[1] % BLOCK)]).reshape(len(values), -1, BLOCK)
     sizes, scale = _whole(np.abs(blocks), np.abs(blocks).max(axis=-1, keepdims=True) * np.float32(1 / 127), fused)
     totals = sizes.reshape(*sizes.shape[:2], -1, 2, 2).sum(axis=(2, 4)).max(axis=-1, keepdims=True) + BLOCK / 4
-    whole, scale = _whole(blocks, scale * np.maximum(np.float32(totals) * np.float32(1 / HALF_BLOCK_TOTAL), 1), fused)
-    return (whole * scale).reshape(len(values), -1)[:, :size]
+    return _whole(blocks, scale * np.maximum(np.float32(totals) * np.float32(1 / HALF_BLOCK_TOTAL), 1), fused)
 
 
 def _whole(values: np.ndarray, scale: np.ndarray, fused: bool) -> tuple[np.ndarray, np.ndarray]:

@@ -128,13 +128,13 @@ def _add_list(planes: Planes, entries: np.ndarray, lists: Lists, depth: int, hig
             held = held_sizes = 0
         total, held, held_sizes = total + own, held + own, held_sizes + own_sizes
         if depth == 1:
-            add_rows(1, 8, rows, following, size, stride, factors, target)
+            add_rows(1, 2, rows, following, size, stride, factors, target)
         elif not _SHORT_SUMS and height > QUAD:
-            add_rows(2, 8, rows, following, size, stride, factors, target)
+            add_rows(2, 2, rows, following, size, stride, factors, target)
         elif depth == 2:
-            add_rows(2, 4, rows, following, size, stride, factors, target)
+            add_rows(2, 1, rows, following, size, stride, factors, target)
         else:
-            add_rows(3, 4, rows, following, size, stride, factors, target)
+            add_rows(3, 1, rows, following, size, stride, factors, target)
     if not _SHORT_SUMS:
         return total * (_DEEP_OFFSET if depth == DEPTHS else SHALLOW_OFFSET)
     if held_sizes:

@@ -91,7 +91,7 @@ class _Group(NamedTuple):
 def add_rows(
     e: Emitter,
     depth: int,
-    height: int,
+    quads: int,
     addresses: Address,
     following: Address,
     size: Value,
@@ -103,6 +103,7 @@ def add_rows(
 
     Those are int32 in `summed_order`, or else `Target.short_sums`, which `widen_sums` puts in that order.
     """
+    height = QUAD * quads
     group, word = _Group(e, depth, height, addresses, following, stride), I16 if e.target.short_sums else I32
     rows = word.width // 8
     words = [
