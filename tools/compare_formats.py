@@ -2,8 +2,8 @@
 
     python tools/compare_formats.py cast.safetensors --bits 2.3 2.75
 
-The int4 model is laid out as `castref convert` would write it, and has random weights, since it reads them all. Both
-take the built-in held-out text a token at a time, as decode would. A ratio is the median over the rounds.
+The int4 model is laid out as `castref cast --dtype int4` would write it, with a low-bit head. It has random weights,
+since it reads them all. Both take the built-in held-out text. A ratio is the median over the rounds.
 """
 
 import argparse
@@ -18,11 +18,12 @@ from castref.analysis import synthetic
 from castref.data.builtin import BuiltinText
 from castref.dial import at_bits
 from castref.text.tokenizer import Tokenizer
+from castref.train.recipes import LightRecipe
 from castref_engine.checkpoint.formats import INT4
 from castref_engine.checkpoint.sources import open_checkpoint
 from castref_engine.cpu.decoder import CpuDecoder
 
-PROMPT, STEPS = 64, 16
+PROMPT, STEPS = 128, 16
 
 
 def rates(decoder: CpuDecoder, tokens: np.ndarray) -> tuple[float, float, float]:
@@ -43,7 +44,8 @@ def main() -> None:
     arguments = parser.parse_args()
     graded = open_checkpoint(arguments.model)
     graded = replace(graded, source=cache(graded.source))
-    shape = replace(graded.config, depth_scale=None, thinned=False, first_unthinned=False, exact_rows=None)
+    shape = replace(graded.config, depth_scale=None, thinned=False, first_unthinned=False)
+    shape = replace(shape, exact_rows=shape.exact_rows and LightRecipe.exact_rows, activation="silu")
     dense = CpuDecoder(synthetic.checkpoint(shape, INT4, sparsity=0.0), arguments.threads)
     texts = BuiltinText(Tokenizer(graded.text, shape.vocab_size), PROMPT + STEPS, held_out=8).held_out()
     for bits in arguments.bits:

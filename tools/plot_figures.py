@@ -12,7 +12,7 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 import numpy as np
-from plot_peers import nll_against_speed
+from plot_peers import kl_against_speed, speed_at_equal_kl
 
 FIGURES = Path(__file__).parent.parent / "docs/figures"
 COLOURS = {"standard": "#0072b2", "lopa": "#d55e00", "dense": "#555555"}
@@ -42,24 +42,28 @@ def roofline(axes: plt.Axes) -> None:
         axis.set_ticks(ticks, map(str, ticks))
     axes.set(xlabel="MB read", ylabel="microseconds", title=title)
     axes.legend(frameon=False, fontsize=9, loc="lower right")
+    axes.grid(alpha=0.25)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", help="the pictures to draw (default: all)")
-    parser.add_argument("--peers", type=Path, help="your own records, to draw in peers.png")
-    parser.add_argument("--context", type=int, default=64, help="of the decode in peers.png")
+    parser.add_argument("--peers", type=Path, help="your own records, to draw in peers.png and dial.png")
+    parser.add_argument("--context", type=int, default=64, help="of the decode in those")
     parser.add_argument("--out", type=Path, default=FIGURES, help="the folder for the pictures")
     arguments = parser.parse_args()
-    peers = partial(nll_against_speed, file=arguments.peers or FIGURES / "peers.jsonl", context=arguments.context)
-    plots: dict[str, Callable[[plt.Axes], None]] = {"roofline.png": roofline, "peers.png": peers}
+    run = {"file": arguments.peers or FIGURES / "peers.jsonl", "context": arguments.context}
+    plots: dict[str, Callable[[plt.Axes], None]] = {
+        "roofline.png": roofline,
+        "peers.png": partial(speed_at_equal_kl, **run),
+        "dial.png": partial(kl_against_speed, **run),
+    }
     if unknown := set(arguments.names) - set(plots):
         parser.error(f"there is no picture {unknown.pop()}; choose from {', '.join(plots)}")
     for name in arguments.names or plots:
         figure, axes = plt.subplots(figsize=(7, 4.2), layout="constrained")
         plots[name](axes)
-        axes.grid(alpha=0.25)
-        figure.savefig(arguments.out / name, dpi=200 if name == "peers.png" else 110)
+        figure.savefig(arguments.out / name, dpi=130)
 
 
 if __name__ == "__main__":

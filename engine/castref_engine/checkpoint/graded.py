@@ -289,7 +289,8 @@ def round_blocks(values: np.ndarray, fused: bool = True) -> tuple[np.ndarray, np
 def _whole(values: np.ndarray, scale: np.ndarray, fused: bool) -> tuple[np.ndarray, np.ndarray]:
     """``fused`` is whether the processor has a multiply-add that rounds once."""
     scale = np.maximum(scale, np.float32(1e-30))
-    return np.float64(np.rint(values.astype(np.float64 if fused else np.float32) * (np.float32(1) / scale))), scale
+    products = values.astype(np.float64 if fused else np.float32) * (np.float32(1) / scale)
+    return np.rint(products).astype(np.float64), scale
 
 
 def _pieces(rows: int, columns: int) -> list[slice]:

@@ -110,10 +110,10 @@ def multiply_tile(e: Emitter, weights: Address, slabs: Address, blocks: Value, s
                     total.value = e.short_dot(total.value, each, factors)
         for token in tokens:
             scale = word(inputs + (BLOCK + 4), token).view(F32)
-            for total, each in zip(totals[token], floats[token], strict=True):
-                each.value = e.fma(e.whole_total(total.value).to(F32), scale, each.value)
-    for place, each in zip(chain(*places), chain(*floats), strict=True):
-        e.store(place, each.value)
+            for total, running in zip(totals[token], floats[token], strict=True):
+                running.value = e.fma(e.whole_total(total.value).to(F32), scale, running.value)
+    for place, running in zip(chain(*places), chain(*floats), strict=True):
+        e.store(place, running.value)
 
 
 @primitive
