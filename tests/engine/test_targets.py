@@ -65,3 +65,7 @@ def test_primitives_compile(triple, features, instructions):
     module.verify()
     assembly = llvm.Target.from_triple(triple).create_target_machine(features=features).emit_assembly(module)
     assert [name for name in instructions if name not in assembly] == []
+
+
+def test_only_amd_s_processors_prefetch_streams_into_l1():
+    assert [target_for(f"+avx2,{sign}sse4a").streams_to_l1 for sign in "+-"] == [True, False]

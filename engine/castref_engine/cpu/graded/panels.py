@@ -121,4 +121,4 @@ def prefetch_rows(e: Emitter, first: Address, start: Value, stop: Value, stride:
     """Start fetching a line of each plane of a range of rows."""
     with e.loop(stop, start=start, unroll=False) as row:
         for plane in range(DEPTHS):
-            e.prefetch(first + (row * stride + apart * plane))
+            e.prefetch(first + (row * stride + apart * plane), soon=False)

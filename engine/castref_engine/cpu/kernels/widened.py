@@ -224,7 +224,7 @@ def gemm_tile(
     totals = [[Variable(e.load(place)) for place in row] for row in places]
     with e.loop(depth) as k:
         for line in range(2 if height < 4 or format == "pairs" else 1):
-            e.prefetch(ahead + k * pace + line * CACHE_LINE)
+            e.prefetch(ahead + k * pace + line * CACHE_LINE, soon=False)
         words = [e.load(b + k * b_stride + i * size, I32) for i in range(vectors // codec.planes)]
         values = [plane for word in words for plane in codec.widen_words(word)]
         for m, row_totals in enumerate(totals):

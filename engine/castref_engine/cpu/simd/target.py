@@ -1,6 +1,6 @@
 """The few facts about a processor that shape the kernels."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from numba import config
 from numba.core.codegen import get_host_cpu_features
@@ -13,6 +13,8 @@ class Target:
     registers: int
     byte_dot: str  # how four byte products are added into a lane: "vnni", "maddubs", "sdot" or "shifts"
     pair_dot: bool = False  # whether two bf16 products can be added into a lane, at twice the rate of floats
+    # Whether to prefetch streams into L1, and not L2. Intel's L1 has few miss buffers, and AMD's more than its L2.
+    streams_to_l1: bool = False
 
     @property
     def vector_bytes(self) -> int:
@@ -32,6 +34,10 @@ class Target:
 def target_for(features: str) -> Target:
     """The best target for LLVM's feature list, such as ``+avx2,-avx512f``."""
     has = {feature[1:] for feature in features.split(",") if feature.startswith("+")}
+    return replace(_by_instructions(has), streams_to_l1="sse4a" in has)  # which only AMD's processors have
+
+
+def _by_instructions(has: set[str]) -> Target:
     if {"avx512f", "avx512bw"} <= has:
         if {"avx512vnni", "avx512bf16"} <= has:
             return Target("avx512-bf16", 16, 32, "vnni", pair_dot=True)

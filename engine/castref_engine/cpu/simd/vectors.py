@@ -225,9 +225,10 @@ class Emitter:
             name = f"llvm.masked.store.v{len(value)}{value.element.intrinsic_name}.p0"
             self.call(name, ir.VoidType(), value.raw, address.raw, I32(1), mask.raw)
 
-    def prefetch(self, address: Value) -> None:
-        """Start fetching a line into the second-level cache. Any address is safe."""
-        self.call("llvm.prefetch.p0", ir.VoidType(), address.raw, I32(0), I32(2), I32(1))
+    def prefetch(self, address: Value, *, soon: bool = True) -> None:
+        """Start fetching a line. Only one that is read ``soon`` may take room in L1. Any address is safe."""
+        locality = 3 if soon and self.target.streams_to_l1 else 2
+        self.call("llvm.prefetch.p0", ir.VoidType(), address.raw, I32(0), I32(locality), I32(1))
 
     @contextmanager
     def loop(self, stop: Value, step: int = 1, start: Value | None = None, *, unroll: bool = True) -> Iterator[Value]:

@@ -102,7 +102,7 @@ def _pack_strip(e: Emitter, order: str, b: Value, stride: Value, width: Value, d
         with e.loop(words) as word:
             for column in range(0, size, e.lanes):
                 for ahead in range(_word_values(e.target)):  # the processor does not foresee such long strides
-                    e.prefetch(b + ((word + 8) * _word_values(e.target) + ahead) * stride + 4 * column)
+                    e.prefetch(b + ((word + 8) * _word_values(e.target) + ahead) * stride + 4 * column, soon=False)
                 packed = _words_across(e, b + 4 * column, stride, word, depth, width - column, e.lanes)
                 e.store(out + word * (4 * size) + 4 * column, packed)
         return
@@ -162,7 +162,7 @@ def multiply(
             ]
             for row in rows:
                 for line in range(0, 4 * size, CACHE_LINE):
-                    e.prefetch(row + line)
+                    e.prefetch(row + line, soon=False)
             own = packed + (stack * tiles + tile) * tile_bytes
 
             def left(m: int, word: Value, own: Value = own) -> Value:
