@@ -37,8 +37,11 @@ def call(e, name, result, *arguments):
 
 
 def lookup(e, table, indices):
-    """By this processor's own look-up, on pieces of its width."""
+    """By this processor's own look-up, on pieces of its width and tables of 16."""
     indices, real, width = indices.view(I8), Emitter(e.builder, REAL), REAL.vector_bytes
+    if len(table) > 16:
+        low, high = (lookup(e, half, indices) for half in (table[: len(table) // 2], table[len(table) // 2 :]))
+        return high.unless((indices & len(table) // 2).is_zero(), low)
     places = [[(first + lane) % len(indices) for lane in range(width)] for first in range(0, len(indices), width)]
     pieces = [real_lookup(real, table, indices.pick(each)) for each in places]
     while len(pieces) > 1:

@@ -55,7 +55,11 @@ def module_of_primitives(target):
         ("arm64-apple-darwin", "+neon,+dotprod", ["fmla", "sdot"]),
         ("x86_64-pc-windows-msvc", "+avx2,+fma,+avxvnni", ["vfmadd", "vpdpbusd"]),
         ("x86_64-unknown-linux-gnu", "+avx512f,+avx512bw", ["zmm", "vpmaddubsw"]),
-        ("x86_64-unknown-linux-gnu", "+avx512f,+avx512bw,+avx512vnni,+avx512bf16", ["vpdpbusd", "vdpbf16ps"]),
+        (
+            "x86_64-unknown-linux-gnu",
+            "+avx512f,+avx512bw,+avx512vnni,+avx512bf16,+avx512vbmi",
+            ["vpdpbusd", "vdpbf16ps", "vpermb"],
+        ),
     ],
 )
 def test_primitives_compile(triple, features, instructions):

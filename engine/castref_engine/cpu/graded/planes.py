@@ -33,23 +33,26 @@ def look_up(e: Emitter, planes: list[Value], table: list[int] | None = None) -> 
     depth, a = len(planes), planes[0].view(I16)
     table = table or (LEVELS[depth - 1] + level_offsets(e.target)[depth == DEPTHS]).tolist()
     if depth == 1:
-        nibbles = (a & 0x0F0F, a >> 4 & 0x0F0F)
+        nibbles = (a, e.upper_nibbles(a))
         return [e.lookup([table[i >> 2 * odd & 3] for i in range(16)], each) for each in nibbles for odd in (0, 1)]
-    b = planes[1].view(I16)
-    swap = (a ^ b) & 0x3333
-    by_parity = (b ^ swap, a ^ swap)  # each nibble has a column's first two fields; an even column's first is low
+    # Each nibble of these has a column's first two fields. An even column's first is low.
+    by_parity = e.exchange(planes[1].view(I16), a, 0x3333)
     cells = ([(i & 3) << 2 | i >> 2 for i in range(16)], list(range(16)))
     levels = []
     for field in range(FIELDS):
-        index, order = (by_parity[field % 2] >> 4 if field >= 2 else by_parity[field % 2]) & 0x0F0F, cells[field % 2]
+        index, order = e.upper_nibbles(by_parity[field % 2]) if field >= 2 else by_parity[field % 2], cells[field % 2]
         if depth == 2:
             levels.append(e.lookup([table[cell] for cell in order], index))
-            continue
-        first, second, third, fourth = (
-            e.lookup([table[4 * cell + last] for cell in order], index) for last in range(4)
-        )
-        low, high = ((planes[2].view(I16) << 7 - bit).view(I8) < 0 for bit in (2 * field, 2 * field + 1))
-        levels.append(first.unless(low, second).unless(high, third.unless(low, fourth)))
+        elif e.target.wide_lookup:  # the third field goes just above the nibble
+            third = planes[2].view(I16) >> 2 if field == 3 else planes[2].view(I16) << 4 - 2 * field
+            index = e.exchange(third, index.view(I16), 0x0F0F)[0]
+            levels.append(e.lookup([table[4 * cell + last] for last in range(4) for cell in order], index))
+        else:
+            first, second, third, fourth = (
+                e.lookup([table[4 * cell + last] for cell in order], index) for last in range(4)
+            )
+            low, high = ((planes[2].view(I16) << 7 - bit).view(I8) < 0 for bit in (2 * field, 2 * field + 1))
+            levels.append(first.unless(low, second).unless(high, third.unless(low, fourth)))
     return levels
 
 

@@ -13,6 +13,7 @@ class Target:
     registers: int
     byte_dot: str  # how four byte products are added into a lane: "vnni", "maddubs", "sdot" or "shifts"
     pair_dot: bool = False  # whether two bf16 products can be added into a lane, at twice the rate of floats
+    wide_lookup: bool = False  # whether one instruction looks bytes up in a table of 64
     # Whether to prefetch streams into L1, and not L2. Intel's L1 has few miss buffers, and AMD's more than its L2.
     streams_to_l1: bool = False
 
@@ -34,7 +35,8 @@ class Target:
 def target_for(features: str) -> Target:
     """The best target for LLVM's feature list, such as ``+avx2,-avx512f``."""
     has = {feature[1:] for feature in features.split(",") if feature.startswith("+")}
-    return replace(_by_instructions(has), streams_to_l1="sse4a" in has)  # which only AMD's processors have
+    target = replace(_by_instructions(has), streams_to_l1="sse4a" in has)  # which only AMD's processors have
+    return replace(target, wide_lookup=target.byte_dot == "sdot" or (target.lanes == 16 and "avx512vbmi" in has))
 
 
 def _by_instructions(has: set[str]) -> Target:

@@ -257,19 +257,39 @@ class Emitter:
         """``a * b + c``, rounded once where the processor can."""
         return self.call(f"llvm.fmuladd.v{len(a)}f32", a.type, a.raw, a.like(b), a.like(c))
 
+    def exchange(self, a: Value, b: Value, mask: int) -> tuple[Value, Value]:
+        """The two with the bits of the mask swapped. AVX-512 and NEON choose bits in one instruction."""
+        if self.lanes == 16 or self.target.byte_dot == "sdot":
+            return a & ~mask | b & mask, b & ~mask | a & mask
+        differing = (a ^ b) & mask
+        return a ^ differing, b ^ differing
+
+    def upper_nibbles(self, bytes_: Value) -> Value:
+        """Each byte's upper four bits, moved down. Only NEON shifts bytes, so elsewhere other bits lie above them."""
+        if self.lanes > 4:
+            return (bytes_.view(I16) >> 4).view(I8)
+        bytes_ = bytes_.view(I8)
+        return Value(self.builder, self.builder.lshr(bytes_.raw, bytes_.like(4)))
+
     def lookup(self, table: Sequence[int], indices: Value) -> Value:
-        """The entry of a table of 16 bytes for each byte of ``indices``, which must be below 16."""
+        """Of a table of 16 bytes, or with `Target.wide_lookup` of 64, the entry for the low bits of each byte.
+
+        LLVM drops the mask where the other bits are known to be clear.
+        """
         indices, signed = indices.view(I8), [(entry + 128) % 256 - 128 for entry in table]
+        if self.target.wide_lookup and self.lanes == 16:  # this instruction needs no mask
+            repeated = self.constant(signed * (64 // len(table)), I8)
+            return self.call("llvm.x86.avx512.permvar.qi.512", indices.type, repeated.raw, indices.raw)
         if self.target.byte_dot == "shifts":  # with no such instruction, each bit of the index halves the table
             choices = [self.constant([entry] * len(indices), I8) for entry in signed]
             for bit in range(4):
                 clear = (indices & 1 << bit).is_zero()
                 choices = [odd.unless(clear, even) for even, odd in zip(choices[::2], choices[1::2], strict=True)]
             return choices[0]
-        names = {4: "llvm.aarch64.neon.tbl1.v16i8", 8: "llvm.x86.avx2.pshuf.b", 16: "llvm.x86.avx512.pshuf.b.512"}
-        return self.call(
-            names[self.lanes], indices.type, self.constant(signed * (self.lanes // 4), I8).raw, indices.raw
-        )
+        parts = [self.constant(signed[i : i + 16] * (self.lanes // 4), I8).raw for i in range(0, len(table), 16)]
+        names = {8: "llvm.x86.avx2.pshuf.b", 16: "llvm.x86.avx512.pshuf.b.512"}
+        name = names.get(self.lanes, f"llvm.aarch64.neon.tbl{len(parts)}.v16i8")
+        return self.call(name, indices.type, *parts, (indices & len(table) - 1).raw)
 
     def byte_dot(self, total: Value, codes: Value, levels: Value) -> Value:
         """Add the four products of each lane's bytes to ``total``. See `Target.signed_codes`."""
