@@ -1,5 +1,7 @@
 """The first stage: settle the budget, open the text, and measure the importance of each entry."""
 
+import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -18,9 +20,10 @@ from castref.data.loss_mask import token_ids
 from castref.data.prompts import PROMPTS
 from castref.data.sequences import ConversationText, CorpusText, MixedText, SampledText, Sequences, Text, batches
 from castref.train import planning
+from castref.train.network.hooks import Site
 from castref.train.run import HeldOut, Run
 from castref_engine.checkpoint.castfile import stored_bytes
-from castref_engine.errors import CastrefError
+from castref_engine.errors import CastrefError, CastrefWarning
 from castref_engine.world import ALONE, World
 
 _SEQUENCES_AT_ONCE = 64  # between two chances to save the sampled text
@@ -94,7 +97,24 @@ def measure_importance(run: Run, preset: Preset, models: Models, calibration: Ca
         {site: run.store.array(f"importance.{kind}.{site.value}", shape) for site, shape in shapes.items()}
         for kind in Importance._fields
     )
-    return Importance(*stored)
+    importance = Importance(*stored)
+    squares, layers = importance.mean_square[Site.ACTIVATION], model.config.layers
+    warn_of_unreached(
+        own[: layer.d_ff].reshape(layer.n_experts, -1).any(axis=1) for own, layer in zip(squares, layers, strict=True)
+    )
+    return importance
+
+
+def warn_of_unreached(taken: Iterable[np.ndarray]) -> None:
+    """``taken`` has, for each layer, whether any token took each of its experts."""
+    missed = [f"{layer}.{expert}" for layer, own in enumerate(taken) for expert in np.flatnonzero(own == 0)]
+    if missed:
+        warnings.warn(
+            f"the calibration text reaches none of {len(missed):,} experts (by layer: {', '.join(missed[:8])}"
+            f"{', ...' * (len(missed) > 8)}), so they may lose more than the others; give --data like your own text",
+            CastrefWarning,
+            stacklevel=2,
+        )
 
 
 def _check_outputs(run: Run, preset: Preset, budget: Budget) -> tuple[list[Path], Path | None]:

@@ -84,12 +84,22 @@ def measure(network: Network, batches: Iterable[np.ndarray], world: World, recom
         mean_square, shares, size = sums
         if not np.isfinite([mean_square, shares, size]).all():
             raise broken_logits()
+        if site in (Site.ACTIVATION, Site.PRODUCT):
+            _fill_in_unreached(config, shares, mean_square)
         fisher = (shares / count * (1 - _SHARED_IMPORTANCE) + _SHARED_IMPORTANCE) * size / count
         if site is Site.ACTIVATION:  # it has a gradient only where its expert is taken
             fisher *= np.array([[layer.d_ff / layer.active_units] for layer in config.layers])
         result.fisher[site] = np.maximum(fisher, 1e-30).astype(np.float32)
         result.mean_square[site] = (mean_square / passes).astype(np.float32)
     return result
+
+
+def _fill_in_unreached(config: ModelConfig, shares: np.ndarray, mean_square: np.ndarray) -> None:
+    """An expert that no token took is no less important to the tokens that will, so it gets its layer's mean."""
+    for layer, own in enumerate(config.layers):
+        by_expert, squares = (each[layer, : own.d_ff].reshape(own.n_experts, -1) for each in (shares, mean_square))
+        if (reached := squares.any(axis=1)).any():
+            by_expert[~reached] = by_expert[reached].mean()
 
 
 def site_prices(config: ModelConfig, price: str) -> tuple[float, ...]:

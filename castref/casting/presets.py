@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from castref.casting.options import Options
-from castref.casting.sources import lowered, raised, ungraded
+from castref.casting.sources import balanced, lowered, raised, ungraded
 from castref.casting.teachers import Teacher, find_teacher, fingerprint
 from castref.text.tokenizer import Tokenizer
 from castref.train.recipes import LIGHT, DeepRecipe, LightRecipe, Recipe
@@ -52,6 +52,7 @@ class Preset:
     format: WeightFormat  # to write, unless a search for max_kl or a failure leads to another
     sampled: float  # the share of the text that is not the user's: the teacher's own, or else `built_in_text`
     earlier_tokens: int  # that the source was trained on, if this run goes on from those
+    balanced: bool  # whether `sources.balanced` changed the source
 
     @property
     def trains(self) -> bool:
@@ -134,6 +135,7 @@ class Preset:
         settings |= {"seed": options.seed, "minutes": options.minutes, "dtype": options.dtype, "lr": options.lr}
         settings["price"] = None if options.price == "bytes" else options.price
         settings |= {"bits": options.bits} if self.graded else {}
+        settings |= {"balanced": True} if self.balanced else {}
         if self.sparsifies or not self.trains:
             settings |= {"read": options.read, "max_kl": options.max_kl}
         else:
@@ -189,6 +191,10 @@ def choose_preset(run: Run, options: Options, model: Source) -> Preset:
         source = replace(source, casting={**(source.casting or {}), "teacher": None})
     stored = replace(stored, casting=source.casting) if stored.config.graded else source
     teacher = find_teacher(stored, model, options.teacher)
+    unbalanced = source
+    if light and run.store.resumed.get("balanced", not run.store.resumed):  # a run goes on in the form that it began in
+        source = balanced(source)
+    is_balanced = source is not unbalanced
     sparse_sites = options.sparsifies and not (light and options.read == 1)
     if light and (sparse_sites or format is GRADED):
         source = raised(source)
@@ -199,7 +205,7 @@ def choose_preset(run: Run, options: Options, model: Source) -> Preset:
     earlier = (source.casting or {}).get("tokens", 0) if source.config.thinned and not recipe.fine_tunes else 0
     check_integer(f"the tokens that {model} was trained on", earlier, 0, 1 << 44)
     sampled = _sampled(options, recipe, source, built_in=light and format is GRADED)
-    return Preset(options, recipe, source, path, teacher, stored, config, format, sampled, earlier)
+    return Preset(options, recipe, source, path, teacher, stored, config, format, sampled, earlier, is_balanced)
 
 
 def _recipe(run: Run, options: Options, source: ModelConfig, new_gate: bool) -> Recipe:

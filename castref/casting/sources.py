@@ -9,6 +9,10 @@ from castref_engine.checkpoint.base import Checkpoint, Tensor
 from castref_engine.checkpoint.formats import BF16
 from castref_engine.config import GELU_RISE
 
+_LARGE_GAIN = 8  # times a norm's median
+# The matrices that read each norm's output.
+_READERS = {"attention_norm": ("qkv",), "ffn_norm": ("router", "gate", "up"), "final_norm": ("head",)}
+
 
 def ungraded(model: Checkpoint) -> Checkpoint:
     """A graded model at full depth in bf16, or any other as it is. It keeps its sites only if they have thresholds."""
@@ -18,6 +22,31 @@ def ungraded(model: Checkpoint) -> Checkpoint:
     kept = any(model.read_float(name).any() for name in sites)
     config = replace(model.config, depth_scale=None, exact_rows=None, thinned=kept, first_unthinned=kept)
     return replace(model, config=config, format=BF16, formats={}, source=model.read_float)
+
+
+def balanced(model: Checkpoint) -> Checkpoint:
+    """The model with large gains of its norms moved into the small weights that they meet, or else as it is.
+
+    In a group of ordinary weights, those would be rounded to zero. The factors are powers of two, so they are exact.
+    """
+    tensors, factors = model.config.tensors, {}
+    for norm, spec in tensors.items():
+        if spec.part not in _READERS or (spec.part == "ffn_norm" and model.config.gate_rank):  # LoPA adds x itself
+            continue
+        readers = [name for part in _READERS[spec.part] if (name := norm.replace(spec.part, part)) in tensors]
+        gains = np.abs(model.read_float(norm))
+        excess = gains / (np.median(gains) + 1e-30)
+        if not readers or not (excess > _LARGE_GAIN).any():
+            continue
+        sizes = np.sqrt(sum(np.square(model.read_float(name)).sum(axis=0) for name in readers))
+        factor = np.exp2(np.floor(np.log2(np.minimum(excess, np.median(sizes) / (sizes + 1e-30)).clip(1, 2**20))))
+        if (factor := np.where(excess > _LARGE_GAIN, factor, 1).astype(np.float32)).max() > 1:
+            factors |= dict.fromkeys(readers, factor) | dict.fromkeys((norm, f"{norm}_bias"), 1 / factor)
+
+    def source(name: str) -> Tensor:
+        return model.read_float(name) * factors[name] if name in factors else model.source(name)
+
+    return replace(model, source=source) if factors else model
 
 
 def raised(model: Checkpoint) -> Checkpoint:

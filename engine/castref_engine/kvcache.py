@@ -9,6 +9,8 @@ from typing import Any, Self
 
 import numpy as np
 
+from castref_engine.checkpoint.base import Checkpoint
+from castref_engine.checkpoint.formats import F32
 from castref_engine.errors import check_integer
 from castref_engine.interface import Decoder, Sequence
 from castref_engine.memory import HUGE_PAGE, aligned_zeros, round_up
@@ -17,7 +19,29 @@ PAGE = 64  # positions in one of the CPU's pages
 KV_DTYPES = ("auto", "int8")
 SLACK = 256  # positions kept behind a window, since chats and multiple-choice tasks often step back a little
 
+# The root mean square of a head's bias or gains from which 255 levels put noise of some 0.03 on a score.
+_LARGE_HEAD = 4.0
+
 _Runs = list[tuple[bool, list[int]]]  # a sequence's tokens, in runs that were read at full depth or not
+
+
+def cache_formats(checkpoint: Checkpoint, kv_dtype: str) -> list[str]:
+    """The format of each layer's keys and values on the CPU.
+
+    A large bias or large gains of the keys, as in Qwen's first layers, would set a head's scale in int8 and leave few
+    levels for what tells the positions apart. Such a layer stays in floats.
+    """
+    config, floats = checkpoint.config, "f32" if checkpoint.format is F32 else "bf16"
+
+    def is_large(layer: int) -> bool:
+        heads = np.zeros((1, config.head_dim), np.float32)
+        if config.qkv_bias:
+            heads = checkpoint.read_float(f"layers.{layer}.qkv_bias")[config.query_size :].reshape(-1, config.head_dim)
+        if config.qk_norm:
+            heads = np.vstack([heads, checkpoint.read_float(f"layers.{layer}.key_norm")])
+        return bool(np.square(heads).mean(axis=1).max() > _LARGE_HEAD**2)
+
+    return [floats if kv_dtype == "auto" or is_large(layer) else kv_dtype for layer in range(config.n_layers)]
 
 
 class PagedSequence(Sequence):

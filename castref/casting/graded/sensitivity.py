@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from castref.casting.calibrate import Calibration
+from castref.casting.calibrate import Calibration, warn_of_unreached
 from castref.casting.graded.measure import block_of, measure_batch
 from castref.casting.graded.probe import Probe, fit_probes
 from castref.casting.models import FrozenModel
@@ -41,6 +41,7 @@ def measure(run: Run, preset: Preset, calibration: Calibration, model: FrozenMod
     run.progress.stage("measuring for depths")
     if not store.has_stage("sensitivity"):
         count = _run_passes(run, preset, calibration, model)
+        warn_of_unreached(store.array(f"measure.layers.{layer}.taken") for layer in range(config.n_layers))
         run.progress.stage("fitting the probes")
         probes = map_layers(lambda block: _probes(*block), _blocks(run, config, count))
         probe_of = {name: probe for of_block in probes for name, probe in of_block.items()}

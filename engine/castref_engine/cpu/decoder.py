@@ -3,7 +3,6 @@
 A graded model has a second program for prompts, which reads every plane.
 """
 
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -14,7 +13,7 @@ import numpy as np
 from castref_engine import rope
 from castref_engine.checkpoint.base import Checkpoint
 from castref_engine.checkpoint.castfile import layouts_of, stored_bytes
-from castref_engine.checkpoint.formats import F32, Matrix
+from castref_engine.checkpoint.formats import Matrix
 from castref_engine.checkpoint.graded import GradedWeights
 from castref_engine.config import ModelConfig
 from castref_engine.cpu.feedforward import FeedForwardLaunches, describe, summed_gates
@@ -41,7 +40,7 @@ from castref_engine.errors import check_choice, check_integer
 from castref_engine.feedforward import FeedForwardWeights
 from castref_engine.host import MAX_THREADS, default_threads, memory_limit, require_memory
 from castref_engine.interface import Decoder
-from castref_engine.kvcache import KV_DTYPES, PAGE, PagedSequence
+from castref_engine.kvcache import KV_DTYPES, PAGE, PagedSequence, cache_formats
 from castref_engine.memory import Arena, aligned_zeros, round_up
 from castref_engine.tensors import IN_EACH_LAYER
 from castref_engine.world import ALONE, World
@@ -114,9 +113,12 @@ class CpuDecoder(Decoder[PagedSequence]):
         self._residual = Rows.zeros(self.prompt_chunk, config.d_model)
         self._ids, self._long = np.zeros(self.prompt_chunk, np.int32), np.zeros(self.prompt_chunk, np.int64)
         self._ropes = rope.Tables.of(config)
-        if kv_dtype == "auto":
-            kv_dtype = "f32" if checkpoint.format is F32 else "bf16"
-        self._attention = self._attention_arguments(kv_dtype)
+        self._cache_formats = cache_formats(checkpoint, kv_dtype)
+        self._attention = self._attention_arguments()
+        width = self._attention.width
+        page_bytes = (head_bytes(config.head_dim, width, ELEMENT_BYTES[format]) for format in self._cache_formats)
+        self._layer_bytes = [config.n_kv_heads * size // PAGE for size in page_bytes]  # of a position
+        self.cache_bytes = sum(self._layer_bytes)
         self._block_output = Rows.zeros(self.prompt_chunk, config.d_model) if config.changes_outputs else self._residual
         summed, counts = self._block_output.data, self._space.counts
         self._all_reduce = HostCall("all-reduce", lambda: world.add_up(summed[: counts[TOKENS]]))
@@ -139,14 +141,16 @@ class CpuDecoder(Decoder[PagedSequence]):
 
     @property
     def cache_parts(self) -> dict[int, int]:
-        layer_bytes = self.cache_bytes // self.config.n_layers
-        return {window: layers * layer_bytes for window, layers in Counter(self._windows).items()}
+        return {window: self._bytes_in_part(window, len(self._windows)) for window in dict.fromkeys(self._windows)}
 
-    def _attention_arguments(self, format: str) -> Attention:
+    def _bytes_in_part(self, window: int, layers: int) -> int:
+        """A position's bytes in those of the first layers that have the window."""
+        return sum(self._layer_bytes[layer] for layer in range(layers) if self._windows[layer] == window)
+
+    def _attention_arguments(self) -> Attention:
+        """What all layers share."""
         config = self.config
         group, width = config.n_heads // config.n_kv_heads, round_up(config.head_dim, TILE_WIDTH)
-        page_bytes = head_bytes(config.head_dim, width, ELEMENT_BYTES[format])
-        self.cache_bytes = config.n_layers * config.n_kv_heads * page_bytes // PAGE
         heads = [
             Heads(Rows.zeros(group, PAGE), Rows.zeros(group, width), aligned_zeros((group, 2)))
             for _ in range(self.threads)
@@ -159,7 +163,7 @@ class CpuDecoder(Decoder[PagedSequence]):
             rotations=Rows.zeros(self.prompt_chunk, len(self._ropes.gains) * config.head_dim),
             positions=np.zeros(self.prompt_chunk, np.int64),
             page_tables=np.zeros(self.prompt_chunk, np.int64),
-            parts=len(self.cache_parts),
+            parts=len(set(self._windows)),
             part=0,
             layer_offset=0,
             window=0,
@@ -173,9 +177,9 @@ class CpuDecoder(Decoder[PagedSequence]):
             n_kv_heads=config.n_kv_heads,
             head_dim=config.head_dim,
             width=width,
-            element_bytes=ELEMENT_BYTES[format],
-            head_bytes=page_bytes,
-            product=cache_product(format),
+            element_bytes=0,
+            head_bytes=0,
+            product=0,
         )
 
     def _first_launch(self, checkpoint: Checkpoint, embedding: Matrix) -> Launch:
@@ -244,11 +248,14 @@ class CpuDecoder(Decoder[PagedSequence]):
 
     def _attention_launches(self, layer: int, parts: dict[str, Any], trace: Tracer) -> list[Launch]:
         config, space, rotations = self.config, self._space, self._attention.rotations
-        window = self._windows[layer]
+        window, format = self._windows[layer], self._cache_formats[layer]
         attention = self._attention._replace(
             rotations=Rows(rotations.data[:, self._ropes.kinds[layer] * config.head_dim :], rotations.stride),
             part=list(self.cache_parts).index(window),
-            layer_offset=PAGE * self.cache_bytes // config.n_layers * self._windows[:layer].count(window),
+            layer_offset=PAGE * self._bytes_in_part(window, layer),
+            element_bytes=ELEMENT_BYTES[format],
+            head_bytes=PAGE * self._layer_bytes[layer] // config.n_kv_heads,
+            product=cache_product(format),
             window=window,
             query_gain=padded(parts.get("query_norm")),
             key_gain=padded(parts.get("key_norm")),
