@@ -6,7 +6,7 @@ from castref_engine.errors import CastrefError
 
 _MODULES = {
     "arrow": ("pyarrow.parquet",),
-    "serve": ("starlette", "uvicorn", "llguidance", "prometheus_client", "pydantic"),
+    "serve": ("starlette", "uvicorn", "llguidance", "prometheus_client", "pydantic", "referencing"),
     "plot": ("matplotlib",),
     "eval": ("lm_eval",),
     "test": ("hypothesis",),

@@ -16,10 +16,12 @@ from castref.dial import at_bits, check_bits, expected_bits
 from castref.mpi import world_of
 from castref.quality import RUINOUS_KL, is_ruined, valid_metrics
 from castref.text.generation import Generation
-from castref.text.grammar import json_grammar
 from castref.text.messages import Message, starts_a_reply
-from castref.text.schemas import asked_schema
+from castref.text.replies.format import ReplyFormat, thinking_of
 from castref.text.settings import settle, warn_of_unsupported
+from castref.text.structured.rules import json_grammar
+from castref.text.structured.schemas import asked_schema
+from castref.text.thinking import chosen_budget, with_thinking
 from castref.text.tokenizer import Tokenizer, TooLong
 from castref_engine.checkpoint.base import Checkpoint
 from castref_engine.checkpoint.sources import Source, open_checkpoint
@@ -83,6 +85,10 @@ def warn_if_ruined(name: object, quality: object) -> None:
             CastrefWarning,
             stacklevel=3,
         )
+
+
+def _as_messages(prompt: Prompt) -> Sequence[Message]:
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
 
 
 class Model:
@@ -155,6 +161,8 @@ class Model:
         logit_bias: Mapping[Any, float] | None = None,
         response_format: Mapping[str, Any] | None = None,
         json_schema: Mapping[str, Any] | None = None,
+        think: bool | None = None,
+        thinking_budget: int | None = None,
     ) -> Generation:
         """An iterator over pieces of the text that follows the prompt, which also keeps statistics.
 
@@ -180,17 +188,28 @@ class Model:
             logit_bias: for token ids, a number from -100 to 100 that is added to their logits.
             response_format: as in OpenAI's API, such as ``{"type": "json_object"}``. It needs the extra ``serve``.
             json_schema: short for a ``response_format`` with this schema.
+            think: turn a chat model's thinking on or off; by default its template decides.
+            thinking_budget: the tokens after which a thought is closed, so that the answer follows.
         """
+        is_chat, schema = chat or not isinstance(prompt, str), asked_schema(response_format, json_schema)
+        if not is_chat and (think is not None or thinking_budget is not None):
+            raise CastrefError("thinking is a part of the chat template; give --chat, or messages")
+        if think and schema is not None:
+            raise CastrefError("with a schema the whole text is JSON, so the model cannot think; leave out --think")
+        chat_template_kwargs = with_thinking(self.checkpoint.text, chat_template_kwargs, think)
         ids = self.encode(prompt, chat=chat, tools=tools, chat_template_kwargs=chat_template_kwargs)
         given: dict[str, Any] = {"max_tokens": max_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p}
         given |= {"min_p": min_p, "repetition_penalty": repetition_penalty, "stop": stop, "ignore_eos": ignore_eos}
         given |= {"frequency_penalty": frequency_penalty, "presence_penalty": presence_penalty}
         given |= {"logit_bias": logit_bias}
-        schema = asked_schema(response_format, json_schema)
         if schema is not None and max_tokens is None:
             given["max_tokens"] = self.decoder.context
         options = settle(self.generation_config, given)
-        options["reply"] = (chat or not isinstance(prompt, str)) and starts_a_reply(chat_template_kwargs)
+        options["reply"] = is_chat and starts_a_reply(chat_template_kwargs)
+        budget, thinking = chosen_budget(think, thinking_budget), None
+        if is_chat and schema is None:
+            thinking = thinking_of(self.tokenizer, ids, _as_messages(prompt), chat_template_kwargs, budget)
+        options["format"] = ReplyFormat(thinking)
         if self.world.size > 1:
             seed = self.world.first(secrets.randbits(64) if seed is None else seed)
             inputs = {"prompts": zlib.crc32(np.array(ids).data), "schemas": schema}
@@ -207,11 +226,12 @@ class Model:
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         context: int | None = None,
+        readable_calls: bool = False,
     ) -> list[int]:
         """The tokens of a prompt, as `stream` reads it. One far beyond ``context`` is refused, in little memory."""
         if not isinstance(prompt, Sequence):
             raise CastrefError(f"the prompt must be text or a list of messages; got {type(prompt).__name__}")
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        messages = _as_messages(prompt)
         size = sum(len(str(message.get("content"))) for message in messages if isinstance(message, Mapping))
         if size > self.max_characters:
             raise TooLong(
@@ -219,7 +239,11 @@ class Model:
             )
         if chat or not isinstance(prompt, str):
             return self.tokenizer.encode_chat(
-                messages, tools=tools, chat_template_kwargs=chat_template_kwargs, context=context
+                messages,
+                tools=tools,
+                chat_template_kwargs=chat_template_kwargs,
+                context=context,
+                readable_calls=readable_calls,
             )
         if tools or chat_template_kwargs:
             raise CastrefError("tools and chat_template_kwargs are for the chat template; give --chat, or messages")

@@ -2,20 +2,28 @@
 
 import argparse
 import sys
-from contextlib import suppress
+from collections.abc import Callable
 from typing import Any
 
 from castref.cli import common
 from castref_engine.errors import CastrefError
 
+_HELP = """/clear             forget the conversation
+/think, /no-think  turn the model's thinking on or off
+/exit              end, as Ctrl-D does
+/help              show this
+
+Enter sends a message, and Alt-Enter or Ctrl-J starts a new line in it. Pasted lines stay one message.
+Ctrl-C stops an answer."""
+
 
 def register(commands: Any) -> None:
-    example = "castref chat --model HuggingFaceTB/SmolLM2-135M-Instruct --system 'Answer briefly.'"
+    example = "castref chat --model cast.safetensors --system 'Answer briefly.'"
     parser = common.add_command(commands, "chat", run, "talk with a model in the terminal", example, has_result=False)
     common.add_model(parser)
     parser.add_argument("--system", help="a system message (default: the template's own)")
-    common.add_chat_template_kwargs(parser)
-    common.add_sampling(parser, "512")
+    common.add_chat_template(parser)
+    common.add_sampling(parser, "the context")
     common.add_bits(parser)
     common.add_device(parser)
     common.add_kv_dtype(parser)
@@ -28,47 +36,72 @@ def run(arguments: argparse.Namespace) -> None:
     given, typed = common.options(arguments), sys.stdin.isatty()
     model = common.take_model(given)
     conversation = Conversation(model, **given)
+    common.suggest_casting(arguments.model, model)
+    read = _editor() if typed else input
     if typed:
-        with suppress(ImportError):  # Windows lacks it, and its console edits lines by itself
-            import readline  # noqa: F401  (importing it gives `input` line editing and history)
-        keys = "Ctrl-C stops an answer, /clear forgets the conversation, and /exit or Ctrl-D ends"
-        print(f"{model.description}. {keys}.", file=sys.stderr)
-    while (line := _read(typed)).strip() != "/exit":
-        if line.strip() == "/clear":
-            conversation.clear()
-        elif line.strip():
-            _answer(conversation, line)
+        print(f"{model.description}. /help lists the commands and keys.", file=sys.stderr)
+    while (command := (message := _read(read, typed)).strip()) != "/exit":
+        try:
+            if command == "/help":
+                print(_HELP, file=sys.stderr)
+            elif command == "/clear":
+                conversation.clear()
+            elif command in ("/think", "/no-think"):
+                conversation.set_thinking(command == "/think")
+            elif command:
+                _answer(conversation, message)
+        except CastrefError as error:
+            common.report("error", error)
 
 
-def _read(typed: bool) -> str:
+def _editor() -> Callable[[], str]:
+    """Reads a message of any number of lines. Its history stays in memory."""
+    from prompt_toolkit import PromptSession
+    from prompt_toolkit.key_binding import KeyBindings
+    from prompt_toolkit.output import create_output
+
+    keys = KeyBindings()
+
+    @keys.add("escape", "enter")
+    @keys.add("c-j")
+    def new_line(event: Any) -> None:
+        event.current_buffer.newline(copy_margin=False)
+
+    @keys.add("enter")
+    def send(event: Any) -> None:
+        if event.key_processor.input_queue:  # a paste, in a terminal that does not mark one
+            new_line(event)
+        else:
+            event.current_buffer.validate_and_handle()
+
+    output = create_output(always_prefer_tty=True)
+    return PromptSession[str]("> ", multiline=True, prompt_continuation="  ", key_bindings=keys, output=output).prompt
+
+
+def _read(read: Callable[[], str], typed: bool) -> str:
     try:
-        return input("> " if typed else "")
+        return read()
     except UnicodeDecodeError:
         raise CastrefError(f"standard input is not {sys.stdin.encoding} text") from None
     except EOFError:
-        print(end="\n" * typed)
         return "/exit"
     except KeyboardInterrupt:
         if not typed:
             raise
-        print("\n/exit or Ctrl-D ends", file=sys.stderr)
+        print("/exit or Ctrl-D ends", file=sys.stderr)
         return ""
 
 
-def _answer(conversation: Any, line: str) -> None:
+def _answer(conversation: Any, message: str) -> None:
     try:
-        answer = conversation.say(line)
+        answer = conversation.say(message)
         if count := conversation.dropped:
             common.report(
                 "note", f"the context is full; dropped the oldest {f'{count} turns' if count > 1 else 'turn'}"
             )
-        for piece in answer:
-            common.show_piece(piece)
+        common.show_reply(answer)
         print(flush=True)
-        if answer.finish_reason == "length":
-            common.report("note", "the answer was cut off at --max-tokens or the end of the context")
+        common.report_cut(answer)
     except KeyboardInterrupt:
         print(flush=True)
         common.report("note", "stopped")
-    except CastrefError as error:
-        common.report("error", error)

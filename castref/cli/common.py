@@ -2,7 +2,9 @@
 
 import argparse
 import json
+import os
 import re
+import shlex
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -82,8 +84,12 @@ def add_structured_output(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--json-schema", type=_json_object, metavar="JSON", help="a schema that the text must fit")
 
 
-def add_chat_template_kwargs(parser: argparse.ArgumentParser) -> None:
-    meaning = """variables for the chat template, such as '{"enable_thinking": false}'"""
+def add_chat_template(parser: argparse.ArgumentParser) -> None:
+    meaning = "whether the model thinks before it answers (default: as its chat template has it)"
+    parser.add_argument("--think", action=argparse.BooleanOptionalAction, help=meaning)
+    meaning = "close a thought after so many tokens, so that the answer follows (default: no limit)"
+    parser.add_argument("--thinking-budget", type=int, metavar="TOKENS", help=meaning)
+    meaning = """variables for the chat template, such as '{"documents": []}'"""
     parser.add_argument("--chat-template-kwargs", type=_json_object, metavar="JSON", help=meaning)
 
 
@@ -131,6 +137,35 @@ def show(arguments: argparse.Namespace, result: Mapping[str, Any], text: str) ->
 def show_piece(text: str) -> None:
     """Print a model's text as it comes. A terminal would obey control codes, so it gets none."""
     print(_CONTROL.sub("\ufffd", text) if sys.stdout.isatty() else text, end="", flush=True)
+
+
+def show_reply(generation: Any) -> None:
+    """Print a generation as it comes. Its thinking goes to standard error, and is dim on a terminal."""
+    in_thought = False
+    for kind, text in generation.parts():
+        if kind == "thinking":
+            text = _CONTROL.sub("\ufffd", text if in_thought else f"Thinking: {text}")
+            dim = sys.stderr.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+            print(f"\x1b[2m{text}\x1b[0m" if dim else text, end="", file=sys.stderr, flush=True)
+        elif in_thought:
+            print("\n", file=sys.stderr, flush=True)
+        if kind == "answer":
+            show_piece(text)
+        in_thought = kind == "thinking"
+    print(end="\n" * in_thought, file=sys.stderr)
+
+
+def report_cut(generation: Any) -> None:
+    if generation.finish_reason == "length":
+        where = f"--max-tokens or the end of the context, after {len(generation.tokens):,} tokens"
+        cure = "; it was still thinking, so give --thinking-budget or --no-think" * generation.ends_in_thought
+        report("note", f"the reply was cut off at {where}{cure}")
+
+
+def suggest_casting(source: object, model: Any) -> None:
+    if model.casting is None and model.dtype in ("f32", "bf16"):
+        command = f"castref cast --model {shlex.quote(str(source))} --out cast.safetensors"
+        report("note", f"this model is not cast, so it reads every weight; `{command}` makes a faster one")
 
 
 def one_line(message: object) -> str:

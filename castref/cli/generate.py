@@ -24,7 +24,7 @@ def register(commands: Any) -> None:
     prompt.add_argument("--prompt", help="default: none, so the model starts a text of its own")
     prompt.add_argument("--prompt-file", metavar="FILE", help="instead, a text file, or - for standard input")
     parser.add_argument("--chat", action="store_true", help="send the prompt through the model's chat template")
-    common.add_chat_template_kwargs(parser)
+    common.add_chat_template(parser)
     common.add_sampling(parser, "128, or for JSON the context")
     common.add_structured_output(parser)
     parser.add_argument("--ignore-eos", action="store_true", help="go on past the model's end tokens")
@@ -39,7 +39,7 @@ def run(arguments: argparse.Namespace) -> None:
     from castref.model import DEMO
 
     given = common.options(arguments)
-    if given.setdefault("model", DEMO) is DEMO:
+    if (source := given.setdefault("model", DEMO)) is DEMO:
         common.report("note", _DEMO_NOTE)
     model = common.take_model(given)
     if "prompt_file" in given:
@@ -48,13 +48,19 @@ def run(arguments: argparse.Namespace) -> None:
         file = given.pop("prompt_file")  # only the first rank has standard input
         given["prompt"] = model.world.first("" if model.world.rank else read_prompt(file, model.max_characters))
     generation = model.stream(**given)
-    for piece in generation:
-        if not arguments.json:
-            common.show_piece(piece)
+    if arguments.json:
+        list(generation)
+    else:
+        common.show_reply(generation)
     summary = generation.summary()
     print(json.dumps(summary) if arguments.json else "", flush=True)
     if generation.finish_reason == "length" and not generation.allows_prose:
         raise CastrefError("the JSON was cut off at --max-tokens or the end of the context; allow more, or ask less")
+    common.report_cut(generation)
+    ended_at_once = generation.finish_reason == "stop" and not generation.text.strip() and not generation.stopped_by
+    if ended_at_once and model.checkpoint.text.chat_templates and not given.get("chat"):
+        common.report("note", "the model ended at once; it has a chat template, so give --chat")
+    common.suggest_casting(source, model)
     parts = [f"{len(generation.tokens)} tokens"]
     if summary["read"] is not None:
         parts.append(f"{summary['bits']:.2f} bits a weight, density {summary['read']:.3f}")

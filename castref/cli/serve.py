@@ -13,7 +13,7 @@ _KEY = "CASTREF_API_KEY"
 def register(commands: Any) -> None:
     example = "castref serve --model cast.safetensors --port 8000"
     parser = common.add_command(
-        commands, "serve", run, "answer OpenAI-style requests over HTTP", example, has_result=False
+        commands, "serve", run, "answer OpenAI's and Anthropic's APIs over HTTP", example, has_result=False
     )
     common.add_model(parser)
     parser.add_argument("--host", help="default: 127.0.0.1, which only this machine can reach")
@@ -25,8 +25,9 @@ def register(commands: Any) -> None:
         "a name or address that a server with no key answers to, or * for all; may be repeated (default: loopback)"
     )
     parser.add_argument("--allow-host", action="append", metavar="HOST", help=meaning)
-    parser.add_argument("--name", help="that clients ask for (default: the model's file name, without its ending)")
-    parser.add_argument("--any-model", action="store_true", help="answer whatever model a request names")
+    parser.add_argument(
+        "--name", help="that replies give; any is answered (default: the model's file name, without its ending)"
+    )
     meaning = "whose web pages may call the server, or * for all; may be repeated (default: none)"
     parser.add_argument("--cors-origin", action="append", metavar="ORIGIN", help=meaning)
     parser.add_argument("--batch", type=int, help="choices decoded together (default: 8)")
@@ -34,7 +35,7 @@ def register(commands: Any) -> None:
     parser.add_argument("--max-body", type=int, help="bytes of a request; more get 413 (default: 1048576)")
     parser.add_argument("--kv-memory", type=int, help="bytes for all KV caches (default: half of the spare memory)")
     parser.add_argument("--shutdown-seconds", type=float, help="for replies to finish after SIGTERM (default: 5)")
-    common.add_chat_template_kwargs(parser)
+    common.add_chat_template(parser)
     common.add_bits(parser)
     common.add_device(parser)
     common.add_kv_dtype(parser)

@@ -216,10 +216,17 @@ def _columnar(parquet: bool, raw: io.BufferedReader, name: str, columns: Collect
             for start in range(0, len(batch), _BATCH_ROWS):
                 for row in batch.slice(start, _BATCH_ROWS).to_pylist():
                     number += 1
-                    yield f"{name} row {number}", dict.fromkeys(names) | row
+                    yield f"{name} row {number}", dict.fromkeys(names) | _without_nulls(row)
     except (pyarrow.ArrowException, OSError) as error:
         reason = " ".join(str(error).split())
         raise CastrefError(f"cannot read {name} at row {number + 1} ({reason}); download or save it again") from None
+
+
+def _without_nulls(value: Any) -> Any:
+    """A table gives each object the keys of all the others in its column, as nulls."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
 # By suffix. Each takes a file's bytes, its name, and the columns that may be needed.

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from castref.data.files import check_text
-from castref.text.messages import Message
+from castref.text.messages import Message, checked_calls
 from castref_engine.errors import CastrefError
 
 # A layout is the columns that it needs: one of text or of messages, or a prompt's and then the reply's.
@@ -125,6 +125,12 @@ def _message(message: Any, where: str) -> Message:
     if isinstance(content, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in content):
         content = "".join(_string(part.get("text"), where) for part in content)
     others = {key: given[key] for key in _FOR_THE_TEMPLATE if key in given}
+    if "tool_calls" in others:
+        calls = _list(others["tool_calls"] or [], f'{where}: "tool_calls"')
+        try:
+            others["tool_calls"] = checked_calls(calls)
+        except CastrefError as error:
+            raise CastrefError(f"{where}: {error}; mend or remove that record") from None
     return {"role": role, "content": _string(content, where)} | others
 
 

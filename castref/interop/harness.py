@@ -14,6 +14,7 @@ from castref.progress import progress_bar
 from castref.text.generation import Generation
 from castref.text.likelihood import ContinuationScorer
 from castref.text.messages import checked_messages, checked_variables
+from castref.text.replies.parser import Part
 from castref.text.settings import SAMPLING_KEYS, settle
 from castref.text.template import TemplateFailed, chosen_template, render
 from castref_engine.checkpoint.sources import Source
@@ -172,11 +173,11 @@ class _Answer(Generation):
         self._tokenizer = model.tokenizer
         self._reach = {stop: len(model.tokenizer.encode(stop, start=False)) + 2 for stop in until}  # in tokens
 
-    def add(self, token: int) -> str:
-        piece = super().add(token)
+    def add(self, token: int) -> list[Part]:
+        parts = super().add(token)
         if any(stop in self._tokenizer.decode(self.tokens[-n:], special=True) for stop, n in self._reach.items()):
             self.finish_reason = "stop"
-        return piece
+        return parts
 
 
 if __name__ == "__main__":

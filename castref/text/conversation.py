@@ -6,12 +6,12 @@ from typing import Any, Protocol
 from castref.text.generation import Generation
 from castref.text.messages import Message
 from castref.text.prefixes import shared_length
+from castref.text.replies.format import ReplyFormat, thinking_of
 from castref.text.settings import settle
+from castref.text.thinking import chosen_budget, with_thinking
 from castref.text.tokenizer import Tokenizer
 from castref_engine.errors import CastrefError, check_integer
 from castref_engine.interface import Decoder
-
-MAX_REPLY_TOKENS = 512  # unless the caller or the model says otherwise
 
 
 class ChatModel(Protocol):
@@ -32,21 +32,25 @@ class ChatModel(Protocol):
 
 
 class Conversation:
-    """``system`` is a first message that is never dropped. The options are those of `Model.stream`."""
+    """``system`` is a first message that is never dropped. The options are those of `Model.stream`.
+
+    Only the context limits an answer, unless ``max_tokens`` is given.
+    """
 
     def __init__(
         self, model: ChatModel, system: str | None = None, *, max_tokens: int | None = None, **options: Any
     ) -> None:
-        self._model = model
-        self._for_template = {key: options.pop(key, None) for key in ("tools", "chat_template_kwargs")}
+        self._model, self._think = model, options.pop("think", None)
+        self._budget = options.pop("thinking_budget", None)
+        self._tools, self._variables = (options.pop(key, None) for key in ("tools", "chat_template_kwargs"))
         self._options = settle(model.generation_config, options | {"max_tokens": max_tokens, "reply": True})
-        check_integer("max_tokens", self._options.setdefault("max_tokens", MAX_REPLY_TOKENS), 1)
+        check_integer("max_tokens", self._options.setdefault("max_tokens", model.decoder.context), 1)
         self._opening = [] if system is None else [{"role": "system", "content": system}]
         self._sequence = model.decoder.new_sequence()
         self._turns: list[tuple[str, Generation]] = []
         self._last: Generation | None = None
         self.dropped = 0  # the turns that the latest `say` forgot, to make room
-        Generation(self._sequence, model.tokenizer, self._prompt([], ""), **self._options)  # fails early
+        self._generation(self._prompt([], ""))  # fails early
 
     def say(self, text: str) -> Generation:
         """The answer, as an iterator over its pieces. The next `say` ends it, and keeps what it has yielded."""
@@ -65,15 +69,27 @@ class Conversation:
             cached = (self._last.prompt + reply)[: self._sequence.length]
         shared = shared_length(cached, prompt[:-1])
         self._sequence.truncate(shared if self._sequence.holds(shared) else 0)  # any prefill is left to the answer
-        self._last = Generation(self._sequence, self._model.tokenizer, prompt, **self._options)
+        self._last = self._generation(prompt)
         self._turns, self.dropped = [*self._turns[dropped:], (text, self._last)], dropped
         return self._last
 
     def clear(self) -> None:
         self._turns = []
 
+    def set_thinking(self, think: bool) -> None:
+        with_thinking(self._model.tokenizer.assets, self._variables, think)  # refuses what the model cannot do
+        self._think = think
+
+    def _generation(self, prompt: list[int]) -> Generation:
+        tokenizer = self._model.tokenizer
+        thinking = thinking_of(tokenizer, prompt, [], None, chosen_budget(self._think, self._budget))
+        return Generation(self._sequence, tokenizer, prompt, format=ReplyFormat(thinking), **self._options)
+
     def _prompt(self, turns: list[tuple[str, Generation]], text: str) -> list[int]:
-        messages = list(self._opening)
-        for asked, answer in turns:
-            messages += [{"role": "user", "content": asked}, {"role": "assistant", "content": answer.text}]
-        return self._model.encode([*messages, {"role": "user", "content": text}], **self._for_template)
+        messages: list[Message] = list(self._opening)
+        for asked, reply in turns:
+            said = {"role": "assistant", "content": reply.answer, "reasoning_content": reply.thinking or None}
+            messages += [{"role": "user", "content": asked}, said]
+        variables = with_thinking(self._model.tokenizer.assets, self._variables, self._think)
+        messages.append({"role": "user", "content": text})
+        return self._model.encode(messages, tools=self._tools, chat_template_kwargs=variables)

@@ -1,18 +1,22 @@
 """Generates text from a prompt."""
 
 import time
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from castref.text.grammar import Grammar
+from castref.text.replies.format import ReplyFormat
+from castref.text.replies.parser import Part, ReplyParser
 from castref.text.settings import checked_bias, checked_stops
 from castref.text.streaming import TextStream
+from castref.text.structured.guidance import Grammar
 from castref.text.tokenizer import Tokenizer
 from castref_engine import interface
 from castref_engine.errors import CastrefError, check_integer
 from castref_engine.sampling import Sampling
+
+_PLAIN = ReplyFormat()
 
 
 class Completion:
@@ -21,7 +25,9 @@ class Completion:
     ``finish_reason`` becomes "stop" at an end token or a stop string, and "length" at ``max_tokens`` or when the
     context is full. ``tokens`` are the new ids, an end token included. A chat ``reply`` is detokenised alone, and
     not as a continuation of the prompt. A ``grammar`` constrains sampling, and stops it when its text is complete.
-    Special tokens are left out of the text, except those in ``shown``.
+
+    The text is split by ``format``. If that has thinking or calls, a stop string counts only in the answer, unless it
+    has one of their marks or a special token. Special tokens are left out of the text, except those marks.
     """
 
     def __init__(
@@ -44,7 +50,7 @@ class Completion:
         presence_penalty: float = 0.0,
         logit_bias: Mapping[Any, float] | None = None,
         grammar: Grammar | None = None,
-        shown: Collection[int] = (),
+        format: ReplyFormat = _PLAIN,
     ) -> None:
         check_integer("max_tokens", max_tokens, 0)
         check_integer("seed", 0 if seed is None else seed, 0)
@@ -68,38 +74,71 @@ class Completion:
             checked_bias(logit_bias),
         )
         self.draw = np.random.default_rng(seed).random  # one for each token
-        self.text, self.finish_reason = "", None if max_tokens else "length"
+        self.text = self.thinking = self.answer = ""
+        self.finish_reason = None if max_tokens else "length"
         self.tokens: list[int] = []
         self.limit, self._end_ids = min(max_tokens, context - len(prompt)), () if ignore_eos else tokenizer.end_ids
         self._matcher = grammar.matcher() if grammar else None
         self.allows_prose = grammar.allows_prose if grammar else True
         if not self.allows_prose:
             stops = []  # one would cut the JSON short
-        self._stream = TextStream(tokenizer, [] if reply else prompt, stops, shown)
+        marks = format.marks
+        raw = [s for s in stops if not marks or any(mark in s for mark in marks) or tokenizer.names_special(s)]
+        shown = {token for mark in marks if (token := tokenizer.token_id(mark)) is not None}
+        self._stream = TextStream(tokenizer, [] if reply else prompt, raw, shown)
+        self._parser = ReplyParser(format, [stop for stop in stops if stop not in raw])
+        self.thinking_tokens, self._budget = 0, format.thinking.budget if format.thinking else None
+        self._ending = tokenizer.encode(format.thinking.ending, start=False) if format.thinking else []
+        self._forced: list[int] = []  # the rest of that ending, once it has begun
 
     @property
     def is_plain(self) -> bool:
-        """Whether a device's own sampler can choose its tokens."""
-        return self.sampling.is_plain and not self._matcher
+        """Whether a device's own sampler can choose the next token."""
+        return self.sampling.is_plain and not self._matcher and not self._must_close
+
+    @property
+    def stopped_by(self) -> str | None:
+        """The stop string that ended it."""
+        return self._parser.stopped_by or self._stream.stopped_by
+
+    @property
+    def ends_in_thought(self) -> bool:
+        return self._parser.is_thinking
+
+    @property
+    def ends_in_call(self) -> bool:
+        return self._parser.in_call
+
+    @property
+    def _must_close(self) -> bool:
+        return self._parser.is_thinking and self._budget is not None and self.thinking_tokens >= self._budget
 
     def choose(self, logits: np.ndarray) -> int:
         """The next token, to be given to `add`."""
-        earlier = self.prompt + self.tokens if self.sampling.has_penalties else []
         allowed = self._matcher.allowed() if self._matcher else None
+        if self._must_close:
+            self._forced = self._forced or list(self._ending)
+            if allowed is None or allowed[self._forced[0]]:  # a grammar lets a character end first
+                return self._forced.pop(0)
+        earlier = self.prompt + self.tokens if self.sampling.has_penalties else []
         return self.sampling.choose(logits, self.draw(), earlier, self.tokens, allowed)
 
-    def add(self, token: int) -> str:
-        """Returns the text that the token releases, which may be none."""
+    def add(self, token: int) -> list[Part]:
+        """Returns the parts that the token releases, which may be none."""
         self.tokens.append(token)
+        self.thinking_tokens += self._parser.is_thinking
         ended, stream = token in self._end_ids, self._stream
         piece = "" if ended else stream.add(token)
         if self._matcher and not ended:
             ended = self._matcher.advance(token)
-        if ended or stream.stopped or len(self.tokens) == self.limit:
-            piece += stream.finish()
-            self.finish_reason = "stop" if ended or stream.stopped else "length"
-        self.text += piece
-        return piece
+        final = ended or stream.stopped or len(self.tokens) == self.limit
+        parts = self._parser.add(piece + stream.finish() if final else piece, final)
+        if final or self._parser.stopped_by:
+            self.finish_reason = "stop" if ended or self.stopped_by else "length"
+        self.text += "".join(part.text for part in parts)
+        self.thinking += "".join(part.text for part in parts if part.kind == "thinking")
+        self.answer += "".join(part.text for part in parts if part.kind == "answer")
+        return parts
 
 
 class _Metrics(NamedTuple):
@@ -128,15 +167,24 @@ class Generation(Completion, Iterator[str]):
         self._metrics = _Metrics()
 
     def __next__(self) -> str:
+        if not (parts := self._next_parts()):
+            raise StopIteration
+        return "".join(part.text for part in parts)
+
+    def parts(self) -> Iterator[Part]:
+        """The same pieces, each with its kind."""
+        while parts := self._next_parts():
+            yield from parts
+
+    def _next_parts(self) -> list[Part]:
         if not self._can_go_on:
             raise CastrefError("this generation was interrupted and cannot go on; start another")
-        self._can_go_on, piece = False, ""  # until the cache, the draws and the text are in step again
-        while not piece and self.finish_reason is None:
-            piece = self.add(self._decode() if self.tokens else self._prefill())
+        self._can_go_on = False  # until the cache, the draws and the text are in step again
+        parts: list[Part] = []
+        while not parts and self.finish_reason is None:
+            parts = self.add(self._decode() if self.tokens else self._prefill())
         self._can_go_on = True
-        if not piece:
-            raise StopIteration
-        return piece
+        return parts
 
     def close(self) -> None:
         """Give the sequence up to another user. If the text is unfinished, a further `next` is an error."""
@@ -179,6 +227,8 @@ class Generation(Completion, Iterator[str]):
         prefilled = len(self.prompt) - self.cached_tokens
         return {
             "text": self.text,
+            "thinking": self.thinking,
+            "answer": self.answer,
             "tokens": self.tokens,
             "finish_reason": self.finish_reason,
             "prompt_tokens": len(self.prompt),

@@ -1,7 +1,9 @@
 """Checks what a caller gives a chat template, and keeps special tokens' names in it from being read as those tokens."""
 
+import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from castref_engine.errors import CastrefError
@@ -26,8 +28,34 @@ def checked_messages(messages: Sequence[Any]) -> list[Message]:
         kept = {key: value for key, value in message.items() if value is not None}
         if reasoning := [kept[key] for key in _REASONING_KEYS if key in kept]:
             kept.setdefault("thinking", kept.setdefault("reasoning_content", reasoning[0]))
+        if "tool_calls" in kept:
+            kept["tool_calls"] = checked_calls(kept["tool_calls"])
         checked.append(kept)
     return checked
+
+
+def checked_calls(calls: Any) -> list[dict[str, Any]]:
+    """Tool calls as templates take them: each has a ``function``, whose ``arguments`` are not text but an object."""
+    checked = []
+    listed: Any = calls if isinstance(calls, list | tuple) else [None]
+    for call in listed:
+        function = call.get("function", call) if isinstance(call, Mapping) else None
+        if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+            raise CastrefError(f'"tool_calls" must list functions, each with a "name"; got {calls!r:.80}')
+        arguments = function.get("arguments") or {}
+        if isinstance(arguments, str):
+            with suppress(ValueError, RecursionError):
+                arguments = json.loads(arguments)
+        if not isinstance(arguments, Mapping):
+            raise CastrefError(f"the arguments of {function['name']!r:.80} are not a JSON object: {arguments!r:.80}")
+        own = {**function, "arguments": arguments}
+        checked.append({**(call if "function" in call else own), "function": own})
+    return checked
+
+
+def text_of(message: Message) -> str:
+    content = message.get("content", "")
+    return content if isinstance(content, str) else "".join(part["text"] for part in content)
 
 
 def _is_message(message: Any) -> bool:

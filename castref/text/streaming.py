@@ -31,6 +31,12 @@ class TextStream:
         self._at_start = not prompt
         self.stopped = False
 
+    @property
+    def stopped_by(self) -> str | None:
+        found = [stop for stop in self._text_stop if self._held_text.startswith(stop)]
+        found += [stop.decode(errors="surrogatepass") for stop in self._stop if self._seen.startswith(stop)]
+        return found[0] if self.stopped else None
+
     def add(self, token: int) -> str:
         text = self._add_bytes(token) if self._stop else self._text.add(token)
         return self._before_text_stop(text, final=self.stopped)
@@ -45,12 +51,12 @@ class TextStream:
             if not self._tokenizer.decode([token]).startswith(" "):
                 raw = raw.removeprefix(b" ")
         self._held.append((token, raw))
-        self._seen, self.stopped = _from_stop(self._seen, raw, self._stop)
+        self._seen, self.stopped = from_stop(self._seen, raw, self._stop)
         return self._cut(len(self._seen)) if self.stopped else self._release(len(self._seen))
 
     def _before_text_stop(self, new: str, final: bool) -> str:
         text = self._held_text + new
-        self._held_text, found = _from_stop(self._held_text, new, self._text_stop)
+        self._held_text, found = from_stop(self._held_text, new, self._text_stop)
         self.stopped |= found
         return text if final and not found else text.removesuffix(self._held_text)
 
@@ -72,7 +78,7 @@ class TextStream:
         return text.removesuffix(raw[before:].decode(errors="replace"))
 
 
-def _from_stop(old: AnyStr, new: AnyStr, stops: Sequence[AnyStr]) -> tuple[AnyStr, bool]:
+def from_stop(old: AnyStr, new: AnyStr, stops: Sequence[AnyStr]) -> tuple[AnyStr, bool]:
     """``old + new`` from the first stop string that ends in ``new``, and True; or else from where one may start."""
     both = old + new
     if found := [place for stop in stops if (place := both.find(stop, max(0, len(old) - len(stop) + 1))) >= 0]:

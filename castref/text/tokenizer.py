@@ -120,14 +120,16 @@ class Tokenizer:
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         context: int | None = None,
+        readable_calls: bool = False,
     ) -> list[int]:
         """The conversation in the model's template, up to where the assistant's next turn starts.
 
         A special token's name in anything that the caller gives stays text. ``context`` is as in `encode_prompt`.
+        With ``readable_calls``, the model is asked for calls in `adapt.readable_format`.
         """
         from castref.text.template import render  # Jinja is slow to import
 
-        text = render(self.assets, *self._shielded(messages, tools, chat_template_kwargs))
+        text = render(self.assets, *self._for_template(messages, tools, chat_template_kwargs, readable_calls))
         self._refuse_if_far_beyond(text, context)
         return self._encode_rendered(text).ids
 
@@ -154,7 +156,7 @@ class Tokenizer:
         from castref.text.turns import render_with_turns
 
         ends = [name for token in self.end_ids if (name := self._inner.id_to_token(token))]
-        given = self._shielded(messages, tools, chat_template_kwargs)
+        given = self._for_template(messages, tools, chat_template_kwargs, False)
         text, turns = render_with_turns(self.assets, *given, [token.content for token in self._special.values()], ends)
         written = bytearray(len(text) + 1)  # a flag for each character
         for start, end in turns:
@@ -202,11 +204,16 @@ class Tokenizer:
         text = render(self.assets, [{"role": "user", "content": PLACE}], {}).partition(PLACE)[0]
         return self.encode(text, start=False)
 
-    def _shielded(self, messages: Any, tools: Any, chat_template_kwargs: Any) -> tuple[list[Message], dict[str, Any]]:
+    def _for_template(
+        self, messages: Any, tools: Any, chat_template_kwargs: Any, readable_calls: bool
+    ) -> tuple[list[Message], dict[str, Any]]:
+        from castref.text.adapt import adapted
+
         variables = checked_variables(chat_template_kwargs, tools)
         # To replace a named token, such as ``bos_token``, is to ask for a special token.
         named = {name: variables[name] for name in self.assets.special_tokens if isinstance(variables.get(name), str)}
-        return self._shield(checked_messages(messages)), self._shield(variables) | named
+        shielded = self._shield(checked_messages(messages)), self._shield(variables) | named
+        return adapted(self.assets, *shielded, readable_calls)
 
     def _encode_rendered(self, text: str) -> tokenizers.Encoding:
         inner, text = self._unshielding if SHIELD in text else self._inner, _valid(text)
@@ -227,6 +234,10 @@ class Tokenizer:
     def is_silent(self, token: int) -> bool:
         """Whether `decode` skips the token."""
         return token in self._special or self._inner.id_to_token(token) is None
+
+    def names_special(self, text: str) -> bool:
+        """Whether a special token's name is in the text."""
+        return any(token.content in text for token in self._special.values())
 
     def is_byte(self, token: int) -> bool:
         """Whether it is one of SentencePiece's byte-fallback tokens, such as ``<0x0A>``."""

@@ -97,6 +97,13 @@ class _Rendered:
         prompt = render(self._assets, messages[:turn], prompting) if turn else None
         # Some templates write earlier turns otherwise once more follow, or prompt with more than they keep.
         start = len(prompt) if prompt is not None and text.startswith(prompt) else None
+        if start is None and turn and messages[turn].get("tool_calls"):
+            # The template may not take speech in this turn's place, so the prompt's end is found by the message before.
+            changed = [*messages[: turn - 1], {**messages[turn - 1], "content": PLACE}]
+            _, found, ending = render(self._assets, changed, prompting).rpartition(PLACE)
+            following = with_message(turn - 1, messages[turn - 1]).rpartition(PLACE)[2]
+            if found and following.startswith(ending) and text.endswith(following):
+                start = len(text) - len(following) + len(ending)
         if start is not None and messages[turn].get("tool_calls") and turn + 1 < len(messages):
             # The tool's answer may not render without the call, so this turn ends before the answer or at an end token.
             answer = shared_length(text, with_message(turn + 1, messages[turn + 1]))

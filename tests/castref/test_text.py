@@ -124,7 +124,7 @@ def test_a_conversation_is_tokenised_in_small_pieces_with_the_same_result(tmp_pa
 
 @pytest.mark.parametrize(("end", "written"), [("</s>", "sky</s>b</s>"), (";", "sky;b")])
 def test_a_tool_s_call_is_the_assistant_s_and_its_answer_is_not(end, written):
-    body = "{{ m.tool_calls[0].name if m.tool_calls else m.content }}" + end
+    body = "{% for c in m.tool_calls %}{{ c.name }}{{ c.function.arguments.a }}{% endfor %}{{ m.content }}" + end
     source = TURN.replace("BODY\n", body).replace("<s>{{ m.role }}:", "{{ '<s>assistant:' * (m.role == 'assistant') }}")
     tokenizer = Tokenizer(replace(ASSETS, chat_template=source), 264)
     messages = [{"role": "user", "content": "a"}, {"role": "assistant", "tool_calls": [{"name": "sky"}]}]

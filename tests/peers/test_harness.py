@@ -47,7 +47,7 @@ def test_likelihoods(models):
 
 def test_the_server_gives_local_completions_our_own_back_end_s_scores(models, folder):
     pairs = [("The Moon moves around", " the"), ("The Moon moves around ", "a star"), ("The Sun is", " a star.")]
-    with serving(castref.load(folder, "cpu"), any_model=True) as client:
+    with serving(castref.load(folder, "cpu")) as client:
         options = {"tokenizer": str(folder), "trust_remote_code": True, "max_length": 41}
         remote = LocalCompletionsAPI(base_url=f"{client.base_url}completions", model="any", batch_size=2, **options)
         ours, served = answers([models[0], remote], "loglikelihood", *pairs)

@@ -1,4 +1,4 @@
-"""An HTTP server for OpenAI's completion and chat routes."""
+"""An HTTP server for OpenAI's and Anthropic's APIs."""
 
 from castref.interop.server.app import create_app
 from castref.interop.server.listener import serve

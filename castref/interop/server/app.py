@@ -1,62 +1,65 @@
-"""The ASGI application: its routes, who may call them, and how many requests it holds."""
+"""The ASGI application: its routes, and how many requests it holds."""
 
 import asyncio
-import hmac
 import json
-import logging
-import re
 import time
 import warnings
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
-from ipaddress import ip_address
-from typing import Any
+from typing import Any, TypeVar
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
-from starlette.middleware.cors import CORSMiddleware
-from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from castref.interop.server.monitoring import CLIENT_LEFT, Metrics, Record, Recorded
-from castref.interop.server.protocol import ApiError, Body, ChatBody, CompletionBody
-from castref.interop.server.replies import Reply
-from castref.interop.server.requests import Request, prepare
+from castref.interop.server.access import Access
+from castref.interop.server.apis.base import Api, WriterFactory
+from castref.interop.server.apis.completions import CHAT, COMPLETIONS
+from castref.interop.server.apis.messages import MESSAGES, counted_body
+from castref.interop.server.apis.responses import NO_STATE, RESPONSES
+from castref.interop.server.bodies import ApiError
+from castref.interop.server.monitoring import Metrics, Record, Recorded
+from castref.interop.server.reply import Reply
+from castref.interop.server.requests import Defaults, Request, chat_prompt, prepare
 from castref.interop.server.scheduler import Scheduler
+from castref.interop.server.sending import end_when_gone, error_response, json_response, send_stream, send_whole
 from castref.model import Model
-from castref.text.grammar import vocabulary
 from castref.text.messages import checked_variables
 from castref.text.settings import settle
+from castref.text.structured.guidance import vocabulary
+from castref.text.thinking import chosen_budget, with_thinking
 from castref_engine.errors import CastrefError, CastrefWarning, check_integer
 
 # Large bodies are parsed one at a time, in a lane of their own, so they take bounded memory and delay no small one.
 _LARGE_BODY, _SMALL_AT_ONCE = 1 << 16, 4
 _MAX_LARGE_BODIES = 64  # that are arriving, or waiting for their turn
-_WRITE_BYTES = 1 << 16  # of a reply at a time, so that a client that does not read keeps its place in the queue
-_EVENT_STREAM = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+_SENDER_HEADERS = ("x-forwarded-for", "authorization", "x-api-key")  # a proxy's clients all have its address
+
+_T = TypeVar("_T")
 
 
 def create_app(
     model: Model,
     name: str,
-    *aliases: str,
+    *,
     api_key: str | None = None,
     batch: int = 8,
     queue: int = 64,
     max_body: int = 1 << 20,
     chat_template_kwargs: Mapping[str, Any] | None = None,
     kv_memory: int | None = None,
-    any_model: bool = False,
     cors_origin: str | Sequence[str] = (),
     allow_host: str | Sequence[str] = (),
+    think: bool | None = None,
+    thinking_budget: int | None = None,
 ) -> Starlette:
     """An ASGI application. It logs each request to the logger ``castref.requests``.
 
@@ -66,16 +69,19 @@ def create_app(
         max_body: the most bytes of a request.
         chat_template_kwargs: the chat template's variables, where a request does not give them.
         kv_memory: the most bytes of all KV caches; by default half of the device's spare memory.
-        any_model: answer whatever model a request names.
         cors_origin: the origins whose pages may call the server, or "*" for all.
         allow_host: the names beside the loopback's by which a server with no key may be called, or "*" for all.
+        think: whether the model thinks, where a request does not say; by default its template decides.
+        thinking_budget: the tokens after which a thought is closed, where a request does not say.
     """
     for label, value, least in (("batch", batch, 1), ("queue", queue, 0), ("max_body", max_body, 1)):
         check_integer(label, value, least)
     if kv_memory is not None:
         check_integer("kv_memory", kv_memory, 1)
     access = Access(api_key, _listed(cors_origin), [host.lower().strip("[]") for host in _listed(allow_host)])
-    settings = Settings((name, *aliases), any_model, batch + queue, max_body, checked_variables(chat_template_kwargs))
+    variables = checked_variables(with_thinking(model.checkpoint.text, chat_template_kwargs, think))
+    chosen_budget(None, thinking_budget)
+    settings = Settings(name, batch + queue, max_body, Defaults(variables, thinking_budget, think))
     settle(model.generation_config, {})  # a fault in it is for whoever starts the server to hear of, not for a client
     tokenizer = model.tokenizer
     with suppress(CastrefError):  # a request that needs it will be told why not
@@ -85,7 +91,7 @@ def create_app(
         message = f"{caches.budget:,} bytes of KV cache limit the context to {caches.context:,} tokens"
         warnings.warn(f"{message}; raise --kv-memory for more", CastrefWarning, stacklevel=2)
     metrics = Metrics(scheduler)
-    api = Api(model, settings, access, scheduler, metrics)
+    service = Service(model, settings, access, scheduler, metrics)
 
     @asynccontextmanager
     async def lifespan(app: Starlette) -> AsyncIterator[None]:
@@ -93,12 +99,12 @@ def create_app(
         await run_in_threadpool(scheduler.close)
 
     app = Starlette(
-        routes=api.routes(),
+        routes=service.routes,
         middleware=[Middleware(Recorded, metrics=metrics), *access.middleware()],
-        exception_handlers={HTTPException: _http_error},
+        exception_handlers={HTTPException: service.no_route},
         lifespan=lifespan,
     )
-    app.state.api = api
+    app.state.service = service
     return app
 
 
@@ -107,73 +113,14 @@ def _listed(values: str | Sequence[str]) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Access:
-    """Who may call the server.
-
-    Any web page can make a browser post to the loopback, and can read the reply by pointing its own domain there (DNS
-    rebinding). The browser names that page in ``Origin``, and that domain in ``Host``.
-    """
-
-    api_key: str | None
-    origins: list[str]
-    hosts: list[str]
-
-    def __post_init__(self) -> None:
-        if self.api_key == "":
-            raise CastrefError("the API key is empty; leave it out to serve without one")
-        for origin in self.origins:
-            if not re.fullmatch(r"\*|null|[a-z][a-z0-9+.-]*://[^/\sA-Z]+", origin):  # no browser would ever send it
-                raise CastrefError(
-                    f"an origin is like https://example.com, in lower case and with no path; got {origin!r}"
-                )
-        for host in self.hosts:
-            if not (re.fullmatch(r"\*|[\w.-]+", host) or _address(host)):
-                raise CastrefError(f"a host is a name or an address, with no scheme, port or path; got {host!r}")
-
-    def middleware(self) -> list[Middleware]:
-        rules: dict[str, Any] = {"allow_methods": ["GET", "POST"], "allow_headers": ["*"]}
-        cors = Middleware(CORSMiddleware, allow_origins=self.origins, expose_headers=["Retry-After"], **rules)
-        return [cors] if self.origins else []
-
-    def check(self, http: HttpRequest, needs_key: bool) -> None:
-        origin = http.headers.get("origin")
-        if http.method == "POST" and origin is not None and not {origin, "*"} & set(self.origins):
-            message = f"pages of {origin!r:.80} may not call this server; start it with --cors-origin"
-            raise ApiError(403, message, code="origin_not_allowed")
-        if self.api_key is None:
-            self._check_host(http)
-        elif needs_key:
-            scheme, _, key = http.headers.get("authorization", "").encode("latin-1").partition(b" ")
-            if not (scheme.lower() == b"bearer" and hmac.compare_digest(key, self.api_key.encode())):
-                raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
-
-    def _check_host(self, http: HttpRequest) -> None:
-        host = re.sub(r":\d*$", "", http.headers.get("host", "")).lower().strip("[]")
-        if address := _address(host):
-            local = address.is_loopback
-        else:  # a socket's own end is an address, so a name there is that of a client within this process
-            local = host in ("localhost", (http.scope.get("server") or [None])[0])
-        if not (local or {host, "*"} & set(self.hosts)):
-            message = f"with no API key, this server does not answer as {host!r:.80}; start it with --allow-host"
-            raise ApiError(403, message, code="host_not_allowed")
-
-
-def _address(host: str) -> Any:
-    with suppress(ValueError):
-        return ip_address(host)
-    return None
-
-
-@dataclass(frozen=True)
 class Settings:
-    names: tuple[str, ...]
-    any_model: bool
+    name: str
     max_requests: int  # running, waiting, or not yet read by their clients
     max_body: int
-    variables: Mapping[str, Any]  # of the chat template
+    defaults: Defaults
 
 
-class Api:
+class Service:
     def __init__(
         self, model: Model, settings: Settings, access: Access, scheduler: Scheduler, metrics: Metrics
     ) -> None:
@@ -185,16 +132,23 @@ class Api:
         self._large_bodies = 0
         self._replies: set[Reply] = set()
         self._draining = False
-
-    def routes(self) -> list[Route]:
-        return [
-            self._route("/health", self._health, "GET"),
-            self._route("/metrics", self._prometheus, "GET"),
-            self._route("/v1/models", self._models, "GET"),
-            self._route("/v1/models/{name:path}", self._models, "GET"),
-            self._route("/v1/completions", partial(self._complete, CompletionBody), "POST"),
-            self._route("/v1/chat/completions", partial(self._complete, ChatBody), "POST"),
+        self.routes = [
+            self._route("GET", "/health", self._health),
+            self._route("GET", "/metrics", self._prometheus),
+            self._route("GET", "/v1/models", self._models),
+            self._route("GET", "/v1/models/{name:path}", self._models),
+            self._route("POST", "/v1/completions", partial(self._complete, COMPLETIONS)),
+            self._route("POST", "/v1/chat/completions", partial(self._complete, CHAT)),
+            self._route("POST", "/v1/responses", partial(self._complete, RESPONSES)),
+            self._route("POST", "/v1/messages", partial(self._complete, MESSAGES)),
+            self._route("POST", "/v1/messages/count_tokens", self._count_tokens),
         ]
+
+    async def no_route(self, http: HttpRequest, error: Any) -> Response:
+        path = http.url.path
+        message = f"{error.detail.lower()}; the routes are {', '.join(route.name for route in self.routes)}"
+        message = NO_STATE if path.startswith(("/v1/responses/resp_", "/v1/conversations")) else message
+        return error_response(ApiError(error.status_code, message), _api_at(path))
 
     async def drain(self, time_is_up: Callable[[], bool]) -> None:
         """Refuse new requests, wait for those in hand, and end what is left with an error."""
@@ -204,18 +158,20 @@ class Api:
         for reply in self._replies:
             reply.end(ApiError(503, "the server shut down before the reply was finished", code="shutting_down"))
 
-    def _route(self, path: str, handler: Callable[[HttpRequest], Awaitable[ASGIApp]], method: str) -> Route:
+    def _route(self, method: str, path: str, handler: Callable[[HttpRequest], Awaitable[ASGIApp]]) -> Route:
+        shown = path.replace(":path", "")
+
         async def endpoint(http: HttpRequest) -> ASGIApp:
-            http.scope["record"].route = path.replace(":path", "")
+            http.scope["record"].route = shown
             try:
                 self._access.check(http, needs_key=path != "/health")
                 if path != "/metrics":
                     self._check_open()
                 return await handler(http)
             except Exception as error:
-                return _error_response(error)
+                return error_response(error, _api_at(path))
 
-        return Route(path, endpoint, methods=[method])
+        return Route(path, endpoint, methods=[method], name=f"{method} {shown}")
 
     def _check_open(self) -> None:
         if self._draining:
@@ -227,37 +183,46 @@ class Api:
             message = f"the server has {len(self._replies)} requests in hand; try again shortly"
             raise ApiError(429, message, code="queue_full")
 
-    def _check_model(self, name: str | None) -> None:
-        names = self.settings.names
-        if not (name is None or name in names or self.settings.any_model):
-            raise ApiError(404, f"this server has the model {names[0]!r}, not {name!r:.80}", "model", "model_not_found")
-
     async def _health(self, http: HttpRequest) -> Response:
-        return _json({"status": "ok"} | self._scheduler.load())
+        return json_response({"status": "ok"} | self._scheduler.load())
 
     async def _prometheus(self, http: HttpRequest) -> Response:
         return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     async def _models(self, http: HttpRequest) -> Response:
-        self._check_model(name := http.path_params.get("name"))
-        entry = {"id": self.settings.names[0], "object": "model", "created": self._started, "owned_by": "castref"}
+        entry = {"id": self.settings.name, "object": "model", "created": self._started, "owned_by": "castref"}
         entry |= self._served
-        return _json({"object": "list", "data": [entry]} if name is None else entry)
+        return json_response(entry if "name" in http.path_params else {"object": "list", "data": [entry]})
 
-    async def _complete(self, kind: type[Body], http: HttpRequest) -> ASGIApp:
-        request = await self._receive(kind, http)
+    async def _count_tokens(self, http: HttpRequest) -> Response:
+        def count(given: Any) -> int:
+            return len(chat_prompt(counted_body(given), self._model, None, self.settings.defaults)[0])
+
+        return json_response({"input_tokens": await self._receive(http, count)})
+
+    async def _complete(self, api: Api, http: HttpRequest) -> ASGIApp:
+        client = (http.client and http.client.host, *map(http.headers.getlist, _SENDER_HEADERS))
+
+        def prepared(given: Any) -> tuple[Request, WriterFactory]:
+            body, new_writer = api.read(given)
+            return prepare(
+                body, self._model, self._scheduler.caches.context, self.settings.defaults, client
+            ), new_writer
+
+        request, new_writer = await self._receive(http, prepared)
         self._check_room()
         record: Record = http.scope["record"]
-        reply = Reply(request, self._model.tokenizer, self.settings.names[0], record)
+        reply = Reply(request, record)
+        writer = new_writer(reply, self._model.tokenizer, self.settings.name)
         self._scheduler.submit(reply.jobs)
         self._replies.add(reply)
 
         async def respond(scope: Scope, receive: Receive, send: Send) -> None:
-            watcher = asyncio.create_task(_end_when_gone(receive, reply))
+            watcher = asyncio.create_task(end_when_gone(receive, reply))
             try:
-                await (_send_stream(reply, record, send) if request.stream else _send_whole(reply, send))
+                await (send_stream(reply, writer, record, send) if request.stream else send_whole(reply, writer, send))
             except Exception as error:  # nothing has been sent yet
-                await _error_response(error)(scope, receive, send)
+                await error_response(error, api)(scope, receive, send)
             finally:
                 watcher.cancel()
                 reply.release()
@@ -266,12 +231,11 @@ class Api:
 
         return respond
 
-    async def _receive(self, kind: type[Body], http: HttpRequest) -> Request:
+    async def _receive(self, http: HttpRequest, read: Callable[[Any], _T]) -> _T:
+        """What ``read`` makes of the body's JSON."""
         data, large, most = bytearray(), False, self.settings.max_body
         stated = http.headers.get("content-length", "")
         _check_size(int(stated) if stated.isdigit() else 0, most)
-        # A proxy's clients all have its address, unless it names theirs.
-        client = (http.client and http.client.host, *map(http.headers.getlist, ("x-forwarded-for", "authorization")))
         try:
             async for part in http.stream():
                 data += part
@@ -284,102 +248,33 @@ class Api:
                     large, self._large_bodies = True, self._large_bodies + 1
             async with self._large_lane if large else self._small_lane:
                 self._check_room()
-                parsed = await run_in_threadpool(self._parse, kind, data, client)
+                result, error = await run_in_threadpool(_parsed, data, read)
         finally:
             self._large_bodies -= large
-        if isinstance(parsed, Request):
-            return parsed
-        raise ApiError(*parsed)
+        if error:
+            raise ApiError(*error)
+        return result
 
-    def _parse(self, kind: type[Body], data: bytearray, client: object) -> Request | tuple[Any, ...]:
-        """Gives the request, or the arguments of its error: the error itself would keep the whole prompt alive."""
-        try:
-            given = json.loads(data)
-        except (ValueError, RecursionError) as error:
-            return 400, f"the body is not valid JSON ({error})"
-        try:
-            body = kind.parse(given)
-            self._check_model(body.model)
-            return prepare(body, self._model, self._scheduler.caches.context, self.settings.variables, client)
-        except RecursionError:
-            return 400, "the body is nested too deeply"
-        except ApiError as error:
-            return error.args
+
+def _parsed(data: bytearray, read: Callable[[Any], Any]) -> tuple[Any, tuple[Any, ...]]:
+    """Gives the result, or the arguments of its error: the error itself would keep the whole prompt alive."""
+    try:
+        given = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        return None, (400, f"the body is not valid JSON ({error})")
+    try:
+        return read(given), ()
+    except RecursionError:
+        return None, (400, "the body is nested too deeply")
+    except ApiError as error:
+        return None, error.args
+
+
+def _api_at(path: str) -> Api:
+    """Whose shape an error there has."""
+    return MESSAGES if path.startswith("/v1/messages") else CHAT
 
 
 def _check_size(size: int, most: int) -> None:
     if size > most:
         raise ApiError(413, f"the body is over the limit of {most:,} bytes", code="request_too_large")
-
-
-async def _http_error(http: HttpRequest, error: Exception) -> Response:
-    return _error_response(error)
-
-
-def _error_response(error: Exception) -> Response:
-    error = _as_api_error(error)
-    return _json(error.body, error.status)
-
-
-def _as_api_error(error: Exception) -> ApiError:
-    if isinstance(error, ApiError):
-        return error
-    if isinstance(error, HTTPException):
-        return ApiError(error.status_code, error.detail)
-    if isinstance(error, ClientDisconnect):
-        return ApiError(CLIENT_LEFT, "the client left")
-    if isinstance(error, CastrefError):
-        return ApiError(500, str(error))
-    logging.getLogger(__name__).error("a request failed", exc_info=error)
-    return ApiError(500, f"the server failed: {type(error).__name__}")
-
-
-def _json(body: Any, status: int = 200) -> Response:
-    headers = {429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}, 401: {"WWW-Authenticate": "Bearer"}}.get(status)
-    return Response(json.dumps(body), status, headers, "application/json")
-
-
-async def _end_when_gone(receive: Receive, reply: Reply) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
-    reply.end(ClientDisconnect())
-
-
-async def _write(send: Send, data: bytes, last: bool = False) -> None:
-    with suppress(OSError):  # some ASGI servers raise it once the client has left
-        for start in range(0, len(data), _WRITE_BYTES):
-            end = start + _WRITE_BYTES
-            await send(
-                {"type": "http.response.body", "body": data[start:end], "more_body": not last or end < len(data)}
-            )
-
-
-async def _send_whole(reply: Reply, send: Send) -> None:
-    tokens = {index: own async for index, own in reply.parts()}
-    in_order = [tokens[index] for index in range(len(tokens))]
-    response = await run_in_threadpool(lambda: _json(reply.whole(in_order)))  # log-probabilities can be many
-    await send({"type": "http.response.start", "status": 200, "headers": response.raw_headers})
-    await _write(send, bytes(response.body), last=True)
-
-
-async def _send_stream(reply: Reply, record: Record, send: Send) -> None:
-    """The headers wait for the first token, so that an early failure keeps its status."""
-    parts = reply.parts()
-    part = await anext(parts)
-    first = await run_in_threadpool(lambda: _event(reply.chunk(*part)))  # it may echo a long prompt
-    await send({"type": "http.response.start", "status": 200, "headers": list(_EVENT_STREAM)})
-    try:
-        await _write(send, first)
-        async for part in parts:
-            await _write(send, _event(reply.chunk(*part)))
-        if reply.request.stream_usage:
-            await _write(send, _event(reply.usage_chunk()))
-    except Exception as error:
-        failure = _as_api_error(error)
-        record.status = failure.status
-        await _write(send, _event(failure.body))
-    await _write(send, b"data: [DONE]\n\n", last=True)
-
-
-def _event(body: Any) -> bytes:
-    return f"data: {json.dumps(body)}\n\n".encode()

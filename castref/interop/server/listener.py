@@ -16,7 +16,7 @@ import uvicorn
 from starlette.applications import Starlette
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from castref.interop.server.app import Api, create_app
+from castref.interop.server.app import Service, create_app
 from castref.interop.server.monitoring import logging_requests
 from castref.model import load
 from castref_engine.checkpoint.sources import Source
@@ -57,11 +57,11 @@ def serve(
         address, port = listener.getsockname()[:2]
         if not (ip_address(address).is_loopback or has_key or no_api_key):
             raise CastrefError(f"anyone who can reach {host!r} could use the model; give --api-key, or --no-api-key")
-        names = [name] if name else [Path(model).name.removesuffix(".safetensors"), Path(model).name, str(model)]
+        name = name or Path(model).name.removesuffix(".safetensors")
         loaded = load(model, device, threads, context=context, kv_dtype=kv_dtype, bits=bits)
-        app = create_app(loaded, *names, **options)
+        app = create_app(loaded, name, **options)
         shown = f"[{address}]" if ":" in address else address
-        print(f"serving {names[0]}, {loaded.description}, at http://{shown}:{port}/v1", file=sys.stderr, flush=True)
+        print(f"serving {name}, {loaded.description}, at http://{shown}:{port}/v1", file=sys.stderr, flush=True)
         DrainingServer(app, shutdown_seconds).run([listener])
 
 
@@ -139,7 +139,7 @@ class DrainingServer(uvicorn.Server):
     """It goes on listening while the requests in hand finish, so that new ones get 503 and not a refused connection."""
 
     def __init__(self, app: Starlette, shutdown_seconds: float) -> None:
-        self._api: Api = app.state.api
+        self._api: Service = app.state.service
         connection: Any = partial(_Connection, _connection_limit(self._api.settings.max_requests))
         super().__init__(
             uvicorn.Config(app, http=connection, ws="none", backlog=_ACCEPTED_AT_ONCE, log_level="warning")

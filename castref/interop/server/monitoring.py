@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -23,6 +23,15 @@ _WAITING_LINES = 10_000
 _LOG = logging.getLogger("castref.requests")
 
 
+class Usage(NamedTuple):
+    """A request's tokens. The prompt's include the cached ones, and the generated ones the thinking."""
+
+    prompt: int
+    cached: int
+    generated: int
+    thinking: int
+
+
 @dataclass
 class Record:
     """What is known of one request. Its route fills it in."""
@@ -31,7 +40,7 @@ class Record:
     route: str = "other"  # a path that no route has could be anything, so it is not shown
     status: int = CLIENT_LEFT  # a stream that fails gets the error's, though it began with 200
     first_token: float | None = None  # seconds after the start
-    usage: dict[str, Any] | None = None
+    usage: Usage | None = None
 
 
 class Metrics:
@@ -57,9 +66,9 @@ class Metrics:
     def count(self, record: Record, seconds: float) -> None:
         self._requests.labels(record.route, record.status).inc()
         if record.usage:
-            self._prompt.inc(record.usage["prompt_tokens"])
-            self._cached.inc(record.usage["prompt_tokens_details"]["cached_tokens"])
-            self._generated.inc(record.usage["completion_tokens"])
+            self._prompt.inc(record.usage.prompt)
+            self._cached.inc(record.usage.cached)
+            self._generated.inc(record.usage.generated)
             self._whole.observe(seconds)
         if record.first_token is not None:
             self._first.observe(record.first_token)
@@ -95,8 +104,7 @@ def _line(scope: Scope, record: Record, seconds: float) -> str:
     if record.first_token is not None:
         line += f" first_token={record.first_token:.3f}"
     if usage := record.usage:
-        line += f" prompt={usage['prompt_tokens']} cached={usage['prompt_tokens_details']['cached_tokens']}"
-        line += f" generated={usage['completion_tokens']}"
+        line += f" prompt={usage.prompt} cached={usage.cached} generated={usage.generated}"
     return line
 
 

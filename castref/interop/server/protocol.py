@@ -1,45 +1,42 @@
-"""The bodies of OpenAI's requests, as pydantic models, and its errors.
+"""The bodies of OpenAI's completion and chat requests. The other APIs' are translated to the chat's."""
 
-A field is applied, or ignored because it cannot change an answer, or refused by name.
-"""
-
-import hashlib
 import json
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from typing import Annotated, Any, Literal, Self, TypeVar
+from contextlib import suppress
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    ValidationError,
-    field_validator,
-    model_validator,
-)
+from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic_core import from_json
 
-from castref.text.schemas import Schema, check_limits
-from castref.text.tokenizer import TooLong
-from castref_engine.errors import CastrefError
+from castref.interop.server.bodies import Items, JsonBody, JsonObject
+from castref.text.structured.schemas import Schema, check_limits
 
 MAX_CHOICES = 128  # prompts times n
 TOOL_NAME = r"[A-Za-z0-9_.:/-]{1,128}"
-CALL_ID_LENGTH = 9  # in letters and digits: Mistral's templates refuse any other
 
-# Other names for a field. The first is OpenAI's, the next two llama.cpp's, and the last vLLM's.
+# Other names for a field: OpenAI's, then llama.cpp's, then vLLM's.
 _ALIASES = {
     "max_completion_tokens": "max_tokens",
     "n_predict": "max_tokens",
+    "n_cmpl": "n",
     "repeat_penalty": "repetition_penalty",
+    "reasoning_budget_tokens": "thinking_budget",
+    "thinking_budget_tokens": "thinking_budget",
+    "thinking_token_budget": "thinking_budget",
     "guided_json": "json_schema",
 }
 
-# These are about billing, records or speed, so no value of theirs can change an answer.
-_IGNORED = {"metadata", "service_tier", "store", "prediction", "prompt_cache_retention", "prompt_cache_options"}
-_IGNORED |= {"id_slot", "request_id", "priority"}  # llama.cpp's and vLLM's
+# No value of these can change an answer. OpenAI's are about billing, records or speed.
+OPENAI_IGNORED = {"metadata", "service_tier", "prompt_cache_retention", "prompt_cache_options"}
+_IGNORED = OPENAI_IGNORED | {"store", "prediction"}
+# llama.cpp's and vLLM's are about speed, scheduling or reports,
+_IGNORED |= {"id_slot", "n_cache_reuse", "backend_sampling", "t_max_prompt_ms", "sse_ping_interval", "speculative"}
+_IGNORED |= {f"speculative.{name}" for name in ("n_max", "n_min", "p_min", "type")}
+_IGNORED |= {"timings_per_token", "return_progress", "verbose", "request_id", "priority", "guided_decoding_backend"}
+# or tune a feature that is refused unless it is off.
+_IGNORED |= {"mirostat_tau", "mirostat_eta", "xtc_threshold", "dynatemp_exponent", "adaptive_decay", "early_stopping"}
+_IGNORED |= {"dry_base", "dry_allowed_length", "dry_penalty_last_n", "dry_sequence_breakers", "n_keep", "n_discard"}
+_IGNORED |= {"grammar_lazy", "grammar_triggers", "mm_processor_kwargs"}
 
 # These are accepted at the values that ask for nothing.
 _NEUTRAL: dict[str, list[Any]] = {
@@ -59,7 +56,24 @@ _NEUTRAL: dict[str, list[Any]] = {
     "dynatemp_range": [0],
     "grammar": [""],
     "n_probs": [0],
-    "timings_per_token": [False],
+    "top_n_sigma": [-1, 0],
+    "tfs_z": [1],
+    "adaptive_target": [-1],
+    "min_keep": [0, 1],
+    "n_indent": [0],
+    "t_max_predict_ms": [-1, 0],
+    "repeat_last_n": [-1],
+    "lora": [[]],
+    "preserved_tokens": [[]],
+    "post_sampling_probs": [False],
+    "return_tokens": [False],
+    "parse_tool_calls": [True],
+    "reasoning_format": ["auto", "deepseek"],
+    "reasoning_control": [False],
+    "include_reasoning": [True],
+    "return_token_ids": [False],
+    "return_tokens_as_token_ids": [False],
+    "vllm_xargs": [{}],
     "length_penalty": [1],
     "use_beam_search": [False],
     "min_tokens": [0],
@@ -70,63 +84,21 @@ _NEUTRAL: dict[str, list[Any]] = {
     "spaces_between_special_tokens": [True],
 }
 
+_PENALTIES = ("repeat_penalty", "repetition_penalty")
 _ROLE_KEYS = {"assistant": ("tool_calls", "reasoning_content", "reasoning"), "tool": ("tool_call_id",)}
 # Clients send these back with an earlier reply, or add them for their own use. They are not for the model.
 _IGNORED_MESSAGE_KEYS = ("name", "id", "annotations", "parsed", "cache_control", "provider_specific_fields")
-_UNION_MEMBER = re.compile(r"(str|int|Tool|AllowedToolsChoice)$|.*\[")  # as pydantic names them in an error's path
 
 
-class ApiError(Exception):
-    """An HTTP status, with an error in OpenAI's shape. ``param`` names the field at fault."""
-
-    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
-        super().__init__(status, message, param, code)
-        kind = {401: "authentication_error", 429: "rate_limit_error"}.get(status, "invalid_request_error")
-        error = {"message": message, "type": "server_error" if status >= 500 else kind, "param": param, "code": code}
-        self.status, self.body = status, {"error": error}
-
-
-@contextmanager
-def blaming(param: str) -> Iterator[None]:
-    """Turns a `CastrefError` into a 400 that names the request's field."""
-    try:
-        yield
-    except CastrefError as error:
-        code = "context_length_exceeded" if isinstance(error, TooLong) else None
-        raise ApiError(400, str(error), param, code) from None
-
-
-def _call_id(given: Any) -> str:
-    if isinstance(given, str) and re.fullmatch(f"[A-Za-z0-9]{{{CALL_ID_LENGTH}}}", given):
-        return given
-    return hashlib.sha256(ascii(given).encode()).hexdigest()[:CALL_ID_LENGTH]
-
-
-_T = TypeVar("_T")
-_List = Annotated[list[_T], Field(fail_fast=True)]  # or a long list of bad items would get an error for each
-_CallId = Annotated[Any, AfterValidator(_call_id), Field(validate_default=True)]
 _TopLogprobs = Annotated[int, Field(ge=0, le=20)]
 _Stop = Annotated[str, Field(min_length=1, max_length=256)]
 
 
-class _Object(BaseModel):
-    """No value is converted to another type, and a null is as if its field were not there."""
-
-    model_config = ConfigDict(strict=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _without_nulls(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            raise ValueError(f"give a JSON object; got {given!r:.80}")
-        return {key: value for key, value in given.items() if value is not None}
-
-
-class Function(_Object):
+class Function(JsonObject):
     name: str
     description: str = ""
     parameters: dict[str, Any] = {}
-    strict: bool = False
+    strict: bool | None = None
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -147,56 +119,61 @@ class Function(_Object):
         return {"name": self.name, "description": self.description, "parameters": self.parameters}
 
 
-class Tool(_Object):
+class Tool(JsonObject):
     type: Literal["function"] = "function"
     function: Function
 
 
-class _AllowedTools(_Object):
+class _AllowedTools(JsonObject):
     mode: Literal["none", "auto", "required"]
-    tools: _List[Tool]
+    tools: Items[Tool]
 
 
-class AllowedToolsChoice(_Object):
+class AllowedToolsChoice(JsonObject):
     type: Literal["allowed_tools"]
     allowed_tools: _AllowedTools
 
 
-class _CalledFunction(_Object):
+def arguments_in(text: str) -> dict[str, Any]:
+    """A call's arguments, from JSON text. Of a call that was cut off, they are as many as it has."""
+    with suppress(ValueError, RecursionError):
+        if isinstance(arguments := json.loads(text or "{}"), dict):
+            return arguments
+    with suppress(ValueError):
+        if isinstance(arguments := from_json(text, allow_partial="trailing-strings"), dict):
+            return arguments
+    raise ValueError("the call's arguments are not a JSON object")
+
+
+class _CalledFunction(JsonObject):
     name: str
     arguments: dict[str, Any] = {}
 
     @field_validator("arguments", mode="before")
     @classmethod
     def _parsed(cls, given: Any) -> Any:
-        """OpenAI's arguments are JSON text, and templates take the object."""
-        if isinstance(given, str):
-            with suppress(ValueError, RecursionError):
-                given = json.loads(given or "{}")
-        if not isinstance(given, dict):
-            raise ValueError("the call's arguments are not a JSON object")
-        return given
+        return arguments_in(given) if isinstance(given, str) else given
 
 
-class _ToolCall(_Object):
-    id: _CallId = None
+class _ToolCall(JsonObject):
+    id: Any = None
     type: Literal["function"] = "function"
     function: _CalledFunction
 
 
-class _TextPart(_Object):
+class _TextPart(JsonObject):
     type: Literal["text"]
     text: str
 
 
-class Message(_Object):
+class Message(JsonObject):
     model_config = ConfigDict(extra="allow")
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | _List[_TextPart] = ""
-    reasoning_content: str | _List[_TextPart] = ""
-    reasoning: str | _List[_TextPart] = ""
-    tool_calls: _List[_ToolCall] = []
+    content: str | Items[_TextPart] = ""
+    reasoning_content: str | Items[_TextPart] = ""
+    reasoning: str | Items[_TextPart] = ""
+    tool_calls: Items[_ToolCall] = []
     tool_call_id: Any = None
 
     @model_validator(mode="after")
@@ -216,7 +193,7 @@ class Message(_Object):
         if self.tool_calls:
             message["tool_calls"] = [dict(call) | {"function": dict(call.function)} for call in self.tool_calls]
         if role == "tool":
-            message["tool_call_id"] = _call_id(self.tool_call_id)
+            message["tool_call_id"] = self.tool_call_id
         return message
 
 
@@ -224,7 +201,7 @@ def _joined(content: str | list[_TextPart]) -> str:
     return content if isinstance(content, str) else "".join(part.text for part in content)
 
 
-class _StreamOptions(_Object):
+class _StreamOptions(JsonObject):
     model_config = ConfigDict(extra="allow")
     __pydantic_extra__: dict[str, Literal[False]] = Field(init=False)
 
@@ -232,15 +209,17 @@ class _StreamOptions(_Object):
     include_obfuscation: bool = False  # it only pads the chunks, so it is ignored
 
 
-class Body(_Object):
+class Body(JsonBody):
     """What both routes take. The sampler checks the ranges of its own settings."""
+
+    aliases, ignored, neutral = _ALIASES, _IGNORED, _NEUTRAL
 
     model: str | None = None
     max_tokens: int | None = Field(None, ge=-1)
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     seed: int = Field(-1, ge=-(1 << 63), lt=1 << 64)  # -1 is random, as in llama.cpp and vLLM
     stop: Annotated[
-        _List[_Stop], Field(max_length=16), BeforeValidator(lambda s: [s] if isinstance(s, str) else s)
+        Items[_Stop], Field(max_length=16), BeforeValidator(lambda s: [s] if isinstance(s, str) else s)
     ] = []
     ignore_eos: bool = False
     stream: bool = False
@@ -264,50 +243,26 @@ class Body(_Object):
 
     @classmethod
     def parse(cls, given: Any) -> Self:
-        if not isinstance(given, dict):
-            raise ApiError(400, "the body must be a JSON object")
-        fields: dict[str, Any] = {}
-        for name, value in given.items():
-            key: str = _ALIASES.get(name) or name
-            if value is None or key in _IGNORED or (key == "best_of" and value == given.get("n")):
-                continue
-            if key in cls.model_fields:
-                if fields.setdefault(key, value) is not value and fields[key] != value:
-                    raise ApiError(400, f"{key} is given under two names, with different values", key)
-            elif value not in _NEUTRAL.get(key, ()):
-                allowed = f" other than {_NEUTRAL[key][0]!r}" if key in _NEUTRAL else ""
-                raise ApiError(400, f"castref does not support {key!r:.80}{allowed}", key[:80], "unsupported_parameter")
-        try:
-            return cls.model_validate(fields)
-        except ValidationError as error:
-            raise _first_fault(error) from None
+        if isinstance(given, dict) and all(given.get(key) in (None, 1) for key in _PENALTIES):
+            given = given | {"repeat_last_n": None}  # it is the reach of a penalty that is off
+        return super().parse(given)
 
 
 class CompletionBody(Body):
-    prompt: str | _List[int] | _List[str | _List[int]]
+    prompt: str | Items[int] | Items[str | Items[int]]
     echo: bool = False
     logprobs: _TopLogprobs | None = None
 
 
 class ChatBody(Body):
-    messages: _List[Message] = Field(min_length=1)
+    messages: Items[Message] = Field(min_length=1)
     logprobs: bool = False
     top_logprobs: _TopLogprobs = 0
-    tools: _List[Tool] = Field([], max_length=128)
+    tools: Items[Tool] = Field([], max_length=128)
     tool_choice: Literal["none", "auto", "required"] | Tool | AllowedToolsChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
+    thinking_budget: int | None = Field(None, ge=-1)  # -1 is no limit
     chat_template_kwargs: dict[str, Any] | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
-
-
-def _first_fault(error: ValidationError) -> ApiError:
-    """A union fails once for each of its members. The one that got deepest is likeliest to be what was meant."""
-    faults = error.errors(include_url=False)
-    param = faults[0]["loc"][0]
-    fault = max((each for each in faults if each["loc"][0] == param), key=lambda each: len(each["loc"]))
-    keys = [str(part)[:80] for part in fault["loc"]]
-    path = ".".join(key for key in keys if not _UNION_MEMBER.match(key))
-    got = "" if fault["type"] in ("value_error", "missing") else f"; got {fault['input']!r:.80}"
-    return ApiError(400, f"{path}: {fault['msg'].removeprefix('Value error, ')}{got}", str(param))

@@ -4,21 +4,32 @@ import hashlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from castref.interop.server.chat import templates
-from castref.interop.server.chat.grammar import ReplyFormat, ToolChoice
-from castref.interop.server.protocol import MAX_CHOICES, ApiError, Body, ChatBody, CompletionBody, Tool, blaming
+from castref.interop.server.bodies import ApiError, blaming
+from castref.interop.server.protocol import MAX_CHOICES, Body, ChatBody, CompletionBody, Tool
 from castref.model import Model
+from castref.text.adapt import readable_format
 from castref.text.generation import Completion
-from castref.text.grammar import json_grammar
 from castref.text.messages import checked_variables, starts_a_reply
-from castref.text.schemas import Schema, asked_schema
+from castref.text.replies import format
+from castref.text.replies.format import ReplyFormat, ToolChoice, thinking_of
+from castref.text.replies.grammar import reply_grammar
 from castref.text.settings import SAMPLING_KEYS, checked_bias, settle
+from castref.text.structured.rules import json_grammar
+from castref.text.structured.schemas import Asked, asked_schema
+from castref.text.thinking import chosen_budget, for_effort
 from castref.text.tokenizer import TooLong
 from castref_engine.errors import CastrefError, check_integer
 from castref_engine.sampling import Sampling
 
 _MAX_LOGPROB_ENTRIES = 500_000  # with echo or several choices; each takes some hundred bytes until the reply is sent
-_PROMPT_END = 16  # tokens, which hold a mark of thinking even if each is a byte
+
+
+class Defaults(NamedTuple):
+    """The server's own settings of a chat, where a request has none."""
+
+    variables: Mapping[str, Any] = {}  # of the chat template
+    thinking_budget: int | None = None
+    think: bool | None = None
 
 
 class Request(NamedTuple):
@@ -27,7 +38,7 @@ class Request(NamedTuple):
     completions: list[Completion]  # `n` for the first prompt, then `n` for the next
     n: int
     echoes: list[str] | None  # for each prompt, if the reply is to start with it
-    reply_format: ReplyFormat | None  # None unless it is a chat
+    is_chat: bool
     top_logprobs: int | None  # None asks for no log-probabilities at all
     stream: bool
     stream_usage: bool
@@ -35,23 +46,25 @@ class Request(NamedTuple):
     grammar_field: str  # the field at fault if the grammar fails
 
 
-def prepare(body: Body, model: Model, context: int, variables: Mapping[str, Any], client: object) -> Request:
-    """``variables`` are the server's own for the chat template. ``client`` is what is known of the sender."""
+def prepare(body: Body, model: Model, context: int, defaults: Defaults, client: object) -> Request:
+    """``client`` is what is known of the sender."""
     grammar_field = "json_schema" if body.response_format is None else "response_format"
     with blaming(grammar_field):
         schema = asked_schema(body.response_format, body.json_schema)
     options = _completion_options(body, model, context, structured=schema is not None)
 
-    reply_format = echoes = None
+    echoes = None
     if isinstance(body, ChatBody):
         if body.top_logprobs and not body.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
         top_logprobs = body.top_logprobs if body.logprobs else None
-        prompt, reply_format, options["reply"] = _chat_prompt(body, model, context, variables, schema)
+        prompt, variables = chat_prompt(body, model, context, defaults)
+        limit = min(options["max_tokens"], context - len(prompt))
+        reply_format = _reply_format(body, model, prompt, variables, schema, _budget(body, model, defaults, limit))
         prompts, grammar_field = [prompt], "tools" if reply_format.tool_choice else grammar_field
         with blaming(grammar_field):
-            options["grammar"] = reply_format.grammar(model.tokenizer)
-        options["shown"] = reply_format.mark_tokens(model.tokenizer)
+            options["grammar"] = reply_grammar(reply_format, model.tokenizer)
+        options |= {"format": reply_format, "reply": starts_a_reply(variables)}
     else:
         assert isinstance(body, CompletionBody)
         top_logprobs = body.logprobs
@@ -77,8 +90,8 @@ def prepare(body: Body, model: Model, context: int, variables: Mapping[str, Any]
             raise ApiError(400, f"{message}; ask for fewer prompts, choices or tokens at a time", "logprobs")
     sender = (client, body.user, body.safety_identifier, body.prompt_cache_key, body.cache_salt)
     scope = hashlib.sha256(ascii(sender).encode()).digest() if body.cache_prompt else None
-    usage = body.stream_options.include_usage
-    return Request(completions, body.n, echoes, reply_format, top_logprobs, body.stream, usage, scope, grammar_field)
+    is_chat, usage = isinstance(body, ChatBody), body.stream_options.include_usage
+    return Request(completions, body.n, echoes, is_chat, top_logprobs, body.stream, usage, scope, grammar_field)
 
 
 def _completion_options(body: Body, model: Model, context: int, structured: bool) -> dict[str, Any]:
@@ -113,35 +126,43 @@ def _text_prompt(prompt: str | list[int], model: Model, context: int) -> list[in
     return prompt
 
 
-def _chat_prompt(
-    body: ChatBody, model: Model, context: int, defaults: Mapping[str, Any], schema: Schema | None
-) -> tuple[list[int], ReplyFormat, bool]:
-    """The prompt, the format of its replies, and whether they start a new message or continue the last."""
-    assets = model.tokenizer.assets
-    with blaming("reasoning_effort"):
-        variables = {**defaults, **templates.effort_variables(assets, body.reasoning_effort)}
+def chat_prompt(
+    body: ChatBody, model: Model, context: int | None, defaults: Defaults
+) -> tuple[list[int], dict[str, Any]]:
+    """The prompt, and the template's variables. With no ``context``, its length is not checked."""
+    variables = dict(defaults.variables)
+    if body.reasoning_effort is not None:
+        with blaming("reasoning_effort"):
+            variables |= for_effort(model.tokenizer.assets, body.reasoning_effort)[0]
     variables |= body.model_dump(include={"add_generation_prompt", "continue_final_message"}, exclude_none=True)
     with blaming("chat_template_kwargs"):
         variables |= checked_variables(body.chat_template_kwargs)
-    tool_choice = _tool_choice(body)
-    tools = [tool.function for tool in body.tools] if tool_choice else []
-
-    messages, calls = [message.for_template() for message in body.messages], templates.DESCRIBED
-    called = {call.id: call.function.name for message in body.messages for call in message.tool_calls}
-    for message in messages:
-        if message.get("tool_call_id") in called:  # some templates show a result under its function's name
-            message["name"] = called[message["tool_call_id"]]
+    if _tool_choice(body):
+        variables["tools"] = [{"type": "function", "function": tool.function.for_template()} for tool in body.tools]
+    messages = [message.for_template() for message in body.messages]
     with blaming("messages"):
-        if tools or called or any(message["role"] == "tool" for message in messages):
-            calls = templates.call_format(assets, variables)
-            if not calls.native:
-                messages = templates.with_tools_as_text(messages, tools, templates.has_system_role(assets, variables))
-            elif tools:
-                variables["tools"] = [{"type": "function", "function": tool.for_template()} for tool in tools]
-        prompt = _with_room(model.encode(messages, chat_template_kwargs=variables, context=context), context)
-    new_reply = starts_a_reply(variables)
-    thinking = templates.thinking_after(assets, model.tokenizer.decode(prompt[-_PROMPT_END:], special=True), new_reply)
-    return prompt, ReplyFormat(thinking, schema, tool_choice, calls), new_reply
+        prompt = model.encode(messages, chat_template_kwargs=variables, context=context, readable_calls=True)
+        return prompt if context is None else _with_room(prompt, context), variables
+
+
+def _budget(body: ChatBody, model: Model, defaults: Defaults, limit: int) -> int | None:
+    """One that the client did not give in tokens leaves at least half of the reply's ``limit`` to the answer."""
+    if body.thinking_budget is not None:
+        return None if body.thinking_budget == -1 else body.thinking_budget
+    is_switched = (body.chat_template_kwargs or {}).get("enable_thinking")
+    budget = chosen_budget(is_switched or defaults.think, defaults.thinking_budget)
+    if body.reasoning_effort is not None:
+        budget = for_effort(model.tokenizer.assets, body.reasoning_effort)[1]
+    return budget and min(budget, limit // 2)
+
+
+def _reply_format(
+    body: ChatBody, model: Model, prompt: list[int], variables: Any, schema: Asked | None, budget: int | None
+) -> ReplyFormat:
+    thinking = thinking_of(model.tokenizer, prompt, [body.messages[-1].for_template()], variables, budget)
+    if tool_choice := _tool_choice(body):
+        return ReplyFormat(thinking, schema, tool_choice, readable_format(model.tokenizer.assets, variables))
+    return ReplyFormat(thinking, schema)
 
 
 def _tool_choice(body: ChatBody) -> ToolChoice | None:
@@ -161,7 +182,8 @@ def _tool_choice(body: ChatBody) -> ToolChoice | None:
         raise ApiError(400, f"tool_choice names {min(unknown)!r}, which is not among the tools", "tool_choice")
     if mode == "required" and not wanted:
         raise ApiError(400, "tool_choice requires a call, but there are no tools", "tool_choice")
-    tools = [tool.function for tool in body.tools if tool.function.name in wanted]
+    functions = (tool.function for tool in body.tools if tool.function.name in wanted)
+    tools = [format.Tool(function.name, function.arguments_schema, function.strict) for function in functions]
     return ToolChoice(tools, mode == "required", parallel) if tools and mode != "none" else None
 
 

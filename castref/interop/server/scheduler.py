@@ -13,7 +13,8 @@ import numpy as np
 
 from castref.text.generation import Completion
 from castref.text.prefixes import shared_length
-from castref.text.schemas import SchemaError
+from castref.text.replies.parser import Part
+from castref.text.structured.schemas import SchemaError
 from castref_engine.errors import CastrefError
 from castref_engine.interface import Decoder
 from castref_engine.sampling import broken_logits
@@ -38,7 +39,7 @@ class Cache(NamedTuple):
 
 class Token(NamedTuple):
     id: int
-    piece: str
+    parts: list[Part]
     finish_reason: str | None
     logprobs: Logprobs  # if asked for
 
@@ -328,14 +329,14 @@ def _choose(job: Job, logits: np.ndarray) -> None:
     completion = job.completion
     token = completion.choose(logits)
     logprobs = _logprobs(job, logits, token)
-    piece = completion.add(token)
+    parts = completion.add(token)
     job.done = completion.finish_reason is not None
-    job.deliver(Token(token, piece, completion.finish_reason, logprobs))
+    job.deliver(Token(token, parts, completion.finish_reason, logprobs))
 
 
 def _end_without_tokens(job: Job) -> None:
     job.done = True
-    job.deliver(Token(NO_TOKEN, "", "length", []))
+    job.deliver(Token(NO_TOKEN, [], "length", []))
 
 
 def _logprobs(job: Job, logits: np.ndarray, token: int) -> Logprobs:

@@ -74,7 +74,6 @@ def test_logprobs_are_the_model_s(client, model):
         ({"max_tokens": 3, "n_predict": 4}, 400, "max_tokens"),
         ({"response_format": {"type": "json_object"}, "ignore_eos": True}, 400, "ignore_eos"),
         ({"made_up": 1}, 400, "made_up"),
-        ({"model": "other"}, 404, "model"),
         ({"prompt": ["text", 1]}, 400, "prompt"),
         ({"prompt": [1, 258]}, 400, "prompt"),
         ({"prompt": "\ud800"}, 400, "prompt"),
@@ -119,9 +118,8 @@ def test_fields_that_cannot_change_an_answer_are_accepted(client):
     assert plain == full
 
 
-def test_any_model_name_is_answered_if_asked(model):
-    with serving(model, any_model=True) as client:
-        assert client.completions.create(model="gpt-4o", prompt="a").model == client.models.retrieve("a/b").id == "tiny"
+def test_any_model_name_is_answered(client):
+    assert client.completions.create(model="gpt-4o", prompt="a").model == client.models.retrieve("a/b").id == "tiny"
 
 
 @pytest.mark.parametrize(

@@ -224,7 +224,7 @@ def test_large_uploads_are_limited_in_number_and_hold_up_no_small_one(model, mon
     large = {"prompt": "a", "metadata": "b" * 70_000}
     with running(model) as (server, client):
         with opened(client, post(large, missing=1)):
-            wait_until(lambda: server.config.app.state.api._large_bodies)
+            wait_until(lambda: server.config.app.state.service._large_bodies)
             assert [ask(client, large)[0], ask(client, {"prompt": "a"})[0]] == [429, 200]
         wait_until(lambda: ask(client, large)[0] == 200)
 

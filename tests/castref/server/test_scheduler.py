@@ -141,7 +141,7 @@ def test_a_cache_is_not_reused_for_another_address(model):
 def test_without_cache_prompt_choices_share_their_prompt_and_nothing_is_kept(model, chunks):
     with running(model, batch=1) as (server, client):
         cached(client, prompt_of(100, 0), cache_prompt=False, n=3)
-        wait_until(lambda: server.config.app.state.api._scheduler.cache_bytes() == 0)
+        wait_until(lambda: server.config.app.state.service._scheduler.cache_bytes() == 0)
     assert sum(count for _, count in chunks) == 100 + 2
 
 

@@ -9,7 +9,6 @@ import pydantic
 import pytest
 
 import castref
-from castref.text.schemas import closed
 from castref_engine.checkpoint.sources import open_checkpoint
 from castref_gpu.decoder import CudaDecoder
 from serving import HELLO, ask, serving
@@ -129,11 +128,11 @@ def test_a_schema_that_cannot_be_enforced_is_refused_by_its_part(roomy, model, s
 )
 def test_a_schema_at_the_limits_is_enforced(roomy, schema):
     status, reply = ask(roomy, {"prompt": "a", "json_schema": schema, "max_tokens": 12, "seed": 0})
-    assert (status, reply["choices"][0]["text"][0] in '[{"') == (200, True)
+    assert (status, reply["choices"][0]["text"].strip()[0] in '[{"') == (200, True)
 
 
 def test_a_schema_that_fails_in_mid_decode_ends_its_request_alone(client, model, caplog):
-    schema = {"type": "object", "properties": {"a": {"$ref": "#/properties/a"}}, "required": ["a"]}
+    schema = {"type": "array", "items": {"type": "string", "pattern": "^abc$", "maxLength": 2}, "minItems": 1}
     options = {"model": "tiny", "messages": HELLO, "response_format": format_of(schema), "seed": 0}
     with pytest.raises(openai.BadRequestError, match="cannot be enforced") as whole:
         client.chat.completions.create(**options)
@@ -146,11 +145,8 @@ def test_a_schema_that_fails_in_mid_decode_ends_its_request_alone(client, model,
         model.generate("a", json_schema=schema, seed=0)
 
 
-def test_an_object_is_closed_only_where_no_other_key_can_be_needed(model):
+def test_a_closed_object_does_not_gain_the_keys_of_what_it_extends(model):
     plain = {"properties": {"a": DIGIT}}
-    assert closed({"items": plain})["items"] == plain | {"additionalProperties": False}
-    for schema in (plain | {"required": ["b"]}, plain | {"additionalProperties": True}, {"type": "object"}):
-        assert closed(schema) == schema
     both = {"$defs": {"a": plain}, "allOf": [{"$ref": "#/$defs/a"}], "type": "object", "additionalProperties": False}
     both |= {"properties": {"b": DIGIT}, "required": ["b"]}
     assert list(json.loads(model.generate("a", json_schema=both, seed=0))) == ["b"]

@@ -1,18 +1,16 @@
 """Calls of tools and thinking, in each family's format. The templates are small ones with those families' marks."""
 
 import json
-from contextlib import contextmanager
 
 import jsonschema
-import numpy as np
 import openai
 import pytest
 
-import castref
 import tiny
 from castref.interop.server.protocol import ChatBody
-from castref.interop.server.requests import prepare
-from castref.text.generation import Completion
+from castref.interop.server.requests import Defaults, prepare
+from castref.text.replies.xml import xml_arguments
+from chat_cases import FAMILIES, load_family
 from serving import HELLO, serving
 
 CITY = {"type": "string", "maxLength": 9}
@@ -26,55 +24,8 @@ SCHEMAS = {"weather": WEATHER, "time": {"const": {}}}
 FIRST, SECOND = '{"name": "weather", "arguments": {"city": "}\\"é", "days": 2}}', '{"name": "time", "arguments": {}}'
 CALLS = [("weather", {"city": '}"é', "days": 2}), ("time", {})]
 XML = "<function=weather>\n<parameter=city>\n12\n</parameter>\n<parameter=days>\n2\n</parameter>\n</function>"
-
-# For each family: what its template writes before a call, its added tokens, and whether those are special.
-FAMILIES = {
-    "hermes": ("<tool_call>", ["<tool_call>", "</tool_call>", "<think>", "</think>"], False),
-    "spelled": ("<tool_call>", [], False),
-    "coder": ("<tool_call><function=", ["<tool_call>", "</tool_call>"], False),
-    "mistral": ("[TOOL_CALLS]", ["[TOOL_CALLS]"], True),
-    "named": ("[TOOL_CALLS][ARGS]", ["[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "[THINK]", "[/THINK]"], True),
-    "llama": ("ipython", ["<|python_tag|>"], True),
-    "plain": (None, [], False),
-}
-TEMPLATE = (
-    "{% if tools %}{{ tools | tojson }}{% endif %}{% for m in messages %}{{ m.role }}: {{ m.content }}"
-    "{% for call in m.tool_calls %}MARK{{ call.id }}{{ call.function.arguments | tojson }}{% endfor %}"
-    "{{ m.tool_call_id }}{{ m.reasoning_content }}{{ eos_token }}{% endfor %}assistant:"
-)
-THINKING = "{% if enable_thinking is false %}<think></think>{% elif opened %}<think>\n{% endif %}"
-
-
-def load_family(path, family, template=None):
-    mark, added, special = FAMILIES[family]
-    tokenizer = tiny.byte_tokenizer()
-    (tokenizer.add_special_tokens if special else tokenizer.add_tokens)(added)
-    if template is None:
-        template = TEMPLATE.replace("MARK", mark) if mark else tiny.TEMPLATE
-        template += {"hermes": THINKING, "spelled": THINKING, "named": "{# [THINK] #}"}.get(family, "")
-    tiny.write_model_folder(path, max_position_embeddings=4096)
-    tokenizer.save(str(path / "tokenizer.json"))
-    (path / "chat_template.jinja").write_text(template)
-    return castref.load(path, "cpu", threads=1)
-
-
-@pytest.fixture
-def scripted(tmp_path, monkeypatch):
-    """Serves a model that writes a given text, wherever its grammar lets it."""
-
-    @contextmanager
-    def serve(family, text):
-        model, choose = load_family(tmp_path / family, family), Completion.choose
-        script = [*model.tokenizer.encode(text, start=False), 257]
-
-        def following(self, logits):
-            return choose(self, 1000.0 * (np.arange(len(logits)) == script[min(len(self.tokens), len(script) - 1)]))
-
-        monkeypatch.setattr(Completion, "choose", following)
-        with serving(model) as client:
-            yield client
-
-    return serve
+XML_CALLS = [("weather", {"city": "12", "days": 2})]
+BACKWARDS = r'{"arguments": {"days": 2, "city": "}\"\u00e9"}, "name": "weather"}'
 
 
 def both_ways(client, **options):
@@ -101,7 +52,7 @@ def both_ways(client, **options):
         ("hermes", f"<think>\nhm\n</think>\n\nSo <t\n<tool_call>{FIRST}</tool_call>", "hm", "So <t", CALLS[:1]),
         ("spelled", f"<think>a <tool_call></think>\n<tool_call>{SECOND}</tool_call>", "a <tool_call>", None, CALLS[1:]),
         ("hermes", f"{FIRST} <tool ", None, f"{FIRST} <tool ", []),
-        ("coder", f"Ok.\n<tool_call>\n{XML}\n</tool_call>", None, "Ok.", [("weather", {"city": "12", "days": 2})]),
+        ("coder", f"Ok.\n<tool_call>\n{XML}\n</tool_call>", None, "Ok.", XML_CALLS),
         ("mistral", f'[TOOL_CALLS] [{FIRST[:-1]}, "id": "a1"}}, {SECOND}]', None, None, CALLS),
         ("mistral", "[1] is all", None, "[1] is all", []),
         ("named", '[THINK]x[/THINK][TOOL_CALLS]weather[ARGS]{"city": "a"}', "x", None, [("weather", {"city": "a"})]),
@@ -109,6 +60,27 @@ def both_ways(client, **options):
         ("llama", FIRST.replace("arguments", "parameters"), None, None, CALLS[:1]),
         ("llama", '<|python_tag|>{"type": "function", "name": "time", "parameters": {}}', None, None, CALLS[1:]),
         ("llama", '{"names": 1}', None, '{"names": 1}', []),
+        ("plain", '{"name": "Red Fox", "legs": 4}', None, '{"name": "Red Fox", "legs": 4}', []),
+        ("llama", '{"name": "time", "zone": 1}', None, '{"name": "time", "zone": 1}', []),
+        ("plain", f"{FIRST}\n{SECOND}\n</tool_call>", None, None, CALLS),
+        ("hermes", "Type <code>a in <tool_call> tags", None, "Type <code>a in <tool_call> tags", []),
+        ("hermes", f"A<tool_call>{FIRST}</tool_call>\nB\n<tool_call>{SECOND}</tool_call>", None, "A\n\nB", CALLS),
+        ("hermes", f"<tool_call>\n{BACKWARDS}\n</tool_call>", None, None, CALLS[:1]),
+        ("hermes", '<tool_call>{"name": "time"}</tool_call>', None, None, CALLS[1:]),
+        ("coder", XML, None, None, XML_CALLS),
+        (
+            "coder",
+            f"<tool_call>{XML.replace('</parameter>', '')}</tool_call>".replace("\n\n", "\n"),
+            None,
+            None,
+            XML_CALLS,
+        ),
+        ("coder", f"<tool_call>\n{XML.removesuffix('</function>')}</tool_call>", None, None, XML_CALLS),
+        ("coder", f"<tool_call>\n{FIRST}\n</tool_call>", None, None, CALLS[:1]),
+        ("coder", "<function=other> is none", None, "<function=other> is none", []),
+        ("granite", f"<|tool_call|>[{FIRST}, {SECOND}]", None, None, CALLS),
+        ("granite", f"[{FIRST}]", None, None, CALLS[:1]),
+        ("mistral", f"[TOOL_CALLS]{FIRST}", None, None, CALLS[:1]),
         ("plain", f"\n{FIRST}", None, None, CALLS[:1]),
         ("plain", f"Yes: <tool_call>\n{SECOND}\n</tool_call>", None, "Yes:", CALLS[1:]),
     ],
@@ -178,6 +150,91 @@ def test_thinking_is_set_apart(scripted, family, text, options, expected):
         assert both_ways(client, **options)[:2] == expected
 
 
+THOUGHT = "<think>" + "é" * 200 + "</think>Four"
+
+
+@pytest.mark.parametrize("family", ["hermes", "spelled"])
+@pytest.mark.parametrize(
+    ("served", "options", "letters"),
+    [
+        ({}, {}, 200),
+        ({}, {"thinking_budget": 6}, 3),
+        ({}, {"thinking_token_budget": 5, "tools": TOOLS}, 3),
+        ({}, {"reasoning_effort": "minimal"}, 64),
+        ({}, {"reasoning_effort": "high", "max_tokens": 60}, 15),
+        ({"thinking_budget": 8}, {}, 4),
+        ({"thinking_budget": 8}, {"thinking_budget": -1}, 200),
+    ],
+)
+def test_a_budget_closes_the_thought_and_the_answer_follows(scripted, family, served, options, letters):
+    with scripted(family, THOUGHT, **served) as client:
+        assert both_ways(client, extra_body=options) == ("é" * letters, "Four", [], "stop")
+
+
+def test_thinking_that_the_template_cannot_switch_off_is_closed_at_once(scripted):
+    with scripted("named", "[THINK]a") as client:
+        reply = client.chat.completions.create(model="tiny", messages=HELLO, reasoning_effort="none")
+    assert not hasattr(reply.choices[0].message, "reasoning_content")
+    assert (reply.usage.completion_tokens, reply.usage.completion_tokens_details.reasoning_tokens) == (3, 1)
+
+
+@pytest.mark.parametrize(
+    ("text", "stop", "expected"),
+    [
+        ("<think>a; b</think>c; d", ";", ("a; b", "c", [], "stop")),
+        (f"a<tool_call>{FIRST}</tool_call>b é c", "é", (None, "a\n\nb ", CALLS[:1], "tool_calls")),
+        (f"a; b<tool_call>{FIRST}</tool_call>", ";", (None, "a", [], "stop")),
+        (f"ab<tool_call>{SECOND}</tool_call>", "bc", (None, "ab", CALLS[1:], "tool_calls")),
+        (f"<tool_call>{FIRST}</tool_call>b", "</tool_call>", (None, None, CALLS[:1], "tool_calls")),
+        ("<think>a</think>b", "</think>", ("a", None, [], "stop")),
+    ],
+)
+def test_a_stop_string_counts_only_in_the_answer_unless_it_is_a_mark(scripted, text, stop, expected):
+    with scripted("spelled", text) as client:
+        assert both_ways(client, tools=TOOLS, stop=stop) == expected
+
+
+@pytest.mark.parametrize(
+    ("start", "expected"),
+    [("<think>Two and", (" two.", "Four")), ("<think>a</think>b", (None, " two.</think>Four"))],
+)
+def test_a_continued_message_may_be_in_mid_thought(scripted, start, expected):
+    messages = [{"role": "user", "content": "<think>"}, {"role": "assistant", "content": start}]
+    with scripted("hermes", " two.</think>Four") as client:
+        assert both_ways(client, messages=messages, extra_body={"continue_final_message": True})[:2] == expected
+
+
+@pytest.mark.parametrize(("family", "call"), [("hermes", FIRST), ("coder", XML)])
+def test_a_reply_that_is_cut_anywhere_is_taken_back(scripted, family, call):
+    with scripted(family, f"<think>a</think>b<tool_call>\n{call}\n</tool_call>") as client:
+        options = {"model": "tiny", "tools": TOOLS}
+        for limit in range(1, 70, 2):
+            choice = client.chat.completions.create(messages=HELLO, max_tokens=limit, **options).choices[0]
+            results = [{"role": "tool", "tool_call_id": c.id, "content": ""} for c in choice.message.tool_calls or []]
+            assert choice.finish_reason == "length"
+            assert client.chat.completions.create(messages=[*HELLO, choice.message, *results], max_tokens=1, **options)
+    assert results
+
+
+RELEASE = {"$defs": {"r": {"enum": ["3.10"]}}, "properties": {"a": {"$ref": "#/$defs/r"}}}
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        (RELEASE, "3.10", "3.10"),
+        ({"allOf": [{"properties": {"a": {"oneOf": [CITY, {"type": "null"}]}}}]}, "None", None),
+        ({"properties": {"a": {"type": ["string", "integer"]}}}, " 12", " 12"),
+        ({"properties": {"a": {"type": "object"}}}, "{'b': True}", {"b": True}),
+        ({"properties": {"a": {"type": "number"}}}, "NaN", "NaN"),
+        ({"properties": {"a": CITY}}, "<parameter=b> and </parameter> stay", "<parameter=b> and </parameter> stay"),
+        ({}, "[1]", [1]),
+    ],
+)
+def test_an_xml_value_has_its_parameter_s_type(schema, text, value):
+    assert xml_arguments(f"\n<parameter=a>\n{text}\n</parameter>\n", schema) == {"a": value}
+
+
 ROUND = [
     *HELLO,
     {
@@ -191,7 +248,9 @@ ROUND = [
 
 def prompt_of(model, **body):
     ids = (
-        prepare(ChatBody.parse({"messages": ROUND, "tools": TOOLS} | body), model, 4096, {}, None).completions[0].prompt
+        prepare(ChatBody.parse({"messages": ROUND, "tools": TOOLS} | body), model, 4096, Defaults(), None)
+        .completions[0]
+        .prompt
     )
     return model.tokenizer.decode(ids, special=True), ids.count(257)
 
@@ -215,7 +274,7 @@ def test_a_template_that_ignores_tools_gets_them_as_text(tmp_path, system_role):
     assert text.startswith("<s>system: " if system_role else "<s>user: ")
     assert json.dumps(TOOLS[0]["function"]) in text
     assert '{"name": "weather", "arguments": {"city": "é"}}' in text
-    assert (text.endswith("weather:\nrain</s>\nSo?</s>assistant:"), ends) == (True, 3 + system_role)
+    assert (text.endswith("weather:\nrain</s>\n\nSo?</s>assistant:"), ends) == (True, 3 + system_role)
     assert "Looks outside" not in prompt_of(model, tool_choice="none")[0]
 
 
@@ -239,16 +298,17 @@ LOOSE = {"type": "object", "properties": {"a": {"type": "array", "uniqueItems": 
         ({"tools": TOOLS, "tool_choice": tool_with()[0]}, "tool_choice", "not among"),
         ({"tool_choice": "required"}, "tool_choice", "no tools"),
         (
-            {"messages": [{"role": "assistant", "tool_calls": tool_with(arguments="{")}]},
+            {"messages": [{"role": "assistant", "tool_calls": tool_with(arguments="[1]")}]},
             "messages",
             "not a JSON object",
         ),
-        ({"reasoning_effort": "high"}, "reasoning_effort", "cannot set"),
+        ({"reasoning_effort": "some"}, "reasoning_effort", "some"),
+        ({"thinking_budget": -2}, "thinking_budget", "-1"),
     ],
 )
 def test_what_cannot_be_kept_is_refused(scripted, options, param, reason):
     with scripted("hermes", '<tool_call>{"name": "f", "arguments": {"a": [1]}}</tool_call>') as client:
         assert both_ways(client, tools=tool_with(parameters=LOOSE))[2] == [("f", {"a": [1]})]
         with pytest.raises(openai.BadRequestError, match=reason) as error:
-            client.chat.completions.create(**{"model": "tiny", "messages": HELLO} | options)
+            client.chat.completions.create(model="tiny", messages=HELLO, extra_body=options)
     assert error.value.param == param

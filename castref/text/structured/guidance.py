@@ -1,5 +1,6 @@
 """Constrained decoding, through llguidance. Grammars are written in its dialect of Lark."""
 
+import itertools
 import json
 import re
 import threading
@@ -11,19 +12,49 @@ from typing import Any
 import numpy as np
 
 from castref import extras
-from castref.text.schemas import Schema, SchemaError, closed
+from castref.text.structured.schemas import Schema, SchemaError, check_limit, unenforceable
 from castref.text.tokenizer import Tokenizer
 from castref_engine.errors import CastrefError
 
-# Enough to indent, but with an end: a model that is refused its next word would otherwise write spaces for ever.
-_JSON_OPTIONS = {"whitespace_pattern": r"[ ]|\n[ \t]{0,20}"}
 _SPECIAL_BYTE = b"\xff"  # what llguidance puts before a special token, since no UTF-8 has it
 # llguidance's defaults stop at 500 optional keys or 2,000 alternatives, which is below the limits in schemas.py.
 _PARSER_LIMITS = {"max_items_in_row": 20_000, "step_max_items": 500_000, "verbose_errors": False}
+_PARSER_LIMITS |= {"initial_lexer_fuel": 20_000_000, "step_lexer_fuel": 5_000_000}
+_MAX_GRAMMAR = 20_000_000  # characters
 _STACK_BYTES = 1 << 29  # for the deepest schema within those limits. Only the part that is used takes memory
 
 _stack_size_lock = threading.Lock()
 _vocabularies: weakref.WeakKeyDictionary[Tokenizer, Any] = weakref.WeakKeyDictionary()
+
+
+class Lark:
+    """The rules and terminals of a grammar that is being written."""
+
+    def __init__(self) -> None:
+        self._lines: list[str] = []
+        self._terminals: dict[str, str] = {}
+        self._numbers, self._size = itertools.count(), 0
+
+    def name(self) -> str:
+        return f"rule_{next(self._numbers)}"
+
+    def define(self, name: str, body: str) -> None:
+        self._size += len(body)
+        check_limit(self._size, _MAX_GRAMMAR, "characters once it is written as a grammar")
+        self._lines.append(f"{name}: {body}")
+
+    def rule(self, body: str, lazy: bool = False) -> str:
+        self.define((name := self.name()) + "[lazy]" * lazy, body)
+        return name
+
+    def terminal(self, body: str) -> str:
+        if body not in self._terminals:
+            self._terminals[body] = f"TERMINAL_{len(self._terminals)}"
+            self.define(self._terminals[body], body)
+        return self._terminals[body]
+
+    def text(self, start: str) -> str:
+        return "\n".join([f"start: {start}", *self._lines])
 
 
 class Grammar:
@@ -78,23 +109,6 @@ class Matcher:
         return self._state
 
 
-def json_grammar(tokenizer: Tokenizer, schema: Schema) -> Grammar:
-    """The texts that are one JSON value which fits the schema."""
-    return Grammar(tokenizer, f"start: {json_rule(schema)}")
-
-
-def json_rule(schema: Schema) -> str:
-    """The right-hand side of a rule for the schema's values. A schema that cannot be enforced is refused."""
-    try:
-        rule = _rule(schema)
-        if fault := _fault(rule):
-            raise _unenforceable(fault)
-        tighter = _rule(closed(schema))
-    except TypeError:
-        raise SchemaError("the schema holds something that JSON cannot") from None
-    return rule if _fault(tighter) else tighter
-
-
 def vocabulary(tokenizer: Tokenizer) -> Any:
     """llguidance's view of the tokenizer. The first call takes about a second."""
     if tokenizer not in _vocabularies:
@@ -105,18 +119,42 @@ def vocabulary(tokenizer: Tokenizer) -> Any:
             known = llguidance.LLTokenizer(tokenizer.assets.tokenizer, eos_token=sorted(tokenizer.end_ids))
         except ValueError as error:
             raise CastrefError(f"llguidance cannot enforce a schema with the model's tokenizer ({error})") from None
-        _vocabularies[tokenizer] = known
+        _vocabularies[tokenizer] = _with_added_tokens_as_text(known, tokenizer)
     return _vocabularies[tokenizer]
 
 
-def _rule(schema: Schema) -> str:
-    # This replaces any options of the caller's, some of which would have keywords ignored.
-    return "%json " + json.dumps({**schema, "x-guidance": _JSON_OPTIONS})
+def _with_added_tokens_as_text(known: Any, tokenizer: Tokenizer) -> Any:
+    """llguidance takes every added token in angle brackets, such as ``<code>``, for a special one, and bars it."""
+    taken = list(filter(known.is_special_token, range(known.vocab_size)))
+    special = list(filter(tokenizer.is_silent, taken))
+    if special == taken:
+        return known
+    llguidance = _llguidance()
+    wrapper = llguidance.TokenizerWrapper(_Tokens(known, special))
+    mended = llguidance.LLTokenizer(wrapper, eos_token=sorted(tokenizer.end_ids))
+    wrapper.tokens.clear()
+    return mended
 
 
-def _fault(rule: str) -> str:
+class _Tokens:
+    """What llguidance needs of a tokenizer."""
+
+    def __init__(self, known: Any, special: list[int]) -> None:
+        self._known, self.special_token_ids = known, special
+        self.eos_token_id, self.bos_token_id = known.eos_token, None
+        self.tokens = [known.decode_bytes([token]) for token in range(known.vocab_size)]
+
+    def __call__(self, text: bytes) -> list[int]:
+        return self._known.tokenize_bytes(text)
+
+
+def native_rule(schema: Schema) -> str:
+    """llguidance's own rule for a schema, which takes no exponent or escape where it has a bound or a pattern."""
+    rule = "%json " + json.dumps({**schema, "x-guidance": {"whitespace_flexible": False}})
     failed, messages = _on_large_stack(_llguidance().LLMatcher.validate_grammar_with_warnings, f"start: {rule}")
-    return messages[0] if failed else ""
+    if failed:
+        raise _unenforceable(messages[0])
+    return rule
 
 
 def _on_large_stack(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
@@ -135,7 +173,7 @@ def _unenforceable(reason: str) -> SchemaError:
     """Gives llguidance's reason, which names the part, without its listing of the grammar or its advice."""
     reason = re.split(r"\n +\d+ \| |\. Enable |<backtrace>", reason)[0].rpartition("failed to compile JSON schema: ")[2]
     reason = reason.replace("<non-verbose/>", "").replace("NoExtensionBias", "no text can complete it")
-    return SchemaError(f"the schema cannot be enforced: {' '.join(reason.split()):.400}")
+    return unenforceable(" ".join(reason.split()))
 
 
 def _llguidance() -> Any:

@@ -1,0 +1,1 @@
+"""The parts of a chat reply: thinking, an answer and tool calls."""

@@ -1,0 +1,1 @@
+"""Structured output: from a JSON schema to the tokens that may come next."""
