@@ -45,6 +45,10 @@ def check_server(port: int, expected: str) -> None:
     assert status == 200, reply
     (call,) = json.loads(reply)["choices"][0]["message"]["tool_calls"]
     assert isinstance(json.loads(call["function"]["arguments"])["a"], bool)
+    assert json.loads(ask("/v1/responses", {"input": "a", "max_output_tokens": 2})[1])["usage"]["output_tokens"]
+    called = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": '{"a": "cut'}}]}
+    assert ask("/v1/chat/completions", {"messages": [*chat["messages"], called], "max_tokens": 1})[0] == 200
+    assert json.loads(ask("/v1/messages/count_tokens", {"messages": chat["messages"]})[1])["input_tokens"]
     assert json.loads(ask("/v1/completions", body | {"stop": ["a"] * 17})[1])["error"]["param"] == "stop"
     assert [ask(path)[0] for path in ("/health", "/metrics", "/v1/models", "/other")] == [200, 200, 200, 404]
     assert ask("/health", Host="a.test")[0] == 403
