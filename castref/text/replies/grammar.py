@@ -49,7 +49,6 @@ class _Writer:
             call = self._lark.rule(" | ".join(self._calls(choice, more)))
             earlier = _repeated(call, 0 if reply.calls.body == "list" else more)
             endings.append(f"{earlier} ({call} | TEXT)" if reply.allows_prose else f"{earlier} {call}")
-            endings += [f"{call} TEXT"] if reply.allows_prose and reply.calls.body == "list" else []
         if reply.schema is not None and not (choice and choice.required):
             endings.append(f"/{BLANKS}/ {json_rule(self._lark, reply.schema)}")
         return self._lark.text(f"{thought} ({' | '.join(endings)})")
@@ -81,13 +80,12 @@ class _Writer:
         body = rule(f"GAP ({' | '.join(bodies)}) {closing}")
 
         opening, spelled = self._mark(format.opening), json.dumps(format.opening)
-        if opening != spelled or not prose:
-            ways.append(f"{lead} {opening} {body}")
-        if prose:
-            line_end = json.dumps("\n")
-            ways.append(f"{rule(f'TEXT {spelled} SPACES {line_end}', lazy=True)} {body}")
-            for bracket, rest in rests.items():
-                ways.append(f"{rule(f'TEXT {spelled} SPACES {json.dumps(bracket)}', lazy=True)} {rest} {closing}")
+        for start, rest in {"\n": body, **{key: f"{rest} {closing}" for key, rest in rests.items()}}.items():
+            if prose:
+                ways.append(f"{rule(f'TEXT {spelled} SPACES {json.dumps(start)}', lazy=True)} {rest}")
+            if prose and opening != spelled:
+                ways.append(f"TEXT {opening} SPACES {json.dumps(start)} {rest}")
+        ways += [] if prose else [f"GAP {opening} {body}"]
         if self._reply.allows_bare_call:
             bracket, rest = ('"[" GAP', others) if format.body == "list" else ("", "")
             for name, own in arguments.items():

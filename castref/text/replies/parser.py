@@ -50,12 +50,18 @@ class ReplyParser:
 
     def _read(self) -> _Reading:
         yield from self._thought()
+        may_be_bare, closing = self._reply.allows_bare_call, self._reply.calls.closing
         while self._tools:
-            yield from self._prose()
+            if not (is_bare := may_be_bare and (yield from self._is_bare_call())):
+                yield from self._prose()
             self.in_call = True
             yield from self._calls()
             self.in_call = False
-            yield from self._skip(self._reply.calls.closing)
+            if is_bare and closing and self._reply.allows_prose:  # to the grammar, a stray closing starts prose
+                may_be_bare = not (yield from self._starts(closing))
+            else:
+                may_be_bare = self._reply.allows_bare_call
+            yield from self._skip(closing)
         yield from self._rest()
 
     def _thought(self) -> _Reading:
@@ -84,8 +90,6 @@ class ReplyParser:
     def _prose(self) -> _Reading:
         """Give the answer up to the next call, and drop the call's opening."""
         reply, opening = self._reply, self._reply.calls.opening
-        if reply.allows_bare_call and (yield from self._is_bare_call()):
-            return
         if not reply.allows_prose:
             yield from self._skip(opening) if (yield from self._starts(opening)) else self._rest()
             return
