@@ -21,7 +21,7 @@ struct Graded {
     INT part_size;               // of the Hadamard transform
     const float* hartley;        // (parts, parts)
     const float* levels;         // (LEVEL_COUNT,) those of each depth in turn, from 0
-    const float* row_scales;     // (DEPTHS, all_rows), with 0 for an outlier row at full depth
+    const float* row_scales;     // (DEPTHS, all_rows) times the depth's unit, with 0 for an outlier row at full depth
     const float* column_scales;  // (experts, columns)
     const float* thresholds;     // (DEPTHS, all_rows)
     const float* probe;          // (d_model + 4,)
