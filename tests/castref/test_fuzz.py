@@ -15,8 +15,9 @@ import tiny
 from castref import CastrefError
 from castref.cli import main
 from castref.data.corpus import Corpus
-from castref.interop.server.protocol import ApiError, ChatBody, CompletionBody
-from castref.interop.server.requests import prepare
+from castref.interop.server.bodies import ApiError
+from castref.interop.server.protocol import ChatBody, CompletionBody
+from castref.interop.server.requests import Defaults, prepare
 from castref_engine.checkpoint.castfile import write_cast_file
 from castref_engine.checkpoint.formats import INT8
 from castref_engine.checkpoint.sources import open_checkpoint
@@ -182,5 +183,5 @@ FIELDS += ["presence_penalty", "best_of", "json_schema", "reasoning_effort", "pa
 def test_a_request(model, body, data):
     with suppress(ApiError):
         parsed = (ChatBody if "messages" in body else CompletionBody).parse(mutated(data, body, FIELDS))
-        completion = prepare(parsed, model, model.decoder.context, {}, None).completions[0]
+        completion = prepare(parsed, model, model.decoder.context, Defaults(), None).completions[0]
         assert completion.choose(model.logits(completion.prompt)[-1]) < 258
