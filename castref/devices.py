@@ -51,7 +51,11 @@ def open_decoder(
 
         return CudaDecoder(checkpoint, context)
     from castref_engine.cpu.decoder import CpuDecoder
+    from castref_engine.cpu.simd.target import HOST
 
+    if HOST.name == "generic":
+        message = "this process has neither AVX2 nor ARM's dot products, so the kernels are several times slower"
+        warnings.warn(f"{message}; on an ARM machine, use an ARM build of Python", CastrefWarning, stacklevel=2)
     return CpuDecoder(checkpoint, threads, context, world, kv_dtype)
 
 

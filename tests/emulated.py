@@ -10,10 +10,10 @@ from dataclasses import replace
 from functools import reduce
 
 from castref_engine.cpu.simd import target
-from castref_engine.cpu.simd.vectors import I8, I16, I32, Emitter, Value
+from castref_engine.cpu.simd.vectors import I8, I16, I32, I64, Emitter, Value
 
 REAL, wanted = target.HOST, target.target_for(os.environ["CASTREF_EMULATED"])
-target.HOST = replace(wanted, name=f"emulated-{wanted.name}")  # the kernel cache goes by this name
+target.HOST = replace(wanted, name=f"emulated-{wanted.name}", features="")  # the kernel cache goes by this name
 real_call, real_lookup = Emitter.call, Emitter.lookup
 
 
@@ -28,6 +28,10 @@ def call(e, name, result, *arguments):
     values = [Value(e.builder, argument) for argument in arguments]
     if "vpdpbusd" in name or "sdot" in name:
         return values[0] + products(*values[1:], I8, 4, unsigned="sdot" not in name)
+    if "smmla" in name:
+        tokens = values[1].view(I64)
+        rows = [products(tokens.pick([row] * 2), values[2], I8, 8, unsigned=False) for row in (0, 1)]
+        return values[0] + rows[0].pick(range(4), rows[1])
     if name.endswith("pmaddubs.w.512"):
         sums = products(*values, I8, 2, unsigned=True).maximum(-32768)
         return sums.unless(sums > 32767, 32767).to(I16)

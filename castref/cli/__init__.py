@@ -1,8 +1,10 @@
 """The command line. A command's module parses its flags, calls the library and prints."""
 
 import argparse
+import errno
 import io
 import os
+import stat
 import sys
 import warnings
 from collections.abc import Sequence
@@ -51,6 +53,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     return status
 
 
+def _is_closed_pipe(error: Exception) -> bool:
+    """Windows calls a write to one an invalid argument."""
+    if sys.platform == "win32" and isinstance(error, OSError) and error.errno == errno.EINVAL and not error.filename:
+        return stat.S_ISFIFO(os.fstat(sys.stdout.fileno()).st_mode)
+    return isinstance(error, BrokenPipeError)
+
+
 def _run(arguments: argparse.Namespace) -> int:
     try:
         with warnings.catch_warnings(), ranks.joined(arguments):
@@ -58,9 +67,6 @@ def _run(arguments: argparse.Namespace) -> int:
             warnings.showwarning = lambda message, *_, **__: report("warning", message)
             arguments.run(arguments)
         sys.stdout.flush()
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit would complain
-        return 141
     except KeyboardInterrupt:
         print(file=sys.stderr)
         return 130
@@ -70,6 +76,9 @@ def _run(arguments: argparse.Namespace) -> int:
         report("error", f"out of memory ({error}); use a smaller model, format or context")
         return 1
     except (CastrefError, OSError) as error:
+        if _is_closed_pipe(error):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit would complain
+            return 141
         report("error", error)
         return 1
     return 0

@@ -1,5 +1,8 @@
 """What surrounds every run of `cast` or `pretrain`: its options, its lock, its device, its store and its log."""
 
+import errno
+import secrets
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -7,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, Timeout
 from threadpoolctl import threadpool_limits
 
 from castref.conversion import save
@@ -28,7 +31,7 @@ from castref.train.store import Store
 from castref.train.trainer import DeadEndError
 from castref_engine.checkpoint.base import Checkpoint
 from castref_engine.checkpoint.sources import Source, output_path
-from castref_engine.errors import CastrefError, check_choice, check_integer, check_number
+from castref_engine.errors import CastrefError, CastrefWarning, check_choice, check_integer, check_number
 from castref_engine.world import World
 
 HELD_OUT_TOKENS = 8192
@@ -196,14 +199,34 @@ def open_run(out: Source, options: RunOptions, store: Store) -> Iterator[Run]:
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
     """Keep other runs from ``path`` and its resume file. The system frees the lock when its process dies."""
-    lock = FileLock(path.with_name(f".{path.name[:200]}.lock"), timeout=0)
-    try:
-        lock.acquire()
-    except Timeout:
-        raise CastrefError(f"another run is writing {path}; wait for it, stop it, or give another --out") from None
+    name = f".{path.name[:200]}.lock"
+    if not (lock := _try_lock(path.with_name(name))):
+        # A file system with no locks may answer as if one were held, so a name that no other run has is tried.
+        spare = path.with_name(f"{name}{secrets.token_hex(8)}")
+        if works := _try_lock(spare):
+            works.release()
+        spare.unlink(missing_ok=True)
+        if works:
+            raise CastrefError(f"another run is writing {path}; wait for it, stop it, or give another --out")
+        message = f"the file system of {path} has no locks, so start no other run to the same --out"
+        warnings.warn(message, CastrefWarning, stacklevel=3)
     try:
         yield
     finally:
         with suppress(OSError):  # while it is held, or it could be the next run's
-            Path(lock.lock_file).unlink()
-        lock.release()
+            path.with_name(name).unlink()
+        if lock:
+            lock.release()
+
+
+def _try_lock(path: Path) -> BaseFileLock | None:
+    lock = FileLock(path, timeout=0)
+    try:
+        lock.acquire()
+    except (Timeout, NotImplementedError):
+        return None
+    except OSError as error:
+        if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL):
+            raise
+        return None
+    return lock

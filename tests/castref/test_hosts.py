@@ -1,5 +1,6 @@
 """Other systems, simulated; and kills, caps and read-only disks."""
 
+import errno
 import multiprocessing
 import os
 import signal
@@ -7,6 +8,7 @@ import subprocess
 import sys
 import threading
 import tracemalloc
+import warnings
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -15,12 +17,15 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 import castref
 import tiny
+from cast_cases import fail_with
 from castref import CastrefError
 from castref.data import sequences as data
 from castref.text.tokenizer import Tokenizer
 from castref.train.ops.by_layer import map_layers
+from castref.train.run import locked
 from castref_engine.checkpoint import tensorfile
 from castref_engine.checkpoint.sources import open_checkpoint
+from castref_engine.cpu.simd.target import target_for
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs signals and resource limits")
 
@@ -41,11 +46,30 @@ def test_output_piped_in_cp1252_keeps_what_it_cannot_encode_as_escapes(folder):
     assert (child.returncode, child.stdout) == (0, text.encode("cp1252", "backslashreplace") + b"\n")
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="removes what only Linux has")
 def test_without_the_calls_that_only_linux_has(folder):
-    before = "import os, mmap, numba\ndel os.sched_getaffinity, os.sysconf, os.fork, mmap.MADV_HUGEPAGE"
+    before = "import os, mmap, numba, psutil\ndel os.sysconf, os.fork, mmap.MADV_HUGEPAGE"
     before += "\nsys.modules['resource'] = None"
     flags = ("generate", "--model", folder, "--seed", 0, "--device", "cpu")
     assert command(*flags, before=before).stdout.decode() == castref.load(folder, "cpu").generate(seed=0) + "\n"
+
+
+def test_a_slow_target_says_so(folder, monkeypatch):
+    castref.load(folder, "cpu")
+    monkeypatch.setattr("castref_engine.cpu.simd.target.HOST", target_for(""))
+    with pytest.warns(castref.CastrefWarning, match="several times slower"):
+        castref.load(folder, "cpu")
+
+
+@posix
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EAGAIN])
+def test_a_run_goes_on_where_the_file_system_has_no_locks(tmp_path, monkeypatch, code):
+    monkeypatch.setattr("fcntl.flock", fail_with(OSError(code, os.strerror(code))))
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        with locked(tmp_path / "out"):
+            pass
+    assert (len(said), list(tmp_path.iterdir())) == (1, [])
 
 
 def test_a_spawned_process_evaluates(folder, corpus):

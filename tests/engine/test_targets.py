@@ -52,7 +52,7 @@ def module_of_primitives(target):
     ("triple", "features", "instructions"),
     [
         ("aarch64-unknown-linux-gnu", "+neon", ["fmla", "prfm"]),
-        ("arm64-apple-darwin", "+neon,+dotprod", ["fmla", "sdot"]),
+        ("arm64-apple-darwin", "+neon,+dotprod,+i8mm", ["fmla", "sdot", "smmla"]),
         ("x86_64-pc-windows-msvc", "+avx2,+fma,+avxvnni", ["vfmadd", "vpdpbusd"]),
         ("x86_64-unknown-linux-gnu", "+avx512f,+avx512bw", ["zmm", "vpmaddubsw"]),
         (

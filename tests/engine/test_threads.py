@@ -16,7 +16,6 @@ import pytest
 import decoder_cases
 import tiny
 from castref import reference
-from castref_engine import host
 from castref_engine.cpu.decoder import CpuDecoder
 from castref_engine.cpu.runtime.pointers import call, function_address
 from castref_engine.cpu.runtime.team import _ASLEEP, HostCall, Launch, Program, Team
@@ -99,7 +98,7 @@ def test_a_waiter_yields_for_a_bounded_time_unless_its_core_is_shared(monkeypatc
     arrive = Callback(lambda thread: started.set())
     program = Program([Launch("", both, Both(function_address(arrive), function_address(hold)))] * 3)
     with monkeypatch.context() as patch:
-        patch.setattr("castref_engine.cpu.runtime.team.usable_cores", lambda: 2)
+        patch.setattr("castref_engine.cpu.runtime.team.is_crowded", lambda threads: False)
         patch.setattr(ctypes, "CDLL", lambda _: SimpleNamespace(sched_yield=sched_yield, clock_gettime=clock_gettime))
         team = Team(2)
     team.run(program)
@@ -222,34 +221,3 @@ def test_a_forked_child_decodes():
     child.join(60)
     assert child.exitcode == 0
     assert np.array_equal(decoder_cases.scored(decoder, IDS), expected)
-
-
-def test_default_threads_follow_cores_quota_and_size(tmp_path, monkeypatch):
-    for cpu in range(16):
-        (tmp_path / f"cpu{cpu}/topology").mkdir(parents=True)
-        (tmp_path / f"cpu{cpu}/topology/thread_siblings_list").write_text(f"{cpu % 8},{cpu % 8 + 8}\n")
-    monkeypatch.setattr(host, "_CPUS", tmp_path)
-    monkeypatch.setattr(host, "_CGROUP", tmp_path)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(16)), raising=False)
-    assert [host.default_threads(size) for size in (10**3, 3 * 10**7, 10**10)] == [1, 3, 8]
-    (tmp_path / "cpu.max").write_text("250000 100000\n")
-    (tmp_path / "memory.max").write_text("1000000\n")
-    assert (host.default_threads(10**10), host.memory_limit()) == (2, 10**6)
-    monkeypatch.delattr(os, "sched_getaffinity")
-    monkeypatch.setattr("sys.platform", "win32")
-    monkeypatch.setattr(os, "cpu_count", lambda: 2)
-    assert host.default_threads(10**10) == 1
-
-
-def test_slurm_s_version_1_limits_are_found_above_the_process_s_own_group(tmp_path, monkeypatch):
-    files = {"own": "5:memory:/slurm/job_7/task_0\n3:cpu,cpuacct:/slurm/job_8\n1:name=systemd:/other\n"}
-    files |= {"memory/slurm/job_7/memory.limit_in_bytes": 10**6, "memory/other/memory.limit_in_bytes": 10}
-    files |= {"cpu/slurm/job_8/cpu.cfs_quota_us": 300_000, "cpu/slurm/job_8/cpu.cfs_period_us": 100_000}
-    files |= {"cpu/cpu.cfs_quota_us": -1, "cpu/cpu.cfs_period_us": 100_000}
-    for name, content in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(f"{content}\n")
-    monkeypatch.setattr(host, "_CGROUP", tmp_path)
-    monkeypatch.setattr(host, "_OWN_GROUPS", tmp_path / "own")
-    monkeypatch.setattr(host, "_physical_cores", lambda: 8)
-    assert (host.usable_cores(), host.memory_limit()) == (3, 10**6)

@@ -283,9 +283,8 @@ class CpuDecoder(Decoder[PagedSequence]):
     def new_sequence(self, *, dense: bool = False) -> PagedSequence:
         return PagedSequence(self, dense)
 
-    def spare_bytes(self) -> int | None:
-        limit = memory_limit()
-        return None if limit is None else limit - self._host_bytes
+    def spare_bytes(self) -> int:
+        return memory_limit() - self._host_bytes
 
     def _run_prompt(self, sequence: PagedSequence, tokens: np.ndarray, outputs: int) -> np.ndarray:
         if not self.full_depth_prompts:

@@ -86,34 +86,71 @@ def unpack_panel(
                     column, zero = e.integer(BLOCK * part + 16 * field + 4 * quarter), e.integer(0)
                     own = place(zero, column) if orientation == "inputs" else place(column, zero)
                     e.store(corner + own, levels.pick(range(16 * part, 16 * part + 16)))
+    if e.target.matrix_dot:
+        _pair_quads(e, panel, tile)
+
+
+def _pair_quads(e: Emitter, panel: Value, tile: int) -> None:
+    """Reorder a panel for `Emitter.matrix_dot`, so that each vector has eight inputs of two outputs."""
+    width, size = e.target.vector_bytes, QUAD * tile
+    with e.loop(e.integer(STRIP * STRIP), 2 * size, unroll=False) as start:
+        vectors = [e.load(panel + start + offset, I32) for offset in range(0, 2 * size, width)]
+        for place, (first, second) in enumerate(zip(vectors, vectors[size // width :], strict=False)):
+            for upper in (False, True):
+                e.store(panel + start + (2 * place + upper) * width, first.zip(second, upper))
 
 
 @primitive
 def multiply_tile(e: Emitter, weights: Address, slabs: Address, blocks: Value, sums: Address) -> None:
     """Add the products of a panel's tile with `TILE_TOKENS` slabs to their rows of a strip of floats."""
     width, tokens = e.target.vector_bytes, range(TILE_TOKENS)
-    offsets, short = range(0, 4 * tile_outputs(e.target), width), e.short_total()
-
-    def word(address: Value, token: int) -> Value:
-        return e.splat(e.load_scalar(address + token * SLAB_BYTES, I32))
-
+    offsets = range(0, 4 * tile_outputs(e.target), width)
     places = [[sums + (4 * STRIP * token + offset) for offset in offsets] for token in tokens]
     floats = [[Variable(e.load(place)) for place in own] for own in places]
     with e.loop(blocks, unroll=False) as block:
-        inputs, own = slabs + block * _BLOCK_BYTES, weights + block * (BLOCK // QUAD * offsets.stop)
-        totals = [[Variable(word(inputs + BLOCK, token).view(short.element)) for _ in offsets] for token in tokens]
-        with e.loop(e.integer(BLOCK), QUAD, unroll=False) as input:
-            levels = [e.load(own + input * (offsets.stop // QUAD) + offset, I32) for offset in offsets]
-            for token in tokens:
-                factors = word(inputs + input, token)
-                for total, each in zip(totals[token], levels, strict=True):
-                    total.value = e.short_dot(total.value, each, factors)
+        inputs = [slabs + block * _BLOCK_BYTES + token * SLAB_BYTES for token in tokens]
+        own = weights + block * (BLOCK // QUAD * offsets.stop)
+        totals = (_sums_by_matrices if e.target.matrix_dot else _sums_by_quads)(e, own, offsets, inputs)
         for token in tokens:
-            scale = word(inputs + (BLOCK + 4), token).view(F32)
+            scale = _word(e, inputs[token] + (BLOCK + 4)).view(F32)
             for total, running in zip(totals[token], floats[token], strict=True):
-                running.value = e.fma(e.whole_total(total.value).to(F32), scale, running.value)
+                running.value = e.fma(e.whole_total(total).to(F32), scale, running.value)
     for place, running in zip(chain(*places), chain(*floats), strict=True):
         e.store(place, running.value)
+
+
+def _word(e: Emitter, address: Value) -> Value:
+    return e.splat(e.load_scalar(address, I32))
+
+
+def _sums_by_quads(e: Emitter, weights: Value, offsets: range, inputs: list[Value]) -> list[list[Value]]:
+    """A block's sums, for each token and each vector of outputs."""
+    totals = [[Variable(_word(e, own + BLOCK).view(e.short_total().element)) for _ in offsets] for own in inputs]
+    with e.loop(e.integer(BLOCK), QUAD, unroll=False) as input:
+        levels = [e.load(weights + input * (offsets.stop // QUAD) + offset, I32) for offset in offsets]
+        for own, own_totals in zip(inputs, totals, strict=True):
+            factors = _word(e, own + input)
+            for total, each in zip(own_totals, levels, strict=True):
+                total.value = e.short_dot(total.value, each, factors)
+    return [[total.value for total in own] for own in totals]
+
+
+def _sums_by_matrices(e: Emitter, weights: Value, offsets: range, inputs: list[Value]) -> list[list[Value]]:
+    """The same sums, from vectors that hold two tokens' for two outputs."""
+    pairs = list(zip(inputs[::2], inputs[1::2], strict=True))
+    starts = [_word(e, a + BLOCK).pick([0, 1, 4, 5], _word(e, b + BLOCK)) for a, b in pairs]
+    totals = [[Variable(start) for _ in range(2 * len(offsets))] for start in starts]
+    with e.loop(e.integer(BLOCK), 2 * QUAD, unroll=False) as input:
+        factors = [e.load(a + input, I32, 2).pick(range(4), e.load(b + input, I32, 2)) for a, b in pairs]
+        for place, column in enumerate(zip(*totals, strict=True)):
+            levels = e.load(weights + input * (offsets.stop // QUAD) + place * offsets.step, I32)
+            for total, own in zip(column, factors, strict=True):
+                total.value = e.matrix_dot(total.value, own, levels)
+    return [
+        [left.value.pick(lanes, right.value) for left, right in zip(own[::2], own[1::2], strict=True)]
+        for own in totals
+        for lanes in ([0, 1, 4, 5], [2, 3, 6, 7])
+    ]
 
 
 @primitive

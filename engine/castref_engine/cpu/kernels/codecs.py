@@ -29,7 +29,10 @@ class Codec(ABC):
     """Emits the reading of rows whose length is a multiple of `GROUP`."""
 
     planes: int
-    tiles: dict[int, dict[int, int]]  # by the processor's registers, and then by a dot tile's tokens: its rows
+
+    @abstractmethod
+    def tiles(self, target: Target) -> dict[int, int]:
+        """By a dot tile's tokens, its rows."""
 
     def strips(self, e: Emitter, stop: Value, start: Value | None = None, multiple: int = GROUP) -> Iterator[Strip]:
         """Emit the caller's loop body for whole strips, and again for a short last one if there can be one."""
@@ -95,7 +98,9 @@ class FloatCodec(Codec):
 
     def __init__(self, planes: int) -> None:
         self.planes = planes
-        self.tiles = {16: {1: 4, 2: 4}, 32: {1: 4, 4: 4}}
+
+    def tiles(self, target: Target) -> dict[int, int]:
+        return {1: 4, target.registers // 8: 4}
 
     def paired(self, target: Target) -> bool:
         return self.planes == 2 and target.pair_dot
@@ -130,8 +135,11 @@ class GroupedCodec(Codec):
         self.format = format
         self._parts = 1 if format.bits == 8 else 2  # vectors of bytes that a strip's codes unpack to
         self.planes = 4 * self._parts
-        # With 16 registers, one row is unpacked for many tokens, whose activations are operands in memory.
-        self.tiles = {16: {1: 4, 2: 2, 4: 1} | ({} if format.bits == 8 else {8: 1}), 32: {1: 4, 2: 4, 4: 4}}
+
+    def tiles(self, target: Target) -> dict[int, int]:
+        if target.registers == 16:  # one row is unpacked for many tokens, whose activations are operands in memory
+            return {1: 4, 2: 2, 4: 1} | ({} if self._parts == 1 else {8: 1})
+        return {1: 4, 2: 4, 4: 4 // self._parts if target.lanes == 4 else 4}  # NEON has no operands in memory
 
     def prepared_vectors(self, e: Emitter) -> int:
         return self._parts + 2
@@ -148,8 +156,10 @@ class GroupedCodec(Codec):
     def _scales(self, e: Emitter, row: Value, strip: Strip) -> Value:
         """The scale of each word of the strip."""
         groups = max(1, e.lanes * self.planes // GROUP)
-        # With the scales in every part of the vector, one shuffle within parts puts each in its lanes.
         packed = e.load_scalar(row + strip.column // GROUP * 2, ir.IntType(16 * groups))
+        if e.lanes == 4:  # a widening shift, where a shuffle would take a register for its order
+            return (e.splat(packed).to(I32) << 16).view(F32)
+        # With the scales in every part of the vector, one shuffle within parts puts each in its lanes.
         halves = e.splat(packed, 2 * e.lanes // groups).view(I16)
         order: list[int] = []
         for lane in range(e.lanes):
@@ -201,7 +211,8 @@ class ByteCodec(GroupedCodec):
         offset, weights = scales * -float(self.format.zero), []
         for plane in range(self.planes):
             order = [len(codes) if byte else 4 * lane + plane for lane in range(e.lanes) for byte in range(4)]
-            weights.append(e.fma(codes.pick(order).view(I32).to(F32), scales, offset))
+            own = codes.view(I32) >> 8 * plane & 255 if e.lanes == 4 else codes.pick(order).view(I32)
+            weights.append(e.fma(own.to(F32), scales, offset))
         return weights
 
 
@@ -219,7 +230,7 @@ class NibbleCodec(GroupedCodec):
         return ordered
 
     def operands(self, e: Emitter, row: Value, columns: Value, strip: Strip) -> list[Value]:
-        codes = _nibbles(self._words(e, row, columns, strip))
+        codes = _nibbles(e, self._words(e, row, columns, strip))
         if self.format.bits == 5:
             fifths = self._fifths(e, row, columns, strip).pick([lane // 4 for lane in range(e.lanes)])
             fifths = fifths >> e.constant([lane % 4 * 2 for lane in range(e.lanes)], I32)
@@ -235,7 +246,7 @@ class NibbleCodec(GroupedCodec):
         codes = []
         for upper in (False, True):
             first, second = a.zip(b, upper).view(I16), c.zip(d, upper).view(I16)
-            codes += _nibbles(first.zip(second, False).view(I32)) + _nibbles(first.zip(second, True).view(I32))
+            codes += _nibbles(e, first.zip(second, False).view(I32)) + _nibbles(e, first.zip(second, True).view(I32))
         if self.format.bits == 4:
             return codes
         a, b, c, d = (self._fifths(e, row, columns, strip).view(I8) for row in rows)
@@ -259,8 +270,8 @@ class NibbleCodec(GroupedCodec):
         return e.load(self._fifths_at(row, columns, strip.column), I32, groups, mask)
 
 
-def _nibbles(words: Value) -> list[Value]:
-    return [words & 0x0F0F0F0F, words >> 4 & 0x0F0F0F0F]
+def _nibbles(e: Emitter, words: Value) -> list[Value]:
+    return [words & 0x0F0F0F0F, (e.upper_nibbles(words) & 15).view(I32)]
 
 
 def _with_fifths(nibbles: Value, fifths: Value, bit: int) -> Value:

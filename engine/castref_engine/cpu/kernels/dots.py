@@ -23,7 +23,7 @@ _RUN, _HELD_BYTES = 8, 18 << 10
 
 def dot_rows(format: str, *, one_token: bool) -> Callable[..., None]:
     """The kernel for a format, to be compiled. Beside the other tiles, that of one token is short of registers."""
-    widths = [1] if one_token else CODECS[format].tiles[HOST.registers]
+    widths = [1] if one_token else CODECS[format].tiles(HOST)
     wide, middle, narrow = (max(width for width in widths if width <= most) for most in (8, 4, 2))
 
     def dot(
@@ -76,7 +76,7 @@ def dot_run(
 ) -> None:
     """``out[t, i] = row rows[i] . x[t]``, for the run of places i from ``first`` in each quarter of the list."""
     codec, size = CODECS[format], e.target.vector_bytes
-    height, quarter = codec.tiles[e.target.registers][tokens], (count + (TILE_ROWS - 1)) // TILE_ROWS
+    height, quarter = codec.tiles(e.target)[tokens], (count + (TILE_ROWS - 1)) // TILE_ROWS
     distance, stop = e.integer(_STREAM_AHEAD) // stride + 1, quarter.minimum(first + _RUN)
     xs, outs = (
         [start + apart * token for token in range(tokens)] for start, apart in ((x, x_stride), (out, out_stride))

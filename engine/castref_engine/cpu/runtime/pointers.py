@@ -1,13 +1,14 @@
 """What compiled code needs beyond plain Numba: pointer arithmetic, indirect calls and atomics."""
 
 import ctypes
-import platform
 from typing import Any
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
+
+from castref_engine.cpu.simd.processor import ARCHITECTURE
 
 _ORDER = "seq_cst"
 
@@ -70,12 +71,13 @@ atomic_add, atomic_swap = _atomic("add"), _atomic("xchg")  # both return the val
 @intrinsic
 def pause(typing: Any) -> Any:
     """Tell the processor that this is a spin loop."""
-    machine = platform.machine().lower()
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        if machine in ("x86_64", "amd64", "aarch64", "arm64"):
+        if ARCHITECTURE in ("x86_64", "aarch64"):
             # Arm's own hint, yield, does nothing on most cores; isb waits about as long as x86's pause.
-            name, values = ("aarch64.isb", [ir.IntType(32)(15)]) if "ar" in machine else ("x86.sse2.pause", [])
+            name, values = (
+                ("aarch64.isb", [ir.IntType(32)(15)]) if ARCHITECTURE == "aarch64" else ("x86.sse2.pause", [])
+            )
             kind = ir.FunctionType(ir.VoidType(), [value.type for value in values])
             builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}"), values)
         return context.get_dummy_value()

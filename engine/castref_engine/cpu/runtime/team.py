@@ -25,14 +25,14 @@ from castref_engine.cpu.runtime.pointers import (
 )
 from castref_engine.cpu.runtime.records import Packed, helper
 from castref_engine.errors import CastrefError
-from castref_engine.host import usable_cores
+from castref_engine.host import is_crowded
 from castref_engine.memory import aligned_zeros
 
 _LINE = 8  # words; each flag has a cache line to itself
 _ARRIVED, _ROUND, _TABLE, _LAUNCHES, _ASLEEP = range(0, 5 * _LINE, _LINE)
 _STOP = -1
 # Waking a thread takes tens of microseconds, so waiters spin for about that long first. With more threads than
-# cores, spinning would only keep the awaited thread from running.
+# processors, spinning would only keep the awaited thread from running.
 _SPINS, _CROWDED_SPINS = 4000, 20
 # Other processes crowd the cores too. So each spin in vain halves the next, until one succeeds or so many rounds pass.
 _FORGIVING_ROUNDS = 64
@@ -192,7 +192,7 @@ class _Crew:
         self._locks = [_new_lock() for _ in range(threads)]
         for lock in self._locks:
             _acquire(lock, 1)
-        crowded = threads > usable_cores()
+        crowded = is_crowded(threads)
         sched_yield = clock_gettime = monotonic = 0
         if not crowded and hasattr(os, "sched_yield") and hasattr(time, "CLOCK_MONOTONIC"):
             libc = ctypes.CDLL(None)

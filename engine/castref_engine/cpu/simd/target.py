@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from numba import config
-from numba.core.codegen import get_host_cpu_features
+from castref_engine.cpu.simd import processor
 
 
 @dataclass(frozen=True)
@@ -13,9 +12,11 @@ class Target:
     registers: int
     byte_dot: str  # how four byte products are added into a lane: "vnni", "maddubs", "sdot" or "shifts"
     pair_dot: bool = False  # whether two bf16 products can be added into a lane, at twice the rate of floats
+    matrix_dot: bool = False  # whether one instruction multiplies 2 by 8 bytes with 8 by 2
     wide_lookup: bool = False  # whether one instruction looks bytes up in a table of 64
     # Whether to prefetch streams into L1, and not L2. Intel's L1 has few miss buffers, and AMD's more than its L2.
     streams_to_l1: bool = False
+    features: str = ""  # LLVM's, where they are more than Numba knows of
 
     @property
     def vector_bytes(self) -> int:
@@ -36,7 +37,9 @@ def target_for(features: str) -> Target:
     """The best target for LLVM's feature list, such as ``+avx2,-avx512f``."""
     has = {feature[1:] for feature in features.split(",") if feature.startswith("+")}
     target = replace(_by_instructions(has), streams_to_l1="sse4a" in has)  # which only AMD's processors have
-    return replace(target, wide_lookup=target.byte_dot == "sdot" or (target.lanes == 16 and "avx512vbmi" in has))
+    if target.byte_dot == "sdot":
+        return replace(target, wide_lookup=True, features=features)
+    return replace(target, wide_lookup=target.lanes == 16 and "avx512vbmi" in has)
 
 
 def _by_instructions(has: set[str]) -> Target:
@@ -48,10 +51,11 @@ def _by_instructions(has: set[str]) -> Target:
         return Target("avx512", 16, 32, "maddubs")
     if "avx2" in has:
         return Target("avx2-vnni", 8, 16, "vnni") if "avxvnni" in has else Target("avx2", 8, 16, "maddubs")
+    if {"dotprod", "i8mm"} <= has:
+        return Target("neon-i8mm", 4, 32, "sdot", matrix_dot=True)
     if "dotprod" in has:
         return Target("neon-dot", 4, 32, "sdot")
     return Target("generic", 4, 16, "shifts")
 
 
-# Numba compiles for NUMBA_CPU_FEATURES when that is set, and the kernels must ask for no more.
-HOST = target_for(get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES)
+HOST = target_for(processor.features())

@@ -172,6 +172,8 @@ class Emitter:
 
     def __init__(self, builder: ir.IRBuilder, target: Target) -> None:
         self.builder, self.target, self.lanes = builder, target, target.lanes
+        if target.features:  # Numba's own setting is the whole process's, and llvmlite knows no such attribute
+            set.add(builder.function.attributes, f'"target-features"="{target.features}"')
 
     def constant(self, values: float | Sequence[float], element: ir.Type = F32) -> Value:
         lanes = list(values) if isinstance(values, Sequence) else [values] * self.lanes
@@ -300,6 +302,11 @@ class Emitter:
             name = "llvm.aarch64.neon.sdot.v4i32.v16i8"
             return self.call(name, total.type, total.raw, codes.view(I8).raw, levels.view(I8).raw)
         return total + self.whole_total(self._byte_pairs(codes, levels))
+
+    def matrix_dot(self, total: Value, tokens: Value, outputs: Value) -> Value:
+        """Each half of a vector holds eight bytes. Add the first token's two products, and then the second's."""
+        name = "llvm.aarch64.neon.smmla.v4i32.v16i8"
+        return self.call(name, total.type, total.raw, tokens.view(I8).raw, outputs.view(I8).raw)
 
     def short_total(self) -> Value:
         """Zeros for `short_dot` to add to."""
