@@ -4,6 +4,7 @@ import secrets
 import warnings
 import zlib
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -26,11 +27,14 @@ from castref.text.tokenizer import Tokenizer, TooLong
 from castref_engine.checkpoint.base import Checkpoint
 from castref_engine.checkpoint.sources import Source, open_checkpoint
 from castref_engine.errors import CastrefError, CastrefWarning
+from castref_engine.host import release_heap
 from castref_engine.world import ALONE, World
 
 Prompt = str | Sequence[Message]
 
 DEMO = Path(__file__).parent / "demo/demo.safetensors"
+# Parsing takes some twelve bytes for each character, and keeps four. So from this size it comes before the weights.
+_LARGE_TOKENIZER = 1 << 22
 
 
 def load(
@@ -47,7 +51,7 @@ def load(
 
     Args:
         device: "cpu", "cuda", or "auto" for CUDA where it works. `Model.device` says which was taken.
-        threads: CPU threads; by default the usable physical cores, or fewer for a small model.
+        threads: CPU threads; by default the usable performance cores, or fewer for a small model.
         context: the most tokens that a text may have; by default the model's own limit.
         comm: an mpi4py communicator whose ranks share the FFNs. All must make the same calls; see docs/parallel.md.
         kv_dtype: "int8" about halves the KV cache, on the CPU. "auto" is bf16, or float32 for an f32 file.
@@ -105,6 +109,10 @@ class Model:
     ) -> None:
         self.config, self.dtype, self.casting = checkpoint.config, checkpoint.format.name, checkpoint.casting
         self.checkpoint, self.has_tokenizer = checkpoint, checkpoint.text.tokenizer is not None
+        if len(checkpoint.text.tokenizer or "") > _LARGE_TOKENIZER:
+            with suppress(CastrefError):  # whatever needs it will be told why not
+                _ = self.tokenizer
+            release_heap()
         self.decoder = open_decoder(checkpoint, device, threads, context, world, kv_dtype)
         self.device, self.world, self.kv_dtype = self.decoder.device, world, kv_dtype
         world.agree({"models": (self.config, self.dtype, self.decoder.context, kv_dtype), "chunks": self.decoder.chunk})

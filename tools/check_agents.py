@@ -64,7 +64,9 @@ def messages(url: str, think: bool) -> Iterator[Turn]:
         with client.messages.stream(messages=turns, thinking=thinking, **options, **SAMPLING) as stream:
             blocks = stream.get_final_message().content
         calls = [block for block in blocks if block.type == "tool_use"]
-        texts = ("".join(getattr(block, kind) for block in blocks if block.type == kind) for kind in ("thinking", "text"))
+        texts = (
+            "".join(getattr(block, kind) for block in blocks if block.type == kind) for kind in ("thinking", "text")
+        )
         yield Turn(*texts, [call.input for call in calls])
         results = [{"type": "tool_result", "tool_use_id": call.id, "content": RESULT} for call in calls]
         turns += [{"role": "assistant", "content": blocks}, {"role": "user", "content": results}]

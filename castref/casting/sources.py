@@ -29,7 +29,7 @@ def balanced(model: Checkpoint) -> Checkpoint:
 
     In a group of ordinary weights, those would be rounded to zero. The factors are powers of two, so they are exact.
     """
-    tensors, factors = model.config.tensors, {}
+    tensors, factors = model.config.tensors, dict[str, np.ndarray]()
     for norm, spec in tensors.items():
         if spec.part not in _READERS or (spec.part == "ffn_norm" and model.config.gate_rank):  # LoPA adds x itself
             continue

@@ -39,7 +39,7 @@ def add_model(parser: argparse.ArgumentParser) -> None:
 
 def add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", choices=("auto", "cpu", "cuda"), help="default: auto, which is CUDA where it works")
-    parser.add_argument("--threads", type=int, help="CPU threads (default: the usable physical cores)")
+    parser.add_argument("--threads", type=int, help="CPU threads (default: the usable performance cores)")
 
 
 def add_kv_dtype(parser: argparse.ArgumentParser) -> None:

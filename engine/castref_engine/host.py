@@ -1,6 +1,8 @@
 """What this machine offers the process: cores and memory, within any container's limits."""
 
+import ctypes
 import math
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -48,6 +50,12 @@ def memory_limit() -> int:
 
         limits += [str(resource.getrlimit(kind)[0]) for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
     return min(int(limit) for limit in limits if limit.isdigit())
+
+
+def release_heap() -> None:
+    """Give freed memory back to the system. glibc would keep it, though weights never come from its heap."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def _quota() -> int | None:

@@ -69,7 +69,7 @@ def _upload_graded(runtime: Runtime, matrix: GradedWeights) -> Fields:
     outlier_rows, row_scales = matrix.outlier_rows.astype(np.int32), np.tile(matrix.row_scales, (DEPTHS, 1))
     row_scales[-1, outlier_rows] = 0
     row_scales *= np.array(LEVEL_UNITS, np.float32)[:, None]  # so that the levels are whole, and exact in bf16
-    levels = [[0], *LEVELS]
+    levels = [np.zeros(1), *LEVELS]
     floats = {"hartley": hartley, "levels": np.concatenate(levels), "row_scales": row_scales}
     floats |= {"column_scales": matrix.scales_by_run, "thresholds": matrix.thresholds, "probe": matrix.probe}
     arrays = {name: np.asarray(each, np.float32) for name, each in floats.items()}
