@@ -127,7 +127,7 @@ def test_a_conversation_beyond_the_context_loses_only_its_end(model, tmp_path):
 
 def test_a_system_prompt_history_and_tools_are_kept(tmp_path):
     record = {"system": "be", "history": [["a", "b"]], "instruction": "c", "input": None, "output": "d"}
-    call = {"role": "assistant", "content": None, "tool_calls": [{"name": "f"}]}
+    call = {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "f", "arguments": {}}}]}
     path = write(tmp_path / "a.jsonl", [record, {"messages": [call | {"rating": 5}], "tools": '[{"name": "f"}]'}])
     first, second = Corpus(path).pieces(99)
     assert first.messages == [{"role": "system", "content": "be"}, *turns("a", "b", "c", "d")]

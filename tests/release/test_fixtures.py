@@ -168,7 +168,7 @@ def test_a_graded_model_of_version_3_gives_the_logits_that_it_gave_and_keeps_its
     checkpoint = castref.load(GRADED / name, "cpu", bits=2.3).checkpoint
     decoder = CpuDecoder(checkpoint, 2, trace=True)
     logits = np.concatenate(list(decoder.score(sequence := decoder.new_sequence(), tokens)))
-    decoder_cases.assert_matches_twin(checkpoint, tokens, sequence, logits, len(tokens))
+    decoder_cases.assert_matches_twin(checkpoint, tokens, sequence, logits, prefilled=0)
 
 
 def test_an_unfinished_graded_cast_of_version_3_ends_where_the_unbroken_one_ended(tmp_path, monkeypatch):

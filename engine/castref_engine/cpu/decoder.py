@@ -17,6 +17,7 @@ from castref_engine.checkpoint.formats import Matrix
 from castref_engine.checkpoint.graded import GradedWeights
 from castref_engine.config import ModelConfig
 from castref_engine.cpu.feedforward import FeedForwardLaunches, describe, summed_gates
+from castref_engine.cpu.graded.head import score_launch
 from castref_engine.cpu.graded.launches import GradedLaunches, for_prompt
 from castref_engine.cpu.graded.matrix import on_cache_lines
 from castref_engine.cpu.kernels.attention import (
@@ -127,7 +128,9 @@ class CpuDecoder(Decoder[PagedSequence]):
         launches = [self._first_launch(checkpoint, embedding), *self._layer_launches(checkpoint)]
         self._head = None  # the first rank alone reads the head, and so its logits are everyone's
         if world.rank == 0:
-            self._head = Head(checkpoint, embedding, self._space, self._residual, self.chunk, partial(self._trace, ""))
+            self._head = Head(
+                checkpoint, embedding, self._space, self._residual, self.chunk, partial(self._trace, ""), score_launch
+            )
             self.fixed_bytes += self._head.fixed_bytes
             launches += self._head.launches
         self._program = Program(launches)

@@ -1,5 +1,6 @@
 """From the last layer's output to logits: the whole head, or a low-bit head whose top-k rows are rescored exactly."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -7,7 +8,6 @@ import numpy as np
 from castref_engine.checkpoint.base import Checkpoint
 from castref_engine.checkpoint.formats import F32, Matrix
 from castref_engine.checkpoint.plane import PLANE
-from castref_engine.cpu.graded.head import score_launch
 from castref_engine.cpu.kernels.linear import Input, linear, prepare_input
 from castref_engine.cpu.kernels.matrix import Weights, dot
 from castref_engine.cpu.kernels.tiles import TILE_ROWS
@@ -23,9 +23,16 @@ class Head:
     """`launches` end the decoder's program, and `logits` then gives their result."""
 
     def __init__(
-        self, checkpoint: Checkpoint, embedding: Matrix, space: Workspace, residual: Rows, tokens: int, trace: Tracer
+        self,
+        checkpoint: Checkpoint,
+        embedding: Matrix,
+        space: Workspace,
+        residual: Rows,
+        tokens: int,
+        trace: Tracer,
+        score_plane: Callable[..., Launch],
     ) -> None:
-        """At most so many ``tokens`` of a pass get logits."""
+        """At most so many ``tokens`` of a pass get logits. ``score_plane`` is `graded.head.score_launch`."""
         config, read = checkpoint.config, checkpoint.read_float
         shift = read("final_norm_bias") if config.layer_norm else None
         x = Input.of(residual, read("final_norm"), config.norm_eps, shift).traced(trace("head_input", config.d_model))
@@ -54,7 +61,7 @@ class Head:
         )
         self.fixed_bytes, bias = low_bit.nbytes, read("rough_head_bias")
         if low_bit.format is PLANE:
-            scoring = [score_launch(space, x, low_bit, bias, self._logits, trace)]
+            scoring = [score_plane(space, x, low_bit, bias, self._logits, trace)]
         else:
             scoring = linear("head", space, x, low_bit, self._logits, bias=bias, counter=OUTPUTS)
         self.launches = [
