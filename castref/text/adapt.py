@@ -14,6 +14,7 @@ from typing import Any
 from castref.text.call_formats import CALL_ID_LENGTH, DESCRIBED, MISTRAL, CallFormat, as_json, format_in
 from castref.text.messages import Message, text_of
 from castref.text.template import TemplateFailed, chosen_template, render
+from castref.text.thinking import thinking_marks
 from castref_engine.checkpoint.base import TextAssets
 
 _PROBE = "castref_probe"
@@ -34,7 +35,7 @@ class _Habits:
 
     def __init__(self, source: str, variables: str) -> None:
         self._assets, self._variables = TextAssets(None, source), json.loads(variables)
-        self.format = format_in(source)
+        self.format, self.marks = format_in(source), thinking_marks(self._assets)
 
     def _rendered(self, *messages: Message, tool: str | None = None) -> str:
         function = {"name": tool, "description": "", "parameters": {"type": "object", "properties": {}}}
@@ -44,13 +45,14 @@ class _Habits:
         except TemplateFailed:
             return ""
 
-    def _round(self, *arguments: Any, result: str = "c") -> str:
+    def _round(self, *arguments: Any, result: str = "c", thought: str = "") -> str:
         ids = [str(number) * CALL_ID_LENGTH for number in range(len(arguments))]
         calls = [
             {"id": id_, "type": "function", "function": {"name": "f", "arguments": own}}
             for id_, own in zip(ids, arguments, strict=True)
         ]
         asking = {**_ASSISTANT, "content": "", "tool_calls": calls} if calls else _ASSISTANT
+        asking = {**asking, "reasoning_content": thought, "thinking": thought} if thought else asking
         results = [{"role": "tool", "name": "f", "tool_call_id": id_, "content": result} for id_ in ids or ["0" * 9]]
         return self._rendered(_USER, asking, *results, tool="f")
 
@@ -80,6 +82,11 @@ class _Habits:
     def results(self) -> bool:
         arguments: list[Any] = [{}] if self.calls else ["{}"] if self.calls_as_text else []
         return _PROBE in self._round(*arguments, result=_PROBE)
+
+    @cached_property
+    def thoughts(self) -> bool:
+        """Whether it shows the thinking that led to a call."""
+        return _PROBE in self._round("{}" if self.calls_as_text else {}, thought=_PROBE)
 
     @cached_property
     def first_system(self) -> bool:
@@ -158,6 +165,9 @@ def _link_results(messages: list[dict[str, Any]], short_ids: bool) -> None:
 def _with_calls_shown(message: dict[str, Any], habits: _Habits, native: bool) -> dict[str, Any]:
     if not (calls := message.get("tool_calls")):
         return message
+    if message.get("reasoning_content") and (marks := habits.marks) and not habits.thoughts:
+        # Shown a call with no thought before it, a model may go on to put its answer inside one.
+        message["content"] = f"{marks.opening}\n{message['reasoning_content']}{marks.ending}{text_of(message)}"
     if native and (habits.calls or habits.calls_as_text) and (len(calls) == 1 or habits.several_calls):
         if habits.calls_as_text:
             texts = ({**call["function"], "arguments": as_json(call["function"]["arguments"])} for call in calls)

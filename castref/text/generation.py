@@ -61,7 +61,7 @@ class Completion:
         if grammar and ignore_eos:
             raise CastrefError("ignore_eos cannot go with a schema or with tools, whose text must end")
         stops = checked_stops(stop)
-        self.prompt = prompt
+        self.prompt, self._vocabulary = prompt, tokenizer.size
         self.sampling = Sampling(
             temperature,
             top_k,
@@ -89,12 +89,14 @@ class Completion:
         self._parser = ReplyParser(format, [stop for stop in stops if stop not in raw])
         self.thinking_tokens, self._budget = 0, format.thinking.budget if format.thinking else None
         self._ending = tokenizer.encode(format.thinking.ending, start=False) if format.thinking else []
+        closing = tokenizer.token_id(format.thinking.closing) if format.thinking else None
+        self._no_answer = [token for token in (*self._end_ids, closing) if token is not None and token < tokenizer.size]
         self._forced: list[int] = []  # the rest of that ending, once it has begun
 
     @property
     def is_plain(self) -> bool:
         """Whether a device's own sampler can choose the next token."""
-        return self.sampling.is_plain and not self._matcher and not self._must_close
+        return self.sampling.is_plain and not (self._matcher or self._must_close or self._parser.owes_answer)
 
     @property
     def stopped_by(self) -> str | None:
@@ -120,6 +122,11 @@ class Completion:
             self._forced = self._forced or list(self._ending)
             if allowed is None or allowed[self._forced[0]]:  # a grammar lets a character end first
                 return self._forced.pop(0)
+        if (
+            self._parser.owes_answer
+        ):  # a model that has put its answer in the thought may want to end, or close it again
+            allowed = np.ones(self._vocabulary, bool) if allowed is None else allowed
+            allowed[self._no_answer] = False
         earlier = self.prompt + self.tokens if self.sampling.has_penalties else []
         return self.sampling.choose(logits, self.draw(), earlier, self.tokens, allowed)
 

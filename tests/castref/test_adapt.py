@@ -89,6 +89,14 @@ def test_a_call_that_is_written_in_has_the_model_s_own_tokens(tmp_path):
     assert '[{"name": "tide", "arguments": {"port": "[TOOL_CALLS]"}}]' in model.tokenizer.decode(ids)
 
 
+@pytest.mark.parametrize("shown", ["", "{{ m.reasoning_content }}"])
+def test_the_thought_before_a_call_is_shown_once(tmp_path, shown):
+    model = load_family(tmp_path, "plain", template("<tool_call> <think>", SHOWN, checks=shown))
+    call, result = round_of({})
+    text = model.tokenizer.decode(model.encode([said("user", "a"), call | {"reasoning_content": "hm"}, result]))
+    assert (text.count("hm"), "<think>\nhm\n</think>" in text) == (1, not shown)
+
+
 def test_only_the_server_replaces_a_format_that_castref_cannot_read(tmp_path):
     model, messages = load_family(tmp_path, "plain", template("other", SHOWN)), CONVERSATION[2:6]
     served = chat_prompt(ChatBody.parse({"messages": messages, "tools": TOOLS}), model, None, Defaults())[0]

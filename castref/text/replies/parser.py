@@ -35,7 +35,7 @@ class ReplyParser:
         self._held, self._final = "", False
         self._unsure = ""  # of the answer, which may start a stop string
         self._parts: list[Part] = []
-        self.is_thinking = self.in_call = False
+        self.is_thinking = self.owes_answer = self.in_call = False
         self.stopped_by: str | None = None
         self._reading = self._read()
         next(self._reading)
@@ -80,7 +80,9 @@ class ReplyParser:
         self.is_thinking = False
         self._give("thinking", self._take(len(self._held[:end].rstrip(_BLANK))))
         self._give("markup", self._take(self._held.index(marks.closing) + len(marks.closing)))
+        self.owes_answer = True
         yield from self._blanks()
+        self.owes_answer = False
 
     def _rest(self) -> _Reading:
         while True:

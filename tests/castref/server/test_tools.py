@@ -172,10 +172,17 @@ def test_a_budget_closes_the_thought_and_the_answer_follows(scripted, family, se
 
 
 def test_thinking_that_the_template_cannot_switch_off_is_closed_at_once(scripted):
-    with scripted("named", "[THINK]a") as client:
+    with scripted("named", "[THINK]ab") as client:
         reply = client.chat.completions.create(model="tiny", messages=HELLO, reasoning_effort="none")
     assert not hasattr(reply.choices[0].message, "reasoning_content")
-    assert (reply.usage.completion_tokens, reply.usage.completion_tokens_details.reasoning_tokens) == (3, 1)
+    assert (reply.usage.completion_tokens, reply.usage.completion_tokens_details.reasoning_tokens) == (4, 1)
+
+
+@pytest.mark.parametrize("instead", ["", "</think>"])
+def test_an_answer_follows_a_thought(scripted, instead):
+    with scripted("hermes", f"<think>a</think>\n{instead}") as client:
+        thinking, answer, *_ = both_ways(client)
+    assert (thinking, bool(answer), answer.startswith("</think>")) == ("a", True, False)
 
 
 @pytest.mark.parametrize(
