@@ -122,9 +122,8 @@ class Completion:
             self._forced = self._forced or list(self._ending)
             if allowed is None or allowed[self._forced[0]]:  # a grammar lets a character end first
                 return self._forced.pop(0)
-        if (
-            self._parser.owes_answer
-        ):  # a model that has put its answer in the thought may want to end, or close it again
+        if self._parser.owes_answer:
+            # A model that has put its answer in the thought may want to end, or close it again.
             allowed = np.ones(self._vocabulary, bool) if allowed is None else allowed
             allowed[self._no_answer] = False
         earlier = self.prompt + self.tokens if self.sampling.has_penalties else []
@@ -142,9 +141,10 @@ class Completion:
         parts = self._parser.add(piece + stream.finish() if final else piece, final)
         if final or self._parser.stopped_by:
             self.finish_reason = "stop" if ended or self.stopped_by else "length"
-        self.text += "".join(part.text for part in parts)
-        self.thinking += "".join(part.text for part in parts if part.kind == "thinking")
-        self.answer += "".join(part.text for part in parts if part.kind == "answer")
+        text = self.text + "".join(part.text for part in parts)
+        thinking = self.thinking + "".join(part.text for part in parts if part.kind == "thinking")
+        answer = self.answer + "".join(part.text for part in parts if part.kind == "answer")
+        self.text, self.thinking, self.answer = text, thinking, answer  # at once, so Ctrl-C leaves them in step
         return parts
 
 

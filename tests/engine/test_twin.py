@@ -65,7 +65,7 @@ def test_a_decoder_fails_whose_depths_are_a_little_off(part, array):
     checkpoint, name = tiny.checkpoint(CONFIGS["lopa"], "graded"), f"layers.1.{part}"
     sequence, logits = traced(nudged(checkpoint, name, lambda own: replace(own, **{array: getattr(own, array) * 1.02})))
     with pytest.raises(AssertionError, match=f"{name}_depths"):
-        decoder_cases.assert_matches_twin(checkpoint, IDS, sequence, logits, len(IDS))
+        decoder_cases.assert_matches_twin(checkpoint, IDS, sequence, logits, prefilled=0)
 
 
 @pytest.mark.parametrize("token", [1, 70, 139])

@@ -37,15 +37,21 @@ class ReplyParser:
         self._parts: list[Part] = []
         self.is_thinking = self.owes_answer = self.in_call = False
         self.stopped_by: str | None = None
-        self._reading = self._read()
-        next(self._reading)
+        self._reading = self._read() if reply.marks else None
+        if self._reading:
+            next(self._reading)
 
     def add(self, piece: str, final: bool) -> list[Part]:
         """What the piece adds. With the ``final`` one, nothing is held back."""
         self._held, self._final, self._parts = self._held + piece, final, []
-        next(self._reading)
+        if self._reading:
+            next(self._reading)
+        else:
+            self._give("answer", self._take(len(self._held)))
         if final:
             self._end_answer()
+        if self._reading and (final or self.stopped_by):
+            self._reading.close()  # or the garbage collector would, at a time when Python swallows Ctrl-C
         return self._parts
 
     def _read(self) -> _Reading:
