@@ -62,7 +62,7 @@ def check_graded_decoding(name):
     for layer, own in enumerate(checkpoint.config.layers):
         parts = {spec.part: checkpoint.read(spec.name) for spec in checkpoint.config.layer_tensors(layer)}
         ranks[f"layers.{layer}.down"] = WORLD.gather(FeedForwardWeights.read(own, parts.get).share(WORLD).first_unit)
-    decoder_cases.assert_matches_twin(checkpoint, ids, sequence, logits, len(ids), ranks)
+    decoder_cases.assert_matches_twin(checkpoint, ids, sequence, logits, prefilled=0, ranks=ranks)
 
 
 def trainer_on(world, recipe, sequences, ops=None, formats=None, **changes):

@@ -141,8 +141,12 @@ CALL = {"id": "1", "type": "function", "function": {"name": "sky", "arguments": 
 WITH_TOOLS = [
     {"role": "user", "content": [{"type": "text", "text": "Red"}], "name": "fox"},
     {"role": "assistant", "content": None, "tool_calls": [CALL], "reasoning": "far"},
-    {"role": "tool", "content": "runs ", "tool_call_id": "1"},
+    {"role": "tool", "content": "runs ", "tool_call_id": "1", "name": "sky"},
 ]
+# castref would make up for a template that drops tools or calls.
+EARLIER = "{{ tools | tojson }}{{ messages[:-1] | tojson(sort_keys=true) }}"
+EVERYTHING = "{{ tools | tojson }}{{ messages | tojson(sort_keys=true) }}"
+CONTINUED = {"continue_final_message": True, "add_generation_prompt": False}
 
 
 @pytest.mark.parametrize(
@@ -155,9 +159,9 @@ WITH_TOOLS = [
         ("{{ bos_token }}", {"bos_token": "<turn>"}),
         ("{% for m in messages %}\n  {% if loop.index > 1 %}{% break %}{% endif %}\n{{ m.name }}{% endfor %}", {}),
         ("{{ 2 ** 10 }}{{ 20000 * 1.5 }}{{ '=' * 3 }}{{ strftime_now('%Y') | length }}{{ dict(a=1) }}", {}),
-        ("{{ messages[-1].content }}</s>", {"continue_final_message": True, "add_generation_prompt": False}),
-        ("{{ messages[-1].content | trim }}</s>", {"continue_final_message": True, "add_generation_prompt": False}),
-        ([{"name": "default", "template": "a"}, {"name": "tool_use", "template": "b"}], {"tools": TOOLS}),
+        (EARLIER + "{{ messages[-1].content }}</s>", CONTINUED),
+        (EARLIER + "{{ messages[-1].content | trim }}</s>", CONTINUED),
+        ([{"name": "default", "template": "a"}, {"name": "tool_use", "template": EVERYTHING}], {"tools": TOOLS}),
         ({"default": "a", "tool_use": "b", "rag": "c"}, {}),
         ({"default": "a", "tool_use": "b", "rag": "c"}, {"chat_template": "rag"}),
     ],
