@@ -15,7 +15,7 @@ from castref_gpu.launch import KERNELS, source
 class ShimRuntime:
     # Small, so that small tests still have several blocks, several warps and more than one wave.
     name, multiprocessors, max_threads, max_shared, overlap = "CPU shim", 3, 64, 40_000, True
-    xp, cooperative = np, True
+    xp, cooperative, copy_engine = np, True, True
     bandwidth = 1e6  # so that even a tiny matrix is worth skipping in
 
     def __init__(self, folder):
@@ -30,7 +30,7 @@ class ShimRuntime:
             flags = ["-std=c++17", "-O1", "-fno-strict-aliasing", "-D_XOPEN_SOURCE=700", "-shared", "-fPIC", "-w"]
             flags.append("-U_FORTIFY_SOURCE")  # which forbids jumps between stacks
             flags.append("-fvisibility=hidden")  # or libraries would share the static arrays of inline functions
-            if key[0] == "persistent":
+            if key[0].startswith("persistent"):
                 flags += ["-DBLOCKS_TOGETHER", "-pthread"]
             subprocess.run(
                 ["c++", *flags, "-include", header, "-x", "c++", "-", "-o", out], input=code.encode(), check=True

@@ -174,8 +174,9 @@ class CudaDecoder(Decoder[CudaSequence]):
         result = None if wanted is None else self.runtime.download(self._forward.logits[wanted], pinned=True)
         self._forward.wait()
         tallies = [Counts(*row) for row in self._forward.reply[:count, :COUNTS].tolist()]
+        bytes_read = sum(counts.bytes_read for counts in tallies)
         for sequence, token, counts in zip(sequences, tokens.tolist(), tallies, strict=True):
-            self._advance(sequence, [token], counts, tallies[0].bytes_read // count)
+            self._advance(sequence, [token], counts, bytes_read // count)
         if self.stage_seconds is not None:
             stages, stamps = self._clocks[kind]
             for stage, spent in zip(stages, np.diff(self.runtime.download(stamps)), strict=True):

@@ -150,7 +150,7 @@ class CudaFeedForward:
             tokens = len(part)
             if (tokens, dense) not in self._graphs:
                 self._graphs[tokens, dense] = runtime.record(
-                    persistent.launches_of(runtime, self._layer_launches(tokens, dense))
+                    persistent.launches_of(runtime, self._layer_launches(tokens, dense), tokens)
                 )
             self._x[:tokens, : self._size], self._y[:] = runtime.xp.asarray(part, np.float32), 0
             self.seconds += runtime.seconds(self._graphs[tokens, dense])

@@ -52,7 +52,7 @@ LAYOUTS = {
         Layout(INT4, 4, strip_columns=256),
     )
 }
-PLANES = Layout(GRADED, 0, strip_columns=BLOCK)  # a row has its planes in turn, which only kernels/graded.cu reads
+PLANES = Layout(GRADED, 0, strip_columns=BLOCK)  # planes.py lays these out
 
 
 def _padded(rows: np.ndarray, width: int) -> np.ndarray:

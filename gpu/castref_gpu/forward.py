@@ -15,6 +15,7 @@ from castref_engine.memory import round_up
 from castref_engine.sampling import Sampling
 from castref_gpu import feedforward, persistent, prefill, tiling
 from castref_gpu.graded import GradedBlock
+from castref_gpu.graded_gemm import GradedGemmBlock
 from castref_gpu.head import Head
 from castref_gpu.launch import ANY_FORMAT, COUNTS, Launch, common_record
 from castref_gpu.products import Pass, Site, Target, Workspace
@@ -63,7 +64,7 @@ class Forward:
             parts = {spec.part: read(spec.name) for spec in config.layer_tensors(index)}
             self._layers.append(DeviceLayer.upload(runtime, own, parts))
         self._fixed_layer_bytes = sum(layer.fixed_bytes for layer in self._layers)
-        self.fixed_bytes = self._fixed_layer_bytes + self._head.scorer.nbytes
+        self.fixed_bytes = self._fixed_layer_bytes + self._head.fixed_bytes
 
     def _allocate(self, trace: bool) -> None:
         runtime, config, xp = self._runtime, self._config, self._runtime.xp
@@ -82,7 +83,7 @@ class Forward:
         # What a block adds its output to. If that is not the residual stream, it is zero between blocks.
         self._output = buffer(runtime, self._chunk, config.d_model) if config.changes_outputs else self._residual
         # The persistent kernel cannot add in place, so a decode step that may use it keeps the stream here in between.
-        in_place = config.changes_outputs or config.layer_norm or config.graded
+        in_place = config.changes_outputs or config.layer_norm
         self._halfway = None if in_place else buffer(runtime, most, config.d_model)
         self._qkv = buffer(runtime, self._chunk, config.qkv_size)
         self._attended = buffer(runtime, self._chunk, config.query_size)
@@ -137,7 +138,7 @@ class Forward:
         ``splits`` is `splits_for` the last of their positions.
         """
         self._begin(start := Pass(self._workspace), tokens)
-        first, *rest = persistent.launches_of(self._runtime, self._layer_launches(tokens, apart, dense, splits))
+        first, *rest = persistent.launches_of(self._runtime, self._layer_launches(tokens, apart, dense, splits), tokens)
         if not rest[0].cooperative:
             first = first._replace(overlaps=False)  # attention reads what `begin` wrote before it waits
         sampler = self.sampler(self.logits[:tokens], self._weights)
@@ -201,13 +202,12 @@ class Forward:
         halfway = out if run.gemm or self._halfway is None else self._halfway[:tokens]
         run.prefix, run.stage = f"layers.{index}.", "qkv"
         x = self._norm(run, residual, layer.attention_norm, layer.attention_norm_bias)
-        graded = None if depth_scale is None else GradedBlock(run, residual, x, depth_scale)
-        target, site = (
-            Target(self._qkv[:tokens], layer.qkv_bias),
-            Site("attention_input", layer.attention_input_threshold),
-        )
+        graded_block = GradedGemmBlock if run.gemm else GradedBlock
+        graded = None if depth_scale is None else graded_block(run, residual, x, depth_scale)
+        target = Target(self._qkv[:tokens], layer.qkv_bias)
+        site = Site("attention_input", layer.attention_input_threshold)
         if graded:
-            graded.linear("qkv", graded.normed, layer.qkv, target, site)
+            graded.linear("qkv", None, layer.qkv.graded, target, site)
         else:
             run.linear(x, layer.qkv, target, site)
         run.stage = "attention"
@@ -221,7 +221,7 @@ class Forward:
         target = Target(halfway, layer.attention_out_bias, residual=out)
         site = Site("attention_output", layer.attention_output_threshold)
         if graded:
-            graded.linear("attention_out", x.values, layer.attention_out, target, site)
+            graded.linear("attention_out", x.values, layer.attention_out.graded, target, site)
         else:
             run.linear(x, layer.attention_out, target, site)
         self._add_output(run, tokens, layer.attention_output_norm)
@@ -231,7 +231,7 @@ class Forward:
         if depth_scale is None:
             (prefill if run.gemm else feedforward).feed_forward(run, layer.ffn, x, target)
         else:
-            GradedBlock(run, residual, x, depth_scale).feed_forward(layer.ffn, target)
+            graded_block(run, residual, x, depth_scale).feed_forward(layer.ffn, target)
         self._add_output(run, tokens, layer.ffn_output_norm)
 
     def _logits(self, run: Pass, tokens: slice, logits: Array) -> None:

@@ -1,180 +1,156 @@
-"""The launches of a graded model's products; see kernels/graded.cu.
-
-In a decode step each token reads its own planes, so no batch changes its bits. A GEMM pass expands a matrix to its
-levels at every depth, and masks the other operand by depth. A mixture's experts always go the first way.
-"""
+"""The launches of a graded model's products in a decode step, and of a mixture's in any pass; see kernels/jobs.cuh."""
 
 from typing import NamedTuple
 
-import numpy as np
-
-from castref_engine.checkpoint.graded import BLOCK, DEPTHS
+from castref_engine.checkpoint.graded import OUTLIER_ROWS
 from castref_engine.config import LOPA_EPS
+from castref_engine.memory import round_up
+from castref_gpu import planes
 from castref_gpu.feedforward import route
-from castref_gpu.launch import ANY_FORMAT, Launch
+from castref_gpu.planes import PartSums
 from castref_gpu.products import UNROUTED, Pass, Routes, Site, Target
 from castref_gpu.records import Array, Fields
-from castref_gpu.weights import DeviceFeedForward, DeviceMatrix, Input
-
-SPLIT_ROWS = 512  # that a block of `add_rows` adds up
-_WARP_ROWS = 2  # that a warp of `dot_rows` takes
-_JOB_THREADS, _ROW_THREADS = 1024, 256  # of a block that has a whole job, and of one that reads planes
+from castref_gpu.weights import DeviceFeedForward, Input
 
 
-class _Product(NamedTuple):
-    """A matrix, and the jobs that it multiplies."""
+class Sums(NamedTuple):
+    """What an input-major product leaves."""
 
-    run: Pass
-    matrix: DeviceMatrix
-    routes: Routes
-    tokens: int
+    matrix: Fields
+    partials: Array  # (tokens, active, count, rotated columns)
+    outlier_entries: Array  # (tokens, active, `OUTLIER_ROWS`), or None if the matrix has no outliers
 
     @property
-    def fields(self) -> Fields:
-        """The struct ``Graded``."""
-        assert self.matrix.graded
-        return self.matrix.graded
+    def sent(self) -> tuple[Array, ...]:
+        return (self.partials,) if self.outlier_entries is None else (self.partials, self.outlier_entries)
 
-    @property
-    def jobs(self) -> int:
-        return self.tokens * self.routes.active
 
-    @property
-    def by_gemm(self) -> bool:
-        return self.run.gemm and self.routes.chosen is None
-
-    @property
-    def tally(self) -> Fields:
-        return {"counts": self.run.counts, "dense": self.run.dense, "counts_bytes": not self.by_gemm}
-
-    @property
-    def row_threads(self) -> int:
-        return min(_ROW_THREADS, self.run.runtime.max_threads)
-
-    def by_row(self, name: str, *shape: int, dtype: type = np.float32) -> Array:
-        """Scratch of (tokens, active, *shape, padded rows). The padding stays zero."""
-        name, stride = f"{name} of {self.fields['rows']}", self.fields["stride"]
-        return self.run.scratch(name, self.tokens, self.routes.active, *shape, stride, dtype=dtype)
-
-    def launch(self, kernel: str, blocks: int, arguments: Fields, threads: int = _JOB_THREADS, shared: int = 0) -> None:
-        routes, threads = self.routes, min(threads, self.run.runtime.max_threads)
-        jobs = {"chosen": routes.chosen, "weights": routes.weights, "stride": routes.stride, "active": routes.active}
-        arguments = {"matrix": self.fields, "jobs": jobs, **arguments}
-        self.run.add(Launch(f"graded.{kernel}", ANY_FORMAT, blocks, threads, arguments, shared))
-
-    def expanded(self) -> Array:
-        """The levels at every depth, as a GEMM's (`DEPTHS` * padded rows, rotated columns) operand."""
-        run, fields = self.run, self.fields
-        out = run.levels(DEPTHS * fields["stride"], fields["rotated"])
-        run.launch("graded.expand", 4 * run.runtime.multiprocessors, {"matrix": fields, "out": out})
-        run.gemm_bytes += self.matrix.data.nbytes
-        return out
-
-    def sums(self, depths: Array, factors: Array) -> Array:
-        """The rows times their factors, added up to (tokens, active, splits, rotated columns)."""
-        run, rotated = self.run, self.fields["rotated"]
-        splits = 1 if self.by_gemm else -(-self.fields["rows"] // SPLIT_ROWS)
-        sums = run.scratch("graded sums", self.tokens, self.routes.active, splits, rotated)
-        if self.by_gemm:
-            run.runtime.matmul(factors.reshape(self.tokens, -1), self.expanded(), sums.reshape(self.tokens, -1))
-        else:
-            arguments = {"depths": depths, "factors": factors, "dense": run.dense, "sums": sums}
-            arguments |= {"splits": splits, "split_rows": SPLIT_ROWS}
-            blocks, threads = self.jobs * splits * rotated // BLOCK, self.row_threads
-            self.launch("add_rows", blocks, arguments, threads, shared=64 * threads)
-        return sums
-
-    def dots(self, depths: Array, x: Array) -> Array:
-        """The dot product of ``x`` with each row at its depth, or from a GEMM at every depth."""
-        dots = self.by_row("dots", DEPTHS if self.by_gemm else 1)
-        if self.by_gemm:
-            self.run.runtime.matmul(x.reshape(self.tokens, -1), self.expanded().T, dots.reshape(self.tokens, -1))
-        else:
-            blocks = -(-self.fields["rows"] // (_WARP_ROWS * self.row_threads // 32))
-            arguments = {"depths": depths, "x": x, "dense": self.run.dense, "job_blocks": blocks, "dots": dots}
-            self.launch("dot_rows", self.jobs * blocks, arguments, self.row_threads)
-        return dots
+def block_input(run: Pass, residual: Array, x: Input, depth_scale: float) -> Fields:
+    """The struct ``BlockInput``. ``x`` is ``residual`` with its norm."""
+    arrays = {"values": x.values, "gain": x.gain, "residual": residual if x.gain is None else None, "sink": run.sink}
+    return arrays | {"size": x.size, "stride": x.values.shape[1], "eps": x.eps, "depth_scale": float(depth_scale)}
 
 
 class GradedBlock:
     """An attention block or an FFN. Its matrices' probes read ``residual``, and ``x``, which is that with its norm."""
 
     def __init__(self, run: Pass, residual: Array, x: Input, depth_scale: float) -> None:
-        self._run, self._x = run, x
-        self.normed = x.values if x.gain is None else run.sparsify(x).values
-        sizes = {"size": x.size, "stride": residual.shape[1], "depth_scale": float(depth_scale)}
-        self._fields = {"residual": residual, "normed": self.normed, "sink": run.sink, **sizes}
+        self._run, self._x, self._input = run, x, block_input(run, residual, x, depth_scale)
 
-    def linear(
-        self, part: str, x: Array, matrix: DeviceMatrix, target: Target, site: Site, routes: Routes = UNROUTED
-    ) -> Array:
-        """Multiply ``x`` by an input-major matrix, and return ``x`` as its site leaves it.
-
-        In a mixture, the input of `down` and the output of the gate have a row for each job.
-        """
-        run, product, is_down = self._run, _Product(self._run, matrix, routes, len(x)), part == "down"
-        entries, depths = product.by_row("entries"), product.by_row("depths", dtype=np.uint8)
-        factors = product.by_row("factors", DEPTHS, dtype=np.uint16)
-        choice = {
-            "block": self._fields,
-            "tally": product.tally,
-            "x": x,
-            "of_units": is_down,
-            "site_thresholds": site.thresholds,
-            "entries": entries,
-            "depths": depths,
-            "factors": factors,
-            "trace": run.trace(site.name, matrix.rows if is_down else product.fields["rows"]),
-            "depth_trace": run.trace(f"{part}_depths", matrix.rows),
-        }
-        product.launch("choose", product.jobs, choice)
-        sums, block_jobs = product.sums(depths, factors), routes.active if is_down else 1
-        arguments = {"sums": sums, "splits": sums.shape[2], "entries": entries, "depths": depths, **target._asdict()}
-        arguments |= {"block_jobs": block_jobs, "out_stride": target.out.shape[-1]}
-        product.launch("finish", product.jobs // block_jobs, arguments, shared=4 * product.fields["rotated"])
-        return entries
+    def linear(self, part: str, x: Array, matrix: Fields, target: Target, site: Site) -> None:
+        """Multiply ``x``, or for None the block's input, by an input-major matrix."""
+        self._finish(self._gemv(part, x, matrix, site, UNROUTED), planes.strip_part(matrix), target, UNROUTED)
 
     def feed_forward(self, layer: DeviceFeedForward, target: Target) -> None:
-        run, x, gate_input = self._run, self._x, None
+        run, x, down = self._run, self._x, layer.down.graded
         run.trace_input("ffn_input", x)
         routes, site = route(run, layer, x), Site("gate_input", layer.input_threshold)
-        units = _Product(run, layer.up or layer.down, routes, x.tokens)
-        values = units.by_row("units")  # the gates, then the activations, and then the inputs of `down`
         if layer.gate_v:
-            rank = layer.gate.size
-            latent = Input(run.activations("latent", x.tokens, rank), layer.gate_gain, rank, LOPA_EPS)
-            gate_input = self.linear("gate_v", self.normed, layer.gate_v, Target(latent.values), site)
+            latent = Input(
+                run.activations("latent", x.tokens, layer.gate.size), layer.gate_gain, layer.gate.size, LOPA_EPS
+            )
+            self.linear("gate_v", None, layer.gate_v.graded, Target(latent.values), site)
             run.trace_input("latent", latent)
-            run.linear(latent, layer.gate, Target(values.reshape(x.tokens, -1)))
+            values = run.activations("gates", x.tokens, down["rows"])
+            run.linear(latent, layer.gate, Target(values))
+            gates, scales = self._shared_out(values[:, None], values.shape[1], routes, multiple=1), None
         else:
-            self.linear("gate", self.normed, layer.gate, Target(values), site, routes)
-        self._activate_and_project(layer, units, values, gate_input)
-        self.linear("down", values, layer.down, target, Site("product", layer.product_threshold), routes)
+            gate = layer.gate.graded
+            partials = self._gemv("gate", None, gate, site, routes).partials
+            gates, scales = (
+                self._shared_out(partials, planes.strip_part(gate), routes, multiple=1),
+                gate["column_scales"],
+            )
+        self._finish(self._units(layer, gates, scales, routes), down["rotation"]["size"], target, routes)
 
-    def _activate_and_project(
-        self, layer: DeviceFeedForward, units: _Product, values: Array, gate_input: Array
-    ) -> None:
-        run, size, d_ff, gated = self._run, units.fields["rotated"], layer.down.rows, layer.up is not None
-        depths = units.by_row("depths", dtype=np.uint8)
-        rotated = run.scratch("rotated", units.tokens, units.routes.active, size, dtype=np.uint16)
-        arguments = {
-            "gated": gated,
-            "block": self._fields,
-            "tally": units.tally,
-            "gates": values,
-            "gate_input": gate_input,
-            "gate_bias": layer.gate_bias,
-            "activation": layer.activation,
-            "threshold": layer.threshold,
-            "activation_threshold": layer.activation_threshold,
-            "depths": depths,
-            "rotated": rotated,
-            "trace": run.trace("activation", d_ff),
-            "depth_trace": run.trace("up_depths" if gated else "", d_ff),
-            "rotated_trace": run.trace("up_rotated" if gated else "", d_ff // layer.expert_units * size),
+    def _wave(self, routes: Routes) -> int:
+        """The blocks that a job should have. A GEMM pass has jobs enough to fill the card."""
+        return 1 if self._run.gemm else max(self._run.runtime.multiprocessors // routes.active, 1)
+
+    def _shared_out(self, partials: Array, rotated_part: int, routes: Routes, multiple: int) -> PartSums:
+        return PartSums.shared_out(partials, rotated_part, self._run.tiling.threads, self._wave(routes), multiple)
+
+    def _jobs(self, routes: Routes) -> Fields:
+        sizes = {"stride": routes.stride, "active": routes.active, "tokens": self._x.tokens}
+        return {"chosen": routes.chosen, "weights": routes.weights, **sizes}
+
+    def _summing(self, part: str, matrix: Fields, count: int, site: Site, routes: Routes) -> tuple[Sums, Fields]:
+        """Room for so many partial sums of each job, and the struct ``Summing``."""
+        run, jobs, rows = self._run, (self._x.tokens, routes.active), len(matrix["by_row"])
+        entries = run.scratch(f"{part} outliers", *jobs, OUTLIER_ROWS) if matrix["outlier_count"] else None
+        sums = Sums(matrix, run.scratch(f"{part} sums", *jobs, count, matrix["rotation"]["size"]), entries)
+        return sums, sums._asdict() | {
+            "count": count,
+            "thresholds": site.thresholds,
+            "trace": run.trace(site.name, rows if part == "down" else matrix["rows"]),
+            "depth_trace": run.trace(f"{part}_depths", rows),
+            "raising_trace": run.trace(f"{part}_raising", rows),
         }
-        units.launch("activate_units", units.jobs, arguments, shared=4 * size)
-        if gated:
-            arguments = {"depths": depths, "dots": units.dots(depths, rotated), "by_depth": units.by_gemm}
-            arguments |= {"bias": layer.up_bias, "up_activation": layer.up_activation, "activations": values}
-            units.launch("multiply_units", units.jobs, arguments)
+
+    def _gemv(self, part: str, x: Array, matrix: Fields, site: Site, routes: Routes) -> Sums:
+        run = self._run
+        shape = planes.gemv_shape(matrix["rows"], planes.strips_of(matrix), run.tiling.threads, self._wave(routes))
+        sums, summing = self._summing(part, matrix, shape.row_blocks, site, routes)
+        arguments = {
+            "sums": summing,
+            "jobs": self._jobs(routes),
+            "block": self._input,
+            "x": x,
+            "x_stride": 0 if x is None else x.shape[1],
+            "block_rows": shape.block_rows,
+            "block_strips": shape.block_strips,
+            "column_blocks": shape.column_blocks,
+            "dense": run.dense,
+            "counts": run.counts,
+        }
+        blocks = self._x.tokens * routes.active * shape.row_blocks * shape.column_blocks
+        shared = planes.lists_bytes(shape.block_rows) + planes.row_bytes(shape.block_strips * planes.STRIP_COLUMNS)
+        shared += 4 * round_up(shape.block_rows, 16)  # the block's inputs
+        run.add(run.tiling.launch_with_queue("graded_gemv.gemv", blocks, arguments, shared)._replace(sent=sums.sent))
+        return sums
+
+    def _finish(self, sums: Sums, rotated_part: int, target: Target, routes: Routes) -> None:
+        # Padding lies in the last part, so any eight results in a row have some to send, unless that part is all.
+        run, own = self._run, self._shared_out(sums.partials, rotated_part, UNROUTED, multiple=8)
+        arguments = {
+            "sums": own._asdict(),
+            "matrix": sums.matrix,
+            "jobs": self._jobs(routes),
+            "outlier_entries": sums.outlier_entries,
+            **target._asdict(),
+            "out_stride": target.out.shape[1],
+        }
+        blocks = -(-(own.columns if own.parts > 1 else sums.matrix["columns"]) // own.block_results) * self._x.tokens
+        launch = run.tiling.launch_with_queue("graded_finish.finish", blocks, arguments, 0)
+        run.add(launch._replace(shared=4 * OUTLIER_ROWS + own.shared, sent=(target.out,)))
+
+    def _units(self, layer: DeviceFeedForward, gates: PartSums, gate_scales: Array, routes: Routes) -> Sums:
+        run, down, d_ff, rows = self._run, layer.down.graded, layer.down.rows, gates.block_results
+        blocks, rotated = -(-gates.columns // rows), down["rotation"]["size"]
+        sums, summing = self._summing("down", down, blocks, Site("product", layer.product_threshold), routes)
+        arguments = {
+            "gates": gates._asdict(),
+            "gate_scales": gate_scales,
+            "up": layer.up.graded if layer.up else {**down, "planes": {**down["planes"], "data": None}},
+            "down": summing,
+            "jobs": self._jobs(routes),
+            "block": self._input,
+            "activation": layer.activation,
+            "up_activation": layer.up_activation,
+            "dense": run.dense,
+            "counts": run.counts,
+            "threshold": layer.threshold,
+            "gate_bias": layer.gate_bias,
+            "up_bias": layer.up_bias,
+            "input_threshold": layer.input_threshold,
+            "activation_threshold": layer.activation_threshold,
+            "activation_trace": run.trace("activation", d_ff),
+            "depth_trace": run.trace("up_depths" if layer.up else "", d_ff),
+            "rotated_trace": run.trace("up_rotated" if layer.up else "", d_ff // layer.expert_units * rotated),
+        }
+        blocks *= self._x.tokens * routes.active
+        shared = 2 * planes.lists_bytes(rows) + planes.dots_bytes(down, rows) + gates.shared
+        run.add(
+            run.tiling.launch_with_queue("graded_ffn.feed_forward", blocks, arguments, shared)._replace(sent=sums.sent)
+        )
+        return sums

@@ -1,4 +1,4 @@
-"""Turns the launches of a decode step's layers into one, where their stages allow it; see persistent.cu."""
+"""Turns the launches of a decode step's layers into one, where their stages allow it; see layers.cuh."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -14,7 +14,9 @@ from castref_gpu.tiling import Tiling
 
 FEWEST_LAYERS = 4  # for which it is worth compiling kernels for the model's own sizes
 _WITH_MATRIX = ("output_major_gemv.gemv", "input_major_gemv.gemv", "ffn.feed_forward")
-_STAGES = (*_WITH_MATRIX, "partials.add_partials", "attention.attention")
+_RING_STAGES = (*_WITH_MATRIX, "partials.add_partials", "attention.attention")
+_GRADED_STAGES = ("graded_gemv.gemv", "graded_finish.finish", "graded_ffn.feed_forward", "attention.attention")
+_STAGES = {*_RING_STAGES, *_GRADED_STAGES}
 
 
 class _Table(NamedTuple):
@@ -35,28 +37,34 @@ class _Table(NamedTuple):
         return np.array([*self.common, *(word for layer in zip(*self.own, strict=True) for word in layer)], np.int64)
 
 
-def launches_of(runtime: Runtime, layers: list[list[Launch]]) -> list[Launch]:
+def launches_of(runtime: Runtime, layers: list[list[Launch]], tokens: int) -> list[Launch]:
     """The quickest launches that run the layers in turn. All ways give the same bits."""
     if len(layers) < FEWEST_LAYERS:
         return [launch for layer in layers for launch in layer]
     special = [[launch.specialised() if launch.kernel in _STAGES else launch for launch in layer] for layer in layers]
-    alone = all(dict(launch.defines).get("TOKENS", 1) == 1 for launch in layers[0])  # a batch is quicker apart
-    if alone and runtime.cooperative and _are_stages_alike(special):
+    if tokens == 1 and runtime.cooperative and _are_stages_alike(special):  # a batch is quicker apart
         together = _run_layers(runtime, layers)
         if together.shared <= runtime.max_shared:
             return [_retag(runtime, layers), together]
     return [launch for layer in special for launch in layer]
 
 
+def _is_graded(layer: list[Launch]) -> bool:
+    return all(launch.kernel in _GRADED_STAGES for launch in layer)
+
+
 def _are_stages_alike(layers: list[list[Launch]]) -> bool:
     def outline(launch: Launch) -> Any:
         return launch.kernel, launch.format, launch.blocks, launch.defines, [address(each) for each in launch.sent]
 
-    first = layers[0]
-    inputs = [launch.arguments[name] for launch in first for name in ("x", "latent") if name in launch.arguments]
+    first, graded = layers[0], _is_graded(layers[0])
+    names, formats = (
+        ["block"] if graded else ["x", "latent"],
+        {each.format for each in first if each.kernel in _WITH_MATRIX},
+    )
+    inputs = [launch.arguments[name] for launch in first for name in names if name in launch.arguments]
     return (
-        all(launch.kernel in _STAGES for launch in first)
-        and len({launch.format for launch in first if launch.kernel in _WITH_MATRIX}) == 1
+        (graded or (all(launch.kernel in _RING_STAGES for launch in first) and len(formats) == 1))
         and all(x["size"] % 4 == 0 for x in inputs)
         and all(list(map(outline, layer)) == list(map(outline, first)) for layer in layers)
     )
@@ -78,15 +86,11 @@ def _run_layers(runtime: Runtime, layers: list[list[Launch]]) -> Launch:
         struct, blocks = kernel_record(launches[0].kernel).name, launches[0].blocks
         statements = " ".join([f"blocks = {table.place((blocks,))};", *_statements(launches, table)])
         stages.append(f"STAGE({index}, {struct}, {-(-blocks // runtime.multiprocessors)}, {statements})")
-    words, product = table.words(), next(launch for launch in first if launch.kernel == "ffn.feed_forward")
+    words, product = table.words(), next(launch for launch in first if launch.kernel.endswith(".feed_forward"))
     arguments = {"words": runtime.xp.array(words), "counts": product.arguments["counts"], "stamps": None}
-    defines = {name: value for launch in first for name, value in launch.defines}
-    beside_ring = round_up(words.nbytes, 16) + max(launch.beside_ring for launch in first)
-    layout = next(each for each in LAYOUTS.values() if each.code == product.format)
-    launch = Tiling(runtime).launch("persistent.run_layers", layout, 1, runtime.multiprocessors, {}, beside_ring)
-    defines |= dict(launch.defines) | {
+    launch = (_with_queues if _is_graded(first) else _with_ring)(runtime, first, round_up(words.nbytes, 128))
+    defines = {name: value for each in (*first, launch) for name, value in each.defines} | {
         "PERSISTENT": 1,
-        "RING_ROWS": launch.arguments["ring_rows"],
         "LAYERS": len(layers),
         "COMMON_WORDS": len(table.common),
         "LAYER_WORDS": len(table.own),
@@ -97,6 +101,21 @@ def _run_layers(runtime: Runtime, layers: list[list[Launch]]) -> Launch:
     return launch._replace(
         arguments=arguments, defines=tuple(defines.items()), overlaps=False, cooperative=True, inner_stages=inner
     )
+
+
+def _with_ring(runtime: Runtime, stages: list[Launch], words_bytes: int) -> Launch:
+    format = next(launch.format for launch in stages if launch.kernel in _WITH_MATRIX)
+    layout = next(each for each in LAYOUTS.values() if each.code == format)
+    beside_ring = words_bytes + max(launch.beside_ring for launch in stages)
+    launch = Tiling(runtime).launch("persistent.run_layers", layout, 1, runtime.multiprocessors, {}, beside_ring)
+    return launch._replace(defines=(*launch.defines, ("RING_ROWS", launch.arguments["ring_rows"])))
+
+
+def _with_queues(runtime: Runtime, stages: list[Launch], words_bytes: int) -> Launch:
+    queue = min(value for launch in stages for name, value in launch.defines if name == "QUEUE")
+    threads, shared = Tiling(runtime).threads, words_bytes + max(launch.shared for launch in stages)
+    launch = Launch("persistent_graded.run_layers", ANY_FORMAT, runtime.multiprocessors, threads, {}, shared)
+    return launch._replace(defines=(("QUEUE", queue),))
 
 
 def _retag(runtime: Runtime, layers: list[list[Launch]]) -> Launch:

@@ -55,6 +55,8 @@ class Runtime:
 
         self.max_shared = attribute(_MAX_SHARED_OPT_IN) - _STATIC_SHARED
         self.bandwidth = 2e3 * attribute(_MEMORY_KILOHERTZ) * attribute(_MEMORY_BUS_BITS) / 8  # rated bytes a second
+        self.copy_engine = capability >= 90  # whether the ring of ring.cuh is filled by bulk copies
+        self.fetches_weights = True  # a benchmark turns it off, to time all but memory
         self.cooperative = bool(attribute(_CAN_COOPERATE))
         # Graphs can hold overlapping launches from CUDA 12.3 on.
         self.overlap = capability >= 90 and cupy.cuda.runtime.driverGetVersion() >= 12030
@@ -101,10 +103,15 @@ class Runtime:
         self._cublas.matmul(a, b, out, add)
 
     def kernel(self, launch: Launch) -> Any:
-        key = launch.kernel, launch.format, launch.defines
+        defines = (
+            *launch.defines,
+            ("BULK_COPIES", int(self.copy_engine)),
+            ("NO_WEIGHTS", int(not self.fetches_weights)),
+        )
+        key = launch.kernel, launch.format, defines
         if key not in self._kernels:
             file, name = launch.kernel.split(".")
-            kernel = self.xp.RawKernel(source(file, launch.format, launch.defines), name, options=("--std=c++17",))
+            kernel = self.xp.RawKernel(source(file, launch.format, defines), name, options=("--std=c++17",))
             kernel.max_dynamic_shared_size_bytes = self.max_shared + min(_STATIC_SHARED - kernel.shared_size_bytes, 0)
             self._kernels[key] = kernel
         if launch.shared > self.max_shared:

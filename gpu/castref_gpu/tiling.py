@@ -11,7 +11,7 @@ import numpy as np
 
 from castref_engine.memory import round_up
 from castref_gpu.formats import Layout
-from castref_gpu.launch import Launch
+from castref_gpu.launch import ANY_FORMAT, Launch
 from castref_gpu.records import Fields
 from castref_gpu.runtime import Runtime
 from castref_gpu.weights import DeviceMatrix
@@ -20,7 +20,8 @@ WIDTHS = (1, 2, 4, 8)  # the numbers of tokens that kernels are compiled for
 TILE_ROWS = 16
 MOST_UNITS, MOST_INPUTS = 128, 256  # the rows of a block of ffn.cu, and of input_major_gemv.cu
 MOST_RESULTS = 1024  # of a block of output_major_gemv.cu, over all its tokens
-_THREADS, _FETCHERS = 512, 2  # a block's threads that work, and its further warps that fetch
+_THREADS = 512  # of a block, that work
+_FETCHERS, _FETCHERS_WITHOUT_ENGINE = 2, 4  # its further warps that fetch
 _ROOMY = 160_000  # bytes of shared memory, under which a block has half as many workers
 # The small launches between two products can start early if these leave them shared memory and registers. A kernel for
 # one token therefore takes its registers as if it had so many threads.
@@ -28,6 +29,8 @@ _RING_BYTES = 190_000
 _BOUNDS = {"output_major_gemv.gemv": 896, "input_major_gemv.gemv": 896, "ffn.feed_forward": 768}
 # In the time of one row of a warp's strip: to write that warp's sums, and to read one more partial sum of a column.
 _WRITING_COST, _PARTIAL_COST = 8, 1 / 16
+_SLOT_BYTES, _LONGEST_QUEUE = 2048, 4  # a warp's slots in planes.cuh
+_LAYERS_BYTES = 12_000  # that a queue leaves for the persistent kernel's arguments
 _LEAST_SKIPPING_SECONDS = 2e-6  # that reading a whole matrix must take, for skipping its rows to be worth the wait
 
 
@@ -130,16 +133,27 @@ class Tiling:
         self, kernel: str, layout: Layout, tokens: int, blocks: int, arguments: Fields, beside_ring: int
     ) -> Launch:
         """The ring takes the shared memory that the kernel does not need beside it."""
-        most, threads = self._runtime.max_shared, self.threads + 32 * _FETCHERS
+        fetchers = _FETCHERS if self._runtime.copy_engine else _FETCHERS_WITHOUT_ENGINE
+        most, threads = self._runtime.max_shared, self.threads + 32 * fetchers
         pitch = round_up(self._warps * layout.strip_bytes, 128) + layout.skew
         room = most - beside_ring if kernel not in _BOUNDS else min(_RING_BYTES, most - beside_ring)
         ring_rows = max(room // pitch, 2 * TILE_ROWS)
         # With less than half, a launch that starts early could put two blocks on one multiprocessor.
         shared = max(beside_ring + ring_rows * pitch, most // 2 + 4096)
         bound = _BOUNDS.get(kernel, threads) if tokens == 1 else threads
-        defines = (("TOKENS", width(tokens)), ("THREADS", self.threads), ("FETCHERS", _FETCHERS), ("BOUND", bound))
+        defines = (("TOKENS", width(tokens)), ("THREADS", self.threads), ("FETCHERS", fetchers), ("BOUND", bound))
         arguments = {**arguments, "ring_rows": ring_rows}
         return Launch(kernel, layout.code, blocks, threads, arguments, shared, defines=defines, beside_ring=beside_ring)
+
+    def launch_with_queue(self, kernel: str, blocks: int, arguments: Fields, beside_queue: int) -> Launch:
+        """For a kernel that reads planes. Its warps' queues are as long as the other shared memory lets them be."""
+        beside_queue += 16 * self._warps  # for `Probed` of depths.cuh
+        slots = _SLOT_BYTES * self._warps
+        queue = max(min((self._runtime.max_shared - beside_queue - _LAYERS_BYTES) // slots, _LONGEST_QUEUE), 1)
+        defines = (("TOKENS", 1), ("THREADS", self.threads), ("QUEUE", queue))
+        return Launch(
+            kernel, ANY_FORMAT, blocks, self.threads, arguments, queue * slots + beside_queue, defines=defines
+        )
 
     def live_bytes(self, most_rows: int, tokens: int) -> int:
         """Of `LiveRows` in sums.cuh."""

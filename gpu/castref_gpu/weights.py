@@ -1,16 +1,18 @@
 """Weights on the device, laid out as the kernels read them."""
 
 from dataclasses import replace
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from castref_engine.checkpoint.formats import GROUP, Matrix
-from castref_engine.checkpoint.graded import BLOCK, DEPTHS, LEVEL_UNITS, LEVELS, GradedWeights, rotation_factors
+from castref_engine.checkpoint.graded import GradedWeights
 from castref_engine.config import Experts, ModelConfig, activation_codes
 from castref_engine.feedforward import FeedForwardWeights
 from castref_engine.memory import round_up
 from castref_gpu.formats import LAYOUTS, PLANES, Layout, widest
+from castref_gpu.planes import upload_graded
 from castref_gpu.records import Array, Fields
 from castref_gpu.runtime import Runtime
 
@@ -21,13 +23,15 @@ class DeviceMatrix(NamedTuple):
     size: int  # the columns that are not padding
     input_major: bool  # whether a row holds the weights of one input
     column_scales: Array  # or None
-    graded: Fields | None = None  # a graded matrix as the struct ``Graded`` of graded.cu
+    graded: Fields = MappingProxyType({})  # a graded matrix as the struct ``Graded`` of depths.cuh
 
     @classmethod
-    def upload(cls, runtime: Runtime, matrix: Matrix) -> "DeviceMatrix":
+    def upload(cls, runtime: Runtime, matrix: Matrix, gain: np.ndarray | None = None) -> "DeviceMatrix":
+        """A graded matrix takes in the ``gain`` of its block's RMSNorm."""
         if isinstance(matrix, GradedWeights):
-            graded = _upload_graded(runtime, matrix)
-            return cls(graded["planes"], PLANES, matrix.columns, matrix.input_major, None, graded)
+            graded = upload_graded(runtime, matrix, gain)
+            data = graded["planes"]["data"].reshape(matrix.shape[0], -1)
+            return cls(data, PLANES, matrix.columns, matrix.input_major, None, graded)
         layout = LAYOUTS[matrix.format]
         data = runtime.xp.array(layout.arrange(matrix.data, matrix.columns))
         return cls(data, layout, matrix.columns, matrix.input_major, upload_vector(runtime, matrix.column_scales))
@@ -62,28 +66,6 @@ class DeviceMatrix(NamedTuple):
         """This matrix as the struct ``Matrix`` of formats.cuh."""
         sizes = {"stride": self.data.shape[1], "rows": self.rows, "columns": self.columns, "row_bytes": self.row_bytes}
         return {"data": self.data, **sizes}
-
-
-def _upload_graded(runtime: Runtime, matrix: GradedWeights) -> Fields:
-    (hartley, part_size), rows = rotation_factors(matrix.columns), matrix.shape[0] // matrix.runs
-    outlier_rows, row_scales = matrix.outlier_rows.astype(np.int32), np.tile(matrix.row_scales, (DEPTHS, 1))
-    row_scales[-1, outlier_rows] = 0
-    row_scales *= np.array(LEVEL_UNITS, np.float32)[:, None]  # so that the levels are whole, and exact in bf16
-    levels = [np.zeros(1), *LEVELS]
-    floats = {"hartley": hartley, "levels": np.concatenate(levels), "row_scales": row_scales}
-    floats |= {"column_scales": matrix.scales_by_run, "thresholds": matrix.thresholds, "probe": matrix.probe}
-    arrays = {name: np.asarray(each, np.float32) for name, each in floats.items()}
-    arrays |= {"planes": np.hstack(list(matrix.data)), "outlier_rows": outlier_rows, "outliers": matrix.outliers}
-    return {
-        **{name: runtime.xp.array(np.ascontiguousarray(each)) if each.size else None for name, each in arrays.items()},
-        "all_rows": matrix.shape[0],
-        "rows": rows,
-        "stride": round_up(rows, GROUP),
-        "columns": matrix.columns,
-        "rotated": round_up(matrix.columns, BLOCK),
-        "part_size": part_size,
-        "outlier_count": len(outlier_rows),
-    }
 
 
 def upload_vector(runtime: Runtime, vector: np.ndarray | None) -> Array:
@@ -140,7 +122,7 @@ class DeviceFeedForward(NamedTuple):
         return self.down.quantised and (self.input_threshold is not None or not self.can_skip)
 
     @classmethod
-    def upload(cls, runtime: Runtime, layer: FeedForwardWeights) -> "DeviceFeedForward":
+    def upload(cls, runtime: Runtime, layer: FeedForwardWeights, gain: np.ndarray | None = None) -> "DeviceFeedForward":
         """Copy a layer to the device. One kernel reads the matrices whose rows are units, so they take one format."""
         matrices = {name: getattr(layer, name) for name in ("gate", "up", "down", "gate_v", "router")}
         if not layer.graded:
@@ -148,7 +130,9 @@ class DeviceFeedForward(NamedTuple):
             format = widest([matrices[name].format for name in units])
             matrices |= {name: matrices[name].widened(format) for name in units}
             layer = replace(layer, **matrices)
-        fields: dict[str, Any] = {name: each and DeviceMatrix.upload(runtime, each) for name, each in matrices.items()}
+        fields: dict[str, Any] = {
+            name: each and DeviceMatrix.upload(runtime, each, gain) for name, each in matrices.items()
+        }
         fields["activation"], fields["up_activation"] = activation_codes(layer.activation, layer.up_activation)
         fields |= {name: getattr(layer, name) for name in ("can_skip", "experts", "expert_units", "gate_bytes")}
         vectors = {name: upload_vector(runtime, getattr(layer, name)) for name in cls._fields if name not in fields}
@@ -180,8 +164,11 @@ class DeviceLayer(NamedTuple):
     @classmethod
     def upload(cls, runtime: Runtime, config: ModelConfig, parts: dict[str, Any]) -> "DeviceLayer":
         """Copy one layer to the device. ``config`` is its own, and ``parts`` has its tensors by `TensorSpec.part`."""
-        fields: dict[str, Any] = {name: DeviceMatrix.upload(runtime, parts[name]) for name in ("qkv", "attention_out")}
-        fields["ffn"] = DeviceFeedForward.upload(runtime, FeedForwardWeights.read(config, parts.__getitem__))
+        gain, ffn_gain = (None if config.layer_norm else parts[name] for name in ("attention_norm", "ffn_norm"))
+        fields: dict[str, Any] = {
+            name: DeviceMatrix.upload(runtime, parts[name], gain) for name in ("qkv", "attention_out")
+        }
+        fields["ffn"] = DeviceFeedForward.upload(runtime, FeedForwardWeights.read(config, parts.__getitem__), ffn_gain)
         return cls(
             **fields, **{name: upload_vector(runtime, parts.get(name)) for name in cls._fields if name not in fields}
         )

@@ -171,6 +171,54 @@ struct Arrival {
     }
 };
 
+// Stand-ins for planes.cuh. A thread's copies land when it waits for their group.
+struct Copies {
+    struct {
+        char* target;
+        const void* source;
+        unsigned group;
+    } pending[32];
+    unsigned started, landed, groups;
+};
+OF_BLOCK Copies own_copies[1024];
+
+static void start_copy(bool wanted, char* target, const void* source) {
+    if (!wanted) return;
+    Copies& own = own_copies[threadIdx.x];
+    if ((size_t(target) | size_t(source)) % 16) fail("a misaligned copy");
+    memset(target, 0xFF, 16);
+    own.pending[own.started++ % 32] = {target, source, own.groups}, copies_under_way++, bytes_copied += 16;
+}
+static void close_copies() { own_copies[threadIdx.x].groups++; }
+template <int LEFT> static void await_copies() {
+    Copies& own = own_copies[threadIdx.x];
+    for (; own.landed != own.started && own.groups - own.pending[own.landed % 32].group > LEFT; own.landed++)
+        memcpy(own.pending[own.landed % 32].target, own.pending[own.landed % 32].source, 16), copies_under_way--;
+}
+
+// prmt, in which the top bit of a selector asks for the byte's sign.
+static unsigned pick_bytes(unsigned low, unsigned high, unsigned selectors) {
+    unsigned long long bytes = (unsigned long long)high << 32 | low;
+    unsigned result = 0;
+    for (int i = 0; i < 4; i++) {
+        unsigned byte = bytes >> 8 * (selectors >> 4 * i & 7) & 255;
+        result |= (selectors >> 4 * i & 8 ? byte / 128 * 255 : byte) << 8 * i;
+    }
+    return result;
+}
+
+// mma.m16n8k32 for signed bytes.
+static void multiply_bytes(int* sums, const unsigned* a, unsigned b0, unsigned b1) {
+    OF_BLOCK signed char operands[2][32][24][32];  // for each warp: the rows of a, and then the columns of b
+    Barrier& warp = warps[threadIdx.x / 32];
+    auto rows = operands[warp.round % 2][threadIdx.x / 32];
+    const unsigned g = threadIdx.x % 32 / 4, q = threadIdx.x % 4, own[3][2] = {{a[0], a[2]}, {a[1], a[3]}, {b0, b1}};
+    for (int i = 0; i < 6; i++) memcpy(rows[i / 2 * 8 + g] + i % 2 * 16 + 4 * q, &own[i / 2][i % 2], 4);
+    wait(warp);
+    for (int i = 0; i < 4; i++)
+        for (int k = 0; k < 32; k++) sums[i] += rows[i / 2 * 8 + g][k] * rows[16 + 2 * q + i % 2][k];
+}
+
 // The value of a float's bits, for the instructions that do take subnormals.
 static double exactly(unsigned bits) {
     float value;
@@ -300,7 +348,9 @@ VISIBLE int bytes_copied() { return shim::bytes_copied; }
 
 static void __trap() { shim::fail("a value that never comes"); }
 static void __syncthreads() { shim::wait(shim::block); }
+static void __syncwarp() { shim::wait(shim::warps[threadIdx.x / 32]); }
 static void __threadfence() {}
+static bool __isShared(const void* place) { return size_t((char*)place - (char*)shared_memory) < sizeof shared_memory; }
 
 static int __syncthreads_count(bool vote) {
     OF_BLOCK bool votes[2][1024];
@@ -329,10 +379,7 @@ static int __reduce_add_sync(unsigned, int value) {
 }
 
 static unsigned __byte_perm(unsigned low, unsigned high, unsigned selectors) {
-    unsigned long long bytes = (unsigned long long)high << 32 | low;
-    unsigned result = 0;
-    for (int i = 0; i < 4; i++) result |= (bytes >> 8 * (selectors >> 4 * i & 7) & 255) << 8 * i;
-    return result;
+    return shim::pick_bytes(low, high, selectors & 0x7777);
 }
 
 static int __reduce_max_sync(unsigned, int value) {
@@ -356,6 +403,7 @@ template <class T> static T __ldcs(const T* place) { return *place; }
 template <class T> static T min(T a, T b) { return b < a ? b : a; }
 template <class T> static T max(T a, T b) { return a < b ? b : a; }
 template <class T> static T atomicAdd(T* place, T value) { return (*place += value) - value; }
+static void atomicMax(int* place, int value) { *place = max(*place, value); }
 static unsigned atomicExch(unsigned* place, unsigned value) { return std::exchange(*place, value); }
 static unsigned atomicInc(unsigned* place, unsigned last) {
     unsigned before = *place;
@@ -365,6 +413,9 @@ static float __fdividef(float a, float b) { return a / b; }
 static float __fmul_rn(float a, float b) { return a * b; }
 static float __fadd_rn(float a, float b) { return a + b; }
 static float rsqrtf(float value) { return 1 / sqrtf(value); }
+static float cospif(float value) { return cos(M_PI * value); }
+static float sinpif(float value) { return sin(M_PI * value); }
+static int __float2int_rn(float value) { return value == value ? lrintf(value) : 0; }
 #define __expf expf
 static int __popc(unsigned bits) { return __builtin_popcount(bits); }
 static float __uint_as_float(unsigned bits) {

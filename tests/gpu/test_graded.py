@@ -11,14 +11,13 @@ import twin
 from castref import reference
 from castref_engine.checkpoint import graded
 from castref_engine.checkpoint.castfile import stored_bytes
-from castref_engine.checkpoint.formats import F32, INT8
+from castref_engine.checkpoint.formats import F32
 from castref_engine.config import Experts
 from castref_engine.cpu.decoder import CpuDecoder
 from castref_engine.errors import CastrefError
 from castref_engine.feedforward import FeedForwardWeights
 from castref_engine.interface import Decoder
 from castref_engine.sampling import Sampling
-from castref_gpu import graded as launches
 from castref_gpu.decoder import CudaDecoder
 from castref_gpu.feedforward import CudaFeedForward
 from castref_gpu.formats import held_bytes
@@ -27,26 +26,44 @@ from decoder_cases import CAST_CONFIGS, CONFIGS
 MODELS = {name: config for name, config in CAST_CONFIGS.items() if config.thinned and name != "thinned-bare"}
 MODELS |= {name: CONFIGS[name] for name in ("cast-router", "two-matrix-relu")}
 MODELS["deep"] = tiny.config(n_layers=4)  # whose other kernels are compiled for its sizes
+MOST_FACTOR = 16383  # as in planes.cuh
 
 
-class Bf16Twin(twin.Twin):
-    """Rounds as CUDA does: each entry times its row's scale, and the rotated input of `up`."""
+class CudaTwin(twin.Twin):
+    """Rounds as CUDA does.
+
+    A GEMM takes bf16: each entry times its row's scale, and the rotated input of `up`. Other kernels make whole numbers
+    of the first, at a scale for each block, which they trace, and keep all of the second.
+    """
+
+    def _is_gemm(self, name):
+        spec = self._config.tensors[name]
+        return bool(self._rounding.weights) and not (spec.split and self._config.layers[spec.layer].experts)
 
     def _graded_product(self, entries, name):
         matrix, depths = self._checkpoint.matrix(name), self._choose_depths(entries, name)
         scales = matrix.row_scales * np.float32([1, *graded.LEVEL_UNITS])[depths.astype(int)]
-        factors = twin.rounded(np.float64(np.float32(entries) * scales), twin.bf16)
         exact = np.isin(np.arange(matrix.shape[0]), matrix.outlier_rows) & (depths == graded.DEPTHS)
+        factors = np.float32(entries) * scales * ((depths > 0) & ~exact)
+        factors = twin.rounded(np.float64(factors), twin.bf16) if self._is_gemm(name) else self._whole(factors, name)
         x, sums = np.where(exact, entries, factors / np.float64(scales)), []
         for rows in np.split(np.arange(matrix.shape[0]), matrix.runs):
             sums.append(sum(x[:, rows] * (depths[:, rows] == d) @ matrix.decode(rows, d) for d in (1, 2, 3)))
         return np.hstack(sums) if matrix.orientation.transposed_runs else sum(sums)
 
+    def _whole(self, factors, name):
+        raising = self._trace[f"{name}_raising"]
+        traced, largest = raising > 0, np.float64(abs(factors)).max(axis=1, keepdims=True)
+        assert (abs(factors) * raising < MOST_FACTOR + 0.5).all()
+        assert (largest * raising > MOST_FACTOR - 0.5)[traced & (largest > 0)].all()
+        return np.where(traced, np.rint(factors * raising) / np.float64(np.where(traced, raising, 1)), factors)
+
     def _graded_up(self, x, gated, name, taken):
         matrix, depths = self._checkpoint.matrix(name), self._choose_depths(gated, name)
         units = matrix.shape[0] // matrix.runs
         rotated = (graded.rotate(x[:, None] * matrix.column_scales) * taken[:, ::units, None]).reshape(len(x), -1)
-        rotated = twin.rounded(self._values(f"{name}_rotated", rotated, twin.rms(rotated)), twin.bf16)
+        rotated = self._values(f"{name}_rotated", rotated, twin.rms(rotated))
+        rotated = twin.rounded(rotated, twin.bf16 if self._is_gemm(name) else None)
         inputs, up = rotated.reshape(len(x), matrix.runs, -1).swapaxes(0, 1), 0  # (experts, T, padded columns)
         for depth, unit in enumerate(graded.LEVEL_UNITS, 1):
             rows = np.float64(matrix.levels(depth)).reshape(matrix.runs, units, -1)
@@ -55,8 +72,8 @@ class Bf16Twin(twin.Twin):
 
 
 @pytest.fixture(autouse=True)
-def bf16_twin(monkeypatch):
-    monkeypatch.setattr(twin, "Twin", Bf16Twin)
+def cuda_twin(monkeypatch):
+    monkeypatch.setattr(twin, "Twin", CudaTwin)
 
 
 def as_held(checkpoint):
@@ -64,7 +81,7 @@ def as_held(checkpoint):
     if not checkpoint.config.exact_rows:
         return checkpoint
     head = checkpoint.config.head_name
-    values, formats = checkpoint.read_float(head), {head: F32, "rough_head": INT8}
+    values, formats = checkpoint.read_float(head), {**checkpoint.formats, head: F32}
     return replace(checkpoint, source=lambda name: values if name == head else checkpoint.read(name), formats=formats)
 
 
@@ -84,9 +101,10 @@ def test_a_graded_model_matches_the_twin(runtime, name):
     check(runtime, MODELS[name])
 
 
-def test_rows_of_several_splits_and_columns_of_several_blocks(runtime, monkeypatch):
-    monkeypatch.setattr(launches, "SPLIT_ROWS", 50)
-    check(runtime, tiny.config(d_model=580, d_ff=130, n_layers=1))  # five parts of 128, and more words than lanes
+@pytest.mark.parametrize(("d_model", "d_ff"), [(580, 130), (1024, 37), (36, 1100)])
+def test_rows_of_several_blocks_and_columns_of_several_strips(runtime, d_model, d_ff):
+    """They are rotated in five parts of 128, in two strips that are one part, and in nine of 128."""
+    check(runtime, tiny.light_config(d_model=d_model, d_ff=d_ff, n_layers=1))
 
 
 @pytest.mark.parametrize("changes", [{"d_ff": 11008}, {"d_ff": 4 * 1408, "experts": Experts(4, 2)}])

@@ -62,6 +62,15 @@ def test_one_launch_for_all_layers_changes_no_bit(runtime, name, kernels, monkey
     assert "persistent.run_layers" in kernels
 
 
+@pytest.mark.parametrize("changes", [{"d_model": 68, "d_ff": 171}, {"d_model": 36, "d_ff": 101, "gated": False}])
+def test_nor_does_it_change_a_bit_of_a_graded_model(runtime, changes, kernels, monkeypatch):
+    checkpoint = tiny.graded_checkpoint(tiny.light_config(n_layers=5, **changes))
+    expected = plainly(monkeypatch, lambda: steps(runtime, checkpoint, [2], 2, trace=True))
+    assert "persistent_graded.run_layers" not in kernels
+    assert steps(runtime, checkpoint, [2], 2) == expected
+    assert "persistent_graded.run_layers" in kernels
+
+
 def test_blocks_may_split_the_attention_of_only_some_layers(runtime, kernels, monkeypatch):
     config = tiny.config(
         n_layers=4, d_model=36, d_ff=13, n_heads=1, n_kv_heads=1, head_dim=12, windows=(200, 5, 131, 200)
@@ -110,12 +119,15 @@ def test_the_ffn_benchmark_s_layers_run_in_one_launch_too(runtime, kernels, monk
     assert "persistent.run_layers" in kernels
 
 
-@pytest.mark.parametrize(("dtype", "read"), [("int4", 0.5), ("int8", None), ("bf16", 0.5)])
+@pytest.mark.parametrize(("dtype", "read"), [("int4", 0.5), ("int8", None), ("bf16", 0.5), ("graded", None)])
 def test_a_large_model_on_cuda_repeats_its_bits(cuda, dtype, read, monkeypatch):
     """Every multiprocessor has work, the ring goes round, and the context grows past a page."""
     shape = replace(synthetic.SHAPES["360M"], n_layers=4, d_model=2084, d_ff=5001, vocab_size=67)
     format = FORMATS[dtype]
-    checkpoint = synthetic.light_checkpoint(shape, format, read) if read else synthetic.checkpoint(shape, format, 0)
+    if dtype == "graded":
+        checkpoint = synthetic.graded_checkpoint(shape, 2.75)
+    else:
+        checkpoint = synthetic.light_checkpoint(shape, format, read) if read else synthetic.checkpoint(shape, format, 0)
     checkpoint = replace(checkpoint, source={name: checkpoint.read(name) for name in checkpoint.config.tensors}.get)
     for lengths in ([100], [100, 7, 300]):
         expected = plainly(monkeypatch, lambda lengths=lengths: steps(cuda, checkpoint, lengths, 60))

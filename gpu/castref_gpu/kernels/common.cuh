@@ -176,7 +176,7 @@ INLINE float capped(float score, float cap) { return cap != 0 ? cap * tanhf(scor
 INLINE float sparsified(float value, float threshold) { return fabsf(value) <= threshold ? 0 : value; }
 
 // What each token tallies: zeros of the gates, units of the experts taken, and weights that other zeros spare. Rows of
-// up and of down, and bytes beyond those that every token needs, are read once for all and count for the first.
+// up and of down, and bytes beyond those that every token needs, count for the first token if all share their reading.
 enum Count { DEAD, UP_ROWS, DOWN_ROWS, ROUTED, SPARED, BYTES, COUNTS };
 
 // Where a kernel copies its values at a site, so that a test can follow its masks and roundings. A kernel that is

@@ -11,6 +11,12 @@
 #ifndef BULK_COPIES
 #define BULK_COPIES (__CUDA_ARCH__ >= 900)
 #endif
+// On compute capability 12.0 a copy to a cluster is a call into the driver. Compilers before CUDA 12.8 know no other.
+#if __CUDA_ARCH__ >= 1000
+#define BULK_TARGET "shared::cta"
+#else
+#define BULK_TARGET "shared::cluster"
+#endif
 #if __CUDA_ARCH__ >= 900
 #define CHECK_PHASE "mbarrier.try_wait.parity.shared.b64"
 #else
@@ -64,23 +70,34 @@ struct Arrival : Phases {
     // A warp's lanes each ask for a run of the same length, or none. Returns all their bytes. Both ends are multiples
     // of 16 bytes. Weights are read once a pass, so they are first to leave the L2 cache.
     INLINE int copy(bool wanted, char* target, const char* source, int bytes) {
+#if NO_WEIGHTS  // to time all but memory
+        wanted = false;
+#endif
         u32 lanes = __ballot_sync(ALL_LANES, wanted), place = shared_address(target);
-#if BULK_COPIES
         u64 policy;
         asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+#if BULK_COPIES
         if (wanted)
-            asm volatile(
-                "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, "
-                "[%3], %4;" ::"r"(place),
-                "l"(source), "r"(bytes), "r"(shared_address(this)), "l"(policy)
-                : "memory");
+            asm volatile("cp.async.bulk." BULK_TARGET
+                         ".global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, "
+                         "[%3], %4;" ::"r"(place),
+                         "l"(source), "r"(bytes), "r"(shared_address(this)), "l"(policy)
+                         : "memory");
 #else
+        // Four runs go at a time, each by eight lanes. One after another, each would wait for its shuffles.
 #pragma unroll 1
-        for (u32 left = lanes; left; left &= left - 1) {
-            u32 to = __shfl_sync(ALL_LANES, place, __ffs(left) - 1);
-            u64 from = __shfl_sync(ALL_LANES, u64(source), __ffs(left) - 1);
-            for (int at = 16 * LANE; at < bytes; at += 512)
-                asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to + at), "l"(from + at) : "memory");
+        for (int first = 0; first < 32 && lanes >> first; first += 4) {
+            int own = first + LANE / 8, left = lanes >> own & 1 ? bytes - LANE % 8 * 16 : 0;
+            u32 to = __shfl_sync(ALL_LANES, place, own) + LANE % 8 * 16;
+            u64 from = __shfl_sync(ALL_LANES, u64(source), own) + LANE % 8 * 16;
+#pragma unroll 1
+            for (; left > 0; left -= 6 * 128, to += 6 * 128, from += 6 * 128)
+#pragma unroll
+                for (int at = 0; at < 6 * 128; at += 128)
+                    if (at < left)
+                        asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to + at),
+                                     "l"(from + at), "l"(policy)
+                                     : "memory");
         }
 #endif
         return __popc(lanes) * bytes;

@@ -1,0 +1,329 @@
+// The arithmetic of a block's graded rows, each at its own depth: their sum, or their dot products with an input.
+//
+// The rows are listed by depth, and a batch is one strip of the next 16, 8 or 4 rows of a list. Each warp takes a run
+// of the batches, and copies them for itself into a queue of QUEUE slots. Tensor cores multiply bytes. The sums are
+// integers, so no bit depends on the order of a list.
+#pragma once
+#include "depths.cuh"
+
+constexpr int LOAD_BYTES = 512, SLOT_BYTES = 4 * LOAD_BYTES, QUEUE_BYTES = WORKING_WARPS * QUEUE * SLOT_BYTES;
+constexpr float MOST_FACTOR = 16383;  // so that the sum of a block's 1,024 rows fits 32 bits
+
+#ifdef __CUDA_ARCH__
+// Weights are read once a pass, so they are first to leave the L2 cache.
+INLINE void start_copy(bool wanted, char* target, const uint4* source) {
+#if NO_WEIGHTS  // to time all but memory. The codes stay random, or the depths would change.
+    u32 noise = u32(u64(source) / 16) * 0x9E3779B1u;
+    noise = (noise ^ noise >> 15) * 0x85EBCA6Bu;
+    if (wanted) *(uint4*)target = {noise, noise * 0xC2B2AE35u, noise * 0x27D4EB2Fu, noise * 0x165667B1u};
+#else
+    u64 policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    asm volatile(
+        "{ .reg .pred p; setp.ne.u32 p, %3, 0; @p cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2; }" ::"r"(
+            u32(__cvta_generic_to_shared(target))),
+        "l"(source), "l"(policy), "r"(u32(wanted)));
+#endif
+}
+INLINE void close_copies() { asm volatile("cp.async.commit_group;"); }
+// Until all but the latest so many closed groups of this thread's copies have landed.
+template <int LEFT> INLINE void await_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(LEFT) : "memory"); }
+
+// sums += a b, for a (16, 32) and b (32, 8) of signed bytes. Lane 4 g + q holds quad q of row g of a, of row g + 8,
+// and then their quads q + 4; those two quads of column g of b; and columns 2 q and 2 q + 1 of those rows of the sums.
+INLINE void multiply_bytes(int (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+    asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, "
+        "%3};"
+        : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+#else
+using shim::start_copy, shim::close_copies, shim::await_copies, shim::multiply_bytes;
+#endif
+
+#ifndef SHARED_CODE
+#define SHARED_CODE NOT_INLINE
+#endif
+struct alignas(8) Listed {
+    u32 start;  // in pieces
+    u32 held;   // the bits of the row's factor in a sum, or its place among the dot products
+};
+
+// A block's rows, by depth.
+struct Lists {
+    int* counts;  // (DEPTHS,), and then the bits of the largest factor
+    int room;     // a multiple of 16
+
+    INLINE Lists(float4* memory, int rows) : counts((int*)memory), room((rows + 15) / 16 * 16) {}
+    INLINE Listed* of(int depth) const { return (Listed*)(counts + 4) + (depth - 1) * room; }
+    INLINE float4* end() const { return (float4*)of(DEPTHS + 1); }
+
+    // A barrier must follow.
+    INLINE void clear() const {
+        if (threadIdx.x <= DEPTHS) counts[threadIdx.x] = 0;
+    }
+
+    // A whole warp calls this. A barrier must follow the last.
+    INLINE void add(int depth, Listed row) const {
+        u32 lanes[DEPTHS];
+#pragma unroll
+        for (int k = 0; k < DEPTHS; k++) lanes[k] = __ballot_sync(ALL_LANES, depth == k + 1);
+        auto at_depth = [&](int depth) { return depth == 1 ? lanes[0] : depth == 2 ? lanes[1] : lanes[2]; };
+        int first = LANE < DEPTHS ? atomicAdd(counts + LANE, __popc(at_depth(LANE + 1))) : 0;
+        int largest = __reduce_max_sync(ALL_LANES, int(row.held & 0x7FFFFFFF));  // NaN is above all
+        if (LANE == 0) atomicMax(counts + DEPTHS, largest);
+        first = __shfl_sync(ALL_LANES, first, max(depth - 1, 0));
+        if (depth) of(depth)[first + __popc(at_depth(depth) & ((1u << LANE) - 1))] = row;
+    }
+
+    INLINE int rows() const { return counts[0] + counts[1] + counts[2]; }
+    INLINE int planes() const { return counts[0] + 2 * counts[1] + 3 * counts[2]; }
+    INLINE float largest() const { return __uint_as_float(max(u32(counts[DEPTHS]), __float_as_uint(1e-30f))); }
+    // What makes the factors whole numbers, and what undoes that.
+    INLINE float raising() const { return MOST_FACTOR / largest(); }
+    INLINE float lowering() const { return __fmul_rn(largest(), 1 / MOST_FACTOR); }
+};
+
+// What a block reads.
+struct Reading {
+    Planes planes;  // from its expert's first row, and its own first strip
+    int pieces;     // of a row, from there
+    Lists lists;
+    char* queue;
+
+    INLINE Reading(const Graded& matrix, int expert, int first_strip, int strips, const Lists& lists, float4* queue)
+        : planes(matrix.planes),
+          pieces(min(strips * STRIP_PIECES, matrix.pieces() - first_strip * STRIP_PIECES)),
+          lists(lists),
+          queue((char*)queue) {
+        planes.data = planes.at(expert * matrix.rows, 0, first_strip * STRIP_PIECES);
+    }
+    INLINE int strips() const { return (pieces + STRIP_PIECES - 1) / STRIP_PIECES; }
+
+    // For a dense pass: brings in the planes that a row's depth leaves out.
+    INLINE void read_the_rest(int row, int depth) const {
+#pragma unroll 1
+        for (int i = depth * strips(); i < DEPTHS * strips(); i++)
+            prefetch_line(planes.at(row, i / strips(), i % strips() * STRIP_PIECES));
+    }
+};
+
+// A slot has up to four loads, each of one plane of a set of four rows. A row's pieces are shuffled, so that the same
+// piece of four rows lies in different banks.
+INLINE int place_in_slot(int load, int row, int piece) {
+    return load * LOAD_BYTES + row * 128 + (piece ^ 2 * row) * 16;
+}
+
+template <int DEPTH> struct Batch {
+    static constexpr int TURNS = DEPTH == 3 ? 1 : 2;
+    const char* slot;
+    const Listed* rows;
+    int count;  // of those. Further rows are stale.
+
+    // A turn is two loads, or all three. These are the sets of rows that its two sets of quads belong to.
+    INLINE static int set_of(int turn, int which) { return DEPTH == 1 ? 2 * turn + which : turn; }
+    INLINE bool has(int turn) const { return turn < TURNS && 4 * set_of(turn, 0) < count; }
+
+    // use(word, its two sets of quads) for each word of that row and piece.
+    template <class Use> INLINE void each_word(int turn, int row, int piece, Use use) const {
+        constexpr int LOADS = DEPTH == 3 ? 3 : 2;
+        struct alignas(16) Piece {
+            u32 words[4];
+        } pieces[LOADS];
+#pragma unroll
+        for (int k = 0; k < LOADS; k++) pieces[k] = *(const Piece*)(slot + place_in_slot(2 * turn + k, row, piece));
+#pragma unroll
+        for (int word = 0; word < 4; word++) {
+            u32 words[LOADS], sets[2][4];
+#pragma unroll
+            for (int k = 0; k < LOADS; k++) words[k] = pieces[k].words[word];
+            decode_levels<DEPTH>(words, sets), use(word, sets);
+        }
+    }
+};
+
+// A warp's run of the batches. They go by strip, and then from the deepest list to the shallowest.
+struct Queue {
+    const Reading& reading;
+    int counts[DEPTHS], firsts[DEPTHS], batches;  // each list's rows and first batch, and the batches of a strip
+    struct Cursor {
+        int strip, batch, left, slot;
+
+        INLINE void advance() { batch++, left--, slot = slot + 1 < QUEUE ? slot + 1 : 0; }
+    } fetched, used;
+
+    INLINE Queue(const Reading& reading) : reading(reading), batches(0) {
+#pragma unroll
+        for (int k = DEPTHS - 1; k >= 0; k--) {
+            counts[k] = reading.lists.counts[k], firsts[k] = batches;
+            batches += (counts[k] + (16 >> k) - 1) >> (4 - k);
+        }
+        u32 total = batches * reading.strips(), first = total * WARP / WORKING_WARPS, strip = first / max(batches, 1);
+        fetched = used = {int(strip), int(first - strip * batches), int(total * (WARP + 1) / WORKING_WARPS - first), 0};
+    }
+    INLINE char* slot(const Cursor& at) const { return reading.queue + (WARP * QUEUE + at.slot) * SLOT_BYTES; }
+
+    // It has no branch, so that the four loads' rows are looked up together.
+    INLINE void fetch() {
+        int k = (fetched.batch < firsts[0]) + (fetched.batch < firsts[1]);  // the depth, less 1
+        auto of_list = [&](const int* values) { return k == 0 ? values[0] : k == 1 ? values[1] : values[2]; };
+        int own = ((fetched.batch - of_list(firsts)) << (4 - k)) + LANE / 8;
+        bool inside = fetched.left > 0 && fetched.strip * STRIP_PIECES + LANE % 8 < reading.pieces;
+        int left = inside ? of_list(counts) - own : 0;
+        const Listed* rows = reading.lists.of(k + 1) + own;
+        u32 along = fetched.strip * reading.planes.strip_stride + LANE % 8, starts[4];
+#pragma unroll
+        for (int load = 0; load < 4; load++) starts[load] = rows[4 * (load >> k)].start + along;
+#pragma unroll
+        for (int load = 0; load < 4; load++) {
+            int set = load >> k, plane = load - (set << k);
+            start_copy(4 * set < left && (load < 3 || k < 2), slot(fetched) + place_in_slot(load, LANE / 8, LANE % 8),
+                       reading.planes.data + (starts[load] + plane * reading.planes.plane_stride));
+        }
+        close_copies(), fetched.advance();
+        if (fetched.batch >= batches) fetched.batch = 0, fetched.strip++;
+    }
+
+    template <int DEPTH, class Use> INLINE void use_list(int stop, Use use) {
+#pragma unroll 1
+        for (; used.batch < stop && used.left > 0; used.advance()) {
+            int row = (used.batch - firsts[DEPTH - 1]) * (32 >> DEPTH);
+            fetch(), await_copies<QUEUE - 1>(), __syncwarp();
+            use(Batch<DEPTH>{slot(used), reading.lists.of(DEPTH) + row, counts[DEPTH - 1] - row});
+            __syncwarp();
+        }
+    }
+
+    // Calls work(strip) for each strip of the run. That must call `each_batch`.
+    template <class Work> INLINE void each_strip(Work work) {
+#pragma unroll 1
+        for (int i = 1; i < QUEUE && used.left; i++) fetch();
+#pragma unroll 1
+        for (; used.left; used.strip++, used.batch = 0) work(used.strip);
+    }
+    template <class Use> INLINE void each_batch(Use use) {
+        use_list<3>(firsts[1], use), use_list<2>(firsts[0], use), use_list<1>(batches, use);
+    }
+};
+
+// Adds the listed rows, each times its factor as a whole number, to a spread row. All workers call it.
+//
+// A quad has four columns of one row, where the tensor cores expect four terms of one sum. So each of its bytes meets
+// the factor in columns of its own: one for the factor's low byte, and one for its high byte.
+SHARED_CODE void sum_planes(Reading reading, int* row) {
+    __builtin_assume(__isShared(reading.queue)), __builtin_assume(__isShared(reading.lists.counts));
+    __builtin_assume(__isShared(row));
+    Queue queue(reading);
+    float raising = reading.lists.raising();
+    // Adding this leaves the whole number in the float's low bits, with the low byte's carry for the high byte's lanes.
+    float rounding = LANE / 4 % 2 ? 0x1.8p23f + 128 : 0x1.8p23f;
+    u32 own_byte = 0x4444 ^ (4 ^ LANE / 4 % 2) << LANE / 8 * 4;
+    queue.each_strip([&](int strip) {
+        int sums[PIECE_QUADS / 2][4] = {};
+        queue.each_batch([&](const auto& batch) {
+            auto operand = [&](int set) {
+                float factor = __uint_as_float(batch.rows[4 * set + LANE % 4].held);
+                u32 whole = __float_as_uint(__fadd_rn(__fmul_rn(factor, raising), rounding));
+                return pick_bytes(4 * set + LANE % 4 < batch.count ? whole : 0, 0, own_byte);
+            };
+#pragma unroll 1
+            for (int turn = 0; batch.has(turn); turn++) {
+                u32 first = operand(batch.set_of(turn, 0)), second = operand(batch.set_of(turn, 1));
+                batch.each_word(turn, LANE % 4, LANE / 4, [&](int word, const u32(&sets)[2][4]) {
+#pragma unroll
+                    for (int k = 0; k < 4; k += 2) {
+                        u32 levels[4] = {sets[0][k], sets[0][k + 1], sets[1][k], sets[1][k + 1]};
+                        multiply_bytes(sums[2 * word + k / 2], levels, first, second);
+                    }
+                });
+            }
+        });
+        int piece = strip * STRIP_PIECES + LANE / 4;
+        if (piece >= reading.pieces) return;
+        int* own = row + spread(piece * PIECE_COLUMNS + column_in_piece(0, LANE % 4));
+#pragma unroll
+        for (int quad = 0; quad < PIECE_QUADS; quad++) {
+            const int* bytes = sums[quad / 2] + quad % 2 * 2;
+            atomicAdd(own + column_in_piece(quad, 0), bytes[0] + 256 * bytes[1]);
+        }
+    });
+}
+
+// The rotated input of an output-major matrix, as whole numbers of four signed bytes. So it is as good as unrounded.
+struct Digits {
+    uint4* words;  // (strips, PIECE_QUADS, STRIP_PIECES): for each quad of columns, a word of each of their bytes
+    float unit;    // what a dot product with them must be multiplied by
+
+    // `row` is spread, and holds the input times the column scales. All workers call this, and a barrier must follow.
+    INLINE Digits(const Graded& matrix, const Probed& probed, float* row, const float* table, float4* memory, int token,
+                  int first_traced, const Trace& trace)
+        : words((uint4*)memory) {
+        const Rotation& rotation = matrix.rotation;
+        float step = fmaf(probed.length, 0x1p-30f, 1e-30f), raising = rotation.gain() / step;  // no value is longer
+        unit = __fmul_rn(step, probed.norm);
+        hadamard(row, rotation.size, rotation.part(), false);
+#pragma unroll 1
+        FOR_THREADS(i, matrix.strips() * PIECE_QUADS * STRIP_PIECES) {
+            int piece = i / (PIECE_QUADS * STRIP_PIECES) * STRIP_PIECES + i % STRIP_PIECES;
+            u32 bytes[4] = {};
+#pragma unroll
+            for (int j = 0; j < 2 && piece < matrix.pieces(); j++) {
+                int column = piece * PIECE_COLUMNS + column_in_piece(i / STRIP_PIECES % PIECE_QUADS, j);
+                Floats<2> pair = rotation.across(row, table, column);
+#pragma unroll
+                for (int k = 0; k < 2; k++) {
+                    bytes[j + 2 * k] = (__float2int_rn(__fmul_rn(pair.of[k], raising)) + 0x808080) ^ 0x808080;
+                    trace.record(token, first_traced + column + k, pair.of[k] * rotation.gain() * probed.norm);
+                }
+            }
+            u32 low[2] = {__byte_perm(bytes[0], bytes[1], 0x5140), __byte_perm(bytes[2], bytes[3], 0x5140)};
+            u32 high[2] = {__byte_perm(bytes[0], bytes[1], 0x7362), __byte_perm(bytes[2], bytes[3], 0x7362)};
+            words[i] = {__byte_perm(low[0], low[1], 0x5410), __byte_perm(low[0], low[1], 0x7632),
+                        __byte_perm(high[0], high[1], 0x5410), __byte_perm(high[0], high[1], 0x7632)};
+        }
+    }
+};
+
+// Sets (strips, room) `dots`: each strip's share of each listed row's product with `Digits`. All workers call it.
+//
+// A row of the tensor cores is half a strip of a row. Each half has four columns of the other operand, one for each
+// byte of the input, and the other half's are wasted on it.
+INLINE void dot_planes(const Reading& reading, const uint4* digits, float* dots) {
+    Queue queue(reading);
+    queue.each_strip([&](int strip) {
+        const u32* own = (const u32*)(digits + strip * PIECE_QUADS * STRIP_PIECES + LANE / 16 * 4 + LANE % 4);
+        u32 input[PIECE_QUADS];
+#pragma unroll
+        for (int quad = 0; quad < PIECE_QUADS; quad++) input[quad] = own[quad * 4 * STRIP_PIECES + LANE / 4 % 4];
+        queue.each_batch([&](const auto& batch) {
+#pragma unroll 1
+            for (int turn = 0; batch.has(turn); turn++) {
+                int sums[4] = {};
+                batch.each_word(turn, LANE / 8, LANE % 8, [&](int word, const u32(&sets)[2][4]) {
+#pragma unroll
+                    for (int k = 0; k < 4; k += 2) {
+                        u32 levels[4] = {sets[0][k], sets[1][k], sets[0][k + 1], sets[1][k + 1]};
+                        multiply_bytes(sums, levels, input[4 * word + k], input[4 * word + k + 1]);
+                    }
+                });
+                int of_set[2] = {sums[0] + 256 * sums[1], sums[2] + 256 * sums[3]};
+                bool apart = batch.set_of(turn, 0) != batch.set_of(turn, 1);
+#pragma unroll
+                for (int k = 0; k <= apart; k++) {
+                    float dot = __fmul_rn(apart ? of_set[k] : of_set[0] + of_set[1], LANE % 2 ? 65536 : 1);
+                    dot += __shfl_xor_sync(ALL_LANES, dot, 1), dot += __shfl_xor_sync(ALL_LANES, dot, 6);
+                    if (int row = 4 * batch.set_of(turn, k) + LANE / 8; LANE % 8 == 0 && row < batch.count)
+                        dots[strip * reading.lists.room + batch.rows[row].held] = dot;
+                }
+            }
+        });
+    });
+}
+
+// After a barrier: the product of the row at that place.
+INLINE float total_dot(const Reading& reading, const float* dots, int place) {
+    float total = 0;
+#pragma unroll 8
+    for (int strip = 0; strip < reading.strips(); strip++) total += dots[strip * reading.lists.room + place];
+    return total;
+}
