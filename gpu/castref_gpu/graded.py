@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from castref_engine.checkpoint.graded import OUTLIER_ROWS
 from castref_engine.config import LOPA_EPS
 from castref_engine.memory import round_up
@@ -25,10 +27,14 @@ class Sums(NamedTuple):
         return (self.partials,) if self.outlier_entries is None else (self.partials, self.outlier_entries)
 
 
+def _one_float(value: float) -> np.ndarray:
+    return np.array([value], np.float32)
+
+
 def block_input(run: Pass, residual: Array, x: Input, depth_scale: float) -> Fields:
     """The struct ``BlockInput``. ``x`` is ``residual`` with its norm."""
     arrays = {"values": x.values, "gain": x.gain, "residual": residual if x.gain is None else None, "sink": run.sink}
-    return arrays | {"size": x.size, "stride": x.values.shape[1], "eps": x.eps, "depth_scale": float(depth_scale)}
+    return arrays | {"size": x.size, "stride": x.values.shape[1], "eps": x.eps, "depth_scale": run.constant(_one_float, depth_scale)}
 
 
 class GradedBlock:
@@ -68,7 +74,9 @@ class GradedBlock:
         return 1 if self._run.gemm else max(self._run.runtime.multiprocessors // routes.active, 1)
 
     def _shared_out(self, partials: Array, rotated_part: int, routes: Routes, multiple: int) -> PartSums:
-        return PartSums.shared_out(partials, rotated_part, self._run.tiling.threads, self._wave(routes), multiple)
+        return PartSums.shared_out(
+            self._run.constant, partials, rotated_part, self._run.tiling.threads, self._wave(routes), multiple
+        )
 
     def _jobs(self, routes: Routes) -> Fields:
         sizes = {"stride": routes.stride, "active": routes.active, "tokens": self._x.tokens}

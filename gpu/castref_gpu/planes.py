@@ -1,12 +1,13 @@
 """Graded matrices on the device, and how blocks share them; see kernels/depths.cuh and kernels/planes.cuh."""
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from castref_engine.checkpoint.formats import GROUP, Matrix
-from castref_engine.checkpoint.graded import BLOCK, PROBE_EXTRAS, GradedWeights
+from castref_engine.checkpoint.graded import BLOCK, PROBE_EXTRAS, GradedWeights, rotation_factors
 from castref_engine.checkpoint.plane import PLANE
 from castref_engine.memory import round_up
 from castref_gpu.records import Array, Fields
@@ -51,17 +52,16 @@ def upload_plane(runtime: Runtime, matrix: Matrix, gain: np.ndarray | None) -> t
 def _planes(runtime: Runtime, planes: np.ndarray, column_scales: np.ndarray, by_strip: bool) -> dict:
     """Blocks that take one strip of many rows find those together. Others take whole rows."""
     (depths, rows, width), (runs, columns), size = planes.shape, column_scales.shape, 4 * planes.shape[2]
-    stored = runtime.xp.asarray(np.ascontiguousarray(planes).view(np.uint64))
+    stored = runtime.xp.array(np.ascontiguousarray(planes).view(np.uint64))
     if by_strip:
-        data = runtime.xp.zeros((_ceil(width, STRIP_BYTES), depths, rows, STRIP_BYTES // 8), np.uint64)
-        for strip, start in zip(data, range(0, width // 8, STRIP_BYTES // 8), strict=True):
+        data = runtime.xp.zeros((depths, _ceil(width, STRIP_BYTES), rows, STRIP_BYTES // 8), np.uint64)
+        for strip, start in enumerate(range(0, width // 8, STRIP_BYTES // 8)):
             part = stored[..., start : start + STRIP_BYTES // 8]
-            strip[..., : part.shape[-1]] = part
-        strides = dict(zip(("strip_stride", "plane_stride", "row_stride"), data.strides, strict=False))
+            data[:, strip, :, : part.shape[-1]] = part
+        strides = {"row_stride": STRIP_BYTES, "strip_stride": rows * STRIP_BYTES}
     else:
-        data = runtime.xp.zeros((rows, depths, width // 8), np.uint64)
-        data[...] = stored.swapaxes(0, 1)
-        strides = {"row_stride": depths * width, "plane_stride": width, "strip_stride": STRIP_BYTES}
+        data, strides = stored, {"row_stride": width, "strip_stride": STRIP_BYTES}
+    strides["plane_stride"] = data[0].nbytes
     return _ABSENT | {
         "planes": {"data": data, **{name: stride // _PIECE_BYTES for name, stride in strides.items()}},
         "rotation": {"size": size, "odd": size // (size & -size)},
@@ -106,14 +106,19 @@ class PartSums(NamedTuple):
     count: int
     columns: int
     parts: int
-    odd: int
+    weights: Array
     block_results: int
     quads: int
     shares: int
 
     @classmethod
-    def shared_out(cls, partials: Array, rotated_part: int, threads: int, wave: int, multiple: int) -> "PartSums":
-        """For (..., count, columns) sums whose rotation is done within runs of ``rotated_part`` columns."""
+    def shared_out(
+        cls, constant: Callable, partials: Array, rotated_part: int, threads: int, wave: int, multiple: int
+    ) -> "PartSums":
+        """For (..., count, columns) sums whose rotation is done within runs of ``rotated_part`` columns.
+
+        ``constant`` is `Pass.constant`. A block has a ``multiple`` of so many results.
+        """
         (count, columns), whole_quads = partials.shape[-2:], 1 << wave.bit_length() - 1
         parts = columns // rotated_part
         blocks = whole_quads if whole_quads >= 0.9 * wave else wave  # a power of two cuts no quad of places in three
@@ -122,12 +127,20 @@ class PartSums(NamedTuple):
         spans = max(_ceil(start + results, span) - start // span for start in range(0, columns, results))
         quads = _power_of_two(spans * parts)
         shares = max(min(_power_of_two(_ceil(count, _GATHERED_TOGETHER)), threads // quads), _ceil(32, quads))
-        return cls(partials, count, columns, parts, parts // (parts & -parts), results, quads, shares)
+        weights = constant(_term_weights, parts, quads * shares // max(quads, 32))
+        return cls(partials, count, columns, parts, weights, results, quads, shares)
 
     @property
     def shared(self) -> int:
         """The bytes that a block needs."""
-        return 16 * self.quads * self.quads * self.shares // max(self.quads, 32) + 4 * (self.block_results + self.odd)
+        return 16 * self.quads * self.quads * self.shares // max(self.quads, 32) + 4 * round_up(self.block_results, 4)
+
+
+def _term_weights(parts: int, repeats: int) -> np.ndarray:
+    """The rotation across so many parts, with no scale, for terms that have each part so many times."""
+    across = rotation_factors(parts * BLOCK, BLOCK)[0] * np.float32(np.sqrt(parts * BLOCK))
+    terms = np.pad(np.tile(across, repeats), ((0, 0), (0, -parts * repeats % 16)))
+    return np.ascontiguousarray(terms.reshape(parts, -1, 4).swapaxes(1, 2))
 
 
 def _power_of_two(least: int) -> int:
@@ -142,11 +155,11 @@ def strip_part(matrix: Fields) -> int:
 
 def row_bytes(columns: int) -> int:
     """Of a spread row in shared memory."""
-    return 4 * (columns + columns // BLOCK * 4)
+    return 4 * (columns + columns // 8)
 
 
 def lists_bytes(rows: int) -> int:
-    return 16 + 24 * round_up(rows, 16)
+    return 16 + 40 * round_up(rows, 16)
 
 
 def dots_bytes(matrix: Fields, rows: int) -> int:

@@ -1,5 +1,6 @@
 """Products with a matrix. `Pass.linear` picks the kernels, by the matrix's format and orientation."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -90,6 +91,7 @@ class Workspace:
         self.runtime, self.tiling, self.chunk, self.sink = runtime, tiling.Tiling(runtime), chunk, sink
         self.counts = runtime.xp.zeros((chunk, COUNTS), np.uint64)
         self.scratch: dict[tuple[str, tuple[int, ...], type], Array] = {}
+        self.constants: dict[tuple, Array] = {}
         self.levels: Array = ()  # see `Pass.levels`
         self.traces: dict[str, tuple[Array, int]] | None = {} if trace else None  # each site's buffer and size
 
@@ -132,6 +134,12 @@ class Pass:
     def activations(self, name: str, tokens: int, size: int, dtype: type = np.float32) -> Array:
         """`scratch` with rows that are padded like those of a matrix. The padding must stay zero."""
         return self.scratch(f"{name} of {size}", tokens, round_up(size, GROUP), dtype=dtype)
+
+    def constant(self, make: Callable[..., np.ndarray], *values: float) -> Array:
+        """``make(*values)`` on the device, which all layers share."""
+        if (key := (make, *values)) not in self._workspace.constants:
+            self._workspace.constants[key] = self.runtime.xp.array(make(*values))
+        return self._workspace.constants[key]
 
     def levels(self, rows: int, columns: int) -> Array:
         """bf16 room for one expanded graded matrix at a time. It stays where it is once a whole GEMM pass has run."""

@@ -51,7 +51,7 @@ struct Index {
 };
 OF_BLOCK Index threadIdx, blockIdx;
 static Index blockDim, gridDim;
-OF_BLOCK float4 shared_memory[1 << 14];
+alignas(128) OF_BLOCK float4 shared_memory[1 << 14];
 
 namespace shim {
 struct Barrier {
@@ -182,8 +182,10 @@ struct Copies {
 };
 OF_BLOCK Copies own_copies[1024];
 
-static void start_copy(bool wanted, char* target, const void* source) {
+static void start_copy(bool wanted, char* place, unsigned flip, int offset, const uint4* first, unsigned index) {
     if (!wanted) return;
+    const uint4* source = first + index;
+    char* target = (char*)(size_t(place) ^ flip) + offset;
     Copies& own = own_copies[threadIdx.x];
     if ((size_t(target) | size_t(source)) % 16) fail("a misaligned copy");
     memset(target, 0xFF, 16);
@@ -414,9 +416,9 @@ static float __fmul_rn(float a, float b) { return a * b; }
 static float __fadd_rn(float a, float b) { return a + b; }
 static float rsqrtf(float value) { return 1 / sqrtf(value); }
 static float cospif(float value) { return cos(M_PI * value); }
-static float sinpif(float value) { return sin(M_PI * value); }
 static int __float2int_rn(float value) { return value == value ? lrintf(value) : 0; }
 #define __expf expf
+#define __logf logf
 static int __popc(unsigned bits) { return __builtin_popcount(bits); }
 static float __uint_as_float(unsigned bits) {
     float value;

@@ -6,7 +6,8 @@
 typedef unsigned char u8;
 
 constexpr int STRIP_PIECES = 8, PLANE_STRIP_COLUMNS = STRIP_PIECES * PIECE_COLUMNS, MOST_OUTLIERS = 8;
-constexpr Count PLANES = UP_ROWS;  // the weights read, each times its depth. A graded model tallies no rows.
+[[maybe_unused]] constexpr Count PLANES =
+    UP_ROWS;  // the weights read, each times its depth. A graded model tallies no rows.
 
 // A strip is 8 pieces of one plane of a row. The strides, in pieces, put together what one block reads.
 struct Planes {
@@ -66,33 +67,34 @@ struct BlockInput {
     INT size;
     INT stride;
     double eps;
-    double depth_scale;
+    const float* depth_scale;  // (1,), so that no setting needs kernels of its own
     const Token* sink;  // see `is_sink`
 };
 
-// What one pass over a token's input finds.
+// One pass over a token's input, for its norm and up to two probes.
 struct Probed {
-    static constexpr int SUMS = 4, BYTES = 4 * SUMS * WORKING_WARPS;
-    float norm;       // the scale of the RMSNorm
-    float length;     // of the input times the column scales
-    float scales[2];  // on the thresholds of depth, by each probe
+    enum { SQUARES, FIRST_PROBE, SECOND_PROBE, SCALED_SQUARES, SUMS };
+    static constexpr int BYTES = 4 * SUMS * WORKING_WARPS;
+    const BlockInput& x;
+    float* of_warp;  // (SUMS, WORKING_WARPS)
+    float4 extras[2] = {};
+    float depth_scale = 0;
+    bool whole;  // whether the token is an attention sink
 
     // Calls use(column, a quad of the input times any column scales) up to `stop`, with zeros beyond the input. The
     // probes may be null too. All workers call this, and there is a barrier after the last `use`.
     template <class Use>
     INLINE Probed(const BlockInput& x, int token, const float* const (&probes)[2], const float* column_scales, int stop,
-                  float4* memory, const Stage& stage, Use use) {
+                  float4* memory, const Stage& stage, Use use)
+        : x(x), of_warp((float*)memory), whole(is_sink(x.sink, token)) {
         constexpr int ROUNDS = 2;  // in flight together
-        constexpr float EPS = 1e-12f;
-        float sums[SUMS] = {};  // each probe's product, and the squares of the stream and of the scaled input
-        float4 extras[2] = {};
+        float sums[SUMS] = {};
 #pragma unroll
-        for (int k = 0; k < 2; k++)
-            if (probes[k]) extras[k] = *(const float4*)probes[k];
-        bool whole = is_sink(x.sink, token);
+        for (int n = 0; n < 2; n++)
+            if (probes[n]) extras[n] = *(const float4*)probes[n], depth_scale = *x.depth_scale;
 #pragma unroll 1
-        for (int first = 4 * threadIdx.x; first < stop; first += 4 * ROUNDS * THREADS) {
-            auto column = [&](int k) { return first + 4 * k * THREADS; };
+        for (int base = 0; base < stop; base += 4 * ROUNDS * THREADS) {
+            auto column = [&](int k) { return base + 4 * (k * THREADS + int(threadIdx.x)); };
             auto inside = [&](int k) { return column(k) < x.size; };
             auto read = [&](const float* vector, int k) {
                 return inside(k) ? *(const Quad*)(vector + column(k)) : Quad{};
@@ -107,42 +109,49 @@ struct Probed {
             stage.receive(values, inside, [&](int k) { return x.values + token * x.stride + column(k); });
 #pragma unroll
             for (int k = 0; k < ROUNDS; k++) {
+                if (column(k) >= stop) break;
                 Quad stream = x.gain ? values[k] : read(x.residual + token * x.stride, k);
 #pragma unroll
                 for (int j = 0; j < 4; j++) {
                     float& value = values[k].of[j];
+                    sums[SQUARES] = fmaf(stream.of[j], stream.of[j], sums[SQUARES]);
 #pragma unroll
-                    for (int n = 0; n < 2; n++) sums[n] = fmaf(value, weights[n][k].of[j], sums[n]);
-                    sums[2] = fmaf(stream.of[j], stream.of[j], sums[2]);
-                    value = __fmul_rn(value, factors[k].of[j]), sums[3] = fmaf(value, value, sums[3]);
+                    for (int n = 0; n < 2; n++)
+                        if (probes[n]) sums[FIRST_PROBE + n] = fmaf(value, weights[n][k].of[j], sums[FIRST_PROBE + n]);
+                    if (!column_scales) continue;
+                    value = __fmul_rn(value, factors[k].of[j]);
+                    sums[SCALED_SQUARES] = fmaf(value, value, sums[SCALED_SQUARES]);
                 }
-                if (column(k) < stop) use(column(k), values[k]);
+                use(column(k), values[k]);
             }
         }
-        bool wanted[SUMS] = {probes[0] != nullptr, probes[1] != nullptr, true, column_scales != nullptr};
-        float* of_warp = (float*)memory;
+        // Each of the first two exchanges leaves a lane half of its sums.
+        auto halve = [](float first, float second, int distance) {
+            bool upper = LANE & distance;
+            return (upper ? second : first) + __shfl_xor_sync(ALL_LANES, upper ? first : second, distance);
+        };
+        float sum = halve(halve(sums[0], sums[1], 1), column_scales ? halve(sums[2], sums[3], 1) : 0, 2);
 #pragma unroll
-        for (int n = 0; n < SUMS; n++) {
-            if (wanted[n]) sums[n] = warp_reduce(sums[n], Sum());
-            if (wanted[n] && LANE == 0) of_warp[n * WORKING_WARPS + WARP] = sums[n];
-        }
+        for (int distance = 4; distance < 32; distance *= 2) sum += __shfl_xor_sync(ALL_LANES, sum, distance);
+        if (LANE < SUMS) of_warp[LANE * WORKING_WARPS + WARP] = sum;
         sync_workers();
-#pragma unroll
-        for (int n = 0; n < SUMS; n++)
-            if (wanted[n])
-                sums[n] = sum_in_pairs<WORKING_WARPS>([&](int warp) { return of_warp[n * WORKING_WARPS + warp]; });
-        float mean_square = __fmul_rn(sums[2], 1.0f / x.size), log_size = logf(__fadd_rn(mean_square, EPS));
-        norm = x.gain ? rsqrtf(__fadd_rn(mean_square, x.eps)) : 1, length = sqrtf(sums[3]);
-#pragma unroll
-        for (int n = 0; n < 2; n++) {
-            float logarithm = fmaf(sums[n], norm, fmaf(extras[n].x, log_size, extras[n].y));
-            logarithm = fminf(fmaxf(logarithm, extras[n].z), extras[n].w);
-            scales[n] = whole ? 0 : __fmul_rn(x.depth_scale, __expf(-0.5f * logarithm));
-        }
+    }
+
+    INLINE float total(int n) const {
+        Floats<WORKING_WARPS> parts = ((const Floats<WORKING_WARPS>*)of_warp)[n];
+        return sum_in_pairs<WORKING_WARPS>([&](int warp) { return parts.of[warp]; });
+    }
+    INLINE float mean_square() const { return __fmul_rn(total(SQUARES), 1.0f / x.size); }
+    INLINE float norm() const { return x.gain ? rsqrtf(__fadd_rn(mean_square(), x.eps)) : 1; }  // its scale
+    INLINE float length() const { return sqrtf(total(SCALED_SQUARES)); }  // of the input times the column scales
+
+    // The factor on the thresholds of depth, by that probe. A second one needs column scales.
+    INLINE float scale(int n) const {
+        float log_size = __logf(__fadd_rn(mean_square(), 1e-12f));
+        float logarithm = fmaf(total(FIRST_PROBE + n), norm(), fmaf(extras[n].x, log_size, extras[n].y));
+        logarithm = fminf(fmaxf(logarithm, extras[n].z), extras[n].w);
+        return whole ? 0 : __fmul_rn(depth_scale, __expf(-0.5f * logarithm));
     }
 };
 
-INLINE void put_spread(float* row, int column, const Quad& values) {
-    Floats<2>* pairs = (Floats<2>*)(row + spread(column));
-    pairs[0] = {values.of[0], values.of[1]}, pairs[1] = {values.of[2], values.of[3]};
-}
+INLINE void put_spread(float* row, int column, const Quad& values) { *(Quad*)(row + spread(column)) = values; }

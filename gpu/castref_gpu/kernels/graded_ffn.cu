@@ -46,7 +46,7 @@ INLINE void work(const GradedUnits& p, const Stage& stage) {
     const Rotation& rotation = down.rotation;
     Job job(p.jobs, stage);
     if (job.expert < 0) return;
-    bool gated = p.up.planes.data, whole = is_sink(p.block.sink, job.token);
+    bool gated = p.up.planes.data;
     float4* memory = stage.memory + QUEUE_BYTES / 16;
     Lists up_lists(memory + Probed::BYTES / 16, p.gates.block_results), down_lists(up_lists.end(), up_lists.room);
     float *row = (float*)down_lists.end(), *dots = row + spread(rotation.size);
@@ -66,49 +66,47 @@ INLINE void work(const GradedUnits& p, const Stage& stage) {
     Entry entry = mine ? Entry(p.down, job, own, unit) : Entry();
 
     // The input came a stage ago, so this is done while the last gates are on their way.
-    up_lists.clear(), down_lists.clear(), fill_hartley(table, rotation.odd);
+    clear(up_lists.counts, row), fill_hartley(table, rotation.odd);
     Probed probed(p.block, job.token, {down.probe, gated ? p.up.probe : nullptr},
                   gated ? p.up.column_scales + job.expert * rotation.size : nullptr, rotation.size, memory, stage,
                   [&](int column, const Quad& values) { put_spread(row, column, values); });
-    float dot_unit = 0;
-    if (gated)
-        dot_unit =
-            Digits(p.up, probed, row, table, digits, job.token, job.expert * rotation.size, p.rotated_trace).unit;
+    if (gated) Digits(p.up, probed, row, table, digits, job.token, job.expert * rotation.size, p.rotated_trace);
+    float dot_unit = 0, up_scale = 0, down_scale = 0;
+    if (has_units) down_scale = probed.scale(0);
+    if (has_units && gated) dot_unit = Digits::unit(probed), up_scale = probed.scale(1);
+    bool whole = probed.whole;
 
     float value = p.gates.finish(job.index, job.block, for_gates, stage);
     if (p.gate_scales) value = fmaf(value, gate_scale, gate_bias);
-    else if (mine) value = __fadd_rn(__fadd_rn(value, bypass(p, job.token, own, probed.norm, whole, stage)), gate_bias);
+    else if (mine)
+        value = __fadd_rn(__fadd_rn(value, bypass(p, job.token, own, probed.norm(), whole, stage)), gate_bias);
     value = mine ? sparsified(activate(p.activation, value, threshold), whole ? 0 : at_gate) : 0;
-    int depth = gated && mine ? up_row.depth(value, probed.scales[1]) : value != 0;
+    int depth = gated && mine ? up_row.depth(value, up_scale) : value != 0;
     if (mine) p.activation_trace.record(job.token, unit, value);
     if (gated) {
-        if (has_units) up_lists.add(depth, {u32(own) * p.up.planes.row_stride, u32(place)});
+        if (has_units) up_lists.add(p.up.planes, depth, own, place + 1);
         sync_workers();
         Reading reading(p.up, job.expert, 0, down.strips(), up_lists, stage.memory);
         if (mine && p.dense) reading.read_the_rest(own, depth);
         dot_planes(reading, (const uint4*)digits, dots);
-        clear_row(row, rotation.size);
+        clear(row, dots);
         sync_workers();
         if (mine) p.depth_trace.record(job.token, unit, depth);
         float up = depth ? fmaf(__fmul_rn(total_dot(reading, dots, place), dot_unit), up_row.scale(depth), up_bias) : 0;
         value = depth ? __fmul_rn(__fmul_rn(value, weight), activate(p.up_activation, up, 0)) : 0;
     } else {
-        clear_row(row, rotation.size);
+        clear(row, dots);
     }
-    if (has_units) entry.choose(p.down, job, value, whole, probed.scales[0], down_lists, true, stage);
+    if (has_units) entry.choose(p.down, job, value, whole, down_scale, down_lists, true, stage);
     sync_workers();
 
     Reading reading(down, job.expert, 0, down.strips(), down_lists, stage.memory);
     entry.note(p.down, job, reading, p.dense);
     sum_planes(reading, (int*)row);
     sync_workers();
-    hadamard(row, rotation.size, rotation.part(), true);
-    float lowering = __fmul_rn(down_lists.lowering(), rotation.gain());
-#pragma unroll 2
-    FOR_THREADS(pair, rotation.size / 2) {
-        Floats<2> sums = rotation.across(row, table, 2 * pair);
-        stage.send(p.down.partial(job, job.block) + 2 * pair, Floats<2>{sums.of[0] * lowering, sums.of[1] * lowering});
-    }
+    hadamard<true>(row, rotation.size, rotation.part());
+    send_sums(p.down.partial(job, job.block), rotation.size, down, down_lists, stage,
+              [&](int column) { return rotation.across<4>(row, table, column); });
 
     if (has_units) {
         tallies::add_each(0, DEAD, mine && !depth, 1);

@@ -29,14 +29,14 @@ KERNEL(THREADS, 1) choose(Choose p) {
     int token = blockIdx.x, planes = 0, unread = 0;
     Probed probed(p.block, token, {matrix.probe, nullptr}, nullptr, p.block.size, memory, Stage{},
                   [](int, const Quad&) {});
-    bool sparsifies = p.thresholds && !is_sink(p.block.sink, token);
+    float norm = probed.norm(), scale = probed.scale(0);
+    bool sparsifies = p.thresholds && !probed.whole;
     i64 start = i64(token) * p.stride;
     FOR_THREADS(i, matrix.rows) {
-        float entry =
-            p.x ? p.x[start + i] : p.block.values[start + i] * probed.norm * (p.block.gain ? p.block.gain[i] : 1);
+        float entry = p.x ? p.x[start + i] : p.block.values[start + i] * norm * (p.block.gain ? p.block.gain[i] : 1);
         if (sparsifies) entry = sparsified(entry, p.thresholds[i]);
         GradedRow row(matrix, i);
-        int depth = row.depth(entry, probed.scales[0]);
+        int depth = row.depth(entry, scale);
         for (int k = 0; k < DEPTHS; k++)
             store(p.factors + DEPTHS * start + k * p.stride + i, k + 1 == depth ? entry * row.scale(depth) : 0);
         p.entries[start + i] = entry, p.depths[start + i] = depth;
@@ -53,9 +53,9 @@ template <class Use> INLINE void rotate(const Rotation& rotation, Use use) {
     float *row = (float*)shared_memory, *table = row + spread(rotation.size);
     fill_hartley(table, rotation.odd);
     sync_workers();
-    hadamard(row, rotation.size, rotation.part(), false);
+    hadamard<false>(row, rotation.size, rotation.part());
     FOR_THREADS(pair, rotation.size / 2) {
-        Floats<2> values = rotation.across(row, table, 2 * pair);
+        Floats<2> values = rotation.across<2>(row, table, 2 * pair);
         for (int k = 0; k < 2; k++) use(2 * pair + k, values.of[k] * rotation.gain());
     }
 }
@@ -113,14 +113,15 @@ KERNEL(THREADS, 1) activate_units(ActivateUnits p) {
     int token = blockIdx.x, planes = 0, dead = 0;
     Probed probed(p.block, token, {matrix.probe, nullptr}, matrix.column_scales, matrix.rotation.size, memory, Stage{},
                   [&](int column, const Quad& values) { put_spread((float*)shared_memory, column, values); });
-    bool sparsifies = !is_sink(p.block.sink, token);
+    float norm = probed.norm(), scale = probed.scale(0);
+    bool sparsifies = !probed.whole;
     i64 start = i64(token) * p.stride;
     FOR_THREADS(i, matrix.rows) {
         float value = p.gates[start + i];
         if (p.gate_input) value += p.gate_input[token * p.block.stride + i % p.block.size];
         value = activate(p.activation, value + (p.gate_bias ? p.gate_bias[i] : 0), p.threshold[i]);
         if (sparsifies) value = sparsified(value, p.activation_threshold[i]);
-        int depth = p.gated ? GradedRow(matrix, i).depth(value, probed.scales[0]) : int(value != 0);
+        int depth = p.gated ? GradedRow(matrix, i).depth(value, scale) : int(value != 0);
         p.gates[start + i] = value, p.depths[start + i] = depth;
         p.trace.record(token, i, value), p.depth_trace.record(token, i, depth);
         planes += depth, dead += depth == 0;
@@ -134,8 +135,8 @@ KERNEL(THREADS, 1) activate_units(ActivateUnits p) {
     if (!p.gated) return;
     tally_planes(p.counts, matrix, planes);
     rotate(matrix.rotation, [&](int column, float value) {
-        store(p.rotated + i64(token) * matrix.rotation.size + column, value * probed.norm);
-        p.rotated_trace.record(token, column, value * probed.norm);
+        store(p.rotated + i64(token) * matrix.rotation.size + column, value * norm);
+        p.rotated_trace.record(token, column, value * norm);
     });
 }
 

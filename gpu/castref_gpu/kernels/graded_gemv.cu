@@ -30,7 +30,7 @@ INLINE void work(const GradedGemv& p, const Stage& stage) {
     float4* memory = stage.memory + QUEUE_BYTES / 16;
     Lists lists(memory + Probed::BYTES / 16, p.block_rows);
     Reading reading(matrix, job.expert, first_strip, p.block_strips, lists, stage.memory);
-    float *inputs = (float*)lists.end(), *row = inputs + lists.room;
+    float *row = (float*)lists.end(), *inputs = row + spread(p.block_strips * PLANE_STRIP_COLUMNS);
     int columns = reading.pieces * PIECE_COLUMNS;
 
     auto place = [&](int k) { return int(threadIdx.x) + k * THREADS; };
@@ -41,12 +41,13 @@ INLINE void work(const GradedGemv& p, const Stage& stage) {
         if (place(k) < count) entries[k] = Entry(p.sums, job, start + place(k), start + place(k));
         gains[k] = entries[k].mine && !p.x && p.block.gain ? p.block.gain[start + place(k)] : 1;
     }
-    bool whole = is_sink(p.block.sink, job.token);
-    lists.clear(), clear_row(row, columns);
+    clear(lists.counts, inputs);
     Probed probed(p.block, job.token, {matrix.probe, nullptr}, nullptr, p.block.size, memory, stage,
                   [&](int column, const Quad& values) {
                       if (!p.x && column >= start && column < start + count) *(Quad*)(inputs + column - start) = values;
                   });
+    float norm = 0, scale = 0;
+    if (place(0) - LANE < count) norm = probed.norm(), scale = probed.scale(0);
     Floats<1> values[ROUNDS];
     stage.receive(
         values, [&](int k) { return p.x && entries[k].mine; },
@@ -55,8 +56,8 @@ INLINE void work(const GradedGemv& p, const Stage& stage) {
     for (int k = 0; k < ROUNDS; k++) {
         if (k * THREADS >= p.block_rows || place(k) - LANE >= count) break;
         float value = values[k].of[0];
-        if (!p.x && entries[k].mine) value = __fmul_rn(__fmul_rn(inputs[place(k)], probed.norm), gains[k]);
-        entries[k].choose(p.sums, job, value, whole, probed.scales[0], lists, first_strip == 0, stage);
+        if (!p.x && entries[k].mine) value = __fmul_rn(__fmul_rn(inputs[place(k)], norm), gains[k]);
+        entries[k].choose(p.sums, job, value, probed.whole, scale, lists, first_strip == 0, stage);
     }
     sync_workers();
 
@@ -64,14 +65,9 @@ INLINE void work(const GradedGemv& p, const Stage& stage) {
     for (int k = 0; k < ROUNDS; k++) entries[k].note(p.sums, job, reading, p.dense);
     sum_planes(reading, (int*)row);
     sync_workers();
-    hadamard(row, columns, min(matrix.rotation.part(), PLANE_STRIP_COLUMNS), true);
-    float lowering = __fmul_rn(lists.lowering(), matrix.rotation.gain());
-    float* partial = p.sums.partial(job, row_block) + first_strip * PLANE_STRIP_COLUMNS;
-#pragma unroll 1
-    FOR_THREADS(pair, columns / 2) {
-        Floats<2> sums = *(const Floats<2>*)(row + spread(2 * pair));
-        stage.send(partial + 2 * pair, Floats<2>{sums.of[0] * lowering, sums.of[1] * lowering});
-    }
+    hadamard<true>(row, columns, min(matrix.rotation.part(), PLANE_STRIP_COLUMNS));
+    send_sums(p.sums.partial(job, row_block) + first_strip * PLANE_STRIP_COLUMNS, columns, matrix, lists, stage,
+              [&](int column) { return *(const Quad*)(row + spread(column)); });
     if (threadIdx.x == THREADS - 1 && first_strip == 0) {
         tally_planes(matrix, lists, count, p.dense);
         tallies::add(0, SPARED, u32(count - lists.rows()) * matrix.columns);

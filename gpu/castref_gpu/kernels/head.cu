@@ -90,33 +90,44 @@ struct Rescore {
     Trace trace;
 };
 
-// A warp scores the best of its 32 rows in turn. They lie far apart, since likely tokens have neighbouring ids.
+// A block lists the best of its rows, and its warps score them in turn. Its rows lie far apart, since likely tokens
+// have neighbouring ids.
 KERNEL(256, 4) rescore(Rescore p) {
+    __shared__ int listed[256], count;
     release_next();
+    if (threadIdx.x == 0) count = 0;
+    __syncthreads();
     await_previous();
-    int token = blockIdx.x / p.token_blocks, first = blockIdx.x % p.token_blocks * WARPS + WARP;
-    int apart = p.token_blocks * WARPS, own = first + LANE * apart;
+    int token = blockIdx.x / p.token_blocks, own = blockIdx.x % p.token_blocks + threadIdx.x * p.token_blocks;
     float* logits = p.logits + token * p.stride;
-    const float* x = p.x + i64(token) * p.head.columns;
-    bool mine = own < p.head.rows;
-    float score = mine ? logits[own] : 0, logit = score + p.mean_scores[token];
-    u32 best = __ballot_sync(ALL_LANES, mine && score == score && ordered(score) >= p.floors[token]);
+    if (own < p.head.rows) {
+        float score = logits[own];
+        if (score == score && ordered(score) >= p.floors[token]) listed[atomicAdd(&count, 1)] = own;
+        else logits[own] = score + p.mean_scores[token];
+    }
+    __syncthreads();
+    typedef Packet<QUANTISED ? 1 : 4> Weights;
+    const float4* x = (const float4*)(p.x + i64(token) * p.head.columns);
 #pragma unroll 1
-    for (int lane = 0; lane < 32; lane++) {
-        if (!(best >> lane & 1)) continue;
+    for (int i = WARP; i < count; i += WARPS) {
+        const char* row = p.head.row(listed[i]);
+        auto load = [&](int index) {
+            Weights weights;
+            return weights.load(row, index), weights;
+        };
         float sum = 0;
-#pragma unroll 4
-        for (int index = LANE; index < p.head.columns / Packet<4>::VALUES; index += 32) {
-            Packet<4> weights;
-            weights.load(p.head.row(first + lane * apart), index);
+        across_warp<QUANTISED ? 16 : 4>(p.head.columns / Weights::VALUES, load, [&](int index, const Weights& weights) {
             float dot = 0;
 #pragma unroll
-            for (int j = 0; j < Packet<4>::VALUES; j++) dot += weights.level(j) * x[index * Packet<4>::VALUES + j];
+            for (int j = 0; j < Weights::VALUES; j += 4) {
+                float4 v = x[(index * Weights::VALUES + j) / 4];
+                dot += weights.level(j) * v.x + weights.level(j + 1) * v.y + weights.level(j + 2) * v.z +
+                       weights.level(j + 3) * v.w;
+            }
             sum += dot * weights.scale();
-        }
+        });
         sum = warp_reduce(sum, Sum());
-        if (LANE == lane) logit = sum, p.trace.record(token, own, sum);
+        if (LANE == 0) logits[listed[i]] = sum, p.trace.record(token, listed[i], sum);
     }
-    if (mine) logits[own] = logit;
-    if (LANE == 0 && best) atomicAdd(p.counts + BYTES, u64(__popc(best)) * p.head.row_bytes);
+    if (threadIdx.x == 0 && count) atomicAdd(p.counts + BYTES, u64(count) * p.head.row_bytes);
 }

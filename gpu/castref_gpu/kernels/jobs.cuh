@@ -62,7 +62,7 @@ struct Entry {
         value = mine ? sparsified(value, whole ? 0 : threshold) : 0;
         depth = mine ? graded.depth(value, scale) : 0;
         float factor = depth ? __fmul_rn(value, graded.scale(depth)) : 0;
-        lists.add(depth, {u32(row) * p.matrix.planes.row_stride, __float_as_uint(factor)});
+        lists.add(p.matrix.planes, depth, row, __float_as_uint(factor));
         if (!(mine && reports)) return;
         if (graded.outlier)
             stage.send(p.outlier_entries + job.index * MOST_OUTLIERS + graded.outlier - 1, depth == DEPTHS ? value : 0);
@@ -78,9 +78,17 @@ struct Entry {
     }
 };
 
-INLINE void clear_row(float* row, int columns) {
+// Sends a spread row's values(column), four at a time, with the factors' scale undone and the rotation's applied.
+template <class Values>
+INLINE void send_sums(float* partial, int columns, const Graded& matrix, const Lists& lists, const Stage& stage,
+                      Values values) {
 #pragma unroll 1
-    FOR_THREADS(quad, spread(columns) / 4) ((Quad*)row)[quad] = {};
+    FOR_THREADS(quad, columns / 4) {
+        Quad sums = values(4 * quad);
+#pragma unroll
+        for (int k = 0; k < 4; k++) sums.of[k] *= __fmul_rn(lists.lowering(), matrix.rotation.gain());
+        stage.send(partial + 4 * quad, sums);
+    }
 }
 
 // One thread calls this, for a block with so many rows.

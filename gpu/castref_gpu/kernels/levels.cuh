@@ -32,17 +32,38 @@ INLINE u32 pick_bytes(u32 low, u32 high, u32 nibbles) {
 #endif
 }
 
+// The high half of a word, and its complement. Picks keep the logic unit busy, so these go to the multiplier.
+INLINE u32 high_half(u32 word) {
+#ifdef __CUDA_ARCH__
+    asm("dp2a.lo.u32.u32 %0, %0, 0x100, 0;" : "+r"(word));
+    return word;
+#else
+    return word >> 16;
+#endif
+}
+
+INLINE u32 complement(u32 word) {
+#ifdef __CUDA_ARCH__
+    u32 minus_one = -gridDim.y;  // which the compiler must not know
+    asm("mad.lo.u32 %0, %0, %1, %1;" : "+r"(word) : "r"(minus_one));
+    return word;
+#else
+    return ~word;
+#endif
+}
+
 // Tables of sixteen, by two planes' fields: the levels of depth 2, and the two halves of depth 3's magnitudes. A table
-// is the sum of two picks. The pick from the wrong half adds its sign, so the entries make up for that.
+// is the sum of two picks, by a nibble and by its complement. The wrong one adds a sign, which the entries make up for.
 enum Table { SECOND_LEVELS, SMALL_SIZES, LARGE_SIZES };
 
 INLINE constexpr u32 four_entries(Table table, bool swapped, int first) {
     u32 word = 0;
-    for (int nibble = first; nibble < first + 4; nibble++) {
+    for (int i = first; i < first + 4; i++) {
+        int nibble = i < 8 ? i : i ^ 7;
         int own = swapped ? nibble % 4 * 4 + nibble / 4 : nibble, other = own ^ (swapped ? 2 : 8);
         int entry = table == SECOND_LEVELS ? level_of(2, own) + (level_of(2, other) < 0)
                                            : level_of(3, (table == SMALL_SIZES ? 32 : 48) + own);
-        word |= u32(entry & 255) << nibble % 4 * 8;
+        word |= u32(entry & 255) << i % 4 * 8;
     }
     return word;
 }
@@ -51,7 +72,8 @@ INLINE constexpr u32 four_entries(Table table, bool swapped, int first) {
 template <Table TABLE, bool SWAPPED> INLINE void look_up(u32 nibbles, int half, u32& low, u32& high) {
     constexpr u32 A = four_entries(TABLE, SWAPPED, 0), B = four_entries(TABLE, SWAPPED, 4);
     constexpr u32 C = four_entries(TABLE, SWAPPED, 8), D = four_entries(TABLE, SWAPPED, 12);
-    low = pick_bytes(A, B, nibbles >> 16 * half), high = pick_bytes(C, D, (nibbles ^ 0x88888888) >> 16 * half);
+    if (half) nibbles = high_half(nibbles);
+    low = pick_bytes(A, B, nibbles), high = pick_bytes(C, D, complement(nibbles));
 }
 
 // The low two bits of each nibble of one word, and the high two of the other's.
@@ -64,7 +86,10 @@ INLINE u32 join_fields(u32 low, u32 high) {
 #endif
 }
 
-INLINE u32 first_plane_codes(u32 word, int quad) { return join_fields(word >> quad / 2 * 2, 0) >> quad % 2 * 16; }
+INLINE u32 first_plane_codes(u32 word, int quad) {
+    u32 codes = join_fields(word >> quad / 2 * 2, 0);
+    return quad % 2 ? high_half(codes) : codes;
+}
 
 // Two sets of four quads, which is what one product of the tensor cores takes.
 // - Depth 1: `words` are of two rows, and each gives a set.

@@ -22,8 +22,10 @@ KERNEL(THREADS, 1) score(PlaneHead p) {
     float *row = (float*)lists.end(), *dots = row + spread(matrix.rotation.size);
     float4* digits = (float4*)(dots + matrix.strips() * lists.room);
     float* table = (float*)(digits + matrix.strips() * PLANE_STRIP_COLUMNS / 4);
-    if (threadIdx.x < DEPTHS) lists.counts[threadIdx.x] = threadIdx.x ? 0 : count;
-    FOR_THREADS(i, count) lists.of(1)[i] = {u32(start + i) * matrix.planes.row_stride, u32(i)};
+    clear(lists.counts, row);
+    sync_workers();
+    if (threadIdx.x == 0) lists.counts[0] = count;
+    FOR_THREADS(i, count) lists.put(matrix.planes, 1, i, start + i, i + 1);
     float scales[2], biases[2];
 #pragma unroll
     for (int k = 0, i = threadIdx.x; k < 2; k++, i += THREADS)
@@ -33,7 +35,8 @@ KERNEL(THREADS, 1) score(PlaneHead p) {
 
     Probed probed(p.x, token, {nullptr, nullptr}, matrix.column_scales, matrix.rotation.size, memory, Stage{},
                   [&](int column, const Quad& values) { put_spread(row, column, values); });
-    float unit = Digits(matrix, probed, row, table, digits, token, 0, Trace{}).unit;
+    Digits(matrix, probed, row, table, digits, token, 0, Trace{});
+    float unit = Digits::unit(probed);
     sync_workers();
     Reading reading(matrix, 0, 0, matrix.strips(), lists, shared_memory);
     dot_planes(reading, (const uint4*)digits, dots);

@@ -10,18 +10,24 @@ constexpr int LOAD_BYTES = 512, SLOT_BYTES = 4 * LOAD_BYTES, QUEUE_BYTES = WORKI
 constexpr float MOST_FACTOR = 16383;  // so that the sum of a block's 1,024 rows fits 32 bits
 
 #ifdef __CUDA_ARCH__
-// Weights are read once a pass, so they are first to leave the L2 cache.
-INLINE void start_copy(bool wanted, char* target, const uint4* source) {
+// Copies a piece to `place` with the bits of `flip` flipped, plus `offset`. Weights are read once a pass, so they are
+// first to leave the L2 cache. With that hint, CUDA 13.0 makes an illegal instruction of an address that is a sum with
+// a uniform register. The flip comes after any such sum.
+INLINE void start_copy(bool wanted, char* place, u32 flip, int offset, const uint4* first, u32 index) {
+    const uint4* source;
+    asm("mad.wide.u32 %0, %1, 16, %2;" : "=l"(source) : "r"(index), "l"(first));
 #if NO_WEIGHTS  // to time all but memory. The codes stay random, or the depths would change.
     u32 noise = u32(u64(source) / 16) * 0x9E3779B1u;
-    noise = (noise ^ noise >> 15) * 0x85EBCA6Bu;
-    if (wanted) *(uint4*)target = {noise, noise * 0xC2B2AE35u, noise * 0x27D4EB2Fu, noise * 0x165667B1u};
+    noise ^= noise >> 15;
+    uint4 piece = {noise * 0x85EBCA6Bu, noise * 0xC2B2AE35u, noise * 0x27D4EB2Fu, noise * 0x165667B1u};
+    if (wanted) *(uint4*)(place + offset) = piece;
 #else
+    u32 target = (u32(__cvta_generic_to_shared(place)) ^ flip) + offset;
     u64 policy;
     asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
     asm volatile(
         "{ .reg .pred p; setp.ne.u32 p, %3, 0; @p cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2; }" ::"r"(
-            u32(__cvta_generic_to_shared(target))),
+            target),
         "l"(source), "l"(policy), "r"(u32(wanted)));
 #endif
 }
@@ -44,45 +50,52 @@ using shim::start_copy, shim::close_copies, shim::await_copies, shim::multiply_b
 #ifndef SHARED_CODE
 #define SHARED_CODE NOT_INLINE
 #endif
-struct alignas(8) Listed {
-    u32 start;  // in pieces
-    u32 held;   // the bits of the row's factor in a sum, or its place among the dot products
-};
-
-// A block's rows, by depth.
+// A block's rows, by depth. Their memory starts as zeros, which stand for no row.
 struct Lists {
     int* counts;  // (DEPTHS,), and then the bits of the largest factor
     int room;     // a multiple of 16
 
     INLINE Lists(float4* memory, int rows) : counts((int*)memory), room((rows + 15) / 16 * 16) {}
-    INLINE Listed* of(int depth) const { return (Listed*)(counts + 4) + (depth - 1) * room; }
-    INLINE float4* end() const { return (float4*)of(DEPTHS + 1); }
+    // The bits of each row's factor in a sum, or its place among the dot products, counted from 1.
+    INLINE u32* held(int depth) const { return (u32*)counts + 4 + (depth - 1) * room; }
+    // For each batch, row of a set and load: where the plane starts, in pieces and counted from 1.
+    INLINE u32* starts() const { return held(DEPTHS + 1); }
+    INLINE int first_batch(int depth) const { return ((1 << (depth - 1)) - 1) * (room / 16); }
+    INLINE float4* end() const { return (float4*)(starts() + 16 * first_batch(DEPTHS + 1)); }
 
-    // A barrier must follow.
-    INLINE void clear() const {
-        if (threadIdx.x <= DEPTHS) counts[threadIdx.x] = 0;
+    INLINE void put(const Planes& planes, int depth, int index, int row, u32 value) const {
+        int k = depth - 1, within = index & (15 >> k);
+        u32* own = starts() + 16 * (first_batch(depth) + (index >> (4 - k))) + within % 4 * 4 + within / 4 * depth;
+#pragma unroll
+        for (int plane = 0; plane < DEPTHS; plane++)
+            if (plane < depth) own[plane] = 1 + u32(row) * planes.row_stride + u32(plane) * planes.plane_stride;
+        held(depth)[index] = value;
     }
 
     // A whole warp calls this. A barrier must follow the last.
-    INLINE void add(int depth, Listed row) const {
-        u32 lanes[DEPTHS];
-#pragma unroll
-        for (int k = 0; k < DEPTHS; k++) lanes[k] = __ballot_sync(ALL_LANES, depth == k + 1);
-        auto at_depth = [&](int depth) { return depth == 1 ? lanes[0] : depth == 2 ? lanes[1] : lanes[2]; };
+    INLINE void add(const Planes& planes, int depth, int row, u32 value) const {
+        u32 odd = __ballot_sync(ALL_LANES, depth & 1), deep = __ballot_sync(ALL_LANES, depth & 2);
+        auto at_depth = [&](int depth) { return (depth & 1 ? odd : ~odd) & (depth & 2 ? deep : ~deep); };
         int first = LANE < DEPTHS ? atomicAdd(counts + LANE, __popc(at_depth(LANE + 1))) : 0;
-        int largest = __reduce_max_sync(ALL_LANES, int(row.held & 0x7FFFFFFF));  // NaN is above all
+        int largest = __reduce_max_sync(ALL_LANES, int(value & 0x7FFFFFFF));  // NaN is above all
         if (LANE == 0) atomicMax(counts + DEPTHS, largest);
         first = __shfl_sync(ALL_LANES, first, max(depth - 1, 0));
-        if (depth) of(depth)[first + __popc(at_depth(depth) & ((1u << LANE) - 1))] = row;
+        if (depth) put(planes, depth, first + __popc(at_depth(depth) & ((1u << LANE) - 1)), row, value);
     }
 
     INLINE int rows() const { return counts[0] + counts[1] + counts[2]; }
     INLINE int planes() const { return counts[0] + 2 * counts[1] + 3 * counts[2]; }
     INLINE float largest() const { return __uint_as_float(max(u32(counts[DEPTHS]), __float_as_uint(1e-30f))); }
     // What makes the factors whole numbers, and what undoes that.
-    INLINE float raising() const { return MOST_FACTOR / largest(); }
+    INLINE float raising() const { return __fdividef(MOST_FACTOR, largest()); }
     INLINE float lowering() const { return __fmul_rn(largest(), 1 / MOST_FACTOR); }
 };
+
+// A barrier must follow.
+INLINE void clear(void* start, const void* stop) {
+    for (int first = 0, quads = (const Quad*)stop - (Quad*)start; first < quads; first += THREADS)
+        if (first + threadIdx.x < quads) ((Quad*)start)[first + threadIdx.x] = {};
+}
 
 // What a block reads.
 struct Reading {
@@ -117,12 +130,10 @@ INLINE int place_in_slot(int load, int row, int piece) {
 template <int DEPTH> struct Batch {
     static constexpr int TURNS = DEPTH == 3 ? 1 : 2;
     const char* slot;
-    const Listed* rows;
-    int count;  // of those. Further rows are stale.
+    const u32* held;  // see `Lists`. Rows that it lacks are stale.
 
     // A turn is two loads, or all three. These are the sets of rows that its two sets of quads belong to.
     INLINE static int set_of(int turn, int which) { return DEPTH == 1 ? 2 * turn + which : turn; }
-    INLINE bool has(int turn) const { return turn < TURNS && 4 * set_of(turn, 0) < count; }
 
     // use(word, its two sets of quads) for each word of that row and piece.
     template <class Use> INLINE void each_word(int turn, int row, int piece, Use use) const {
@@ -145,51 +156,54 @@ template <int DEPTH> struct Batch {
 // A warp's run of the batches. They go by strip, and then from the deepest list to the shallowest.
 struct Queue {
     const Reading& reading;
-    int counts[DEPTHS], firsts[DEPTHS], batches;  // each list's rows and first batch, and the batches of a strip
+    int firsts[DEPTHS], batches = 0;  // each list's first batch, and all of a strip
+    int skips[DEPTHS];                // from those numbers to the batches' places in `Lists::starts`
+    char* slots;
     struct Cursor {
         int strip, batch, left, slot;
 
-        INLINE void advance() { batch++, left--, slot = slot + 1 < QUEUE ? slot + 1 : 0; }
+        INLINE void advance() {
+            batch++, left--, slot = slot + SLOT_BYTES < QUEUE * SLOT_BYTES ? slot + SLOT_BYTES : 0;
+        }
     } fetched, used;
 
-    INLINE Queue(const Reading& reading) : reading(reading), batches(0) {
+    INLINE Queue(const Reading& reading) : reading(reading) {
+        u32 warp = __shfl_sync(ALL_LANES, WARP, 0);  // which tells the compiler that no branch divides the warp
 #pragma unroll
         for (int k = DEPTHS - 1; k >= 0; k--) {
-            counts[k] = reading.lists.counts[k], firsts[k] = batches;
-            batches += (counts[k] + (16 >> k) - 1) >> (4 - k);
+            firsts[k] = batches, skips[k] = reading.lists.first_batch(k + 1) - batches;
+            batches += (reading.lists.counts[k] + (15 >> k)) >> (4 - k);
         }
-        u32 total = batches * reading.strips(), first = total * WARP / WORKING_WARPS, strip = first / max(batches, 1);
-        fetched = used = {int(strip), int(first - strip * batches), int(total * (WARP + 1) / WORKING_WARPS - first), 0};
+        u32 total = batches * reading.strips(), first = total * warp / WORKING_WARPS;
+        int strip = __fdividef(first + 0.5f, max(batches, 1));
+        fetched = used = {strip, int(first - strip * batches), int(total * (warp + 1) / WORKING_WARPS - first), 0};
+        slots = reading.queue + warp * QUEUE * SLOT_BYTES;
     }
-    INLINE char* slot(const Cursor& at) const { return reading.queue + (WARP * QUEUE + at.slot) * SLOT_BYTES; }
 
-    // It has no branch, so that the four loads' rows are looked up together.
     INLINE void fetch() {
-        int k = (fetched.batch < firsts[0]) + (fetched.batch < firsts[1]);  // the depth, less 1
-        auto of_list = [&](const int* values) { return k == 0 ? values[0] : k == 1 ? values[1] : values[2]; };
-        int own = ((fetched.batch - of_list(firsts)) << (4 - k)) + LANE / 8;
-        bool inside = fetched.left > 0 && fetched.strip * STRIP_PIECES + LANE % 8 < reading.pieces;
-        int left = inside ? of_list(counts) - own : 0;
-        const Listed* rows = reading.lists.of(k + 1) + own;
-        u32 along = fetched.strip * reading.planes.strip_stride + LANE % 8, starts[4];
+        if (int batch = fetched.batch; fetched.left > 0) {
+            batch += batch < firsts[1] ? skips[2] : batch < firsts[0] ? skips[1] : skips[0];
+            uint4 own = ((const uint4*)reading.lists.starts())[4 * batch + LANE / 8];
+            u32 starts[4] = {own.x, own.y, own.z, own.w};
+            u32 along = u32(fetched.strip) * reading.planes.strip_stride + LANE % 8 - 1;
+            bool inside = fetched.strip * STRIP_PIECES + LANE % 8 < reading.pieces;
 #pragma unroll
-        for (int load = 0; load < 4; load++) starts[load] = rows[4 * (load >> k)].start + along;
-#pragma unroll
-        for (int load = 0; load < 4; load++) {
-            int set = load >> k, plane = load - (set << k);
-            start_copy(4 * set < left && (load < 3 || k < 2), slot(fetched) + place_in_slot(load, LANE / 8, LANE % 8),
-                       reading.planes.data + (starts[load] + plane * reading.planes.plane_stride));
+            for (int load = 0; load < 4; load++)
+                start_copy(inside && starts[load], slots + fetched.slot + 16 * LANE, LANE / 8 * 32, load * LOAD_BYTES,
+                           reading.planes.data, along + starts[load]);
+            fetched.advance();
+            if (fetched.batch == batches) fetched.batch = 0, fetched.strip++;
         }
-        close_copies(), fetched.advance();
-        if (fetched.batch >= batches) fetched.batch = 0, fetched.strip++;
+        close_copies();
     }
 
     template <int DEPTH, class Use> INLINE void use_list(int stop, Use use) {
+        stop = min(stop, used.batch + used.left);
 #pragma unroll 1
-        for (; used.batch < stop && used.left > 0; used.advance()) {
-            int row = (used.batch - firsts[DEPTH - 1]) * (32 >> DEPTH);
+        for (; used.batch < stop; used.advance()) {
             fetch(), await_copies<QUEUE - 1>(), __syncwarp();
-            use(Batch<DEPTH>{slot(used), reading.lists.of(DEPTH) + row, counts[DEPTH - 1] - row});
+            use(Batch<DEPTH>{slots + used.slot,
+                             reading.lists.held(DEPTH) + (used.batch - firsts[DEPTH - 1]) * (32 >> DEPTH)});
             __syncwarp();
         }
     }
@@ -222,12 +236,12 @@ SHARED_CODE void sum_planes(Reading reading, int* row) {
         int sums[PIECE_QUADS / 2][4] = {};
         queue.each_batch([&](const auto& batch) {
             auto operand = [&](int set) {
-                float factor = __uint_as_float(batch.rows[4 * set + LANE % 4].held);
+                float factor = __uint_as_float(batch.held[4 * set + LANE % 4]);
                 u32 whole = __float_as_uint(__fadd_rn(__fmul_rn(factor, raising), rounding));
-                return pick_bytes(4 * set + LANE % 4 < batch.count ? whole : 0, 0, own_byte);
+                return pick_bytes(whole, 0, own_byte);
             };
 #pragma unroll 1
-            for (int turn = 0; batch.has(turn); turn++) {
+            for (int turn = 0; turn < batch.TURNS; turn++) {
                 u32 first = operand(batch.set_of(turn, 0)), second = operand(batch.set_of(turn, 1));
                 batch.each_word(turn, LANE % 4, LANE / 4, [&](int word, const u32(&sets)[2][4]) {
 #pragma unroll
@@ -252,16 +266,18 @@ SHARED_CODE void sum_planes(Reading reading, int* row) {
 // The rotated input of an output-major matrix, as whole numbers of four signed bytes. So it is as good as unrounded.
 struct Digits {
     uint4* words;  // (strips, PIECE_QUADS, STRIP_PIECES): for each quad of columns, a word of each of their bytes
-    float unit;    // what a dot product with them must be multiplied by
+
+    // What a whole number stands for, before the norm's scale. No value is larger than the input is long.
+    INLINE static float step(const Probed& probed) { return fmaf(probed.length(), 0x1p-30f, 1e-30f); }
+    INLINE static float unit(const Probed& probed) { return __fmul_rn(step(probed), probed.norm()); }
 
     // `row` is spread, and holds the input times the column scales. All workers call this, and a barrier must follow.
     INLINE Digits(const Graded& matrix, const Probed& probed, float* row, const float* table, float4* memory, int token,
                   int first_traced, const Trace& trace)
         : words((uint4*)memory) {
         const Rotation& rotation = matrix.rotation;
-        float step = fmaf(probed.length, 0x1p-30f, 1e-30f), raising = rotation.gain() / step;  // no value is longer
-        unit = __fmul_rn(step, probed.norm);
-        hadamard(row, rotation.size, rotation.part(), false);
+        float raising = __fdividef(rotation.gain(), step(probed));
+        hadamard<false>(row, rotation.size, rotation.part());
 #pragma unroll 1
         FOR_THREADS(i, matrix.strips() * PIECE_QUADS * STRIP_PIECES) {
             int piece = i / (PIECE_QUADS * STRIP_PIECES) * STRIP_PIECES + i % STRIP_PIECES;
@@ -269,11 +285,11 @@ struct Digits {
 #pragma unroll
             for (int j = 0; j < 2 && piece < matrix.pieces(); j++) {
                 int column = piece * PIECE_COLUMNS + column_in_piece(i / STRIP_PIECES % PIECE_QUADS, j);
-                Floats<2> pair = rotation.across(row, table, column);
+                Floats<2> pair = rotation.across<2>(row, table, column);
 #pragma unroll
                 for (int k = 0; k < 2; k++) {
                     bytes[j + 2 * k] = (__float2int_rn(__fmul_rn(pair.of[k], raising)) + 0x808080) ^ 0x808080;
-                    trace.record(token, first_traced + column + k, pair.of[k] * rotation.gain() * probed.norm);
+                    trace.record(token, first_traced + column + k, pair.of[k] * rotation.gain() * probed.norm());
                 }
             }
             u32 low[2] = {__byte_perm(bytes[0], bytes[1], 0x5140), __byte_perm(bytes[2], bytes[3], 0x5140)};
@@ -297,7 +313,7 @@ INLINE void dot_planes(const Reading& reading, const uint4* digits, float* dots)
         for (int quad = 0; quad < PIECE_QUADS; quad++) input[quad] = own[quad * 4 * STRIP_PIECES + LANE / 4 % 4];
         queue.each_batch([&](const auto& batch) {
 #pragma unroll 1
-            for (int turn = 0; batch.has(turn); turn++) {
+            for (int turn = 0; turn < batch.TURNS; turn++) {
                 int sums[4] = {};
                 batch.each_word(turn, LANE / 8, LANE % 8, [&](int word, const u32(&sets)[2][4]) {
 #pragma unroll
@@ -312,8 +328,8 @@ INLINE void dot_planes(const Reading& reading, const uint4* digits, float* dots)
                 for (int k = 0; k <= apart; k++) {
                     float dot = __fmul_rn(apart ? of_set[k] : of_set[0] + of_set[1], LANE % 2 ? 65536 : 1);
                     dot += __shfl_xor_sync(ALL_LANES, dot, 1), dot += __shfl_xor_sync(ALL_LANES, dot, 6);
-                    if (int row = 4 * batch.set_of(turn, k) + LANE / 8; LANE % 8 == 0 && row < batch.count)
-                        dots[strip * reading.lists.room + batch.rows[row].held] = dot;
+                    if (u32 place = batch.held[4 * batch.set_of(turn, k) + LANE / 8]; LANE % 8 == 0 && place)
+                        dots[strip * reading.lists.room + place - 1] = dot;
                 }
             }
         });

@@ -74,9 +74,9 @@ struct Arrival : Phases {
         wanted = false;
 #endif
         u32 lanes = __ballot_sync(ALL_LANES, wanted), place = shared_address(target);
+#if BULK_COPIES
         u64 policy;
         asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-#if BULK_COPIES
         if (wanted)
             asm volatile("cp.async.bulk." BULK_TARGET
                          ".global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, "
@@ -95,8 +95,7 @@ struct Arrival : Phases {
 #pragma unroll
                 for (int at = 0; at < 6 * 128; at += 128)
                     if (at < left)
-                        asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to + at),
-                                     "l"(from + at), "l"(policy)
+                        asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to + at), "l"(from + at)
                                      : "memory");
         }
 #endif

@@ -2,55 +2,43 @@
 #pragma once
 #include "stage.cuh"
 
-// Where a column lies in a row in shared memory. The gaps keep every way of reading it clear of bank conflicts.
-INLINE int spread(u32 column) { return column + column / 32 * 2; }
+// Where a column lies in a row in shared memory. The gaps keep the transform clear of bank conflicts.
+INLINE int spread(u32 column) { return column + column / 32 * 4; }
 
-template <int MOST> INLINE void butterflies(float (&values)[MOST], int count) {
+// The transform of eight values, from its step `first` on.
+INLINE void butterflies(Floats<8>& values, int first) {
 #pragma unroll
-    for (int span = 1; span < MOST; span *= 2) {
-        if (span >= count) break;
+    for (int step = 0; step < 3; step++)
 #pragma unroll
-        for (int pair = 0; pair < MOST / 2; pair++) {
-            int low = 2 * pair - pair % span;
-            float a = values[low], b = values[low + span];
-            values[low] = a + b, values[low + span] = a - b;
+        for (int pair = 0; pair < 4 && step >= first; pair++) {
+            int span = 1 << step, low = 2 * pair - pair % span;
+            float a = values.of[low], b = values.of[low + span];
+            values.of[low] = a + b, values.of[low + span] = a - b;
         }
-    }
 }
 
-// Transforms each `part` of a spread row in place, without scaling. If `whole`, the row starts as integers. All
+// Transforms each `part` of a spread row in place, without scaling. With WHOLE, the row starts as integers. All
 // workers call it after a barrier, and it ends with one.
-NOT_INLINE void hadamard(float* row, int size, int part, bool whole) {
-    __builtin_assume(__isShared(row));
+template <bool WHOLE> INLINE void hadamard(float* row, int size, int part) {
 #pragma unroll 1
-    FOR_THREADS(run, size / 32) {
-        Floats<2>* pairs = (Floats<2>*)(row + spread(32 * run));
-        float values[32];
+    FOR_THREADS(run, size / 8) {
+        Floats<8> values = *(const Floats<8>*)(row + spread(8 * run));
 #pragma unroll
-        for (int k = 0; k < 16; k++) {
-            Floats<2> pair = pairs[k];
-            values[2 * k] = pair.of[0], values[2 * k + 1] = pair.of[1];
-        }
-#pragma unroll
-        for (int k = 0; k < 32; k++)
-            if (whole) values[k] = int(__float_as_uint(values[k]));
-        butterflies(values, 32);
-#pragma unroll
-        for (int k = 0; k < 16; k++) pairs[k] = {values[2 * k], values[2 * k + 1]};
+        for (int k = 0; k < 8 && WHOLE; k++) values.of[k] = int(__float_as_uint(values.of[k]));
+        butterflies(values, 0), *(Floats<8>*)(row + spread(8 * run)) = values;
     }
     sync_workers();
+    for (int done = 3, steps = __popc(part - 1); done < steps; done += 3) {
+        int shift = min(done, steps - 3), within = (1 << shift) - 1;
 #pragma unroll 1
-    for (int shift = 5; 1 << shift < part; shift += 4) {
-        int count = min(part >> shift, 16), within = (1 << shift) - 1, apart = spread(1 << shift);
-#pragma unroll 1
-        FOR_THREADS(i, size >> __popc(count - 1)) {
-            float *first = row + spread((i & ~within) * count + (i & within)), values[16];
+        FOR_THREADS(i, size / 8) {
+            float* first = row + spread((i & ~within) * 8 + (i & within));
+            Floats<8> values;
 #pragma unroll
-            for (int k = 0; k < 16; k++) values[k] = k < count ? first[k * apart] : 0;
-            butterflies(values, count);
+            for (int k = 0; k < 8; k++) values.of[k] = first[spread(k << shift)];
+            butterflies(values, done - shift);
 #pragma unroll
-            for (int k = 0; k < 16; k++)
-                if (k < count) first[k * apart] = values[k];
+            for (int k = 0; k < 8; k++) first[spread(k << shift)] = values.of[k];
         }
         sync_workers();
     }
@@ -59,7 +47,7 @@ NOT_INLINE void hadamard(float* row, int size, int part, bool whole) {
 // Entry (a, b) of the Hartley matrix is entry a b, modulo `odd`, of this table. A barrier must follow.
 INLINE void fill_hartley(float* table, int odd) {
 #pragma unroll 1
-    FOR_THREADS(k, odd) table[k] = k ? cospif(2.0f * k / odd) + sinpif(2.0f * k / odd) : 1;
+    FOR_THREADS(k, odd > 1 ? odd : 0) table[k] = 1.41421356f * cospif(2.0f * k / odd - 0.25f);
 }
 
 struct Rotation {
@@ -69,15 +57,16 @@ struct Rotation {
     INLINE int part() const { return size / odd; }
     INLINE float gain() const { return rsqrtf(size); }
 
-    // An even column and the next one, of a row that `hadamard` has left. They still lack the `gain`.
-    INLINE Floats<2> across(const float* row, const float* table, u32 column) const {
-        if (odd == 1) return *(const Floats<2>*)(row + spread(column));
-        Floats<2> sums = {};
+    // Neighbouring columns of a row that `hadamard` has left. They still lack the `gain`.
+    template <int COUNT> INLINE Floats<COUNT> across(const float* row, const float* table, u32 column) const {
+        if (odd == 1) return *(const Floats<COUNT>*)(row + spread(column));
+        Floats<COUNT> sums = {};
         int own = column / part(), entry = 0;
 #pragma unroll 4
         for (int other = 0; other < odd; other++) {
-            Floats<2> pair = *(const Floats<2>*)(row + spread(column % part()) + other * spread(part()));
-            sums = {fmaf(table[entry], pair.of[0], sums.of[0]), fmaf(table[entry], pair.of[1], sums.of[1])};
+            auto values = *(const Floats<COUNT>*)(row + spread(column % part()) + other * spread(part()));
+#pragma unroll
+            for (int k = 0; k < COUNT; k++) sums.of[k] = fmaf(table[entry], values.of[k], sums.of[k]);
             entry += entry + own < odd ? own : own - odd;
         }
         return sums;
@@ -91,38 +80,48 @@ struct PartSums {
     INT count;
     INT columns;
     INT parts;
-    INT odd;            // the odd factor of `parts`
-    INT block_results;  // at most THREADS
-    INT quads;          // a power of two: at least those of a partial sum that a block reads
-    INT shares;         // a power of two: the threads for each of those. Together they fill whole warps.
+    const Quad* weights;  // (parts, 4, lane_quads) of a result's terms; each of four lanes has every fourth
+    INT block_results;    // at most THREADS
+    INT quads;            // a power of two: at least those of a partial sum that a block reads
+    INT shares;           // a power of two: the threads for each of those. Together they fill whole warps.
 
     INLINE int column(u32 result) const {
         return result / 4 % parts * (columns / parts) + result / (4 * parts) * 4 + result % 4;
     }
     INLINE int results(int block) const { return max(min(block_results, columns - block * block_results), 0); }
-    INLINE int gathered_rows() const { return quads * shares / max(quads, 32); }
+    INLINE int terms() const { return quads * shares / max(quads, 32) * parts; }  // that `gather` leaves for a result
+    INLINE int lane_quads() const { return (terms() + 15) / 16; }
 
     // This thread's result. All workers call it, for a block that has some results, and it ends with a barrier.
     INLINE float finish(int job, int block, float4* memory, const Stage& stage) const {
-        Quad* gathered = (Quad*)memory;  // (gathered_rows, quads)
-        float *finished = (float*)(gathered + gathered_rows() * quads), *table = finished + block_results;
-        u32 start = block * block_results, wanted = results(block), first_quad = start / (4 * parts) * parts;
-        fill_hartley(table, odd);
-        gather(job, first_quad, ((start + wanted - 1) / (4 * parts) + 1) * parts, gathered, stage);
+        constexpr int EARLY = 3;  // quads of weights that are loaded before the wait
+        float* finished = (float*)memory;
+        Quad* gathered = (Quad*)memory + (block_results + 3) / 4;  // (the block's quads of places, terms)
+        u32 start = block * block_results, wanted = results(block), first_span = start / (4 * parts);
+        auto result_of = [&](u32 i) { return start + min(i / 4, wanted - 1); };
+        auto weights_of = [&](u32 i) { return weights + (result_of(i) / 4 % parts * 4 + i % 4) * lane_quads(); };
+        int lanes = (4 * block_results + 31) / 32 * 32;
+        Quad early[EARLY];
+#pragma unroll
+        for (int k = 0; k < EARLY; k++)
+            if (k < lane_quads() && threadIdx.x < lanes) early[k] = weights_of(threadIdx.x)[k];
+        gather(job, first_span * parts, ((start + wanted - 1) / (4 * parts) + 1) * parts, gathered, stage);
         sync_workers();
-        u32 powers = parts / odd;
 #pragma unroll 1
-        FOR_THREADS(i, (4 * wanted + 31) / 32 * 32) {  // four lanes share a result
-            u32 result = start + min(u32(i) / 4, wanted - 1), own = result / 4 % parts;
-            const float* values = (const float*)(gathered + result / (4 * parts) * parts - first_quad) + result % 4;
+        FOR_THREADS(i, lanes) {
+            const float* values =
+                gathered[(result_of(i) / (4 * parts) - first_span) * terms() + i % 4].of + result_of(i) % 4;
             float sum = 0;
-#pragma unroll 4
-            for (u32 term = i % 4; term < parts * gathered_rows(); term += 4) {
-                u32 row = gathered_rows() == 1 ? 0 : term / parts, other = term - row * parts;
-                float weight = odd == 1 ? 1 : table[own / powers * (other / powers) % odd];
-                if (__popc(own & other & (powers - 1)) % 2) weight = -weight;
-                sum = fmaf(weight, values[4 * (row * quads + other)], sum);
-            }
+            auto add = [&](int k, const Quad& own) {
+#pragma unroll
+                for (int j = 0, term = 16 * k; j < 4; j++, term += 4)
+                    if (term + 3 < terms() || term + i % 4 < terms()) sum = fmaf(own.of[j], values[4 * term], sum);
+            };
+#pragma unroll
+            for (int k = 0; k < EARLY; k++)
+                if (k < lane_quads()) add(k, lanes <= THREADS || i < THREADS ? early[k] : weights_of(i)[k]);
+#pragma unroll 1
+            for (int k = EARLY; k < lane_quads(); k++) add(k, weights_of(i)[k]);
             sum += __shfl_xor_sync(ALL_LANES, sum, 1), sum += __shfl_xor_sync(ALL_LANES, sum, 2);
             if (i % 4 == 0 && i / 4 < wanted) finished[i / 4] = sum;
         }
@@ -134,7 +133,7 @@ struct PartSums {
         constexpr int ROUNDS = 6;  // in flight together
 #pragma unroll 1
         FOR_THREADS(i, quads * shares) {
-            int quad = i & (quads - 1);
+            u32 quad = i & (quads - 1);
             const float* own = partials + i64(job) * count * columns + column(4 * (first_quad + quad));
             Quad sum = {};
 #pragma unroll 1
@@ -149,7 +148,8 @@ struct PartSums {
             for (int distance = quads; distance < 32; distance *= 2)
 #pragma unroll
                 for (int j = 0; j < 4; j++) sum.of[j] += __shfl_xor_sync(ALL_LANES, sum.of[j], distance);
-            if (LANE < quads) gathered[i / max(quads, 32) * quads + quad] = sum;
+            if (LANE < quads && first_quad + quad < stop_quad)
+                gathered[quad / parts * terms() + i / max(quads, 32) * parts + quad % parts] = sum;
         }
     }
 };
