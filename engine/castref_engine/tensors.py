@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from castref_engine.arrays import is_on_host
+
 _ROWS_AT_ONCE = 128  # in a transposition
 
 
@@ -171,6 +173,8 @@ class TensorSpec(NamedTuple):
 def transpose_runs(matrix: np.ndarray, runs: int = 1) -> np.ndarray:
     """A contiguous copy in which each of so many equal runs of rows is transposed."""
     stack = matrix.reshape(runs, -1, matrix.shape[1])
+    if not is_on_host(matrix):
+        return stack.swapaxes(1, 2).copy().reshape(-1, stack.shape[1])
     out = np.empty((runs, stack.shape[2], stack.shape[1]), matrix.dtype)
     # Rows whose length is a power of two would evict each other from the cache, so they pass through longer ones.
     spaced = np.empty((min(_ROWS_AT_ONCE, stack.shape[1]), stack.shape[2] + 32), matrix.dtype)[:, : stack.shape[2]]

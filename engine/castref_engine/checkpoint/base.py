@@ -99,14 +99,17 @@ class Checkpoint:
         column_scaled = format is PLANE or (self.config.thinned and format.takes_column_scales(spec.orientation))
         return Storage(format, spec.orientation, spec.stored_shape, column_scaled)
 
-    def matrix(self, name: str) -> Matrix:
-        """A matrix as `storage` has it. One that the source has in another format is converted, without calibration."""
+    def matrix(self, name: str, xp: Any = np) -> Matrix:
+        """A matrix as `storage` has it. One that the source has in another format is converted, without calibration.
+
+        With ``cupy`` for ``xp``, its data is on the device, and is converted there.
+        """
         tensor, storage = self.source(name), self.storage(name)
         if not isinstance(tensor, Matrix):
-            tensor = Matrix.encode(tensor, F32, storage.orientation)
+            tensor = Matrix.encode(xp.asarray(tensor), F32, storage.orientation)
         if tensor.orientation != storage.orientation:
             raise ValueError(f"{name} must be stored as {storage.orientation}; got {tensor.orientation}")
-        return tensor.to(storage.format, storage.column_scaled)
+        return tensor.on(xp).to(storage.format, storage.column_scaled)
 
     def read(self, name: str) -> Tensor:
         """A `matrix`, or a vector."""

@@ -1,12 +1,16 @@
-"""How a matrix is stored. These NumPy versions define each format; the kernels are tested against them."""
+"""How a matrix is stored. These NumPy versions define each format; the kernels are tested against them.
+
+They take CuPy's arrays too, and then work on the device.
+"""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from castref_engine.arrays import beside, module_of, on_host, row_pieces, sum_products, zeros_beside
 from castref_engine.errors import CastrefError, check_choice
 from castref_engine.memory import aligned_zeros, round_up
 from castref_engine.tensors import OUTPUT_MAJOR, Orientation
@@ -24,7 +28,7 @@ COLUMN_SCALES = ".column_scales"  # in a file, it follows a matrix's name to giv
 
 def to_bf16(values: np.ndarray) -> np.ndarray:
     """Floats as the bits of the nearest bf16, ties to even. ml_dtypes does this too, but is slow to import."""
-    values = np.ascontiguousarray(values, np.float32)
+    values = module_of(values).ascontiguousarray(values, np.float32)
     bits = values.view(np.uint32)
     rounded = ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)
     rounded[np.isnan(values)] = 0x7FC0
@@ -32,7 +36,7 @@ def to_bf16(values: np.ndarray) -> np.ndarray:
 
 
 def from_bf16(bits: np.ndarray) -> np.ndarray:
-    return np.left_shift(bits, 16, dtype=np.uint32).view(np.float32)
+    return np.left_shift(bits, np.uint32(16), dtype=np.uint32).view(np.float32)
 
 
 def as_float32(stored: np.ndarray) -> np.ndarray:
@@ -84,7 +88,7 @@ class FloatFormat(WeightFormat):
         return columns
 
     def encode(self, values: np.ndarray) -> np.ndarray:
-        return to_bf16(values) if self.dtype == np.uint16 else np.ascontiguousarray(values, self.dtype)
+        return to_bf16(values) if self.dtype == np.uint16 else module_of(values).ascontiguousarray(values, self.dtype)
 
     def decode(self, stored: np.ndarray, columns: int) -> np.ndarray:
         return as_float32(stored[:, :columns])
@@ -120,16 +124,15 @@ class GroupedFormat(WeightFormat):
         return self.bits < 8 and orientation.input_major
 
     def encode(self, values: np.ndarray) -> np.ndarray:
-        rows, columns = values.shape
-        stored = np.empty((rows, self.width(columns)), np.uint8)
-        step = max(1, CACHED_VALUES // columns)
-        for start in range(0, rows, step):
-            block = values[start : start + step]
+        (rows, columns), xp = values.shape, module_of(values)
+        stored = xp.empty((rows, self.width(columns)), np.uint8)
+        for part in row_pieces(xp, rows, columns, CACHED_VALUES):
+            block = values[part]
             # One group to a column, so that every reduction is a sum of whole rows.
-            groups = np.ascontiguousarray(grouped(block, GROUP).reshape(-1, GROUP).T)
+            groups = xp.ascontiguousarray(grouped(block, GROUP).reshape(-1, GROUP).T)
             scales = self._uncalibrated_scales(groups)
             codes = (self.levels(groups, from_bf16(scales)) + self.zero).astype(np.uint8)
-            stored[start : start + step] = self.pack(scales.reshape(len(block), -1), codes.T.reshape(len(block), -1))
+            stored[part] = self.pack(scales.reshape(len(block), -1), codes.T.reshape(len(block), -1))
         return stored
 
     def decode(self, stored: np.ndarray, columns: int) -> np.ndarray:
@@ -142,13 +145,13 @@ class GroupedFormat(WeightFormat):
         parts = [codes if self.bits == 8 else codes[:, 0::2] & 15 | codes[:, 1::2] << 4]
         if self.bits == 5:
             bits = codes.reshape(len(codes), -1, GROUP)[..., FIFTH_BIT_COLUMNS] >> 4
-            parts.append(np.packbits(bits.reshape(codes.shape), axis=1, bitorder="little"))
+            parts.append(np.packbits(bits.ravel(), bitorder="little").reshape(len(codes), codes.shape[1] // 8))
         return np.concatenate([scales.view(np.uint8), *parts], axis=1)
 
     def sections(self, stored: np.ndarray) -> list[np.ndarray]:
         """The stored rows' sections, each as a view of (rows, groups * `section_bytes`) bytes."""
         groups = stored.shape[1] // sum(self.section_bytes)
-        return np.split(stored, groups * np.cumsum(self.section_bytes[:-1]), axis=1)
+        return np.split(stored, (groups * np.cumsum(self.section_bytes[:-1])).tolist(), axis=1)
 
     def scales(self, stored: np.ndarray) -> np.ndarray:
         """The scales that `pack` was given."""
@@ -160,8 +163,8 @@ class GroupedFormat(WeightFormat):
         if self.bits < 8:
             codes = np.stack([codes & 15, codes >> 4], axis=-1).reshape(len(stored), -1)
         if fifths:
-            bits = np.unpackbits(fifths[0], axis=1, bitorder="little").reshape(len(stored), -1, GROUP)
-            codes |= bits[..., np.argsort(FIFTH_BIT_COLUMNS)].reshape(codes.shape) << 4
+            bits = np.unpackbits(fifths[0].ravel(), bitorder="little").reshape(len(stored), -1, GROUP)
+            codes |= bits[..., np.argsort(FIFTH_BIT_COLUMNS).tolist()].reshape(codes.shape) << 4
         return codes
 
     def take_columns(self, stored: np.ndarray, start: int, stop: int) -> np.ndarray:
@@ -174,6 +177,10 @@ class GroupedFormat(WeightFormat):
         levels = values / np.where(scales == 0, np.float32(np.inf), scales)
         return np.rint(levels, out=levels).clip(-self.zero, self.zero - 1, out=levels)
 
+    def check_finite(self, weights: np.ndarray) -> None:
+        if not np.isfinite(weights).all():
+            raise CastrefError(f"weights that hold NaN or infinity cannot be stored as {self.name}")
+
     def search_scales(
         self, groups: np.ndarray, peaks: np.ndarray, cost: Callable[[np.ndarray], np.ndarray]
     ) -> np.ndarray:
@@ -182,10 +189,9 @@ class GroupedFormat(WeightFormat):
         ``peaks`` are the weights of the largest magnitude, with a group's axis kept, and the result has their shape.
         ``cost`` reduces that axis of (candidates, *groups.shape) quantisation errors.
         """
-        if not np.isfinite(peaks).all():
-            raise CastrefError(f"weights that hold NaN or infinity cannot be stored as {self.name}")
+        self.check_finite(peaks)
         # The levels reach further below zero than above, so the peak goes to that side.
-        candidates = to_bf16(peaks / -np.array(self.extremes, np.float32).reshape(-1, *[1] * peaks.ndim))
+        candidates = to_bf16(peaks / -module_of(peaks).array(self.extremes, np.float32).reshape(-1, *[1] * peaks.ndim))
         if len(candidates) == 1:
             return candidates[0]
         scales = from_bf16(candidates)
@@ -206,7 +212,7 @@ class GroupedFormat(WeightFormat):
         def cost(errors: np.ndarray) -> np.ndarray:
             squares = np.square(groups / np.where(peaks == 0, np.float32(1), peaks))
             importance = squares + np.float32(IMPORTANCE_FLOOR) * squares.mean(axis=0)
-            return np.array([np.einsum("ij,ij,ij->j", each, each, importance) for each in errors])
+            return np.stack([sum_products(each, each, importance, axis=0) for each in errors])
 
         return self.search_scales(groups, peaks, cost)
 
@@ -274,7 +280,7 @@ def choose_column_scales(blocks: Iterable[np.ndarray]) -> np.ndarray:
         for block in blocks:
             squares = np.square(block, dtype=np.float64)
             by_row = squares.mean(axis=1)
-            sums.append(1 / np.where(by_row > 0, by_row, 1) @ squares)
+            sums.append(on_host(1 / np.where(by_row > 0, by_row, 1) @ squares))
             rows += len(block)
     scales = np.sqrt(np.sum(sums, axis=0) / rows).astype(np.float32)
     return np.where(np.isfinite(scales) & (scales > 0), scales, np.float32(1))
@@ -302,7 +308,10 @@ class Storage(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Matrix:
-    """A matrix as it is stored. `shape`, rows and columns are the stored ones; `values` has the plain shape."""
+    """A matrix as it is stored. `shape`, rows and columns are the stored ones; `values` has the plain shape.
+
+    `data` may be on a device, and what is made from it is then there too. Any other arrays stay on the host.
+    """
 
     format: WeightFormat
     data: np.ndarray  # (rows, format.width(columns))
@@ -343,6 +352,12 @@ class Matrix:
         """What a file holds of the matrix, by the endings of their names."""
         return {"": self.data} | ({} if self.column_scales is None else {COLUMN_SCALES: self.column_scales})
 
+    def on(self, xp: Any) -> Self:
+        """The matrix with its data in an array of that module, ``numpy`` or ``cupy``."""
+        if xp is module_of(self.data):
+            return self
+        return replace(self, data=on_host(self.data) if xp is np else xp.asarray(self.data))
+
     def values(self) -> np.ndarray:
         """The weights as float32, in the plain shape."""
         return self.orientation.to_stored(self.decode())  # transposing runs is its own inverse, and this copy is quick
@@ -350,7 +365,7 @@ class Matrix:
     def decode(self, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
         """Some or all of the stored rows, as float32."""
         values = self.format.decode(self.data[rows], self.columns)
-        return values if self.column_scales is None else values * self.column_scales
+        return values if self.column_scales is None else values * beside(values, self.column_scales)
 
     def take(self, start: int, stop: int) -> "Matrix":
         """Some rows of the plain shape, with the same weights. They must be whole runs if several are transposed.
@@ -381,9 +396,11 @@ class Matrix:
         if format is self.format and column_scaled:
             return replace(self, column_scales=np.ones(self.columns, np.float32))
         scales = choose_column_scales(map(self.decode, self._blocks())) if column_scaled else None
-        data = aligned_zeros((self.shape[0], format.width(self.columns)), format.dtype)
+        data = zeros_beside(self.data, (self.shape[0], format.width(self.columns)), format.dtype)
         for rows in self._blocks():
-            data[rows] = format.encode(self.decode(rows) if scales is None else self.decode(rows) / scales)
+            data[rows] = format.encode(
+                self.decode(rows) if scales is None else self.decode(rows) / beside(data, scales)
+            )
         return Matrix(format, data, self.columns, scales, self.orientation)
 
     def widened(self, format: WeightFormat) -> "Matrix":
@@ -396,6 +413,5 @@ class Matrix:
         codes = narrow.codes(self.data) + np.uint8(format.zero - narrow.zero)
         return replace(self, format=format, data=format.pack(narrow.scales(self.data), codes))
 
-    def _blocks(self) -> Iterator[slice]:
-        step = max(1, _BLOCK_VALUES // self.columns)
-        return (slice(start, start + step) for start in range(0, self.shape[0], step))
+    def _blocks(self) -> list[slice]:
+        return row_pieces(module_of(self.data), *self.shape, _BLOCK_VALUES)

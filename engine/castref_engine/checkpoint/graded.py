@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from castref_engine.arrays import beside, module_of, on_host, row_pieces, sum_products
 from castref_engine.checkpoint.formats import GRADED, Matrix, WeightFormat, as_float32, to_bf16
 from castref_engine.errors import CastrefError
 from castref_engine.memory import aligned_zeros, round_up
@@ -73,14 +74,16 @@ class GradedWeights(Matrix):
         orientation: Orientation,
         d_model: int,
     ) -> "GradedWeights":
-        """From float32 weights of the stored shape. Until it gets thresholds, every entry but a zero has depth 3."""
-        (rows, columns), run = stored.shape, len(stored) // len(column_scales)
+        """From float32 weights of the stored shape. Until it gets thresholds, every entry but a zero has depth 3.
+
+        ``stored`` may be on a device, which then does the work. The result is on the host.
+        """
+        (rows, columns), run, xp = stored.shape, len(stored) // len(column_scales), module_of(stored)
         planes = aligned_zeros((DEPTHS, rows, GRADED.width(columns)), np.uint8)
-        row_scales = np.empty(rows, np.float32)
-        for part in _pieces(rows, columns):
-            planes[:, part], row_scales[part] = quantise_rows(
-                stored[part] / column_scales[np.arange(rows)[part] // run]
-            )
+        row_scales, divisors = np.empty(rows, np.float32), xp.asarray(column_scales)
+        for part in row_pieces(xp, rows, columns, _ROWS_AT_ONCE):
+            scaled = stored[part] / divisors[xp.arange(part.start, part.stop) // run]
+            planes[:, part], row_scales[part] = map(on_host, quantise_rows(scaled))
         return cls(
             GRADED,
             planes,
@@ -91,7 +94,7 @@ class GradedWeights(Matrix):
             thresholds=np.zeros((DEPTHS, rows), np.float32),
             probe=np.zeros(d_model + PROBE_EXTRAS, np.float32),
             outlier_rows=outlier_rows.astype(np.float32),
-            outliers=to_bf16(stored[outlier_rows]),
+            outliers=to_bf16(on_host(stored[xp.asarray(outlier_rows)])),
         )
 
     @property
@@ -131,15 +134,16 @@ class GradedWeights(Matrix):
 
     def decode(self, rows: np.ndarray | slice = slice(None), depth: int = DEPTHS) -> np.ndarray:
         """Some or all of the stored rows at a depth from 1 to 3, as float32."""
-        numbers = np.arange(self.shape[0])[rows]
-        values, run = np.empty((len(numbers), self.columns), np.float32), self.shape[0] // self.runs
-        for part in _pieces(len(numbers), self.columns):
-            own = numbers[part]
-            rotated = self.levels(depth, own) * (self.row_scales[own, None] * np.float32(LEVEL_UNITS[depth - 1]))
-            values[part] = rotate(rotated)[:, : self.columns] * self.scales_by_run[own // run]
+        numbers, xp = np.arange(self.shape[0])[rows], module_of(self.data)
+        values, run = xp.empty((len(numbers), self.columns), np.float32), self.shape[0] // self.runs
+        row_scales, column_scales = xp.asarray(self.row_scales), xp.asarray(self.scales_by_run)
+        for part in row_pieces(xp, len(numbers), self.columns, _ROWS_AT_ONCE):
+            own = xp.asarray(numbers[part])
+            rotated = self.levels(depth, own) * (row_scales[own][:, None] * np.float32(LEVEL_UNITS[depth - 1]))
+            values[part] = rotate(rotated)[:, : self.columns] * column_scales[own // run]
         if depth == DEPTHS:
             places, outliers = np.nonzero(numbers[:, None] == self.outlier_rows)
-            values[places] = as_float32(self.outliers[outliers])
+            values[xp.asarray(places)] = xp.asarray(as_float32(self.outliers[outliers]))
         return values
 
     def values(self, depth: int = DEPTHS) -> np.ndarray:
@@ -211,17 +215,18 @@ class GradedStorage(NamedTuple):
 def quantise_rows(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The (`DEPTHS`, rows, bytes) planes of some float32 rows, and their scales."""
     rotated = rotate(values)
-    scales = (np.sqrt(np.einsum("ij,ij->i", rotated, rotated) / rotated.shape[1]) / _DEVIATION).astype(np.float32)
+    scales = (np.sqrt(sum_products(rotated, rotated, axis=1) / rotated.shape[1]) / _DEVIATION).astype(np.float32)
     if not np.isfinite(scales).all():
         raise CastrefError("weights that hold NaN or infinity cannot be stored as graded")
     rotated *= 4 / np.where(scales > 0, scales, np.float32(1))[:, None]
     rotated += 256
-    return _pack(_nearest_codes().take(rotated.clip(0, 511, out=rotated).astype(np.intp))), scales
+    halves = rotated.clip(0, 511, out=rotated).astype(np.intp)
+    return _pack(beside(values, _nearest_codes()).take(halves)), scales
 
 
 def levels_of(planes: np.ndarray) -> np.ndarray:
     """The whole numbers of `LEVELS` that the first so many planes give."""
-    return LEVELS[len(planes) - 1].astype(np.int8).take(_unpack(planes))
+    return beside(planes, LEVELS[len(planes) - 1].astype(np.int8)).take(_unpack(planes).astype(np.intp))
 
 
 @functools.cache
@@ -248,7 +253,7 @@ def rotate(rows: np.ndarray) -> np.ndarray:
     """(..., columns) floats, filled up with zeros to whole blocks and rotated."""
     if missing := -rows.shape[-1] % BLOCK:
         rows = np.pad(rows, [(0, 0)] * (rows.ndim - 1) + [(0, missing)])
-    across, within = rotation_factors(rows.shape[-1], BLOCK)[0], _hadamard(BLOCK)
+    across, within = beside(rows, rotation_factors(rows.shape[-1], BLOCK)[0]), beside(rows, _hadamard(BLOCK))
     return (across @ (rows.reshape(-1, BLOCK) @ within).reshape(-1, len(across), BLOCK)).reshape(rows.shape)
 
 
@@ -293,11 +298,6 @@ def _whole(values: np.ndarray, scale: np.ndarray, fused: bool) -> tuple[np.ndarr
     return np.rint(products).astype(np.float64), scale
 
 
-def _pieces(rows: int, columns: int) -> list[slice]:
-    step = max(1, _ROWS_AT_ONCE // columns)
-    return [slice(start, start + step) for start in range(0, rows, step)]
-
-
 @functools.cache
 def _nearest_codes() -> np.ndarray:
     """The 6-bit code for each half of a unit of the finest levels, from -128 up. No cell's edge lies inside one."""
@@ -312,8 +312,9 @@ _SHIFTS = ((0, 2, 4, 6), (2, 0, 6, 4), (0, 2, 4, 6))
 
 def _pack(codes: np.ndarray) -> np.ndarray:
     """(`DEPTHS`, rows, bytes) planes from (rows, columns) codes. The first plane has their highest bits."""
-    fields = np.ascontiguousarray(codes.reshape(len(codes), -1, 4, 16).transpose(2, 0, 1, 3)).reshape(4, len(codes), -1)
-    planes = np.zeros((DEPTHS, *fields.shape[1:]), np.uint8)
+    xp = module_of(codes)
+    fields = xp.ascontiguousarray(codes.reshape(len(codes), -1, 4, 16).transpose(2, 0, 1, 3)).reshape(4, len(codes), -1)
+    planes = xp.zeros((DEPTHS, *fields.shape[1:]), np.uint8)
     for depth, (plane, shifts) in enumerate(zip(planes, _SHIFTS, strict=True)):
         for own, shift in zip(fields, shifts, strict=True):
             plane |= (own >> 4 - 2 * depth & 3) * np.uint8(1 << shift)
@@ -322,7 +323,7 @@ def _pack(codes: np.ndarray) -> np.ndarray:
 
 def _unpack(planes: np.ndarray) -> np.ndarray:
     """The codes that the first so many planes give, which have 2 bits for each."""
-    rows, fields = planes.shape[1], np.zeros((4, *planes.shape[1:]), np.uint8)
+    rows, fields = planes.shape[1], module_of(planes).zeros((4, *planes.shape[1:]), np.uint8)
     for plane, shifts in zip(planes, _SHIFTS, strict=False):
         for own, shift in zip(fields, shifts, strict=True):
             own *= 4

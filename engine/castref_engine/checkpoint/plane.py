@@ -16,7 +16,7 @@ class PlaneFormat(WeightFormat):
 
     def encode(self, values: np.ndarray) -> np.ndarray:
         planes, scales = graded.quantise_rows(values)
-        return np.hstack([planes[0], scales.astype("<f4")[:, None].view(np.uint8)])
+        return np.hstack([planes[0], scales.astype("<f4").reshape(-1, 1).view(np.uint8)])
 
     def split(self, stored: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The plane, and what each row's whole numbers are multiplied by."""
