@@ -4,7 +4,6 @@ import math
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from castref.data.corpus import Corpus, Sources
 from castref.data.layouts import Chat
 from castref.data.loss_mask import is_scored, masked_chat, scored_sequences, token_ids
 from castref.text.tokenizer import Tokenizer
+from castref_engine.arrays import beside, module_of, on_host, row_pieces, sum_products
 from castref_engine.errors import CastrefError, CastrefWarning
 from castref_engine.interface import Decoder
 from castref_engine.sampling import broken_logits
@@ -73,7 +73,12 @@ def logits_of(decoder: Decoder) -> Logits:
 
 
 def score_sequences(
-    decoder: Decoder, sequences: Iterable[np.ndarray], *, dense: bool = False, against: Logits | None = None
+    decoder: Decoder,
+    sequences: Iterable[np.ndarray],
+    *,
+    dense: bool = False,
+    against: Logits | None = None,
+    xp: Any = np,
 ) -> dict[str, Any]:
     """The decoder's ``nll``, ``perplexity``, ``sparsity``, density (``read``), ``bits``, and the ``tokens`` scored.
 
@@ -82,6 +87,7 @@ def score_sequences(
     ``nll`` then have standard errors, named as in ``kl_se``; see `standard_error`.
 
     Each sequence's first token and its masked ones are not scored, but count towards ``sparsity`` and ``read``.
+    With ``cupy`` for ``xp``, the logits are compared on the device, and the original's may come from there.
     """
     config, sequence = decoder.config, decoder.new_sequence(dense=dense)
     sums, lengths = [], []  # of each sequence
@@ -90,7 +96,7 @@ def score_sequences(
         sequence.truncate(0)
         inputs, targets = token_ids(tokens[:-1]), tokens[1:]
         original = None if against is None else against(inputs)
-        sums.append(_sequence_sums(decoder.score(sequence, inputs), original, targets))
+        sums.append(_sequence_sums(decoder.score(sequence, inputs), original, targets, xp))
         lengths.append(int(is_scored(targets).sum()))
         gates, dead_gates = gates + sequence.gates, dead_gates + sequence.dead_gates
         density, bits = density + sequence.read * len(inputs), bits + sequence.bits * len(inputs)
@@ -128,35 +134,46 @@ def standard_error(sums: np.ndarray, lengths: np.ndarray) -> float | None:
 
 
 def _sequence_sums(
-    pieces: Iterable[np.ndarray], original: Iterable[np.ndarray] | None, targets: np.ndarray
+    pieces: Iterable[np.ndarray], original: Iterable[np.ndarray] | None, targets: np.ndarray, xp: Any
 ) -> dict[str, float]:
     """Each metric of `_token_metrics`, added up over a sequence's scored targets."""
-    original_rows = chain.from_iterable(original if original is not None else ())
+    original_rows = _Rows(original if original is not None else ())
     sums: dict[str, float] = {}
     done = 0
     for piece in pieces:
-        height = max(1, _BLOCK // piece.shape[1])
-        for start in range(0, len(piece), height):
-            logits = piece[start : start + height]
-            beside = None if original is None else _next_rows(original_rows, logits)
+        for rows in row_pieces(xp, len(piece), piece.shape[1], _BLOCK):
+            logits = xp.asarray(piece[rows])
+            theirs = None if original is None else original_rows.take(logits)
             own = targets[done : done + len(logits)]
-            for name, values in _token_metrics(logits, beside, token_ids(own)).items():
-                sums[name] = sums.get(name, 0.0) + float(values[is_scored(own)].sum(dtype=np.float64))
+            for name, values in _token_metrics(logits, theirs, xp.asarray(token_ids(own))).items():
+                sums[name] = sums.get(name, 0.0) + float(on_host(values)[is_scored(own)].sum(dtype=np.float64))
             done += len(logits)
-    if next(original_rows, None) is not None:
+    if original_rows.remain():
         raise _mismatch()
     return sums
 
 
-def _next_rows(rows: Iterator[np.ndarray], like: np.ndarray) -> np.ndarray:
-    """A copy of as many rows as ``like`` has."""
-    block = np.empty_like(like)
-    for place in block:
-        row = next(rows, None)
-        if row is None or row.shape != place.shape:
-            raise _mismatch()
-        place[:] = row
-    return block
+class _Rows:
+    """Hands out the rows of some pieces in order, in blocks of other heights."""
+
+    def __init__(self, pieces: Iterable[np.ndarray]) -> None:
+        self._pieces, self._left = (piece for piece in pieces if len(piece)), np.zeros(0)
+
+    def remain(self) -> bool:
+        if not len(self._left):
+            self._left = next(self._pieces, self._left)
+        return len(self._left) > 0
+
+    def take(self, like: np.ndarray) -> np.ndarray:
+        """A copy of as many rows as ``like`` has, on its device."""
+        block, filled = np.empty_like(like), 0
+        while filled < len(block):
+            if not self.remain() or self._left.shape[1:] != block.shape[1:]:
+                raise _mismatch()
+            count = min(len(self._left), len(block) - filled)
+            block[filled : filled + count], self._left = beside(block, self._left[:count]), self._left[count:]
+            filled += count
+        return block
 
 
 def _mismatch() -> CastrefError:
@@ -165,7 +182,7 @@ def _mismatch() -> CastrefError:
 
 def _token_metrics(logits: np.ndarray, original: np.ndarray | None, targets: np.ndarray) -> dict[str, np.ndarray]:
     """(rows,) metrics by name, from (rows, vocab) logits, which are overwritten."""
-    rows = np.arange(len(logits))
+    rows = module_of(logits).arange(len(logits))
     best = _shift_to_best(logits)
     log_total = np.log(np.exp(logits).sum(axis=1), dtype=np.float64)
     nll = log_total - logits[rows, targets]
@@ -176,7 +193,7 @@ def _token_metrics(logits: np.ndarray, original: np.ndarray | None, targets: np.
     original_total = weights.sum(axis=1).astype(np.float64)
     nll_against = np.log(original_total) - original[rows, targets]
     gaps = np.subtract(original, logits, out=original)
-    kl = np.einsum("tv,tv->t", weights, gaps) / original_total + log_total - np.log(original_total)
+    kl = sum_products(weights, gaps, axis=1) / original_total + log_total - np.log(original_total)
     return {
         "nll": nll,
         "nll_against": nll_against,
@@ -191,5 +208,5 @@ def _shift_to_best(logits: np.ndarray) -> np.ndarray:
     if not np.isfinite(logits).all():
         raise broken_logits()
     best = logits.argmax(axis=1)
-    logits -= logits[np.arange(len(logits)), best, None]
+    logits -= logits[module_of(logits).arange(len(logits)), best][:, None]
     return best
