@@ -23,6 +23,8 @@ _LEAST_TOKENS, _SETTLING_TOKENS, _FITTING_TOKENS, _QUANTISING_TOKENS = 512, 2048
 _IMPORTANCE_TOKENS = (4096, 16_384)  # the fewest and the most
 _STARTING_SECONDS = 15
 _GPU_PACE = 5e13  # multiply-adds a second: a third of what an H200 reaches in training
+_GPU_WEIGHTS_PACE = 1e8  # weights a second that a cast on CUDA reads, sends to the card, quantises and writes
+_QUANTISING_AT_ONCE = 4096  # tokens, on CUDA
 _GRADING_TOKENS, _GRADING_AT_ONCE, _NEEDED_TUNING_TOKENS = 4096, 1024, 8192
 
 
@@ -59,6 +61,12 @@ def held_out_share(preset: Preset) -> float:
 
 def tuning_plan(preset: Preset, tokens: int, length: int, device: str) -> Plan:
     return replace(planning.make_plan(tokens, length, device, planning.TUNING), learning_rate=preset.tuning_rate)
+
+
+def quantising_batch(plan: Plan, device: str) -> int:
+    """The sequences that pass a layer together for its Hessians. With few, a card would wait for its launches."""
+    roomy = device == "cuda" and not plan.recompute
+    return max(plan.micro_batch, _QUANTISING_AT_ONCE // plan.length) if roomy else plan.micro_batch
 
 
 def default_length(preset: Preset) -> int:
@@ -156,10 +164,8 @@ def describe(run: Run, preset: Preset, budget: Budget) -> str:
         what += f", tuned on {budget.plan.tokens:,} tokens" * bool(budget.plan.steps)
     else:
         what = f"a cast with the recipe {preset.recipe.name} on {where}, on {budget.plan.tokens:,} tokens"
-    work, pace = work_of(preset, budget), planning.host_pace()
-    seconds = sum(work.values()) / pace
-    if run.ops.device == "cuda":  # the host still quantises, and unpacks the weights for the card
-        seconds = sum(work.values()) / _GPU_PACE + 2 * work["quantising"] / pace
+    work = sum(work_of(preset, budget).values())
+    seconds = work / _GPU_PACE + 1 / _GPU_WEIGHTS_PACE if run.ops.device == "cuda" else work / planning.host_pace()
     weights = preset.config.dense_weights + preset.config.tensors["embedding"].size
     minutes = round((_STARTING_SECONDS + weights * seconds) / 60)
     duration = f"about {minutes:,} minutes" if minutes > 1 else "about a minute"

@@ -8,6 +8,7 @@ import numpy as np
 from castref.casting.gptq import OUTPUTS_AT_ONCE, Hessian, join_rows, quantise_output_major
 from castref.train.network.transformer import Network
 from castref.train.ops.activations import Array
+from castref_engine.arrays import beside, on_host
 from castref_engine.checkpoint.base import Checkpoint, Tensor
 from castref_engine.checkpoint.formats import GroupedFormat, Matrix
 from castref_engine.tensors import Role
@@ -20,48 +21,48 @@ def quantise_ends(
     network: Network, source: Checkpoint, result: Checkpoint, streams: Sequence[Array], damping: float, world: World
 ) -> dict[str, Tensor]:
     """The tensors in the formats of ``result``. ``streams`` are this rank's (N, D) residuals after the last layer."""
-    config = result.config
+    config, ops = result.config, network.ops
     names = [spec.name for spec in config.tensors.values() if spec.role in (Role.EMBEDDING, Role.HEAD)]
-    tensors: dict[str, Tensor] = {name: source.matrix(name).to(result.format_of(name)) for name in names}
+    tensors: dict[str, Tensor] = {name: source.matrix(name, ops.xp).to(result.format_of(name)).on(np) for name in names}
     if not config.exact_rows:
         return tensors
     format, (mean_input, covariance) = result.format_of("rough_head"), _input_statistics(network, streams, world)
-    head = source.matrix(config.head_name)
+    head = source.matrix(config.head_name, ops.xp)
     if isinstance(format, GroupedFormat):
-        calibration = Hessian.of(network.ops, covariance, damping)
-        return tensors | _low_bit_head(head, mean_input, lambda rows: quantise_output_major(rows, calibration, format))
-    scales = _plane_scales(head, network.ops.to_host(covariance).diagonal())
+        hessian = Hessian.of(ops, covariance, damping)
+        return tensors | _low_bit_head(head, mean_input, lambda rows: quantise_output_major(ops, rows, hessian, format))
+    scales = _plane_scales(head, ops.to_host(covariance).diagonal())
     return tensors | _low_bit_head(
-        head, mean_input, lambda rows: Matrix(format, format.encode(rows / scales), len(scales), scales)
+        head, mean_input, lambda rows: Matrix(format, format.encode(rows / beside(rows, scales)), len(scales), scales)
     )
 
 
 def _plane_scales(head: Matrix, variances: np.ndarray) -> np.ndarray:
     """The rotation spreads the error evenly over the scaled columns. These scales make it cost the logits least."""
-    sizes = head.decode(slice(None, None, max(1, head.shape[0] // OUTPUTS_AT_ONCE))).var(axis=0)
+    sizes = on_host(head.decode(slice(None, None, max(1, head.shape[0] // OUTPUTS_AT_ONCE))).var(axis=0))
     sizes, variances = (each + _SHARED_VARIANCE * each.mean() + 1e-20 for each in (sizes, variances))
     signs = np.random.default_rng(0).choice([-1, 1], head.columns)
     return (signs * (sizes / sizes.mean() * (variances.mean() / variances)) ** 0.25).astype(np.float32)
 
 
-def _low_bit_head(head: Matrix, mean_input: np.ndarray, quantise: Callable[[np.ndarray], Matrix]) -> dict[str, Tensor]:
+def _low_bit_head(head: Matrix, mean_input: Array, quantise: Callable[[Array], Matrix]) -> dict[str, Tensor]:
     """The head less its mean row, which moves all logits alike. A bias makes it exact for the mean input."""
     vocab_size = head.shape[0]
     pieces = [slice(start, start + OUTPUTS_AT_ONCE) for start in range(0, vocab_size, OUTPUTS_AT_ONCE)]
-    totals = [head.decode(rows).sum(axis=0, dtype=np.float64) for rows in pieces]
+    totals = [on_host(head.decode(rows).sum(axis=0, dtype=np.float64)) for rows in pieces]
     mean_row = (np.sum(totals, axis=0) / vocab_size).astype(np.float32)
     stored, biases = [], []
     for rows in pieces:
-        centred = head.decode(rows) - mean_row
+        centred = head.decode(rows) - beside(head.data, mean_row)
         low_bit = quantise(centred)
-        stored.append(low_bit.data)
-        biases.append((centred - low_bit.decode()) @ mean_input)
+        stored.append(on_host(low_bit.data))
+        biases.append(on_host((centred - low_bit.decode()) @ mean_input))
     low_bit = replace(low_bit, data=join_rows(stored))
     return {"rough_head": low_bit, "rough_head_bias": np.concatenate(biases), "head_mean": mean_row}
 
 
-def _input_statistics(network: Network, streams: Sequence[Array], world: World) -> tuple[np.ndarray, Array]:
-    """The mean of what the head reads, on the host, and the sums of the products of its deviations."""
+def _input_statistics(network: Network, streams: Sequence[Array], world: World) -> tuple[Array, Array]:
+    """The mean of what the head reads, and the sums of the products of its deviations."""
     ops, size = network.ops, network.config.d_model
 
     def inputs() -> Iterator[Array]:
@@ -76,4 +77,4 @@ def _input_statistics(network: Network, streams: Sequence[Array], world: World) 
         x = ops.operand(x - mean)
         ops.matmul(x.T, x, covariance)
     world.add_up(covariance)
-    return ops.to_host(mean).astype(np.float32), covariance
+    return mean.astype(np.float32), covariance

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from castref.casting.budget import REMEASURING_TOKENS, Budget, default_length
+from castref.casting.budget import REMEASURING_TOKENS, Budget, default_length, quantising_batch
 from castref.casting.gptq import OUTPUTS_AT_ONCE
 from castref.casting.presets import Preset
 from castref.data.sequences import sampling_bytes
@@ -27,7 +27,7 @@ def fit_memory(run: Run, preset: Preset, budget: Budget, longest: int | None = N
         if not preset.trains and not plan.steps:
             return budget
     if ops.device == "cuda" and not preset.trains:
-        # The host holds the quantised weights, and the embedding in float32 on its way there.
+        # The host holds the quantised weights, and the embedding on its way to the card.
         on_host = stored_bytes(preset.result(preset.format)) + 12 * preset.config.tensors["embedding"].size
         require_memory("this cast", run.world.local_size * on_host)
 
@@ -80,15 +80,29 @@ def _light_bytes(run: Run, preset: Preset, plan: Plan, quantising: int) -> int:
     saved = _saved_values(config, plan.length)
     per_token = (3 if plan.recompute else config.n_layers + 3) * saved + 2 * config.n_layers * config.d_model
     tuning = 4 * tokens * per_token + 20 * min(tokens, ops.head_tokens) * config.vocab_size
-    hessians = max((4 * own.n_experts + 28) * max(own.expert_units, own.d_model) ** 2 for own in config.layers)
-    gptq = 4 * quantising * plan.length * config.d_model
-    gptq += max(hessians * (not preset.graded), 24 * min(config.vocab_size, OUTPUTS_AT_ONCE) * config.d_model)
+    gptq = 4 * quantising * plan.length * config.d_model + _quantising_bytes(preset, plan, ops.device)
     evaluating = 2 * config.n_layers * layer
     if ops.device == "cpu":  # the decoder shares the large ones of the quantised matrices, and copies the rest
         sizes = [layout.nbytes for layout in layouts_of(result).values()]
         evaluating = sum(size for size in sizes if size <= LARGEST_COPIED or not result.format.quantised)
     working = held + planning.MARGIN * max(tuning, gptq, evaluating)
     return _INTERPRETER_BYTES + int(max(_decoder_bytes(run, preset, plan.length), working))
+
+
+def _quantising_bytes(preset: Preset, plan: Plan, device: str) -> int:
+    """The most that one step of quantising takes, beside the weights and the text's residual stream."""
+    config, layouts = preset.source.config, layouts_of(preset.source)
+    squares = [(own.n_experts, max(own.expert_units, own.d_model) ** 2 * (not preset.graded)) for own in config.layers]
+    head = 24 * min(config.vocab_size, OUTPUTS_AT_ONCE) * config.d_model
+    if device == "cpu":
+        return max(head, *((4 * experts + 28) * size for experts, size in squares))
+    # A card holds each expert's Hessian and its feedback, and converts matrices itself.
+    factorising = max((8 * experts + 24) * size for experts, size in squares)
+    hessians = max(8 * experts * size for experts, size in squares)
+    passing = 6 * quantising_batch(plan, device) * plan.length * _saved_values(config, plan.length)
+    converting = max(24 * spec.size for spec in config.tensors.values() if spec.is_matrix and spec.layer is not None)
+    ends = head + 2 * layouts[config.head_name].nbytes
+    return max(factorising, hessians + max(passing, converting), ends)
 
 
 def _fit_grading(run: Run, preset: Preset, plan: Plan) -> Plan:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from castref.casting.budget import quantising_batch
 from castref.casting.calibrate import Calibration
 from castref.casting.gptq import Hessian, quantise_input_major, quantise_output_major
 from castref.casting.head import quantise_ends
@@ -12,6 +13,7 @@ from castref.casting.models import Student
 from castref.casting.presets import Preset
 from castref.casting.thresholds import Thresholds
 from castref.casting.train import Trained
+from castref.data.sequences import batches
 from castref.train.network import layers
 from castref.train.ops.activations import Array
 from castref.train.ops.plain import Ops
@@ -39,7 +41,8 @@ def quantise(run: Run, preset: Preset, calibration: Calibration, trained: Traine
             names.setdefault(spec.layer, []).append(spec.name)
     if "quantise.embedding" not in store:  # which comes last
         head_only = result.format is INT8 and not preset.trains  # only the low-bit head is calibrated
-        own = calibration.batches(budget.importance if head_only else budget.quantising, run.world)
+        sequences = calibration.sequences[: budget.importance if head_only else budget.quantising]
+        own = batches(sequences, quantising_batch(budget.plan, run.ops.device), run.world)
         quantiser = Quantiser(student, result, own, preset.calibrated_recipe.damping, run.world)
         for layer in run.progress.each(range(result.config.n_layers)):
             if f"quantise.{names[layer][0]}" in store:
@@ -68,7 +71,7 @@ class Quantiser:
         specs = [spec for spec in self._result.config.layer_tensors(layer) if spec.quantised]
         # At 8 bits, calibration has nothing to gain.
         hessians = self.pass_layer(layer, [spec for spec in specs if self._result.format_of(spec.name) is not INT8])
-        return {spec.name: self._quantise(spec, hessians.pop(spec.part, None)) for spec in specs}
+        return {spec.name: self._quantise(spec, hessians.pop(spec.part, None)).on(np) for spec in specs}
 
     def pass_layer(self, layer: int, specs: Sequence[TensorSpec] = ()) -> dict[str, Array]:
         """Pass the text through the next layer, sparsified but not yet quantised.
@@ -99,15 +102,16 @@ class Quantiser:
 
     def _quantise(self, spec: TensorSpec, hessians: Array | None) -> Matrix:
         format, orientation, _, column_scaled, *_ = self._result.storage(spec.name)
-        weights = self._student.source.read_float(spec.name)
-        if hessians is None:
+        # First, since a factorisation takes the most memory.
+        calibrations = [] if hessians is None else [Hessian.of(self._ops, each, self._damping) for each in hessians]
+        weights = self._student.source.matrix(spec.name, self._ops.xp).values()
+        if not calibrations:
             return Matrix.encode(weights, F32, orientation).to(format, column_scaled)
         assert isinstance(format, GroupedFormat)
-        calibrations = [Hessian.of(self._ops, each, self._damping) for each in hessians]
         if not orientation.input_major:
-            return quantise_output_major(weights, calibrations[0], format)
+            return quantise_output_major(self._ops, weights, calibrations[0], format)
         calibrations *= orientation.transposed_runs or 1  # the experts' gates all read the same input
-        matrix = quantise_input_major(orientation.to_stored(weights), calibrations, format, column_scaled)
+        matrix = quantise_input_major(self._ops, orientation.to_stored(weights), calibrations, format, column_scaled)
         return replace(matrix, orientation=orientation)
 
 

@@ -62,9 +62,9 @@ def test_gptq_is_the_textbook_s_and_beats_plain_rounding(format, input_major, in
     calibration = Hessian.of(PLAIN, moments.astype(np.float32), 0.05)
     stored = weights if input_major else weights.T
     matrix = (
-        quantise_input_major(stored, [calibration], format, False)
+        quantise_input_major(PLAIN, stored, [calibration], format, False)
         if input_major
-        else quantise_output_major(stored, calibration, format)
+        else quantise_output_major(PLAIN, stored, calibration, format)
     )
     steps = np.repeat(from_bf16(format.scales(matrix.data)), GROUP, axis=1)[:, : matrix.columns]
     ours, steps, plain = (
@@ -79,7 +79,7 @@ def test_gptq_gives_experts_the_column_scales_of_plain_rounding_and_gains_by_the
     random = np.random.default_rng(0)
     x, weights = correlated(random, 500, 45), np.float32(random.standard_normal((90, 70)) * random.lognormal(size=70))
     calibrations = [Hessian.of(PLAIN, np.float32(x.T @ x), 0.05)] * 2
-    without, scaled = (quantise_input_major(weights, calibrations, INT4, each) for each in (False, True))
+    without, scaled = (quantise_input_major(PLAIN, weights, calibrations, INT4, each) for each in (False, True))
     plain = Matrix.encode(weights, FORMATS["f32"]).to(INT4, column_scaled=True)
     assert scaled.column_scales == pytest.approx(plain.column_scales)
     errors = [np.std(x @ (matrix.decode() - weights).reshape(2, 45, 70)) for matrix in (scaled, without, plain)]
@@ -105,8 +105,10 @@ def test_gptq_takes_inputs_that_were_never_lit_and_weights_of_zero():
     weights = np.random.default_rng(0).standard_normal((40, 40)).astype(np.float32)
     weights[3], weights[:, 5] = 0, 0
     calibration = Hessian.of(PLAIN, np.zeros((40, 40), np.float32), 0.05)
-    by_input = [quantise_input_major(weights, [calibration], INT4, column_scaled) for column_scaled in (False, True)]
-    for matrix in (*by_input, quantise_output_major(weights, calibration, INT4)):
+    by_input = [
+        quantise_input_major(PLAIN, weights, [calibration], INT4, column_scaled) for column_scaled in (False, True)
+    ]
+    for matrix in (*by_input, quantise_output_major(PLAIN, weights, calibration, INT4)):
         rounded = matrix.decode()
         assert np.std(rounded - weights) < 0.1
         assert not rounded[3].any()

@@ -66,7 +66,7 @@ class FrozenMatrices:
         if spec.is_end and spec.size > _LARGEST_HELD and not self._ops.holds_frozen_weights:
             operand = StoredRows(self._ops, self._checkpoint, name)
         else:
-            operand = plain_operand(self._ops, self._checkpoint.matrix(name))
+            operand = plain_operand(self._ops, self._checkpoint.matrix(name, self._ops.xp))
         if spec.layer is None or self._ops.holds_frozen_weights:
             self._held[name] = operand
         return operand

@@ -68,7 +68,9 @@ class Grading(Thresholds):
         if (name, depth) in self._operands:
             return self._operands[name, depth]
         ops, matrix = self.ops, self.matrices[name]
-        plain = matrix.orientation.to_plain(ops.operand(ops.xp.asarray(matrix.decode(depth=depth), ops.dtype)))
+        plain = matrix.orientation.to_plain(
+            ops.operand(ops.xp.asarray(matrix.on(ops.xp).decode(depth=depth), ops.dtype))
+        )
         if ops.holds_frozen_weights:
             plain = self._operands[name, depth] = ops.xp.ascontiguousarray(plain)
         return plain

@@ -3,15 +3,17 @@
 CuPy has no arithmetic on bf16, so such arrays hold their bits as uint16.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from castref.train.ops.activations import Array
+from castref.train.ops.by_layer import Item, Result
 from castref.train.ops.fused import FusedOps
-from castref.train.ops.plain import BINS, FIRST_BIN, AdamStep
-from castref_engine.checkpoint.formats import IMPORTANCE_FLOOR, GroupedFormat, WeightFormat
+from castref.train.ops.plain import BINS, FIRST_BIN, AdamStep, GptqState
+from castref_engine.arrays import DEVICE_VALUES, row_pieces
+from castref_engine.checkpoint.formats import BF16, GROUP, IMPORTANCE_FLOOR, GroupedFormat, Matrix, WeightFormat
 from castref_engine.config import ModelConfig, activation_codes
 from castref_engine.memory import round_up
 from castref_gpu.launch import ANY_FORMAT, Launch
@@ -21,11 +23,13 @@ from castref_gpu.runtime import Runtime
 _BF16 = np.uint16
 _REPLAYED_SHAPES = 2  # a full micro-batch, and a step's last
 _TILE_POSITIONS, _TILE_THREADS = 64, 128  # of a block of train_attention.cu
+_GPTQ_THREADS = 64  # few, so that a matrix's outputs are spread over the whole card
 
 
 class CudaOps(FusedOps):
     device, head_tokens = "cuda", 2048
     holds_frozen_weights = True  # sending them to the card for each pass would take far longer than the pass
+    gptq_turns = 128
 
     def __init__(self, runtime: Runtime) -> None:
         super().__init__(np.float32, runtime.xp)
@@ -44,6 +48,9 @@ class CudaOps(FusedOps):
 
     def release(self) -> None:
         self._runtime.free_bytes()
+
+    def map_matrices(self, function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+        return map(function, items)
 
     def _run(self, kernel: str, blocks: int, /, *, shared: int = 0, threads: int = 0, **fields: Any) -> None:
         """Launch "file.function" with the fields of its struct."""
@@ -126,6 +133,15 @@ class CudaOps(FusedOps):
 
     def _multiply(self, a: Array, b: Array, out: Array, add: bool) -> None:
         self._runtime.matmul(a, b, out, add)
+
+    def dequantise(self, matrix: Matrix) -> Array:
+        matrix = matrix.on(self.xp)
+        if matrix.format is BF16 and matrix.column_scales is None:
+            return self.xp.ascontiguousarray(matrix.data)
+        out = self._empty(matrix.shape, _BF16)
+        for rows in row_pieces(self.xp, *matrix.shape, DEVICE_VALUES):
+            out[rows] = self.operand(matrix.decode(rows))
+        return out
 
     def sparsify(self, x: Array, threshold: Array, first_sparse: int) -> tuple[Array, Array]:
         (sequences, length, size), x = x.shape, self._plain(x)
@@ -293,11 +309,28 @@ class CudaOps(FusedOps):
     def quantise(self, matrix: Array, format: WeightFormat, out: Array) -> None:
         if not isinstance(format, GroupedFormat):
             return super().quantise(matrix, format, out)
+        fields = {"values": matrix, "out": out, "rows": len(matrix), "columns": matrix.shape[1]}
+        fields |= self._levels(format) | {"floor": IMPORTANCE_FLOOR}
+        return self._run("train_updates.quantise", self._blocks_for(matrix.size), **fields)
+
+    def _levels(self, format: GroupedFormat) -> dict[str, Any]:
+        """What a kernel needs to know of a format to search for its scales."""
         if format.name not in self._extremes:
             self._extremes[format.name] = self.xp.asarray(format.extremes, np.float32)
-        fields = {"values": matrix, "out": out, "rows": len(matrix), "columns": matrix.shape[1], "zero": format.zero}
-        fields |= {"extremes": self._extremes[format.name], "tries": len(format.extremes), "floor": IMPORTANCE_FLOOR}
-        return self._run("train_updates.quantise", self._blocks_for(matrix.size), **fields)
+        return {"zero": format.zero, "extremes": self._extremes[format.name], "tries": len(format.extremes)}
+
+    def choose_scales(self, groups: Array, importance: Array, format: GroupedFormat) -> Array:
+        scales = self._empty(groups.shape[:2])
+        fields = {"levels": self._levels(format), "values": self._plain(groups), "importance": self._plain(importance)}
+        fields |= {"count": scales.size, "row_groups": len(importance), "scales": scales}
+        self._run("gptq.choose_scales", self._blocks_for(GROUP * scales.size), **fields)
+        return scales
+
+    def quantise_inputs(self, state: GptqState, start: int, stop: int) -> None:
+        fields, (inputs, outputs) = state._asdict(), state.targets.shape
+        fields["levels"] = self._levels(fields.pop("format"))
+        fields |= {"inputs": inputs, "outputs": outputs, "start": start, "stop": stop}
+        self._run("gptq.quantise_inputs", -(-outputs // _GPTQ_THREADS), threads=_GPTQ_THREADS, **fields)
 
 
 def _has_flash_attention(config: ModelConfig) -> bool:

@@ -5,13 +5,15 @@ kernels, which are tested against these. N is the number of tokens in a batch; `
 *operand* is an array in the type that matrix products take, which is bf16 on CUDA.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from castref.train.ops.activations import Array, activate, slope, soft_cap, soft_cap_slope
-from castref_engine.checkpoint.formats import Matrix, WeightFormat
+from castref.train.ops.by_layer import Item, Result, map_layers
+from castref_engine.arrays import row_pieces
+from castref_engine.checkpoint.formats import CACHED_VALUES, GROUP, GroupedFormat, Matrix, WeightFormat, from_bf16
 from castref_engine.config import DEAD_GATE, ModelConfig
 from castref_engine.host import memory_limit
 
@@ -31,10 +33,24 @@ class AdamStep(NamedTuple):
     eps: float = 1e-8
 
 
+class GptqState(NamedTuple):
+    """A matrix that GPTQ is quantising, one input at each *turn*; see `castref.casting.gptq`."""
+
+    format: GroupedFormat
+    order: Array  # (inputs,) the input of each turn
+    feedback: Array  # (inputs, inputs) by turn: the share of each earlier turn's error that it takes on
+    targets: Array  # (inputs, outputs) by turn: the weights, with the errors that have been passed on to them
+    errors: Array  # the same: the weights, less the quantised ones once their turn is over
+    codes: Array  # (inputs, outputs) by input
+    input_major: bool
+    scales: Array  # float32. If input-major, (inputs, groups) to be chosen; otherwise (groups, outputs), and given
+
+
 class Ops:
     device = "cpu"
     head_tokens = 256  # whose logits are held at once
     holds_frozen_weights = False  # whether they are dequantised once, and not each time that a layer runs
+    gptq_turns = 32  # a power of two; within so many, errors are passed on a row at a time
 
     def __init__(self, dtype: Any = np.float32, xp: Any = np) -> None:
         self.xp, self.dtype = xp, np.dtype(dtype)
@@ -48,6 +64,10 @@ class Ops:
 
     def release(self) -> None:
         """Give back any memory that is only kept for the next pass."""
+
+    def map_matrices(self, function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+        """Like `map`, for a function that works on this device's arrays. The host takes several items at once."""
+        return map_layers(function, items)
 
     def expect_shape(self, tokens: int, length: int) -> None:
         """Be told that a layer is about to run on so many tokens, in sequences of that length."""
@@ -85,7 +105,7 @@ class Ops:
         return add_to
 
     def dequantise(self, matrix: Matrix) -> Array:
-        """A stored matrix, dequantised, as an operand."""
+        """A stored matrix, on the host or on this device, dequantised, as an operand."""
         return self.operand(self.xp.asarray(matrix.decode(), self.dtype))
 
     def sparsify(self, x: Array, threshold: Array, first_sparse: int) -> tuple[Array, Array]:
@@ -218,6 +238,26 @@ class Ops:
         """Fake quantisation: write the weights as they would be after storing them in that format."""
         self.operand(self.xp.asarray(Matrix.encode(self.to_host(matrix), format).decode()), out)
 
+    def choose_scales(self, groups: Array, importance: Array, format: GroupedFormat) -> Array:
+        """For (rows, groups, GROUP) weights, the float32 values of the format's best bf16 scales.
+
+        Those have the least squared error, times the (groups, GROUP) ``importance``.
+        """
+        pieces = row_pieces(self.xp, len(groups), importance.size, CACHED_VALUES)
+        return np.concatenate([_best_scales(groups[rows], format, importance) for rows in pieces])
+
+    def quantise_inputs(self, state: GptqState, start: int, stop: int) -> None:
+        """Take those of GPTQ's turns. The errors of all before ``start`` must be in their targets."""
+        format, order, feedback, targets, errors, codes, input_major, all_scales = state
+        for turn, row in enumerate(order[start:stop].tolist(), start):
+            values = targets[turn] + feedback[turn, start:turn] @ errors[start:turn]
+            if input_major:
+                all_scales[row] = _best_scales(values.reshape(-1, GROUP), format)
+            scales = np.repeat(all_scales[row], GROUP) if input_major else all_scales[row // GROUP]
+            levels = format.levels(values, scales)
+            errors[turn] -= levels * scales
+            codes[row] = levels + format.zero
+
     def nesterov(self, gradient: Array, momentum: Array, step: AdamStep) -> None:
         """Update a flat momentum, and replace the gradient with the direction to move against."""
         for g, m in zip(_blocks(gradient), _blocks(momentum), strict=True):
@@ -246,6 +286,15 @@ def _blocks(values: Array) -> list[Array]:
     """Pieces of a flat array whose temporaries stay in the cache, or on a GPU within reason."""
     size = 1 << (15 if isinstance(values, np.ndarray) else 26)
     return [values[start : start + size] for start in range(0, len(values), size)]
+
+
+def _best_scales(groups: Array, format: GroupedFormat, importance: Array | None = None) -> Array:
+    peaks = np.take_along_axis(groups, np.abs(groups).argmax(axis=-1)[..., None], axis=-1)
+
+    def cost(errors: Array) -> Array:
+        return np.einsum("...i,...i->...", errors, errors if importance is None else errors * importance)
+
+    return from_bf16(format.search_scales(groups, peaks, cost)[..., 0])
 
 
 def _inverse_rms(x: Array, eps: float) -> Array:
