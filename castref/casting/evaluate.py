@@ -53,8 +53,8 @@ class Reference:
             self._residuals |= zip((row.tobytes() for row in inputs), np.split(residual, len(inputs)), strict=True)
         self._network.parameters.forget_layer()
 
-    def __call__(self, tokens: np.ndarray) -> Iterator[np.ndarray]:
-        return map(self._network.ops.to_host, self._logits(tokens.astype(np.int64).tobytes()))
+    def __call__(self, tokens: np.ndarray) -> Iterator[Array]:
+        return self._logits(tokens.astype(np.int64).tobytes())
 
     def _logits(self, key: bytes) -> Iterator[Array]:
         return self._network.logits(self._residuals[key])
@@ -137,7 +137,7 @@ def evaluate(
     metrics = {}
     if run.world.rank == 0:
         sequences = run.progress.each(held_out.sequences, share)
-        metrics = score_sequences(run.open_model(checkpoint).decoder, sequences, against=against)
+        metrics = score_sequences(run.open_model(checkpoint).decoder, sequences, against=against, xp=run.ops.xp)
         metrics["bytes_per_token"] = bytes_per_token(checkpoint, metrics["bits"])
     metrics = run.world.first(metrics)
 

@@ -43,10 +43,11 @@ class FrozenModel:
     def close_decoder(self) -> None:
         vars(self).pop("decoder", None)
 
-    def close_network(self) -> None:
-        """Free the network, and the weights that it holds."""
-        vars(self).pop("network", None)
-        self.matrices = FrozenMatrices(self.run.ops, self.checkpoint)
+    def make_room(self) -> None:
+        """Free what the network's passes took. A card keeps the weights, since later stages need them beside theirs."""
+        if not self.run.ops.holds_frozen_weights:
+            vars(self).pop("network", None)
+            self.matrices = FrozenMatrices(self.run.ops, self.checkpoint)
         self.run.ops.release()
 
 
@@ -113,8 +114,9 @@ def trainable_student(run: Run, preset: Preset, plan: Plan) -> Network:
     formats = {name: like.format_of(name) for name, spec in config.tensors.items() if spec.is_matrix and quantised}
 
     def read(name: str) -> np.ndarray:
-        known = name in source.config.tensors
-        return source.read_float(name) if known else np.zeros(config.tensors[name].shape, np.float32)
+        if name not in source.config.tensors:
+            return np.zeros(config.tensors[name].shape, np.float32)
+        return source.matrix(name, run.ops.xp).values() if config.tensors[name].is_matrix else source.read_float(name)
 
     student = Network(Parameters(run.ops, config, read, formats, run.world))
     if preset.new_gate or (recipe.activation is not None and recipe.control != "threshold"):

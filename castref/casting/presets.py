@@ -193,7 +193,7 @@ def choose_preset(run: Run, options: Options, model: Source) -> Preset:
     teacher = find_teacher(stored, model, options.teacher)
     unbalanced = source
     if light and run.store.resumed.get("balanced", not run.store.resumed):  # a run goes on in the form that it began in
-        source = balanced(source)
+        source = balanced(source, run.ops.xp)
     is_balanced = source is not unbalanced
     sparse_sites = options.sparsifies and not (light and options.read == 1)
     if light and (sparse_sites or format is GRADED):

@@ -1,10 +1,12 @@
 """Other forms of a source model, which compute the same function and are better to cast."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from castref.train.network.sparsity import THRESHOLD_PARTS
+from castref_engine.arrays import on_host
 from castref_engine.checkpoint.base import Checkpoint, Tensor
 from castref_engine.checkpoint.formats import BF16
 from castref_engine.config import GELU_RISE
@@ -24,10 +26,11 @@ def ungraded(model: Checkpoint) -> Checkpoint:
     return replace(model, config=config, format=BF16, formats={}, source=model.read_float)
 
 
-def balanced(model: Checkpoint) -> Checkpoint:
+def balanced(model: Checkpoint, xp: Any = np) -> Checkpoint:
     """The model with large gains of its norms moved into the small weights that they meet, or else as it is.
 
     In a group of ordinary weights, those would be rounded to zero. The factors are powers of two, so they are exact.
+    The model must have no activation sparsity. Its matrices are measured with the array module ``xp``.
     """
     tensors, factors = model.config.tensors, dict[str, np.ndarray]()
     for norm, spec in tensors.items():
@@ -38,13 +41,17 @@ def balanced(model: Checkpoint) -> Checkpoint:
         excess = gains / (np.median(gains) + 1e-30)
         if not readers or not (excess > _LARGE_GAIN).any():
             continue
-        sizes = np.sqrt(sum(np.square(model.read_float(name)).sum(axis=0) for name in readers))
+        sizes = np.sqrt(sum(on_host(np.square(model.matrix(name, xp).values()).sum(axis=0)) for name in readers))
         factor = np.exp2(np.floor(np.log2(np.minimum(excess, np.median(sizes) / (sizes + 1e-30)).clip(1, 2**20))))
         if (factor := np.where(excess > _LARGE_GAIN, factor, 1).astype(np.float32)).max() > 1:
             factors |= dict.fromkeys(readers, factor) | dict.fromkeys((norm, f"{norm}_bias"), 1 / factor)
 
     def source(name: str) -> Tensor:
-        return model.read_float(name) * factors[name] if name in factors else model.source(name)
+        if name not in factors:
+            return model.source(name)
+        if tensors[name].is_matrix:  # `Checkpoint.matrix` multiplies them in, on the device that asks for it
+            return replace(model.matrix(name), column_scales=factors[name])
+        return model.read_float(name) * factors[name]
 
     return replace(model, source=source) if factors else model
 

@@ -79,7 +79,7 @@ def test_a_run_resumes_in_the_form_that_it_began_in(cast, monkeypatch, began_bal
     model = model_with(enlarge_gains, tied_embeddings=False)
     with monkeypatch.context() as patch:
         if not began_balanced:
-            patch.setattr(presets, "balanced", lambda model: model)
+            patch.setattr(presets, "balanced", lambda model, xp: model)
         unbroken = cast(model, "graded")
         fail_at_call(patch, Run, "write", 1)
         with pytest.raises(KeyboardInterrupt):

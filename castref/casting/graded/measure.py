@@ -12,6 +12,8 @@ from castref.train.network.transformer import Network
 from castref.train.ops.activations import Array
 from castref.train.ops.plain import Ops
 from castref.train.trainer import DeadEndError
+from castref_engine.arrays import row_pieces, sum_products
+from castref_engine.checkpoint.formats import CACHED_VALUES
 from castref_engine.checkpoint.graded import PROBE_EPS
 from castref_engine.config import ModelConfig
 from castref_engine.memory import Arena
@@ -44,11 +46,11 @@ class FisherNoise(Loss):
         tokens, size = logits.shape
         signs = ops.xp.asarray(self._random.choice(np.array([-1, 1], ops.dtype), 2 * size))
         starts, noise = self._random.integers(size, size=tokens).tolist(), ops.xp.empty_like(logits)
-        for row, out, start in zip(logits, noise, starts, strict=True):
-            roots = np.exp((row - row.max()) / 2)
-            roots /= np.sqrt(np.square(roots).sum())
-            signed = roots * signs[start : start + size]
-            out[:] = signed - np.square(roots) * signed.sum()
+        for rows in row_pieces(ops.xp, tokens, size, CACHED_VALUES):
+            roots = np.exp((logits[rows] - logits[rows].max(axis=1, keepdims=True)) / 2)
+            roots /= np.sqrt(np.square(roots).sum(axis=1, keepdims=True))
+            signed = roots * np.concatenate([signs[start : start + size] for start in starts[rows]]).reshape(-1, size)
+            noise[rows] = signed - np.square(roots) * signed.sum(axis=1, keepdims=True)
         return ops.xp.zeros((), ops.dtype), noise
 
 
@@ -115,7 +117,7 @@ def _rows(x: Array) -> Array:
 
 
 def _square_sums(rows: Array) -> Array:
-    return np.einsum("te,te->e", rows, rows)
+    return sum_products(rows, rows, axis=0)
 
 
 def measure_batch(network: Network[FrozenWeights], batch: np.ndarray, seed: Sequence[int], recompute: bool) -> Measured:

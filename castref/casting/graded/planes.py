@@ -14,8 +14,9 @@ from castref.casting.graded.sensitivity import Sensitivities, Sensitivity
 from castref.casting.head import quantise_ends
 from castref.casting.presets import Preset
 from castref.casting.train import Trained
-from castref.train.ops.by_layer import map_layers
+from castref.train.ops.activations import Array
 from castref.train.run import Run
+from castref_engine.arrays import module_of, on_host, row_pieces, sum_products
 from castref_engine.checkpoint.base import Checkpoint, Tensor
 from castref_engine.checkpoint.formats import GRADED, Matrix, choose_column_scales
 from castref_engine.checkpoint.graded import DEPTHS, ERRORS, GradedStorage, GradedWeights
@@ -34,20 +35,20 @@ def quantise(run: Run, preset: Preset, trained: Trained, measured: Sensitivities
     source, residual = model.checkpoint, measured.last_residual
     streams = [run.ops.xp.asarray(part) for part in np.split(residual, range(1024, len(residual), 1024))]
     tensors = quantise_ends(model.network, source, like, streams, preset.calibrated_recipe.damping, ALONE)
-    model.close_network()
+    model.make_room()
 
     def convert(read: tuple[str, Matrix]) -> Tensor:
         (name, matrix), storage = read, like.storage(read[0])
         if not isinstance(storage, GradedStorage):
-            return matrix.to(storage.format)
+            return matrix.to(storage.format).on(np)
         same = matrix.orientation == storage.orientation
         stored = matrix.decode() if same else storage.orientation.to_stored(matrix.values())
         seed = preset.options.seed, zlib.crc32(name.encode())
         return grade(stored, measured.matrices[name], storage, like.source_weights, np.random.default_rng(seed))
 
     names = [spec.name for spec in like.config.tensors.values() if spec.quantised and spec.layer is not None]
-    matrices = ((name, source.matrix(name)) for name in run.progress.each(names))
-    tensors |= dict(zip(names, map_layers(convert, matrices), strict=True))
+    matrices = ((name, source.matrix(name, run.ops.xp)) for name in run.progress.each(names))
+    tensors |= dict(zip(names, run.ops.map_matrices(convert, matrices), strict=True))
     for name, spec in like.config.tensors.items():
         if name not in tensors:  # what the source lacks are the thresholds of its sites
             tensors[name] = source.read(name) if name in source.config.tensors else np.zeros(spec.shape, np.float32)
@@ -55,13 +56,13 @@ def quantise(run: Run, preset: Preset, trained: Trained, measured: Sensitivities
 
 
 def grade(
-    stored: np.ndarray, costs: Sensitivity, storage: GradedStorage, model_weights: int, random: np.random.Generator
+    stored: Array, costs: Sensitivity, storage: GradedStorage, model_weights: int, random: np.random.Generator
 ) -> GradedWeights:
-    """A matrix of the stored shape as planes, with its thresholds and its probe."""
+    """A matrix of the stored shape, on any device, as planes on the host, with its thresholds and its probe."""
     by_column = costs.by_column + _SHARED_COST * np.median(costs.by_column, axis=1, keepdims=True) + 1e-30
     runs = zip(np.split(stored, storage.runs), by_column, strict=True)
     scales = np.stack([_column_scales(run, own, random) for run, own in runs])
-    leaned_on = np.argsort(-costs.first_entries * np.einsum("rc,rc->r", stored, stored), kind="stable")
+    leaned_on = np.argsort(-costs.first_entries * on_host(sum_products(stored, stored, axis=1)), kind="stable")
     outliers = np.sort(leaned_on[: storage.outliers])
     matrix = GradedWeights.quantise(stored, scales, outliers, storage.orientation, storage.d_model)
 
@@ -75,13 +76,13 @@ def grade(
     return replace(matrix, thresholds=best_thresholds(harms, bits / model_weights), probe=costs.probe)
 
 
-def _column_scales(run: np.ndarray, costs: np.ndarray, random: np.random.Generator) -> np.ndarray:
+def _column_scales(run: Array, costs: np.ndarray, random: np.random.Generator) -> np.ndarray:
     """They even out the columns' sizes, and shift some of the error to the columns where it costs least.
 
     Their random signs keep any pattern in a row from lining up with the rotation.
     """
-    step = max(1, _VALUES_AT_ONCE // run.shape[1])
-    sizes = choose_column_scales(run[start : start + step] for start in range(0, len(run), step)).astype(np.float64)
+    pieces = row_pieces(module_of(run), len(run), run.shape[1], _VALUES_AT_ONCE)
+    sizes = choose_column_scales(run[rows] for rows in pieces).astype(np.float64)
     scales = sizes * (np.square(sizes) * costs) ** (-3 / 16)
     return (scales / scales.mean() * random.choice([-1, 1], len(scales))).astype(np.float32)
 

@@ -11,7 +11,7 @@ from castref.casting.graded.probe import Probe, fit_probes
 from castref.casting.models import FrozenModel
 from castref.casting.presets import Preset
 from castref.data.sequences import batches
-from castref.train.ops.by_layer import map_layers
+from castref.train.ops.plain import Ops
 from castref.train.run import Run
 from castref.train.store import Store
 from castref_engine.config import ModelConfig
@@ -43,7 +43,7 @@ def measure(run: Run, preset: Preset, calibration: Calibration, model: FrozenMod
         count = _run_passes(run, preset, calibration, model)
         warn_of_unreached(store.array(f"measure.layers.{layer}.taken") for layer in range(config.n_layers))
         run.progress.stage("fitting the probes")
-        probes = map_layers(lambda block: _probes(*block), _blocks(run, config, count))
+        probes = run.ops.map_matrices(lambda block: _probes(run.ops, *block), _blocks(run, config, count))
         probe_of = {name: probe for of_block in probes for name, probe in of_block.items()}
         arrays = {"last_residual": _joined(store, count, "last_residual")}
         for spec in _gradable(config):
@@ -81,7 +81,7 @@ def _run_passes(run: Run, preset: Preset, calibration: Calibration, model: Froze
             done, count = done + len(batch), count + 1
             store.put("measure", {**values, "sequences": done, "batches": count})
             run.progress.advance(len(batch) / len(sequences))
-    model.close_network()
+    model.make_room()
     return count
 
 
@@ -105,9 +105,10 @@ def _blocks(run: Run, config: ModelConfig, count: int) -> Iterator[_Block]:
 
 
 def _probes(
-    inputs: list[tuple[np.ndarray, np.ndarray]], log_sizes: np.ndarray, importance: dict[str, np.ndarray]
+    ops: Ops, inputs: list[tuple[np.ndarray, np.ndarray]], log_sizes: np.ndarray, importance: dict[str, np.ndarray]
 ) -> dict[str, Probe]:
-    normed = np.concatenate([(codes - np.float32(128)) * scales for codes, scales in inputs])
+    xp = ops.xp
+    normed = np.concatenate([(xp.asarray(codes) - np.float32(128)) * xp.asarray(scales) for codes, scales in inputs])
     return dict(zip(importance, fit_probes(normed, log_sizes, np.stack(list(importance.values()))), strict=True))
 
 
