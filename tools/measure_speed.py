@@ -1,10 +1,11 @@
 """The benchmarks behind docs/performance.md, as JSON lines. Run it with nothing else running.
 
 python tools/measure_speed.py start ffn --model cast.safetensors
-python tools/measure_speed.py ffn shapes 7b torch models --device cuda --model ... > docs/figures/cuda.jsonl
+python tools/measure_speed.py ffn shapes 7b graded torch models --device cuda --model ... > docs/figures/cuda.jsonl
 """
 
 import argparse
+import functools
 import gc
 import json
 import os
@@ -12,16 +13,33 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
+from typing import NamedTuple
 
 import castref
 from castref.analysis import synthetic
 from castref.analysis.bench_decode import DecodeTimer, bench_decode
 from castref.analysis.bench_ffn import bench_ffn
+from castref_engine.checkpoint.formats import INT4
+from castref_gpu.runtime import cuda_runtime
 
 GATES, DTYPES = ("standard", "lopa"), ("f32", "bf16", "int8", "int4")
 ON_CUDA = {"context": 128, "steps": 64, "rounds": 5, "device": "cuda"}
+
+
+class Card(NamedTuple):
+    """As its maker rates it."""
+
+    multiprocessors: int
+    gigahertz: float
+    bandwidth: float
+
+
+OWNED_CARDS = {"RTX 3060": Card(28, 1.78, 360e9), "RTX 4090": Card(128, 2.52, 1008e9)}
+_OWNED_SHARED, _H200_GIGAHERTZ = 96_256, 1.98
+_STREAMED_SHARE = 0.92  # of its rated bandwidth, that a plain read reaches on the H200
 
 
 def _ffn(device: str, **options) -> dict:
@@ -51,6 +69,39 @@ def seven_b(arguments: argparse.Namespace) -> Iterator[dict]:
     cases += [{"sparsity": sparsity, "dtype": dtype} for sparsity in (0, 0.9) for dtype in ("bf16", "int8", "int4")]
     cases += [{"read": read, "dtype": dtype} for dtype in ("int8", "int4") for read in (0.56, 0.4)]
     yield from (bench_decode(synthetic="7B", **case, **ON_CUDA) | {"case": case} for case in cases)
+
+
+def _in_turn(timers: dict[str, DecodeTimer]) -> dict[str, float]:
+    rounds = [[timer.decode(False) for timer in timers.values()] for _ in range(ON_CUDA["rounds"])]
+    return dict(zip(timers, map(median, zip(*rounds, strict=True)), strict=True))
+
+
+def graded(arguments: argparse.Namespace) -> Iterator[dict]:
+    """The 7B shape on CUDA, graded and in dense int4, in turn: on this card, and as if on others.
+
+    For another card, it takes that one's multiprocessors and shared memory, and its weights come from the L2 cache.
+    The estimate is then between the longer of that time and the bytes' time, and their sum.
+    """
+    shape, runtime = synthetic.SHAPES["7B"], cuda_runtime()
+    sources = {"graded": synthetic.graded_checkpoint(shape, 2.75), "int4": synthetic.checkpoint(shape, INT4, 0)}
+    sources = {name: replace(each, source=functools.cache(each.source)) for name, each in sources.items()}
+    own = {name: getattr(runtime, name) for name in ("multiprocessors", "max_shared", "copy_engine", "cached_weights")}
+    small = {"max_shared": _OWNED_SHARED, "copy_engine": False, "cached_weights": True}
+    cases = {"this card": {}, "no copy engine": {"copy_engine": False}}
+    cases |= {name: {**small, "multiprocessors": card.multiprocessors} for name, card in OWNED_CARDS.items()}
+    for case, changes in cases.items():
+        vars(runtime).update(own | changes)
+        models = {name: castref.Model(each, "cuda") for name, each in sources.items()}
+        timers = {name: DecodeTimer(each, ON_CUDA["context"], ON_CUDA["steps"]) for name, each in models.items()}
+        for name, rate in _in_turn(timers).items():
+            record = {"case": case, "dtype": name, "decode_tokens_per_s": rate, "bits": timers[name].sequences[0].bits}
+            record |= {"bytes_per_token": (read := timers[name].bytes_per_token()), "hardware": runtime.name}
+            if card := OWNED_CARDS.get(case):
+                times = _H200_GIGAHERTZ / card.gigahertz / rate, read / (_STREAMED_SHARE * card.bandwidth)
+                record["estimated_tokens_per_s"] = [1 / sum(times), 1 / max(times)]
+            yield record | {"weights": "synthetic"}
+        del models, timers
+    vars(runtime).update(own)
 
 
 def compiled(arguments: argparse.Namespace) -> Iterator[dict]:
@@ -117,6 +168,7 @@ SUITES = {
     "ffn": ffn,
     "shapes": shapes,
     "7b": seven_b,
+    "graded": graded,
     "torch": compiled,
     "models": models,
     "start": start,

@@ -31,7 +31,7 @@ class Layout(NamedTuple):
         return round_up(-(-columns // self.strip_columns), self.strips_together)
 
     def arrange(self, stored: np.ndarray, columns: int) -> np.ndarray:
-        """The bytes of a host matrix's rows, in this layout."""
+        """The bytes of a matrix's stored rows in this layout, on the device that they are on."""
         runs, run_columns = self.strips(columns) // self.strips_together, self.strips_together * self.strip_columns
         if not isinstance(self.format, GroupedFormat):
             return _padded(stored.view(np.uint8), self.format.row_bytes(runs * run_columns))

@@ -34,7 +34,12 @@ def _one_float(value: float) -> np.ndarray:
 def block_input(run: Pass, residual: Array, x: Input, depth_scale: float) -> Fields:
     """The struct ``BlockInput``. ``x`` is ``residual`` with its norm."""
     arrays = {"values": x.values, "gain": x.gain, "residual": residual if x.gain is None else None, "sink": run.sink}
-    return arrays | {"size": x.size, "stride": x.values.shape[1], "eps": x.eps, "depth_scale": run.constant(_one_float, depth_scale)}
+    return arrays | {
+        "size": x.size,
+        "stride": x.values.shape[1],
+        "eps": x.eps,
+        "depth_scale": run.constant(_one_float, depth_scale),
+    }
 
 
 class GradedBlock:
@@ -121,7 +126,7 @@ class GradedBlock:
         # Padding lies in the last part, so any eight results in a row have some to send, unless that part is all.
         run, own = self._run, self._shared_out(sums.partials, rotated_part, UNROUTED, multiple=8)
         arguments = {
-            "sums": own._asdict(),
+            "sums": vars(own),
             "matrix": sums.matrix,
             "jobs": self._jobs(routes),
             "outlier_entries": sums.outlier_entries,
@@ -137,7 +142,7 @@ class GradedBlock:
         blocks, rotated = -(-gates.columns // rows), down["rotation"]["size"]
         sums, summing = self._summing("down", down, blocks, Site("product", layer.product_threshold), routes)
         arguments = {
-            "gates": gates._asdict(),
+            "gates": vars(gates),
             "gate_scales": gate_scales,
             "up": layer.up.graded if layer.up else {**down, "planes": {**down["planes"], "data": None}},
             "down": summing,
@@ -158,7 +163,8 @@ class GradedBlock:
         }
         blocks *= self._x.tokens * routes.active
         shared = 2 * planes.lists_bytes(rows) + planes.dots_bytes(down, rows) + gates.shared
-        run.add(
-            run.tiling.launch_with_queue("graded_ffn.feed_forward", blocks, arguments, shared)._replace(sent=sums.sent)
+        launch = run.tiling.launch_with_queue(
+            "graded_ffn.feed_forward", blocks, arguments, shared, planes.row_bytes(rotated)
         )
+        run.add(launch._replace(sent=sums.sent))
         return sums

@@ -48,7 +48,7 @@ class Head:
         else:
             run.linear(x, self._scorer, Target(logits, self._bias), Site("head_input"))
         if config.exact_rows:
-            self._rescore(run, run.sparsify(x).values, logits, threads)
+            self._rescore(run, run.sparsify(x).values, logits, config.exact_rows, threads)
         if config.logit_scale != 1 or config.logit_cap is not None:
             scale, cap = float(config.logit_scale), float(config.logit_cap or 0)
             arguments = {"scores": logits, "count": logits.size, "scale": scale, "cap": cap}
@@ -68,21 +68,19 @@ class Head:
             "scores": scores,
             "stride": scores.shape[1],
         }
-        blocks, shared = (
-            x.tokens * -(-matrix["rows"] // rows),
-            planes.lists_bytes(rows) + planes.dots_bytes(matrix, rows),
-        )
+        blocks, digits = x.tokens * -(-matrix["rows"] // rows), 4 * planes.STRIP_COLUMNS * planes.strips_of(matrix)
+        shared = planes.lists_bytes(rows) + planes.dots_bytes(matrix, rows) + digits
         run.add(run.tiling.launch_with_queue("plane_head.score", blocks, arguments, shared))
 
-    def _rescore(self, run: Pass, normed: Array, scores: Array, threads: int) -> None:
+    def _rescore(self, run: Pass, normed: Array, scores: Array, k: int, threads: int) -> None:
         """Score the low-bit head's top k rows again, with the exact head."""
         (tokens, stride), head = scores.shape, self._exact
-        token_blocks = -(-head.rows // threads)
+        token_blocks = -(-max(head.rows, 32 * k) // threads)  # about one of the k for each warp
         both = {"stride": stride, "x": normed, "floors": self._floors, "mean_scores": self._mean_scores}
         cutoff = {
             "scores": scores,
             "vocab_size": head.rows,
-            "exact_rows": self._config.exact_rows,
+            "exact_rows": k,
             "x_stride": head.columns,
             "mean": self._mean,
             "bins": self._bins,
@@ -95,4 +93,6 @@ class Head:
             run.add(
                 Launch("head.narrow_cutoff", head.layout.code, tokens * counters, run.runtime.max_threads, arguments)
             )
-        run.add(Launch("head.rescore", head.layout.code, tokens * token_blocks, threads, both | rescore))
+        run.add(
+            Launch("head.rescore", head.layout.code, tokens * token_blocks, threads, both | rescore, 4 * head.columns)
+        )

@@ -89,7 +89,8 @@ def _run_layers(runtime: Runtime, layers: list[list[Launch]]) -> Launch:
     words, product = table.words(), next(launch for launch in first if launch.kernel.endswith(".feed_forward"))
     arguments = {"words": runtime.xp.array(words), "counts": product.arguments["counts"], "stamps": None}
     launch = (_with_queues if _is_graded(first) else _with_ring)(runtime, first, round_up(words.nbytes, 128))
-    defines = {name: value for each in (*first, launch) for name, value in each.defines} | {
+    defines = {name: value for each in (*first, launch) for name, value in each.defines}
+    defines |= {
         "PERSISTENT": 1,
         "LAYERS": len(layers),
         "COMMON_WORDS": len(table.common),
@@ -112,7 +113,7 @@ def _with_ring(runtime: Runtime, stages: list[Launch], words_bytes: int) -> Laun
 
 
 def _with_queues(runtime: Runtime, stages: list[Launch], words_bytes: int) -> Launch:
-    queue = min(value for launch in stages for name, value in launch.defines if name == "QUEUE")
+    queue = min(int(value) for launch in stages for name, value in launch.defines if name == "QUEUE")
     threads, shared = Tiling(runtime).threads, words_bytes + max(launch.shared for launch in stages)
     launch = Launch("persistent_graded.run_layers", ANY_FORMAT, runtime.multiprocessors, threads, {}, shared)
     return launch._replace(defines=(("QUEUE", queue),))

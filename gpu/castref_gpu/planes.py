@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -31,7 +32,8 @@ def upload_graded(runtime: Runtime, matrix: GradedWeights, gain: np.ndarray | No
     if gain is not None:
         weights, scales = weights * gain, scales if matrix.input_major else scales * gain
     probe = np.concatenate([extras, weights, np.zeros(-len(weights) % GROUP)])
-    arrays = {"by_row": np.float32([*matrix.thresholds, matrix.row_scales]).T, "probe": np.float32(probe)}
+    arrays = {"by_row": np.vstack([matrix.thresholds, matrix.row_scales]).T, "probe": probe}
+    arrays = {name: each.astype(np.float32) for name, each in arrays.items()}
     if count := len(outlier_rows := matrix.outlier_rows.astype(np.int32)):
         arrays |= {"outlier_rows": outlier_rows, "outliers": matrix.outliers}
         arrays["outlier_of_row"] = np.zeros(all_rows, np.uint8)
@@ -99,7 +101,8 @@ def gemv_shape(rows: int, strips: int, threads: int, wave: int) -> GemvShape:
     return min(costs, key=costs.__getitem__)
 
 
-class PartSums(NamedTuple):
+@dataclass(frozen=True)
+class PartSums:
     """As `PartSums` of rotation.cuh."""
 
     partials: Array
@@ -163,6 +166,6 @@ def lists_bytes(rows: int) -> int:
 
 
 def dots_bytes(matrix: Fields, rows: int) -> int:
-    """For products with whole rows: the spread input, each strip's dots, `Digits` and the Hartley table."""
-    rotation, by_strip = matrix["rotation"], 4 * (round_up(rows, 16) + STRIP_COLUMNS)
-    return row_bytes(rotation["size"]) + strips_of(matrix) * by_strip + 4 * round_up(rotation["odd"], 4)
+    """For products with whole rows: a spread row, each strip's dots, and the Hartley table."""
+    by_strip = row_bytes(STRIP_COLUMNS) + 4 * round_up(rows, 16)
+    return strips_of(matrix) * by_strip + 4 * round_up(matrix["rotation"]["odd"], 4)

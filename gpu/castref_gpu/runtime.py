@@ -56,7 +56,7 @@ class Runtime:
         self.max_shared = attribute(_MAX_SHARED_OPT_IN) - _STATIC_SHARED
         self.bandwidth = 2e3 * attribute(_MEMORY_KILOHERTZ) * attribute(_MEMORY_BUS_BITS) / 8  # rated bytes a second
         self.copy_engine = capability >= 90  # whether the ring of ring.cuh is filled by bulk copies
-        self.fetches_weights = True  # a benchmark turns it off, to time all but memory
+        self.cached_weights = False  # for a benchmark of all but memory: kernels read a few rows over and over
         self.cooperative = bool(attribute(_CAN_COOPERATE))
         # Graphs can hold overlapping launches from CUDA 12.3 on.
         self.overlap = capability >= 90 and cupy.cuda.runtime.driverGetVersion() >= 12030
@@ -106,7 +106,7 @@ class Runtime:
         defines = (
             *launch.defines,
             ("BULK_COPIES", int(self.copy_engine)),
-            ("NO_WEIGHTS", int(not self.fetches_weights)),
+            ("CACHED_WEIGHTS", int(self.cached_weights)),
         )
         key = launch.kernel, launch.format, defines
         if key not in self._kernels:

@@ -29,7 +29,7 @@ _RING_BYTES = 190_000
 _BOUNDS = {"output_major_gemv.gemv": 896, "input_major_gemv.gemv": 896, "ffn.feed_forward": 768}
 # In the time of one row of a warp's strip: to write that warp's sums, and to read one more partial sum of a column.
 _WRITING_COST, _PARTIAL_COST = 8, 1 / 16
-_SLOT_BYTES, _LONGEST_QUEUE = 2048, 4  # a warp's slots in planes.cuh
+_SLOT_BYTES, _QUEUES_BYTES = 2048, 65_536  # one of a warp's slots in planes.cuh, and enough for all a block's
 _LAYERS_BYTES = 12_000  # that a queue leaves for the persistent kernel's arguments
 _LEAST_SKIPPING_SECONDS = 2e-6  # that reading a whole matrix must take, for skipping its rows to be worth the wait
 
@@ -145,15 +145,16 @@ class Tiling:
         arguments = {**arguments, "ring_rows": ring_rows}
         return Launch(kernel, layout.code, blocks, threads, arguments, shared, defines=defines, beside_ring=beside_ring)
 
-    def launch_with_queue(self, kernel: str, blocks: int, arguments: Fields, beside_queue: int) -> Launch:
-        """For a kernel that reads planes. Its warps' queues are as long as the other shared memory lets them be."""
+    def launch_with_queue(
+        self, kernel: str, blocks: int, arguments: Fields, beside_queue: int, before_queue: int = 0
+    ) -> Launch:
+        """For a kernel that reads planes. Until it starts its queues, it uses ``before_queue`` bytes in their place."""
         beside_queue += 16 * self._warps  # for `Probed` of depths.cuh
         slots = _SLOT_BYTES * self._warps
-        queue = max(min((self._runtime.max_shared - beside_queue - _LAYERS_BYTES) // slots, _LONGEST_QUEUE), 1)
+        queue = max(min(self._runtime.max_shared - beside_queue - _LAYERS_BYTES, _QUEUES_BYTES) // slots, 1)
+        shared = max(queue * slots, before_queue) + beside_queue
         defines = (("TOKENS", 1), ("THREADS", self.threads), ("QUEUE", queue))
-        return Launch(
-            kernel, ANY_FORMAT, blocks, self.threads, arguments, queue * slots + beside_queue, defines=defines
-        )
+        return Launch(kernel, ANY_FORMAT, blocks, self.threads, arguments, shared, defines=defines)
 
     def live_bytes(self, most_rows: int, tokens: int) -> int:
         """Of `LiveRows` in sums.cuh."""

@@ -33,7 +33,7 @@ class DeviceMatrix(NamedTuple):
             data = graded["planes"]["data"].reshape(matrix.shape[0], -1)
             return cls(data, PLANES, matrix.columns, matrix.input_major, None, graded)
         layout = LAYOUTS[matrix.format]
-        data = runtime.xp.array(layout.arrange(matrix.data, matrix.columns))
+        data = runtime.xp.array(layout.arrange(runtime.xp.asarray(matrix.data), matrix.columns))
         return cls(data, layout, matrix.columns, matrix.input_major, upload_vector(runtime, matrix.column_scales))
 
     @property

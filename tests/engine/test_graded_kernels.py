@@ -12,62 +12,22 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import decoder_cases
+import graded_cases
 import tiny
 import twin
-from castref import ffn, reference, testing
-from castref_engine.checkpoint.formats import F32
-from castref_engine.checkpoint.graded import LARGE_FACTOR, GradedWeights
+from castref import ffn, reference
+from castref_engine.checkpoint.graded import LARGE_FACTOR
 from castref_engine.config import Experts
 from castref_engine.cpu.decoder import CpuDecoder
 from castref_engine.cpu.feedforward import CpuFeedForward
 from castref_engine.feedforward import FeedForwardWeights
 from castref_engine.world import World
+from graded_cases import WIDTHS, changed, configs, run, without_probes
 
 CONFIGS = decoder_cases.CONFIGS | decoder_cases.CAST_CONFIGS
 KINDS = ["thinned", "thinned-lopa", "thinned-experts", "cast-router", "gpt2"]
-# Rotations with odd factors of 3, 5 and 7, and rows of more than one vector of each plane.
-WIDTHS = testing.sizes(150) | st.sampled_from([192, 257, 320, 448, 512, 531])
-
-
-def changed(checkpoint, change):
-    """With ``change(name, matrix)`` in place of each graded matrix."""
-    tensors = {name: checkpoint.source(name) for name in checkpoint.config.tensors}
-    own = {name: change(name, each) for name, each in tensors.items() if isinstance(each, GradedWeights)}
-    return replace(checkpoint, source=(tensors | own).get)
-
-
-def without_probes(checkpoint):
-    """Every token but the first then has exactly the stored thresholds."""
-    checkpoint = replace(checkpoint, config=replace(checkpoint.config, depth_scale=1.0))
-    return changed(checkpoint, lambda name, matrix: replace(matrix, probe=np.zeros_like(matrix.probe)))
-
-
-def run(decoder, ids, dense=False):
-    sequence = decoder.new_sequence(dense=dense)
-    return np.concatenate(list(decoder.score(sequence, ids))), sequence
-
-
-def trace_of(checkpoint, ids):
-    decoder = CpuDecoder(checkpoint, 2, trace=True)
-    run(decoder, ids)
-    return decoder_cases.take_trace(decoder)
-
-
-@st.composite
-def configs(draw, widths=WIDTHS, activations=ffn.ACTIVATIONS):
-    """Of one layer."""
-    kind, units = draw(st.sampled_from(["standard", "lopa", "experts", "two-matrix"])), draw(widths)
-    changes = {"activation": draw(st.sampled_from(activations)), "ffn_bias": draw(st.booleans())}
-    if kind == "experts":
-        count, scores = draw(st.integers(1, 3)), draw(st.sampled_from(["softmax", "rs+"]))
-        changes["experts"], units = Experts(count, draw(st.integers(1, count)), False, scores), count * units
-    elif kind == "two-matrix":
-        changes["gated"] = False
-    else:
-        changes["up_activation"] = draw(st.sampled_from([None, "rs+", "gelu"]))
-        changes["gate_rank"] = draw(st.integers(8, 70)) if kind == "lopa" else None
-    changes["exact_rows"] = draw(st.sampled_from([None, 9]))
-    return tiny.config(d_model=draw(widths), d_ff=units, n_layers=1, thinned=draw(st.booleans()), **changes)
+on_two_threads = partial(CpuDecoder, threads=2)
+trace_of = partial(graded_cases.trace_of, on_two_threads)
 
 
 @pytest.mark.parametrize("name", CONFIGS)
@@ -136,42 +96,15 @@ def test_bits_read_and_sparsity_follow_from_the_depths(name):
     assert all(np.isin(depths[0], [0, 3]).all() for depths in counted.depths.values())
 
 
-@pytest.mark.parametrize(
-    ("part", "site"),
-    [
-        ("qkv", "attention_input"),
-        ("attention_out", "attention_output"),
-        ("gate", "gate_input"),
-        ("up", "activation"),
-        ("down", "product"),
-    ],
-)
-def test_an_entry_that_equals_a_threshold_does_not_exceed_it(part, site):
-    checkpoint, ids = without_probes(tiny.graded_checkpoint(tiny.config(n_layers=1, activation="silu"))), [5, 6]
-    sizes = np.abs(trace_of(checkpoint, ids)[f"layers.0.{site}"][1])
-    depths = np.arange(len(sizes)) % 4 * (sizes > 0)
-    thresholds = np.where(np.arange(3)[:, None] < depths, np.nextafter(sizes, np.float32(0)), sizes)
-    tied = changed(checkpoint, lambda name, own: replace(own, thresholds=thresholds) if name.endswith(part) else own)
-    assert trace_of(tied, ids)[f"layers.0.{part}_depths"][1].tolist() == depths.tolist()
-
-
 @pytest.mark.parametrize("name", KINDS)
 @pytest.mark.parametrize("position", [0, 1])
 def test_nan_reaches_the_logits_and_stays_in_its_own_sequence(name, position):
-    checkpoint = tiny.graded_checkpoint(replace(CONFIGS[name], tied_embeddings=False))
-    embedding = checkpoint.read_float("embedding")
-    embedding[0, 3] = np.nan
-    formats = {"embedding": F32}
-    source = checkpoint.source
-    checkpoint = replace(
-        checkpoint, source=lambda own: embedding if own == "embedding" else source(own), formats=formats
-    )
-    decoder, before = CpuDecoder(checkpoint, 2), [7] * position
-    sequences = [run(decoder, before)[1] if before else decoder.new_sequence() for _ in range(3)]
-    first, broken, last = decoder.decode(sequences, [1, 0, 2])
-    assert np.isnan(broken).all()
-    assert np.array_equal(first, run(decoder, [*before, 1])[0][-1])
-    assert np.array_equal(last, run(decoder, [*before, 2])[0][-1])
+    graded_cases.check_nan_stays_in_its_sequence(on_two_threads, CONFIGS[name], position)
+
+
+@pytest.mark.parametrize("part", graded_cases.SITES)
+def test_an_entry_that_equals_a_threshold_does_not_exceed_it(part):
+    graded_cases.check_ties_do_not_exceed(on_two_threads, part)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="it needs mprotect")

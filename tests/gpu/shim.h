@@ -177,7 +177,7 @@ struct Copies {
         char* target;
         const void* source;
         unsigned group;
-    } pending[32];
+    } pending[64];
     unsigned started, landed, groups;
 };
 OF_BLOCK Copies own_copies[1024];
@@ -189,13 +189,13 @@ static void start_copy(bool wanted, char* place, unsigned flip, int offset, cons
     Copies& own = own_copies[threadIdx.x];
     if ((size_t(target) | size_t(source)) % 16) fail("a misaligned copy");
     memset(target, 0xFF, 16);
-    own.pending[own.started++ % 32] = {target, source, own.groups}, copies_under_way++, bytes_copied += 16;
+    own.pending[own.started++ % 64] = {target, source, own.groups}, copies_under_way++, bytes_copied += 16;
 }
 static void close_copies() { own_copies[threadIdx.x].groups++; }
 template <int LEFT> static void await_copies() {
     Copies& own = own_copies[threadIdx.x];
-    for (; own.landed != own.started && own.groups - own.pending[own.landed % 32].group > LEFT; own.landed++)
-        memcpy(own.pending[own.landed % 32].target, own.pending[own.landed % 32].source, 16), copies_under_way--;
+    for (; own.landed != own.started && own.groups - own.pending[own.landed % 64].group > LEFT; own.landed++)
+        memcpy(own.pending[own.landed % 64].target, own.pending[own.landed % 64].source, 16), copies_under_way--;
 }
 
 // prmt, in which the top bit of a selector asks for the byte's sign.

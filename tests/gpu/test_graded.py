@@ -1,11 +1,15 @@
 """Graded models on CUDA."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import decoder_cases
+import graded_cases
 import tiny
 import twin
 from castref import reference
@@ -86,9 +90,12 @@ def as_held(checkpoint):
 
 
 def check(runtime, config, length=7):
+    check_checkpoint(runtime, tiny.graded_checkpoint(config, threshold=0.5), length)
+
+
+def check_checkpoint(runtime, checkpoint, length=7):
     """Scoring by GEMMs and then a decode step; and a short prompt and a decode step that are dense."""
-    checkpoint, ids = tiny.graded_checkpoint(config, threshold=0.5), decoder_cases.tokens(length + 1)
-    decoder = CudaDecoder(checkpoint, runtime=runtime, trace=True)
+    decoder, ids = CudaDecoder(checkpoint, runtime=runtime, trace=True), decoder_cases.tokens(length + 1)
     for prefilled, dense in ((length, False), (2, True)):
         sequence = decoder.new_sequence(dense=dense)
         rows = [*decoder.score(sequence, ids[:prefilled]), decoder.decode([sequence], [ids[prefilled]])]
@@ -105,6 +112,70 @@ def test_a_graded_model_matches_the_twin(runtime, name):
 def test_rows_of_several_blocks_and_columns_of_several_strips(runtime, d_model, d_ff):
     """They are rotated in five parts of 128, in two strips that are one part, and in nine of 128."""
     check(runtime, tiny.light_config(d_model=d_model, d_ff=d_ff, n_layers=1))
+
+
+@settings(max_examples=12)
+@given(config=graded_cases.configs(), scale=st.sampled_from([1, 0, 0.3, 3, 1e9]), seed=st.integers(0, 2**32))
+def test_any_sizes_and_depth_scale_match_the_twin(runtime, config, scale, seed):
+    checkpoint = tiny.graded_checkpoint(config, seed=seed, threshold=0.5)
+    check_checkpoint(runtime, replace(checkpoint, config=replace(checkpoint.config, depth_scale=scale)))
+
+
+@pytest.mark.parametrize("part", graded_cases.SITES)
+def test_an_entry_that_equals_a_threshold_does_not_exceed_it(runtime, part):
+    graded_cases.check_ties_do_not_exceed(partial(CudaDecoder, runtime=runtime), part)
+
+
+@pytest.mark.parametrize("name", ["thinned", "thinned-experts", "two-matrix-relu"])
+def test_nan_reaches_the_logits_and_stays_in_its_own_sequence(runtime, name):
+    graded_cases.check_nan_stays_in_its_sequence(
+        partial(CudaDecoder, runtime=runtime), replace(MODELS[name], n_layers=1), 1
+    )
+
+
+@pytest.mark.parametrize("byte", [0x55, 0xFF])
+def test_the_largest_levels_and_factors_overflow_no_sum(runtime, byte, monkeypatch):
+    """One block takes all the rows that it can, and all have the largest factor and the lowest or the highest level."""
+    monkeypatch.setattr(runtime, "multiprocessors", 1)
+    checkpoint = tiny.graded_checkpoint(tiny.config(d_model=2 * runtime.max_threads, d_ff=8, n_layers=1))
+
+    def extreme(name, matrix):
+        data = np.full_like(matrix.data, 0xFF)
+        data[0] = byte
+        rows = {"row_scales": np.full_like(matrix.row_scales, 2**-20), "thresholds": 0 * matrix.thresholds}
+        return replace(matrix, data=data, **rows) if name.endswith("qkv") else matrix
+
+    checkpoint = graded_cases.changed(checkpoint, extreme)
+    ones = {name: np.ones_like(checkpoint.read_float(name)) for name in ("embedding", "layers.0.attention_norm")}
+    check_checkpoint(runtime, replace(checkpoint, source=lambda name: ones.get(name, checkpoint.source(name))), 2)
+
+
+def test_a_head_of_several_blocks_matches_the_twin(runtime):
+    check(runtime, tiny.config(d_model=70, vocab_size=701, n_layers=1, exact_rows=300), 2)
+
+
+def test_a_card_with_less_shared_memory_and_fewer_multiprocessors_on_cuda(cuda, monkeypatch):
+    for name, value in {"max_shared": 96_256, "multiprocessors": 28, "copy_engine": False}.items():
+        monkeypatch.setattr(cuda, name, value)
+    check(cuda, tiny.light_config(d_model=2048, d_ff=11008, n_layers=1), 2)
+
+
+@pytest.mark.parametrize("name", ["thinned", "thinned-experts"])
+def test_a_batch_copies_no_plane_beyond_an_entry_s_depth(shim, name, monkeypatch):
+    checkpoint, copied, launch = tiny.graded_checkpoint(MODELS[name]), [], shim.launch
+
+    def counting(each):
+        before = shim.bytes_copied
+        launch(each)
+        copied.append((shim.bytes_copied - before) * each.kernel.startswith("graded"))
+
+    decoder = CudaDecoder(checkpoint, runtime=shim, trace=True)
+    sequences = [graded_cases.run(decoder, [token])[1] for token in (3, 4)]
+    monkeypatch.setattr(shim, "launch", counting)
+    decoder.decode(sequences, [5, 6])
+    depths = {site.removesuffix("_depths"): each for site, each in decoder.traces[-1].items() if "_depths" in site}
+    assert all(np.unique(each).tolist() == [0, 1, 2, 3] for each in depths.values())
+    assert sum(copied) == sum(each.sum() * checkpoint.matrix(name).data.shape[2] for name, each in depths.items())
 
 
 @pytest.mark.parametrize("changes", [{"d_ff": 11008}, {"d_ff": 4 * 1408, "experts": Experts(4, 2)}])

@@ -17,6 +17,8 @@ from castref_gpu.tiling import Tiling
 from cuda_shim import ShimRuntime
 
 ARCHITECTURES = ["sm_80", "sm_90"]
+# An RTX 3060, a 4090 and a 5090: their multiprocessors, and whether they have a copy engine.
+OWNED_CARDS = {"sm_86": (28, False), "sm_89": (128, False), "sm_120": (170, True)}
 
 
 class Card(ShimRuntime):
@@ -52,25 +54,41 @@ def defines_of(file, text, layout, tokens):
         return Tiling(Card()).launch(f"{file}.{kernel[1]}", layout, tokens, 1, {}, 0).defines
     if file.endswith("attention"):
         return (("WIDTH", 128), ("CACHE_BITS", layout.format.bits), ("THREADS", 128))
-    return (("TOKENS", tokens), ("THREADS", 512)) if file == "partials" else ()
+    if "QUEUE" in source(file, ANY_FORMAT):
+        return Tiling(Card()).launch_with_queue(file, 1, {}, 0).defines
+    return (("TOKENS", tokens), ("THREADS", 512)) if file in ("partials", "graded_gemm") else ()
 
 
-def complaints(nvrtc, file, format, defines, architecture, checks=""):
+def complaints(nvrtc, *arguments):
+    return compiled(nvrtc, *arguments)[:2]
+
+
+def compiled(nvrtc, file, format, defines, architecture, checks=""):
+    """The status, the log and the PTX."""
     code = source(file, format, defines) + size_checks(file, (KERNELS / f"{file}.cu").read_text()) + checks
     program, log = ctypes.c_void_p(), ctypes.create_string_buffer(1 << 20)
     assert nvrtc.nvrtcCreateProgram(ctypes.byref(program), code.encode(), None, 0, None, None) == 0
-    options = (ctypes.c_char_p * 2)(b"--std=c++17", f"--gpu-architecture={architecture}".encode())
+    options = (ctypes.c_char_p * 3)(
+        b"--std=c++17", b"--device-as-default-execution-space", f"--gpu-architecture={architecture}".encode()
+    )
     status = nvrtc.nvrtcCompileProgram(program, len(options), options)
     nvrtc.nvrtcGetProgramLog(program, log)
-    return status, log.value.decode()
+    size = ctypes.c_size_t()
+    nvrtc.nvrtcGetPTXSize(program, ctypes.byref(size))
+    nvrtc.nvrtcGetPTX(program, ptx := ctypes.create_string_buffer(size.value + 1))
+    return status, log.value.decode(), ptx.value.decode()
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-@pytest.mark.parametrize("file", sorted({path.stem for path in KERNELS.glob("*.cu")} - {"persistent"}))
+@pytest.mark.parametrize(
+    "file", sorted({path.stem for path in KERNELS.glob("*.cu")} - {"persistent", "persistent_graded"})
+)
 def test_compiles_without_warnings(nvrtc, file, architecture):
     text, whole = (KERNELS / f"{file}.cu").read_text(), source(file, ANY_FORMAT)
     formats = [F32, BF16] if file == "attention" else LAYOUTS if "struct Matrix" in whole else [F32]
-    for layout, tokens in itertools.product(map(LAYOUTS.get, formats), [1, 8] if "TOKENS" in whole else [1]):
+    for layout, tokens in itertools.product(
+        map(LAYOUTS.get, formats), [1, 8] if "TOKENS" in whole and "QUEUE" not in whole else [1]
+    ):
         assert complaints(nvrtc, file, layout.code, defines_of(file, text, layout, tokens), architecture) == (0, "")
 
 
@@ -86,9 +104,16 @@ def test_the_table_of_layouts_agrees_with_the_kernels(nvrtc, layout):
     assert complaints(nvrtc, "prefill", layout.code, (), ARCHITECTURES[0], checks) == (0, "")
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
-@pytest.mark.parametrize(("make", "dtype"), [(tiny.config, "f32"), (tiny.light_config, "int4")])
-def test_the_persistent_kernel_compiles_without_warnings(nvrtc, make, dtype, architecture):
-    CudaDecoder(tiny.checkpoint(make(n_layers=4, d_model=68), dtype), runtime=(card := Card()))
-    (launch,) = (each for each in card.launches if each.kernel == "persistent.run_layers")
-    assert complaints(nvrtc, "persistent", launch.format, launch.defines, architecture) == (0, "")
+@pytest.mark.parametrize(
+    ("dtype", "architecture"), [("f32", "sm_80"), *itertools.product(["int4", "graded"], ["sm_90", *OWNED_CARDS])]
+)
+def test_the_persistent_kernel_compiles_without_warnings_and_fits(nvrtc, dtype, architecture):
+    card, make = Card(), tiny.config if dtype == "f32" else tiny.light_config
+    if architecture in OWNED_CARDS:
+        card.max_shared, (card.multiprocessors, card.copy_engine) = 96_256, OWNED_CARDS[architecture]
+    CudaDecoder(tiny.checkpoint(make(n_layers=4, d_model=68), dtype), runtime=card)
+    (launch,) = (each for each in card.launches if each.cooperative)
+    status, log, ptx = compiled(nvrtc, launch.kernel.split(".")[0], launch.format, launch.defines, architecture)
+    assert (status, log) == (0, "")
+    targets = set(re.findall(r"cp\.async\.bulk\.shared::(\w+)", ptx))
+    assert targets == {("int4", "sm_90"): {"cluster"}, ("int4", "sm_120"): {"cta"}}.get((dtype, architecture), set())

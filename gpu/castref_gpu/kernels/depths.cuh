@@ -68,7 +68,7 @@ struct BlockInput {
     INT stride;
     double eps;
     const float* depth_scale;  // (1,), so that no setting needs kernels of its own
-    const Token* sink;  // see `is_sink`
+    const Token* sink;         // see `is_sink`
 };
 
 // One pass over a token's input, for its norm and up to two probes.
@@ -106,7 +106,7 @@ struct Probed {
                 for (int n = 0; n < 2; n++) weights[n][k] = probes[n] ? read(probes[n] + 4, k) : Quad{};
                 factors[k] = column_scales ? read(column_scales, k) : Quad{1, 1, 1, 1};
             }
-            stage.receive(values, inside, [&](int k) { return x.values + token * x.stride + column(k); });
+            stage.receive<true>(values, inside, [&](int k) { return x.values + token * x.stride + column(k); });
 #pragma unroll
             for (int k = 0; k < ROUNDS; k++) {
                 if (column(k) >= stop) break;

@@ -47,11 +47,13 @@ INLINE void work(const GradedUnits& p, const Stage& stage) {
     Job job(p.jobs, stage);
     if (job.expert < 0) return;
     bool gated = p.up.planes.data;
-    float4* memory = stage.memory + QUEUE_BYTES / 16;
+    // The input is rotated where the queue will be, and the sums of `down` take the place of its digits.
+    float* input = (float*)stage.memory;
+    float4* memory = stage.memory + max(QUEUE_BYTES, 4 * spread(rotation.size)) / 16;
     Lists up_lists(memory + Probed::BYTES / 16, p.gates.block_results), down_lists(up_lists.end(), up_lists.room);
-    float *row = (float*)down_lists.end(), *dots = row + spread(rotation.size);
-    float4* digits = (float4*)(dots + down.strips() * up_lists.room);
-    float* table = (float*)(digits + down.strips() * PLANE_STRIP_COLUMNS / 4);
+    float *row = (float*)down_lists.end(), *dots = row + spread(down.strips() * PLANE_STRIP_COLUMNS);
+    float4* digits = down_lists.end();
+    float* table = dots + down.strips() * up_lists.room;
     float4* for_gates = (float4*)table + (rotation.odd + 3) / 4;
 
     int place = threadIdx.x, own = p.gates.column(job.block * p.gates.block_results + place);
@@ -69,8 +71,8 @@ INLINE void work(const GradedUnits& p, const Stage& stage) {
     clear(up_lists.counts, row), fill_hartley(table, rotation.odd);
     Probed probed(p.block, job.token, {down.probe, gated ? p.up.probe : nullptr},
                   gated ? p.up.column_scales + job.expert * rotation.size : nullptr, rotation.size, memory, stage,
-                  [&](int column, const Quad& values) { put_spread(row, column, values); });
-    if (gated) Digits(p.up, probed, row, table, digits, job.token, job.expert * rotation.size, p.rotated_trace);
+                  [&](int column, const Quad& values) { put_spread(input, column, values); });
+    if (gated) Digits(p.up, probed, input, table, digits, job.token, job.expert * rotation.size, p.rotated_trace);
     float dot_unit = 0, up_scale = 0, down_scale = 0;
     if (has_units) down_scale = probed.scale(0);
     if (has_units && gated) dot_unit = Digits::unit(probed), up_scale = probed.scale(1);
@@ -88,15 +90,14 @@ INLINE void work(const GradedUnits& p, const Stage& stage) {
         sync_workers();
         Reading reading(p.up, job.expert, 0, down.strips(), up_lists, stage.memory);
         if (mine && p.dense) reading.read_the_rest(own, depth);
-        dot_planes(reading, (const uint4*)digits, dots);
-        clear(row, dots);
+        Queue queue(reading);
+        dot_planes(queue, (const uint4*)digits, dots);
         sync_workers();
         if (mine) p.depth_trace.record(job.token, unit, depth);
         float up = depth ? fmaf(__fmul_rn(total_dot(reading, dots, place), dot_unit), up_row.scale(depth), up_bias) : 0;
         value = depth ? __fmul_rn(__fmul_rn(value, weight), activate(p.up_activation, up, 0)) : 0;
-    } else {
-        clear(row, dots);
     }
+    clear(row, dots);
     if (has_units) entry.choose(p.down, job, value, whole, down_scale, down_lists, true, stage);
     sync_workers();
 

@@ -86,7 +86,7 @@ struct Rescore {
     const u32* floors;         // (T,)
     const float* mean_scores;  // (T,)
     u64* counts;               // (T, COUNTS)
-    INT token_blocks;          // enough for a thread to each row
+    INT token_blocks;          // at least enough for a thread to each row
     Trace trace;
 };
 
@@ -100,6 +100,9 @@ KERNEL(256, 4) rescore(Rescore p) {
     await_previous();
     int token = blockIdx.x / p.token_blocks, own = blockIdx.x % p.token_blocks + threadIdx.x * p.token_blocks;
     float* logits = p.logits + token * p.stride;
+    float4* x = shared_memory;
+    auto load_input = [&](int i) { return ((const float4*)(p.x + i64(token) * p.head.columns))[i]; };
+    across_block<4>(p.head.columns / 4, load_input, [&](int i, float4 values) { x[i] = values; });
     if (own < p.head.rows) {
         float score = logits[own];
         if (score == score && ordered(score) >= p.floors[token]) listed[atomicAdd(&count, 1)] = own;
@@ -107,7 +110,6 @@ KERNEL(256, 4) rescore(Rescore p) {
     }
     __syncthreads();
     typedef Packet<QUANTISED ? 1 : 4> Weights;
-    const float4* x = (const float4*)(p.x + i64(token) * p.head.columns);
 #pragma unroll 1
     for (int i = WARP; i < count; i += WARPS) {
         const char* row = p.head.row(listed[i]);

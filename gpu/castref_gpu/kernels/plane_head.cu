@@ -19,7 +19,7 @@ KERNEL(THREADS, 1) score(PlaneHead p) {
     int count = min(p.block_rows, matrix.rows - start);
     float4* memory = shared_memory + QUEUE_BYTES / 16;
     Lists lists(memory + Probed::BYTES / 16, p.block_rows);
-    float *row = (float*)lists.end(), *dots = row + spread(matrix.rotation.size);
+    float *row = (float*)lists.end(), *dots = row + spread(matrix.strips() * PLANE_STRIP_COLUMNS);
     float4* digits = (float4*)(dots + matrix.strips() * lists.room);
     float* table = (float*)(digits + matrix.strips() * PLANE_STRIP_COLUMNS / 4);
     clear(lists.counts, row);
@@ -31,6 +31,9 @@ KERNEL(THREADS, 1) score(PlaneHead p) {
     for (int k = 0, i = threadIdx.x; k < 2; k++, i += THREADS)
         if (i < count) scales[k] = p.row_scales[start + i], biases[k] = p.bias[start + i];
     fill_hartley(table, matrix.rotation.odd);
+    sync_workers();
+    Reading reading(matrix, 0, 0, matrix.strips(), lists, shared_memory);
+    Queue queue(reading);
     await_previous();
 
     Probed probed(p.x, token, {nullptr, nullptr}, matrix.column_scales, matrix.rotation.size, memory, Stage{},
@@ -38,8 +41,7 @@ KERNEL(THREADS, 1) score(PlaneHead p) {
     Digits(matrix, probed, row, table, digits, token, 0, Trace{});
     float unit = Digits::unit(probed);
     sync_workers();
-    Reading reading(matrix, 0, 0, matrix.strips(), lists, shared_memory);
-    dot_planes(reading, (const uint4*)digits, dots);
+    dot_planes(queue, (const uint4*)digits, dots);
     sync_workers();
 #pragma unroll
     for (int k = 0, i = threadIdx.x; k < 2; k++, i += THREADS)

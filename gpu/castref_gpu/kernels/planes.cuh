@@ -15,13 +15,10 @@ constexpr float MOST_FACTOR = 16383;  // so that the sum of a block's 1,024 rows
 // a uniform register. The flip comes after any such sum.
 INLINE void start_copy(bool wanted, char* place, u32 flip, int offset, const uint4* first, u32 index) {
     const uint4* source;
+#if CACHED_WEIGHTS  // to time all but memory. With a prime, the rows stay unalike, and so the depths as they were.
+    index %= 32749;
+#endif
     asm("mad.wide.u32 %0, %1, 16, %2;" : "=l"(source) : "r"(index), "l"(first));
-#if NO_WEIGHTS  // to time all but memory. The codes stay random, or the depths would change.
-    u32 noise = u32(u64(source) / 16) * 0x9E3779B1u;
-    noise ^= noise >> 15;
-    uint4 piece = {noise * 0x85EBCA6Bu, noise * 0xC2B2AE35u, noise * 0x27D4EB2Fu, noise * 0x165667B1u};
-    if (wanted) *(uint4*)(place + offset) = piece;
-#else
     u32 target = (u32(__cvta_generic_to_shared(place)) ^ flip) + offset;
     u64 policy;
     asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
@@ -29,7 +26,6 @@ INLINE void start_copy(bool wanted, char* place, u32 flip, int offset, const uin
         "{ .reg .pred p; setp.ne.u32 p, %3, 0; @p cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2; }" ::"r"(
             target),
         "l"(source), "l"(policy), "r"(u32(wanted)));
-#endif
 }
 INLINE void close_copies() { asm volatile("cp.async.commit_group;"); }
 // Until all but the latest so many closed groups of this thread's copies have landed.
@@ -47,9 +43,6 @@ INLINE void multiply_bytes(int (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
 using shim::start_copy, shim::close_copies, shim::await_copies, shim::multiply_bytes;
 #endif
 
-#ifndef SHARED_CODE
-#define SHARED_CODE NOT_INLINE
-#endif
 // A block's rows, by depth. Their memory starts as zeros, which stand for no row.
 struct Lists {
     int* counts;  // (DEPTHS,), and then the bits of the largest factor
@@ -167,6 +160,7 @@ struct Queue {
         }
     } fetched, used;
 
+    // It starts the first copies.
     INLINE Queue(const Reading& reading) : reading(reading) {
         u32 warp = __shfl_sync(ALL_LANES, WARP, 0);  // which tells the compiler that no branch divides the warp
 #pragma unroll
@@ -178,6 +172,8 @@ struct Queue {
         int strip = __fdividef(first + 0.5f, max(batches, 1));
         fetched = used = {strip, int(first - strip * batches), int(total * (warp + 1) / WORKING_WARPS - first), 0};
         slots = reading.queue + warp * QUEUE * SLOT_BYTES;
+#pragma unroll 1
+        for (int i = 1; i < QUEUE && used.left; i++) fetch();
     }
 
     INLINE void fetch() {
@@ -211,8 +207,6 @@ struct Queue {
     // Calls work(strip) for each strip of the run. That must call `each_batch`.
     template <class Work> INLINE void each_strip(Work work) {
 #pragma unroll 1
-        for (int i = 1; i < QUEUE && used.left; i++) fetch();
-#pragma unroll 1
         for (; used.left; used.strip++, used.batch = 0) work(used.strip);
     }
     template <class Use> INLINE void each_batch(Use use) {
@@ -224,7 +218,7 @@ struct Queue {
 //
 // A quad has four columns of one row, where the tensor cores expect four terms of one sum. So each of its bytes meets
 // the factor in columns of its own: one for the factor's low byte, and one for its high byte.
-SHARED_CODE void sum_planes(Reading reading, int* row) {
+NOT_INLINE void sum_planes(Reading reading, int* row) {
     __builtin_assume(__isShared(reading.queue)), __builtin_assume(__isShared(reading.lists.counts));
     __builtin_assume(__isShared(row));
     Queue queue(reading);
@@ -240,7 +234,7 @@ SHARED_CODE void sum_planes(Reading reading, int* row) {
                 u32 whole = __float_as_uint(__fadd_rn(__fmul_rn(factor, raising), rounding));
                 return pick_bytes(whole, 0, own_byte);
             };
-#pragma unroll 1
+#pragma unroll
             for (int turn = 0; turn < batch.TURNS; turn++) {
                 u32 first = operand(batch.set_of(turn, 0)), second = operand(batch.set_of(turn, 1));
                 batch.each_word(turn, LANE % 4, LANE / 4, [&](int word, const u32(&sets)[2][4]) {
@@ -304,15 +298,15 @@ struct Digits {
 //
 // A row of the tensor cores is half a strip of a row. Each half has four columns of the other operand, one for each
 // byte of the input, and the other half's are wasted on it.
-INLINE void dot_planes(const Reading& reading, const uint4* digits, float* dots) {
-    Queue queue(reading);
+INLINE void dot_planes(Queue& queue, const uint4* digits, float* dots) {
+    const Reading& reading = queue.reading;
     queue.each_strip([&](int strip) {
         const u32* own = (const u32*)(digits + strip * PIECE_QUADS * STRIP_PIECES + LANE / 16 * 4 + LANE % 4);
         u32 input[PIECE_QUADS];
 #pragma unroll
         for (int quad = 0; quad < PIECE_QUADS; quad++) input[quad] = own[quad * 4 * STRIP_PIECES + LANE / 4 % 4];
         queue.each_batch([&](const auto& batch) {
-#pragma unroll 1
+#pragma unroll
             for (int turn = 0; turn < batch.TURNS; turn++) {
                 int sums[4] = {};
                 batch.each_word(turn, LANE / 8, LANE % 8, [&](int word, const u32(&sets)[2][4]) {

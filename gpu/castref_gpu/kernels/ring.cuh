@@ -70,13 +70,10 @@ struct Arrival : Phases {
     // A warp's lanes each ask for a run of the same length, or none. Returns all their bytes. Both ends are multiples
     // of 16 bytes. Weights are read once a pass, so they are first to leave the L2 cache.
     INLINE int copy(bool wanted, char* target, const char* source, int bytes) {
-#if NO_WEIGHTS  // to time all but memory
-        wanted = false;
-#endif
         u32 lanes = __ballot_sync(ALL_LANES, wanted), place = shared_address(target);
-#if BULK_COPIES
         u64 policy;
         asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+#if BULK_COPIES
         if (wanted)
             asm volatile("cp.async.bulk." BULK_TARGET
                          ".global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, "
@@ -85,6 +82,7 @@ struct Arrival : Phases {
                          : "memory");
 #else
         // Four runs go at a time, each by eight lanes. One after another, each would wait for its shuffles.
+        // The shuffle also keeps uniform registers out of the address; see `start_copy` of planes.cuh.
 #pragma unroll 1
         for (int first = 0; first < 32 && lanes >> first; first += 4) {
             int own = first + LANE / 8, left = lanes >> own & 1 ? bytes - LANE % 8 * 16 : 0;
@@ -95,7 +93,8 @@ struct Arrival : Phases {
 #pragma unroll
                 for (int at = 0; at < 6 * 128; at += 128)
                     if (at < left)
-                        asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to + at), "l"(from + at)
+                        asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to + at),
+                                     "l"(from + at), "l"(policy)
                                      : "memory");
         }
 #endif
@@ -150,7 +149,11 @@ struct Rows {
     const int* listed;  // those that are wanted, counted from that one; or null for all
 
     INLINE const char* at(int wanted, int strip) const {
-        return matrix.row(first + (listed ? listed[wanted] : wanted)) + strip * STRIP_BYTES;
+        int row = first + (listed ? listed[wanted] : wanted);
+#if CACHED_WEIGHTS  // to time all but memory
+        row %= 64;
+#endif
+        return matrix.row(row) + strip * STRIP_BYTES;
     }
 };
 

@@ -139,7 +139,7 @@ struct PartSums {
 #pragma unroll 1
             for (int first = i / quads; first < count && first_quad + quad < stop_quad; first += ROUNDS * shares) {
                 Quad loaded[ROUNDS];
-                stage.receive(
+                stage.receive<true>(
                     loaded, [&](int k) { return first + k * shares < count; },
                     [&](int k) { return own + (first + k * shares) * columns; });
 #pragma unroll

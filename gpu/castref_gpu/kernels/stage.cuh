@@ -70,9 +70,12 @@ struct Stage {
     INLINE void send(float* place, float value) const { send(place, Floats<1>{value}); }
 
     // values[k] becomes what is sent to place(k) if wanted(k), and otherwise zero. The loads are in flight together.
-    template <int SIZE, int COUNT, class Wanted, class Place>
+    // The compiler may still look at the first before it asks for the last, unless it is told to keep them TOGETHER.
+    template <bool TOGETHER = false, int SIZE, int COUNT, class Wanted, class Place>
     INLINE void receive(Floats<SIZE> (&values)[COUNT], Wanted wanted, Place place) const {
-        ask(values, wanted, place), settle(values, wanted, place);
+        ask(values, wanted, place);
+        if (TOGETHER) keep_loads_together();
+        settle<TOGETHER>(values, wanted, place);
     }
 
     // The two halves of `receive`. Other loads between them wait at the same time.
@@ -85,7 +88,7 @@ struct Stage {
         }
     }
 
-    template <int SIZE, int COUNT, class Wanted, class Place>
+    template <bool TOGETHER = false, int SIZE, int COUNT, class Wanted, class Place>
     INLINE void settle(Floats<SIZE> (&values)[COUNT], Wanted wanted, Place place) const {
 #pragma unroll 1
         for (u32 polls = 0; PERSISTENT; polls++) {
@@ -98,6 +101,7 @@ struct Stage {
 #pragma unroll
             for (int k = 0; k < COUNT; k++)
                 if (late[k]) load_fresh(values[k], place(k));
+            if (TOGETHER) keep_loads_together();
         }
 #pragma unroll
         for (int i = 0; i < COUNT * SIZE; i++)
