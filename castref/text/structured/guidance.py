@@ -21,7 +21,8 @@ _SPECIAL_BYTE = b"\xff"  # what llguidance puts before a special token, since no
 _PARSER_LIMITS = {"max_items_in_row": 20_000, "step_max_items": 500_000, "verbose_errors": False}
 _PARSER_LIMITS |= {"initial_lexer_fuel": 20_000_000, "step_lexer_fuel": 5_000_000}
 _MAX_GRAMMAR = 20_000_000  # characters
-_STACK_BYTES = 1 << 29  # for the deepest schema within those limits. Only the part that is used takes memory
+# The deepest schemas within those limits take about 55 MB, and only that part takes memory. Windows refuses 256 MiB.
+_STACK_BYTES = 255 << 20
 
 _stack_size_lock = threading.Lock()
 _vocabularies: weakref.WeakKeyDictionary[Tokenizer, Any] = weakref.WeakKeyDictionary()
