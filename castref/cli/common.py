@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shlex
+import subprocess
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -164,7 +165,9 @@ def report_cut(generation: Any) -> None:
 
 def suggest_casting(source: object, model: Any) -> None:
     if model.casting is None and model.dtype in ("f32", "bf16"):
-        command = f"castref cast --model {shlex.quote(str(source))} --out cast.safetensors"
+        # Windows's cmd takes single quotes for part of the name.
+        quoted = subprocess.list2cmdline([str(source)]) if sys.platform == "win32" else shlex.quote(str(source))
+        command = f"castref cast --model {quoted} --out cast.safetensors"
         report("note", f"this model is not cast, so it reads every weight; `{command}` makes a faster one")
 
 

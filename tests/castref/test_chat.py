@@ -99,7 +99,7 @@ def test_generate_suggests_chat_and_casting(run, tmp_path, monkeypatch):
     follow(monkeypatch, load_family(tmp_path, "plain").tokenizer, "")
     command = ["generate", "--model", tmp_path, "--prompt", "Hi"]
     assert ["give --chat" in run(*command, *more)[1] for more in ([], ["--chat"])] == [True, False]
-    assert f"castref cast --model {tmp_path}" in run(*command)[1]
+    assert f"castref cast --model {tmp_path} --out" in run(*command)[1]
     assert "not cast" not in run("generate", "--max-tokens", 1)[1]
 
 
