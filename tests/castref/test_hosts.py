@@ -1,6 +1,7 @@
 """Other systems, simulated; and kills, caps and read-only disks."""
 
 import errno
+import gc
 import multiprocessing
 import os
 import signal
@@ -43,7 +44,8 @@ def test_output_piped_in_cp1252_keeps_what_it_cannot_encode_as_escapes(folder):
     flags = ("--model", folder, "--prompt", "é", "--seed", 0, "--ignore-eos", "--device", "cpu")
     child = command("generate", *flags, PYTHONIOENCODING="cp1252")
     assert "\ufffd" in text
-    assert (child.returncode, child.stdout) == (0, text.encode("cp1252", "backslashreplace") + b"\n")
+    lines = f"{text}\n".replace("\n", os.linesep)
+    assert (child.returncode, child.stdout) == (0, lines.encode("cp1252", "backslashreplace"))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="removes what only Linux has")
@@ -102,6 +104,51 @@ def test_a_refused_rename_keeps_both_files(folder, tmp_path, monkeypatch):
         castref.convert(folder, out, "int4")
     kept = str(error.value).rpartition(" as ")[2]
     assert [open_checkpoint(path).format.name for path in (out, kept)] == ["int8", "int4"]
+
+
+@pytest.fixture
+def no_collections():
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.fixture
+def opened(monkeypatch):
+    """The files that have been opened for their tensors."""
+    files, start = [], tensorfile.TensorFile.__init__
+
+    def noted(self, *arguments, **options):
+        start(self, *arguments, **options)
+        files.append(self._file)
+
+    monkeypatch.setattr(tensorfile.TensorFile, "__init__", noted)
+    return files
+
+
+@pytest.mark.usefixtures("no_collections")
+@pytest.mark.parametrize("kind", ["folder", "cast file"])
+def test_a_dropped_checkpoint_closes_its_file_at_once(folder, tmp_path, opened, kind):
+    checkpoint = open_checkpoint(folder if kind == "folder" else castref.convert(folder, tmp_path / "out")["out"])
+    assert not opened[-1].closed
+    del checkpoint
+    assert opened[-1].closed
+
+
+@pytest.mark.usefixtures("no_collections")
+def test_a_dropped_model_does_not_keep_its_file_from_being_replaced(folder, tmp_path, opened, monkeypatch):
+    def as_on_windows(self, target):
+        if any(Path(file.name) == target and not file.closed for file in opened):
+            raise PermissionError(13, "Access is denied")
+        os.replace(self, target)  # noqa: PTH105
+
+    monkeypatch.setattr(Path, "replace", as_on_windows)
+    castref.convert(folder, out := tmp_path / "model.safetensors", "int8")
+    cycle = [castref.load(out, "cpu")]
+    cycle.append(cycle)
+    del cycle
+    castref.convert(folder, out, "int4")
+    assert open_checkpoint(out).format.name == "int4"
 
 
 @posix

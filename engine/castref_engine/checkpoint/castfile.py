@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -129,12 +130,12 @@ def open_cast_file(path: Path) -> Checkpoint:
     if _METADATA_KEY not in file.metadata:
         raise CastrefError(f"{path} is not a cast file; for a Hugging Face checkpoint, give its folder")
 
-    def source(name: str) -> Tensor:
-        return stored_tensor(checkpoint, name, file.read)
-
     tokenizer = file.read(_TOKENIZER).tobytes() if _TOKENIZER in file.names else None
     try:
-        checkpoint = _described(json.loads(file.metadata[_METADATA_KEY]), source)
+        # A source that held its own checkpoint would keep the file open until the next collection of cycles, and
+        # Windows neither replaces nor deletes an open file.
+        described = _described(json.loads(file.metadata[_METADATA_KEY]), file.read)
+        checkpoint = replace(described, source=partial(stored_tensor, described, read=file.read))
         if tokenizer is not None:
             checkpoint = replace(checkpoint, text=replace(checkpoint.text, tokenizer=tokenizer.decode()))
     except CastrefError as error:

@@ -3,6 +3,7 @@
 castref's own files carry checksums in their metadata, which docs/format.md specifies.
 """
 
+import gc
 import glob
 import json
 import math
@@ -217,6 +218,7 @@ def _rename(whole: Path, path: Path) -> None:
         with suppress(PermissionError):
             whole.replace(path)
             return
+        gc.collect()  # the program may be this one, with a dropped model that a cycle keeps alive
     kept = whole.rename(path.with_name(f"{path.stem[:100]}.{uuid.uuid4().hex[:8]}{path.suffix}"))
     raise CastrefError(f"cannot replace {path}, which may be open in another program; the new file is kept as {kept}")
 
