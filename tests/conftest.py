@@ -1,4 +1,8 @@
+import platform
 import shutil
+import subprocess
+import sys
+from contextlib import suppress
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -34,6 +38,21 @@ def corpus(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def has_links(tmp_path_factory):
+    """Windows refuses symbolic links without a privilege, and Wine 8 reports success and makes none."""
+    link = tmp_path_factory.mktemp("links") / "link"
+    with suppress(OSError):
+        link.symlink_to(link.parent)
+    return link.is_symlink()
+
+
+@pytest.fixture
+def links(has_links):
+    if not has_links:
+        pytest.skip("this system makes no symbolic links")
+
+
+@pytest.fixture(scope="session")
 def cuda(pytestconfig):
     try:
         runtime = cuda_runtime()
@@ -46,8 +65,13 @@ def cuda(pytestconfig):
 
 @pytest.fixture(scope="session")
 def shim(tmp_path_factory):
+    if sys.platform == "win32":
+        pytest.skip("the CPU shim needs ucontext.h, which Windows lacks")
     if not shutil.which("c++"):
         pytest.skip("the CPU shim needs a C++ compiler")
+    made_for = subprocess.check_output(["c++", "-dumpmachine"], text=True).partition("-")[0]
+    if {made_for, platform.machine()} == {"x86_64", "aarch64"}:  # under QEMU, the compiler is the host's
+        pytest.skip(f"the CPU shim needs a C++ compiler for {platform.machine()}, and this one is for {made_for}")
     return ShimRuntime(tmp_path_factory.mktemp("shim"))
 
 

@@ -36,9 +36,8 @@ def write(path, records, **parquet_options):
     if path.suffix == ".gz":
         path.write_bytes(gzip.compress(lines.encode()))
     elif path.suffix in (".jsonl", ".json"):
-        path.write_text(
-            lines if path.suffix == ".jsonl" else json.dumps(records, indent=1, ensure_ascii=False), "utf-8"
-        )
+        text = lines if path.suffix == ".jsonl" else json.dumps(records, indent=1, ensure_ascii=False)
+        path.write_bytes(text.encode())
     elif path.suffix in (".csv", ".tsv"):
         with path.open("w", encoding="utf-8-sig", newline="") as file:
             writer = csv.DictWriter(file, records[0], delimiter="," if path.suffix == ".csv" else "\t")

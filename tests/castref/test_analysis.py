@@ -83,7 +83,7 @@ def test_inspect_finds_each_layer_s_sparsity_and_the_silent_units(corpus, tmp_pa
 
 @pytest.mark.usefixtures("short_steps")
 def test_inspect_draws_the_layers_and_a_log(run, cast, corpus, tmp_path, monkeypatch):
-    model = cast(r"$\frac$.safetensors", log=tmp_path / "log")["out"]
+    model = cast("$^$.safetensors", log=tmp_path / "log")["out"]
     log = tmp_path / "log"
     picture = tmp_path / "a.png"
     out, _ = run("inspect", "--model", model, "--text", corpus, "--log", log, "--plot", picture)

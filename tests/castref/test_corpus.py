@@ -6,6 +6,7 @@ import lzma
 import sys
 import tracemalloc
 from contextlib import nullcontext
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -258,7 +259,7 @@ def test_a_dataset_s_splits_are_kept_apart(tmp_path, trained, evaluated, neither
     with pytest.warns(CastrefWarning, match="not training on|evaluating on|left out") as said:
         corpora = open_corpora(tmp_path, tmp_path, column=None, ranks=1)
     assert [[piece.text for piece in each.pieces(99)] for each in corpora] == [trained.split(), evaluated.split()]
-    assert sum(evaluated.split()[0] in str(warning.message) for warning in said) == 2
+    assert sum(str(Path(evaluated.split()[0])) in str(warning.message) for warning in said) == 2
 
 
 def test_source_code_has_no_splits_and_a_test_split_alone_is_not_trained_on(tmp_path):
@@ -293,6 +294,7 @@ def test_teal_never_calibrates_on_the_text_that_it_scores(model, tmp_path, monke
         castref.evaluate(model, tmp_path / "test.txt", teal=0.5, calibration_text=tmp_path / "copy.txt")
 
 
+@pytest.mark.usefixtures("links")
 def test_links_that_are_not_followed_are_named(tmp_path):
     (tmp_path / "a.txt").write_text("a")
     (tmp_path / "broken.txt").symlink_to("nowhere")

@@ -10,7 +10,7 @@ import pytest
 import castref
 import tiny
 from cast_cases import fail_at_call, model_file
-from castref import CastrefError
+from castref import CastrefError, reference
 from castref.casting import evaluate
 from castref.casting.graded import planes, sensitivity, tuning
 from castref.train.run import Run
@@ -62,6 +62,18 @@ def test_the_default_is_the_fewest_bits_within_its_kl_and_its_dial_holds(run, fo
     found = [scored(out, folder, corpus, bits=bits) for bits in (2, 3, 4, 6)]
     assert [each["bits"] for each in found] == pytest.approx([2, 3, 4, 6], abs=0.2)
     assert all(fewer["kl"] > 1.5 * more["kl"] for fewer, more in pairwise(found))
+
+
+def test_a_tiny_cast_generates_the_reference_s_likeliest_tokens(run, folder, tmp_path):
+    """.ci/run also runs this one under QEMU and Wine."""
+    out = tmp_path / "cast.safetensors"
+    made = run("cast", "--model", folder, "--out", out, "--bits", 6, "--context", 64, "--device", "cpu", "--json")
+    assert made["kl"] < 0.01
+    generation = castref.load(out, "cpu").stream("The", temperature=0, max_tokens=6, ignore_eos=True)
+    assert "".join(generation) == generation.text
+    logits = reference.logits(out, [*generation.prompt, *generation.tokens[:-1]])[-6:]
+    # The decoder's rounding moves a logit by up to 0.06, and so may swap two that nearly tie.
+    assert logits[range(6), generation.tokens] == pytest.approx(logits.max(axis=1), abs=0.15)
 
 
 def test_depths_chosen_by_their_harm_beat_int4_at_its_own_bits(graded, folder, corpus, tmp_path):

@@ -67,7 +67,7 @@ def test_calibrated_rounding_beats_plain_rounding(cast, corpus, tmp_path, name):
 def test_a_price_in_time_takes_more_from_long_rows_at_the_same_read(cast, tmp_path):
     model, thresholds = model_file(tmp_path / "source.safetensors"), {}
     for price in ("bytes", "time"):
-        made = cast(model=model, read=0.6, price=price)
+        made = cast(f"{price}.safetensors", model, read=0.6, price=price)
         assert made["read"] == pytest.approx(0.6, abs=0.02)
         read = open_checkpoint(made["out"]).read
         thresholds[price] = np.array([read(f"layers.0.{site}_threshold").mean() for site in ("input", "product")])

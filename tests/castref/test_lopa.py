@@ -116,7 +116,7 @@ def test_the_fit_recovers_a_gate_that_lopa_can_express():
 def test_architecture_casting_starts_nearer_the_original_at_a_higher_rank(cast, folder):
     ids, errors = tiny.byte_tokenizer().encode(tiny.prose(6, seed=5)).ids, []
     for rank in (2, 24):
-        made = open_checkpoint(cast(gate="lopa", rank=rank, recipe="dense", tokens=0)["out"])
+        made = open_checkpoint(cast(f"{rank}.safetensors", gate="lopa", rank=rank, recipe="dense", tokens=0)["out"])
         assert (made.config.gate_rank, made.config.d_ff) == (rank, 50)
         errors.append(np.std(reference.logits(made, ids) - reference.logits(open_checkpoint(folder), ids)))
     assert errors[1] < 0.2 * errors[0]

@@ -100,7 +100,7 @@ def test_a_missed_kl_leads_to_a_wider_format_unless_one_was_named(cast, monkeypa
 
 
 def test_a_kl_from_few_tokens_is_warned_of(cast, tmp_path):
-    (short := tmp_path / "short.txt").write_text(tiny.prose(20))
+    (short := tmp_path / "short.txt").write_text(tiny.prose(20), "utf-8")
     with pytest.warns(CastrefWarning, match=r"only \d+ held-out tokens"):
         cast(max_kl=0.1, sampled=0, tokens=512, eval_text=short)
 

@@ -221,17 +221,25 @@ def test_an_export_s_card_has_its_quality_and_none_of_its_maker_s_paths(tmp_path
     assert "/home/me" not in card
 
 
-def test_a_home_folder_a_link_and_utf16(folder, tmp_path, monkeypatch):
+def test_a_home_folder_and_utf16(folder, tmp_path, monkeypatch):
     path = tiny.write_model_folder(tmp_path / "real")
     for name in ("config.json", "tokenizer.json"):
-        (path / name).write_text((path / name).read_text("utf-8"), "utf-16")
+        (path / name).write_bytes((path / name).read_bytes().decode().encode("utf-16"))
+    monkeypatch.setenv("USERPROFILE" if os.name == "nt" else "HOME", str(tmp_path))
+    assert_same(open_checkpoint("~/real"), open_checkpoint(folder))
+    with pytest.raises(CastrefError, match="would replace the model"):
+        castref.convert("~/real", "~/real/model.safetensors")
+
+
+@pytest.mark.usefixtures("links")
+def test_links_to_a_folder_and_to_its_weights(folder, tmp_path):
+    path = tiny.write_model_folder(tmp_path / "real")
     (path / "model.safetensors").rename(tmp_path / "blob")
     (path / "model.safetensors").symlink_to(tmp_path / "blob")
     (tmp_path / "link").symlink_to(path)
-    monkeypatch.setenv("HOME", str(tmp_path))
-    assert_same(open_checkpoint("~/link"), open_checkpoint(folder))
+    assert_same(open_checkpoint(tmp_path / "link"), open_checkpoint(folder))
     with pytest.raises(CastrefError, match="would replace the model"):
-        castref.convert("~/link", "~/blob")
+        castref.convert(tmp_path / "link", tmp_path / "blob")
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from castref_engine.checkpoint.tensorfile import Layout, TensorFile, write_tenso
 from castref_engine.errors import CastrefError
 
 ARRAYS = {"b": np.arange(37, dtype=np.float32), "a": np.arange(5, dtype=np.uint8), "c": np.zeros((0, 3), np.float32)}
+replaces_open_files = pytest.mark.skipif(os.name == "nt", reason="Windows refuses to replace an open file")
 
 
 @pytest.fixture
@@ -67,7 +68,7 @@ def test_a_cast_with_a_flipped_bit_is_neither_run_nor_converted(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["folder", "cast file"])
-@pytest.mark.parametrize("save", [shutil.copyfile, os.replace])
+@pytest.mark.parametrize("save", [shutil.copyfile, pytest.param(os.replace, marks=replaces_open_files)])
 def test_a_source_that_is_overwritten_is_an_error_and_one_that_is_replaced_is_still_read(tmp_path, kind, save):
     sources = [tiny.write_model_folder(tmp_path / str(seed), tiny.hf_tensors(seed)) for seed in (0, 1)]
     old, new = (folder / "model.safetensors" for folder in sources)

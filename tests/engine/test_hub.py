@@ -83,7 +83,7 @@ def model_files(seed):
 
 
 @pytest.fixture(scope="module")
-def hub(tmp_path_factory, folder):
+def hub(tmp_path_factory, folder, has_links):
     home = tmp_path_factory.mktemp("hub")
     write_cast_file(home / "cast", open_checkpoint(folder))
     cast, extras = (home / "cast").read_bytes(), {"model-old.safetensors": b"?", "original/params.json": b"?"}
@@ -93,6 +93,7 @@ def hub(tmp_path_factory, folder):
     adapter = {"adapter_config.json": json.dumps(about).encode(), "adapter_model.safetensors": save(matrices)}
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.home, server.sent, server.closed, server.silent = home, [], False, None
+        server.has_links = has_links
         server.repos = {
             "a/base": {"main": model_files(0) | extras, "refs/pr/1": model_files(1)},
             "a/fresh": {"main": model_files(2) | extras},
@@ -114,7 +115,7 @@ def client_of(hub, offline, **settings):
     environment = {key: value for key, value in os.environ.items() if not key.startswith(("HF_", "HUGGING"))}
     environment |= {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(hub.home), "no_proxy": "*"}
     environment |= {"HF_HUB_OFFLINE": str(int(offline)), "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_XET": "1"}
-    environment |= settings
+    environment |= {"HF_HUB_DISABLE_SYMLINKS": str(int(not hub.has_links))} | settings  # its own check trusts Wine
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         with mock.patch.dict(os.environ, environment, clear=True):
             pool.submit(warnings.filterwarnings, "error", "the hub did not").result()

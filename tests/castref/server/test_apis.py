@@ -2,6 +2,7 @@
 
 import json
 from contextlib import contextmanager
+from unittest import mock
 
 import anthropic
 import openai
@@ -27,7 +28,9 @@ ASKED = {"model": "claude", "max_tokens": 300, "messages": HELLO}
 
 @contextmanager
 def claude(client, api_key="key"):
-    url, direct = f"http://127.0.0.1:{client.base_url.port}", anthropic.DefaultHttpxClient(trust_env=False)
+    # The client would set these on its sockets, and Wine 8 refuses them.
+    with mock.patch.multiple("socket", create=True, TCP_KEEPCNT=None, TCP_KEEPIDLE=None, TCP_KEEPINTVL=None):
+        url, direct = f"http://127.0.0.1:{client.base_url.port}", anthropic.DefaultHttpxClient(trust_env=False)
     with anthropic.Anthropic(base_url=url, api_key=api_key, max_retries=0, http_client=direct) as theirs:
         yield theirs
 

@@ -293,6 +293,7 @@ def test_at_shutdown_new_requests_get_503_and_running_ones_end_properly(model, m
 
 def test_the_command_listens_on_loopback_and_says_where(folder, run, monkeypatch):
     command = [sys.executable, "-m", "castref", "serve", "--model", folder, "--port", "0", "--device", "cpu"]
+    killed = sys.platform == "win32"  # where `terminate` leaves no time to flush the log
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as child:
         try:
             line = next(line for line in child.stderr if line.startswith("serving"))
@@ -300,10 +301,12 @@ def test_the_command_listens_on_loopback_and_says_where(folder, run, monkeypatch
             with connect(port) as client:
                 assert client.completions.create(model=folder.name, prompt="a").usage.prompt_tokens == 1
             assert "give another --host or --port" in run("serve", "--model", folder, "--port", port, status=1)[1]
+            log = [next(child.stderr)] if killed else []
         finally:
             child.terminate()
-        assert [line.split()[1:5] for line in child.stderr] == [["127.0.0.1", "POST", "/v1/completions", "200"]]
-        assert child.wait() == -signal.SIGTERM
+        log += child.stderr
+        assert [line.split()[1:5] for line in log] == [["127.0.0.1", "POST", "/v1/completions", "200"]]
+        assert child.wait() == (1 if killed else -signal.SIGTERM)
     monkeypatch.setitem(sys.modules, "uvicorn", None)
     message = run("serve", "--model", folder, status=1)[1]
     assert "`pip install '.[serve]'` in castref's checkout" in message
