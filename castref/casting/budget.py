@@ -23,7 +23,7 @@ _LEAST_TOKENS, _SETTLING_TOKENS, _FITTING_TOKENS, _QUANTISING_TOKENS = 512, 2048
 _IMPORTANCE_TOKENS = (4096, 16_384)  # the fewest and the most
 _STARTING_SECONDS = 15
 _GPU_PACE = 5e13  # multiply-adds a second: a third of what an H200 reaches in training
-_GPU_WEIGHTS_PACE = 1e8  # weights a second that a cast on CUDA reads, sends to the card, quantises and writes
+_GPU_WEIGHTS_PACE = 1.5e8  # weights a second that a cast on CUDA reads, sends to the card, quantises and writes
 _QUANTISING_AT_ONCE = 4096  # tokens, on CUDA
 _GRADING_TOKENS, _GRADING_AT_ONCE, _NEEDED_TUNING_TOKENS = 4096, 1024, 8192
 

@@ -49,5 +49,9 @@ class Arena:
         return copy
 
 
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
 def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple

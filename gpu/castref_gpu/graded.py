@@ -1,5 +1,6 @@
 """The launches of a graded model's products in a decode step, and of a mixture's in any pass; see kernels/jobs.cuh."""
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -7,11 +8,11 @@ import numpy as np
 from castref_engine.checkpoint.graded import OUTLIER_ROWS
 from castref_engine.config import LOPA_EPS
 from castref_engine.memory import round_up
-from castref_gpu import planes
+from castref_gpu import planes, tiling
 from castref_gpu.feedforward import route
-from castref_gpu.planes import PartSums
 from castref_gpu.products import UNROUTED, Pass, Routes, Site, Target
 from castref_gpu.records import Array, Fields
+from castref_gpu.rotation import PartSums
 from castref_gpu.weights import DeviceFeedForward, Input
 
 
@@ -42,6 +43,11 @@ def block_input(run: Pass, residual: Array, x: Input, depth_scale: float) -> Fie
     }
 
 
+def _units_bytes(down: Fields, units: int) -> int:
+    """The shared memory of a block of graded_ffn.cu, but for its queues and its gates."""
+    return 2 * planes.lists_bytes(units) + planes.dots_bytes(down, units)
+
+
 class GradedBlock:
     """An attention block or an FFN. Its matrices' probes read ``residual``, and ``x``, which is that with its norm."""
 
@@ -57,31 +63,24 @@ class GradedBlock:
         run.trace_input("ffn_input", x)
         routes, site = route(run, layer, x), Site("gate_input", layer.input_threshold)
         if layer.gate_v:
-            latent = Input(
-                run.activations("latent", x.tokens, layer.gate.size), layer.gate_gain, layer.gate.size, LOPA_EPS
-            )
+            rank = layer.gate.size
+            latent = Input(run.activations("latent", x.tokens, rank), layer.gate_gain, rank, LOPA_EPS)
             self.linear("gate_v", None, layer.gate_v.graded, Target(latent.values), site)
             run.trace_input("latent", latent)
             values = run.activations("gates", x.tokens, down["rows"])
             run.linear(latent, layer.gate, Target(values))
-            gates, scales = self._shared_out(values[:, None], values.shape[1], routes, multiple=1), None
+            partials, rotated_part, scales = values[:, None], values.shape[1], None
         else:
             gate = layer.gate.graded
             partials = self._gemv("gate", None, gate, site, routes).partials
-            gates, scales = (
-                self._shared_out(partials, planes.strip_part(gate), routes, multiple=1),
-                gate["column_scales"],
-            )
+            rotated_part, scales = planes.strip_part(gate), gate["column_scales"]
+        most = run.tiling.most_listed(run.tiling.threads, partial(_units_bytes, down))
+        gates = PartSums.shared_out(run, partials, rotated_part, self._wave(routes), most, multiple=1)
         self._finish(self._units(layer, gates, scales, routes), down["rotation"]["size"], target, routes)
 
     def _wave(self, routes: Routes) -> int:
         """The blocks that a job should have. A GEMM pass has jobs enough to fill the card."""
         return 1 if self._run.gemm else max(self._run.runtime.multiprocessors // routes.active, 1)
-
-    def _shared_out(self, partials: Array, rotated_part: int, routes: Routes, multiple: int) -> PartSums:
-        return PartSums.shared_out(
-            self._run.constant, partials, rotated_part, self._run.tiling.threads, self._wave(routes), multiple
-        )
 
     def _jobs(self, routes: Routes) -> Fields:
         sizes = {"stride": routes.stride, "active": routes.active, "tokens": self._x.tokens}
@@ -102,7 +101,8 @@ class GradedBlock:
 
     def _gemv(self, part: str, x: Array, matrix: Fields, site: Site, routes: Routes) -> Sums:
         run = self._run
-        shape = planes.gemv_shape(matrix["rows"], planes.strips_of(matrix), run.tiling.threads, self._wave(routes))
+        tokens, strips = 1 if run.gemm else tiling.width(self._x.tokens), planes.strips_of(matrix)
+        shape = planes.gemv_shape(matrix["rows"], strips, run.tiling.threads, self._wave(routes), tokens)
         sums, summing = self._summing(part, matrix, shape.row_blocks, site, routes)
         arguments = {
             "sums": summing,
@@ -124,7 +124,10 @@ class GradedBlock:
 
     def _finish(self, sums: Sums, rotated_part: int, target: Target, routes: Routes) -> None:
         # Padding lies in the last part, so any eight results in a row have some to send, unless that part is all.
-        run, own = self._run, self._shared_out(sums.partials, rotated_part, UNROUTED, multiple=8)
+        run = self._run
+        own = PartSums.shared_out(
+            run, sums.partials, rotated_part, self._wave(UNROUTED), run.tiling.threads, multiple=8
+        )
         arguments = {
             "sums": vars(own),
             "matrix": sums.matrix,
@@ -162,9 +165,7 @@ class GradedBlock:
             "rotated_trace": run.trace("up_rotated" if layer.up else "", d_ff // layer.expert_units * rotated),
         }
         blocks *= self._x.tokens * routes.active
-        shared = 2 * planes.lists_bytes(rows) + planes.dots_bytes(down, rows) + gates.shared
-        launch = run.tiling.launch_with_queue(
-            "graded_ffn.feed_forward", blocks, arguments, shared, planes.row_bytes(rotated)
-        )
+        shared, input_bytes = _units_bytes(down, rows) + gates.shared, planes.row_bytes(rotated)
+        launch = run.tiling.launch_with_queue("graded_ffn.feed_forward", blocks, arguments, shared, input_bytes)
         run.add(launch._replace(sent=sums.sent))
         return sums

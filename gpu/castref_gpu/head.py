@@ -57,7 +57,12 @@ class Head:
 
     def _score_plane(self, run: Pass, matrix: Fields, x: Input, scores: Array) -> None:
         run.trace_input("head_input", x)
-        _, rows = run.tiling.blocks(matrix["rows"], 2 * run.tiling.threads)
+
+        def shared(rows: int) -> int:
+            digits = 4 * planes.STRIP_COLUMNS * planes.strips_of(matrix)
+            return planes.lists_bytes(rows) + planes.dots_bytes(matrix, rows) + digits
+
+        _, rows = run.tiling.blocks(matrix["rows"], run.tiling.most_listed(2 * run.tiling.threads, shared))
         arguments = {
             "matrix": matrix,
             "x": block_input(run, x.values, x, 0),
@@ -68,9 +73,8 @@ class Head:
             "scores": scores,
             "stride": scores.shape[1],
         }
-        blocks, digits = x.tokens * -(-matrix["rows"] // rows), 4 * planes.STRIP_COLUMNS * planes.strips_of(matrix)
-        shared = planes.lists_bytes(rows) + planes.dots_bytes(matrix, rows) + digits
-        run.add(run.tiling.launch_with_queue("plane_head.score", blocks, arguments, shared))
+        blocks = x.tokens * -(-matrix["rows"] // rows)
+        run.add(run.tiling.launch_with_queue("plane_head.score", blocks, arguments, shared(rows)))
 
     def _rescore(self, run: Pass, normed: Array, scores: Array, k: int, threads: int) -> None:
         """Score the low-bit head's top k rows again, with the exact head."""

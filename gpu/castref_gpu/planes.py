@@ -1,28 +1,22 @@
 """Graded matrices on the device, and how blocks share them; see kernels/depths.cuh and kernels/planes.cuh."""
 
 import functools
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from castref_engine.checkpoint.formats import GROUP, Matrix
-from castref_engine.checkpoint.graded import BLOCK, PROBE_EXTRAS, GradedWeights, rotation_factors
+from castref_engine.checkpoint.graded import PROBE_EXTRAS, GradedWeights
 from castref_engine.checkpoint.plane import PLANE
-from castref_engine.memory import round_up
+from castref_engine.memory import ceil_div, round_up
 from castref_gpu.records import Array, Fields
 from castref_gpu.runtime import Runtime
 
 STRIP_COLUMNS, STRIP_BYTES, _PIECE_BYTES = 512, 128, 16
 _ABSENT = dict.fromkeys(["by_row", "probe", "outlier_of_row", "outlier_rows", "outliers"]) | {"outlier_count": 0}
-_GATHERED_TOGETHER = 6  # partial sums that a thread of `PartSums` has in flight
+_MOST_STRIPS = 8  # of a block of a GEMV
 # In the time of one strip of a row: to start a block, to rotate and send one strip, and to read one more partial sum.
 _START_COST, _STRIP_COST, _PARTIAL_COST = 400, 20, 2
-
-
-def _ceil(count: int, size: int) -> int:
-    return -(-count // size)
 
 
 def upload_graded(runtime: Runtime, matrix: GradedWeights, gain: np.ndarray | None) -> Fields:
@@ -56,7 +50,7 @@ def _planes(runtime: Runtime, planes: np.ndarray, column_scales: np.ndarray, by_
     (depths, rows, width), (runs, columns), size = planes.shape, column_scales.shape, 4 * planes.shape[2]
     stored = runtime.xp.array(np.ascontiguousarray(planes).view(np.uint64))
     if by_strip:
-        data = runtime.xp.zeros((depths, _ceil(width, STRIP_BYTES), rows, STRIP_BYTES // 8), np.uint64)
+        data = runtime.xp.zeros((depths, ceil_div(width, STRIP_BYTES), rows, STRIP_BYTES // 8), np.uint64)
         for strip, start in enumerate(range(0, width // 8, STRIP_BYTES // 8)):
             part = stored[..., start : start + STRIP_BYTES // 8]
             data[:, strip, :, : part.shape[-1]] = part
@@ -66,7 +60,7 @@ def _planes(runtime: Runtime, planes: np.ndarray, column_scales: np.ndarray, by_
     strides["plane_stride"] = data[0].nbytes
     return _ABSENT | {
         "planes": {"data": data, **{name: stride // _PIECE_BYTES for name, stride in strides.items()}},
-        "rotation": {"size": size, "odd": size // (size & -size)},
+        "rotation": {"size": size, "odd": size // (size & -size), "unit": size**-0.5},
         "rows": rows // runs,
         "columns": columns,
         "column_scales": runtime.xp.array(np.pad(np.float32(column_scales), ((0, 0), (0, size - columns)))),
@@ -74,7 +68,7 @@ def _planes(runtime: Runtime, planes: np.ndarray, column_scales: np.ndarray, by_
 
 
 def strips_of(matrix: Fields) -> int:
-    return _ceil(matrix["rotation"]["size"], STRIP_COLUMNS)
+    return ceil_div(matrix["rotation"]["size"], STRIP_COLUMNS)
 
 
 class GemvShape(NamedTuple):
@@ -87,67 +81,26 @@ class GemvShape(NamedTuple):
 
 
 @functools.cache
-def gemv_shape(rows: int, strips: int, threads: int, wave: int) -> GemvShape:
-    """The quickest for a wave of blocks. A block has at most as many columns as its threads rotate at once."""
-    costs = {}
-    for block_strips in range(1, min(strips, threads // 32) + 1):
-        column_blocks = _ceil(strips, block_strips)
-        for waves in (1, 2, 3):
-            block_rows = _ceil(rows, max(waves * wave // column_blocks, 1))
-            block_rows = min(round_up(max(block_rows, threads // 16), 4), 2 * threads)
-            shape = GemvShape(block_rows, block_strips, _ceil(rows, block_rows), column_blocks)
-            of_block = _START_COST + block_strips * (block_rows + _STRIP_COST)
-            costs[shape] = _ceil(shape.row_blocks * column_blocks, wave) * of_block + shape.row_blocks * _PARTIAL_COST
-    return min(costs, key=costs.__getitem__)
+def gemv_shape(rows: int, strips: int, threads: int, wave: int, tokens: int) -> GemvShape:
+    """The quickest for a wave of blocks. The bits depend on a block's rows, so a batch may change only its strips."""
 
+    def cost(shape: GemvShape, tokens: int) -> int:
+        of_block = _START_COST + shape.block_strips * (shape.block_rows + _STRIP_COST)
+        waves = ceil_div(tokens * shape.row_blocks * shape.column_blocks, wave)
+        return waves * of_block + shape.row_blocks * _PARTIAL_COST
 
-@dataclass(frozen=True)
-class PartSums:
-    """As `PartSums` of rotation.cuh."""
+    def shape(block_rows: int, block_strips: int) -> GemvShape:
+        block_rows = min(round_up(max(block_rows, threads // 16), 4), 2 * threads)
+        return GemvShape(block_rows, block_strips, ceil_div(rows, block_rows), ceil_div(strips, block_strips))
 
-    partials: Array
-    count: int
-    columns: int
-    parts: int
-    weights: Array
-    block_results: int
-    quads: int
-    shares: int
-
-    @classmethod
-    def shared_out(
-        cls, constant: Callable, partials: Array, rotated_part: int, threads: int, wave: int, multiple: int
-    ) -> "PartSums":
-        """For (..., count, columns) sums whose rotation is done within runs of ``rotated_part`` columns.
-
-        ``constant`` is `Pass.constant`. A block has a ``multiple`` of so many results.
-        """
-        (count, columns), whole_quads = partials.shape[-2:], 1 << wave.bit_length() - 1
-        parts = columns // rotated_part
-        blocks = whole_quads if whole_quads >= 0.9 * wave else wave  # a power of two cuts no quad of places in three
-        blocks *= _ceil(columns, blocks * threads)
-        results, span = round_up(_ceil(columns, blocks), multiple), 4 * parts
-        spans = max(_ceil(start + results, span) - start // span for start in range(0, columns, results))
-        quads = _power_of_two(spans * parts)
-        shares = max(min(_power_of_two(_ceil(count, _GATHERED_TOGETHER)), threads // quads), _ceil(32, quads))
-        weights = constant(_term_weights, parts, quads * shares // max(quads, 32))
-        return cls(partials, count, columns, parts, weights, results, quads, shares)
-
-    @property
-    def shared(self) -> int:
-        """The bytes that a block needs."""
-        return 16 * self.quads * self.quads * self.shares // max(self.quads, 32) + 4 * round_up(self.block_results, 4)
-
-
-def _term_weights(parts: int, repeats: int) -> np.ndarray:
-    """The rotation across so many parts, with no scale, for terms that have each part so many times."""
-    across = rotation_factors(parts * BLOCK, BLOCK)[0] * np.float32(np.sqrt(parts * BLOCK))
-    terms = np.pad(np.tile(across, repeats), ((0, 0), (0, -parts * repeats % 16)))
-    return np.ascontiguousarray(terms.reshape(parts, -1, 4).swapaxes(1, 2))
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()
+    widths = range(1, min(strips, _MOST_STRIPS) + 1)
+    shapes = (
+        shape(ceil_div(rows, max(waves * wave // ceil_div(strips, own), 1)), own)
+        for own in widths
+        for waves in (1, 2, 3)
+    )
+    alone = min(shapes, key=lambda each: cost(each, 1))
+    return min((shape(alone.block_rows, own) for own in widths), key=lambda each: cost(each, tokens))
 
 
 def strip_part(matrix: Fields) -> int:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from castref_engine.memory import round_up
+from castref_engine.memory import ceil_div, round_up
 from castref_gpu.formats import Layout
 from castref_gpu.launch import ANY_FORMAT, Launch
 from castref_gpu.records import Fields
@@ -30,7 +30,7 @@ _BOUNDS = {"output_major_gemv.gemv": 896, "input_major_gemv.gemv": 896, "ffn.fee
 # In the time of one row of a warp's strip: to write that warp's sums, and to read one more partial sum of a column.
 _WRITING_COST, _PARTIAL_COST = 8, 1 / 16
 _SLOT_BYTES, _QUEUES_BYTES = 2048, 65_536  # one of a warp's slots in planes.cuh, and enough for all a block's
-_LAYERS_BYTES = 12_000  # that a queue leaves for the persistent kernel's arguments
+_LAYERS_BYTES = 20_000  # that the queues leave for the persistent kernel's arguments
 _LEAST_SKIPPING_SECONDS = 2e-6  # that reading a whole matrix must take, for skipping its rows to be worth the wait
 
 
@@ -64,10 +64,6 @@ class SumShape(NamedTuple):
         return sizes | {"warps": self.warps._asdict(), "tiled": self.tiled}
 
 
-def _ceil(count: int, size: int) -> int:
-    return -(-count // size)
-
-
 def _powers_of_two(most: int, least: int = 1) -> list[int]:
     """From the largest down, so that it wins a tie."""
     return [1 << power for power in reversed(range(least.bit_length() - 1, most.bit_length()))]
@@ -78,13 +74,15 @@ def _input_shape(rows: int, strips: int, least: int, warps: int, wave: int, tile
     """The quickest way for a wave of blocks to add up rows. A block may take only some of the strips."""
     costs = {}
     for across in _powers_of_two(warps, least):
-        for rounds in range(1, _ceil(strips, across) + 1):
-            column_blocks, down = _ceil(strips, across * rounds), warps // across
-            part_rows = _ceil(rows, max(wave // column_blocks, 1) * down)
+        for rounds in range(1, ceil_div(strips, across) + 1):
+            column_blocks, down = ceil_div(strips, across * rounds), warps // across
+            part_rows = ceil_div(rows, max(wave // column_blocks, 1) * down)
             part_rows = round_up(part_rows, TILE_ROWS) if tiled else round_up(max(part_rows, TILE_ROWS // 2), 4)
             part_rows = min(part_rows, min(MOST_INPUTS, 32 * warps) // down)
-            shape = SumShape(Warps(across, down), part_rows, across * rounds, _ceil(rows, part_rows * down), tiled)
-            costs[shape] = _ceil(shape.row_blocks * column_blocks, wave) * shape.cost + shape.partials * _PARTIAL_COST
+            shape = SumShape(Warps(across, down), part_rows, across * rounds, ceil_div(rows, part_rows * down), tiled)
+            costs[shape] = (
+                ceil_div(shape.row_blocks * column_blocks, wave) * shape.cost + shape.partials * _PARTIAL_COST
+            )
     return min(costs, key=costs.__getitem__)
 
 
@@ -97,12 +95,12 @@ class Tiling:
     def blocks(self, rows: int, most: int, experts: int = 1) -> tuple[int, int]:
         """The blocks for each expert's ``rows``, and how many lie in one. Whole waves of blocks end together."""
         wave = self._runtime.multiprocessors
-        blocks = max(_ceil(rows, most), wave * _ceil(experts * rows, wave * most) // experts)
-        return blocks, _ceil(rows, blocks)
+        blocks = max(ceil_div(rows, most), wave * ceil_div(experts * rows, wave * most) // experts)
+        return blocks, ceil_div(rows, blocks)
 
     def dot_warps(self, matrix: DeviceMatrix, block_rows: int) -> Warps:
         def slots(warps: Warps) -> int:
-            return _ceil(matrix.strips, warps.across) * _ceil(block_rows, TILE_ROWS * warps.down)
+            return ceil_div(matrix.strips, warps.across) * ceil_div(block_rows, TILE_ROWS * warps.down)
 
         widths = _powers_of_two(min(self._warps, 2 * matrix.strips - 1), matrix.layout.strips_together)
         return min((Warps(across, self._warps // across) for across in widths), key=slots)
@@ -112,7 +110,7 @@ class Tiling:
         shapes = []
         for across in _powers_of_two(self._warps, down.layout.strips_together):
             for parts in _powers_of_two(self._warps // across):
-                part_rows = round_up(_ceil(block_rows, parts), TILE_ROWS if tiled else 1)
+                part_rows = round_up(ceil_div(block_rows, parts), TILE_ROWS if tiled else 1)
                 if not tiled or parts * part_rows <= min(MOST_UNITS, self.threads):
                     shapes.append(
                         SumShape(Warps(across, parts), part_rows, round_up(down.strips, across), blocks, tiled)
@@ -123,7 +121,7 @@ class Tiling:
         """The shape for each expert's ``inputs`` rows, and how many blocks share the same rows."""
         wave = max(self._runtime.multiprocessors // experts, 1)
         shape = _input_shape(inputs, matrix.strips, matrix.layout.strips_together, self._warps, wave, matrix.quantised)
-        return shape, _ceil(matrix.strips, shape.block_strips)
+        return shape, ceil_div(matrix.strips, shape.block_strips)
 
     def is_worth_skipping(self, matrix: DeviceMatrix) -> bool:
         """A small matrix is fetched whole, before its input is known, since waiting for that would take longer."""
@@ -144,6 +142,13 @@ class Tiling:
         defines = (("TOKENS", width(tokens)), ("THREADS", self.threads), ("FETCHERS", fetchers), ("BOUND", bound))
         arguments = {**arguments, "ring_rows": ring_rows}
         return Launch(kernel, layout.code, blocks, threads, arguments, shared, defines=defines, beside_ring=beside_ring)
+
+    def most_listed(self, most: int, beside_queue: Callable[[int], int]) -> int:
+        """``most`` rows for a block, or fewer if the shared memory that they need would leave a queue one slot."""
+        room = self._runtime.max_shared - _LAYERS_BYTES - 2 * _SLOT_BYTES * self._warps
+        while most > self.threads // 4 and beside_queue(most) > room:
+            most //= 2
+        return most
 
     def launch_with_queue(
         self, kernel: str, blocks: int, arguments: Fields, beside_queue: int, before_queue: int = 0

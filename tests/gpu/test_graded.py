@@ -154,6 +154,11 @@ def test_a_head_of_several_blocks_matches_the_twin(runtime):
     check(runtime, tiny.config(d_model=70, vocab_size=701, n_layers=1, exact_rows=300), 2)
 
 
+def test_a_large_batch_on_cuda_has_each_token_s_own_bits(cuda):
+    config = tiny.light_config(d_model=2048, d_ff=11008, n_layers=4)
+    decoder_cases.check_batch_equals_alone(partial(CudaDecoder, runtime=cuda), config, "graded", [1, 2, 3, 4, 5])
+
+
 def test_a_card_with_less_shared_memory_and_fewer_multiprocessors_on_cuda(cuda, monkeypatch):
     for name, value in {"max_shared": 96_256, "multiprocessors": 28, "copy_engine": False}.items():
         monkeypatch.setattr(cuda, name, value)
@@ -206,9 +211,12 @@ def test_the_reference_and_the_cpu_give_nearly_the_same(runtime, name):
     assert (own.bits, own.read, own.sparsity) == pytest.approx((cpu.bits, cpu.read, cpu.sparsity), rel=0.02)
 
 
-@pytest.mark.parametrize("name", ["thinned-lopa", "thinned-experts"])
-def test_each_sequence_of_a_batch_has_the_bits_and_tallies_of_its_run_alone(runtime, name):
-    decoder, texts = CudaDecoder(tiny.graded_checkpoint(MODELS[name]), runtime=runtime), [[4], [5, 6], [7, 8, 9]]
+@pytest.mark.parametrize(
+    "config", [MODELS["thinned-lopa"], MODELS["thinned-experts"], tiny.config(d_ff=1500, n_layers=1)]
+)
+def test_each_sequence_of_a_batch_has_the_bits_and_tallies_of_its_run_alone(runtime, config):
+    """In the last, a batch's blocks take more strips of the gate than a lone token's."""
+    decoder, texts = CudaDecoder(tiny.graded_checkpoint(config), runtime=runtime), [[4], [5, 6], [7, 8, 9]]
     batch = [decoder.new_sequence() for _ in texts]
     for sequence, text in zip(batch[1:], texts[1:], strict=True):
         decoder.prefill(sequence, text[:-1])

@@ -123,10 +123,10 @@ def test_the_ffn_benchmark_s_layers_run_in_one_launch_too(runtime, kernels, monk
 def test_a_large_model_on_cuda_repeats_its_bits(cuda, dtype, read, monkeypatch):
     """Every multiprocessor has work, the ring goes round, and the context grows past a page."""
     shape = replace(synthetic.SHAPES["360M"], n_layers=4, d_model=2084, d_ff=5001, vocab_size=67)
-    format = FORMATS[dtype]
     if dtype == "graded":
         checkpoint = synthetic.graded_checkpoint(shape, 2.75)
     else:
+        format = FORMATS[dtype]
         checkpoint = synthetic.light_checkpoint(shape, format, read) if read else synthetic.checkpoint(shape, format, 0)
     checkpoint = replace(checkpoint, source={name: checkpoint.read(name) for name in checkpoint.config.tensors}.get)
     for lengths in ([100], [100, 7, 300]):

@@ -9,7 +9,9 @@ import numpy as np
 import pytest
 
 import tiny
+from castref.analysis import synthetic
 from castref_engine.checkpoint.formats import BF16, F32
+from castref_engine.config import ModelConfig
 from castref_gpu.decoder import CudaDecoder
 from castref_gpu.formats import LAYOUTS
 from castref_gpu.launch import ANY_FORMAT, KERNELS, kernel_record, source
@@ -28,6 +30,9 @@ class Card(ShimRuntime):
 
     def __init__(self):
         self.launches = []
+
+    def free_bytes(self):
+        return 1 << 37
 
     def record(self, launches):
         self.launches = launches
@@ -102,6 +107,15 @@ def test_the_table_of_layouts_agrees_with_the_kernels(nvrtc, layout):
     facts.append(f"sizeof(Operand) == {np.dtype(layout.operand).itemsize}")
     checks = "".join(f"static_assert({fact});\n" for fact in facts)
     assert complaints(nvrtc, "prefill", layout.code, (), ARCHITECTURES[0], checks) == (0, "")
+
+
+@pytest.mark.parametrize("architecture", OWNED_CARDS)
+def test_a_graded_model_of_14b_s_width_fits_a_small_card(architecture):
+    card = Card()
+    card.max_shared, (card.multiprocessors, card.copy_engine) = 96_256, OWNED_CARDS[architecture]
+    shape = ModelConfig(70_000, 5120, 13_824, 1, 8, 8, 128, 64)
+    assert CudaDecoder(synthetic.graded_checkpoint(shape, 2.75), runtime=card).shared_by(8) == 8
+    assert max(launch.shared for launch in card.launches) <= card.max_shared
 
 
 @pytest.mark.parametrize(

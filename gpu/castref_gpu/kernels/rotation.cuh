@@ -51,11 +51,12 @@ INLINE void fill_hartley(float* table, int odd) {
 }
 
 struct Rotation {
-    INT size;  // the columns, padded to whole pieces
-    INT odd;   // its odd factor
+    INT size;     // the columns, padded to whole pieces
+    INT odd;      // its odd factor
+    double unit;  // one over its root
 
     INLINE int part() const { return size / odd; }
-    INLINE float gain() const { return rsqrtf(size); }
+    INLINE float gain() const { return unit; }
 
     // Neighbouring columns of a row that `hadamard` has left. They still lack the `gain`.
     template <int COUNT> INLINE Floats<COUNT> across(const float* row, const float* table, u32 column) const {
