@@ -1,9 +1,10 @@
 """A model on the device: its weights and buffers, and the launches of its forward pass."""
 
+import itertools
 import weakref
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, assert_never
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,6 +13,7 @@ from castref_engine import rope
 from castref_engine.checkpoint.base import Checkpoint
 from castref_engine.checkpoint.formats import F32
 from castref_engine.memory import round_up
+from castref_engine.operations import AddOutput, Attend, BeginBlock, Buffer, FeedForward, Project, layer_operations
 from castref_engine.sampling import Sampling
 from castref_gpu import feedforward, persistent, prefill, tiling
 from castref_gpu.graded import GradedBlock
@@ -60,9 +62,9 @@ class Forward:
             self._positions = buffer(runtime, config.max_context, config.d_model)
             self._positions[:, : config.d_model] = runtime.xp.asarray(checkpoint.read_float("positions"))
         self._layers = []
-        for index, own in enumerate(config.layers):
+        for index in range(config.n_layers):
             parts = {spec.part: read(spec.name) for spec in config.layer_tensors(index)}
-            self._layers.append(DeviceLayer.upload(runtime, own, parts))
+            self._layers.append(DeviceLayer.upload(runtime, layer_operations(config, index), parts))
         self._fixed_layer_bytes = sum(layer.fixed_bytes for layer in self._layers)
         self.fixed_bytes = self._fixed_layer_bytes + self._head.fixed_bytes
 
@@ -197,42 +199,48 @@ class Forward:
         return Launch("sample.sample", ANY_FORMAT, len(logits), threads, arguments, 8 * threads, "sampling")
 
     def _layer(self, run: Pass, index: int, tokens: int, apart: bool, splits: int) -> None:
-        layer, residual, out = self._layers[index], self._residual[:tokens], self._output[:tokens]
-        depth_scale = self._config.depth_scale
-        halfway = out if run.gemm or self._halfway is None else self._halfway[:tokens]
-        run.prefix, run.stage = f"layers.{index}.", "qkv"
-        x = self._norm(run, residual, layer.attention_norm, layer.attention_norm_bias)
-        graded_block = GradedGemmBlock if run.gemm else GradedBlock
-        graded = None if depth_scale is None else graded_block(run, residual, x, depth_scale)
-        target = Target(self._qkv[:tokens], layer.qkv_bias)
-        site = Site("attention_input", layer.attention_input_threshold)
-        if graded:
-            graded.linear("qkv", None, layer.qkv.graded, target, site)
-        else:
-            run.linear(x, layer.qkv, target, site)
-        run.stage = "attention"
-        if apart or tokens == 1:
-            self._attention(run, index, tokens, splits, write=True, attend=True)
-        else:  # tokens of one sequence read each other's keys
-            self._attention(run, index, tokens, splits, write=True, attend=False)
-            self._attention(run, index, tokens, splits, write=False, attend=True)
-        run.stage = "attention_out"
-        x = Input(self._attended[:tokens], None, self._config.query_size)
-        target = Target(halfway, layer.attention_out_bias, residual=out)
-        site = Site("attention_output", layer.attention_output_threshold)
-        if graded:
-            graded.linear("attention_out", x.values, layer.attention_out.graded, target, site)
-        else:
-            run.linear(x, layer.attention_out, target, site)
-        self._add_output(run, tokens, layer.attention_output_norm)
-        run.stage = "ffn"
-        x = self._norm(run, residual if halfway is out else halfway, layer.ffn_norm, layer.ffn_norm_bias)
-        target = Target(out, layer.ffn.down_bias, residual=halfway)
-        if depth_scale is None:
-            (prefill if run.gemm else feedforward).feed_forward(run, layer.ffn, x, target)
-        else:
-            graded_block(run, residual, x, depth_scale).feed_forward(layer.ffn, target)
-        self._add_output(run, tokens, layer.ffn_output_norm)
+        """Turn a layer's operations into launches."""
+        config, layer, run.prefix = self._config, self._layers[index], f"layers.{index}."
+        buffers = {Buffer.QKV: self._qkv[:tokens], Buffer.ATTENDED: self._attended[:tokens]}
+        streams, graded = itertools.pairwise(self._streams(run, tokens)), None
+        for operation in layer_operations(config, index):
+            match operation:
+                case BeginBlock(stage, gain, bias):
+                    run.stage, (before, after) = stage, next(streams)
+                    x = self._norm(run, before, layer.vectors[gain], layer.vectors.get(bias or ""))
+                    own = self._output[:tokens]
+                    output = Target(own, residual=own) if config.changes_outputs else Target(after, residual=before)
+                    if config.depth_scale is not None:
+                        graded = (GradedGemmBlock if run.gemm else GradedBlock)(run, before, x, config.depth_scale)
+                case Project(name, source, target):
+                    run.stage, matrix = name, layer.matrices[name]
+                    into = output if target is Buffer.OUTPUT else Target(buffers[target])
+                    into = into._replace(bias=layer.vectors.get(operation.bias))
+                    values, site = buffers.get(source), Site(operation.site, layer.vectors.get(operation.thresholds))
+                    if graded:
+                        graded.linear(name, values, matrix.graded, into, site)
+                    else:
+                        run.linear(x if values is None else Input(values, None, matrix.inputs), matrix, into, site)
+                case Attend():
+                    run.stage, together = "attention", apart or tokens == 1
+                    self._attention(run, index, tokens, splits, write=True, attend=together)
+                    if not together:  # tokens of one sequence read each other's keys
+                        self._attention(run, index, tokens, splits, write=False, attend=True)
+                case FeedForward():
+                    into = output._replace(bias=layer.ffn.down_bias)
+                    if graded:
+                        graded.feed_forward(layer.ffn, into)
+                    else:
+                        (prefill if run.gemm else feedforward).feed_forward(run, layer.ffn, x, into)
+                case AddOutput(_, gain, scale):
+                    self._add_output(run, tokens, layer.vectors.get(gain or ""), scale)
+                case _:
+                    assert_never(operation)
+
+    def _streams(self, run: Pass, tokens: int) -> tuple[Array, ...]:
+        """Where the residual stream is before a layer, between its blocks and after it."""
+        residual = self._residual[:tokens]
+        return residual, residual if run.gemm or self._halfway is None else self._halfway[:tokens], residual
 
     def _logits(self, run: Pass, tokens: slice, logits: Array) -> None:
         run.prefix, run.stage = "", "head"
@@ -248,19 +256,17 @@ class Forward:
         run.launch("norms.layer_norm", len(x), arguments)
         return Input(out, None, size)
 
-    def _add_output(self, run: Pass, tokens: int, gain: Array) -> None:
-        """Add a block's output to the residual stream, if the family puts a norm or a scale between them."""
-        if self._config.changes_outputs:
-            arguments = {
-                "y": self._output,
-                "gain": gain,
-                "size": self._config.d_model,
-                "eps": float(self._config.norm_eps),
-                "scale": float(self._config.residual_scale),
-                "stride": self._output.shape[1],
-                "residual": self._residual,
-            }
-            run.launch("norms.add_output", tokens, arguments)
+    def _add_output(self, run: Pass, tokens: int, gain: Array, scale: float) -> None:
+        arguments = {
+            "y": self._output,
+            "gain": gain,
+            "size": self._config.d_model,
+            "eps": float(self._config.norm_eps),
+            "scale": scale,
+            "stride": self._output.shape[1],
+            "residual": self._residual,
+        }
+        run.launch("norms.add_output", tokens, arguments)
 
     def _begin(self, run: Pass, tokens: int) -> None:
         """Copy the request, embed the tokens, and clear the tallies and all else that an earlier pass has left."""
@@ -302,8 +308,8 @@ class Forward:
             "head_dim": config.head_dim,
             "layer_offset": PAGE * self.cache_bytes // config.n_layers * layer,
             "window": config.window(layer),
-            "query_gain": self._layers[layer].query_norm,
-            "key_gain": self._layers[layer].key_norm,
+            "query_gain": self._layers[layer].vectors.get("query_norm"),
+            "key_gain": self._layers[layer].vectors.get("key_norm"),
             "eps": float(config.norm_eps),
             "query_scale": config.query_scale,
             "cap": float(config.attention_cap or 0),

@@ -8,9 +8,10 @@ import numpy as np
 
 from castref_engine.checkpoint.formats import GROUP, Matrix
 from castref_engine.checkpoint.graded import GradedWeights
-from castref_engine.config import Experts, ModelConfig, activation_codes
+from castref_engine.config import Experts, activation_codes
 from castref_engine.feedforward import FeedForwardWeights
 from castref_engine.memory import round_up
+from castref_engine.operations import BeginBlock, FeedForward, Operation, Project
 from castref_gpu.formats import LAYOUTS, PLANES, Layout, widest
 from castref_gpu.planes import upload_graded
 from castref_gpu.records import Array, Fields
@@ -48,6 +49,11 @@ class DeviceMatrix(NamedTuple):
     @property
     def rows(self) -> int:
         return len(self.data)
+
+    @property
+    def inputs(self) -> int:
+        """Of a matrix of no mixture."""
+        return self.rows if self.input_major else self.size
 
     @property
     def columns(self) -> int:
@@ -140,35 +146,27 @@ class DeviceFeedForward(NamedTuple):
 
 
 class DeviceLayer(NamedTuple):
-    attention_norm: Array
-    qkv: DeviceMatrix
-    attention_out: DeviceMatrix
-    ffn_norm: Array
+    """The tensors that a layer's operations name."""
+
+    matrices: dict[str, DeviceMatrix]
+    vectors: dict[str, Array]
     ffn: DeviceFeedForward
-    qkv_bias: Array  # this and the rest may be None
-    attention_out_bias: Array
-    attention_norm_bias: Array
-    ffn_norm_bias: Array
-    attention_output_norm: Array
-    ffn_output_norm: Array
-    query_norm: Array
-    key_norm: Array
-    attention_input_threshold: Array
-    attention_output_threshold: Array
 
     @property
     def fixed_bytes(self) -> int:
         """What every token reads, whatever its zeros."""
-        return self.ffn.gate_bytes + sum(each.nbytes for each in (self.qkv, self.attention_out) if not each.input_major)
+        return self.ffn.gate_bytes + sum(each.nbytes for each in self.matrices.values() if not each.input_major)
 
     @classmethod
-    def upload(cls, runtime: Runtime, config: ModelConfig, parts: dict[str, Any]) -> "DeviceLayer":
-        """Copy one layer to the device. ``config`` is its own, and ``parts`` has its tensors by `TensorSpec.part`."""
-        gain, ffn_gain = (None if config.layer_norm else parts[name] for name in ("attention_norm", "ffn_norm"))
-        fields: dict[str, Any] = {
-            name: DeviceMatrix.upload(runtime, parts[name], gain) for name in ("qkv", "attention_out")
-        }
-        fields["ffn"] = DeviceFeedForward.upload(runtime, FeedForwardWeights.read(config, parts.__getitem__), ffn_gain)
-        return cls(
-            **fields, **{name: upload_vector(runtime, parts.get(name)) for name in cls._fields if name not in fields}
-        )
+    def upload(cls, runtime: Runtime, operations: list[Operation], parts: dict[str, Any]) -> "DeviceLayer":
+        """Copy one layer to the device. ``parts`` has its tensors by `TensorSpec.part`."""
+        matrices, left = {}, dict(parts)
+        for operation in operations:
+            match operation:
+                case BeginBlock(_, name, bias):
+                    gain = None if bias else parts[name]
+                case Project(name):
+                    matrices[name] = DeviceMatrix.upload(runtime, left.pop(name), gain)
+                case FeedForward(config):
+                    ffn = DeviceFeedForward.upload(runtime, FeedForwardWeights.read(config, left.pop), gain)
+        return cls(matrices, {name: upload_vector(runtime, vector) for name, vector in left.items()}, ffn)

@@ -93,7 +93,7 @@ def test_other_layers_take_launches_compiled_for_their_sizes(runtime, changes, f
 def test_nan_passes_the_stages_and_leaves_nothing_behind(runtime):
     decoder = CudaDecoder(tiny.checkpoint(*CASES["plain"]), runtime=runtime)
     clean = decoder.decode([decoder.new_sequence()], [3])
-    gain = decoder._forward._layers[1].ffn_norm
+    gain = decoder._forward._layers[1].vectors["ffn_norm"]
     kept = gain.copy()
     gain[0] = np.nan
     assert np.isnan(decoder.decode([decoder.new_sequence()], [3])).all()

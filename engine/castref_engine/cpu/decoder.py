@@ -3,10 +3,10 @@
 A graded model has a second program for prompts, which reads every plane.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, assert_never
 
 import numpy as np
 
@@ -43,7 +43,7 @@ from castref_engine.host import MAX_THREADS, default_threads, memory_limit, requ
 from castref_engine.interface import Decoder
 from castref_engine.kvcache import KV_DTYPES, PAGE, PagedSequence, cache_formats
 from castref_engine.memory import Arena, aligned_zeros, round_up
-from castref_engine.tensors import IN_EACH_LAYER
+from castref_engine.operations import AddOutput, Attend, BeginBlock, Buffer, FeedForward, Project, layer_operations
 from castref_engine.world import ALONE, World
 
 _CHUNK = 64  # enough arithmetic for each weight to hide its reading; more would push activations out of L2
@@ -125,6 +125,7 @@ class CpuDecoder(Decoder[PagedSequence]):
         self._all_reduce = HostCall("all-reduce", lambda: world.add_up(summed[: counts[TOKENS]]))
         embedding = checkpoint.matrix("embedding")
         self.fixed_bytes = 0
+        self._ffn_launches: dict[ModelConfig, Callable[..., list[Launch]]] = {}  # which layers of one shape share
         launches = [self._first_launch(checkpoint, embedding), *self._layer_launches(checkpoint)]
         self._head = None  # the first rank alone reads the head, and so its logits are everyone's
         if world.rank == 0:
@@ -211,48 +212,74 @@ class CpuDecoder(Decoder[PagedSequence]):
         """The launches of every layer. What they read whatever the token is added to `fixed_bytes`."""
         config, arena = self.config, Arena()
         launches: list[Launch | HostCall] = []
-        ffn_launches: dict[ModelConfig, Callable[..., list[Launch]]] = {}
-        for layer, own in enumerate(config.layers):
+        for layer in range(config.n_layers):
             parts: dict[str, Any] = {spec.part: checkpoint.read(spec.name) for spec in config.layer_tensors(layer)}
             for spec in config.layer_tensors(layer):
                 if spec.is_matrix and not (spec.split and self._world.size > 1):  # a rank copies its own share
                     parts[spec.part] = _held(arena, parts[spec.part])
-            ffn = FeedForwardWeights.read(own, parts.__getitem__).share(self._world)
-            if own not in ffn_launches:
-                ffn_launches[own] = self._graded.feed_forward if self._graded else FeedForwardLaunches(self._space, ffn)
-            trace = partial(self._trace, f"layers.{layer}.")
-            launches += self._attention_launches(layer, parts, trace)
-            launches += self._output_launches("attention_out", parts.get("attention_output_norm"))
-            x = self._normed(parts, "ffn_norm")
-            launches += ffn_launches[own](ffn, x, self._block_output, trace, add=not config.changes_outputs)
-            if self._world.size > 1:
-                launches.append(self._all_reduce)
-            launches += self._output_launches("ffn", parts.get("ffn_output_norm"))
-            attention = (parts["qkv"], parts["attention_out"])
-            self.fixed_bytes += ffn.gate_bytes + sum(matrix.nbytes for matrix in attention if not matrix.input_major)
-            self.fixed_bytes += sum(m.fixed_bytes for m in (*attention, *ffn.matrices) if isinstance(m, GradedWeights))
+            launches += self._lowered(layer, parts)
         return launches
+
+    def _lowered(self, layer: int, parts: dict[str, Any]) -> Iterator[Launch | HostCall]:
+        """The launches of a layer's operations."""
+        trace = partial(self._trace, f"layers.{layer}.")
+        for operation in layer_operations(self.config, layer):
+            match operation:
+                case BeginBlock(_, gain, bias):
+                    block = Input.of(self._residual, parts[gain], self.config.norm_eps, parts.get(bias or ""))
+                case Project():
+                    yield from self._project(operation, parts, block, trace)
+                case Attend():
+                    attention = self._layer_attention(layer, parts)
+                    yield from (Launch("attention", kernel, attention) for kernel in (rotate_and_store, attend))
+                case FeedForward(own):
+                    yield from self._feed_forward(own, parts, block, trace)
+                case AddOutput(stage, gain, scale):
+                    y = Input.of(self._block_output, parts.get(gain or ""), self.config.norm_eps)
+                    yield Launch(stage, add_output, Output(self._space, y, self.config.d_model, scale, self._residual))
+                case _:
+                    assert_never(operation)
+
+    def _project(self, operation: Project, parts: dict[str, Any], block: Input, trace: Tracer) -> list[Launch]:
+        name, matrix = operation.matrix, parts[operation.matrix]
+        buffers = {
+            Buffer.QKV: self._attention.qkv,
+            Buffer.ATTENDED: self._attention.out,
+            Buffer.OUTPUT: self._block_output,
+        }
+        x = block if operation.source is Buffer.NORMED else Input.of(buffers[operation.source])
+        x, out = x.traced(trace(operation.site, matrix.shape[not matrix.input_major])), buffers[operation.target]
+        options: dict[str, Any] = {"threshold": parts.get(operation.thresholds), "bias": parts.get(operation.bias)}
+        options["add"] = out is self._residual
+        options["tallied"] = 0 if self._world.rank else None  # every rank computes it, so the first alone counts it
+        if self._graded is None:
+            self.fixed_bytes += 0 if matrix.input_major else matrix.nbytes
+            return linear(name, self._space, x, matrix, out, **options)
+        self.fixed_bytes += matrix.fixed_bytes
+        depths = trace(f"{name}_depths", matrix.shape[0])
+        return self._graded.linear(name, block, x, matrix, out, depth_trace=depths, **options)
+
+    def _feed_forward(
+        self, own: ModelConfig, parts: dict[str, Any], x: Input, trace: Tracer
+    ) -> list[Launch | HostCall]:
+        ffn = FeedForwardWeights.read(own, parts.__getitem__).share(self._world)
+        if own not in self._ffn_launches:
+            self._ffn_launches[own] = (
+                self._graded.feed_forward if self._graded else FeedForwardLaunches(self._space, ffn)
+            )
+        launches = self._ffn_launches[own](ffn, x, self._block_output, trace, add=self._block_output is self._residual)
+        self.fixed_bytes += ffn.gate_bytes + sum(m.fixed_bytes for m in ffn.matrices if isinstance(m, GradedWeights))
+        return [*launches, self._all_reduce] if self._world.size > 1 else [*launches]
 
     def _trace(self, prefix: str, site: str, columns: int) -> Rows:
         if self.traces is None:
             return NO_TRACE
         return self._traced.setdefault(prefix + site, Rows(np.zeros((self.prompt_chunk, columns), np.float32), columns))
 
-    def _normed(self, parts: dict[str, Any], norm: str) -> Input:
-        return Input.of(self._residual, parts[norm], self.config.norm_eps, parts.get(f"{norm}_bias"))
-
-    def _output_launches(self, stage: str, gain: np.ndarray | None) -> list[Launch]:
-        """There are none if a block adds its output to the residual stream itself."""
-        config = self.config
-        if not config.changes_outputs:
-            return []
-        y, scale = Input.of(self._block_output, gain, config.norm_eps), float(config.residual_scale)
-        return [Launch(stage, add_output, Output(self._space, y, config.d_model, scale, self._residual))]
-
-    def _attention_launches(self, layer: int, parts: dict[str, Any], trace: Tracer) -> list[Launch]:
-        config, space, rotations = self.config, self._space, self._attention.rotations
+    def _layer_attention(self, layer: int, parts: dict[str, Any]) -> Attention:
+        config, rotations = self.config, self._attention.rotations
         window, format = self._windows[layer], self._cache_formats[layer]
-        attention = self._attention._replace(
+        return self._attention._replace(
             rotations=Rows(rotations.data[:, self._ropes.kinds[layer] * config.head_dim :], rotations.stride),
             part=list(self.cache_parts).index(window),
             layer_offset=PAGE * self._bytes_in_part(window, layer),
@@ -263,25 +290,6 @@ class CpuDecoder(Decoder[PagedSequence]):
             query_gain=padded(parts.get("query_norm")),
             key_gain=padded(parts.get("key_norm")),
         )
-
-        def product(name: str, x: Input, out: Rows, *, add: bool) -> list[Launch]:
-            threshold, bias = parts.get(IN_EACH_LAYER[name].site or ""), parts.get(f"{name}_bias")
-            tallied = 0 if self._world.rank else None  # every rank computes attention, so the first alone counts it
-            options: dict[str, Any] = {"threshold": threshold, "bias": bias, "add": add, "tallied": tallied}
-            if self._graded is None:
-                return linear(name, space, x, parts[name], out, **options)
-            depths = trace(f"{name}_depths", parts[name].shape[0])
-            return self._graded.linear(name, block, x, parts[name], out, depth_trace=depths, **options)
-
-        block = self._normed(parts, "attention_norm")
-        x = block.traced(trace("attention_input", config.d_model))
-        heads = Input.of(attention.out).traced(trace("attention_output", config.query_size))
-        return [
-            *product("qkv", x, attention.qkv, add=False),
-            Launch("attention", rotate_and_store, attention),
-            Launch("attention", attend, attention),
-            *product("attention_out", heads, self._block_output, add=not config.changes_outputs),
-        ]
 
     def new_sequence(self, *, dense: bool = False) -> PagedSequence:
         return PagedSequence(self, dense)
