@@ -133,6 +133,8 @@ def _attention(config: ModelConfig, w: Weights, x: np.ndarray, layer: int) -> np
     q, k = _rotate(config, layer, q), _rotate(config, layer, k)
 
     positions = np.arange(len(x))
+    if growth := config.query_growth:
+        q = q * (1 + growth.rate * np.log(1 + positions // growth.span))[:, None]
     back = positions[:, None] - positions  # (T, T): how far each key lies before each query
     seen = (back >= 0) & (back < config.window(layer))
     scale, outputs = config.attention_scale or 1 / np.sqrt(config.head_dim), []

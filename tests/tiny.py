@@ -13,7 +13,7 @@ from castref.train.ops.plain import Ops
 from castref_engine.checkpoint.base import Checkpoint, from_arrays
 from castref_engine.checkpoint.formats import FORMATS, GRADED
 from castref_engine.checkpoint.graded import GradedWeights
-from castref_engine.config import SPARSE_ACTIVATIONS, Experts, ModelConfig, RopeScaling
+from castref_engine.config import SPARSE_ACTIVATIONS, Experts, ModelConfig, QueryGrowth, RopeScaling
 from castref_engine.tensors import Role
 
 TEMPLATE = "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}assistant:"
@@ -65,7 +65,7 @@ FEATURES = {
     "gpt2": {"gated": False, "layer_norm": True, "learned_positions": True, "unrotated_layers": (0, 1)}
     | {"ffn_bias": True, "activation": "raised_gelu"},
     "granite-phi": {"residual_scale": 0.6, "logit_scale": 0.7, "rotary_pairs": 3, "rope_scaling": long_rope(3, 20)}
-    | {"unrotated_layers": (1,)},
+    | {"unrotated_layers": (1,), "query_growth": QueryGrowth(0.4, 3)},
     "narrow-dense-layer": {"d_ff": 3 * 37, "experts": Experts(3, 2), "dense_layers": (0,), "dense_d_ff": 45},
     "wide-dense-layer": {"d_ff": 3 * 11, "experts": Experts(3, 2), "dense_layers": (1,), "dense_d_ff": 75}
     | {"layer_norm": True, "output_norms": True},

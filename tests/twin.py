@@ -324,6 +324,8 @@ class Twin:
         if config.qk_norm:
             q, k = self._norm(q, prefix + "query_norm"), self._norm(k, prefix + "key_norm")
         q, own = self._rotate(layer, q), np.concatenate([self._rotate(layer, k), v], axis=1)
+        if growth := config.query_growth:
+            q = q * (1 + growth.rate * np.log1p(np.arange(len(x)) // growth.span))[:, None, None]
         self.keys_and_values.append(own)
         cache = rounded(own, self._rounding.cache) if self._cache is None else self._cache[layer]
         k, v = np.split(np.repeat(cache, config.n_heads // config.n_kv_heads, axis=1).swapaxes(0, 1), 2)

@@ -270,7 +270,10 @@ class CastrefLayer(Qwen3DecoderLayer):
         attention = self.self_attn
         attention.scaling = own.attention_scale or attention.scaling
         if not own.qk_norm:
-            attention.q_norm = attention.k_norm = nn.Identity()
+            attention.q_norm, attention.k_norm = nn.Identity(), nn.Identity()
+        self.query_growth = own.query_growth
+        if self.query_growth:
+            attention.q_norm.register_forward_hook(self.grow_queries)
         if not own.qkv_bias:
             attention.q_proj.bias = attention.k_proj.bias = attention.v_proj.bias = None
         if not own.attention_out_bias:
@@ -289,7 +292,12 @@ class CastrefLayer(Qwen3DecoderLayer):
             heads = self.attention_out.in_features
             self.attention_out = Graded(own, heads, d_model, bias=d_model * own.attention_out_bias)
 
+    def grow_queries(self, norm: nn.Module, arguments: tuple, queries: torch.Tensor) -> torch.Tensor:
+        spans = (self.position_ids // self.query_growth["span"])[..., None, None]  # (B, T, 1, 1)
+        return queries * (1 + self.query_growth["rate"] * spans.log1p()).to(queries.dtype)
+
     def forward(self, hidden_states: torch.Tensor, *, position_ids: torch.Tensor, **options: Any) -> torch.Tensor:
+        self.position_ids = position_ids  # for `grow_queries`
         sparse = (position_ids >= self.first_sparse)[..., None]  # (B, T, 1)
         options |= {"position_embeddings": self.rope(hidden_states, position_ids), **self.attention_options}
         block = Block(self.input_layernorm(hidden_states), hidden_states, sparse)

@@ -72,6 +72,18 @@ class Rope(NamedTuple):
 
 
 @dataclass(frozen=True)
+class QueryGrowth:
+    """Sharpens attention in a long text: a query is multiplied by ``1 + rate * log(1 + position // span)``."""
+
+    rate: float
+    span: int
+
+    def __post_init__(self) -> None:
+        check_number("the rate of the queries' growth", self.rate, 0, 1e3)
+        check_integer("the span of the queries' growth", self.span, 1, LIMITS["max_context"])
+
+
+@dataclass(frozen=True)
 class Experts:
     """A mixture of experts. Each is an equal run of the FFN's units, so ``d_ff`` counts those of all of them."""
 
@@ -132,6 +144,7 @@ class ModelConfig:
     attention_cap: float | None = None  # a soft cap, which turns a score s into cap * tanh(s / cap)
     logit_cap: float | None = None  # likewise, after `logit_scale`
     depth_scale: float | None = None  # a graded model's dial: the factor on every threshold of depth; 0 reads all
+    query_growth: QueryGrowth | None = None
 
     def __post_init__(self) -> None:
         for name, limit in LIMITS.items():
@@ -307,6 +320,12 @@ class ModelConfig:
         return float(self.attention_scale or self.head_dim**-0.5)
 
     @property
+    def growth_fields(self) -> dict[str, Any]:
+        """`query_growth` as the attention kernels take it. With a rate of 0 they leave it out."""
+        growth = self.query_growth or QueryGrowth(0, 1)
+        return {"growth_rate": float(growth.rate), "growth_span": growth.span}
+
+    @property
     def turning_pairs(self) -> int:
         return self.rotary_pairs or self.head_dim // 2
 
@@ -362,6 +381,7 @@ class ModelConfig:
     def from_dict(cls, values: dict[str, Any]) -> "ModelConfig":
         """The inverse of `to_dict`. A missing or unknown key raises TypeError."""
         nested: dict[str, Any] = {"windows": tuple, "experts": lambda stated: Experts(**stated)}
+        nested["query_growth"] = lambda stated: QueryGrowth(**stated)
         nested |= dict.fromkeys(("rope_scaling", "window_rope_scaling"), lambda stated: RopeScaling(**stated))
         built = {key: build(values[key]) for key, build in nested.items() if values.get(key) is not None}
         return cls(**values | built)

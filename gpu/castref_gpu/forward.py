@@ -312,6 +312,7 @@ class Forward:
             "key_gain": self._layers[layer].vectors.get("key_norm"),
             "eps": float(config.norm_eps),
             "query_scale": config.query_scale,
+            **config.growth_fields,
             "cap": float(config.attention_cap or 0),
             "splits": self._splits if attend and not run.gemm else 1,
             "launched": launched,

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
 import castref
 import tiny
@@ -29,6 +29,13 @@ GEMMA = {"head_dim": 14, "query_pre_attn_scalar": 23, "sliding_window": 9, "pad_
 GEMMA3 = GEMMA | {"sliding_window_pattern": 2, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
 GEMMA3 |= {"rope_theta": 3e5, "rope_local_base_freq": 100.0}
 MIXTURE = {"model_type": "qwen3_moe", "num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 19}
+MINISTRAL3 = {"model_type": "ministral3", "head_dim": 10, "pad_token_id": None}
+MINISTRAL3["rope_parameters"] = YARN | {
+    "rope_theta": 1e6,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+    "llama_4_scaling_beta": 0.7,
+}
 
 
 def long_factors(pairs):
@@ -53,6 +60,8 @@ VARIANTS = {
         "layer_types": ["full_attention", "sliding_attention"],
         "hidden_act": "gelu_fast",
     },
+    "ministral3": MINISTRAL3,
+    "ministral3-defaults": {"model_type": "ministral3", "sliding_window": 9, "pad_token_id": None},
     "yarn-alone": {"max_position_embeddings": 64, "rope_scaling": YARN, "bos_token_id": -1, "is_causal": True},
     "qwen2-unused-window": {"model_type": "qwen2", "sliding_window": 9, "use_sliding_window": False},
     "qwen2-window": {"model_type": "qwen2", "max_window_layers": 1, "rope_scaling": YARN, **WINDOW},
@@ -110,7 +119,7 @@ VARIANTS = {
 }
 
 
-def random_model(path, **changes):
+def random_model(path, kind=AutoModelForCausalLM, **changes):
     sizes = {"hidden_size": 36, "intermediate_size": 77, "num_hidden_layers": 2}
     sizes |= {"num_attention_heads": 6, "num_key_value_heads": 2, "max_position_embeddings": 256}
     common = {"model_type": "llama", "initializer_range": 0.15, "vocab_size": 101}
@@ -118,7 +127,7 @@ def random_model(path, **changes):
     (path / "config.json").write_text(stated)
     torch.manual_seed(0)
     options = {"experts_implementation": "eager", "attn_implementation": "eager"}  # the default ignores a soft cap
-    peer = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(path), **options).eval()
+    peer = kind.from_config(AutoConfig.from_pretrained(path), **options).eval()
     for name, parameter in peer.named_parameters():
         if parameter.ndim == 1:
             torch.nn.init.uniform_(parameter, *((0.5, 1.5) if name.endswith("weight") else (-0.5, 0.5)))
@@ -182,6 +191,23 @@ def test_the_text_of_a_multimodal_gemma(tmp_path, old_names):
     assert castref.load(tmp_path, "cpu").logits(ids) == pytest.approx(logits_of(peer, ids), abs=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("text", "tied", "old_names"), [(MINISTRAL3, True, True), (MINISTRAL3, False, False), ({}, False, True)]
+)
+def test_the_text_of_a_multimodal_mistral(tmp_path, text, tied, old_names):
+    sizes = {"vocab_size": 101, "hidden_size": 36, "intermediate_size": 77, "num_hidden_layers": 2}
+    sizes |= {"num_attention_heads": 6, "num_key_value_heads": 2, "max_position_embeddings": 256}
+    vision = {"model_type": "pixtral", "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+    vision |= {"num_attention_heads": 1, "image_size": 8, "patch_size": 4}
+    text = {"model_type": "mistral", "initializer_range": 0.15} | sizes | text
+    options = {"text_config": text, "vision_config": vision, "tie_word_embeddings": tied}
+    peer = random_model(tmp_path, AutoModelForImageTextToText, model_type="mistral3", **options)
+    if not old_names:
+        peer.save_pretrained(tmp_path, save_original_format=False)
+    ids = WINDOWS[0, 0]
+    assert castref.load(tmp_path, "cpu").logits(ids) == pytest.approx(logits_of(peer, ids), abs=1e-4)
+
+
 @pytest.mark.parametrize("name", ["mixtral", "qwen3-moe"])
 def test_fused_experts_in_shards(tmp_path, name):
     peer, ids = random_model(tmp_path, **VARIANTS[name]), WINDOWS[0, 0]
@@ -191,7 +217,7 @@ def test_fused_experts_in_shards(tmp_path, name):
 
 
 @pytest.mark.filterwarnings("ignore:the sparsity")
-@pytest.mark.parametrize("name", ["mistral", "qwen2-window", "qwen3-layer-types"])
+@pytest.mark.parametrize("name", ["ministral3", "mistral", "qwen2-window", "qwen3-layer-types"])
 def test_each_family_is_cast_and_exported(tmp_path, corpus, name):
     peer, ids = random_model(tmp_path, **VARIANTS[name], vocab_size=264), WINDOWS[0, 0]
     tiny.byte_tokenizer().save(str(tmp_path / "tokenizer.json"))

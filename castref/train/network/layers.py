@@ -78,6 +78,15 @@ def _normed_heads(config: ModelConfig) -> list[tuple[str, slice]]:
     return list(zip(("query_norm", "key_norm"), config.qkv_rows, strict=False)) if config.qk_norm else []
 
 
+def _grow_queries(ops: Ops, config: ModelConfig, qkv: Array, length: int) -> None:
+    """In place, for sequences of that length. It is its own backward pass."""
+    if growth := config.query_growth:
+        spans = ops.xp.arange(len(qkv)) % length // growth.span
+        queries, factors = qkv[:, config.qkv_rows[0]], (1 + growth.rate * ops.xp.log1p(spans)).astype(ops.dtype)
+        grown = ops.wide(queries) * factors[:, None]
+        queries[...] = grown if queries.dtype == grown.dtype else ops.operand(grown)
+
+
 def attention_forward(
     ops: Ops, config: ModelConfig, w: Weights, x: Array, rotations: Array, window: int, hooks: LayerHooks
 ) -> tuple[Array, AttentionPass]:
@@ -87,6 +96,7 @@ def attention_forward(
     for gain, columns in _normed_heads(config):
         raw_heads.append(ops.copy(qkv[:, columns]).reshape(-1, config.head_dim))
         qkv[:, columns] = ops.wide(ops.rms_norm(raw_heads[-1], w[gain], config.norm_eps)).reshape(len(x), -1)
+    _grow_queries(ops, config, qkv, len(rotations))
     mixed, inner = ops.attention(config, qkv, rotations, window)
     y = linear.forward(w, "attention_out", mixed, Site.ATTENTION_OUTPUT, residual=_fused_residual(ops, config, x))
     saved = AttentionPass(x, linear, inner, raw_heads, y)
@@ -99,6 +109,7 @@ def attention_backward(
     """Turns ``d_x`` from the gradient for the block's output into that for its input, in place."""
     d_y = _add_residual_backward(ops, config, w, d_w, "attention_output_norm", saved.y, d_x)
     d_qkv = ops.attention_backward(config, saved.linear.backward(w, d_w, "attention_out", d_y), saved.inner, rotations)
+    _grow_queries(ops, config, d_qkv, len(rotations))
     for (gain, columns), raw in zip(_normed_heads(config), saved.raw_heads, strict=True):
         d_heads = ops.copy(ops.wide(d_qkv[:, columns])).reshape(raw.shape)
         d_raw = _rms_norm_backward(ops, w, d_w, gain, d_heads, raw, config.norm_eps)

@@ -6,7 +6,7 @@ from typing import Any
 
 from castref_engine.checkpoint import tensornames
 from castref_engine.checkpoint.tensornames import TensorNames
-from castref_engine.config import Experts
+from castref_engine.config import Experts, QueryGrowth
 from castref_engine.errors import CastrefError, check_choice, check_integer, check_number
 
 Values = Mapping[str, Any]  # a config.json, with the family's defaults and without nulls
@@ -81,6 +81,20 @@ def _mistral(values: Values) -> Features:
     return _windows(values, values.get("sliding_window"), [True] * values["num_hidden_layers"])
 
 
+def _ministral3(values: Values) -> Features:
+    rope = values.get("rope_scaling") or values["rope_parameters"]
+    keys = ("llama_4_scaling_beta", "original_max_position_embeddings")
+    if missing := [key for key in keys if key not in rope]:
+        raise CastrefError(f"the rope_parameters of a ministral3 need {missing[0]}")
+    return _one_window(values) | {"query_growth": QueryGrowth(*(rope[key] for key in keys))}
+
+
+def _ministral3_keys(stated: Values) -> Values:
+    if stated.get("rope_scaling") or stated.get("rope_parameters"):
+        return stated
+    return {**stated, "rope_parameters": _MINISTRAL3_ROPE}
+
+
 def _qwen_windows(values: Values) -> Features:
     check_integer("max_window_layers", first := values["max_window_layers"], 0)
     window = values.get("sliding_window") if values.get("use_sliding_window") else None
@@ -144,14 +158,24 @@ def _gemma_keys(stated: Values) -> Values:
     return {**stated, "hidden_act": stated.get("hidden_activation")}
 
 
-def _gemma3_text(stated: Values) -> Values:
-    """The language model of a multimodal checkpoint, whose head transformers never caps."""
+def _text_of(stated: Values) -> dict[str, Any]:
+    """The language model of a multimodal checkpoint, with what the outer config says of it."""
     if not isinstance(text := stated.get("text_config") or {}, Mapping):
         raise CastrefError(f"text_config must be a JSON object; got {text!r:.80}")
-    outer = ("model_type", "bos_token_id", "eos_token_id", "quantization_config", "quantization", "is_causal")
-    merged = {**text, **{key: stated[key] for key in outer if stated.get(key) is not None}}
-    merged |= {"tie_word_embeddings": stated.get("tie_word_embeddings"), "final_logit_softcapping": None}
-    return _gemma_keys(merged)
+    outer = ("bos_token_id", "eos_token_id", "quantization_config", "quantization", "is_causal", "tie_word_embeddings")
+    return {**text, **{key: stated[key] for key in outer if stated.get(key) is not None}}
+
+
+def _gemma3_text(stated: Values) -> Values:
+    """transformers never caps the head of a multimodal Gemma, and ties it as the outer config says."""
+    outer = {key: stated.get(key) for key in ("model_type", "tie_word_embeddings")}
+    return _gemma_keys(_text_of(stated) | outer | {"final_logit_softcapping": None})
+
+
+def _mistral3_text(stated: Values) -> Values:
+    text = {"model_type": "mistral", "tie_word_embeddings": True} | _text_of(stated)
+    check_choice("the text model of a mistral3", text["model_type"], ("mistral", "ministral3"))
+    return text
 
 
 def _smollm3(values: Values) -> Features:
@@ -200,19 +224,27 @@ EXPORTED_FIELDS = (
     *("gated", "gate_rank", "up_activation", "experts", "dense_layers", "dense_d_ff"),
     *("thinned", "first_unthinned", "depth_scale", "exact_rows", "learned_positions", "unrotated_layers"),
     *("embedding_scale", "residual_scale", "attention_scale", "logit_scale", "attention_cap", "logit_cap"),
+    "query_growth",
 )
 
 
 def _exported(values: Values) -> Features:
     features = _qwen_windows(values) | {key: values[key] for key in EXPORTED_FIELDS if key in values}
-    try:
-        return features | ({"experts": Experts(**values["experts"])} if "experts" in values else {})
-    except TypeError:
-        raise CastrefError(f"experts must give a count and the active ones; got {values['experts']!r:.80}") from None
+    nested = {"experts": (Experts, "a count and the active ones"), "query_growth": (QueryGrowth, "a rate and a span")}
+    for key in nested.keys() & values.keys():
+        build, needed = nested[key]
+        try:
+            features[key] = build(**values[key])
+        except TypeError:
+            raise CastrefError(f"{key} must give {needed}; got {values[key]!r:.80}") from None
+    return features
 
 
 _LLAMA = Family({"max_position_embeddings": 2048}, _llama)
-_MISTRAL = Family({"max_position_embeddings": 131_072, "num_key_value_heads": 8, "sliding_window": 4096}, _mistral)
+_MISTRAL = {"max_position_embeddings": 131_072, "num_key_value_heads": 8, "sliding_window": 4096}
+_MINISTRAL3 = {"max_position_embeddings": 262_144, "num_key_value_heads": 8, "head_dim": 128, "rms_norm_eps": 1e-5}
+_MINISTRAL3_ROPE = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 16.0, "mscale": 1.0, "mscale_all_dim": 1.0}
+_MINISTRAL3_ROPE |= {"original_max_position_embeddings": 16_384, "llama_4_scaling_beta": 0.1}
 _MIXTRAL = {"max_position_embeddings": 131_072, "num_key_value_heads": 8, "rms_norm_eps": 1e-5, "rope_theta": 1e6}
 _MIXTRAL |= {"num_experts": 8, "num_experts_per_tok": 2}
 _QWEN = {"max_position_embeddings": 32_768, "num_key_value_heads": 32, "sliding_window": 4096, "max_window_layers": 28}
@@ -234,8 +266,9 @@ _GPT2 = {"vocab_size": 50_257, "hidden_act": "gelu_new", "rms_norm_eps": 1e-5, "
 FAMILIES = {
     "llama": _LLAMA,
     "sparsellama": _LLAMA,  # ProSparse
-    "mistral": _MISTRAL,
-    "ministral": _MISTRAL,
+    "mistral": Family(_MISTRAL, _mistral, tensornames.MISTRAL),
+    "ministral": Family(_MISTRAL, _mistral),
+    "ministral3": Family(_MINISTRAL3, _ministral3, tensornames.MISTRAL, _ministral3_keys),
     "mixtral": Family(_MIXTRAL, _mixtral, tensornames.MIXTRAL),
     "qwen2": Family(_QWEN, _qwen2),
     "qwen3": Family(_QWEN | {"head_dim": 128}, _qwen3),
@@ -252,6 +285,9 @@ FAMILIES = {
     "castref": Family(_QWEN, _exported, tensornames.EXPORT, partial_rope=True),  # what `castref export` writes
 }
 
+# Multimodal checkpoints whose language model names its own family: each gives that one's config.
+WRAPPERS = {"mistral3": _mistral3_text}
+
 # What castref lacks for some other families that people often have.
 MISSING = {
     name: feature
@@ -259,12 +295,12 @@ MISSING = {
         "latent attention": ("deepseek_v2", "deepseek_v3", "minicpm3", "kimi_k2"),
         "state-space, convolution or linear-attention layers": (
             *("mamba", "mamba2", "falcon_mamba", "falcon_h1", "jamba", "granitemoehybrid", "nemotron_h"),
-            *("lfm2", "lfm2_moe", "qwen3_next", "qwen3_5", "qwen3_5_text", "qwen3_5_moe", "rwkv"),
+            *("lfm2", "lfm2_moe", "qwen3_next", "qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text", "rwkv"),
         ),
         "attention and the FFN side by side": ("phi", "gpt_neox", "gptj", "falcon", "cohere", "cohere2"),
         "shared experts": ("qwen2_moe", "llama4", "llama4_text", "glm4_moe"),
         "norms over all heads together": ("olmo2", "olmo3", "olmoe"),
-        "embeddings for each layer": ("gemma3n", "gemma3n_text"),
+        "embeddings for each layer": ("gemma3n", "gemma3n_text", "gemma4", "gemma4_text"),
         "attention sinks and clamped experts": ("gpt_oss",),
         "ALiBi": ("bloom", "mpt"),
         "RoPE on neighbouring entries": ("glm", "glm4", "ernie4_5"),

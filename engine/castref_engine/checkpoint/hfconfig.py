@@ -10,6 +10,7 @@ from castref_engine.checkpoint.families import (
     FULL,
     MISSING,
     SLIDING,
+    WRAPPERS,
     Family,
     Features,
     Values,
@@ -71,9 +72,11 @@ class Interpreted(NamedTuple):
 
 
 def read_config(stated: Values) -> Interpreted:
+    if unwrap := WRAPPERS.get(str(stated.get("model_type"))):
+        stated = unwrap(stated)
     if (kind := str(stated.get("model_type"))) in MISSING:
         raise CastrefError(f"the model_type {kind!r} needs {MISSING[kind]}, which castref does not have")
-    check_choice("model_type", stated.get("model_type"), FAMILIES)
+    check_choice("model_type", stated.get("model_type"), [*FAMILIES, *WRAPPERS])
     family = FAMILIES[kind]
     stated = family.restated(stated)
     values = family.values(stated)

@@ -116,7 +116,11 @@ def _experts(block: str, *names: str) -> Names:
     }
 
 
+# Of a multimodal checkpoint.
+_LANGUAGE_MODEL, _VISION = (r"^(model\.)?language_model\.", ""), r"^(model\.)?(vision_tower|multi_modal_projector)\."
+
 LLAMA = TensorNames()
+MISTRAL = TensorNames(respellings=(_LANGUAGE_MODEL,), unused=_VISION)
 MIXTRAL = TensorNames(
     in_mixtures=_experts("block_sparse_moe", "w1", "w3", "w2"),
     respellings=((r"\.mlp\.", ".block_sparse_moe."),),  # transformers 5 calls every family's FFN "mlp"
@@ -128,8 +132,8 @@ GEMMA = TensorNames(
         "ffn_norm": ("pre_feedforward_layernorm.weight",),
         "ffn_output_norm": ("post_feedforward_layernorm.weight",),
     },
-    respellings=((r"^(model\.)?language_model\.", ""),),
-    unused=r"^(model\.)?(vision_tower|multi_modal_projector)\.",
+    respellings=(_LANGUAGE_MODEL,),
+    unused=_VISION,
     gain_offset=1.0,
 )
 PHI = TensorNames(

@@ -176,6 +176,7 @@ class CpuDecoder(Decoder[PagedSequence]):
             key_gain=padded(None),
             eps=float(config.norm_eps),
             query_scale=config.query_scale,
+            **config.growth_fields,
             cap=float(config.attention_cap or 0),
             n_heads=config.n_heads,
             n_kv_heads=config.n_kv_heads,

@@ -169,6 +169,8 @@ struct Attention {
     const float* key_gain;    // (head_dim,) or null
     double eps;
     double query_scale;
+    double growth_rate;  // these two as in `QueryGrowth`
+    INT growth_span;
     double cap;    // a soft cap on the scores, or 0
     INT splits;    // the most that share a head, up to WORKING_WARPS; more than one only in a decode step
     i64 launched;  // of those
@@ -248,6 +250,8 @@ INLINE void receive_heads(const Attention& p, const Span& span, bool writes, Hea
         if (part == 0) heads.rotation[i] = rotation;
     }
     sync_workers();
+    float query_scale = p.query_scale;
+    if (p.growth_rate != 0) query_scale *= fmaf(p.growth_rate, logf(1 + span.position / p.growth_span), 1);
     Head query(heads.received[0], p.query_gain, size, p.eps);
     Head key(heads.received[1], writes ? p.key_gain : nullptr, size, p.eps);
 #pragma unroll 1
@@ -256,7 +260,7 @@ INLINE void receive_heads(const Attention& p, const Span& span, bool writes, Hea
         float value = heads.received[part][i];
         if (part < 2 && i < size) value = (part ? Head(key) : Head(query)).rotated(heads.rotation, i);
         // The heads of a group all write the same bits, so that none has to wait for another.
-        if (part == 0) heads.query[i] = value * float(p.query_scale);
+        if (part == 0) heads.query[i] = value * query_scale;
         else store(heads.fresh + each - WIDTH, value), store(cached + (part - 1) * PAGE * WIDTH + i, value);
     }
 }

@@ -12,6 +12,7 @@ transform, which keeps the scores.
 from __future__ import annotations
 
 import functools
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -72,6 +73,8 @@ class Attention(NamedTuple):
     key_gain: np.ndarray
     eps: float
     query_scale: float
+    growth_rate: float  # these two as in `QueryGrowth`
+    growth_span: int
     cap: float  # a soft cap on the scores, or 0
     n_heads: int
     n_kv_heads: int
@@ -164,9 +167,10 @@ def rotate_and_store(arguments: Packed, thread: int, threads: int) -> None:
         kv_head, token = item // tokens, item % tokens
         cos, sin = row(args.rotations, token), at(row(args.rotations, token), half)
         key = at(row(args.qkv, token), (args.n_heads + kv_head) * size)
+        growth = 1 + args.growth_rate * math.log(1 + args.positions[token] // args.growth_span)
         for member in range(group + 1):
             head = key if member == group else at(row(args.qkv, token), (kv_head * group + member) * size)
-            scale = np.float32(1 if member == group else query_scale)
+            scale = np.float32(1 if member == group else query_scale * growth)
             if args.normalise:
                 _normalise(head, args.key_gain if member == group else args.query_gain, size, args.eps)
             for i in range(half):
