@@ -5,7 +5,7 @@
 
 typedef unsigned char u8;
 
-constexpr int STRIP_PIECES = 8, PLANE_STRIP_COLUMNS = STRIP_PIECES * PIECE_COLUMNS, MOST_OUTLIERS = 8;
+constexpr int STRIP_PIECES = 8;
 [[maybe_unused]] constexpr Count PLANES =
     UP_ROWS;  // the weights read, each times its depth. A graded model tallies no rows.
 

@@ -34,7 +34,7 @@ struct ChooseScales {
     const float* importance;  // (row_groups, 32)
     i64 count;
     INT row_groups;
-    float* scales;            // (count,)
+    float* scales;  // (count,)
 };
 
 KERNEL(256, 4) choose_scales(ChooseScales p) {

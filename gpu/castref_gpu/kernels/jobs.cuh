@@ -4,6 +4,8 @@
 #include "batch.cuh"
 #include "planes.cuh"
 
+constexpr int MOST_OUTLIERS = 8;  // as `OUTLIER_ROWS` of the format
+
 struct Jobs {
     const int* chosen;     // (tokens, active) as `route` lists them; null if the layer is no mixture
     const float* weights;  // (tokens, stride) of the experts

@@ -4,7 +4,7 @@
 #pragma once
 #include "common.cuh"
 
-constexpr int DEPTHS = 3, PIECE_COLUMNS = 64, PIECE_QUADS = 16;
+constexpr int DEPTHS = 3, PIECE_COLUMNS = 64;
 
 // Of a piece, the column that byte j of that quad is.
 INLINE constexpr int column_in_piece(int quad, int j) {

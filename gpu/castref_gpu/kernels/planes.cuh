@@ -6,7 +6,9 @@
 #pragma once
 #include "depths.cuh"
 
-constexpr int LOAD_BYTES = 512, SLOT_BYTES = 4 * LOAD_BYTES, QUEUE_BYTES = WORKING_WARPS * QUEUE * SLOT_BYTES;
+[[maybe_unused]] constexpr int PIECE_QUADS = 16, PLANE_STRIP_COLUMNS = STRIP_PIECES * PIECE_COLUMNS;
+constexpr int LOAD_BYTES = 512, SLOT_BYTES = 4 * LOAD_BYTES;
+[[maybe_unused]] constexpr int QUEUE_BYTES = WORKING_WARPS * QUEUE * SLOT_BYTES;
 constexpr float MOST_FACTOR = 16383;  // so that the sum of a block's 1,024 rows fits 32 bits
 
 #ifdef __CUDA_ARCH__
