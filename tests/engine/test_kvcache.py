@@ -42,7 +42,12 @@ def test_int8_has_the_same_bits_in_prefill_decode_and_a_batch():
     sequences = [decoder.new_sequence() for _ in texts]
     together = np.stack([decoder.decode(sequences, column) for column in texts.T], axis=1)
     assert np.array_equal(together, [scored(decoder, ids) for ids in texts])
-    assert decoder.cache_bytes < 0.65 * CpuDecoder(checkpoint, 1).cache_bytes
+
+
+def test_int8_takes_about_half_of_bf16_s_bytes():
+    checkpoint = tiny.checkpoint(tiny.config(head_dim=128), "int8")  # which no processor pads
+    narrow, wide = (CpuDecoder(checkpoint, 1, kv_dtype=dtype).cache_bytes for dtype in ("int8", "auto"))
+    assert narrow / wide == (128 + 4) / 256
 
 
 @pytest.mark.parametrize("row", [60, 80])  # of the keys, and of the values
