@@ -19,6 +19,8 @@ class Router:
     active: int
     normalise: bool = True  # whether the kept scores are scaled to add up to one
     scores: str = "softmax"  # or "rs+", under which a token may keep fewer experts, or none
+    shared: int = 0  # the last so many are always among the active, each with the logistic function of its own logit
+    scales: ArrayLike = 1.0  # or (E,): factors on the weights
 
     def __post_init__(self) -> None:
         if np.ndim(self.weights) != 2 or not 1 <= self.active <= len(self.weights):
@@ -27,17 +29,23 @@ class Router:
             )
         if (self.scores, self.normalise) not in (("softmax", True), ("softmax", False), ("rs+", False)):
             raise ValueError(f"scores must be 'softmax', or 'rs+' with normalise=False; got {self.scores!r}")
+        if not 0 <= self.shared < self.active:
+            raise ValueError(f"a router with {self.active} active experts cannot share {self.shared}")
 
     def __call__(self, x: ArrayLike) -> np.ndarray:
         """Each expert's float64 weight, (..., E): 0 if it is not chosen, and NaN for all if a logit is."""
         if np.shape(x)[-1:] != np.shape(self.weights)[1:]:
             raise ValueError(f"x has shape {np.shape(x)}, but the router has weights {np.shape(self.weights)}")
-        logits = np.asarray(x, np.float64) @ np.asarray(self.weights, np.float64).T
+        every = np.asarray(x, np.float64) @ np.asarray(self.weights, np.float64).T
+        logits, of_shared = np.split(every, [len(self.weights) - self.shared], axis=-1)
         scores = ffn.activate(logits, "rs+") if self.scores == "rs+" else np.exp(logits - logits.max(-1, keepdims=True))
-        kept = np.argsort(np.argsort(-logits, axis=-1, kind="stable"), axis=-1) < self.active
+        kept = np.argsort(np.argsort(-logits, axis=-1, kind="stable"), axis=-1) < self.active - self.shared
         if self.scores == "softmax":
             scores /= (scores * kept if self.normalise else scores).sum(axis=-1, keepdims=True)
-        return np.where(np.isnan(logits).any(axis=-1, keepdims=True), np.nan, scores * kept)
+        weights = np.concatenate([scores * kept, np.exp(-np.logaddexp(0, -of_shared))], axis=-1) * np.asarray(
+            self.scales
+        )
+        return np.where(np.isnan(every).any(axis=-1, keepdims=True), np.nan, weights)
 
 
 def sparse_forward(
@@ -53,8 +61,8 @@ def sparse_forward(
     """The layer, without touching an expert that a token did not choose, or the dead units of one that it did.
 
     ``gate`` and ``up`` are (E, H, D), ``down`` is (E, D, H), and ``threshold`` a number or (E, H). The rest is as for
-    `castref.ffn.sparse_forward`, with (E, H) for (H,). The router reads x whole, ``product_threshold`` acts on the
-    product times its expert's weight, and ``down_bias`` is added once.
+    `castref.ffn.sparse_forward`, with (E, H) for (H,). The router reads x whole, or ``router_input`` if that is
+    given. ``product_threshold`` acts on the product times its expert's weight, and ``down_bias`` is added once.
 
     A `castref.ffn.GradedMatrix` has those shapes at each depth, and its entries are each expert's in turn: E * D of the
     gate, and E * H of the others. Those of ``down`` are the products times their expert's weight.
@@ -86,7 +94,7 @@ def _forward(
 ) -> np.ndarray:
     given = np.asarray(x)
     gate, up, down = (part if isinstance(part, ffn.GradedMatrix) else np.asarray(part) for part in parts)
-    weights, count = router(given), len(router.weights)
+    weights, count = router(options.pop("router_input", given)), len(router.weights)
     stacked = all(len(part.shape) == 3 and part.shape[0] == count for part in (gate, up, down))
     if not stacked or np.shape(threshold) not in ((), gate.shape[:2]):
         raise ValueError(
@@ -106,7 +114,7 @@ def _forward(
         weight = weights[tokens][:, expert, None]
         own: dict[str, Any] = {name: np.broadcast_to(value, gate.shape[:2])[expert] for name, value in of_units.items()}
         own |= {"input_threshold": at_x[tokens], "activation_threshold": at_g[tokens][:, expert]}
-        divisor = np.where(weight > 0, weight, 1)
+        divisor = np.where(abs(weight) > 0, abs(weight), 1)
         own["product_threshold"] = at_p[tokens][:, expert] / divisor
         matrices = [
             _of_expert(part, expert, tokens, by) for part, by in ((gate, 1), (up, 1), (down, divisor[..., None]))

@@ -7,8 +7,8 @@ import twin
 from castref import reference
 from castref_engine.checkpoint.base import Checkpoint, from_arrays
 from castref_engine.checkpoint.formats import FORMATS, as_float32
-from castref_engine.config import Experts, RopeScaling
 from castref_engine.cpu.simd.target import HOST
+from castref_engine.features import Experts, RopeScaling
 
 CONFIGS = {
     "grouped": tiny.config(),

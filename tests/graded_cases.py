@@ -10,7 +10,7 @@ import tiny
 from castref import ffn, testing
 from castref_engine.checkpoint.formats import F32
 from castref_engine.checkpoint.graded import GradedWeights
-from castref_engine.config import Experts
+from castref_engine.features import Experts
 
 SITES = {
     "qkv": "attention_input",

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import ffn_cases
 from castref import moe, testing
 from castref_engine.checkpoint.formats import F32, FORMATS, Matrix
-from castref_engine.config import Experts
+from castref_engine.features import Experts
 from castref_engine.feedforward import FeedForwardWeights
 
 

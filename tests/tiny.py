@@ -13,7 +13,8 @@ from castref.train.ops.plain import Ops
 from castref_engine.checkpoint.base import Checkpoint, from_arrays
 from castref_engine.checkpoint.formats import FORMATS, GRADED
 from castref_engine.checkpoint.graded import GradedWeights
-from castref_engine.config import SPARSE_ACTIVATIONS, Experts, ModelConfig, QueryGrowth, RopeScaling
+from castref_engine.config import SPARSE_ACTIVATIONS, ModelConfig
+from castref_engine.features import DeltaNet, Experts, LayerGroup, QueryGrowth, RopeScaling
 from castref_engine.tensors import Role
 
 TEMPLATE = "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}assistant:"
@@ -57,6 +58,8 @@ def long_rope(pairs, original_context):
     return RopeScaling("longrope", 4.0, original_context, attention_factor=1.2, short_factors=short, long_factors=long)
 
 
+GEMMA4 = {"output_norms": True, "qk_norm": True, "value_norm": True, "layer_scales": True, "embedding_scale": 5.1}
+FULL_HEADS = {"mixer": "keys_as_values", "n_kv_heads": 1, "head_dim": 18, "rotary_pairs": 2}
 # The features that only some families have, as changes to a config.
 FEATURES = {
     "gemma": {"output_norms": True, "embedding_scale": 5.1, "attention_scale": 0.4, "attention_cap": 2.0}
@@ -69,6 +72,14 @@ FEATURES = {
     "narrow-dense-layer": {"d_ff": 3 * 37, "experts": Experts(3, 2), "dense_layers": (0,), "dense_d_ff": 45},
     "wide-dense-layer": {"d_ff": 3 * 11, "experts": Experts(3, 2), "dense_layers": (1,), "dense_d_ff": 75}
     | {"layer_norm": True, "output_norms": True},
+    "delta-net": {"delta_net": DeltaNet(2, 6, 7, 19, 4), "layer_groups": (LayerGroup((0,), mixer="delta_net"),)}
+    | {"attention_gate": True, "qk_norm": True, "rotary_pairs": 2, "d_ff": 5 * 11, "experts": Experts(5, 4, shared=2)},
+    "shared-kv": GEMMA4
+    | {"n_layers": 4, "windows": (7, None, 7, None), "layer_embedding_dim": 9}
+    | {"layer_groups": (LayerGroup((1, 3), **FULL_HEADS), LayerGroup((2, 3), mixer="shared_kv", d_ff=61))},
+    "side-by-side": GEMMA4
+    | {"d_ff": 3 * 11, "experts": Experts(3, 2), "dense_layers": (0,), "dense_d_ff": 45, "scaled_router": True}
+    | {"layer_groups": (LayerGroup((0,), sets_aside=True, **FULL_HEADS), LayerGroup((1,), mixer="none"))},
 }
 
 

@@ -74,7 +74,7 @@ class DecodeTimer:
         """Of weights and KV cache in the last pass. A batch reads its weights once, but each its own cache."""
         batch = len(self.sequences)
         varying = sum(sequence.varying_bytes for sequence in self.sequences) / (batch * self.steps)
-        cache = self._decoder.cache_bytes * (self._start + (self.steps + 1) / 2)
+        cache = self._decoder.context_bytes(self._start + (self.steps + 1) / 2)
         return self._decoder.fixed_bytes / self._decoder.shared_by(batch) + varying + cache
 
 

@@ -8,8 +8,9 @@ from typing import Any
 from castref.analysis import synthetic
 from castref.devices import choose_device, open_bandwidth, open_feed_forward
 from castref_engine.checkpoint.formats import WeightFormat, weight_format
-from castref_engine.config import Experts, ModelConfig
+from castref_engine.config import ModelConfig
 from castref_engine.errors import check_number
+from castref_engine.features import Experts
 from castref_engine.feedforward import FeedForwardWeights
 from castref_engine.host import require_memory
 

@@ -30,8 +30,9 @@ from castref_engine.checkpoint.base import Checkpoint
 from castref_engine.checkpoint.formats import BF16, F32, GRADED, INT4, INT8, WeightFormat, weight_format
 from castref_engine.checkpoint.plane import plane_rows
 from castref_engine.checkpoint.sources import Source, locate, open_checkpoint
-from castref_engine.config import Experts, ModelConfig
+from castref_engine.config import ModelConfig
 from castref_engine.errors import CastrefError, CastrefWarning, check_integer
+from castref_engine.features import Experts
 
 WITH_BIASES: dict[str, Any] = {"qkv_bias": True, "attention_out_bias": True, "ffn_bias": True}
 _GRADED: dict[str, Any] = {"thinned": True, "first_unthinned": True, "depth_scale": 0.0}

@@ -68,7 +68,7 @@ class Conversation:
             reply = [] if self._model.decoder.full_depth_prompts else self._last.tokens
             cached = (self._last.prompt + reply)[: self._sequence.length]
         shared = shared_length(cached, prompt[:-1])
-        self._sequence.truncate(shared if self._sequence.holds(shared) else 0)  # any prefill is left to the answer
+        self._sequence.truncate(self._sequence.held(shared))  # any prefill is left to the answer
         self._last = self._generation(prompt)
         self._turns, self.dropped = [*self._turns[dropped:], (text, self._last)], dropped
         return self._last

@@ -220,7 +220,7 @@ class Generation(Completion, Iterator[str]):
             so_far.prefill_seconds,
             so_far.decode_steps + 1,
             so_far.decode_seconds + time.perf_counter() - started,
-            so_far.decode_bytes + weight_bytes + decoder.cache_bytes * sequence.length,
+            so_far.decode_bytes + weight_bytes + decoder.context_bytes(sequence.length),
         )
         return token
 

@@ -30,8 +30,9 @@ from castref_engine.checkpoint.base import Checkpoint, TextAssets, from_arrays
 from castref_engine.checkpoint.castfile import stored_bytes
 from castref_engine.checkpoint.formats import F32, weight_format
 from castref_engine.checkpoint.sources import Source, open_checkpoint
-from castref_engine.config import Experts, ModelConfig
+from castref_engine.config import ModelConfig
 from castref_engine.errors import CastrefError, check_integer
+from castref_engine.features import Experts
 from castref_engine.tensors import Role
 
 RECIPE = Recipe(

@@ -5,8 +5,9 @@ import re
 from dataclasses import replace
 
 from castref import flops
-from castref_engine.config import Experts, ModelConfig
+from castref_engine.config import ModelConfig
 from castref_engine.errors import CastrefError, check_integer
+from castref_engine.features import Experts
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9}
 _WIDTH_PER_LAYER = 48

@@ -3,9 +3,23 @@
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from itertools import accumulate, pairwise
+from operator import attrgetter
+from typing import Any
 
 from castref_engine.errors import CastrefError, check_choice, check_integer, check_number
+from castref_engine.features import (
+    ATTENTIONS,
+    LIMITS,
+    MIXERS,
+    DeltaNet,
+    Experts,
+    LayerGroup,
+    QueryGrowth,
+    Rope,
+    RopeScaling,
+    as_tuple,
+)
 from castref_engine.tensors import AFTER_LAYERS, BEFORE_LAYERS, IN_EACH_LAYER, Kind, Orientation, TensorSpec
 
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "rs+", "rg+", "raised_gelu")
@@ -13,90 +27,11 @@ SPARSE_ACTIVATIONS = ("relu", "rs+", "rg+")  # exactly zero at and below a thres
 GELU_RISE = 0.125  # of raised_gelu over gelu_tanh
 DEAD_GATE = -1e4  # a pre-activation at and below which every activation and its slope are exactly zero
 LOPA_EPS = 1e-6
-MAX_EXPERTS = 1024
-
-# Far above any real model. They bound what a damaged config can make castref allocate.
-LIMITS = {
-    "vocab_size": 1 << 22,
-    "d_model": 1 << 17,
-    "d_ff": 1 << 20,
-    "n_layers": 1 << 10,
-    "n_heads": 1 << 10,
-    "n_kv_heads": 1 << 10,
-    "head_dim": 1 << 10,
-    "max_context": 1 << 24,
-}
 
 
 def activation_codes(activation: str, up_activation: str | None) -> tuple[int, int]:
     """Both activations as kernels take them: places in `ACTIVATIONS`, and -1 for the identity."""
     return ACTIVATIONS.index(activation), -1 if up_activation is None else ACTIVATIONS.index(up_activation)
-
-
-@dataclass(frozen=True)
-class RopeScaling:
-    """How rotary frequencies are stretched beyond the context that the model was first trained on."""
-
-    kind: str  # "linear", "llama3", "yarn" or "longrope"
-    factor: float
-    original_context: int = 8192
-    # A pair that turns fewer times than the first in the original context is slowed by the whole factor, and one
-    # that turns more often than the second is left alone. YaRN calls them beta_slow and beta_fast.
-    low_freq_factor: float = 1.0
-    high_freq_factor: float = 4.0
-    attention_factor: float = 1.0  # multiplies queries and keys
-    truncate: bool = True  # whether YaRN's ramp starts and ends on whole pairs
-    # LongRoPE slows each pair by a factor of its own. A text beyond the original context has the second throughout.
-    short_factors: tuple[float, ...] = ()
-    long_factors: tuple[float, ...] = ()
-
-    def __post_init__(self) -> None:
-        check_choice("RoPE type", self.kind, ("linear", "llama3", "yarn", "longrope"))
-        for name in ("short_factors", "long_factors"):
-            object.__setattr__(self, name, _tuple(name, getattr(self, name)))
-            for factor in getattr(self, name):
-                check_number("a factor of LongRoPE", factor, 1e-3, 1e9)
-        check_number("attention_factor", self.attention_factor, 1e-3, 1e3)
-        check_choice("truncate", self.truncate, (True, False))
-        check_number("the RoPE factor", self.factor, 1e-3, 1e9)
-        check_integer("RoPE's original context", self.original_context, 1, LIMITS["max_context"])
-        check_number("low_freq_factor", self.low_freq_factor, 1e-3, 1e9)
-        check_number("high_freq_factor", self.high_freq_factor, self.low_freq_factor + 1e-3, 2e9)
-
-
-class Rope(NamedTuple):
-    """How the queries and keys of one kind of layer turn."""
-
-    theta: float
-    scaling: RopeScaling | None
-
-
-@dataclass(frozen=True)
-class QueryGrowth:
-    """Sharpens attention in a long text: a query is multiplied by ``1 + rate * log(1 + position // span)``."""
-
-    rate: float
-    span: int
-
-    def __post_init__(self) -> None:
-        check_number("the rate of the queries' growth", self.rate, 0, 1e3)
-        check_integer("the span of the queries' growth", self.span, 1, LIMITS["max_context"])
-
-
-@dataclass(frozen=True)
-class Experts:
-    """A mixture of experts. Each is an equal run of the FFN's units, so ``d_ff`` counts those of all of them."""
-
-    count: int
-    active: int  # the most that a token takes: those with the highest scores
-    normalise: bool = True  # whether their scores are scaled to add up to one
-    scores: str = "softmax"  # or "rs+", under which an expert with a score of zero is not taken
-
-    def __post_init__(self) -> None:
-        check_integer("the number of experts", self.count, 1, MAX_EXPERTS)
-        check_integer("the number of active experts", self.active, 1, self.count)
-        check_choice("router scores", self.scores, ("softmax", "rs+"))
-        check_choice("normalise", self.normalise, (True, False) if self.scores == "softmax" else (False,))
 
 
 @dataclass(frozen=True)
@@ -145,6 +80,15 @@ class ModelConfig:
     logit_cap: float | None = None  # likewise, after `logit_scale`
     depth_scale: float | None = None  # a graded model's dial: the factor on every threshold of depth; 0 reads all
     query_growth: QueryGrowth | None = None
+    mixer: str = "attention"  # one of `MIXERS`
+    delta_net: DeltaNet | None = None  # for the layers with that mixer
+    attention_gate: bool = False  # whether further rows of `qkv` scale attention's output, by their logistic function
+    value_norm: bool = False  # an RMSNorm with no gain on each value head
+    layer_embedding_dim: int | None = None  # if set, each layer ends with a block that reads an embedding of its own
+    layer_scales: bool = False  # whether the residual stream is multiplied by a number after each layer
+    scaled_router: bool = False  # whether a router has an RMSNorm of its own, and a factor on each expert's weight
+    sets_aside: bool = False  # whether the FFN's normed output waits for that of the next layer; see `MIXERS`
+    layer_groups: tuple[LayerGroup, ...] = ()  # in their order, where they overlap
 
     def __post_init__(self) -> None:
         for name, limit in LIMITS.items():
@@ -159,7 +103,7 @@ class ModelConfig:
             if getattr(self, name) is not None:
                 check_number(name, getattr(self, name), 1e-9, 1e9)
         for name in ("dense_layers", "unrotated_layers"):
-            object.__setattr__(self, name, _tuple(name, getattr(self, name)))
+            object.__setattr__(self, name, as_tuple(name, getattr(self, name)))
             for layer in getattr(self, name):
                 check_integer(f"a layer in {name}", layer, 0, self.n_layers - 1)
         if self.windows is not None and len(self.windows) != self.n_layers:
@@ -180,6 +124,7 @@ class ModelConfig:
             raise CastrefError(f"{self.n_heads} query heads cannot share {self.n_kv_heads} KV heads evenly")
         self._check_feed_forward()
         self._check_rope()
+        self._check_mixer()
 
     def _check_feed_forward(self) -> None:
         if self.experts and (self.gate_rank or self.up_activation or self.d_ff % self.experts.count):
@@ -207,6 +152,41 @@ class ModelConfig:
             and {len(scaling.short_factors), len(scaling.long_factors)} != {pairs}
         ):
             raise CastrefError(f"LongRoPE needs {pairs} short and {pairs} long factors, one for each pair that turns")
+
+    def _check_mixer(self) -> None:
+        check_choice("mixer", self.mixer, MIXERS)
+        if self.is_delta and not self.delta_net:
+            raise CastrefError("a layer with the mixer delta_net needs the sizes of a DeltaNet")
+        if self.layer_embedding_dim is not None:
+            check_integer("layer_embedding_dim", self.layer_embedding_dim, 1, 1 << 12)
+        if not self.output_norms and (
+            self.sets_aside or self.joins_aside or self.layer_embedding_dim or self.layer_scales
+        ):
+            raise CastrefError("two FFNs side by side, and embeddings or scales for each layer, need output_norms")
+        if self.scaled_router and self.layer_norm:
+            raise CastrefError("a scaled router needs RMSNorms")
+        for layer in (layer for group in self.layer_groups for layer in group.layers):
+            check_integer("a layer of a group", layer, 0, self.n_layers - 1)
+
+    def check_layers(self) -> None:
+        """Check each of `layers`, and that they fit together. The config of one layer need not pass this."""
+        aside = [False, *(layer.sets_aside for layer in self.layers)]
+        if aside != [*(layer.joins_aside for layer in self.layers), False] or (True, True) in pairwise(aside):
+            raise CastrefError("layers that set their FFN's output aside and layers with no mixer must come in pairs")
+        for layer, own in enumerate(self.layers):
+            if own.mixer == "shared_kv":
+                self.kv_source(layer)
+
+    def kv_source(self, layer: int) -> int:
+        """The layer whose keys and values this one attends to: itself, or the latest with some and like heads."""
+
+        def heads(index: int) -> tuple[Any, ...]:
+            return self.window(index), self.rope(index), self.layers[index].n_kv_heads, self.layers[index].head_dim
+
+        for source in range(layer, -1, -1):
+            if self.layers[source].has_kv and heads(source) == heads(layer):
+                return source
+        raise CastrefError(f"layer {layer} shares a KV cache, but no earlier layer of its kind has one")
 
     @property
     def graded(self) -> bool:
@@ -242,18 +222,70 @@ class ModelConfig:
 
     @property
     def query_size(self) -> int:
-        """The entries of all query heads together, and so of attention's output."""
-        return self.n_heads * self.head_dim
+        """The entries of the mixer's output: as many as all query heads have, or a DeltaNet's value heads."""
+        return self.delta_net.value_size if self.is_delta and self.delta_net else self.n_heads * self.head_dim
 
     @property
     def qkv_size(self) -> int:
-        return (self.n_heads + 2 * self.n_kv_heads) * self.head_dim
+        return self.qkv_rows[-1].stop
+
+    @cached_property
+    def qkv_rows(self) -> tuple[slice, ...]:
+        """The rows of ``qkv`` that give the queries, the keys, the values and the output's gates. Some may be empty."""
+        if self.is_delta and (delta := self.delta_net):
+            sizes = [delta.key_size, delta.key_size, delta.value_size, delta.value_size]
+        else:
+            q, kv = self.query_size * self.attends, self.n_kv_heads * self.head_dim
+            sizes = [q, kv * self.has_kv, kv * (self.mixer == "attention"), q * self.attention_gate]
+        return tuple(slice(*ends) for ends in pairwise([0, *accumulate(sizes)]))
 
     @property
-    def qkv_rows(self) -> tuple[slice, slice, slice]:
-        """The rows of ``qkv`` that give the queries, the keys and the values."""
-        q, kv = self.query_size, self.n_kv_heads * self.head_dim
-        return slice(0, q), slice(q, q + kv), slice(q + kv, q + 2 * kv)
+    def value_rows(self) -> slice:
+        """The rows of ``qkv`` that the values come from. Those of the keys give them before their norm and RoPE."""
+        return self.qkv_rows[1 if self.mixer == "keys_as_values" else 2]
+
+    @property
+    def attends(self) -> bool:
+        return self.mixer in ATTENTIONS
+
+    @property
+    def has_kv(self) -> bool:
+        """Whether the layer writes keys and values to the cache."""
+        return self.attends and self.mixer != "shared_kv"
+
+    @property
+    def is_delta(self) -> bool:
+        return self.mixer == "delta_net"
+
+    @property
+    def has_mixer(self) -> bool:
+        return self.mixer != "none"
+
+    @property
+    def joins_aside(self) -> bool:
+        """Whether the FFN's output is normed, and added to what the layer before has set aside."""
+        return not self.has_mixer
+
+    @property
+    def ends_layer(self) -> bool:
+        return not self.sets_aside
+
+    @cached_property
+    def embedded_layers(self) -> tuple[int, ...]:
+        """The layers that have an embedding of their own, in the order in which ``layer_embedding`` holds them."""
+        return tuple(index for index, own in enumerate(self.layers) if own.layer_embedding_dim and own.ends_layer)
+
+    @property
+    def layer_embedding_size(self) -> int:
+        return len(self.embedded_layers) * (self.layer_embedding_dim or 0)
+
+    @property
+    def delta_gate_size(self) -> int:
+        return 2 * self.delta_net.value_heads if self.delta_net else 0
+
+    @property
+    def convolution_size(self) -> int:
+        return self.delta_net.taps * self.delta_net.channels if self.delta_net else 0
 
     @property
     def unit_matrices(self) -> int:
@@ -294,12 +326,18 @@ class ModelConfig:
 
     @cached_property
     def layers(self) -> tuple["ModelConfig", ...]:
-        """For each layer, the config of a model whose every FFN is like that layer's."""
-        if not self.dense_layers:
+        """For each layer, the config of a model whose every layer is like that one."""
+        if not self.dense_layers and not self.layer_groups:
             return (self,) * self.n_layers
-        mixture = replace(self, dense_layers=(), dense_d_ff=None)
-        dense = replace(mixture, experts=None, d_ff=self.dense_d_ff or 0)
-        return tuple(dense if layer in self.dense_layers else mixture for layer in range(self.n_layers))
+        changes: list[dict[str, Any]] = [{} for _ in range(self.n_layers)]
+        for layer in self.dense_layers:
+            changes[layer] = {"experts": None, "d_ff": self.dense_d_ff}
+        for group in self.layer_groups:
+            for layer in group.layers:
+                changes[layer] |= group.changes
+        usual, keys = replace(self, dense_layers=(), dense_d_ff=None, layer_groups=()), [*map(repr, changes)]
+        distinct = {key: replace(usual, **own) for key, own in dict(zip(keys, changes, strict=True)).items()}
+        return tuple(distinct[key] for key in keys)
 
     @property
     def has_product_site(self) -> bool:
@@ -330,11 +368,12 @@ class ModelConfig:
         return self.rotary_pairs or self.head_dim // 2
 
     def rope(self, layer: int) -> Rope | None:
+        pairs = self.layers[layer].turning_pairs
         if layer in self.unrotated_layers:
             return None
         if self.window_rope_theta is not None and self.windows and self.windows[layer]:
-            return Rope(self.window_rope_theta, self.window_rope_scaling)
-        return Rope(self.rope_theta, self.rope_scaling)
+            return Rope(self.window_rope_theta, self.window_rope_scaling, pairs)
+        return Rope(self.rope_theta, self.rope_scaling, pairs)
 
     def is_long(self, length: int) -> bool:
         """Whether a text of that length takes LongRoPE's long factors."""
@@ -359,11 +398,11 @@ class ModelConfig:
     def _specs(self, table: Mapping[str, Kind], layer: int | None) -> list[TensorSpec]:
         specs = []
         for part, kind in table.items():
-            if kind.when is None or getattr(self, kind.when):
+            if all(getattr(self, condition) for condition in kind.when.split()):
                 orientation = Orientation(input_major=kind.by_input)
                 if self.thinned and kind.site:
                     orientation = Orientation(True, self.n_experts if kind.sizes[0] == "d_ff" else 1)
-                shape = tuple(getattr(self, size) for size in kind.sizes)
+                shape = tuple(size if isinstance(size, int) else attrgetter(size)(self) for size in kind.sizes)
                 specs.append(TensorSpec(part, layer, shape, kind, orientation))
         return specs
 
@@ -380,14 +419,18 @@ class ModelConfig:
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "ModelConfig":
         """The inverse of `to_dict`. A missing or unknown key raises TypeError."""
-        nested: dict[str, Any] = {"windows": tuple, "experts": lambda stated: Experts(**stated)}
-        nested["query_growth"] = lambda stated: QueryGrowth(**stated)
-        nested |= dict.fromkeys(("rope_scaling", "window_rope_scaling"), lambda stated: RopeScaling(**stated))
-        built = {key: build(values[key]) for key, build in nested.items() if values.get(key) is not None}
-        return cls(**values | built)
+        return cls(**with_nested(values))
 
 
-def _tuple(name: str, values: Any) -> tuple[Any, ...]:
-    if not isinstance(values, list | tuple):
-        raise CastrefError(f"{name} must be a list; got {values!r:.80}")
-    return tuple(values)
+_NESTED: dict[str, Any] = {"experts": Experts, "query_growth": QueryGrowth, "delta_net": DeltaNet}
+_NESTED |= dict.fromkeys(("rope_scaling", "window_rope_scaling"), RopeScaling)
+
+
+def with_nested(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Fields of `ModelConfig` from their JSON form. A missing or unknown key of a nested one raises TypeError."""
+    built = {key: kind(**values[key]) for key, kind in _NESTED.items() if values.get(key) is not None}
+    if values.get("windows") is not None:
+        built["windows"] = tuple(values["windows"])
+    if "layer_groups" in values:
+        built["layer_groups"] = tuple(LayerGroup(**group) for group in values["layer_groups"])
+    return {**values, **built}

@@ -7,13 +7,15 @@ from typing import Any
 import numpy as np
 
 from castref_engine.checkpoint.formats import GRADED, GROUP, ROW_BLOCK, Matrix
-from castref_engine.config import ACTIVATIONS, SPARSE_ACTIVATIONS, Experts, ModelConfig
+from castref_engine.config import ACTIVATIONS, SPARSE_ACTIVATIONS, ModelConfig
 from castref_engine.errors import CastrefError, check_choice
+from castref_engine.features import Experts
 from castref_engine.memory import round_up
 from castref_engine.world import World
 
 _BIASES = ("gate_bias", "up_bias", "down_bias")
 _SITES = ("input_threshold", "activation_threshold", "product_threshold")
+_SCALED_ROUTER = ("router_norm", "expert_scales")
 _UNIT_VECTORS = ("threshold", "gate_bias", "up_bias", "activation_threshold", "product_threshold")
 
 
@@ -30,6 +32,8 @@ class FeedForwardWeights:
     gate_v: Matrix | None = None  # (r, D), or (D, r) if input-major
     gate_gain: np.ndarray | None = None  # (r,)
     router: Matrix | None = None  # (E, D)
+    router_norm: np.ndarray | None = None  # (D,); a scaled router has these two
+    expert_scales: np.ndarray | None = None  # (E,)
     experts: Experts | None = None
     first_unit: int = 0  # these are the units from there on, of a layer that has `whole_units`
     whole_units: int | None = None
@@ -75,6 +79,8 @@ class FeedForwardWeights:
         for names in (_BIASES, _SITES):
             if any(getattr(self, name) is not None for name in names):
                 shapes |= {name: (d_ff,) if name in _UNIT_VECTORS else (d_model,) for name in names}
+        if self.experts and any(getattr(self, name) is not None for name in _SCALED_ROUTER):
+            shapes |= {"router_norm": (d_model,), "expert_scales": (self.experts.count,)}
         return shapes if self.up else shapes | dict.fromkeys(("up", "up_bias", "product_threshold"))
 
     @classmethod
@@ -83,7 +89,7 @@ class FeedForwardWeights:
 
         ``config`` is that layer's own; see `ModelConfig.layers`.
         """
-        optional = config.layer_shapes().keys() & {"gate_v", "gate_gain", "router", *_BIASES, *_SITES}
+        optional = config.layer_shapes().keys() & {"gate_v", "gate_gain", "router", *_SCALED_ROUTER, *_BIASES, *_SITES}
         return cls(
             gate=part("gate" if config.standard_gate else "gate_u"),
             up=part("up") if config.gated else None,

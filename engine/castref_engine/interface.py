@@ -15,9 +15,13 @@ from castref_engine.checkpoint.castfile import stored_bits, ungraded_bits
 from castref_engine.errors import CastrefError, check_integer
 from castref_engine.sampling import Sampling
 
+# How far before a prompt's end a recurrent state is copied. A chat's next turn may differ in the last few tokens, which
+# open the reply, and another request in all that follows a common start.
+SNAPSHOTS_BACK = (16, 256, 2048)
+
 
 class Sequence(ABC):
-    """The KV cache of one text, and counts of the work that its tokens took since it was last truncated."""
+    """The KV cache and any recurrent state of one text, and counts of its work since it was last truncated."""
 
     def __init__(self, decoder: "Decoder", dense: bool) -> None:
         self.decoder, self.dense = decoder, dense
@@ -74,11 +78,21 @@ class Sequence(ABC):
         """The most memory that the cache takes once it has room for ``length`` positions. Truncating frees none."""
 
     @abstractmethod
-    def holds(self, length: int) -> bool:
-        """Whether the cache still has all that a token after the first ``length`` attends to.
+    def held(self, length: int) -> int:
+        """The most positions, up to ``length``, that the sequence can go back to without reading any token again.
 
-        A sliding window frees what it has passed. To go back that far, `fork` and `truncate` prefill again.
+        A sliding window frees what it has passed, and a recurrent state is kept only at a few snapshots. To go back to
+        any other position, `fork` and `truncate` prefill again.
         """
+
+    def snapshot_positions(self, final_length: int) -> list[int]:
+        """Where a prefill that ends at that length is to pause, and to call `take_snapshot`."""
+        grain, near_end = self.decoder.snapshot_grain, (final_length - back for back in SNAPSHOTS_BACK)
+        return sorted({end // grain * grain for end in near_end if end >= grain}) if self.decoder.state_bytes else []
+
+    @abstractmethod
+    def take_snapshot(self) -> None:
+        """Keep a copy of the recurrent state as it is now."""
 
     @abstractmethod
     def expect(self, length: int) -> None:
@@ -108,6 +122,8 @@ class Decoder(ABC, Generic[S]):
     full_depth_prompts = False
     fixed_bytes: int  # of the matrices that this process reads whole for every token, whatever its zeros and experts
     cache_bytes: int  # for each position
+    state_bytes: int  # of a sequence's recurrent state, whatever its length
+    snapshot_grain = 32  # snapshots of that state are at multiples of this, as the server reuses prompts
 
     def __init__(self, checkpoint: Checkpoint, context: int | None) -> None:
         self.config = config = checkpoint.config
@@ -156,15 +172,20 @@ class Decoder(ABC, Generic[S]):
         if not len(ids):
             raise CastrefError("there are no tokens to read")
         with self._appending([sequence]):
-            sequence.expect(max(final_length, sequence.length + len(ids)))
-            chunk = self.chunk if as_decode else self.prompt_chunk
-            for start in range(0, len(ids), chunk):
-                part, outputs = ids[start : start + chunk], int(start + chunk >= len(ids))
+            final_length = max(final_length, sequence.length + len(ids))
+            sequence.expect(final_length)
+            pauses = sequence.snapshot_positions(final_length)
+            while len(ids):
+                to_pauses = (pause - sequence.length for pause in pauses if pause > sequence.length)
+                part, ids = np.split(ids, [min([self.chunk if as_decode else self.prompt_chunk, *to_pauses])])
+                outputs = int(not len(ids))
                 with self._turn():
                     if as_decode:
                         logits = self._run([sequence] * len(part), part, outputs)
                     else:
                         logits = self._run_prompt(sequence, part, outputs)
+                    if sequence.length in pauses:
+                        sequence.take_snapshot()
         return logits[0]
 
     def score(self, sequence: S, tokens: ArrayLike, *, final_length: int = 0) -> Iterator[np.ndarray]:
@@ -210,6 +231,10 @@ class Decoder(ABC, Generic[S]):
         The cache's first ``prefilled`` tokens came from `prefill`, and the rest from `decode`.
         """
         return min(shared, prefilled) if self.full_depth_prompts else shared
+
+    def context_bytes(self, length: float) -> float:
+        """What a token after so many reads of its sequence: keys and values, and a state, which it also writes."""
+        return self.cache_bytes * length + 2 * self.state_bytes
 
     def shared_by(self, batch: int) -> float:
         """How many tokens of a batch share one pass over the weights."""

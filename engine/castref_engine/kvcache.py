@@ -2,9 +2,13 @@
 
 Layers with the same window share their pages, and form a *part* of the cache. A part frees the pages that its window
 has passed.
+
+A DeltaNet's state cannot be cut back, so a sequence keeps a few snapshots of it. To go back, it starts from the latest
+that is early enough and reads the tokens after that again.
 """
 
-from itertools import groupby
+from collections.abc import Callable
+from itertools import groupby, pairwise
 from typing import Any, Self
 
 import numpy as np
@@ -12,7 +16,7 @@ import numpy as np
 from castref_engine.checkpoint.base import Checkpoint
 from castref_engine.checkpoint.formats import F32
 from castref_engine.errors import check_integer
-from castref_engine.interface import Decoder, Sequence
+from castref_engine.interface import SNAPSHOTS_BACK, Decoder, Sequence
 from castref_engine.memory import HUGE_PAGE, aligned_zeros, round_up
 
 PAGE = 64  # positions in one of the CPU's pages
@@ -34,9 +38,12 @@ def cache_formats(checkpoint: Checkpoint, kv_dtype: str) -> list[str]:
     config, floats = checkpoint.config, "f32" if checkpoint.format is F32 else "bf16"
 
     def is_large(layer: int) -> bool:
-        heads = np.zeros((1, config.head_dim), np.float32)
+        if not (own := config.layers[layer]).has_kv:
+            return False
+        heads = np.zeros((1, own.head_dim), np.float32)
         if config.qkv_bias:
-            heads = checkpoint.read_float(f"layers.{layer}.qkv_bias")[config.query_size :].reshape(-1, config.head_dim)
+            bias = checkpoint.read_float(f"layers.{layer}.qkv_bias")
+            heads = bias[own.query_size : own.qkv_rows[2].stop].reshape(-1, own.head_dim)
         if config.qk_norm:
             heads = np.vstack([heads, checkpoint.read_float(f"layers.{layer}.key_norm")])
         return bool(np.square(heads).mean(axis=1).max() > _LARGE_HEAD**2)
@@ -63,12 +70,26 @@ class PagedSequence(Sequence):
         self._at_full_depth: set[int] = set()  # the positions of those that came as a prompt, where that differs
         self._pages = pages
         self._table: tuple[Any, int] = (None, 0)
+        self._snapshots: dict[int, Any] = {}  # of the state, by position. They never change, so forks share them
+        self._state: Any = None  # until it is first needed
 
     def add_prompt(self, tokens: list[int]) -> None:
         """List tokens that the decoder has added to the cache at full depth."""
         self.tokens[self.length :] = tokens
         self._at_full_depth.update(range(self.length, len(self.tokens)))
         self.length = len(self.tokens)
+
+    def state(self) -> Any:
+        """The bytes of the recurrent state, which the kernels change in place."""
+        if self._state is None:
+            self._state = self._new_zeros(self.decoder.state_bytes)
+        return self._state
+
+    def take_snapshot(self) -> None:
+        """If there are too many, the one goes that spares the fewest tokens."""
+        if len(self._snapshots) == len(SNAPSHOTS_BACK):
+            del self._snapshots[min(pairwise([0, *sorted(self._snapshots)]), key=lambda ends: ends[1] - ends[0])[1]]
+        self._snapshots[self.length] = self._copy_of(self._state, self._new_zeros)
 
     def page_table(self, length: int) -> int:
         """Make room for ``length`` positions. Returns the address of the pages' addresses, which are (pages, parts)."""
@@ -84,7 +105,8 @@ class PagedSequence(Sequence):
         return self._table[1]
 
     def bytes_at(self, length: int) -> int:
-        total = 0
+        snapshots = min(len(SNAPSHOTS_BACK), max(length, self._room) // self.decoder.snapshot_grain)
+        total = (1 + snapshots) * self.decoder.state_bytes
         for window, size in self.decoder.cache_parts.items():
             run = self._run_of(self.page * size)
             # A window starts and ends inside runs, and its passed pages are freed only when a chunk needs new ones.
@@ -92,59 +114,68 @@ class PagedSequence(Sequence):
             total += round_up(positions, run * self.page) * size
         return total
 
-    def holds(self, length: int) -> bool:
+    def held(self, length: int) -> int:
+        if self.decoder.state_bytes and (length < self.length or self.interrupted):
+            length = max((position for position in self._snapshots if position <= length), default=0)
         for window, pages in self._pages.items():
             oldest = self._oldest_page(window, length)
             if oldest < len(pages) and pages[oldest] is None:
-                return False
-        return True
+                return 0
+        return length
 
     def expect(self, length: int) -> None:
         if (long := self.decoder.config.is_long(length)) != self.long:
-            runs = self._runs(self.length)
+            runs = self._runs(0, self.length)
             self._empty()
             self.long = long
             self._prefill(runs, length)
 
     def fork(self, length: int) -> Self:
         check_integer("the length to copy", length, 0, self.length)
-        other = type(self)(self.decoder, self.dense)
-        if not self.holds(length):
-            other._read_again(self._runs(length))
-            return other
-        for window, pages in self._pages.items():
-            other._pages[window] = [self._copy_of(page) for page in pages[: -(-length // self.page)]]
-        other.length, other.tokens, other.long = length, self.tokens[:length], self.long
-        other._at_full_depth = {position for position in self._at_full_depth if position < length}
+        other, start = type(self)(self.decoder, self.dense), self.held(length)
+        if start:
+            for window, pages in self._pages.items():
+                other._pages[window] = [self._copy_of(page, self._new_page) for page in pages[: -(-start // self.page)]]
+            other._state = self._copy_of(self._snapshots.get(start, self._state), self._new_zeros)
+            other._snapshots = {position: state for position, state in self._snapshots.items() if position <= start}
+            other.length, other.tokens, other.long = start, self.tokens[:start], self.long
+            other._at_full_depth = {position for position in self._at_full_depth if position < start}
+        other._read_again(self._runs(start, length), length)
         return other
 
     def truncate(self, length: int) -> None:
         check_integer("the length to keep", length, 0, self.length)
-        if not self.holds(length):
-            self._read_again(self._runs(length))
-        super().truncate(length)
-        self._at_full_depth.difference_update(range(length, len(self.tokens)))
-        del self.tokens[length:]
+        start = self.held(length)
+        runs, rewinds = self._runs(start, length), start < self.length or self.interrupted
+        self.interrupted = True  # until the state and the length are in step again
+        if length and not start:
+            self._empty()
+        elif rewinds:
+            self._snapshots = {position: state for position, state in self._snapshots.items() if position <= start}
+            self._state = None  # first, so that the copy can take its memory
+            self._state = self._copy_of(self._snapshots.get(start), self._new_zeros)
+        super().truncate(start)
+        self._at_full_depth.difference_update(range(start, len(self.tokens)))
+        del self.tokens[start:]
+        self._read_again(runs, length)
 
-    def _runs(self, length: int) -> _Runs:
-        runs = groupby(range(length), self._at_full_depth.__contains__)
+    def _runs(self, start: int, stop: int) -> _Runs:
+        runs = groupby(range(start, stop), self._at_full_depth.__contains__)
         return [(at_full_depth, [self.tokens[position] for position in run]) for at_full_depth, run in runs]
 
     def _prefill(self, runs: _Runs, final_length: int) -> None:
         for at_full_depth, tokens in runs:
             self.decoder.prefill(self, tokens, final_length=final_length, as_decode=not at_full_depth)
 
-    def _read_again(self, runs: _Runs) -> None:
-        self._empty()
-        super().truncate(0)
-        self._prefill(runs, sum(len(tokens) for _, tokens in runs))
+    def _read_again(self, runs: _Runs, length: int) -> None:
+        self._prefill(runs, length)
         self._start_tally()
 
-    def _copy_of(self, page: Any) -> Any:
-        if page is None:
+    def _copy_of(self, source: Any, allocate: Callable[[int], Any]) -> Any:
+        if source is None:
             return None
-        copy = self._new_page(len(page))
-        copy[:] = page
+        copy = allocate(len(source))
+        copy[:] = source
         return copy
 
     def _oldest_page(self, window: int, position: int) -> int:
@@ -154,9 +185,12 @@ class PagedSequence(Sequence):
     def _run_of(self, page_bytes: int) -> int:
         return self.run if page_bytes < HUGE_PAGE <= self.run * page_bytes else 1
 
+    def _new_zeros(self, size: int) -> Any:
+        return aligned_zeros((size,), np.uint8)
+
     def _new_page(self, size: int) -> Any:
         if self._run_of(size) == 1:
-            return aligned_zeros((size,), np.uint8)
+            return self._new_zeros(size)
         if not self._spare.get(size):
             self._spare[size] = list(aligned_zeros((self.run, size), np.uint8))
         return self._spare[size].pop(0)

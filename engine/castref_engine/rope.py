@@ -8,39 +8,48 @@ from typing import NamedTuple
 
 import numpy as np
 
-from castref_engine.config import ModelConfig, Rope, RopeScaling
+from castref_engine.config import ModelConfig
+from castref_engine.features import Rope, RopeScaling
 
 
 class Tables(NamedTuple):
-    """The distinct RoPEs of a model's layers."""
+    """The pairs of all the distinct RoPEs of a model's layers.
 
-    kinds: list[int]  # each layer's place among them
-    rates: np.ndarray  # (2, kinds, head_dim / 2) float32 radians per position: for a short text, and for a long one
-    gains: np.ndarray  # (kinds, head_dim / 2) float64
+    A position's *rotations* are one row, with a run for each RoPE: its pairs' cosines, and then their sines.
+    """
+
+    runs: list[slice]  # each layer's, which is empty if it does not attend
+    rates: np.ndarray  # (2, pairs) float32 radians per position: for a short text, and for a long one
+    gains: np.ndarray  # (pairs,) float64
+    columns: np.ndarray  # (2, pairs) int64: where in the row each pair's cosine lies, and where its sine
 
     @classmethod
     def of(cls, config: ModelConfig) -> "Tables":
-        by_layer = [config.rope(layer) for layer in range(config.n_layers)]
-        distinct, pairs = list(dict.fromkeys(by_layer)), config.turning_pairs
-        rates = np.zeros((2, len(distinct), config.head_dim // 2), np.float32)
-        gains = np.ones(rates.shape[1:])
-        for kind, rope in enumerate(distinct):
-            if rope is not None:
-                rates[:, kind, :pairs] = _rates(rope, pairs)
-                gains[kind, :pairs] = rope.scaling.attention_factor if rope.scaling else 1
-        return cls([distinct.index(rope) for rope in by_layer], rates, gains)
+        by_layer = [(config.rope(layer), own.head_dim // 2 * own.attends) for layer, own in enumerate(config.layers)]
+        total, first, runs = sum(half for _, half in set(by_layer)), 0, {}
+        rates, gains, columns = np.zeros((2, total), np.float32), np.ones(total), np.zeros((2, total), np.int64)
+        for rope, half in dict.fromkeys(by_layer):
+            runs[rope, half] = slice(2 * first, 2 * (first + half))
+            columns[:, first : first + half] = 2 * first + np.arange(2 * half).reshape(2, half)
+            if rope is not None and half:
+                rates[:, first : first + rope.pairs] = _rates(rope)
+                gains[first : first + rope.pairs] = rope.scaling.attention_factor if rope.scaling else 1
+            first += half
+        return cls([runs[kind] for kind in by_layer], rates, gains, columns)
 
-    def rotations(self, kind: int, positions: np.ndarray, long: bool) -> np.ndarray:
-        """(T, head_dim) float32: each position's cosines, then its sines, times their gains."""
+    def rotations(self, layer: int, positions: np.ndarray, long: bool) -> np.ndarray:
+        """(T, head_dim) float32: a layer's run of each position's rotations, times their gains."""
+        pairs = slice(self.runs[layer].start // 2, self.runs[layer].stop // 2)
         # The angle is rounded to float32 because that is how these models were trained.
-        angles = (positions.astype(np.float32)[:, None] * self.rates[int(long), kind]).astype(np.float64)
-        gains = self.gains[kind]
+        angles = (positions.astype(np.float32)[:, None] * self.rates[int(long), pairs]).astype(np.float64)
+        gains = self.gains[pairs]
         return np.concatenate([gains * np.cos(angles), gains * np.sin(angles)], axis=1, dtype=np.float32)
 
 
-def _rates(rope: Rope, pairs: int) -> np.ndarray:
+def _rates(rope: Rope) -> np.ndarray:
     """(pairs,), or with LongRoPE (2, pairs)."""
-    rates, scaling = rope.theta ** -(np.arange(pairs) / pairs), rope.scaling
+    theta, scaling, pairs = rope
+    rates = theta ** -(np.arange(pairs) / pairs)
     if scaling is None:
         return rates
     if scaling.kind == "longrope":
@@ -51,7 +60,7 @@ def _rates(rope: Rope, pairs: int) -> np.ndarray:
         low, high = scaling.low_freq_factor, scaling.high_freq_factor
         kept = np.clip((turns - low) / (high - low), 0, 1)
     elif scaling.kind == "yarn":
-        kept = 1 - _yarn_ramp(rope.theta, scaling, pairs)
+        kept = 1 - _yarn_ramp(theta, scaling, pairs)
     return rates * (kept + (1 - kept) / scaling.factor)
 
 

@@ -18,6 +18,8 @@ class Role(Enum):
     HEAD = "head"
     LOW_BIT_HEAD = "rough_head"
     ATTENTION = "attention"
+    DELTA = "delta"  # what sets a DeltaNet's decay and writing, and its convolution
+    LAYER_INPUT = "layer_input"  # a matrix on the way of the layers' own embeddings
     ROUTER = "router"
     GATE = "gate"
     UP = "up"
@@ -31,35 +33,50 @@ class Role(Enum):
 class Kind(NamedTuple):
     """A line of the table. Its strings name fields or properties of `ModelConfig`."""
 
-    sizes: tuple[str, ...]  # of its axes
+    sizes: tuple[str | int, ...]  # of its axes
     role: Role
-    when: str | None = None  # the model has this tensor if that is set; None is always
+    when: str = ""  # the model has this tensor if all of these words are set
     by_input: bool = False  # whether its plain shape is (inputs, outputs), and not (outputs, inputs)
     writes_residual: bool = False  # whether its product is added to the residual stream
     site: str | None = None  # the threshold that sparsifies its input, for which it is stored transposed
 
 
-_D, _H = "d_model", "d_ff"
+_D, _H, _P = "d_model", "d_ff", "layer_embedding_dim"
+_M, _EMBEDDED = "has_mixer", f"{_P} ends_layer"
 
 BEFORE_LAYERS = {
     "embedding": Kind(("vocab_size", _D), Role.EMBEDDING),
     "positions": Kind(("max_context", _D), Role.POSITIONS, "learned_positions"),
+    # What each of `embedded_layers` gets of a token, side by side: a row of its own, and a product with its embedding.
+    "layer_embedding": Kind(("vocab_size", "layer_embedding_size"), Role.EMBEDDING, _P),
+    "layer_projection": Kind(("layer_embedding_size", _D), Role.LAYER_INPUT, _P),
+    "layer_projection_norm": Kind((_P,), Role.GAIN, _P),
 }
 # Resume files lay their buffer out in this order, so a new line must not change the order of the others.
 IN_EACH_LAYER = {
-    "attention_norm": Kind((_D,), Role.GAIN),
-    "qkv": Kind(("qkv_size", _D), Role.ATTENTION, site="attention_input_threshold"),
-    "attention_out": Kind((_D, "query_size"), Role.ATTENTION, writes_residual=True, site="attention_output_threshold"),
+    "attention_norm": Kind((_D,), Role.GAIN, _M),  # the names of attention's tensors serve any mixer
+    "qkv": Kind(("qkv_size", _D), Role.ATTENTION, _M, site="attention_input_threshold"),
+    "attention_out": Kind(
+        (_D, "query_size"), Role.ATTENTION, _M, writes_residual=True, site="attention_output_threshold"
+    ),
     "ffn_norm": Kind((_D,), Role.GAIN),
-    "qkv_bias": Kind(("qkv_size",), Role.BIAS, "qkv_bias"),
-    "attention_out_bias": Kind((_D,), Role.BIAS, "attention_out_bias"),
-    "query_norm": Kind(("head_dim",), Role.GAIN, "qk_norm"),
-    "key_norm": Kind(("head_dim",), Role.GAIN, "qk_norm"),
-    "attention_norm_bias": Kind((_D,), Role.SHIFT, "layer_norm"),
+    "qkv_bias": Kind(("qkv_size",), Role.BIAS, f"qkv_bias {_M}"),
+    "attention_out_bias": Kind((_D,), Role.BIAS, f"attention_out_bias {_M}"),
+    "query_norm": Kind(("head_dim",), Role.GAIN, "qk_norm attends"),
+    "key_norm": Kind(("head_dim",), Role.GAIN, "qk_norm has_kv"),
+    "delta_gates": Kind(("delta_gate_size", _D), Role.DELTA, "is_delta"),  # each head's writing, then its decay
+    "delta_convolution": Kind(("convolution_size",), Role.DELTA, "is_delta"),  # (taps, channels), the oldest first
+    "delta_log_rate": Kind(("delta_net.value_heads",), Role.DELTA, "is_delta"),
+    "delta_time_bias": Kind(("delta_net.value_heads",), Role.DELTA, "is_delta"),
+    "delta_norm": Kind(("delta_net.value_dim",), Role.GAIN, "is_delta"),
+    "attention_norm_bias": Kind((_D,), Role.SHIFT, f"layer_norm {_M}"),
     "ffn_norm_bias": Kind((_D,), Role.SHIFT, "layer_norm"),
-    "attention_output_norm": Kind((_D,), Role.GAIN, "output_norms"),
+    "attention_output_norm": Kind((_D,), Role.GAIN, f"output_norms {_M}"),
     "ffn_output_norm": Kind((_D,), Role.GAIN, "output_norms"),
+    "ffn_part_norm": Kind((_D,), Role.GAIN, "joins_aside"),
     "router": Kind(("n_experts", _D), Role.ROUTER, "experts"),
+    "router_norm": Kind((_D,), Role.GAIN, "experts scaled_router"),
+    "expert_scales": Kind(("n_experts",), Role.GAIN, "experts scaled_router"),
     "gate": Kind((_H, _D), Role.GATE, "standard_gate", site="input_threshold"),
     "gate_v": Kind(("gate_rank", _D), Role.GATE, "gate_rank", site="input_threshold"),
     "gate_gain": Kind(("gate_rank",), Role.GAIN, "gate_rank"),
@@ -70,9 +87,13 @@ IN_EACH_LAYER = {
     "gate_bias": Kind((_H,), Role.BIAS, "ffn_bias"),
     "up_bias": Kind((_H,), Role.BIAS, "has_up_bias"),
     "down_bias": Kind((_D,), Role.BIAS, "ffn_bias"),  # of the whole layer, also in a mixture
+    "embedding_gate": Kind((_P, _D), Role.LAYER_INPUT, _EMBEDDED),
+    "embedding_out": Kind((_D, _P), Role.LAYER_INPUT, _EMBEDDED, writes_residual=True),
+    "embedding_output_norm": Kind((_D,), Role.GAIN, _EMBEDDED),
+    "layer_scale": Kind((1,), Role.GAIN, "layer_scales ends_layer"),
     # The sites A, O, X, G and P. An entry whose magnitude is at or below its threshold becomes zero.
-    "attention_input_threshold": Kind((_D,), Role.THRESHOLD, "thinned"),
-    "attention_output_threshold": Kind(("query_size",), Role.THRESHOLD, "thinned"),
+    "attention_input_threshold": Kind((_D,), Role.THRESHOLD, f"thinned {_M}"),
+    "attention_output_threshold": Kind(("query_size",), Role.THRESHOLD, f"thinned {_M}"),
     "input_threshold": Kind((_D,), Role.THRESHOLD, "thinned"),
     "activation_threshold": Kind((_H,), Role.THRESHOLD, "thinned"),
     "product_threshold": Kind((_H,), Role.THRESHOLD, "has_product_site"),
@@ -141,14 +162,15 @@ class TensorSpec(NamedTuple):
     def quantised(self) -> bool:
         """Whether it takes the file's weight format.
 
-        A router is small, and an error in it takes another expert. Of the positions, a token reads only one row.
+        A router is small, and an error in it takes another expert; one in a DeltaNet's gates stays in its state. Of the
+        positions, a token reads only one row.
         """
-        return self.is_matrix and self.role not in (Role.ROUTER, Role.POSITIONS)
+        return self.is_matrix and self.role not in (Role.ROUTER, Role.DELTA, Role.POSITIONS)
 
     @property
     def gradable(self) -> bool:
         """Whether a graded model has it graded. Every token reads all of LoPA's U, since its input is dense."""
-        return self.quantised and self.layer is not None and self.part != "gate_u"
+        return self.quantised and self.layer is not None and self.part != "gate_u" and self.role is not Role.LAYER_INPUT
 
     @property
     def trained(self) -> bool:
@@ -157,7 +179,7 @@ class TensorSpec(NamedTuple):
 
     @property
     def is_end(self) -> bool:
-        """Whether it is the embedding, the positions or the head."""
+        """Whether it is a trained matrix outside the layers, such as the embedding or the head."""
         return self.layer is None and self.is_matrix and self.trained
 
     @property

@@ -8,7 +8,8 @@ import numpy as np
 
 from castref_engine.checkpoint.formats import GROUP, Matrix
 from castref_engine.checkpoint.graded import GradedWeights
-from castref_engine.config import Experts, activation_codes
+from castref_engine.config import activation_codes
+from castref_engine.features import Experts
 from castref_engine.feedforward import FeedForwardWeights
 from castref_engine.memory import round_up
 from castref_engine.operations import BeginBlock, FeedForward, Operation, Project

@@ -13,7 +13,7 @@ from castref.analysis import plots
 from castref.casting.steering import blend
 from castref.train.network.hooks import Site
 from castref_engine.checkpoint.sources import open_checkpoint
-from castref_engine.config import Experts
+from castref_engine.features import Experts
 
 pytestmark = pytest.mark.usefixtures("short_steps")
 

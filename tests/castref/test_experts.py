@@ -14,8 +14,8 @@ from castref.train.network import layers
 from castref.train.network.routing import TakenUnits
 from castref.train.ops.plain import Ops
 from castref_engine.checkpoint.sources import open_checkpoint
-from castref_engine.config import Experts
 from castref_engine.cpu.feedforward import CpuFeedForward
+from castref_engine.features import Experts
 
 pytestmark = [
     pytest.mark.usefixtures("short_steps"),

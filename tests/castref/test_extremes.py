@@ -13,8 +13,8 @@ from castref.train.run import Run
 from castref_engine.checkpoint.base import Checkpoint, TextAssets, from_arrays
 from castref_engine.checkpoint.castfile import write_cast_file
 from castref_engine.checkpoint.formats import F32
-from castref_engine.config import Experts
 from castref_engine.cpu.decoder import CpuDecoder
+from castref_engine.features import Experts
 
 GOALS = {"light": {"read": 0.7, "dtype": "int4", "tokens": 2048}, "graded": {"bits": 3.0}}
 LETTERS, DIGITS = "abcdefghijklmnopqrstuvwxyz ", "0123456789"

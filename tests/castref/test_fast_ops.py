@@ -19,8 +19,8 @@ from castref.train.optimisers import OPTIMISERS, orthogonalise
 from castref.train.recipes import Recipe
 from castref.train.trainer import Plan, Trainer
 from castref_engine.checkpoint.formats import INT4, INT8, Matrix
-from castref_engine.config import Experts
 from castref_engine.cpu.simd.target import HOST
+from castref_engine.features import Experts
 from castref_engine.world import ALONE
 
 TOKENS = np.random.default_rng(0).integers(67, size=(2, 10))

@@ -16,7 +16,7 @@ from castref.casting.graded import planes, sensitivity, tuning
 from castref.train.run import Run
 from castref.train.trainer import Trainer
 from castref_engine.checkpoint.sources import open_checkpoint
-from castref_engine.config import Experts
+from castref_engine.features import Experts
 
 FAMILIES = {
     "lopa": {"gate_rank": 5, "activation": "rs+", "up_activation": "rs+"},

@@ -25,8 +25,8 @@ from castref.train.ops.plain import Ops
 from castref_engine.checkpoint.base import TextAssets
 from castref_engine.checkpoint.formats import F32
 from castref_engine.checkpoint.graded import PROBE_EXTRAS
-from castref_engine.config import Experts
 from castref_engine.cpu.decoder import CpuDecoder
+from castref_engine.features import Experts
 
 TOKENS = np.random.default_rng(0).integers(67, size=(2, 24))
 MODELS = {

@@ -12,7 +12,7 @@ from castref.train.ops.plain import AdamStep, Ops
 from castref.train.optimisers import Muon, orthogonalise
 from castref.train.recipes import Recipe
 from castref.train.trainer import Plan, Trainer
-from castref_engine.config import Experts
+from castref_engine.features import Experts
 
 WINDOWS = np.random.default_rng(0).integers(67, size=(5, 8))
 MODELS = [

@@ -9,7 +9,7 @@ from castref.train.network.hooks import Hook, Site
 from castref.train.ops.cpu import CpuOps
 from castref.train.ops.cuda import CudaOps
 from castref.train.ops.plain import Ops
-from castref_engine.config import Experts
+from castref_engine.features import Experts
 
 TOKENS = np.random.default_rng(0).integers(67, size=(2, 8))
 BIASES = {"qkv_bias": True, "attention_out_bias": True, "ffn_bias": True, "activation": "silu"}

@@ -15,7 +15,7 @@ from castref.train.run import Run
 from castref.train.trainer import Trainer
 from castref_engine.checkpoint.sources import open_checkpoint
 from castref_engine.checkpoint.tensorfile import TensorFile
-from castref_engine.config import Experts
+from castref_engine.features import Experts
 from castref_engine.memory import CACHE_LINE
 
 pytestmark = pytest.mark.usefixtures("short_steps")

@@ -18,8 +18,9 @@ from castref.train.ops.cpu import CpuOps
 from castref.train.ops.plain import Ops
 from castref.train.recipes import Recipe
 from castref_engine.checkpoint.formats import FORMATS, GROUP, INT4, INT5, Matrix, from_bf16
-from castref_engine.config import ACTIVATIONS, Experts
+from castref_engine.config import ACTIVATIONS
 from castref_engine.cpu.decoder import CpuDecoder
+from castref_engine.features import Experts
 from castref_engine.world import ALONE, World
 
 PLAIN, FUSED = Ops(), CpuOps(2)

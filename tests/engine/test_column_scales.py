@@ -9,8 +9,8 @@ import tiny
 from castref.analysis import synthetic
 from castref_engine.checkpoint.castfile import open_cast_file, write_cast_file
 from castref_engine.checkpoint.formats import COLUMN_SCALES, F32, FORMATS, INT4, Matrix, choose_column_scales
-from castref_engine.config import Experts
 from castref_engine.errors import CastrefError
+from castref_engine.features import Experts
 
 
 def test_a_scale_is_a_column_s_size_among_rows_of_one_size():

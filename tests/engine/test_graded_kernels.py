@@ -17,9 +17,9 @@ import tiny
 import twin
 from castref import ffn, reference
 from castref_engine.checkpoint.graded import LARGE_FACTOR
-from castref_engine.config import Experts
 from castref_engine.cpu.decoder import CpuDecoder
 from castref_engine.cpu.feedforward import CpuFeedForward
+from castref_engine.features import Experts
 from castref_engine.feedforward import FeedForwardWeights
 from castref_engine.world import World
 from graded_cases import WIDTHS, changed, configs, run, without_probes

@@ -11,9 +11,9 @@ import tiny
 from castref import ffn, reference, testing
 from castref_engine.checkpoint.base import Checkpoint
 from castref_engine.checkpoint.formats import FORMATS, GROUP, GroupedFormat, Matrix, to_bf16
-from castref_engine.config import Experts
 from castref_engine.cpu.feedforward import CpuFeedForward
 from castref_engine.errors import CastrefError
+from castref_engine.features import Experts
 from castref_engine.feedforward import FeedForwardWeights
 from castref_engine.world import World
 

@@ -9,8 +9,8 @@ import decoder_cases
 import tiny
 import twin
 from castref import reference
-from castref_engine.config import Experts
 from castref_engine.cpu.decoder import CpuDecoder
+from castref_engine.features import Experts
 
 CONFIGS = decoder_cases.CONFIGS | decoder_cases.CAST_CONFIGS
 IDS = decoder_cases.tokens(140)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import decoder_cases
 import tiny
 import twin
-from castref_engine.config import Experts
+from castref_engine.features import Experts
 from castref_gpu.decoder import CudaDecoder
 from castref_gpu.prefill import gather
 from decoder_cases import CAST_CONFIGS, CONFIGS

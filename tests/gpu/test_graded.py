@@ -16,9 +16,9 @@ from castref import reference
 from castref_engine.checkpoint import graded
 from castref_engine.checkpoint.castfile import stored_bytes
 from castref_engine.checkpoint.formats import F32
-from castref_engine.config import Experts
 from castref_engine.cpu.decoder import CpuDecoder
 from castref_engine.errors import CastrefError
+from castref_engine.features import Experts
 from castref_engine.feedforward import FeedForwardWeights
 from castref_engine.interface import Decoder
 from castref_engine.sampling import Sampling

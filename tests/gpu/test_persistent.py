@@ -10,7 +10,7 @@ import tiny
 from castref.analysis import synthetic
 from castref.analysis.bench_ffn import synthetic_layers
 from castref_engine.checkpoint.formats import FORMATS
-from castref_engine.config import Experts
+from castref_engine.features import Experts
 from castref_gpu import persistent
 from castref_gpu.decoder import CudaDecoder
 from castref_gpu.feedforward import CudaFeedForward

@@ -19,8 +19,8 @@ from castref.train.recipes import Recipe
 from castref.train.store import Store
 from castref.train.trainer import Plan, Trainer
 from castref_engine.checkpoint.formats import INT8
-from castref_engine.config import Experts
 from castref_engine.cpu.decoder import CpuDecoder
+from castref_engine.features import Experts
 from castref_engine.feedforward import FeedForwardWeights
 from castref_engine.world import ALONE
 

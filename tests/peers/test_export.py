@@ -10,7 +10,7 @@ import castref
 import tiny
 from castref import reference
 from castref_engine.checkpoint.castfile import write_cast_file
-from castref_engine.config import Experts
+from castref_engine.features import Experts
 
 VARIANTS = {
     "light": ("int5", tiny.light_config()),

@@ -158,7 +158,7 @@ class Caches:
 
     def _held(self, cache: Cache, job: Job) -> int:
         shared = self.reusable(cache, job, cache.sequence.length)
-        return shared if cache.sequence.holds(shared) else 0  # a fork would prefill it again, and hold up the others
+        return cache.sequence.held(shared)  # a fork would prefill the rest again, and hold up the others
 
 
 class Scheduler:

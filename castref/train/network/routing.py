@@ -11,7 +11,8 @@ import numpy as np
 
 from castref.train.ops.activations import Array, activate, slope, softmax
 from castref.train.ops.plain import Ops
-from castref_engine.config import DEAD_GATE, Experts
+from castref_engine.config import DEAD_GATE
+from castref_engine.features import Experts
 
 
 class Units:

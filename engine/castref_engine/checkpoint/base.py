@@ -57,6 +57,7 @@ class Checkpoint:
     def __post_init__(self) -> None:
         if not isinstance(self.casting, Mapping | None):
             raise CastrefError(f"the record of a model's casting must be a JSON object; got {self.casting!r:.80}")
+        self.config.check_layers()
         for name in self.formats:
             if name not in self.config.tensors or not self.config.tensors[name].quantised:
                 raise CastrefError(f"a format is given for {name!r:.80}, which is no matrix that takes one")
@@ -87,7 +88,8 @@ class Checkpoint:
         if self.format is GRADED:
             return GRADED if spec.gradable else INT8
         # The head's errors reach the logits with nothing to average them out, so it keeps 8 bits.
-        return INT8 if name == self.config.head_name else self.format
+        # So do the small matrices of the layers' embeddings.
+        return INT8 if name == self.config.head_name or spec.role is Role.LAYER_INPUT else self.format
 
     def storage(self, name: str) -> Storage | GradedStorage:
         """How a matrix is stored. Once it is read, the `Matrix` itself tells."""

@@ -4,19 +4,11 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from castref_engine.checkpoint.families import (
-    EXPORTED_FIELDS,
-    FAMILIES,
-    FULL,
-    MISSING,
-    SLIDING,
-    WRAPPERS,
-    Family,
-    Features,
-    Values,
-)
-from castref_engine.config import ACTIVATIONS, LIMITS, ModelConfig, RopeScaling
+from castref_engine.checkpoint.families import EXPORTED_FIELDS, FAMILIES, MISSING, WRAPPERS
+from castref_engine.checkpoint.families.common import FULL, LINEAR, SLIDING, Family, Features, Values
+from castref_engine.config import ACTIVATIONS, ModelConfig
 from castref_engine.errors import CastrefError, check_choice, check_integer, check_number
+from castref_engine.features import LIMITS, RopeScaling
 
 _ACTIVATIONS = {
     "silu": "silu",
@@ -80,7 +72,7 @@ def read_config(stated: Values) -> Interpreted:
     family = FAMILIES[kind]
     stated = family.restated(stated)
     values = family.values(stated)
-    _refuse_other_functions(stated)
+    _refuse_other_functions({key: value for key, value in stated.items() if key not in family.reads})
     activations = {name: name for name in ACTIVATIONS} if family is FAMILIES["castref"] else _ACTIVATIONS
     check_choice("hidden_act", values["hidden_act"], activations)
     threshold: Any = values.get("hidden_act_param") if values["hidden_act"] == "fatrelu" else 0.0
@@ -102,6 +94,7 @@ def read_config(stated: Values) -> Interpreted:
         tied_embeddings=values["tie_word_embeddings"],
         activation=activations[values["hidden_act"]],
     )
+    config.check_layers()
     return Interpreted(family, config, threshold, dict(stated))
 
 
@@ -137,7 +130,10 @@ def write_config(config: ModelConfig) -> dict[str, Any]:
         "attention_bias": config.qkv_bias or config.attention_out_bias,
         "use_sliding_window": bool(sizes),
         "sliding_window": next(iter(sizes), None),
-        "layer_types": [SLIDING if window else FULL for window in windows],
+        "layer_types": [
+            LINEAR if own.is_delta else SLIDING if window else FULL
+            for own, window in zip(config.layers, windows, strict=True)
+        ],
     }
 
 

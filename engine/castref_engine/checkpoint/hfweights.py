@@ -12,12 +12,12 @@ import numpy as np
 from castref_engine.checkpoint.tensorfile import Layout, TensorFile
 from castref_engine.checkpoint.tensornames import TensorNames
 from castref_engine.checkpoint.textfile import read_json
-from castref_engine.config import MAX_EXPERTS
 from castref_engine.errors import CastrefError, CastrefWarning
+from castref_engine.features import MAX_EXPERTS
 from castref_engine.tensors import transpose_runs
 
 _SINGLE_FILE, _INDEX = "model.safetensors", "model.safetensors.index.json"
-_FUSED = re.compile(r"(model\.layers\.\d+\.)\w+\.experts\.(gate_up|down)_proj")
+_FUSED = re.compile(r"(model\.layers\.\d+\.)(?:\w+\.)?experts\.(gate_up|down)_proj")
 
 
 class Stored(NamedTuple):

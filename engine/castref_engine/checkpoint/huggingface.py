@@ -9,12 +9,13 @@ import numpy as np
 from castref_engine.checkpoint.adapterconfig import AdapterConfig
 from castref_engine.checkpoint.adapters import with_adapter
 from castref_engine.checkpoint.base import Checkpoint, Tensor
-from castref_engine.checkpoint.families import FAMILIES, Family
+from castref_engine.checkpoint.families import FAMILIES
+from castref_engine.checkpoint.families.common import Family
 from castref_engine.checkpoint.formats import BF16, F32, GRADED, Matrix, as_float32
 from castref_engine.checkpoint.hfconfig import read_config
 from castref_engine.checkpoint.hfweights import Stored, open_weights
 from castref_engine.checkpoint.tensorfile import Layout
-from castref_engine.checkpoint.tensornames import EMBEDDING, HEAD, graded_names
+from castref_engine.checkpoint.tensornames import EMBEDDING, HEAD, LAYER_EMBEDDING, graded_names
 from castref_engine.checkpoint.textassets import read_text_assets
 from castref_engine.checkpoint.textfile import read_json
 from castref_engine.config import ModelConfig
@@ -38,6 +39,7 @@ def open_folder(folder: Path, adapter: AdapterConfig | None = None) -> Checkpoin
         config = _settle_tie(files, config)
     if adapter:
         files, config = _adapted(files, config, adapter, family)
+    files = _needed(files, config, family)
     if sum(layer.n_experts for layer in config.layers) > 1024 + len(files):  # before they are all listed
         raise CastrefError(f"{folder} has {len(files)} tensors, far too few for its config.json")
 
@@ -56,7 +58,9 @@ def open_folder(folder: Path, adapter: AdapterConfig | None = None) -> Checkpoin
         return Matrix(format, spec.orientation.to_stored(values), spec.stored_shape[1], None, spec.orientation)
 
     graded = graded_names(Checkpoint(config, GRADED, source)) if config.graded else {}
-    theirs = {name: family.names.of(config, spec) for name, spec in config.tensors.items() if name not in graded}
+    shared_units = family.values(stated).get("shared_expert_intermediate_size", 0) if config.experts else 0
+    specs = [spec for name, spec in config.tensors.items() if name not in graded]
+    theirs = {spec.name: family.names.of(config, spec, shared_units) for spec in specs}
     floats = {name: Layout(F32.dtype, shape) for parts in theirs.values() for name, shape in parts.items()}
     _check_tensors(folder, files, floats | dict(item for each in graded.values() for item in each.layouts().items()))
     # f16 has values that bf16 lacks, so it widens to f32.
@@ -68,6 +72,19 @@ def open_folder(folder: Path, adapter: AdapterConfig | None = None) -> Checkpoin
         return Checkpoint(config, format, source, text, casting)
     formats = {name: format for name in theirs if config.tensors[name].quantised}
     return Checkpoint(config, GRADED, source, text, casting, formats)
+
+
+def _needed(files: dict[str, Stored], config: ModelConfig, family: Family) -> dict[str, Stored]:
+    """Gemma 4 may store keys and values for layers that share a cache, and embeddings beyond its vocabulary."""
+    sharing = [
+        family.names.prefix(config, index) for index, own in enumerate(config.layers) if own.mixer == "shared_kv"
+    ]
+    unused = tuple(f"{prefix}self_attn.{kind}_" for prefix in sharing for kind in "kv")
+    files = {name: stored for name, stored in files.items() if not name.startswith(unused)}
+    if (table := files.get(LAYER_EMBEDDING)) and table.layout.shape[:1] > (config.vocab_size,):
+        layout = table.layout._replace(shape=(config.vocab_size, *table.layout.shape[1:]))
+        files[LAYER_EMBEDDING] = Stored(table.path, layout, lambda: table.read()[: config.vocab_size])
+    return files
 
 
 def _settle_tie(files: dict[str, Stored], config: ModelConfig) -> ModelConfig:

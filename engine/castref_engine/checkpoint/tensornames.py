@@ -50,62 +50,102 @@ _USUAL: Names = {
 class TensorNames:
     own: Names = field(default_factory=dict)  # those that differ from Llama's
     in_mixtures: Names = field(default_factory=dict)  # and again in a layer with experts; {} is the expert's number
-    when_sparsified: Names = field(default_factory=dict)  # and in a model with activation sparsity
+    where: Mapping[str, Names] = field(default_factory=dict)  # and in a layer whose config has that attribute set
     respellings: tuple[tuple[str, str], ...] = ()  # patterns that take a stored name to the one that is listed
     unused: str | None = None  # a pattern for stored tensors that text does not need
     by_input: str | None = None  # a pattern for matrices that are stored with a row for each input
-    gain_offset: float = 0.0  # added to every norm's weight
+    gain_offset: float = 0.0  # added to every norm's weight, but a DeltaNet's
     fused_gate_up: bool = False  # whether one matrix has the gate's rows and then those of `up`
     turns_first_entries: bool = False  # whether a partial RoPE pairs entry i with i + pairs, and not i + head_dim / 2
+    native: bool = False  # whether layers are counted, and tensors laid out, as in a cast file
 
     def usual_name(self, name: str) -> str:
         """A stored tensor's name as `of` gives it. A model without its head is saved without "model."."""
         for pattern, replacement in self.respellings:
             name = re.sub(pattern, replacement, name)
-        return f"model.{name}" if name.startswith(("embed_tokens.", "layers.", "norm.")) else name
+        return f"model.{name}" if name.startswith(("embed_tokens", "layers.", "norm.", "per_layer_")) else name
 
     def is_unused(self, name: str) -> bool:
         """Older versions of transformers stored RoPE's frequencies, which follow from the config."""
         return name.endswith("rotary_emb.inv_freq") or bool(self.unused and re.search(self.unused, name))
 
-    def of(self, config: ModelConfig, spec: TensorSpec) -> dict[str, tuple[int, ...]]:
-        """The names and shapes of the tensors that make up ours, in order. Theirs have a row for each output."""
+    def prefix(self, config: ModelConfig, layer: int | None) -> str:
+        """Of the names in a layer. Two of ours whose FFNs are side by side are one of theirs."""
+        if layer is None:
+            return ""
+        return f"model.layers.{layer if self.native else sum(own.ends_layer for own in config.layers[:layer])}."
+
+    def of(self, config: ModelConfig, spec: TensorSpec, shared_units: int = 0) -> dict[str, tuple[int, ...]]:
+        """The names and shapes of the tensors that make up ours, in order. Theirs have a row for each output.
+
+        ``shared_units`` is the width of their shared expert, if they have one.
+        """
         layer = config if spec.layer is None else config.layers[spec.layer]
-        tables = (self.when_sparsified if config.thinned else {}, self.in_mixtures if layer.experts else {}, self.own)
-        names = next(table[spec.part] for table in (*tables, _USUAL) if spec.part in table)
-        if names and "{}" in names[0]:
-            names = tuple(map(names[0].format, range(layer.n_experts)))
-        if spec.kind.sizes[0] == "qkv_size" and len(names) == 3:
-            heights = [rows.stop - rows.start for rows in config.qkv_rows]
+        tables = [table for attribute, table in self.where.items() if getattr(layer, attribute)]
+        tables += [self.in_mixtures if layer.experts else {}, self.own, _USUAL]
+        names = next(table[spec.part] for table in tables if spec.part in table)
+        prefix = self.prefix(config, spec.layer)
+        if spec.part == "delta_convolution" and layer.delta_net and not self.native:
+            return {prefix + names[0]: (layer.delta_net.channels, 1, layer.delta_net.taps)}
+        heights = self._heights(layer, spec, names, shared_units)
+        shapes = {prefix + name: (height, *spec.shape[1:]) for name, height in heights.items() if height}
+        return {name: shape[::-1] if spec.kind.by_input else shape for name, shape in shapes.items()}
+
+    def _heights(
+        self, layer: ModelConfig, spec: TensorSpec, names: tuple[str, ...], shared_units: int
+    ) -> dict[str, int]:
+        if layer.experts and names and "{}" in names[0]:
+            routed = dict.fromkeys(map(names[0].format, range(layer.experts.routed)), layer.expert_units)
+            return routed | dict.fromkeys(names[1:], shared_units)
+        q, k, v, gates = (rows.stop - rows.start for rows in layer.qkv_rows)
+        if spec.kind.sizes[0] == "qkv_size" and len(names) > 1:
+            heights = {2: [q + k + v, gates], 3: [q + gates, k, v], 4: [q, k, v, gates]}[len(names)]
+        elif spec.part == "router" and layer.experts and len(names) == 2:
+            heights = [layer.experts.routed, min(layer.experts.shared, 1)]
         elif self._is_half(spec):
             heights = [2 * spec.shape[0]]
         else:
             heights = [spec.shape[0] // len(names) for _ in names]
-        prefix = "" if spec.layer is None else f"model.layers.{spec.layer}."
-        shapes = {prefix + name: (height, *spec.shape[1:]) for name, height in zip(names, heights, strict=True)}
-        return {name: shape[::-1] if spec.kind.by_input else shape for name, shape in shapes.items()}
+        return dict(zip(names, heights, strict=True))
 
     def as_ours(self, config: ModelConfig, spec: TensorSpec, joined: np.ndarray) -> np.ndarray:
         """Our tensor, from the joined rows of those that `of` lists."""
-        if self.gain_offset and spec.role is Role.GAIN:
-            return joined + np.float32(self.gain_offset)
+        layer = config if spec.layer is None else config.layers[spec.layer]
+        if self.native:
+            return joined
         if self._is_half(spec):
             return np.split(joined, 2)[0 if spec.role is Role.GATE else 1].copy()
-        if self.turns_first_entries and config.rotary_pairs and spec.kind.sizes[0] == "qkv_size":
-            return joined[_rows_in_our_pairs(config)]
+        if spec.part == "delta_convolution":
+            return joined[:, 0].T.ravel()
+        if spec.part == "router_norm":
+            return joined * np.float32(config.d_model**-0.5)
+        if missing := spec.shape[0] - len(joined):  # the shared experts have one gate, and zeros fill the last
+            return np.pad(joined, ((0, missing), (0, 0)), "edge" if spec.part == "router" else "constant")
+        if self.turns_first_entries and layer.attends and spec.kind.sizes[0] in ("qkv_size", "head_dim"):
+            joined = joined[_head_order(layer) if spec.role is Role.GAIN else _qkv_order(layer)]
+        if self.gain_offset and spec.role is Role.GAIN and spec.part != "delta_norm":
+            return joined + np.float32(self.gain_offset)
         return joined
 
     def _is_half(self, spec: TensorSpec) -> bool:
         return self.fused_gate_up and spec.role in (Role.GATE, Role.UP)
 
 
-def _rows_in_our_pairs(config: ModelConfig) -> np.ndarray:
-    """An order for the rows of ``qkv``. Queries and keys move alike within each head, so no score changes."""
-    pairs, still = config.turning_pairs, config.head_dim // 2 - config.turning_pairs
-    first, second, third, fourth = np.split(np.arange(config.head_dim), np.cumsum([pairs, pairs, still]))
-    rows = np.arange(config.qkv_size).reshape(-1, config.head_dim)
-    turned = config.n_heads + config.n_kv_heads
-    rows[:turned] = rows[:turned, np.concatenate([first, third, second, fourth])]
+def _head_order(layer: ModelConfig) -> np.ndarray:
+    """Puts a head's entries in our pairs. Queries and keys move alike, so no score changes."""
+    pairs, still = layer.turning_pairs, layer.head_dim // 2 - layer.turning_pairs
+    first, second, third, fourth = np.split(np.arange(layer.head_dim), np.cumsum([pairs, pairs, still]))
+    return np.concatenate([first, third, second, fourth])
+
+
+def _qkv_order(layer: ModelConfig) -> np.ndarray:
+    """The same for the rows of ``qkv``. Where there are gates, theirs follow each query head."""
+    rows = np.arange(layer.qkv_size).reshape(-1, layer.head_dim)
+    if layer.attention_gate:
+        by_head, others = np.split(rows, [2 * layer.n_heads])
+        rows = np.concatenate([by_head[::2], others, by_head[1::2]])
+    turned = layer.n_heads + layer.n_kv_heads
+    rows[:turned] = rows[:turned, _head_order(layer)]
     return rows.ravel()
 
 
@@ -126,6 +166,28 @@ MIXTRAL = TensorNames(
     respellings=((r"\.mlp\.", ".block_sparse_moe."),),  # transformers 5 calls every family's FFN "mlp"
 )
 QWEN_MIXTURE = TensorNames(in_mixtures=_experts("mlp", "gate_proj", "up_proj", "down_proj"))
+_SHARED_EXPERT = {"router": "mlp.shared_expert_gate.weight"}
+_SHARED_EXPERT |= {part: f"mlp.shared_expert.{part}_proj.weight" for part in ("gate", "up", "down")}
+QWEN2_MIXTURE = TensorNames(
+    in_mixtures={part: (*names, _SHARED_EXPERT[part]) for part, names in QWEN_MIXTURE.in_mixtures.items()}
+)
+_DELTA_NET = {
+    "qkv": ("linear_attn.in_proj_qkv.weight", "linear_attn.in_proj_z.weight"),
+    "delta_gates": ("linear_attn.in_proj_b.weight", "linear_attn.in_proj_a.weight"),
+    "delta_convolution": ("linear_attn.conv1d.weight",),
+    "delta_log_rate": ("linear_attn.A_log",),
+    "delta_time_bias": ("linear_attn.dt_bias",),
+    "delta_norm": ("linear_attn.norm.weight",),
+    "attention_out": ("linear_attn.out_proj.weight",),
+}
+QWEN3_5 = TensorNames(
+    in_mixtures=QWEN2_MIXTURE.in_mixtures,
+    where={"is_delta": {**_DELTA_NET, "qkv_bias": (), "attention_out_bias": ()}},
+    respellings=((r"^(model\.)?(language_model\.)+", ""),),
+    unused=r"^(model\.)?(language_model\.)*(visual|mtp)\.",  # the second drafts tokens
+    gain_offset=1.0,
+    turns_first_entries=True,
+)
 GEMMA = TensorNames(
     {
         "attention_output_norm": ("post_attention_layernorm.weight",),
@@ -135,6 +197,30 @@ GEMMA = TensorNames(
     respellings=(_LANGUAGE_MODEL,),
     unused=_VISION,
     gain_offset=1.0,
+)
+LAYER_EMBEDDING = "model.embed_tokens_per_layer.weight"
+_LAYER_EMBEDDINGS = {
+    "layer_embedding": (LAYER_EMBEDDING,),
+    "layer_projection": ("model.per_layer_model_projection.weight",),
+    "layer_projection_norm": ("model.per_layer_projection_norm.weight",),
+    "embedding_gate": ("per_layer_input_gate.weight",),
+    "embedding_out": ("per_layer_projection.weight",),
+    "embedding_output_norm": ("post_per_layer_input_norm.weight",),
+    "layer_scale": ("layer_scalar",),
+}
+GEMMA4 = TensorNames(
+    {**GEMMA.own, **_LAYER_EMBEDDINGS},
+    in_mixtures={
+        **{part: (f"experts.{{}}.{part}_proj.weight",) for part in ("gate", "up", "down")},
+        "router": ("router.proj.weight",),
+        "router_norm": ("router.scale",),
+        "expert_scales": ("router.per_expert_scale",),
+        "ffn_norm": ("pre_feedforward_layernorm_2.weight",),
+        "ffn_part_norm": ("post_feedforward_layernorm_2.weight",),
+    },
+    where={"sets_aside": {"ffn_output_norm": ("post_feedforward_layernorm_1.weight",)}},
+    respellings=(_LANGUAGE_MODEL,),
+    unused=r"^(model\.)?(vision_tower|vision_embedder|embed_vision|audio_tower|embed_audio)\.",
 )
 PHI = TensorNames(
     {"qkv": ("self_attn.qkv_proj.weight",)} | dict.fromkeys(("gate", "up"), ("mlp.gate_up_proj.weight",)),
@@ -161,6 +247,17 @@ EXPORT = TensorNames(
         "attention_output_norm": ("attention_output_norm.weight",),
         "ffn_output_norm": ("ffn_output_norm.weight",),
         "router": ("mlp.router.weight",),
+        "router_norm": ("mlp.router_norm.weight",),
+        "expert_scales": ("mlp.expert_scales",),
+        "ffn_part_norm": ("ffn_part_norm.weight",),
+        "qkv": (*_projections("weight"), "self_attn.gate_proj.weight"),
+        "qkv_bias": (*_projections("bias"), "self_attn.gate_proj.bias"),
+        "delta_gates": ("self_attn.gates.weight",),
+        "delta_convolution": ("self_attn.convolution",),
+        "delta_log_rate": ("self_attn.log_rate",),
+        "delta_time_bias": ("self_attn.time_bias",),
+        "delta_norm": ("self_attn.norm.weight",),
+        **_LAYER_EMBEDDINGS,
         "gate_v": ("mlp.gate_v.weight",),
         "gate_gain": ("mlp.gate_norm.weight",),
         "gate_u": ("mlp.gate_u.weight",),
@@ -175,7 +272,8 @@ EXPORT = TensorNames(
         "rough_head_bias": ("lm_head.rough_bias",),
         "head_mean": ("lm_head.mean",),
     },
-    when_sparsified={"attention_out": ("attention_out.weight",), "attention_out_bias": ("attention_out.bias",)},
+    where={"thinned": {"attention_out": ("attention_out.weight",), "attention_out_bias": ("attention_out.bias",)}},
+    native=True,
 )
 # In an export, the module that holds a graded matrix's arrays.
 _GRADED_MODULES = {"qkv": "qkv", "attention_out": "attention_out", "gate_v": "mlp.gate_v"}

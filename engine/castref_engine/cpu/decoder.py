@@ -10,7 +10,6 @@ from typing import Any, assert_never
 
 import numpy as np
 
-from castref_engine import rope
 from castref_engine.checkpoint.base import Checkpoint
 from castref_engine.checkpoint.castfile import layouts_of, stored_bytes
 from castref_engine.checkpoint.formats import Matrix
@@ -20,30 +19,35 @@ from castref_engine.cpu.feedforward import FeedForwardLaunches, describe, summed
 from castref_engine.cpu.graded.head import score_launch
 from castref_engine.cpu.graded.launches import GradedLaunches, for_prompt
 from castref_engine.cpu.graded.matrix import on_cache_lines
-from castref_engine.cpu.kernels.attention import (
-    ELEMENT_BYTES,
-    TILE_WIDTH,
-    Attention,
-    Heads,
-    attend,
-    cache_product,
-    head_bytes,
-    rotate_and_store,
-)
+from castref_engine.cpu.kernels.attention import HeadGates, gate_heads
 from castref_engine.cpu.kernels.head import Head
 from castref_engine.cpu.kernels.linear import Input, linear, total_scales
 from castref_engine.cpu.kernels.matrix import Weights
-from castref_engine.cpu.kernels.residual import Embedding, Output, add_output, embed
+from castref_engine.cpu.kernels.residual import Embedding, LayerEmbedding, Output, add_output, embed, gate_embedding
 from castref_engine.cpu.kernels.workspace import BYTES, DENSE, NO_TRACE, OUTPUTS, TOKENS, Tracer, Workspace
-from castref_engine.cpu.runtime.records import Packed, Rows, padded
+from castref_engine.cpu.mixers import Mixers
+from castref_engine.cpu.runtime.records import Rows, padded
 from castref_engine.cpu.runtime.team import HostCall, Launch, Program, Team
 from castref_engine.errors import check_choice, check_integer
 from castref_engine.feedforward import FeedForwardWeights
 from castref_engine.host import MAX_THREADS, default_threads, memory_limit, require_memory
 from castref_engine.interface import Decoder
-from castref_engine.kvcache import KV_DTYPES, PAGE, PagedSequence, cache_formats
-from castref_engine.memory import Arena, aligned_zeros, round_up
-from castref_engine.operations import AddOutput, Attend, BeginBlock, Buffer, FeedForward, Project, layer_operations
+from castref_engine.kvcache import KV_DTYPES, PagedSequence
+from castref_engine.memory import Arena
+from castref_engine.operations import (
+    AddOutput,
+    Attend,
+    BeginBlock,
+    Buffer,
+    FeedForward,
+    GateEmbedding,
+    GateHeads,
+    Project,
+    Recur,
+    Sum,
+    buffer_size,
+    layer_operations,
+)
 from castref_engine.world import ALONE, World
 
 _CHUNK = 64  # enough arithmetic for each weight to hide its reading; more would push activations out of L2
@@ -78,7 +82,6 @@ class CpuDecoder(Decoder[PagedSequence]):
         config, self._world = self.config, world
         self.traces: list[dict[str, np.ndarray]] | None = [] if trace else None
         self._traced: dict[str, Rows] = {}
-        self._windows = [min(config.window(layer), self.context) for layer in range(config.n_layers)]
         layouts = layouts_of(checkpoint)
         shared = sum(layouts[name].nbytes for name, spec in config.tensors.items() if spec.split)
         own_bytes = stored_bytes(checkpoint) - shared + shared // world.size
@@ -90,7 +93,11 @@ class CpuDecoder(Decoder[PagedSequence]):
         self.threads = threads
         self.description = describe(threads) + f" on each of {world.size} ranks" * (world.size > 1)
 
-        widest_input, widest_sum = max(config.d_model, config.query_size, config.gate_rank or 1), config.d_model
+        mixed = max(own.query_size for own in config.layers)
+        widest_input = max(config.d_model, mixed, config.gate_rank or 1, config.layer_embedding_dim or 1)
+        widest_sum = max(
+            config.d_model, config.layer_embedding_size, config.delta_net.value_dim if config.delta_net else 1
+        )
         for spec in config.tensors.values():
             if spec.layer is not None and spec.orientation.transposed_runs and not config.graded:
                 experts = config.layers[spec.layer].experts if spec.split else None
@@ -98,35 +105,29 @@ class CpuDecoder(Decoder[PagedSequence]):
         token_bytes = 4 * (2 * widest_input + max(widest_input, widest_sum))
         self.chunk = max(4, min(_CHUNK, _SCRATCH_BYTES // (threads * token_bytes)))
         self.full_depth_prompts = config.graded
-        tallest = max(shape[0] for shape in config.tensor_shapes().values())
+        tallest = max(spec.shape[0] for spec in config.tensors.values())
         self._space = Workspace.allocate(
             threads, self.prompt_chunk, widest_input=widest_input, widest_sum=widest_sum, tallest=tallest
         )
         self._graded = None
         if config.depth_scale is not None:
-            widest = max(
-                config.d_model, config.qkv_size, config.gate_rank or 1, *(own.expert_units for own in config.layers)
-            )
+            widest = max(widest_input, *(max(own.qkv_size, own.expert_units) for own in config.layers))
             active = config.experts.active if config.experts else 1
             self._graded = GradedLaunches(
                 self._space, config.depth_scale, widest=widest, batch=self.chunk, active_experts=active
             )
         self._residual = Rows.zeros(self.prompt_chunk, config.d_model)
-        self._ids, self._long = np.zeros(self.prompt_chunk, np.int32), np.zeros(self.prompt_chunk, np.int64)
-        self._ropes = rope.Tables.of(config)
-        self._cache_formats = cache_formats(checkpoint, kv_dtype)
-        self._attention = self._attention_arguments()
-        width = self._attention.width
-        page_bytes = (head_bytes(config.head_dim, width, ELEMENT_BYTES[format]) for format in self._cache_formats)
-        self._layer_bytes = [config.n_kv_heads * size // PAGE for size in page_bytes]  # of a position
-        self.cache_bytes = sum(self._layer_bytes)
+        self._ids = np.zeros(self.prompt_chunk, np.int32)
+        self._buffers: dict[tuple[object, int], Rows] = {}
+        self._mixers = Mixers(checkpoint, self._space, self.context, kv_dtype)
+        self.cache_bytes, self.state_bytes = sum(self.cache_parts.values()), self._mixers.state_bytes
         self._block_output = Rows.zeros(self.prompt_chunk, config.d_model) if config.changes_outputs else self._residual
         summed, counts = self._block_output.data, self._space.counts
         self._all_reduce = HostCall("all-reduce", lambda: world.add_up(summed[: counts[TOKENS]]))
         embedding = checkpoint.matrix("embedding")
         self.fixed_bytes = 0
         self._ffn_launches: dict[ModelConfig, Callable[..., list[Launch]]] = {}  # which layers of one shape share
-        launches = [self._first_launch(checkpoint, embedding), *self._layer_launches(checkpoint)]
+        launches = [*self._first_launches(checkpoint, embedding), *self._layer_launches(checkpoint)]
         self._head = None  # the first rank alone reads the head, and so its logits are everyone's
         if world.rank == 0:
             self._head = Head(
@@ -145,52 +146,17 @@ class CpuDecoder(Decoder[PagedSequence]):
 
     @property
     def cache_parts(self) -> dict[int, int]:
-        return {window: self._bytes_in_part(window, len(self._windows)) for window in dict.fromkeys(self._windows)}
+        return self._mixers.cache_parts
 
-    def _bytes_in_part(self, window: int, layers: int) -> int:
-        """A position's bytes in those of the first layers that have the window."""
-        return sum(self._layer_bytes[layer] for layer in range(layers) if self._windows[layer] == window)
+    def _buffer(self, name: object, columns: int) -> Rows:
+        """Rows that all layers share. Each width has its own, so that their padding stays zero."""
+        if (name, columns) not in self._buffers:
+            self._buffers[name, columns] = Rows.zeros(self.prompt_chunk, columns)
+        return self._buffers[name, columns]
 
-    def _attention_arguments(self) -> Attention:
-        """What all layers share."""
-        config = self.config
-        group, width = config.n_heads // config.n_kv_heads, round_up(config.head_dim, TILE_WIDTH)
-        heads = [
-            Heads(Rows.zeros(group, PAGE), Rows.zeros(group, width), aligned_zeros((group, 2)))
-            for _ in range(self.threads)
-        ]
-        return Attention(
-            self._space,
-            Packed(*heads),
-            qkv=Rows.zeros(self.prompt_chunk, config.qkv_size),
-            out=Rows.zeros(self.prompt_chunk, config.query_size),
-            rotations=Rows.zeros(self.prompt_chunk, len(self._ropes.gains) * config.head_dim),
-            positions=np.zeros(self.prompt_chunk, np.int64),
-            page_tables=np.zeros(self.prompt_chunk, np.int64),
-            parts=len(set(self._windows)),
-            part=0,
-            layer_offset=0,
-            window=0,
-            normalise=config.qk_norm,
-            query_gain=padded(None),
-            key_gain=padded(None),
-            eps=float(config.norm_eps),
-            query_scale=config.query_scale,
-            **config.growth_fields,
-            cap=float(config.attention_cap or 0),
-            n_heads=config.n_heads,
-            n_kv_heads=config.n_kv_heads,
-            head_dim=config.head_dim,
-            width=width,
-            element_bytes=0,
-            head_bytes=0,
-            product=0,
-        )
-
-    def _first_launch(self, checkpoint: Checkpoint, embedding: Matrix) -> Launch:
-        config, positions = self.config, None
-        if config.learned_positions:
-            positions = checkpoint.read_float("positions").ravel()
+    def _first_launches(self, checkpoint: Checkpoint, embedding: Matrix) -> list[Launch]:
+        config, mixers, ropes = self.config, self._mixers, self._mixers.ropes
+        positions = checkpoint.read_float("positions").ravel() if config.learned_positions else None
         arguments = Embedding(
             self._space,
             self._ids,
@@ -199,15 +165,30 @@ class CpuDecoder(Decoder[PagedSequence]):
             learned=config.learned_positions,
             by_position=padded(positions),
             residual=self._residual,
-            positions=self._attention.positions,
-            long=self._long,
-            rates=self._ropes.rates,
-            gains=self._ropes.gains,
-            kinds=len(self._ropes.gains),
-            pairs=config.head_dim // 2,
-            rotations=self._attention.rotations,
+            positions=mixers.positions,
+            long=mixers.long,
+            rates=ropes.rates,
+            gains=ropes.gains,
+            columns=ropes.columns,
+            pairs=len(ropes.gains),
+            rotations=mixers.rotations,
         )
-        return Launch("qkv", embed, arguments)
+        if not config.layer_embedding_dim:
+            return [Launch("qkv", embed, arguments)]
+        table, projection = (checkpoint.matrix(name) for name in ("layer_embedding", "layer_projection"))
+        rows, projected = (self._buffer(name, table.columns) for name in ("layer rows", "layer projections"))
+        scales = total_scales(table, table.columns) * np.float32(config.layer_embedding_dim**0.5)
+        of_layers = arguments._replace(
+            embedding=Weights.of(table), scales=scales, learned=False, residual=rows, pairs=0
+        )
+        self._projection_gain = padded(checkpoint.read_float("layer_projection_norm"))
+        self.fixed_bytes += projection.nbytes
+        x = Input.of(self._residual).traced(self._trace("", "layer_projection_input", config.d_model))
+        return [
+            Launch("qkv", embed, arguments),
+            Launch("layer_embedding", embed, of_layers),
+            *linear("layer_embedding", self._space, x, projection, projected),
+        ]
 
     def _layer_launches(self, checkpoint: Checkpoint) -> list[Launch | HostCall]:
         """The launches of every layer. What they read whatever the token is added to `fixed_bytes`."""
@@ -223,42 +204,65 @@ class CpuDecoder(Decoder[PagedSequence]):
 
     def _lowered(self, layer: int, parts: dict[str, Any]) -> Iterator[Launch | HostCall]:
         """The launches of a layer's operations."""
-        trace = partial(self._trace, f"layers.{layer}.")
-        for operation in layer_operations(self.config, layer):
+        config, own, trace = self.config, self.config.layers[layer], partial(self._trace, f"layers.{layer}.")
+
+        def rows(name: Buffer | Sum) -> Rows:
+            if name in (Buffer.OUTPUT, Sum.RESIDUAL):
+                return self._block_output if name is Buffer.OUTPUT else self._residual
+            return self._buffer(name, buffer_size(own, name))
+
+        for operation in layer_operations(config, layer):
             match operation:
                 case BeginBlock(_, gain, bias):
-                    block = Input.of(self._residual, parts[gain], self.config.norm_eps, parts.get(bias or ""))
-                case Project():
-                    yield from self._project(operation, parts, block, trace)
-                case Attend():
-                    attention = self._layer_attention(layer, parts)
-                    yield from (Launch("attention", kernel, attention) for kernel in (rotate_and_store, attend))
-                case FeedForward(own):
+                    block = Input.of(self._residual, parts.get(gain or ""), config.norm_eps, parts.get(bias or ""))
+                case Project(source=source, target=target):
+                    x = block if source is Buffer.NORMED else Input.of(rows(source))
+                    yield from self._project(operation, parts, block, x, rows(target), trace)
+                case Attend(kv_layer):
+                    yield from self._mixers.attend(layer, kv_layer, parts, rows(Buffer.QKV), rows(Buffer.ATTENDED))
+                case GateHeads():
+                    gates = rows(Buffer.QKV).starting_at(own.qkv_rows[3].start)
+                    yield Launch(
+                        "attention", gate_heads, HeadGates(self._space, rows(Buffer.ATTENDED), gates, own.query_size)
+                    )
+                case Recur():
+                    buffers = map(rows, (Buffer.QKV, Buffer.DELTA_GATES, Buffer.ATTENDED))
+                    yield from self._mixers.recur(operation, parts, *buffers)
+                case FeedForward():
                     yield from self._feed_forward(own, parts, block, trace)
-                case AddOutput(stage, gain, scale):
-                    y = Input.of(self._block_output, parts.get(gain or ""), self.config.norm_eps)
-                    yield Launch(stage, add_output, Output(self._space, y, self.config.d_model, scale, self._residual))
+                case GateEmbedding(start):
+                    yield self._gate_embedding(rows(Buffer.EMBEDDING_GATES), start)
+                case AddOutput(stage, gain, scale, added, total, adds, then):
+                    y = Input.of(rows(added), parts.get(gain or ""), config.norm_eps)
+                    factor = float(parts[then][0]) if then else 1.0
+                    yield Launch(
+                        stage, add_output, Output(self._space, y, config.d_model, scale, rows(total), adds, factor)
+                    )
                 case _:
                     assert_never(operation)
 
-    def _project(self, operation: Project, parts: dict[str, Any], block: Input, trace: Tracer) -> list[Launch]:
-        name, matrix = operation.matrix, parts[operation.matrix]
-        buffers = {
-            Buffer.QKV: self._attention.qkv,
-            Buffer.ATTENDED: self._attention.out,
-            Buffer.OUTPUT: self._block_output,
-        }
-        x = block if operation.source is Buffer.NORMED else Input.of(buffers[operation.source])
-        x, out = x.traced(trace(operation.site, matrix.shape[not matrix.input_major])), buffers[operation.target]
+    def _gate_embedding(self, gates: Rows, start: int) -> Launch:
+        """The projection lacks its scale of 1 / sqrt(D), which under a norm only changes the epsilon."""
+        config, names = self.config, ("layer rows", "layer projections")
+        rows, projected = (self._buffer(name, config.layer_embedding_size).starting_at(start) for name in names)
+        eps, size = float(config.norm_eps * config.d_model), config.layer_embedding_dim or 0
+        arguments = LayerEmbedding(self._space, gates, rows, projected, self._projection_gain, eps, size)
+        return Launch("layer_embedding", gate_embedding, arguments)
+
+    def _project(
+        self, operation: Project, parts: dict[str, Any], block: Input, x: Input, out: Rows, trace: Tracer
+    ) -> list[Launch]:
+        matrix = parts[operation.matrix]
+        x = x.traced(trace(operation.site, matrix.shape[not matrix.input_major]))
         options: dict[str, Any] = {"threshold": parts.get(operation.thresholds), "bias": parts.get(operation.bias)}
         options["add"] = out is self._residual
         options["tallied"] = 0 if self._world.rank else None  # every rank computes it, so the first alone counts it
-        if self._graded is None:
+        if self._graded is None or not isinstance(matrix, GradedWeights):
             self.fixed_bytes += 0 if matrix.input_major else matrix.nbytes
-            return linear(name, self._space, x, matrix, out, **options)
+            return linear(operation.stage, self._space, x, matrix, out, **options)
         self.fixed_bytes += matrix.fixed_bytes
-        depths = trace(f"{name}_depths", matrix.shape[0])
-        return self._graded.linear(name, block, x, matrix, out, depth_trace=depths, **options)
+        depths = trace(f"{operation.matrix}_depths", matrix.shape[0])
+        return self._graded.linear(operation.stage, block, x, matrix, out, depth_trace=depths, **options)
 
     def _feed_forward(
         self, own: ModelConfig, parts: dict[str, Any], x: Input, trace: Tracer
@@ -276,21 +280,6 @@ class CpuDecoder(Decoder[PagedSequence]):
         if self.traces is None:
             return NO_TRACE
         return self._traced.setdefault(prefix + site, Rows(np.zeros((self.prompt_chunk, columns), np.float32), columns))
-
-    def _layer_attention(self, layer: int, parts: dict[str, Any]) -> Attention:
-        config, rotations = self.config, self._attention.rotations
-        window, format = self._windows[layer], self._cache_formats[layer]
-        return self._attention._replace(
-            rotations=Rows(rotations.data[:, self._ropes.kinds[layer] * config.head_dim :], rotations.stride),
-            part=list(self.cache_parts).index(window),
-            layer_offset=PAGE * self._bytes_in_part(window, layer),
-            element_bytes=ELEMENT_BYTES[format],
-            head_bytes=PAGE * self._layer_bytes[layer] // config.n_kv_heads,
-            product=cache_product(format),
-            window=window,
-            query_gain=padded(parts.get("query_norm")),
-            key_gain=padded(parts.get("key_norm")),
-        )
 
     def new_sequence(self, *, dense: bool = False) -> PagedSequence:
         return PagedSequence(self, dense)
@@ -324,17 +313,12 @@ class CpuDecoder(Decoder[PagedSequence]):
         self, program: Program, sequences: list[PagedSequence], tokens: np.ndarray, outputs: int
     ) -> np.ndarray:
         """Returns this rank's logits."""
-        config, attention, count = self.config, self._attention, len(tokens)
-        lengths = {sequence: sequence.length for sequence in sequences}
-        for index, sequence in enumerate(sequences):
-            attention.positions[index], self._long[index] = lengths[sequence], sequence.long
-            lengths[sequence] += 1
-        tables = {sequence: sequence.page_table(length) for sequence, length in lengths.items()}
-        attention.page_tables[:count] = [tables[sequence] for sequence in sequences]
+        config, count = self.config, len(tokens)
+        self._mixers.place(sequences)
         self._ids[:count] = tokens
         self._space.counts[[TOKENS, OUTPUTS, DENSE]] = count, outputs, sequences[0].dense
         if config.first_unthinned:
-            self._space.exempt[:count] = attention.positions[:count] == 0
+            self._space.exempt[:count] = self._mixers.positions[:count] == 0
 
         self._space.clear_tallies()  # here, since the pass before may have been interrupted
         for rows in self._traced.values():

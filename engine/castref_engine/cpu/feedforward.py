@@ -5,17 +5,18 @@ from collections.abc import Callable
 
 import numpy as np
 
-from castref_engine.config import LOPA_EPS, MAX_EXPERTS, Experts, activation_codes
+from castref_engine.config import LOPA_EPS, activation_codes
 from castref_engine.cpu.graded.launches import GradedLaunches
 from castref_engine.cpu.kernels.ffn import FeedForward, Gate, feed_forward
 from castref_engine.cpu.kernels.linear import Input, InputMajorProduct, linear, total
 from castref_engine.cpu.kernels.matrix import Weights
-from castref_engine.cpu.kernels.mixture import Mixture, Routing, route, run_experts, sum_expert_gates
+from castref_engine.cpu.kernels.mixture import Mixture, routing, run_experts, sum_expert_gates
 from castref_engine.cpu.kernels.tiles import PANEL_COLUMNS
 from castref_engine.cpu.kernels.workspace import DEAD, DENSE, DOWN_ROWS, NO_TRACE, TOKENS, UP_ROWS, Tracer, Workspace
 from castref_engine.cpu.runtime.records import Packed, Rows, padded
 from castref_engine.cpu.runtime.team import Launch, Program, Team
 from castref_engine.cpu.simd.target import HOST
+from castref_engine.features import MAX_EXPERTS, Experts
 from castref_engine.feedforward import FeedForwardWeights
 from castref_engine.memory import round_up
 
@@ -112,13 +113,8 @@ class FeedForwardLaunches:
     def _mixture(
         self, layer: FeedForwardWeights, experts: Experts, gate_x: Input, parts: list[FeedForward], trace: Tracer
     ) -> list[Launch]:
-        assert layer.router is not None
         space, units = self._space, layer.expert_units
-        choice = (experts.count, experts.active, experts.normalise, experts.scores == "softmax")
-        launches = [
-            *linear("ffn", space, parts[0].x, layer.router, self._scores),
-            Launch("ffn", route, Routing(space, self._scores, self._taken, *choice, trace("experts", experts.count))),
-        ]
+        launches = routing(space, layer, parts[0].x, self._scores, self._taken, trace)
         mixture = Mixture(
             space,
             experts=Packed(*parts),

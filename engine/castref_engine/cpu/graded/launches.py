@@ -13,7 +13,7 @@ from castref_engine.cpu.graded.panels import SLAB_BYTES, TILE_TOKENS
 from castref_engine.cpu.graded.products import Product, add_planes, add_threads, choose, finish
 from castref_engine.cpu.graded.units import Units, activate_and_project
 from castref_engine.cpu.kernels.linear import Input, linear
-from castref_engine.cpu.kernels.mixture import Routing, route
+from castref_engine.cpu.kernels.mixture import routing
 from castref_engine.cpu.kernels.workspace import LINE_FLOATS, NO_TRACE, Tracer, Workspace
 from castref_engine.cpu.runtime.records import Packed, Rows, padded
 from castref_engine.cpu.runtime.team import HostCall, Launch
@@ -106,14 +106,12 @@ class GradedLaunches:
         ]
 
     def _routing(self, layer: FeedForwardWeights, x: Input, trace: Tracer) -> list[Launch]:
-        if not (experts := layer.experts) or layer.router is None:
+        if not (experts := layer.experts):
             return []
         space, scores, taken = self._space, self._rows("scores", experts.count), self._rows("taken", experts.count)
-        choice = (experts.count, experts.active, experts.normalise, experts.scores == "softmax")
         own = (layer.first_unit // layer.expert_units, len(layer.threshold) // layer.expert_units)
         return [
-            *linear("ffn", space, x.traced(trace("ffn_input", layer.down.columns)), layer.router, scores),
-            Launch("ffn", route, Routing(space, scores, taken, *choice, trace("experts", experts.count))),
+            *routing(space, layer, x.traced(trace("ffn_input", layer.down.columns)), scores, taken, trace),
             Launch("ffn", list_jobs, Listing(space, self._routed, scores, *own, experts.active)),
         ]
 

@@ -23,11 +23,12 @@ from castref_engine.cpu.kernels.codecs import FLOAT_CODECS
 from castref_engine.cpu.kernels.elementwise import (
     absorb_scores,
     cap_row,
+    gate_row,
     hadamard_across_vectors,
     hadamard_in_vectors,
     multiply_row,
 )
-from castref_engine.cpu.kernels.workspace import TOKENS, Workspace
+from castref_engine.cpu.kernels.workspace import TOKENS, Workspace, clear, copy
 from castref_engine.cpu.runtime.compiler import compile_kernel
 from castref_engine.cpu.runtime.pointers import at, call, pointer_to
 from castref_engine.cpu.runtime.records import Packed, Rows, helper, row, share
@@ -71,6 +72,10 @@ class Attention(NamedTuple):
     normalise: bool  # whether query and key heads pass through an RMSNorm
     query_gain: np.ndarray
     key_gain: np.ndarray
+    stores: bool  # whether the layer has keys and values of its own
+    value_start: int  # from a key in `qkv` to its value; 0 if keys serve as values
+    normalise_values: bool
+    value_gain: np.ndarray  # ones
     eps: float
     query_scale: float
     growth_rate: float  # these two as in `QueryGrowth`
@@ -168,7 +173,12 @@ def rotate_and_store(arguments: Packed, thread: int, threads: int) -> None:
         cos, sin = row(args.rotations, token), at(row(args.rotations, token), half)
         key = at(row(args.qkv, token), (args.n_heads + kv_head) * size)
         growth = 1 + args.growth_rate * math.log(1 + args.positions[token] // args.growth_span)
-        for member in range(group + 1):
+        value = args.heads[thread].weighted.data
+        if args.stores:  # first, since it may be the key
+            copy(at(key, args.value_start), value, size)
+            if args.normalise_values:
+                _normalise(value, args.value_gain, size, args.eps)
+        for member in range(group + args.stores):
             head = key if member == group else at(row(args.qkv, token), (kv_head * group + member) * size)
             scale = np.float32(1 if member == group else query_scale * growth)
             if args.normalise:
@@ -178,8 +188,10 @@ def rotate_and_store(arguments: Packed, thread: int, threads: int) -> None:
                 head[i], head[half + i] = (a * cos[i] - b * sin[i]) * scale, (b * cos[i] + a * sin[i]) * scale
             if in_bytes:
                 _hadamard(head, size)
+        if not args.stores:
+            continue
         page, slot = args.positions[token] // PAGE, args.positions[token] % PAGE
-        keys, value = _keys_at(args, token, page, kv_head), at(key, args.n_kv_heads * size)
+        keys = _keys_at(args, token, page, kv_head)
         if in_bytes:
             scales = _scales_at(args, keys)
             scales[slot] = _store_bytes(keys + slot, PAGE, key, size)
@@ -209,7 +221,7 @@ def _attend_group(args: Attention, own: Heads, token: int, kv_head: int, first_h
     queries, scores, weighted = at(row(args.qkv, token), first_head * size), own.scores, own.weighted
     for head in range(count):
         own.running[2 * head], own.running[2 * head + 1] = -np.inf, 0
-        _clear(row(weighted, head), width)
+        clear(row(weighted, head), width)
     oldest, pages = max(length - args.window, 0), (length + PAGE - 1) // PAGE
     for page in range(oldest // PAGE, pages):
         keys, filled = _keys_at(args, token, page, kv_head), min(PAGE, length - page * PAGE)
@@ -220,7 +232,7 @@ def _attend_group(args: Attention, own: Heads, token: int, kv_head: int, first_h
         else:
             coming = _keys_at(args, token, oldest // PAGE, kv_head + 1)
         for head in range(count):
-            _clear(row(scores, head), PAGE)
+            clear(row(scores, head), PAGE)
         call(args.product, (queries, size, count, keys, size, PAGE, scores.data, scores.stride, coming, apart))
         for head in range(count):
             own_scores = row(scores, head)
@@ -245,10 +257,18 @@ def _attend_group(args: Attention, own: Heads, token: int, kv_head: int, first_h
             out[i] = source[i] * scale
 
 
-@helper
-def _clear(values: np.ndarray, count: int) -> None:
-    for i in range(count):
-        values[i] = 0
+class HeadGates(NamedTuple):
+    space: Workspace
+    out: Rows
+    gates: Rows
+    size: int
+
+
+def gate_heads(arguments: Packed, thread: int, threads: int) -> None:
+    args = arguments[0]
+    start, stop = share(args.space.counts[TOKENS], thread, threads, 1)
+    for token in range(start, stop):
+        gate_row(row(args.out, token), row(args.gates, token), args.size)
 
 
 def _load_columns(e: Emitter, format: str, row: Value, vectors: int) -> list[Value]:

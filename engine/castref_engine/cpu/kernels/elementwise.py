@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from functools import reduce
 
-from castref_engine.cpu.simd.functions import activate, exp, lanes_maximum, lanes_sum, sqrt, tanh
+from castref_engine.cpu.simd.functions import activate, exp, lanes_maximum, lanes_sum, logistic, sqrt, tanh
 from castref_engine.cpu.simd.primitive import Address, primitive
 from castref_engine.cpu.simd.vectors import F32, Emitter, Value, Variable
 
@@ -15,6 +15,13 @@ def activate_row(e: Emitter, name: str, values: Address, thresholds: Address, co
     """Apply an activation in place."""
     with e.loop(count * 4, e.target.vector_bytes) as offset:
         e.store(values + offset, activate(e, name, e.load(values + offset), e.load(thresholds + offset)))
+
+
+@primitive
+def gate_row(e: Emitter, values: Address, gates: Address, count: Value) -> None:
+    """Multiply by the logistic function of the gates, in place."""
+    with e.loop(count * 4, e.target.vector_bytes) as offset:
+        e.store(values + offset, e.load(values + offset) * logistic(e, e.load(gates + offset)))
 
 
 @primitive

@@ -10,10 +10,12 @@ import numpy as np
 
 from castref_engine.checkpoint.formats import ROW_BLOCK
 from castref_engine.cpu.kernels.ffn import add_units, prepare_inputs
-from castref_engine.cpu.kernels.linear import add_inputs, clear_partials, normalised, summed_columns
-from castref_engine.cpu.kernels.workspace import ROUTED, TOKENS, Scratch, Workspace, copy, record, tally_of
+from castref_engine.cpu.kernels.linear import Input, add_inputs, clear_partials, linear, normalised, summed_columns
+from castref_engine.cpu.kernels.workspace import ROUTED, TOKENS, Scratch, Tracer, Workspace, copy, record, tally_of
 from castref_engine.cpu.runtime.pointers import at
-from castref_engine.cpu.runtime.records import Packed, Rows, helper, row, share
+from castref_engine.cpu.runtime.records import Packed, Rows, helper, padded, row, share
+from castref_engine.cpu.runtime.team import Launch
+from castref_engine.feedforward import FeedForwardWeights
 
 
 class Routing(NamedTuple):
@@ -21,9 +23,11 @@ class Routing(NamedTuple):
     scores: Rows  # (T, E): the router's logits, which become the experts' weights
     taken: Rows  # (T, E) scratch
     experts: int
-    active: int
+    routed: int  # the first so many, which are not shared
+    chosen: int  # of those
     normalise: bool
     softmax: bool
+    scales: np.ndarray  # (E,)
     trace: Rows  # of the weights
 
 
@@ -39,27 +43,45 @@ class Mixture(NamedTuple):
     gathered: Packed  # a second `Scratch` for each thread
 
 
+def routing(
+    space: Workspace, layer: FeedForwardWeights, x: Input, scores: Rows, taken: Rows, trace: Tracer
+) -> list[Launch]:
+    """The launches that put each expert's weight in ``scores``, from the FFN's input."""
+    experts, router = layer.experts, layer.router
+    assert experts is not None
+    assert router is not None
+    if layer.router_norm is not None:
+        x = Input.of(x.values, layer.router_norm, x.eps)
+    scales = padded(np.ones(experts.count) if layer.expert_scales is None else layer.expert_scales)
+    choice = experts.routed, experts.active - experts.shared, experts.normalise, experts.scores == "softmax"
+    arguments = Routing(space, scores, taken, experts.count, *choice, scales, trace("experts", experts.count))
+    return [*linear("ffn", space, x, router, scores), Launch("ffn", route, arguments)]
+
+
 def route(arguments: Packed, thread: int, threads: int) -> None:
     args = arguments[0]
     start, stop = share(args.space.counts[TOKENS], thread, threads, 1)
     for token in range(start, stop):
         scores, taken, top, broken = row(args.scores, token), row(args.taken, token), -np.inf, False
         for expert in range(args.experts):
-            taken[expert], top, broken = 0, max(top, scores[expert]), broken or scores[expert] != scores[expert]
-        for _ in range(args.active):
+            taken[expert], broken = 0, broken or scores[expert] != scores[expert]
+        for _ in range(args.chosen):
             best = -1
-            for expert in range(args.experts):
+            for expert in range(args.routed):
                 if not taken[expert] and (best < 0 or scores[expert] > scores[best]):
                     best = expert
-            taken[best] = 1
+            taken[best], top = 1, max(top, scores[best])
         total = 0.0
-        for expert in range(args.experts):
+        for expert in range(args.routed):
             logit = np.float64(scores[expert])
             score = np.exp(logit - top) if args.softmax else max(logit, 0.0) / (1 + np.exp(-abs(logit)))
             total += score if taken[expert] or not args.normalise else 0.0
             scores[expert] = score * taken[expert]
         for expert in range(args.experts):
-            scores[expert] = np.nan if broken else scores[expert] / (total if args.softmax else 1.0)
+            weight = scores[expert] / (total if args.softmax else 1.0)
+            if expert >= args.routed:
+                weight = 1 / (1 + np.exp(-np.float64(scores[expert])))
+            scores[expert] = np.nan if broken else weight * args.scales[expert]
         record(args.trace, token, 0, scores, args.experts)
 
 

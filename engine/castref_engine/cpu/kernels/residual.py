@@ -1,12 +1,13 @@
-"""The kernels that start the residual stream, and add to it a block's output that is normed or scaled first."""
+"""The kernels that embed tokens, and add to the residual stream a block's output that is normed or scaled first."""
 
 from typing import NamedTuple
 
 import numpy as np
 
+from castref_engine.cpu.kernels.elementwise import activate_row, normalise_row
 from castref_engine.cpu.kernels.linear import Input, clear_partials, normalised
 from castref_engine.cpu.kernels.matrix import Weights, input_major_gemv
-from castref_engine.cpu.kernels.workspace import TOKENS, Workspace
+from castref_engine.cpu.kernels.workspace import TOKENS, Workspace, copy_padded
 from castref_engine.cpu.runtime.pointers import at, call
 from castref_engine.cpu.runtime.records import Packed, Rows, row, share
 
@@ -21,11 +22,11 @@ class Embedding(NamedTuple):
     residual: Rows  # (T, D)
     positions: np.ndarray  # (T,)
     long: np.ndarray  # (T,) 1 for a token of a text that takes LongRoPE's long factors
-    rates: np.ndarray  # (2, kinds, pairs), as in `rope.Tables`
-    gains: np.ndarray  # (kinds, pairs)
-    kinds: int
-    pairs: int  # head_dim / 2
-    rotations: Rows  # (T, kinds * head_dim), each kind's as `rope.Tables.rotations` gives them
+    rates: np.ndarray  # (2, pairs); these three as in `rope.Tables`
+    gains: np.ndarray
+    columns: np.ndarray
+    pairs: int
+    rotations: Rows  # (T, 2 * pairs)
 
 
 def embed(arguments: Packed, thread: int, threads: int) -> None:
@@ -48,13 +49,34 @@ def embed(arguments: Packed, thread: int, threads: int) -> None:
         total = args.embedding.kernels.total
         call(total, (at(space.partials, thread), 1, 0, d_model, space.zeros, args.scales, added, out))
 
-        for kind in range(args.kinds):
-            rotation, gains = at(row(args.rotations, token), 2 * kind * args.pairs), at(args.gains, kind * args.pairs)
-            rates = at(args.rates, (args.long[token] * args.kinds + kind) * args.pairs)
-            for pair in range(args.pairs):
-                angle = np.float64(np.float32(args.positions[token]) * rates[pair])
-                rotation[pair] = gains[pair] * np.cos(angle)
-                rotation[args.pairs + pair] = gains[pair] * np.sin(angle)
+        rotations, rates = row(args.rotations, token), at(args.rates, args.long[token] * args.pairs)
+        for pair in range(args.pairs):
+            angle = np.float64(np.float32(args.positions[token]) * rates[pair])
+            rotations[args.columns[pair]] = args.gains[pair] * np.cos(angle)
+            rotations[args.columns[args.pairs + pair]] = args.gains[pair] * np.sin(angle)
+
+
+class LayerEmbedding(NamedTuple):
+    space: Workspace
+    gates: Rows  # (T, size)
+    rows: Rows  # (T, size) this layer's part of the tokens' rows of the table, already scaled
+    projected: Rows  # (T, size) and of their projected embeddings
+    gain: np.ndarray
+    eps: float
+    size: int
+
+
+def gate_embedding(arguments: Packed, thread: int, threads: int) -> None:
+    args = arguments[0]
+    normed = args.space.scratch[thread].gated
+    first, stop = share(args.space.counts[TOKENS], thread, threads, 1)
+    for token in range(first, stop):
+        gates, own = row(args.gates, token), row(args.rows, token)
+        copy_padded(row(args.projected, token), normed, args.size)
+        normalise_row(normed, args.gain, args.size, np.float32(args.eps), normed)
+        activate_row("gelu_tanh", gates, args.space.zeros, args.size)
+        for i in range(args.size):
+            gates[i] *= (own[i] + normed[i]) * np.float32(0.5**0.5)
 
 
 class Output(NamedTuple):
@@ -62,7 +84,9 @@ class Output(NamedTuple):
     y: Input  # (T, D)
     columns: int
     scale: float
-    residual: Rows  # (T, D)
+    total: Rows  # (T, D)
+    adds: bool  # or replaces the total
+    then: float  # a factor on the new total
 
 
 def add_output(arguments: Packed, thread: int, threads: int) -> None:
@@ -70,6 +94,7 @@ def add_output(arguments: Packed, thread: int, threads: int) -> None:
     first, stop = share(args.space.counts[TOKENS], thread, threads, 1)
     for token in range(first, stop):
         y = normalised(args.y, token, 1, args.columns, args.space.scratch[thread].normed).data
-        residual, scale = row(args.residual, token), np.float32(args.scale)
+        total, scale, then = row(args.total, token), np.float32(args.scale), np.float32(args.then)
+        before = total if args.adds else args.space.zeros
         for column in range(args.columns):
-            residual[column] += scale * y[column]
+            total[column] = (before[column] + scale * y[column]) * then

@@ -155,6 +155,19 @@ def copy(source: np.ndarray, target: np.ndarray, count: int) -> None:
 
 
 @helper
+def clear(values: np.ndarray, count: int) -> None:
+    for i in range(count):
+        values[i] = 0
+
+
+@helper
+def copy_padded(source: np.ndarray, target: np.ndarray, count: int) -> None:
+    """With zeros up to the end of a cache line, for a vector loop."""
+    copy(source, target, count)
+    clear(at(target, count), -count % LINE_FLOATS)
+
+
+@helper
 def sparsify(values: np.ndarray, thresholds: np.ndarray, count: int) -> None:
     """Zero the values whose magnitude is at or below their threshold. NaN stays."""
     for i in range(count):

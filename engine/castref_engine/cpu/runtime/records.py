@@ -34,6 +34,9 @@ class Rows(NamedTuple):
         stride = round_up(columns, _ROW_MULTIPLE) + CACHE_LINE // 4
         return cls(aligned_zeros((rows, stride)), stride)
 
+    def starting_at(self, column: int) -> "Rows":
+        return Rows(self.data[:, column:], self.stride)
+
 
 @helper
 def row(rows: Rows, index: int) -> np.ndarray:

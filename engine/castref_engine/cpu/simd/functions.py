@@ -33,7 +33,7 @@ def magnitude(x: Value) -> Value:
     return (x.view(I32) & 0x7FFFFFFF).view(F32)
 
 
-def _logistic(e: Emitter, x: Value) -> Value:
+def logistic(e: Emitter, x: Value) -> Value:
     decay = exp(e, magnitude(x) * -1.0)
     return e.constant(1.0).unless(x < 0.0, decay) / (decay + 1.0)
 
@@ -41,7 +41,7 @@ def _logistic(e: Emitter, x: Value) -> Value:
 def tanh(e: Emitter, x: Value) -> Value:
     """Near zero, the logistic function's form would lose its relative precision, so a series takes over."""
     series = x * _polynomial(e, x * x, _TANH_TERMS)
-    return e.fma(_logistic(e, x * 2.0), 2.0, -1.0).unless(magnitude(x) < 0.3, series)
+    return e.fma(logistic(e, x * 2.0), 2.0, -1.0).unless(magnitude(x) < 0.3, series)
 
 
 def _normal_cdf(e: Emitter, x: Value) -> Value:
@@ -70,7 +70,7 @@ def _factor(e: Emitter, name: str, g: Value) -> Value:
     """What a smooth activation multiplies its input by."""
     if name == "gelu":
         return _normal_cdf(e, g)
-    return _logistic(e, e.fma(g * g, _CUBIC, 1.0) * g * _TANH_SCALE if name in _TANH_GELUS else g)
+    return logistic(e, e.fma(g * g, _CUBIC, 1.0) * g * _TANH_SCALE if name in _TANH_GELUS else g)
 
 
 def activate(e: Emitter, name: str, g: Value, threshold: Operand = 0.0) -> Value:
