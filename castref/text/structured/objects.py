@@ -17,9 +17,9 @@ _STATE_BITS, _COUNTER_BITS = 64, 10
 
 
 class Member(NamedTuple):
-    key: str  # a terminal
+    key: str  # a terminal or a rule
     value: str  # a rule
-    listed: bool = True  # if not, the terminal stands for many keys
+    listed: bool = True  # if not, it stands for many keys
     required: bool = False
 
 

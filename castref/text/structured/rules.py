@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from castref.text.structured import strings
 from castref.text.structured.guidance import Grammar, Lark
+from castref.text.structured.notation import JSON, Notation
 from castref.text.structured.objects import BLANKS, Member, object_rule, punctuation
 from castref.text.structured.references import CHOICES, Linked, listed_values, stated_types, type_of
 from castref.text.structured.scalars import Parts, Scalars, counts, finder
@@ -32,9 +33,9 @@ def json_grammar(tokenizer: Tokenizer, asked: Asked) -> Grammar:
     return Grammar(tokenizer, lark.text(f"/{BLANKS}/ {json_rule(lark, asked)}"))
 
 
-def json_rule(lark: Lark, asked: Asked) -> str:
+def json_rule(lark: Lark, asked: Asked, notation: Notation = JSON) -> str:
     """Write the rules for a schema's values, and return the name of the first."""
-    return _Compiler(lark, asked).write()
+    return _Compiler(lark, asked, notation).write()
 
 
 @dataclass(eq=False)
@@ -52,9 +53,9 @@ class _Option(NamedTuple):
 
 
 class _Compiler:
-    def __init__(self, lark: Lark, asked: Asked) -> None:
+    def __init__(self, lark: Lark, asked: Asked, notation: Notation) -> None:
         self._lark, self._strict, self._linked = lark, asked.strict, Linked(asked.schema)
-        self._scalars = Scalars(lark, bool(asked.strict), self._give_up)
+        self._notation, self._scalars = notation, Scalars(lark, notation, bool(asked.strict), self._give_up)
         self._nodes: dict[Any, _Node] = {}
         self._pending: list[_Node] = []
         self._work = 0
@@ -125,9 +126,10 @@ class _Compiler:
     def _constants(self, node: _Node, values: Sequence[Any]) -> Iterator[_Option]:
         """An object or an array is a schema of its own, so that its keys can come in any order too."""
         containers = [value for value in values if type_of(value) in ("object", "array")]
-        if terminal := self._scalars.constants(
-            node.parts, [v for v in values if type_of(v) not in ("object", "array")]
-        ):
+        if terminal := self._scalars.constants(node.parts, [value for value in values if isinstance(value, str)]):
+            yield _written(self._notation.string(self._lark, terminal))
+        others = [value for value in values if type_of(value) not in ("object", "array", "string")]
+        if terminal := self._scalars.constants(node.parts, others):
             yield _written(terminal)
         for value in containers:
             own: dict[str, Any]
@@ -201,17 +203,20 @@ class _Compiler:
 
         def write() -> str:
             members = [
-                Member(self._lark.terminal(strings.exactly(key)), node.name, required=key in required)
+                Member(self._key(strings.exactly(key, self._notation.raw)), node.name, required=key in required)
                 for key, node in listed.items()
                 if node.possible
             ]
-            members += [Member(key, node.name, listed=False) for key, node in unlisted if node.possible]
+            members += [Member(self._key(key), node.name, listed=False) for key, node in unlisted if node.possible]
             if not members and least:
                 raise unenforceable("no text can complete it; check minProperties")
             return object_rule(self._lark, members, least, most, in_order=bool(self._strict))
 
         if most is None or least <= most:
             yield _Option([listed[key] for key in required], write)
+
+    def _key(self, terminal: str) -> str:
+        return self._notation.key(self._lark, self._lark.terminal(terminal))
 
     def _values(self, parts: Parts, key: str) -> list[Any]:
         """The schemas of a key's value."""
@@ -241,11 +246,12 @@ class _Compiler:
         self._spend(len(patterns) * (len(patterns) + len(listed)))
         terminals = {pattern: str(self._scalars.string([{"pattern": pattern}], as_key=True)) for pattern in patterns}
         for pattern in [*patterns, *[None] * is_open] if allowed else ():
-            taken = [*map(strings.exactly, listed), *(each for other, each in terminals.items() if other != pattern)]
+            taken = [strings.exactly(key, self._notation.raw) for key in listed]
+            taken += [each for other, each in terminals.items() if other != pattern]
             others = f"~({' | '.join(taken)})" if taken else None
             key = " & ".join(filter(None, [allowed, terminals.get(pattern), others]))
             schemas = (p.get("patternProperties", {}).get(pattern, p.get("additionalProperties", True)) for p in parts)
-            yield self._lark.terminal(key), self._node(schemas)
+            yield key, self._node(schemas)
 
 
 def _written(text: str) -> _Option:

@@ -11,6 +11,7 @@ from typing import Any
 from castref import extras
 from castref.text.structured import numbers, strings
 from castref.text.structured.guidance import Lark, native_rule
+from castref.text.structured.notation import Notation
 from castref.text.structured.numbers import Bound
 from castref.text.structured.references import type_of
 from castref.text.structured.schemas import Schema, SchemaError, unenforceable
@@ -44,27 +45,31 @@ def finder(pattern: str) -> Callable[[str], bool]:
 class Scalars:
     """Each method gives None if nothing fits. ``give_up`` is told of what cannot be enforced, and may raise it."""
 
-    def __init__(self, lark: Lark, plain_integers: bool, give_up: Callable[[SchemaError], None]) -> None:
-        self._lark, self._plain, self._give_up = lark, plain_integers, give_up
+    def __init__(
+        self, lark: Lark, notation: Notation, plain_integers: bool, give_up: Callable[[SchemaError], None]
+    ) -> None:
+        self._lark, self._notation, self._plain, self._give_up = lark, notation, plain_integers, give_up
 
     def string(self, parts: Parts, as_key: bool = False) -> str | None:
-        """A key is always a terminal."""
+        """A key is always a terminal, to which the notation is yet to be applied."""
         least, most = counts(parts, "Length")
         if most is not None and least > most:
             return None
-        patterns, translated = self._patterns(parts), []
+        patterns, translated, raw = self._patterns(parts), [], self._notation.raw
         for pattern in patterns:
             try:
-                translated.append(strings.containing(pattern))
+                translated.append(strings.containing(pattern, raw))
             except strings.Untranslatable:
                 lengths = {"minLength": least} | ({} if most is None else {"maxLength": most})
-                if as_key:
-                    self._give_up(unenforceable(f"the pattern {pattern!r:.80} is too involved for a key"))
+                if as_key or raw:
+                    place = "a key" if as_key else "this model's format of calls"
+                    self._give_up(unenforceable(f"the pattern {pattern!r:.80} is too involved for {place}"))
                 elif rule := self._native({"type": "string", "allOf": [{"pattern": p} for p in patterns]} | lengths):
                     return rule
         if least or most is not None or not translated:
-            translated.append(strings.of_length(least, most))
-        return self._lark.terminal(" & ".join(translated))
+            translated.append(strings.of_length(least, most, raw))
+        terminal = self._lark.terminal(" & ".join(translated))
+        return terminal if as_key else self._notation.string(self._lark, terminal)
 
     def number(self, parts: Parts, integer: bool) -> str | None:
         bounds = _bounds(parts)
@@ -77,13 +82,13 @@ class Scalars:
         return self._lark.terminal(numbers.within(bounds, integer, self._plain))
 
     def constants(self, parts: Parts, values: Sequence[Any]) -> str | None:
-        """Those of the values that fit the other keywords too."""
+        """A terminal for those of the values that fit the other keywords too. Strings are as for a key."""
         (least, most), bounds, ways = counts(parts, "Length"), _bounds(parts), []
         steps = [Fraction(repr(part["multipleOf"])) for part in parts if "multipleOf" in part]
         for value in values:
             if isinstance(value, str):
                 if least <= len(value) <= (len(value) if most is None else most) and self.has_patterns(parts, value):
-                    ways.append(strings.exactly(value))
+                    ways.append(strings.exactly(value, self._notation.raw))
             elif isinstance(value, bool | None):
                 ways.append(json.dumps(json.dumps(value)))
             elif Decimal(value).is_finite() and all(bound.admits(value) for bound in bounds):

@@ -1,4 +1,7 @@
-"""Lark terminals for JSON strings. Each character may be written as itself or with any escape."""
+"""Lark terminals for JSON strings. Each character may be written as itself or with any escape.
+
+A ``raw`` string is only its characters, with no quotes and no escapes.
+"""
 
 import re
 from collections.abc import Iterator
@@ -66,18 +69,18 @@ class Untranslatable(ValueError):
     """A pattern has more than characters, classes, groups, repeats, alternatives and anchors at its ends."""
 
 
-def exactly(text: str) -> str:
-    return '/"' + "".join(_character(((ord(each), ord(each)),)) for each in text) + '"/'
+def exactly(text: str, raw: bool = False) -> str:
+    return _terminal("".join(_character(((ord(each), ord(each)),), raw) for each in text), raw)
 
 
-def of_length(least: int = 0, most: int | None = None) -> str:
+def of_length(least: int = 0, most: int | None = None, raw: bool = False) -> str:
     repeat = "*" if not least and most is None else f"{{{least},{'' if most is None else most}}}"
-    return f'/"{_character(((0, _LAST),))}{repeat}"/'
+    return _terminal(_character(((0, _LAST),), raw) + repeat, raw)
 
 
-def containing(pattern: str) -> str:
+def containing(pattern: str, raw: bool = False) -> str:
     """The strings in which the pattern is found."""
-    anything = _character(((0, _LAST),)) + "*"
+    anything = _character(((0, _LAST),), raw) + "*"
     branches, depth, ended = [[anything]], 0, [False]
     for part in _PATTERN_PART.finditer(pattern):
         text, branch = part[0], branches[-1]
@@ -97,20 +100,24 @@ def containing(pattern: str) -> str:
         ):
             raise Untranslatable(pattern)
         else:
-            branch.append(_translated(part))
+            branch.append(_translated(part, raw))
     if depth:
         raise Untranslatable(pattern)
     whole = ("".join(branch) + ("" if end else anything) for branch, end in zip(branches, ended, strict=True))
-    return f'/"(?:{"|".join(whole)})"/'
+    return _terminal(f"(?:{'|'.join(whole)})", raw)
 
 
-def _translated(part: re.Match[str]) -> str:
+def _terminal(regex: str, raw: bool) -> str:
+    return f"/(?:{regex})/" if raw else f'/"{regex}"/'  # in Lark, two slashes start a comment
+
+
+def _translated(part: re.Match[str], raw: bool) -> str:
     if part["group"]:
         return "(?:"
     if part["repeat"] or part[0] in ("|", ")"):
         return part["repeat"] or part[0]
     if not part["members"]:
-        return _character(_complement(_LINE_ENDS) if part[0] == "." else _single(part[0]))
+        return _character(_complement(_LINE_ENDS) if part[0] == "." else _single(part[0]), raw)
     ranges: list[tuple[int, int]] = []
     for first, last in _CLASS_MEMBER.findall(part["members"]):
         low, high = _single(first), _single(last or first)
@@ -121,7 +128,7 @@ def _translated(part: re.Match[str]) -> str:
         else:  # beside a class, a hyphen is itself
             ranges += [*low, *_single("-"), *high]
     others = _complement(tuple(sorted(ranges)))
-    return _character(others if part["negated"] else _complement(others))
+    return _character(others if part["negated"] else _complement(others), raw)
 
 
 def _single(text: str) -> Ranges:
@@ -150,8 +157,10 @@ def _within(ranges: Ranges, bounds: Ranges) -> Ranges:
 
 
 @lru_cache(4096)
-def _character(ranges: Ranges) -> str:
+def _character(ranges: Ranges, raw: bool) -> str:
     """A regular expression for every way to write one of these characters."""
+    if raw and (encodable := _within(ranges, _ONE_UNIT + _TWO_UNITS)):
+        return _class(encodable)
     ways = []
     if plain := _within(ranges, _UNESCAPED):
         ways.append(_class(plain))
