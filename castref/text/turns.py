@@ -104,13 +104,16 @@ class _Rendered:
             following = with_message(turn - 1, messages[turn - 1]).rpartition(PLACE)[2]
             if found and following.startswith(ending) and text.endswith(following):
                 start = len(text) - len(following) + len(ending)
-        if start is not None and messages[turn].get("tool_calls") and turn + 1 < len(messages):
+        is_answered, end = bool(messages[turn].get("tool_calls")) and turn + 1 < len(messages), len(text)
+        if start is None or not is_answered:
+            other = with_message(turn, {"role": "assistant"})
+            start = shared_length(text, other) if start is None else start
+            end -= shared_length(text[start:][::-1], other[::-1])
+        if is_answered:
             # The tool's answer may not render without the call, so this turn ends before the answer or at an end token.
             answer = shared_length(text, with_message(turn + 1, messages[turn + 1]))
-            return start, min([answer, *(place for name in self._ends if (place := text.find(name, start)) >= 0)])
-        other = with_message(turn, {"role": "assistant"})
-        start = shared_length(text, other) if start is None else start
-        return start, len(text) - shared_length(text[start:][::-1], other[::-1])
+            end = min(end, answer, *(place for name in self._ends if (place := text.find(name, start)) >= 0))
+        return start, end
 
 
 def _closed(text: str, span: Span, closers: Collection[str], ends: Collection[str]) -> Span:
