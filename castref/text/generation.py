@@ -27,7 +27,8 @@ class Completion:
     not as a continuation of the prompt. A ``grammar`` constrains sampling, and stops it when its text is complete.
 
     The text is split by ``format``. If that has thinking or calls, a stop string counts only in the answer, unless it
-    has one of their marks or a special token. Special tokens are left out of the text, except those marks.
+    has one of their marks or a special token. Special tokens are left out of the text, except those marks and, in
+    a ``reply``, the marks without which a call could not be read.
     """
 
     def __init__(
@@ -84,6 +85,8 @@ class Completion:
             stops = []  # one would cut the JSON short
         marks = format.marks
         raw = [s for s in stops if not marks or any(mark in s for mark in marks) or tokenizer.names_special(s)]
+        if reply and tokenizer.calls and tokenizer.calls.body in ("named", "quoted"):
+            marks = [*marks, *tokenizer.calls.marks]
         shown = {token for mark in marks if (token := tokenizer.token_id(mark)) is not None}
         self._stream = TextStream(tokenizer, [] if reply else prompt, raw, shown)
         self._parser = ReplyParser(format, [stop for stop in stops if stop not in raw])

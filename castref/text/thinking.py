@@ -20,13 +20,23 @@ class Thinking(NamedTuple):
     # Whether the model may open a thought, or the prompt ends with the opening, or further inside a thought.
     state: Literal["closed", "opened", "continued"] = "closed"
     budget: int | None = None  # tokens, after which `ending` is written for the model
+    label: str = ""  # a word that follows the opening, and is no part of the thought
+    reopens: bool = False  # whether the model may open a thought though the prompt ends with an empty one
+
+    @property
+    def beginning(self) -> str:
+        return f"{self.opening}{self.label}\n" if self.opening.startswith("<") else self.opening
 
     @property
     def ending(self) -> str:
         return f"\n{self.closing}" if self.closing.startswith("<") else self.closing
 
 
-_MARKS = (Thinking("<think>", "</think>"), Thinking("[THINK]", "[/THINK]"))
+_MARKS = (
+    Thinking("<think>", "</think>"),
+    Thinking("[THINK]", "[/THINK]"),
+    Thinking("<|channel>", "<channel|>", label="thought", reopens=True),  # Gemma 4's
+)
 
 
 def thinking_marks(assets: TextAssets) -> Thinking | None:
@@ -72,13 +82,15 @@ def thinking_after(assets: TextAssets, prompt: str, continued: Mapping[str, Any]
     """How the model may think after a prompt, or None if it will not. That may end inside a ``continued`` message."""
     if not (marks := thinking_marks(assets)):
         return None
-    if prompt.rstrip().endswith(marks.opening):
+    if prompt.rstrip().endswith(marks.opening + marks.label):
         return marks._replace(state="opened")
+    if continued is None and prompt.rstrip().endswith(marks.closing):
+        return marks._replace(budget=0) if marks.reopens else None
     if continued is None:
-        return None if prompt.rstrip().endswith(marks.closing) else marks
+        return marks
     # The template itself may have opened a thought just before the message.
     text = continued["content"]
-    own = prompt[-len(text) - len(marks.opening) - 2 :]
+    own = prompt[-len(text) - len(marks.opening + marks.label) - 2 :]
     if own.rfind(marks.opening) > own.rfind(marks.closing):
         return marks._replace(state="continued")
     return None if text.strip() or marks.closing in own else marks

@@ -9,6 +9,7 @@ from typing import Any
 
 import tokenizers
 
+from castref.text.call_formats import format_in
 from castref.text.messages import LAST_SHIELD, SHIELD, Message, Shield, checked_messages, checked_variables
 from castref_engine.checkpoint.base import TextAssets
 from castref_engine.errors import CastrefError
@@ -42,7 +43,9 @@ class Tokenizer:
         def within(*tokens: int | None) -> list[int]:  # a config may keep its family's ids beside a smaller vocabulary
             return [token for token in tokens if token is not None and token < vocab_size]
 
-        ends = within(*assets.end_ids, named.get("eos_token"))
+        self.calls = format_in(assets.chat_template or "")  # how the model writes them, if its template says
+        handover = self._inner.token_to_id(self.calls.handover) if self.calls and self.calls.handover else None
+        ends = within(*assets.end_ids, named.get("eos_token"), handover)
         self.end_ids = frozenset(ends)
         starts = within(assets.bos_id, named.get("bos_token"), *ends)
         self.start_id = starts[0] if starts else None  # what precedes a document

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from castref.text.call_formats import ARGUMENTS_MARK, DESCRIBED, ID_MARK, CallFormat
+from castref.text.call_formats import DESCRIBED, CallFormat
 from castref.text.messages import Message, starts_a_reply
 from castref.text.structured.schemas import Asked, Schema
 from castref.text.thinking import Thinking, thinking_after, thinking_marks
@@ -13,7 +13,7 @@ from castref.text.tokenizer import Tokenizer
 GAP, SPACES = r"[ \t\r\n]{0,24}", r"[ \t]{0,12}"
 TYPE_KEY = rf'("type"{GAP}:{GAP}"function"{GAP},{GAP})?'
 ARGUMENTS_KEY = rf'"(arguments|parameters)"{GAP}:'
-_PROMPT_END = 16  # tokens, which hold a mark of thinking even if each is a byte
+_PROMPT_END = 24  # tokens, which hold a mark of thinking even if each is a byte
 
 
 class Tool(NamedTuple):
@@ -49,10 +49,7 @@ class ReplyFormat(NamedTuple):
     def marks(self) -> list[str]:
         """What delimits the parts."""
         marks = [self.thinking.opening, self.thinking.closing] if self.thinking else []
-        if self.tool_choice:
-            marks += [self.calls.opening, self.calls.closing]
-            marks += [ARGUMENTS_MARK, ID_MARK] if self.calls.body == "named" else []
-        return list(filter(None, marks))
+        return marks + self.calls.marks if self.tool_choice else marks
 
 
 def thinking_of(
@@ -64,4 +61,4 @@ def thinking_of(
     continued = None if starts_a_reply(variables) else messages[-1]
     end = tokenizer.decode(prompt if continued else prompt[-_PROMPT_END:], special=True)
     thinking = thinking_after(tokenizer.assets, end, continued)
-    return thinking and thinking._replace(budget=budget)
+    return thinking._replace(budget=budget) if thinking and thinking.budget is None else thinking

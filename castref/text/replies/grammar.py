@@ -6,9 +6,10 @@ a line's end or a call's first bracket follows, or else a call's start that name
 
 import json
 
-from castref.text.call_formats import ARGUMENTS_MARK, FUNCTION_END, FUNCTION_START, ID_MARK
+from castref.text.call_formats import ARGUMENTS_MARK, CALL_PREFIX, FUNCTION_END, FUNCTION_START, ID_MARK, QUOTE
 from castref.text.replies.format import ARGUMENTS_KEY, GAP, SPACES, TYPE_KEY, ReplyFormat, Tool, ToolChoice
 from castref.text.structured.guidance import Grammar, Lark, vocabulary
+from castref.text.structured.notation import JSON, Notation, Quoted
 from castref.text.structured.objects import BLANKS
 from castref.text.structured.rules import json_rule
 from castref.text.structured.schemas import ANY_OBJECT, Asked
@@ -57,7 +58,11 @@ class _Writer:
         """The ways to write a call, or a list of them, with any prose before it."""
         format, prose, rule = self._reply.calls, self._reply.allows_prose, self._lark.rule
         lead, blank = ("TEXT", "BLANK") if prose else ("GAP", "GAP")
-        arguments = {tool.name: self._arguments(tool, choice) for tool in choice.tools}
+        notation = Quoted(QUOTE, self._mark(QUOTE)) if format.body == "quoted" else JSON
+        arguments = {tool.name: self._arguments(tool, choice, notation) for tool in choice.tools}
+        if format.body == "quoted":
+            named = rule(" | ".join(f"{json.dumps(CALL_PREFIX + name)} {own}" for name, own in arguments.items()))
+            return [f"{self._after(lead, format.opening)} {named} {self._mark(format.closing)}"]
         if format.body == "named":
             between = f"({self._mark(ID_MARK)} /{_CALL_ID}/)? {self._mark(ARGUMENTS_MARK)} GAP"
             named = rule(" | ".join(f"{json.dumps(name)} {between} {own}" for name, own in arguments.items()))
@@ -109,15 +114,15 @@ class _Writer:
         needs_none |= tool.schema.get("required") == []
         return f"{named} ({rest}){'?' * needs_none} | {first} GAP {arguments} {terminal(f'/{GAP},{GAP}/ {name}')}"
 
-    def _arguments(self, tool: Tool, choice: ToolChoice) -> str:
+    def _arguments(self, tool: Tool, choice: ToolChoice, notation: Notation) -> str:
         """As in OpenAI's API, little is promised of a call that the model chooses to make and that is not strict."""
         strict = False if tool.strict is None and not choice.required else tool.strict
         try:
-            return json_rule(self._lark, Asked(tool.schema, strict))
+            return json_rule(self._lark, Asked(tool.schema, strict), notation)
         except CastrefError as error:
             if strict is not False:
                 raise CastrefError(f"in the tool {tool.name!r}, {error}") from None
-            return json_rule(self._lark, Asked(ANY_OBJECT))  # the schema is malformed
+            return json_rule(self._lark, Asked(ANY_OBJECT), notation)  # the schema is malformed
 
     def _mark(self, mark: str) -> str:
         """llguidance never takes a special token for its name, so that is given by its id."""

@@ -7,8 +7,9 @@ import re
 from collections.abc import Generator, Sequence
 from typing import Literal, NamedTuple
 
-from castref.text.call_formats import ARGUMENTS_MARK, FUNCTION_END, FUNCTION_START, ID_MARK, as_json
+from castref.text.call_formats import ARGUMENTS_MARK, CALL_PREFIX, FUNCTION_END, FUNCTION_START, ID_MARK, as_json
 from castref.text.replies.format import ARGUMENTS_KEY, GAP, SPACES, TYPE_KEY, ReplyFormat
+from castref.text.replies.quoted import QuotedArguments
 from castref.text.replies.xml import xml_arguments
 from castref.text.streaming import from_stop
 
@@ -76,7 +77,9 @@ class ReplyParser:
         if marks.state == "closed":
             if not (yield from self._starts(marks.opening)):
                 return
-            self._give("markup", self._take(self._held.index(marks.opening) + len(marks.opening)))
+            self._give_mark(marks.opening)
+            if marks.label and (yield from self._starts(marks.label)):
+                self._give_mark(marks.label)
         self.is_thinking = True
         if marks.state != "continued":
             yield from self._blanks()
@@ -85,7 +88,7 @@ class ReplyParser:
             yield
         self.is_thinking = False
         self._give("thinking", self._take(len(self._held[:end].rstrip(_BLANK))))
-        self._give("markup", self._take(self._held.index(marks.closing) + len(marks.closing)))
+        self._give_mark(marks.closing)
         self.owes_answer = True
         yield from self._blanks()
         self.owes_answer = False
@@ -101,7 +104,7 @@ class ReplyParser:
         if not reply.allows_prose:
             yield from self._skip(opening) if (yield from self._starts(opening)) else self._rest()
             return
-        following = {"named": "", "list": r"[\n{\[]"}.get(reply.calls.body, r"[\n{]")
+        following = {"named": "", "quoted": "", "list": r"[\n{\[]"}.get(reply.calls.body, r"[\n{]")
         functions = [f"{FUNCTION_START}{name}>" for name in self._tools] if reply.calls.body == "xml" else []
         functions = [] if any(tool.strict for tool in self._tools.values()) else functions
         start = re.escape(opening) + (f"{SPACES}(?={following})" if following else "")
@@ -140,6 +143,8 @@ class ReplyParser:
             marks = f"(?:{re.escape(ID_MARK)}[^[]*)?{re.escape(ARGUMENTS_MARK)}"
             self._give("call", (yield from self._expect(rf"([^[]+){marks}\s*(?=\{{)"))[1])
             yield from self._arguments(None)
+        elif self._reply.calls.body == "quoted":
+            yield from self._quoted_call()
         elif (first := (yield from self._expect(r"\s*(?=(\S))"))[1]) == "<":
             yield from self._xml_call()
         elif first == "[":
@@ -192,6 +197,17 @@ class ReplyParser:
         body = (yield from self._expect(f"(?s:(.*?))(?:{FUNCTION_END}|{re.escape(self._reply.calls.closing)})"))[1]
         self._give("arguments", as_json(xml_arguments(body, self._tools[name].schema)))
 
+    def _quoted_call(self) -> _Reading:
+        self._give("call", (yield from self._expect(rf"{CALL_PREFIX}([^{{]+)(?=\{{)"))[1])
+        arguments = QuotedArguments()
+        while True:
+            count, text = arguments.read(self._held)
+            self._take(count)
+            self._give("arguments", text)
+            if arguments.is_whole:
+                return
+            yield
+
     def _expect(self, pattern: str) -> Generator[None, None, re.Match[str]]:
         while not (found := re.match(pattern, self._held)):
             yield
@@ -234,6 +250,9 @@ class ReplyParser:
     def _take(self, count: int) -> str:
         taken, self._held = self._held[:count], self._held[count:]
         return taken
+
+    def _give_mark(self, mark: str) -> None:
+        self._give("markup", self._take(self._held.index(mark) + len(mark)))
 
     def _give(self, kind: Kind, text: str) -> None:
         if self.stopped_by is not None:
