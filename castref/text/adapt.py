@@ -9,10 +9,11 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property, lru_cache
+from itertools import takewhile
 from typing import Any
 
 from castref.text.call_formats import CALL_ID_LENGTH, DESCRIBED, MISTRAL, CallFormat, as_json, format_in
-from castref.text.messages import Message, text_of
+from castref.text.messages import REASONING_KEYS, Message, text_of
 from castref.text.template import TemplateFailed, chosen_template, render
 from castref.text.thinking import thinking_marks
 from castref_engine.checkpoint.base import TextAssets
@@ -45,13 +46,13 @@ class _Habits:
         except TemplateFailed:
             return ""
 
-    def _round(self, *arguments: Any, result: str = "c", thought: str = "") -> str:
+    def _round(self, *arguments: Any, result: str = "c", thought: str = "", speech: str = "") -> str:
         ids = [str(number) * CALL_ID_LENGTH for number in range(len(arguments))]
         calls = [
             {"id": id_, "type": "function", "function": {"name": "f", "arguments": own}}
             for id_, own in zip(ids, arguments, strict=True)
         ]
-        asking = {**_ASSISTANT, "content": "", "tool_calls": calls} if calls else _ASSISTANT
+        asking = {**_ASSISTANT, "content": speech, "tool_calls": calls} if calls else _ASSISTANT
         asking = {**asking, "reasoning_content": thought, "thinking": thought} if thought else asking
         results = [{"role": "tool", "name": "f", "tool_call_id": id_, "content": result} for id_ in ids or ["0" * 9]]
         return self._rendered(_USER, asking, *results, tool="f")
@@ -89,6 +90,20 @@ class _Habits:
         return _PROBE in self._round("{}" if self.calls_as_text else {}, thought=_PROBE)
 
     @cached_property
+    def lone_results(self) -> bool:
+        """Whether it shows a result that no call precedes."""
+        return _PROBE in self._round(result=_PROBE)
+
+    @cached_property
+    def late_speech(self) -> bool:
+        """Whether it puts what was said with a call after the result, as if that were the answer."""
+        return f"{_PROBE}1" in self._round({}, result=f"{_PROBE}0", speech=f"{_PROBE}1").partition(f"{_PROBE}0")[2]
+
+    @cached_property
+    def empty_answers(self) -> bool:
+        return bool(self._rendered(_USER, {**_ASSISTANT, "content": ""}, _USER))
+
+    @cached_property
     def first_system(self) -> bool:
         return _PROBE in self._rendered({"role": "system", "content": _PROBE}, _USER)
 
@@ -121,17 +136,20 @@ def adapted(
     """
     habits, variables, own = _habits(assets, variables), dict(variables), [dict(message) for message in messages]
     uses_tools = variables.get("tools") or any(m["role"] == "tool" or m.get("tool_calls") for m in own)
-    if not (uses_tools or any(message["role"] == "system" for message in own)) or not habits.works:
+    empty = [m for m in own[:-1] if m["role"] == "assistant" and not (m.get("content") or m.get("tool_calls"))]
+    if not (uses_tools or empty or any(message["role"] == "system" for message in own)) or not habits.works:
         return list(messages), variables
+    for message in empty if empty and not habits.empty_answers else ():  # as after a reply that ended in its thought
+        message["content"] = " "
     if uses_tools:
         _link_results(own, short_ids=habits.format is not None and habits.format.opening == MISTRAL.opening)
         if readable:
             native = habits.tools and habits.format is not None
         else:
             native = habits.tools or habits.calls or habits.calls_as_text
-        own = [_with_calls_shown(message, habits, native) for message in own]
-        if not (native and habits.results):
-            own = [_result_as_text(message) if message["role"] == "tool" else message for message in own]
+        if native and own[-1]["role"] == "tool" and habits.late_speech and habits.thoughts:
+            _move_speech_to_thought(own)
+        own = _with_results_shown([_with_calls_shown(message, habits, native) for message in own], habits, native)
         if variables.get("tools") and not (native and habits.tools):
             listed = "\n".join(as_json(tool.get("function", tool)) for tool in variables.pop("tools"))
             instruction = _INSTRUCTION.format(tools=listed, opening=DESCRIBED.opening, closing=DESCRIBED.closing)
@@ -162,12 +180,20 @@ def _link_results(messages: list[dict[str, Any]], short_ids: bool) -> None:
             message["tool_calls"] = [{**call, "id": shortened(call.get("id"))} for call in message["tool_calls"]]
 
 
+def _move_speech_to_thought(messages: list[dict[str, Any]]) -> None:
+    """For the calls since the user spoke, or the template would close the model's turn and prompt for no other."""
+    for message in takewhile(lambda message: message["role"] != "user", reversed(messages)):
+        if message.get("tool_calls") and (speech := text_of(message)):
+            thought = "\n\n".join(filter(None, [message.get("reasoning_content"), speech.strip()]))
+            message.update(dict.fromkeys(REASONING_KEYS, thought), content="")
+
+
 def _with_calls_shown(message: dict[str, Any], habits: _Habits, native: bool) -> dict[str, Any]:
     if not (calls := message.get("tool_calls")):
         return message
     if message.get("reasoning_content") and (marks := habits.marks) and not habits.thoughts:
         # Shown a call with no thought before it, a model may go on to put its answer inside one.
-        message["content"] = f"{marks.opening}\n{message['reasoning_content']}{marks.ending}{text_of(message)}"
+        message["content"] = f"{marks.beginning}{message['reasoning_content']}{marks.ending}{text_of(message)}"
     if native and (habits.calls or habits.calls_as_text) and (len(calls) == 1 or habits.several_calls):
         if habits.calls_as_text:
             texts = ({**call["function"], "arguments": as_json(call["function"]["arguments"])} for call in calls)
@@ -177,6 +203,17 @@ def _with_calls_shown(message: dict[str, Any], habits: _Habits, native: bool) ->
         [call["function"] for call in message.pop("tool_calls")]
     )
     return message | {"content": "\n".join(filter(None, [text_of(message), written]))}
+
+
+def _with_results_shown(messages: list[dict[str, Any]], habits: _Habits, native: bool) -> list[dict[str, Any]]:
+    shown, follows_call = [], False
+    for message in messages:
+        if message["role"] != "tool":
+            follows_call = bool(message.get("tool_calls"))
+        elif not (native and habits.results and (follows_call or habits.lone_results)):
+            message = _result_as_text(message)
+        shown.append(message)
+    return shown
 
 
 def _result_as_text(message: Message) -> dict[str, Any]:

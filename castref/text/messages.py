@@ -14,7 +14,7 @@ SHIELD = "\U0010fffd"  # a private-use character, put inside a special token's n
 # What the tokenizer deletes after it has found the special tokens. A run of the caller's own is made one longer.
 LAST_SHIELD = f"{SHIELD}(?!{SHIELD})"
 
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # templates read the first or the second
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # templates read the first or the second
 
 
 def checked_messages(messages: Sequence[Any]) -> list[Message]:
@@ -26,7 +26,7 @@ def checked_messages(messages: Sequence[Any]) -> list[Message]:
                 f'each message needs a "role", and a "content" of text or "tool_calls"; got {message!r:.80}'
             )
         kept = {key: value for key, value in message.items() if value is not None}
-        if reasoning := [kept[key] for key in _REASONING_KEYS if key in kept]:
+        if reasoning := [kept[key] for key in REASONING_KEYS if key in kept]:
             kept.setdefault("thinking", kept.setdefault("reasoning_content", reasoning[0]))
         if "tool_calls" in kept:
             kept["tool_calls"] = checked_calls(kept["tool_calls"])
