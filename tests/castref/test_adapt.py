@@ -144,3 +144,9 @@ def test_a_template_s_own_refusal_is_still_reported(tmp_path):
     model = load_family(tmp_path, "plain", refusing("true") + tiny.TEMPLATE)
     with pytest.raises(castref.CastrefError, match="template failed: no"):
         model.encode(CONVERSATION, tools=TOOLS)
+
+
+def test_a_reply_that_ended_in_its_thought_can_be_sent_back(tmp_path):
+    tokenizer = load_family(tmp_path, "named", template(checks=refusing("not m.content"))).tokenizer
+    prompt = tokenizer.encode_chat([said("user", "a"), said("assistant", ""), said("user", "b")])
+    assert tokenizer.decode(prompt) == "user: aassistant:  user: bassistant: "

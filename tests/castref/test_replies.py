@@ -29,6 +29,19 @@ PIECES = [
     *('{"name": "f", "arguments": {"a": 1}}', '{"name": "f", "arguments":', '{"name": "g"', '{"arguments": {"a"'),
     *("<function=f>", "<parameter=a>1", "</function>", "f", "[", "]", "{", "}", ",", " ", "\n", "\r", "word"),
 ]
+GEMMA_PIECES = [
+    *("<|tool_call>", "<tool_call|>", "<|channel>", "thought", "<channel|>", '<|"|>', '<|"', "call:f", "call:g{"),
+    *(
+        "<|tool_call>call:f{a:1}<tool_call|>",
+        '<|tool_call>call:f{<|"|>a<|"|> : <|"|>',
+        "a:",
+        "{",
+        "}",
+        " ",
+        "\n",
+        "word",
+    ),
+]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -37,8 +50,9 @@ def test_a_call_that_the_parser_reads_was_held_to_its_schema_and_none_is_left_un
     tools = ToolChoice([Tool("f", SCHEMA, None)], required=False, parallel=True)
     format = ReplyFormat(thinking_marks(tokenizer.assets), None, tools, readable_format(tokenizer.assets, {}))
     grammar, closers = reply_grammar(format, tokenizer), tokenizer.encode('"}]', start=False)
+    pieces = GEMMA_PIECES if family.startswith("gemma") else PIECES
     for _ in range(150):
-        wanted = tokenizer.encode("".join(random.choice(PIECES, 8)), start=False)
+        wanted = tokenizer.encode("".join(random.choice(pieces, 8)), start=False)
         completion, parts = (
             Completion(tokenizer, [0], 500, max_tokens=400, temperature=0, grammar=grammar, format=format, reply=True),
             [],

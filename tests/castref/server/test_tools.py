@@ -25,6 +25,7 @@ FIRST, SECOND = '{"name": "weather", "arguments": {"city": "}\\"é", "days": 2}}
 CALLS = [("weather", {"city": '}"é', "days": 2}), ("time", {})]
 XML = "<function=weather>\n<parameter=city>\n12\n</parameter>\n<parameter=days>\n2\n</parameter>\n</function>"
 XML_CALLS = [("weather", {"city": "12", "days": 2})]
+OPENINGS = ("<think>", "[THINK]", "<|channel>")
 BACKWARDS = r'{"arguments": {"days": 2, "city": "}\"\u00e9"}, "name": "weather"}'
 
 
@@ -93,7 +94,7 @@ def test_each_family_s_calls_are_read(scripted, family, text, thinking, content,
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_required_or_named_call_fits_its_schema_whatever_the_model(tmp_path, family):
     model = load_family(tmp_path, family)
-    no_thinking = {str(token): -100 for mark in ("<think>", "[THINK]") if (token := model.tokenizer.token_id(mark))}
+    no_thinking = {str(token): -100 for mark in OPENINGS if (token := model.tokenizer.token_id(mark))}
     options = {"model": "tiny", "messages": HELLO, "tools": TOOLS, "n": 3, "seed": 0, "logit_bias": no_thinking}
     options |= {"stop": ["a"], "extra_body": {"chat_template_kwargs": {"enable_thinking": False}}}
     with serving(model) as client:
@@ -172,7 +173,7 @@ def test_a_budget_closes_the_thought_and_the_answer_follows(scripted, family, se
 
 
 def test_thinking_that_the_template_cannot_switch_off_is_closed_at_once(scripted):
-    with scripted("named", "[THINK]ab") as client:
+    with scripted("named", "[THINK]a[/THINK]b") as client:
         reply = client.chat.completions.create(model="tiny", messages=HELLO, reasoning_effort="none")
     assert not hasattr(reply.choices[0].message, "reasoning_content")
     assert (reply.usage.completion_tokens, reply.usage.completion_tokens_details.reasoning_tokens) == (4, 1)
