@@ -23,7 +23,8 @@ def register(commands: Any) -> None:
     example = "castref bench decode --model cast.safetensors --context 2048"
     decode = add_command(kinds, "decode", run_decode, "time a whole model's prefill and decode", example)
     decode.add_argument("--model", help="a cast file, a Hugging Face folder or a hub id")
-    decode.add_argument("--synthetic", metavar="SHAPE", help="instead, random weights: 135M, 360M, 1.7B, 3B or 7B")
+    shapes = "135M, 360M, 1.7B, 3B, 7B, qwen3.5-4b or gemma4-e4b"
+    decode.add_argument("--synthetic", metavar="SHAPE", help=f"instead, random weights: {shapes}")
     add_context(decode, "64")
     add_kv_dtype(decode)
     add_bits(decode)
