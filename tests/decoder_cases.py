@@ -7,8 +7,10 @@ import twin
 from castref import reference
 from castref_engine.checkpoint.base import Checkpoint, from_arrays
 from castref_engine.checkpoint.formats import FORMATS, as_float32
+from castref_engine.cpu.kernels.attention import ELEMENT_BYTES, TILE_WIDTH, head_bytes
 from castref_engine.cpu.simd.target import HOST
 from castref_engine.features import Experts, RopeScaling
+from castref_engine.memory import round_up
 
 CONFIGS = {
     "grouped": tiny.config(),
@@ -62,42 +64,54 @@ def assert_close(logits, expected):
     assert error.mean() < 1e-5
 
 
-def _stored_heads(sequence):
-    """The bytes of a sequence's cache, (pages, layers, n_kv_heads, bytes). It must have freed nothing."""
-    decoder, config = sequence.decoder, sequence.decoder.config
-    if decoder.device == "cuda":
-        (pages,) = sequence._pages.values()
-        stored = np.stack([decoder.runtime.download(page) for page in pages])
-        return stored.reshape(len(pages), config.n_layers, config.n_kv_heads, -1)
-    windows, layers = [min(config.window(layer), decoder.context) for layer in range(config.n_layers)], {}
-    for window, pages in sequence._pages.items():
-        stored = np.stack(pages).reshape(len(pages), windows.count(window), config.n_kv_heads, -1)
-        layers[window] = iter(stored.swapaxes(0, 1))
-    return np.stack([next(layers[window]) for window in windows], axis=1)
+def _stored_heads(sequence, kv_dtype):
+    """By layer, the bytes of a sequence's cache, (pages, n_kv_heads, bytes). It must have freed nothing."""
+    decoder, config, element, heads = sequence.decoder, sequence.decoder.config, ELEMENT_BYTES[kv_dtype], {}
+    on_cuda = decoder.device == "cuda"
+    download = decoder.runtime.download if on_cuda else np.asarray
+    parts = {window: np.stack([*map(download, pages)]) for window, pages in sequence._pages.items()}
+    for layer, own in enumerate(config.layers):
+        if own.has_kv:
+            window = decoder.context if on_cuda else min(config.window(layer), decoder.context)
+            size = head_bytes(own.head_dim, round_up(own.head_dim, TILE_WIDTH), element)
+            size = sequence.page * 2 * round_up(own.head_dim, 8) * element if on_cuda else size
+            stored, parts[window] = np.split(parts[window], [own.n_kv_heads * size], axis=1)
+            heads[layer] = stored.reshape(len(stored), own.n_kv_heads, size).copy()
+    assert not any(rest.size for rest in parts.values())
+    return heads
 
 
 def cache_of(sequence, kv_dtype):
-    """A sequence's keys and values as the twin takes them. Each device's attention kernel gives its layout."""
-    decoder, config, page = sequence.decoder, sequence.decoder.config, sequence.page
-    stored = _stored_heads(sequence)
-    heads = stored.shape[:3]
+    """A sequence's keys and values as the twin takes them, by the layers that have some."""
+    stored = _stored_heads(sequence, kv_dtype)
+    layers = sequence.decoder.config.layers
+    return {layer: _decoded(sequence, heads, layers[layer].head_dim, kv_dtype) for layer, heads in stored.items()}
+
+
+def _decoded(sequence, stored, head_dim, kv_dtype):
+    """Each device's attention kernel gives its layout."""
+    heads, page = stored.shape[:2], sequence.page
     if kv_dtype == "int8":
         stored, scales = stored[..., : -8 * page].view(np.int8), stored[..., -8 * page :].view(np.float32)
     else:
         stored = as_float32(stored.view(np.float32 if kv_dtype == "f32" else np.uint16))
-    if decoder.device == "cuda":
+    if sequence.decoder.device == "cuda":
         keys, values = (half.reshape(*heads, page, -1) for half in np.split(stored, 2, axis=-1))
     else:
         if kv_dtype == "bf16":  # from the order of planes to that of columns
             stored = stored.reshape(-1, HOST.lanes, 2).swapaxes(1, 2).reshape(stored.shape)
-        keys, values = np.split(stored, [config.head_dim * page], axis=-1)
+        keys, values = np.split(stored, [head_dim * page], axis=-1)
         keys, values = keys.reshape(*heads, -1, page).swapaxes(-1, -2), values.reshape(*heads, page, -1)
     if kv_dtype == "int8":
-        keys = keys @ np.linalg.inv(twin.hadamard(config.head_dim)) * scales[..., :page, None]
+        keys = keys @ np.linalg.inv(twin.hadamard(head_dim)) * scales[..., :page, None]
         values = values * scales[..., page:, None]
-    both = np.concatenate([keys[..., : config.head_dim], values[..., : config.head_dim]], axis=2)
-    by_layer = both.transpose(1, 0, 3, 2, 4).reshape(config.n_layers, -1, 2 * config.n_kv_heads, config.head_dim)
-    return by_layer[:, : sequence.length].astype(np.float64)
+    both = np.concatenate([keys[..., :head_dim], values[..., :head_dim]], axis=1)
+    return both.swapaxes(1, 2).reshape(-1, 2 * heads[1], head_dim)[: sequence.length].astype(np.float64)
+
+
+def by_token(cache):
+    """All layers of a cache side by side, (T, entries)."""
+    return np.hstack([heads.reshape(len(heads), -1) for heads in cache.values()])
 
 
 def _roundings(decoder, dtype, length, prefilled):
@@ -141,14 +155,17 @@ def assert_matches_twin(checkpoint, ids, sequence, logits, prefilled, ranks=None
         np.full(len(ids), np.nan),
         dict.fromkeys(["gates", "dead_gates", "live_weights", "plane_weights"], 0),
     )
+    earlier, done = {}, 0
     for rounding, positions in _roundings(sequence.decoder, dtype, len(ids), prefilled):
-        run = twin.Twin(checkpoint, ids, rounding._replace(ranks=ranks or {}), cache, trace)
+        run = twin.Twin(checkpoint, ids, rounding._replace(ranks=ranks or {}), cache, trace, earlier)
+        done += len(positions)
+        earlier = {layer: inputs[:done] for layer, inputs in run.delta_inputs.items()}
         for site, deviations in run.deviations.items():
             assert deviations[positions].max(initial=0) < twin.NEAR, site
-        exact = np.stack(run.keys_and_values)
+        exact = by_token(run.keys_and_values)
         half_step = rounding.cache(exact) / 2 if rounding.cache else 0
-        excess = np.maximum(np.abs(cache - exact) - half_step, 0)
-        own = _rms(excess.swapaxes(0, 1)) / np.maximum(_rms(exact.swapaxes(0, 1)), 1e-30)
+        excess = np.maximum(np.abs(by_token(cache) - exact) - half_step, 0)
+        own = _rms(excess) / np.maximum(_rms(exact), 1e-30)
         assert logits.shape == run.logits[first:].shape
         own[first:] = np.maximum(own[first:], _rms(logits - run.logits[first:]) / _rms(run.logits[first:]))
         error[positions] = own[positions]

@@ -20,6 +20,7 @@ from castref_engine.checkpoint.formats import GRADED, GROUP, from_bf16
 from castref_engine.checkpoint.plane import PLANE
 from castref_engine.config import LOPA_EPS, SPARSE_ACTIVATIONS
 from castref_engine.cpu.simd.target import HOST
+from castref_engine.features import DELTA_EPS
 
 FUSED = HOST.name != "generic" or platform.machine().lower() in ("aarch64", "arm64")  # has a fused multiply-add
 NEAR = 1e-5  # of a token's root mean square: well beyond what sums in float32 move a value
@@ -100,18 +101,20 @@ def on_cuda(dtype, prefill):
 
 
 class Twin:
-    """One forward pass. ``cache`` is (layers, T, 2 * n_kv_heads, head_dim): a decoder's keys and then its values.
+    """One forward pass. ``cache`` has by layer (T, 2 * n_kv_heads, head_dim): a decoder's keys and then its values.
 
     ``trace`` has a decoder's values by site, as `CpuDecoder.traces` does. An array with fewer rows is the last tokens'.
+    If the first tokens were rounded in another way, ``earlier`` has their `delta_inputs`, which the state remembers.
     """
 
-    def __init__(self, checkpoint, ids, rounding=EXACT, cache=None, trace=None):
+    def __init__(self, checkpoint, ids, rounding=EXACT, cache=None, trace=None, earlier=None):
         self._checkpoint, self._config, self._rounding, self._cache = checkpoint, checkpoint.config, rounding, cache
-        self._trace = trace
+        self._trace, self._earlier = trace, earlier or {}
         self.deviations = {}  # by site, (T,): how far the trace is from the twin, as a share of the values' size
         self.gates = np.zeros(len(ids), int)
         self.dead_gates = np.zeros(len(ids), int)
-        self.keys_and_values = []  # as ``cache``, before rounding
+        self.keys_and_values = {}  # as ``cache``, before rounding
+        self.delta_inputs = {}  # by layer, (T, entries): the products with `qkv` and with `delta_gates`
         self._rms_norms = []  # each one's result and scale
         self.needed_rows = {}  # by a matrix's name, (T, stored rows): whether no zero of that token skips the row
         self.depths = {}  # by a graded matrix's name, (T, stored rows)
@@ -119,13 +122,22 @@ class Twin:
         config = self._config
         x = self._read("embedding")[ids] * config.embedding_scale  # (T, D)
         x = x + (self._read("positions")[: len(ids)] if config.learned_positions else 0)
-        for layer in range(config.n_layers):
-            for block, name in ((self._attention, "attention"), (self._feed_forward, "ffn")):
-                normed = self._norm(x, f"layers.{layer}.{name}_norm")
-                self._probed = normed, x
-                y = block(layer, normed)
-                y = self._norm(y, f"layers.{layer}.{name}_output_norm") if config.output_norms else y
-                x = x + config.residual_scale * y
+        embeddings, aside = self._layer_embeddings(ids, x), None
+        for layer, own in enumerate(config.layers):
+            prefix = f"layers.{layer}."
+            if own.has_mixer:
+                x = x + self._output(self._mixer(layer, self._begin(x, prefix + "attention")), prefix + "attention")
+            y = self._feed_forward(layer, self._begin(x, prefix + "ffn"), x)
+            if own.sets_aside:
+                aside = self._norm(y, prefix + "ffn_output_norm")
+                continue
+            y = aside + self._norm(y, prefix + "ffn_part_norm") if own.joins_aside else y
+            x = x + self._output(y, prefix + "ffn")
+            if layer in embeddings:
+                gates = ffn.activate(self._plain_product(x, prefix + "embedding_gate"), "gelu_tanh")
+                y = self._plain_product(gates * embeddings[layer], prefix + "embedding_out")
+                x = x + self._output(y, prefix + "embedding")
+            x = x * (self._read(prefix + "layer_scale") if config.layer_scales else 1)
         scores = self._head(self._site("head_input", self._norm(x, "final_norm"))) * config.logit_scale
         self.logits = reference._capped(scores, config.logit_cap)  # (T, vocab)
 
@@ -155,6 +167,29 @@ class Twin:
         if not layer_norm:
             self._rms_norms.append((normed, scale))
         return normed
+
+    def _begin(self, x, block):
+        """A block's input, after its norm."""
+        self._probed = self._norm(x, f"{block}_norm"), x
+        return self._probed[0]
+
+    def _output(self, y, block):
+        return self._config.residual_scale * (self._norm(y, f"{block}_output_norm") if self._config.output_norms else y)
+
+    def _plain_product(self, x, name):
+        """`_product` for a matrix whose input has no thresholds."""
+        return self._product(self._site(f"{name}_input", x), name)
+
+    def _layer_embeddings(self, ids, x):
+        """By layer, (T, P)."""
+        config, layers = self._config, self._config.embedded_layers
+        if not layers:
+            return {}
+        shape = len(ids), len(layers), config.layer_embedding_dim
+        rows = self._read("layer_embedding")[ids].reshape(shape) * config.layer_embedding_dim**0.5
+        projected = self._plain_product(x, "layer_projection").reshape(shape) / config.d_model**0.5
+        joined = (rows + self._norm(projected, "layer_projection_norm")) / 2**0.5
+        return dict(zip(layers, joined.swapaxes(0, 1), strict=True))
 
     def _scale_after_rounding(self, x):
         return next((scale for normed, scale in self._rms_norms if normed is x and self._rounding.before_scale), None)
@@ -200,12 +235,12 @@ class Twin:
             return self._rms_norms[-1][0]
         return self._values(site, x, size)
 
-    def _top(self, site, scores, count, live, floor=-np.inf):
+    def _top(self, site, scores, count, live, size, floor=-np.inf):
         """`_mask` for the ``live`` entries: the ``count`` highest of each token's scores that are above a floor."""
         ranked = -np.sort(-np.pad(scores, ((0, 0), (0, 1)), constant_values=-np.inf), axis=1)
         last, next_ = ranked[:, count - 1, None], ranked[:, count, None]
         margin = np.minimum(scores - np.where(scores >= last, next_, last), scores - floor)
-        return self._mask(site, live & (scores > floor), margin, rms(scores))
+        return self._mask(site, live & (scores > floor), margin, size)
 
     def _product(self, x, name, taken=True):
         """``x``, (T, inputs), times the named matrix: (T, outputs). ``taken`` marks the rows of a token's experts."""
@@ -311,38 +346,82 @@ class Twin:
         config, tables = self._config, rope.Tables.of(self._config)
         if not self._rounding.float32_angles:
             return reference._rotate(config, layer, heads.swapaxes(0, 1)).swapaxes(0, 1)
-        rotations = tables.rotations(tables.kinds[layer], np.arange(len(heads)), config.is_long(len(heads)))
+        rotations = tables.rotations(layer, np.arange(len(heads)), config.is_long(len(heads)))
         (cos, sin), (a, b) = np.split(rotations[:, None], 2, axis=-1), np.split(heads, 2, axis=-1)
         return np.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
 
-    def _attention(self, layer, x):
-        config, prefix = self._config, f"layers.{layer}."
-        x = self._site(prefix + "attention_input", x, prefix + "attention_input_threshold")
+    def _mixer(self, layer, normed):
+        prefix = f"layers.{layer}."
+        x = self._site(prefix + "attention_input", normed, prefix + "attention_input_threshold")
         qkv = self._product(x, prefix + "qkv") + self._bias(prefix + "qkv_bias")
-        heads = qkv.reshape(len(x), -1, config.head_dim)
-        q, k, v = np.split(heads, [config.n_heads, config.n_heads + config.n_kv_heads], axis=1)
-        if config.qk_norm:
-            q, k = self._norm(q, prefix + "query_norm"), self._norm(k, prefix + "key_norm")
-        q, own = self._rotate(layer, q), np.concatenate([self._rotate(layer, k), v], axis=1)
+        if self._config.layers[layer].is_delta:
+            mixed, size = self._delta_net(layer, np.hstack([qkv, self._plain_product(normed, prefix + "delta_gates")]))
+        else:
+            mixed, size = self._attention(layer, qkv), None
+        mixed = self._site(prefix + "attention_output", mixed, prefix + "attention_output_threshold", size=size)
+        return self._product(mixed, prefix + "attention_out") + self._bias(prefix + "attention_out_bias")
+
+    def _delta_net(self, layer, inputs):
+        """With no state: what each token writes follows from a triangular system of the earlier tokens' keys.
+
+        Also gives each output's size. A query may be nearly orthogonal to the keys, and the norm then magnifies the
+        error of their products. So that size is of a head whose query has the usual angle to each key.
+        """
+        config, prefix, count = self._config.layers[layer], f"layers.{layer}.", len(inputs)
+        sizes, earlier = config.delta_net, self._earlier.get(layer, inputs[:0])
+        self.delta_inputs[layer] = inputs = np.concatenate([earlier, inputs[len(earlier) :]])
+        taps = self._read(prefix + "delta_convolution").reshape(sizes.taps, -1)[::-1]
+        mixed = sum(np.eye(count, k=-back) @ inputs[:, : sizes.channels] * tap for back, tap in enumerate(taps))
+        mixed = np.hstack([mixed, inputs[:, config.qkv_rows[3]]])
+        q, k, v, z = (
+            np.stack(np.split(ffn.activate(mixed[:, rows], "silu"), heads, axis=1))  # (heads, T, size)
+            for rows, heads in zip(config.qkv_rows, [sizes.key_heads] * 2 + [sizes.value_heads] * 2, strict=True)
+        )
+        q, k = (each / np.sqrt(np.sum(each**2, axis=-1, keepdims=True) + DELTA_EPS) for each in (q, k))
+        q, k = (np.repeat(each, sizes.value_heads // sizes.key_heads, axis=0) for each in (q / sizes.key_dim**0.5, k))
+
+        writing, time = np.split(inputs[:, config.qkv_size :], 2, axis=1)
+        time = np.logaddexp(0, time + self._read(prefix + "delta_time_bias"))
+        lost = np.cumsum(np.exp(self._read(prefix + "delta_log_rate")) * time, axis=0).T
+        kept = np.tril(np.exp(np.minimum(lost[:, None] - lost[..., None], 0)))  # (heads, T, T)
+        writing = reference._logistic(writing.T[..., None])
+        written = np.linalg.solve(np.eye(count) + writing * np.tril(kept * (k @ k.mT), -1), writing * v)
+        recalled, gains = kept * (q @ k.mT) @ written, self._read(prefix + "delta_norm") * z
+        scale = 1 / np.sqrt(np.mean(recalled**2, axis=-1, keepdims=True) + config.norm_eps)
+        usual = np.sqrt(kept**2 @ written**2) / sizes.key_dim
+        out = np.hstack(recalled * scale * gains)
+        return out, np.maximum(rms(out), np.hstack(usual * scale * np.abs(gains)))
+
+    def _attention(self, layer, qkv):
+        config, prefix, count = self._config.layers[layer], f"layers.{layer}.", len(qkv)
+
+        def heads(rows, norm=None):
+            found = qkv[:, rows].reshape(count, -1, config.head_dim)
+            return self._norm(found, prefix + norm) if norm and config.qk_norm else found
+
+        q = self._rotate(layer, heads(config.qkv_rows[0], "query_norm"))
         if growth := config.query_growth:
-            q = q * (1 + growth.rate * np.log1p(np.arange(len(x)) // growth.span))[:, None, None]
-        self.keys_and_values.append(own)
-        cache = rounded(own, self._rounding.cache) if self._cache is None else self._cache[layer]
+            q = q * (1 + growth.rate * np.log1p(np.arange(count) // growth.span))[:, None, None]
+        if config.has_kv:
+            k, v = self._rotate(layer, heads(config.qkv_rows[1], "key_norm")), heads(config.value_rows)
+            v = reference._rms_norm(config, v, 1) if config.value_norm else v
+            self.keys_and_values[layer] = np.concatenate([k, v], axis=1)
+        source = self._config.kv_source(layer)
+        cache = self._cache[source] if self._cache else rounded(self.keys_and_values[source], self._rounding.cache)
         k, v = np.split(np.repeat(cache, config.n_heads // config.n_kv_heads, axis=1).swapaxes(0, 1), 2)
 
-        back = np.arange(len(x))[:, None] - np.arange(len(x))
+        back = np.arange(count)[:, None] - np.arange(count)
         seen = (back >= 0) & (back < config.window(layer))
         scores = reference._capped(q.swapaxes(0, 1) @ k.swapaxes(1, 2) * config.query_scale, config.attention_cap)
         scores = np.where(seen, scores, -np.inf)
         shares = np.exp(scores - scores.max(axis=-1, keepdims=True))  # (heads, T, T)
         mixed = np.concatenate(shares / shares.sum(axis=-1, keepdims=True) @ v, axis=1)
-        mixed = self._site(prefix + "attention_output", mixed, prefix + "attention_output_threshold")
-        return self._product(mixed, prefix + "attention_out") + self._bias(prefix + "attention_out_bias")
+        return mixed * reference._logistic(qkv[:, config.qkv_rows[3]]) if config.attention_gate else mixed
 
-    def _feed_forward(self, layer, normed):
+    def _feed_forward(self, layer, normed, stream):
         config, prefix = self._config.layers[layer], f"layers.{layer}."
         gate_input = x = self._site(prefix + "ffn_input", normed) if config.gated or not config.thinned else None
-        routed = self._route(x, prefix) if config.experts else np.ones((len(normed), config.d_ff))
+        routed = self._route(config, prefix, x, stream) if config.experts else np.ones((len(normed), config.d_ff))
         taken = routed != 0
         if config.thinned:
             used = normed * taken.any(axis=1, keepdims=True)
@@ -392,17 +471,24 @@ class Twin:
             return exact
         low_bit = self._product(x, "rough_head") + self._read("rough_head_bias")
         best = low_bit >= np.sort(low_bit, axis=1)[:, -config.exact_rows, None]
-        self.needed_rows[config.head_name] = best = self._top("head_rows", low_bit, config.exact_rows, best)
+        self.needed_rows[config.head_name] = best = self._top(
+            "head_rows", low_bit, config.exact_rows, best, rms(low_bit)
+        )
         return np.where(best, exact, low_bit + x @ self._read("head_mean")[:, None])
 
-    def _route(self, x, prefix):
+    def _route(self, config, prefix, x, stream):
         """The weight of each unit's expert, (T, H)."""
-        experts, logits = self._config.experts, self._product(x, prefix + "router")
-        best = np.argsort(np.argsort(-logits, axis=1, kind="stable"), axis=1) < experts.active
-        taken = self._top(prefix + "experts", logits, experts.active, best, 0 if experts.scores == "rs+" else -np.inf)
+        x = self._norm(stream, prefix + "router_norm") if config.scaled_router else x
+        experts, logits = config.experts, self._product(x, prefix + "router")
+        is_shared, floor = np.arange(experts.count) >= experts.routed, 0 if experts.scores == "rs+" else -np.inf
+        ranked = np.where(is_shared, np.inf, logits)
+        best = np.argsort(np.argsort(-ranked, axis=1, kind="stable"), axis=1) < experts.active
+        taken = self._top(prefix + "experts", ranked, experts.active, best, rms(logits), floor)
         if experts.scores == "rs+":
             weights, size = ffn.activate(logits, "rs+") * taken, rms(logits)
         else:
-            shares, size = np.exp(logits - logits.max(axis=1, keepdims=True)), 1
+            shares, size = np.exp(logits - logits.max(axis=1, keepdims=True)) * ~is_shared, 1
             weights = shares * taken / np.sum(shares * taken if experts.normalise else shares, axis=1, keepdims=True)
-        return np.repeat(self._values(prefix + "experts", weights, size), self._config.d_ff // experts.count, axis=1)
+        weights = np.where(is_shared, reference._logistic(logits), weights)
+        weights = weights * (self._read(prefix + "expert_scales") if config.scaled_router else 1)
+        return np.repeat(self._values(prefix + "experts", weights, size), config.expert_units, axis=1)

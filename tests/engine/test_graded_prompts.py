@@ -15,6 +15,7 @@ from castref.dial import with_depth_scale
 from castref_engine.checkpoint import graded
 from castref_engine.checkpoint.formats import F32
 from castref_engine.cpu.decoder import CpuDecoder
+from decoder_cases import by_token, cache_of
 
 CONFIGS = decoder_cases.CONFIGS | decoder_cases.CAST_CONFIGS
 KINDS = ["thinned", "thinned-lopa", "thinned-experts", "gpt2"]
@@ -44,7 +45,7 @@ def test_no_chunk_or_thread_count_changes_a_bit(name):
     for threads, cuts in ((2, [1, 8]), (3, [269]), (5, [64, 133])):
         logits, sequence = prefilled(CpuDecoder(checkpoint, threads), *np.split(ids, cuts))
         assert np.array_equal(logits, expected)
-        assert np.array_equal(*(decoder_cases.cache_of(each, "bf16") for each in (sequence, whole)))
+        assert np.array_equal(*(by_token(cache_of(each, "bf16")) for each in (sequence, whole)))
 
 
 @pytest.mark.parametrize("name", KINDS)
@@ -66,7 +67,7 @@ def test_tokens_that_are_read_again_take_the_depths_that_they_had(back):
     decoder.prefill(sequence, ids[7:9])
     expected = decoder.decode([sequence], ids[9:10])
     decoder.prefill(sequence, ids[10:])
-    assert not sequence.holds(9)
+    assert not sequence.held(9)
     sequence = getattr(sequence, back)(9) or sequence
     assert np.array_equal(decoder.decode([sequence], ids[9:10]), expected)
 

@@ -30,10 +30,11 @@ def test_int8_rounds_to_the_nearest_level_and_attends_to_what_it_stored(name):
     run = twin.Twin(checkpoint, ids, twin.Rounding(), cache)
     assert np.abs(logits - run.logits).max() < 10 * TIGHT
 
-    halves = (np.split(each, 2, axis=2) for each in (cache, np.stack(run.keys_and_values)))
-    for stored, exact, turn in zip(*halves, (twin.hadamard(config.head_dim), np.eye(config.head_dim)), strict=True):
-        step = np.abs(exact @ turn).max(axis=-1, keepdims=True) / 127
-        assert np.all(np.abs((stored - exact) @ turn) < step / 2 + 10 * TIGHT)
+    for layer, heads in cache.items():
+        halves, size = (np.split(each, 2, axis=1) for each in (heads, run.keys_and_values[layer])), heads.shape[-1]
+        for stored, exact, turn in zip(*halves, (twin.hadamard(size), np.eye(size)), strict=True):
+            step = np.abs(exact @ turn).max(axis=-1, keepdims=True) / 127
+            assert np.all(np.abs((stored - exact) @ turn) < step / 2 + 10 * TIGHT)
 
 
 def test_int8_has_the_same_bits_in_prefill_decode_and_a_batch():
@@ -78,7 +79,7 @@ def test_going_back_any_distance_gives_the_same_bits(kv_dtype):
     decoder, ids = CpuDecoder(tiny.checkpoint(WINDOWED), 2, kv_dtype=kv_dtype), tokens(650)
     expected, whole = scored(decoder, ids), decoder.new_sequence()
     decoder.prefill(whole, ids)
-    edge = next(length for length in range(650) if whole.holds(length))
+    edge = next(length for length in range(1, 650) if whole.held(length))
     assert 0 < edge <= 650 - SLACK
     for length in (0, 1, 130, edge - 1, edge, 640):
         forked, truncated = whole.fork(length), whole.fork(650)

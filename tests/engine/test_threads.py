@@ -199,7 +199,7 @@ def test_an_interrupt_while_a_window_s_tokens_are_prefilled_again_leaves_a_whole
     decoder, ids = CpuDecoder(tiny.checkpoint(tiny.config(n_layers=1, windows=(5,))), 1), decoder_cases.tokens(450)
     expected, whole = decoder_cases.scored(decoder, ids[:4]), decoder.new_sequence()
     decoder.prefill(whole, ids)
-    assert not whole.holds(3)
+    assert not whole.held(3)
     for count in itertools.count():
         sequence = whole.fork(450)
         if not interrupt_at(count, partial(sequence.truncate, 3)):
