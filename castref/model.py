@@ -17,12 +17,12 @@ from castref.dial import at_bits, check_bits, expected_bits
 from castref.mpi import world_of
 from castref.quality import RUINOUS_KL, is_ruined, valid_metrics
 from castref.text.generation import Generation
-from castref.text.messages import Message, starts_a_reply
+from castref.text.messages import Message, checked_variables, starts_a_reply
 from castref.text.replies.format import ReplyFormat, thinking_of
 from castref.text.settings import settle, warn_of_unsupported
 from castref.text.structured.rules import json_grammar
 from castref.text.structured.schemas import asked_schema
-from castref.text.thinking import chosen_budget, with_thinking
+from castref.text.thinking import chosen_budget, switched, with_thinking
 from castref.text.tokenizer import Tokenizer, TooLong
 from castref_engine.checkpoint.base import Checkpoint
 from castref_engine.checkpoint.sources import Source, open_checkpoint
@@ -204,6 +204,8 @@ class Model:
             raise CastrefError("thinking is a part of the chat template; give --chat, or messages")
         if think and schema is not None:
             raise CastrefError("with a schema the whole text is JSON, so the model cannot think; leave out --think")
+        if schema is not None and is_chat:  # some templates open a thought unless they are told not to
+            chat_template_kwargs = switched(self.checkpoint.text, False) | checked_variables(chat_template_kwargs)
         chat_template_kwargs = with_thinking(self.checkpoint.text, chat_template_kwargs, think)
         ids = self.encode(prompt, chat=chat, tools=tools, chat_template_kwargs=chat_template_kwargs)
         given: dict[str, Any] = {"max_tokens": max_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p}

@@ -15,7 +15,7 @@ from castref.model import Model
 from castref.quality import valid_metrics
 from castref.text.tokenizer import Tokenizer
 from castref_engine.checkpoint.base import Checkpoint
-from castref_engine.checkpoint.castfile import bytes_per_token, head_bytes, layouts_of, stored_bits, tensor_layouts
+from castref_engine.checkpoint.castfile import bytes_per_token, end_bytes, layouts_of, stored_bits, tensor_layouts
 from castref_engine.checkpoint.sources import Source, locate, open_checkpoint
 from castref_engine.config import SPARSE_ACTIVATIONS
 from castref_engine.errors import CastrefError, check_integer, check_number
@@ -131,7 +131,7 @@ def _thresholds(checkpoint: Checkpoint) -> dict[str, dict[str, float]]:
     config, found = checkpoint.config, {}
     for spec in config.layer_tensors(0):
         if spec.role is Role.THRESHOLD and (spec.part != "threshold" or config.activation in SPARSE_ACTIVATIONS):
-            layers = [checkpoint.read_float(f"layers.{layer}.{spec.part}") for layer in range(config.n_layers)]
+            layers = [checkpoint.read_float(name) for name, own in config.tensors.items() if own.part == spec.part]
             values = np.nan_to_num(np.concatenate(layers)).astype(np.float64)  # JSON has no infinity
             if config.graded and not values.any():
                 continue
@@ -145,7 +145,7 @@ def _gate_limits(checkpoint: Checkpoint, sparsity: float) -> dict[str, float]:
     config = checkpoint.config
 
     def bytes_read(checkpoint: Checkpoint, sparsity: float) -> float:
-        total, layouts = head_bytes(checkpoint), layouts_of(checkpoint)
+        total, layouts = end_bytes(checkpoint), layouts_of(checkpoint)
         for spec in checkpoint.config.tensors.values():
             if spec.is_matrix and spec.layer is not None:
                 layer = config.layers[spec.layer]

@@ -54,7 +54,7 @@ _EXACT_ROWS = 512
 _SHARPNESS = 4.0
 _ATTENDED_SIZE = 0.9  # of that output, as a share of a value's
 _OUTPUT_SIZE = 0.1  # small outputs leave the residual stream near the embedding, and so different for each token
-# Other gains are 1, and other vectors 0. Norms on the heads take the sharpness out of qkv, so their gains bring it back.
+# Other gains are 1, and other vectors 0. The gains of the heads bring back the sharpness that their norms take out.
 _VECTORS = {"query_norm": _SHARPNESS, "key_norm": _SHARPNESS, "delta_convolution": 0.5, "delta_log_rate": -3.0}
 _VECTORS |= {f"{block}_output_norm": _OUTPUT_SIZE for block in ("attention", "ffn", "embedding")}
 # Thresholds of depth for standard normal entries. As in a real cast at 2.8 bits, they put 27%, 49% and 5% of the

@@ -5,8 +5,9 @@ from functools import partial
 
 import numpy as np
 
-from castref.train.network import layers
+from castref.train.network.frozen import FrozenWeights
 from castref.train.network.transformer import Network
+from castref.train.ops.activations import Array
 from castref.train.ops.by_layer import map_layers
 from castref_engine.checkpoint.base import Checkpoint
 
@@ -31,17 +32,20 @@ def fit_gates(student: Network, source: Checkpoint, batches: Sequence[np.ndarray
 
 
 def _observe(student: Network, source: Checkpoint, batches: Sequence[np.ndarray]) -> Iterator[_Seen]:
-    ops, parameters = student.ops, student.parameters
-    streams = [student.embed(ops.xp.asarray(batch[:, :-1])) for batch in batches]
-    for layer, w in enumerate(parameters.layers):
-        gate, threshold, down = (source.read_float(f"layers.{layer}.{name}") for name in ("gate", "threshold", "down"))
-        theirs, limits = w | {"gate": ops.operand(ops.xp.asarray(gate))}, ops.xp.asarray(threshold)
+    ops, shared = student.ops, student.parameters.working
+
+    def matrix(name: str) -> Array:
+        return shared[name] if name in shared else ops.operand(ops.xp.asarray(source.read_float(name)))
+
+    network = Network(FrozenWeights(ops, source.config, matrix, source.read_float))
+    streams = [network.embed(ops.xp.asarray(batch[:, :-1])) for batch in batches]
+    for layer in range(source.config.n_layers):
+        gate, down = (source.read_float(f"layers.{layer}.{name}") for name in ("gate", "down"))
         inputs, up_squares = [], 0
-        for index, x in enumerate(streams):
-            x = student.attend(layer, x, batches[index].shape[1] - 1)[0]
-            streams[index], ffn = layers.feed_forward(ops, source.config, theirs, x, layers.fixed(limits))
-            inputs.append(ops.to_host(ops.wide(ffn.normed)))
-            up_squares += (ffn.u * ffn.u).sum(axis=0)
+        for index, stream in enumerate(streams):
+            streams[index], passed = network.layer(layer, stream)
+            inputs.append(ops.to_host(ops.wide(passed.ffn.normed)))
+            up_squares += np.square(passed.ffn.u).sum(axis=0)
         yield np.concatenate(inputs), gate, ops.to_host(up_squares) * np.square(down).sum(axis=1)
 
 

@@ -11,7 +11,6 @@ from castref.train.ops.activations import Array
 from castref_engine.arrays import beside, on_host
 from castref_engine.checkpoint.base import Checkpoint, Tensor
 from castref_engine.checkpoint.formats import GroupedFormat, Matrix
-from castref_engine.tensors import Role
 from castref_engine.world import World
 
 _SHARED_VARIANCE = 0.02  # of the mean column's, for every column: one that the text hardly moved still matters
@@ -22,7 +21,7 @@ def quantise_ends(
 ) -> dict[str, Tensor]:
     """The tensors in the formats of ``result``. ``streams`` are this rank's (N, D) residuals after the last layer."""
     config, ops = result.config, network.ops
-    names = [spec.name for spec in config.tensors.values() if spec.role in (Role.EMBEDDING, Role.HEAD)]
+    names = [spec.name for spec in config.tensors.values() if spec.is_end and spec.quantised]
     tensors: dict[str, Tensor] = {name: source.matrix(name, ops.xp).to(result.format_of(name)).on(np) for name in names}
     if not config.exact_rows:
         return tensors

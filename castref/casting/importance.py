@@ -34,12 +34,8 @@ class Importance(NamedTuple):
     mean_square: dict[Site, np.ndarray]  # of x
 
 
-def site_shapes(config: ModelConfig) -> dict[Site, tuple[int, int]]:
-    """For each site, the layers and the entries."""
-    return {site: (own.shape[0], own.shape[1]) for site, own in _entries(config).items()}
-
-
-def _entries(config: ModelConfig) -> dict[Site, np.ndarray]:
+def site_entries(config: ModelConfig) -> dict[Site, np.ndarray]:
+    """For each site, (layers, widest) bool: the entries that each layer has."""
     thinned = replace(config, thinned=True)
     return {site: own_entries(thinned, THRESHOLD_PARTS[site]) for site in sites_of(config)}
 
@@ -48,7 +44,7 @@ class _Measuring(Hook):
     """Sums over sequences, so that each counts the same however ranks and batches divide them."""
 
     def __init__(self, network: Network) -> None:
-        shapes = site_shapes(network.config)
+        shapes = {site: own.shape for site, own in site_entries(network.config).items()}
         self.sites = tuple(shapes)
         self.sums = {site: network.ops.xp.zeros((3, *shape), np.float64) for site, shape in shapes.items()}
         self.passes = 0  # of sequences through the first layer, which may be run again for the backward pass
@@ -107,17 +103,19 @@ def site_prices(config: ModelConfig, price: str) -> tuple[float, ...]:
 
     A processor fetches some way past the end of a live row, so a dead row that is short spares little time.
     """
-    lengths = {site: float(by_layer.mean()) for site, by_layer in weights_per_entry(config).items()}
+    lengths = {site: float(each[each > 0].mean()) for site, each in weights_per_entry(config).items()}
     overrun = _OVERRUN if price == "time" else 0
     return tuple(lengths[site] / (lengths[site] + overrun) if site in lengths else 0.0 for site in THRESHOLD_PARTS)
 
 
 def thresholds_at_zero(config: ModelConfig, importance: Importance, prices: Sequence[float]) -> dict[Site, np.ndarray]:
     """Each site's (layers, entries) thresholds at a level of 0, which zeros an entry of the usual size and F."""
-    costs, own = weights_per_entry(config), _entries(config)
+    costs, own = weights_per_entry(config), site_entries(config)
     if config.gated:
         costs[Site.ACTIVATION] *= _UNIT_COST
     squares = {site: cost[:, None] / importance.fisher[site].astype(np.float64) for site, cost in costs.items()}
-    usual = np.mean([np.log((importance.mean_square[site] / squares[site]).mean(axis=1) + 1e-60) for site in squares])
+    having = {site: entries.any(axis=1) for site, entries in own.items()}  # the layers
+    ratios = [importance.mean_square[site][layers] / squares[site][layers] for site, layers in having.items()]
+    usual = np.log(np.concatenate([each.mean(axis=1) for each in ratios]) + 1e-60).mean()
     priced = dict(zip(THRESHOLD_PARTS, prices, strict=True))
     return {site: np.sqrt(np.exp(usual) * priced[site] * squares[site]) * own[site] for site in squares}

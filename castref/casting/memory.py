@@ -27,8 +27,12 @@ def fit_memory(run: Run, preset: Preset, budget: Budget, longest: int | None = N
         if not preset.trains and not plan.steps:
             return budget
     if ops.device == "cuda" and not preset.trains:
-        # The host holds the quantised weights, and the embedding on its way to the card.
-        on_host = stored_bytes(preset.result(preset.format)) + 12 * preset.config.tensors["embedding"].size
+        # The host holds the quantised weights, and the embeddings on their way to the card.
+        on_host = (
+            stored_bytes(preset.result(preset.format))
+            + 12 * preset.config.tensors["embedding"].size
+            + 2 * preset.config.vocab_size * preset.config.layer_embedding_size
+        )
         require_memory("this cast", run.world.local_size * on_host)
 
     def peak_bytes(plan: Plan) -> int:
@@ -79,8 +83,12 @@ def _light_bytes(run: Run, preset: Preset, plan: Plan, quantising: int) -> int:
     tokens = plan.micro_batch * plan.length
     saved = _saved_values(config, plan.length)
     per_token = (3 if plan.recompute else config.n_layers + 3) * saved + 2 * config.n_layers * config.d_model
-    tuning = 4 * tokens * per_token + 20 * min(tokens, ops.head_tokens) * config.vocab_size
-    gptq = 4 * quantising * plan.length * config.d_model + _quantising_bytes(preset, plan, ops.device)
+    tuning = (
+        4 * tokens * (per_token + planning.further_values(config))
+        + 20 * min(tokens, ops.head_tokens) * config.vocab_size
+    )
+    streams = 4 * quantising * plan.length * (config.d_model + config.layer_embedding_size)
+    gptq = streams + _quantising_bytes(preset, plan, ops.device)
     evaluating = 2 * config.n_layers * layer
     if ops.device == "cpu":  # the decoder shares the large ones of the quantised matrices, and copies the rest
         sizes = [layout.nbytes for layout in layouts_of(result).values()]
@@ -124,6 +132,7 @@ def _grading_bytes(run: Run, preset: Preset, plan: Plan) -> int:
     ends = sum(spec.size for spec in config.tensors.values() if spec.is_end)
     held = 2 * ends + (2 * config.n_layers if ops.holds_frozen_weights else 6) * _layer_weights(config)
     kept = (3 if plan.recompute else config.n_layers + 3) * _saved_values(config, plan.length)
+    kept += planning.further_values(config)
     passing = (
         4 * tokens * (kept + config.n_layers * config.d_model) + 8 * min(tokens, ops.head_tokens) * config.vocab_size
     )
@@ -141,4 +150,5 @@ def _layer_weights(config: ModelConfig) -> int:
 
 def _saved_values(config: ModelConfig, length: int) -> int:
     """What a layer keeps of each token for its backward pass."""
-    return 5 * config.d_model + 5 * config.query_size + config.n_heads * length + 4 * config.widest_d_ff
+    mixer = max(5 * own.query_size for own in config.layers)
+    return 5 * config.d_model + mixer + config.n_heads * length + 4 * config.widest_d_ff

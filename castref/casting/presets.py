@@ -33,6 +33,7 @@ from castref_engine.checkpoint.sources import Source, locate, open_checkpoint
 from castref_engine.config import ModelConfig
 from castref_engine.errors import CastrefError, CastrefWarning, check_integer
 from castref_engine.features import Experts
+from castref_engine.tensors import Role
 
 WITH_BIASES: dict[str, Any] = {"qkv_bias": True, "attention_out_bias": True, "ffn_bias": True}
 _GRADED: dict[str, Any] = {"thinned": True, "first_unthinned": True, "depth_scale": 0.0}
@@ -112,8 +113,9 @@ class Preset:
             rows = plane_rows(rows, self.config.vocab_size)
         changes = _GRADED if format is GRADED else WITH_BIASES
         config = replace(self.config, exact_rows=rows if rescored else None, **changes)
-        # A token reads one row of the embedding, so fewer bits there would cost quality and gain no speed.
-        formats: dict[str, WeightFormat] = {"embedding": INT8} if format.quantised else {}
+        # A token reads one row of an embedding, so fewer bits there would cost quality and gain no speed.
+        embeddings = [name for name, spec in config.tensors.items() if spec.role is Role.EMBEDDING]
+        formats: dict[str, WeightFormat] = dict.fromkeys(embeddings, INT8) if format.quantised else {}
         return replace(self.source, config=config, format=format, formats=formats)
 
     def unrounded_beside(self, out: Path) -> Path | None:
@@ -259,8 +261,10 @@ def _experts(source: Experts | None, options: Options) -> Experts | None:
     if source is None:
         raise CastrefError("the model has no experts; leave out active_experts and router_sparsity")
     if options.router_sparsity is not None:
-        source = Experts(source.count, source.count, normalise=False, scores="rs+")
+        source = replace(source, active=source.count, normalise=False, scores="rs+")
     if options.active_experts is None:
         return source
     # A lone score, normalised, is always 1, and would leave the router with nothing to learn from.
-    return replace(source, active=options.active_experts, normalise=source.normalise and options.active_experts != 1)
+    normalise = source.normalise and options.active_experts != 1
+    check_integer("the number of active experts", options.active_experts, 1, source.routed)
+    return replace(source, active=options.active_experts + source.shared, normalise=normalise)

@@ -14,7 +14,6 @@ from castref.casting.presets import Preset
 from castref.casting.thresholds import Thresholds
 from castref.casting.train import Trained
 from castref.data.sequences import batches
-from castref.train.network import layers
 from castref.train.ops.activations import Array
 from castref.train.ops.plain import Ops
 from castref.train.run import Run
@@ -63,8 +62,7 @@ class Quantiser:
         """``result`` has the formats to quantise to, and ``batches`` are this rank's (B, T + 1) tokens."""
         self._student, self._result, self._damping, self._world = student, result, damping, world
         self._network, self._ops = student.network, student.network.ops
-        self._lengths = [batch.shape[1] - 1 for batch in batches]
-        self._streams = [self._network.embed(self._ops.xp.asarray(batch[:, :-1])) for batch in batches]  # each (N, D)
+        self._streams = [self._network.embed(self._ops.xp.asarray(batch[:, :-1])) for batch in batches]
 
     def quantise_layer(self, layer: int) -> dict[str, Tensor]:
         """Pass the text through the next layer, and return its matrices as they will be stored."""
@@ -83,10 +81,9 @@ class Quantiser:
             inputs = spec.shape[0 if spec.kind.by_input else 1]
             runs = _runs_of_units(self._network.config.layers[layer]) if spec.kind.by_input else 1
             hessians[spec.part] = ops.xp.zeros((runs, inputs // runs, inputs // runs), ops.dtype)
-        thresholds = layers.fixed(self._network.threshold(layer))
-        for index, length in enumerate(self._lengths):
-            self._streams[index], attention, ffn = self._network.layer(layer, self._streams[index], length, thresholds)
-            seen = attention.linear.inputs | ffn.linear.inputs
+        for index, stream in enumerate(self._streams):
+            self._streams[index], passed = self._network.layer(layer, stream)
+            seen = passed.inputs
             for part, totals in hessians.items():
                 for x, total in zip(np.split(_shortened(ops, seen[part]), len(totals), axis=1), totals, strict=True):
                     x = ops.operand(ops.xp.ascontiguousarray(x))
@@ -97,8 +94,8 @@ class Quantiser:
 
     def quantise_ends(self) -> dict[str, Tensor]:
         """The embedding, the head and any low-bit head, once the text has passed every layer."""
-        source = self._student.source
-        return quantise_ends(self._network, source, self._result, self._streams, self._damping, self._world)
+        source, residuals = self._student.source, [stream.x for stream in self._streams]
+        return quantise_ends(self._network, source, self._result, residuals, self._damping, self._world)
 
     def _quantise(self, spec: TensorSpec, hessians: Array | None) -> Matrix:
         format, orientation, _, column_scaled, *_ = self._result.storage(spec.name)

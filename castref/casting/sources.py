@@ -12,8 +12,8 @@ from castref_engine.checkpoint.formats import BF16
 from castref_engine.config import GELU_RISE
 
 _LARGE_GAIN = 8  # times a norm's median
-# The matrices that read each norm's output.
-_READERS = {"attention_norm": ("qkv",), "ffn_norm": ("router", "gate", "up"), "final_norm": ("head",)}
+# The matrices that read each norm's output. A scaled router has a norm of its own.
+_READERS = {"attention_norm": ("qkv", "delta_gates"), "ffn_norm": ("router", "gate", "up"), "final_norm": ("head",)}
 
 
 def ungraded(model: Checkpoint) -> Checkpoint:
@@ -36,7 +36,8 @@ def balanced(model: Checkpoint, xp: Any = np) -> Checkpoint:
     for norm, spec in tensors.items():
         if spec.part not in _READERS or (spec.part == "ffn_norm" and model.config.gate_rank):  # LoPA adds x itself
             continue
-        readers = [name for part in _READERS[spec.part] if (name := norm.replace(spec.part, part)) in tensors]
+        parts = (part for part in _READERS[spec.part] if part != "router" or not model.config.scaled_router)
+        readers = [name for part in parts if (name := norm.replace(spec.part, part)) in tensors]
         gains = np.abs(model.read_float(norm))
         excess = gains / (np.median(gains) + 1e-30)
         if not readers or not (excess > _LARGE_GAIN).any():

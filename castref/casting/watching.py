@@ -5,7 +5,7 @@ from itertools import groupby
 
 import numpy as np
 
-from castref.casting.importance import site_shapes
+from castref.casting.importance import site_entries
 from castref.data.loss_mask import is_scored, token_ids
 from castref.data.sequences import batches
 from castref.train.network.hooks import Site
@@ -45,7 +45,7 @@ class Watch:
         self._world.add_up(sums)
         (nll, kl), live = (sums / self._tokens).tolist(), sparsifier.take_live(self._world)
         read = float(sparsifier.weights_read(live)) / self._source_weights
-        entries: dict[Site, float] = {site: shape[1] for site, shape in site_shapes(config).items()}
+        entries = {site: int(own.sum()) / config.n_layers for site, own in site_entries(config).items()}
         for site in entries.keys() & {Site.ACTIVATION, Site.PRODUCT}:
             entries[site] = sum(layer.active_units for layer in config.layers) / config.n_layers
         counts = zip(entries.items(), ops.to_host(live).mean(axis=0).tolist(), strict=True)

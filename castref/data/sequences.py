@@ -144,8 +144,12 @@ class ConversationText(CorpusText):
 
 
 def _pool(config: ModelConfig, length: int, device: str) -> tuple[int, int]:
-    """How many sequences are sampled together, and about the bytes of their KV caches."""
-    (most, room), each = _POOLS[device], 4 * length * config.n_layers * config.n_kv_heads * config.head_dim
+    """How many sequences are sampled together, and about the bytes of their KV caches and states."""
+    (most, room), each = _POOLS[device], 0
+    for layer in config.layers:
+        each += 4 * length * layer.has_kv * layer.n_kv_heads * layer.head_dim
+        if layer.is_delta and (sizes := layer.delta_net):
+            each += 4 * (sizes.key_dim * sizes.value_size + sizes.taps * sizes.channels)
     count = max(1, min(most, room // each))
     return count, count * each
 

@@ -41,7 +41,7 @@ class Loss:
         return None
 
     def on_router(self, ops: Ops, layer: int, layers: int, logits: Array, weights: Array) -> Term | None:
-        """A mixture's logits, (sequences, T, E). The experts' weights, zero if not taken, count as constants."""
+        """The routed experts' logits, (sequences, T, E). Their weights, zero if not taken, count as constants."""
         return None
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from castref.train.network.delta_rule import CHUNK
 from castref.train.network.transformer import Network
 from castref.train.ops.plain import Ops
 from castref.train.optimisers import stack_count
@@ -135,8 +136,9 @@ def _own_layers(config: ModelConfig, ranks: int) -> int:
 def _pass_bytes(config: ModelConfig, recipe: Recipe, plan: Plan, ops: Ops) -> int:
     """The activations and the logits of one micro-batch."""
     d_model, d_ff, tokens = config.d_model, config.widest_d_ff, plan.micro_batch * plan.length
-    operands = 3 * d_model + config.qkv_size + config.query_size + config.n_heads * plan.length + d_ff
-    floats = 2 * d_model + (3 if config.experts else 2) * d_ff + config.qk_norm * config.qkv_size
+    qkv_size, query_size = (max(getattr(own, name) for own in config.layers) for name in ("qkv_size", "query_size"))
+    operands = 3 * d_model + qkv_size + query_size + config.n_heads * plan.length + d_ff
+    floats = 2 * d_model + (3 if config.experts else 2) * d_ff + config.qk_norm * qkv_size
     floats += (2 * d_model if config.changes_outputs else 0) + (
         config.n_heads * plan.length if config.attention_cap else 0
     )
@@ -144,7 +146,16 @@ def _pass_bytes(config: ModelConfig, recipe: Recipe, plan: Plan, ops: Ops) -> in
     kept = config.n_layers if plan.steps and not plan.recompute else 0
     streams = (1 + recipe.needs_teacher) * config.n_layers - kept  # those of the kept layers are counted there
     logits = 20 * min(tokens, ops.head_tokens) * config.vocab_size * (plan.steps > 0)
-    return tokens * ((kept + 3) * layer + 4 * streams * d_model) + logits
+    return tokens * ((kept + 3) * layer + 4 * streams * d_model + 4 * further_values(config)) + logits
+
+
+def further_values(config: ModelConfig) -> int:
+    """What a pass holds of each token for the layers' own embeddings, and while a DeltaNet runs backward."""
+    values = 6 * config.layer_embedding_size
+    if delta := config.delta_net:  # each head has some ten of each of its vectors, and of its rows of a chunk
+        by_head = 10 * (delta.key_dim + delta.value_dim + CHUNK) + 3 * delta.key_dim * delta.value_dim // CHUNK
+        values += delta.value_heads * by_head + 5 * delta.channels
+    return values
 
 
 def _muon_bytes(config: ModelConfig, recipe: Recipe, ops: Ops, ranks: int) -> int:

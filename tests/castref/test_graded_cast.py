@@ -22,8 +22,7 @@ FAMILIES = {
     "lopa": {"gate_rank": 5, "activation": "rs+", "up_activation": "rs+"},
     "mixture": {"experts": Experts(5, 2)},
     "gpt2": tiny.FEATURES["gpt2"] | {"activation": "gelu_tanh"},
-    "gemma": tiny.FEATURES["gemma"],
-    "wide-dense-layer": tiny.FEATURES["wide-dense-layer"],
+    **{name: tiny.FEATURES[name] for name in ("gemma", "wide-dense-layer", "delta-net", "shared-kv", "side-by-side")},
 }
 
 

@@ -34,7 +34,7 @@ MODELS = {
     "sparse": tiny.light_config(exact_rows=None),
     "lopa": tiny.config(gate_rank=5, up_activation="rs+"),
     "mixture": tiny.config(activation="silu", experts=Experts(5, 2), ffn_bias=True),
-    "gpt2": tiny.config(**tiny.FEATURES["gpt2"]),
+    **{name: tiny.config(**tiny.FEATURES[name]) for name in ("gpt2", "delta-net", "shared-kv", "side-by-side")},
 }
 
 

@@ -7,7 +7,7 @@ import tiny
 from castref import ffn
 from castref.testing import check_gradient
 from castref.train.losses import CrossEntropy, Divergence, GateL1, LoadBalance, ResidualMatch, RouterL1
-from castref.train.network import layers
+from castref.train.network import delta_rule, layers
 from castref.train.ops.plain import AdamStep, Ops
 from castref.train.optimisers import Muon, orthogonalise
 from castref.train.recipes import Recipe
@@ -22,6 +22,7 @@ MODELS = [
     {"gate_rank": 5, "up_activation": "rs+"},
     {"gate_rank": 3, "up_activation": "gelu", "d_ff": 11},
 ]
+MIXTURES = [Experts(5, 2), Experts(3, 1, False), Experts(9, 4, False, "rs+"), Experts(5, 3, False, shared=1)]
 
 
 def gradient_of(student, teacher, losses, **options):
@@ -37,7 +38,28 @@ def test_every_gradient_matches_finite_differences(changes, loss, monkeypatch):
     check_gradient(Recipe("one loss", (loss,)), tiny.config(**changes))
 
 
-@pytest.mark.parametrize("experts", [Experts(5, 2), Experts(3, 1, False), Experts(9, 4, False, "rs+")], ids=repr)
+@pytest.mark.parametrize("name", tiny.FEATURES)
+def test_the_gradients_of_each_family_s_features_match_finite_differences(name, monkeypatch):
+    monkeypatch.setattr(delta_rule, "CHUNK", 2)
+    check_gradient(Recipe("two losses", (Divergence(), ResidualMatch())), tiny.light_config(**tiny.FEATURES[name]))
+
+
+@pytest.mark.parametrize("length", [1, 2, 37, 64, 150])
+def test_the_delta_rule_s_chunks_give_what_single_tokens_do(length, monkeypatch):
+    random = np.random.default_rng(length)
+    q, k, v, writing, decays, d_out = (random.random((2, length, 3, size)) for size in (5, 5, 7, 1, 1, 7))
+    inputs = q - 0.5, k / np.linalg.norm(k, axis=3, keepdims=True), v, writing, -50 * decays**40
+
+    def results():
+        rule = delta_rule.DeltaRule(Ops(np.float64), *inputs)
+        return np.concatenate([rule.outputs(), *rule.backward(d_out)], axis=3)
+
+    chunked = results()
+    monkeypatch.setattr(delta_rule, "CHUNK", 1)
+    assert chunked == pytest.approx(results(), abs=1e-10)
+
+
+@pytest.mark.parametrize("experts", MIXTURES, ids=repr)
 @pytest.mark.parametrize("loss", [CrossEntropy(), GateL1(0.7), LoadBalance(), RouterL1(0.3)], ids=repr)
 def test_a_mixture_s_gradients_match_finite_differences(experts, loss):
     check_gradient(Recipe("one loss", (loss,)), tiny.config(experts=experts))
@@ -56,8 +78,9 @@ def test_the_forward_pass_matches_the_oracle(changes):
     assert y - x == pytest.approx(ffn.sparse_forward(saved.normed, gate, w["up"], w["down"].T, **options), abs=1e-12)
 
 
-def test_recomputing_gives_the_same_gradient():
-    student = tiny.network(tiny.checkpoint(tiny.config(), threshold=0.5))
+@pytest.mark.parametrize("name", ["plain", "delta-net", "shared-kv", "side-by-side"])
+def test_recomputing_gives_the_same_gradient(name):
+    student = tiny.network(tiny.checkpoint(tiny.config(**tiny.FEATURES.get(name, {})), threshold=0.5))
     kept, recomputed = (gradient_of(student, None, [CrossEntropy()], recompute=flag)[1] for flag in (False, True))
     assert np.array_equal(kept, recomputed)
 

@@ -94,7 +94,7 @@ def loss_and_gradient(network, hooks, **options):
 def test_replaced_products_give_what_plain_numpy_does():
     network = tiny.network(tiny.checkpoint(MODELS["biases"]))
     w, hook = network.parameters.layer(0), TwoPrecisions(network.ops, 0.4)
-    y, attention, ffn = network.layer(0, network.embed(TOKENS), 8, lambda g: network.threshold(0), [hook])
+    (y, *_), (attention, ffn, *_) = network.layer(0, network.embed(TOKENS), hooks=[hook])
 
     def by_input(x, part):
         error = error_of(w[part].shape)

@@ -14,6 +14,7 @@ from castref.train.ops.plain import Ops
 from castref_engine.checkpoint.base import Checkpoint
 from castref_engine.checkpoint.formats import Matrix
 from castref_engine.config import ModelConfig
+from castref_engine.tensors import Role
 
 _LARGEST_HELD = 1 << 26  # values of an embedding or a head that the CPU holds dequantised
 _VALUES_AT_ONCE = 1 << 24
@@ -63,7 +64,11 @@ class FrozenMatrices:
         if name in self._held:
             return self._held[name]
         spec = self._checkpoint.config.tensors[name]
-        if spec.is_end and spec.size > _LARGEST_HELD and not self._ops.holds_frozen_weights:
+        if (
+            spec.role in (Role.EMBEDDING, Role.HEAD, Role.POSITIONS)
+            and spec.size > _LARGEST_HELD
+            and not self._ops.holds_frozen_weights
+        ):
             operand = StoredRows(self._ops, self._checkpoint, name)
         else:
             operand = plain_operand(self._ops, self._checkpoint.matrix(name, self._ops.xp))

@@ -4,12 +4,13 @@ Arrays still have a column for every unit of every expert. An expert's weight sc
 ``u``, and its gates are put far below zero where it is not taken, so the rest of the layer needs no change.
 """
 
+from collections.abc import Mapping
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from castref.train.ops.activations import Array, activate, slope, softmax
+from castref.train.ops.activations import Array, activate, logistic, slope, softmax
 from castref.train.ops.plain import Ops
 from castref_engine.config import DEAD_GATE
 from castref_engine.features import Experts
@@ -88,18 +89,19 @@ class TakenUnits(Units):
 
 class Routed(NamedTuple):
     logits: Array  # (N, E)
-    weights: Array  # (N, E); zero for an expert that is not taken
+    weights: Array  # (N, E); zero for an expert that is not taken, and before any scales
     u: Array  # (N, E, units) before its weight
 
 
 def expert_weights(ops: Ops, experts: Experts, logits: Array) -> Array:
     """Each expert's weight for each token, or zero where it is not taken. Of equal logits the first wins."""
-    own, other, earlier = logits[:, :, None], logits[:, None, :], ops.xp.tri(experts.count, k=-1, dtype=bool)
-    kept = ((other > own) | ((other == own) & earlier)).sum(axis=2) < experts.active
+    logits, of_shared = logits[:, : experts.routed], logits[:, experts.routed :]
+    own, other, earlier = logits[:, :, None], logits[:, None, :], ops.xp.tri(experts.routed, k=-1, dtype=bool)
+    kept = ((other > own) | ((other == own) & earlier)).sum(axis=2) < experts.active - experts.shared
     weights = (softmax(logits) if experts.scores == "softmax" else activate("rs+", logits)) * kept
     if experts.normalise:
         weights /= weights.sum(axis=1, keepdims=True)
-    return weights
+    return np.concatenate([weights, logistic(of_shared)], axis=1)
 
 
 def close_gates(weights: Array, g: Array) -> Array:
@@ -107,20 +109,36 @@ def close_gates(weights: Array, g: Array) -> Array:
     return np.where(weights[:, :, None] == 0, g.dtype.type(DEAD_GATE), g.reshape(*weights.shape, -1)).reshape(g.shape)
 
 
-def weigh(logits: Array, weights: Array, u: Array) -> tuple[Array, Routed]:
-    """``u`` times its experts' weights, and what `weigh_backward` needs."""
-    u = u.reshape(*weights.shape, -1)
-    return (u * weights[:, :, None]).reshape(len(u), -1), Routed(logits, weights, u)
+def weigh(w: Mapping[str, Array], logits: Array, weights: Array, u: Array) -> tuple[Array, Routed]:
+    """``u`` times its experts' weights and any scales, and what `weigh_backward` needs."""
+    u, scaled = u.reshape(*weights.shape, -1), weights * w.get("expert_scales", 1)
+    return (u * scaled[:, :, None]).reshape(len(u), -1), Routed(logits, weights, u)
 
 
-def weigh_backward(experts: Experts, saved: Routed, d_weighted: Array) -> tuple[Array, Array]:
-    """The gradients for the logits and for ``u``, from that for the weighted ``u``."""
-    logits, weights, u = saved
+def weigh_backward(
+    experts: Experts,
+    w: Mapping[str, Array],
+    d_w: Mapping[str, Array],
+    saved: Routed,
+    d_weighted: Array,
+    further: Array | None,
+) -> tuple[Array, Array]:
+    """The gradients for the logits and for ``u``, from that for the weighted ``u`` and any for the routed logits."""
+    (logits, weights, u), scales = saved, w.get("expert_scales", 1)
     d_weighted = d_weighted.reshape(u.shape)
-    d_weights = (d_weighted * u).sum(axis=2)  # zero where an expert is not taken, since its gates are
+    d_scaled = (d_weighted * u).sum(axis=2)  # zero where an expert is not taken, since its gates are
+    if "expert_scales" in w:
+        d_w["expert_scales"][...] += (d_scaled * weights).sum(axis=0)
+    d_weights, routed = d_scaled * scales, np.s_[:, : experts.routed]
+    d_logits = d_weights * weights * (1 - weights)  # as it stays for the shared experts
     if experts.scores == "rs+":
-        d_logits = d_weights * slope("rs+", logits)
+        d_logits[routed] = d_weights[routed] * slope("rs+", logits[routed])
     else:
-        shares = weights if experts.normalise else softmax(logits)
-        d_logits = d_weights * weights - shares * (d_weights * weights).sum(axis=1, keepdims=True)
-    return d_logits, (d_weighted * weights[:, :, None]).reshape(len(u), -1)
+        shares, d_logs = (
+            weights[routed] if experts.normalise else softmax(logits[routed]),
+            (d_weights * weights)[routed],
+        )
+        d_logits[routed] = d_logs - shares * d_logs.sum(axis=1, keepdims=True)
+    if further is not None:
+        d_logits[routed] += further
+    return d_logits, (d_weighted * (weights * scales)[:, :, None]).reshape(len(u), -1)

@@ -28,7 +28,7 @@ def sites_of(config: ModelConfig) -> list[Site]:
 def weights_per_entry(config: ModelConfig) -> dict[Site, np.ndarray]:
     """For each site, (layers,): how many weights of the next matrix one nonzero entry reads."""
     sizes = {
-        Site.ATTENTION_INPUT: config.qkv_size,
+        Site.ATTENTION_INPUT: [layer.qkv_size for layer in config.layers],
         Site.ATTENTION_OUTPUT: config.d_model,
         Site.GATE_INPUT: [layer.gate_rank or layer.active_units for layer in config.layers],
         Site.ACTIVATION: config.d_model,
@@ -51,14 +51,15 @@ class Sparsifier(Hook):
         }
         self._counts = ops.xp.zeros((config.n_layers, 1 + len(self._order)), np.int64)  # tokens, then live entries
         self._costs = ops.xp.asarray(np.stack(list(weights_per_entry(config).values()), axis=1))
-        self._always_read = sum(spec.size for spec in config.tensors.values() if spec.part in ("router", "gate_u"))
+        matrices = (spec for spec in config.tensors.values() if spec.is_matrix and spec.layer is not None)
+        self._always_read = sum(spec.size for spec in matrices if not spec.gradable)
 
     def values(self, layer: int, site: Site, values: Array) -> Array:
         threshold = self.thresholds[site][layer, : values.shape[2]]
         sparse, live = self._ops.sparsify(values, threshold, int(self._config.first_unthinned))
         place = 1 + self._order.index(site)
         self._counts[layer, place : place + 1] += live
-        if site is Site.ATTENTION_INPUT:
+        if site is Site.GATE_INPUT:
             self._counts[layer, :1] += values.shape[0] * values.shape[1]
         return sparse
 

@@ -1,4 +1,4 @@
-"""Stacks: a vector of each layer as the rows of one array, padded with zeros where a layer's FFN is narrower."""
+"""Stacks: a vector of each layer as the rows of one array, padded with zeros where a layer's is shorter or absent."""
 
 from collections.abc import Callable
 
@@ -9,18 +9,19 @@ from castref_engine.config import ModelConfig
 
 
 def widths(config: ModelConfig, part: str) -> list[int]:
-    return [config.tensors[f"layers.{layer}.{part}"].size for layer in range(config.n_layers)]
+    specs = (config.tensors.get(f"layers.{layer}.{part}") for layer in range(config.n_layers))
+    return [spec.size if spec else 0 for spec in specs]
 
 
 def stacked(config: ModelConfig, part: str, read: Callable[[str], np.ndarray]) -> np.ndarray:
-    widest = max(widths(config, part))
-    rows = (read(f"layers.{layer}.{part}") for layer in range(config.n_layers))
-    return np.stack([np.pad(row, (0, widest - len(row))) for row in rows])
+    sizes = widths(config, part)
+    rows = (read(f"layers.{layer}.{part}") if size else np.zeros(0, np.float32) for layer, size in enumerate(sizes))
+    return np.stack([np.pad(row, (0, max(sizes) - len(row))) for row in rows])
 
 
 def unstacked(config: ModelConfig, part: str, stack: Array) -> dict[str, Array]:
     """Views of the layers' own entries, by their names in a cast file."""
-    return {f"layers.{layer}.{part}": stack[layer, :width] for layer, width in enumerate(widths(config, part))}
+    return {f"layers.{layer}.{part}": stack[layer, :size] for layer, size in enumerate(widths(config, part)) if size}
 
 
 def own_entries(config: ModelConfig, part: str) -> np.ndarray:

@@ -8,7 +8,8 @@ import numpy as np
 
 from castref.data.loss_mask import token_ids
 from castref.train.losses import Loss, Term
-from castref.train.network import layers
+from castref.train.network import embeddings, layers, mixers, norms
+from castref.train.network.carried import Carried, Stream
 from castref.train.network.frozen import FrozenWeights, StoredRows
 from castref.train.network.hooks import Hook
 from castref.train.network.linear import LayerHooks
@@ -21,14 +22,32 @@ from castref_engine.config import ModelConfig
 ThresholdRule = Callable[[int, Array], Array]  # (layer, the gate's pre-activations) to its thresholds
 
 
+class LayerPass(NamedTuple):
+    """What a layer keeps for its backward pass."""
+
+    mixer: mixers.MixerPass | None
+    ffn: layers.FeedForwardPass
+    embedding: embeddings.EmbeddingPass | None
+    unscaled: Array  # (N, D) the stream before any scale of the layer
+
+    @property
+    def inputs(self) -> dict[str, Array]:
+        """The operand that each matrix multiplied, by its part."""
+        return {part: x for block in self[:3] if block for part, x in block.linear.inputs.items()}
+
+
 class Pass(NamedTuple):
     """What a forward pass leaves."""
 
-    residuals: list[Array]  # (N, D): the embeddings, then the stream after each layer
+    streams: list[Stream]  # the embeddings, then the stream after each layer
     thresholds: list[Array]
     dead: list[Array]  # for each layer, the number of zeros that its gate gave
     gates: list[Array]  # and of its outputs; in a mixture, both count only the experts taken
-    saved: list[tuple[layers.AttentionPass, layers.FeedForwardPass]]  # empty unless asked for
+    saved: list[LayerPass]  # empty unless asked for
+
+    @property
+    def residuals(self) -> list[Array]:
+        return [stream.x for stream in self.streams]
 
 
 Weights = TypeVar("Weights", Parameters, FrozenWeights)
@@ -43,28 +62,31 @@ class Network(Generic[Weights]):
         self.config: ModelConfig = parameters.config
         self.hooks: Sequence[Hook] = ()  # of every pass, before those that it is given
         self._ropes = rope.Tables.of(self.config)
-        self._rotations: dict[tuple[int, int, bool], Array] = {}
+        self._rotations: dict[tuple[int, int, int, bool], Array] = {}
+        sharing = (layer for layer, own in enumerate(self.config.layers) if own.mixer == "shared_kv")
+        sources = {layer: self.config.kv_source(layer) for layer in sharing}
+        self._shared = {each: f"keys and values {pair[1]}" for pair in sources.items() for each in pair}
 
     def rotations(self, layer: int, length: int) -> Array:
         """(T, head_dim) RoPE's cosines and sines.
 
         Tables come in powers of two, so that they stay few. None is dropped, since a recorded graph may point to it.
         """
-        kind, rows, long = key = self._ropes.kinds[layer], 1 << (length - 1).bit_length(), self.config.is_long(length)
-        if key not in self._rotations:
-            table = self._ropes.rotations(kind, np.arange(rows), long)
+        run, rows, long = self._ropes.runs[layer], 1 << (length - 1).bit_length(), self.config.is_long(length)
+        if (key := (run.start, run.stop, rows, long)) not in self._rotations:
+            table = self._ropes.rotations(layer, np.arange(rows), long)
             self._rotations[key] = self.ops.xp.asarray(table, self.ops.dtype)
         return self._rotations[key][:length]
 
-    def embed(self, tokens: Array) -> Array:
-        """The (N, D) residual stream that (B, T) tokens start with. They may carry a loss mask."""
-        config, w = self.config, self.parameters.working
-        x = self.ops.wide(w["embedding"][token_ids(tokens).ravel()])
+    def embed(self, tokens: Array) -> Stream:
+        """The stream that (B, T) tokens start with. They may carry a loss mask."""
+        config, w, ids = self.config, self.parameters.working, token_ids(tokens).ravel()
+        x = self.ops.wide(w["embedding"][ids])
         if config.embedding_scale != 1:
             x = x * config.embedding_scale
         if config.learned_positions:
             x = (x.reshape(*tokens.shape, -1) + self.ops.wide(w["positions"][: tokens.shape[1]])).reshape(x.shape)
-        return x
+        return Stream(x, tokens.shape[1], embeddings.embed(self.ops, config, w, ids, x))
 
     def threshold(self, layer: int) -> Array:
         """The stored thresholds of a layer's activation."""
@@ -77,21 +99,21 @@ class Network(Generic[Weights]):
         rule = rule or (lambda layer, g: self.threshold(layer))
         result = Pass([self.embed(tokens)], [], [], [], [])
         for layer in range(self.config.n_layers):
-            x, attention, ffn = self.layer(layer, result.residuals[-1], tokens.shape[1], partial(rule, layer), hooks)
-            result.residuals.append(x)
-            result.thresholds.append(ffn.threshold)
-            result.dead.append(ffn.dead)
-            result.gates.append(ffn.gates)
+            stream, saved = self.layer(layer, result.streams[-1], partial(rule, layer), hooks)
+            result.streams.append(stream)
+            result.thresholds.append(saved.ffn.threshold)
+            result.dead.append(saved.ffn.dead)
+            result.gates.append(saved.ffn.gates)
             if save:
-                result.saved.append((attention, ffn))
+                result.saved.append(saved)
         return result
 
     def last_residual(self, tokens: Array, hooks: Sequence[Hook] = ()) -> Array:
         """The (N, D) residual stream that (B, T) tokens leave after the last layer. No earlier one is kept."""
-        x = self.embed(tokens)
+        stream = self.embed(tokens)
         for layer in range(self.config.n_layers):
-            x = self.layer(layer, x, tokens.shape[1], layers.fixed(self.threshold(layer)), hooks)[0]
-        return x
+            stream = self.layer(layer, stream, hooks=hooks)[0]
+        return stream.x
 
     def logits(self, x: Array) -> Iterator[Array]:
         """The logits of rows of the last residual, in pieces, since they are by far the largest array."""
@@ -103,28 +125,29 @@ class Network(Generic[Weights]):
         return (self.forward(self.ops.xp.asarray(batch[:, :-1])).residuals[1:] for batch in batches)
 
     def layer(
-        self, layer: int, x: Array, length: int, threshold_for: Callable[[Array], Array], hooks: Sequence[Hook] = ()
-    ) -> tuple[Array, layers.AttentionPass, layers.FeedForwardPass]:
-        """Run one layer on the (N, D) residual stream of sequences of that length."""
-        x, attention = self.attend(layer, x, length, hooks)
-        w, layer_hooks = self.parameters.layer(layer), self._hooks(layer, length, hooks)
-        x, ffn = layers.feed_forward(self.ops, self.config.layers[layer], w, x, threshold_for, layer_hooks)
-        return x, attention, ffn
-
-    def attend(
-        self, layer: int, x: Array, length: int, hooks: Sequence[Hook] = ()
-    ) -> tuple[Array, layers.AttentionPass]:
-        """Run the first half of a layer, its attention, on sequences of that length."""
-        self.ops.expect_shape(len(x), length)
-        w, layer_hooks = self.parameters.layer(layer), self._hooks(layer, length, hooks)
-        rotations, window = self.rotations(layer, length), self.config.window(layer)
-        return layers.attention_forward(self.ops, self.config, w, x, rotations, window, layer_hooks)
-
-    def _hooks(self, layer: int, length: int, hooks: Sequence[Hook]) -> LayerHooks:
-        return LayerHooks([self.parameters.sparsifier, *self.hooks, *hooks], layer, length)
+        self,
+        layer: int,
+        stream: Stream,
+        threshold_for: Callable[[Array], Array] | None = None,
+        hooks: Sequence[Hook] = (),
+    ) -> tuple[Stream, LayerPass]:
+        """Run one layer, with the stored thresholds unless ``threshold_for`` sets others."""
+        ops, config, x, length, carried = self.ops, self.config.layers[layer], *stream[:2], dict(stream.carried)
+        ops.expect_shape(len(x), length)
+        w, mixer, embedding = self.parameters.layer(layer), None, None
+        layer_hooks = LayerHooks([self.parameters.sparsifier, *self.hooks, *hooks], layer, length)
+        if config.has_mixer:
+            place = mixers.Place(self.rotations(layer, length), self.config.window(layer), self._shared.get(layer))
+            x, mixer = mixers.forward(ops, config, w, x, place, layer_hooks, carried)
+        threshold_for = threshold_for or layers.fixed(self.threshold(layer))
+        x, ffn = layers.feed_forward(ops, config, w, x, threshold_for, layer_hooks, carried)
+        if layer in self.config.embedded_layers:
+            x, embedding = embeddings.forward(ops, config, w, x, layer_hooks, carried)
+        scaled = x * w["layer_scale"] if "layer_scale" in w else x
+        return Stream(scaled, length, carried), LayerPass(mixer, ffn, embedding, x)
 
     def final_norm(self, x: Array) -> Array:
-        return layers.norm(self.ops, self.config, self.parameters.working, "final_norm", x)
+        return norms.norm(self.ops, self.config, self.parameters.working, "final_norm", x)
 
     def head(self, x: Array) -> tuple[Array, Array]:
         """The logits of rows of the last residual, and those rows after the final norm."""
@@ -160,38 +183,50 @@ class Network(Generic[Weights]):
         d_x = self._head_backward(
             run.residuals[-1], sequences[:, 1:].ravel(), losses, gradient, teacher, targets[-1], values
         )
-        penalised = any(type(loss).on_gate is not Loss.on_gate for loss in losses)
+        d_carried: Carried = {}
         for layer in reversed(range(count)):
             config = self.config.layers[layer]
-            w, d_w, after = self.parameters.layer(layer), gradient.layer(layer), run.residuals[layer + 1]
+            w, d_w, after = self.parameters.layer(layer), gradient.layer(layer), run.streams[layer + 1].x
             terms = (loss.on_residual(ops, layer, count, after, targets[layer + 1]) for loss in losses)
             d_x = _add_terms(ops, terms, values, d_x)
             if recompute:
-                _, attention, ffn = self.layer(
-                    layer, run.residuals[layer], length, layers.fixed(run.thresholds[layer]), hooks
-                )
+                saved = self.layer(layer, run.streams[layer], layers.fixed(run.thresholds[layer]), hooks)[1]
             else:
-                attention, ffn = run.saved.pop()
-            d_gated = d_logits = None
-            if penalised:
-                gated = activate(config.activation, ffn.g, ffn.threshold)
-                d_gated = _add_terms(ops, (loss.on_gate(ops, layer, count, gated) for loss in losses), values)
-            if ffn.routed:
-                logits, weights = (part.reshape(len(sequences), length, -1) for part in ffn.routed[:2])
-                d_logits = _add_terms(
-                    ops, (loss.on_router(ops, layer, count, logits, weights) for loss in losses), values
-                )
-                d_logits = None if d_logits is None else d_logits.reshape(ffn.routed.logits.shape)
-            d_hidden = layers.feed_forward_backward(ops, config, w, d_w, ffn, d_x, d_gated, d_logits)
+                saved = run.saved.pop()
+            if "layer_scale" in w:
+                d_w["layer_scale"][...] += (d_x * saved.unscaled).sum()
+                d_x *= w["layer_scale"]
+            if saved.embedding:
+                embeddings.backward(ops, config, w, d_w, saved.embedding, d_x, d_carried)
+            penalties = self._penalties(layer, saved.ffn, length, losses, values)
+            d_hidden = layers.feed_forward_backward(ops, config, w, d_w, saved.ffn, d_x, d_carried, *penalties)
             if costs is not None:
-                ops.add_unit_costs(config, d_hidden, ffn.u, costs[layer, : config.d_ff])
-            layers.attention_backward(ops, config, w, d_w, attention, d_x, self.rotations(layer, length))
+                ops.add_unit_costs(config, d_hidden, saved.ffn.u, costs[layer, : config.d_ff])
+            if saved.mixer:
+                mixers.backward(ops, config, w, d_w, saved.mixer, d_x, d_carried)
             gradient.finish_layer(layer)
+        ends, first = self.parameters.working, run.streams[0].x
+        embeddings.embed_backward(ops, self.config, ends, gradient, tokens.ravel(), first, d_x, d_carried)
         if "positions" in gradient:
             gradient["positions"][:length] += d_x.reshape(*tokens.shape, -1).sum(axis=0)
         if "embedding" in gradient:
             ops.xp.add.at(gradient["embedding"], tokens.ravel(), d_x * self.config.embedding_scale)
         return sum(values, ops.xp.zeros((), ops.dtype)), run
+
+    def _penalties(
+        self, layer: int, ffn: layers.FeedForwardPass, length: int, losses: Sequence[Loss], values: list[Array]
+    ) -> tuple[Array | None, Array | None]:
+        """The losses' gradients for the gate's outputs, and for the routed experts' logits."""
+        ops, config, count, d_gated, d_logits = self.ops, self.config.layers[layer], self.config.n_layers, None, None
+        if any(type(loss).on_gate is not Loss.on_gate for loss in losses):
+            gated = activate(config.activation, ffn.g, ffn.threshold)
+            d_gated = _add_terms(ops, (loss.on_gate(ops, layer, count, gated) for loss in losses), values)
+        if ffn.routed and config.experts:
+            routed = config.experts.routed
+            logits, weights = (part[:, :routed].reshape(-1, length, routed) for part in ffn.routed[:2])
+            d_logits = _add_terms(ops, (loss.on_router(ops, layer, count, logits, weights) for loss in losses), values)
+            d_logits = None if d_logits is None else d_logits.reshape(-1, routed)
+        return d_gated, d_logits
 
     def _head_backward(
         self,
@@ -219,7 +254,7 @@ class Network(Generic[Weights]):
             if head in gradient:
                 ops.matmul(d_logits.T, normed, gradient[head])
             d_normed = w[head].collect(d_logits) if isinstance(w[head], StoredRows) else ops.matmul(d_logits, w[head])
-            layers.norm_backward(ops, config, w, gradient, "final_norm", d_normed, x[rows], d_x[rows])
+            norms.norm_backward(ops, config, w, gradient, "final_norm", d_normed, x[rows], d_x[rows])
         return d_x
 
 

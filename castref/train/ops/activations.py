@@ -41,6 +41,11 @@ def soft_cap_slope(capped: Array, cap: float) -> Array:
     return 1 - np.square(capped / cap)
 
 
+def logistic(x: Array) -> Array:
+    """It is not zero for any usual input, since a shared expert with a weight of zero is not taken."""
+    return np.exp(-np.logaddexp(0, -x))
+
+
 def softmax(logits: Array) -> Array:
     """The probabilities that logits give, over their last axis."""
     scores = np.exp(logits - logits.max(axis=-1, keepdims=True))

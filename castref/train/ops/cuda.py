@@ -134,6 +134,9 @@ class CudaOps(FusedOps):
     def _multiply(self, a: Array, b: Array, out: Array, add: bool) -> None:
         self._runtime.matmul(a, b, out, add)
 
+    def exact_matmul(self, a: Array, b: Array) -> Array:
+        return self.matmul(a, b)
+
     def dequantise(self, matrix: Matrix) -> Array:
         matrix = matrix.on(self.xp)
         if matrix.format is BF16 and matrix.column_scales is None:

@@ -97,5 +97,5 @@ class FusedOps(Ops, ABC):
 
 def _parts(config: ModelConfig, qkv: Array) -> list[tuple[Array, bool, float]]:
     """For queries, keys and values in turn: their columns of QKV, whether they are rotated, and their scale."""
-    q, k, v = (qkv[:, columns] for columns in config.qkv_rows)
+    q, k, v = (qkv[:, columns] for columns in config.qkv_rows[:3])
     return [(q, True, config.query_scale), (k, True, 1.0), (v, False, 1.0)]

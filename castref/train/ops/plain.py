@@ -104,6 +104,10 @@ class Ops:
         add_to += a @ b
         return add_to
 
+    def exact_matmul(self, a: Array, b: Array) -> Array:
+        """``a @ b`` for two stacks, which are not rounded to operands. Either may be a transposed view."""
+        return a @ b
+
     def dequantise(self, matrix: Matrix) -> Array:
         """A stored matrix, on the host or on this device, dequantised, as an operand."""
         return self.operand(self.xp.asarray(matrix.decode(), self.dtype))
@@ -140,7 +144,7 @@ class Ops:
         Also returns what backward needs.
         """
         length, scale = len(rotations), config.query_scale
-        q, k, v = (_heads(config, qkv[:, columns], length) for columns in config.qkv_rows)
+        q, k, v = (_heads(config, qkv[:, columns], length) for columns in config.qkv_rows[:3])
         q, k, v = _rotate(q, rotations, 1) * scale, _rotate(k, rotations, 1), v.copy()
         weights = soft_cap(q @ k.swapaxes(-1, -2), config.attention_cap)  # (B, KV heads, group, T, T)
         slopes = soft_cap_slope(weights, config.attention_cap) if config.attention_cap else None

@@ -71,16 +71,17 @@ def ungraded_bits(checkpoint: Checkpoint) -> int:
 def bytes_per_token(checkpoint: Checkpoint, bits: float) -> int:
     """About the bytes that decoding a token takes, if it reads so many bits for each weight of the source's layers."""
     check_integer("the source's weights", checkpoint.source_weights, 1, 1 << 53)  # which a float holds
-    return round(bits / 8 * checkpoint.source_weights + head_bytes(checkpoint))
+    return round(bits / 8 * checkpoint.source_weights + end_bytes(checkpoint))
 
 
-def head_bytes(checkpoint: Checkpoint) -> float:
-    """The bytes that the head reads for a token: all of it, or the low-bit head and the rescored rows."""
+def end_bytes(checkpoint: Checkpoint) -> float:
+    """What a token reads outside the layers: the head, or the low-bit one and the rescored rows, and any projection."""
     config, layouts = checkpoint.config, layouts_of(checkpoint)
-    exact = layouts[config.head_name].nbytes
-    if config.exact_rows is None:
-        return exact
-    return layouts["rough_head"].nbytes + exact * config.exact_rows / config.vocab_size
+    exact, whole = layouts[config.head_name].nbytes, layouts.keys() & {"rough_head", "layer_projection"}
+    return (
+        sum(layouts[name].nbytes for name in whole)
+        + exact * (config.exact_rows or config.vocab_size) / config.vocab_size
+    )
 
 
 def write_cast_file(path: Path, checkpoint: Checkpoint, on_written: Callable[[int], object] = lambda size: None) -> int:
