@@ -20,7 +20,7 @@ from castref.train.recipes import Recipe
 from castref.train.trainer import Plan, Trainer
 from castref_engine.checkpoint.formats import INT4, INT8, Matrix
 from castref_engine.cpu.simd.target import HOST
-from castref_engine.features import Experts
+from castref_engine.features import Experts, LayerGroup
 from castref_engine.world import ALONE
 
 TOKENS = np.random.default_rng(0).integers(67, size=(2, 10))
@@ -54,6 +54,11 @@ def test_every_gradient_matches_numpy(fast, changes):
 @pytest.mark.parametrize("name", tiny.FEATURES)
 def test_the_gradients_of_each_family_s_features_match_numpy(fast, name):
     config = tiny.config(**{"activation": "silu"} | tiny.FEATURES[name])
+    if fast.device == "cpu":
+        assert_gradients_match(ExactProducts(2), config, 1e-4)
+    if name == "shared-kv":  # bf16's errors grow with depth, and the bound is that for two layers
+        groups = LayerGroup((0, 1), **tiny.FULL_HEADS), LayerGroup((1,), mixer="shared_kv")
+        config = replace(config, n_layers=2, windows=None, layer_groups=groups)
     assert_gradients_match(fast, config, 0.15 if config.experts or config.activation == "rg+" else 0.05)
 
 

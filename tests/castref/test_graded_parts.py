@@ -78,9 +78,8 @@ def test_a_probe_finds_the_rare_tokens_that_are_massive_and_matter_most():
 def test_the_trainer_s_graded_pass_is_the_reference_s(model):
     graded, ops = tiny.graded_checkpoint(MODELS[model]), Ops(np.float64)
     network = full_depth(graded, ops)
-    exact = replace(graded, formats={"embedding": F32}, source=graded.source)
-    if graded.config.gate_rank:
-        exact = replace(exact, formats={**exact.formats, **{f"layers.{i}.gate_u": F32 for i in range(2)}})
+    others = [name for name, spec in graded.config.tensors.items() if spec.quantised and not spec.gradable]
+    exact = replace(graded, formats=dict.fromkeys(others, F32))
     logits = network.head(network.last_residual(TOKENS, [Grading(ops, graded)]))[0].reshape(2, 24, -1)
     assert logits == pytest.approx(np.stack([reference.logits(exact, row) for row in TOKENS]), abs=1e-4)
 

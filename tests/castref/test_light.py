@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import castref
+import tiny
 from cast_cases import IDS, fail_with, model_file
 from castref import CastrefError, reference
 from castref.casting.level import search
@@ -26,6 +27,7 @@ SHAPES = {
     "experts": {"d_ff": 3 * 37, "experts": Experts(3, 2), "qk_norm": True},
     "sparse": {"activation": "rs+", "qkv_bias": True},
 }
+FAMILIES = {name: tiny.FEATURES[name] for name in ("delta-net", "shared-kv", "side-by-side")}
 
 
 def test_the_command_casts_with_no_corpus_and_the_file_keeps_what_evaluate_finds(run, folder, corpus, tmp_path):
@@ -41,9 +43,9 @@ def test_the_command_casts_with_no_corpus_and_the_file_keeps_what_evaluate_finds
     assert not out.with_name(out.name + ".resume").exists()
 
 
-@pytest.mark.parametrize("name", ["plain", *SHAPES])
+@pytest.mark.parametrize("name", ["plain", *SHAPES, *FAMILIES])
 def test_each_shape_reaches_its_read_and_decodes_as_the_reference(cast, tmp_path, name):
-    model = model_file(tmp_path / "source.safetensors", **SHAPES.get(name, {}))
+    model = model_file(tmp_path / "source.safetensors", **(SHAPES | FAMILIES).get(name, {}))
     made = cast(model=model, read=0.6, data=None)
     assert made["read"] == pytest.approx(0.6, abs=0.02)
     config = open_checkpoint(made["out"]).config
