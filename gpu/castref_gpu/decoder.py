@@ -12,22 +12,22 @@ from castref_engine.interface import Decoder
 from castref_engine.kvcache import PagedSequence
 from castref_engine.sampling import Sampling, broken_logits
 from castref_gpu.formats import describe_widening, expanded_bytes, held_bytes
-from castref_gpu.forward import PAGE, Forward, Places
+from castref_gpu.forward import Forward, Places
 from castref_gpu.launch import ANY_FORMAT, COUNTS, Counts, Launch
+from castref_gpu.mixers import PAGE, Batch
 from castref_gpu.records import address
 from castref_gpu.runtime import Runtime, cuda_runtime
 
 _SCRATCH_BYTES = 512 << 20  # beside the weights, for prefill and a first page
+_BULK_STATE_BYTES = 4 << 30  # of the recurrent states of the sequences that `complete` runs together
 _GREEDY = Sampling(temperature=0)
 
 
 class _Kind(NamedTuple):
     """What a decode step's graph depends on."""
 
-    tokens: int
-    apart: bool  # whether each token has its own sequence
+    batch: Batch
     dense: bool
-    splits: int  # of attention
     timed: bool
 
 
@@ -42,8 +42,12 @@ class CudaSequence(PagedSequence):
     page, run = PAGE, 1
     decoder: "CudaDecoder"
 
-    def _new_page(self, size: int) -> Any:
-        return self.decoder.runtime.xp.zeros(size, np.uint8)
+    def state_address(self) -> int:
+        return address(self.state()) if self.decoder.state_bytes else 0
+
+    def _new_zeros(self, size: int) -> Any:
+        with self.decoder.runtime.in_use():
+            return self.decoder.runtime.xp.zeros(size, np.uint8)
 
     def _new_table(self, pages: list[Any]) -> tuple[Any, int]:
         table = self.decoder.runtime.xp.array(np.array([address(page) for page in pages], np.int64))
@@ -52,6 +56,7 @@ class CudaSequence(PagedSequence):
 
 class CudaDecoder(Decoder[CudaSequence]):
     device, chunk = "cuda", 512
+    snapshot_grain = chunk  # as `reusable`
 
     def __init__(
         self, checkpoint: Checkpoint, context: int | None = None, runtime: Runtime | None = None, *, trace: bool = False
@@ -72,10 +77,11 @@ class CudaDecoder(Decoder[CudaSequence]):
                     f"{cure} use --device cpu"
                 )
             self._forward = Forward(runtime, checkpoint, self.chunk, trace)
-            self.fixed_bytes, self.cache_bytes = self._forward.fixed_bytes, self._forward.cache_bytes
+            self.fixed_bytes, mixers = self._forward.fixed_bytes, self._forward.mixers
+            self.cache_bytes, self.state_bytes = mixers.cache_bytes, mixers.state_bytes
             self._graphs: dict[_Kind, Callable[[], None]] = {}
             self._clocks: dict[_Kind, _Clock] = {}
-            self._graph(_Kind(1, apart=True, dense=False, splits=1, timed=False))
+            self._graph(_Kind(Batch(1, apart=True), dense=False, timed=False))
 
     @property
     def short(self) -> int:
@@ -125,9 +131,11 @@ class CudaDecoder(Decoder[CudaSequence]):
     def complete(self, windows: np.ndarray, sampling: Sampling, draws: np.ndarray) -> None:
         """All sequences go through cuBLAS together, so the weights are read once for each position."""
         (count, length), runtime = draws.shape, self.runtime
-        if count > self.chunk:
-            self.complete(windows[self.chunk :], sampling, draws[self.chunk :])
-            windows, draws, count = windows[: self.chunk], draws[: self.chunk], self.chunk
+        most = min(self.chunk, max(_BULK_STATE_BYTES // max(self.state_bytes, 1), 1))
+        if count > most:
+            for start in range(0, count, most):
+                self.complete(windows[start : start + most], sampling, draws[start : start + most])
+            return
         self._checked([self.new_sequence()], np.zeros(length, int), each=False)
         spread, holder, long = -(-length // PAGE), self.new_sequence(), self.config.is_long(length)
 
@@ -138,9 +146,11 @@ class CudaDecoder(Decoder[CudaSequence]):
         advance: Callable[[], None] = run
         with self._turn(), runtime.in_use():
             tables = holder.page_table(count * spread * PAGE) + 8 * spread * np.arange(count)
+            states = runtime.xp.zeros((count, self.state_bytes), np.uint8)
+            addresses = address(states) + self.state_bytes * np.arange(count)
             for position in range(length):
                 tokens = self._checked([], windows[:, position], each=False)
-                self._forward.ask(tokens, Places(position, tables, long), sampling, draws[:, position])
+                self._forward.ask(tokens, Places(position, tables, addresses, long), sampling, draws[:, position])
                 # The first position compiles, and a mixture asks which experts are taken. A capture allows neither.
                 if position == 1 and not self.config.experts:
                     advance = runtime.capture(advance)
@@ -167,9 +177,10 @@ class CudaDecoder(Decoder[CudaSequence]):
         apart = count == 1 or first is not sequences[1]
         positions = [each.length for each in sequences] if apart else range(first.length, first.length + count)
         tables = [each.page_table(each.length + (1 if apart else count)) for each in sequences]
-        self._forward.ask(tokens, Places(positions, tables, [each.long for each in sequences]), sampling, draw)
-        splits = self._forward.splits_for(max(positions))
-        kind = _Kind(count, apart, first.dense, splits, self.stage_seconds is not None)
+        states, long = [each.state_address() for each in sequences], [each.long for each in sequences]
+        self._forward.ask(tokens, Places(positions, tables, states, long), sampling, draw)
+        batch = Batch(count, apart, self._forward.mixers.splits_for(max(positions)))
+        kind = _Kind(batch, first.dense, self.stage_seconds is not None)
         self._graph(kind)()
         result = None if wanted is None else self.runtime.download(self._forward.logits[wanted], pinned=True)
         self._forward.wait()
@@ -190,7 +201,7 @@ class CudaDecoder(Decoder[CudaSequence]):
 
     def _graph(self, kind: _Kind) -> Callable[[], None]:
         if kind not in self._graphs:
-            launches = self._forward.step_launches(kind.tokens, apart=kind.apart, dense=kind.dense, splits=kind.splits)
+            launches = self._forward.step_launches(kind.batch, dense=kind.dense)
             if kind.timed:
                 launches, self._clocks[kind] = self._stamped(launches)
             self._graphs[kind] = self.runtime.record(launches)
@@ -217,7 +228,9 @@ class CudaDecoder(Decoder[CudaSequence]):
 
     def _run_gemms(self, sequence: CudaSequence, tokens: np.ndarray, outputs: int) -> np.ndarray:
         stop = sequence.length + len(tokens)
-        places = Places(np.arange(sequence.length, stop), sequence.page_table(stop), sequence.long)
+        places = Places(
+            np.arange(sequence.length, stop), sequence.page_table(stop), sequence.state_address(), sequence.long
+        )
         self._forward.ask(tokens, places, _GREEDY, 0.0)
         logits, layer_bytes = self._forward.run_gemms(len(tokens), outputs)
         self._forward.wait()

@@ -1,6 +1,7 @@
 """The feed-forward layer of a decode step."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -13,23 +14,27 @@ from castref_gpu.launch import ANY_FORMAT, Launch
 from castref_gpu.products import NO_SITE, UNROUTED, Pass, Routes, Site, Target, Workspace, add_partials
 from castref_gpu.records import Array
 from castref_gpu.runtime import Runtime, cuda_runtime
-from castref_gpu.weights import DeviceFeedForward, Input, buffer
+from castref_gpu.weights import DeviceFeedForward, DeviceMatrix, Input, buffer
 
 
 def route(run: Pass, layer: DeviceFeedForward, x: Input) -> Routes:
-    """Run a mixture's router."""
+    """Run a mixture's router. One with a norm of its own needs ``x`` to be the residual stream with its norm."""
     if not (layer.router and (experts := layer.experts)):
         return UNROUTED
     chosen = run.scratch("chosen", x.tokens, experts.active, dtype=np.int32)
     routes = Routes(chosen, run.activations("scores", x.tokens, experts.count), experts.active, experts.count)
-    run.linear(x, layer.router, Target(routes.weights))
+    run.linear(
+        x if layer.router_norm is None else x._replace(gain=layer.router_norm), layer.router, Target(routes.weights)
+    )
     arguments = {
         "scores": routes.weights,
         "stride": routes.stride,
         "count": experts.count,
         "active": experts.active,
+        "shared": experts.shared,
         "normalise": experts.normalise,
         "softmax": experts.scores == "softmax",
+        "scales": layer.expert_scales,
         "units": layer.expert_units,
         "chosen": chosen,
         "counts": run.counts,
@@ -40,11 +45,13 @@ def route(run: Pass, layer: DeviceFeedForward, x: Input) -> Routes:
     return routes
 
 
-def lopa_latent(run: Pass, layer: DeviceFeedForward, x: Input, site: Site = NO_SITE) -> Input:
-    """LoPA's V x, as the input of its U."""
+def lopa_latent(
+    run: Pass, layer: DeviceFeedForward, tokens: int, multiply: Callable[[DeviceMatrix, Target], None]
+) -> Input:
+    """LoPA's V x, as the input of its U. ``multiply`` takes the layer's input through V."""
     assert layer.gate_v is not None
-    latent = Input(run.activations("latent", x.tokens, layer.gate.size), layer.gate_gain, layer.gate.size, LOPA_EPS)
-    run.linear(x, layer.gate_v, Target(latent.values), site)
+    latent = Input(run.activations("latent", tokens, layer.gate.size), layer.gate_gain, layer.gate.size, LOPA_EPS)
+    multiply(layer.gate_v, Target(latent.values))
     run.trace_input("latent", latent)
     return latent
 
@@ -55,7 +62,7 @@ def feed_forward(run: Pass, layer: DeviceFeedForward, x: Input, target: Target, 
     routes, latent, gate_sums = route(run, layer, x), None, None
     site = NO_SITE if layer.input_threshold is None else Site("gate_input", layer.input_threshold)
     if layer.gate_v:
-        latent = lopa_latent(run, layer, x, site)
+        latent = lopa_latent(run, layer, x.tokens, partial(run.linear, x, site=site))
     elif layer.gate.input_major:
         gate_sums = run.input_major_gemv(x, layer.gate, site, routes)
     partials, down = _fused(run, layer, x, latent, gate_sums, routes), layer.down

@@ -2,30 +2,42 @@
 
 import itertools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NamedTuple, assert_never
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from castref_engine import rope
 from castref_engine.checkpoint.base import Checkpoint
-from castref_engine.checkpoint.formats import F32
-from castref_engine.memory import round_up
-from castref_engine.operations import AddOutput, Attend, BeginBlock, Buffer, FeedForward, Project, layer_operations
+from castref_engine.memory import ceil_div, round_up
+from castref_engine.operations import (
+    AddOutput,
+    Attend,
+    BeginBlock,
+    Buffer,
+    FeedForward,
+    GateEmbedding,
+    GateHeads,
+    Project,
+    Recur,
+    Sum,
+    buffer_size,
+    layer_operations,
+)
 from castref_engine.sampling import Sampling
 from castref_gpu import feedforward, persistent, prefill, tiling
 from castref_gpu.graded import GradedBlock
 from castref_gpu.graded_gemm import GradedGemmBlock
 from castref_gpu.head import Head
-from castref_gpu.launch import ANY_FORMAT, COUNTS, Launch, common_record
+from castref_gpu.launch import ANY_FORMAT, COUNTS, THREADS, Launch, common_record
+from castref_gpu.layer_embeddings import LayerEmbeddings
+from castref_gpu.mixers import Batch, Mixers
 from castref_gpu.products import Pass, Site, Target, Workspace
 from castref_gpu.records import Array
 from castref_gpu.runtime import Runtime
 from castref_gpu.weights import DeviceLayer, DeviceMatrix, Input, buffer, upload_vector
 
-PAGE = 128  # positions, as in attention.cu
 _MOST_REPLAYED = 160  # tokens. Up to there a graded GEMM pass takes longer to launch than to run.
 
 
@@ -34,6 +46,7 @@ class Places(NamedTuple):
 
     position: ArrayLike
     pages: ArrayLike  # the address of the sequence's page table
+    state: ArrayLike  # and that of its recurrent state, or 0
     long_rope: ArrayLike
 
 
@@ -42,12 +55,17 @@ class Forward:
         """Upload the model, and allocate buffers for passes of up to ``chunk`` tokens."""
         self._runtime, self._config, self._chunk = runtime, checkpoint.config, max(chunk, *tiling.WIDTHS)
         self._upload(checkpoint)
-        self._cache_bits = 32 if checkpoint.format is F32 else 16
         self._allocate(trace)
+        self.mixers = Mixers(runtime, checkpoint, self._tokens)
         self._gemm_bytes: dict[int, int] = {}  # these two by a pass's tokens; see `_replay_gemm_layers`
         self._gemm_graphs: dict[int, Callable[[], Any]] = {}
         self.width = tiling.widest_batch(
-            runtime, lambda tokens: [*self._layer_launches(tokens, True, False, 1), self._head_launches(tokens)]
+            runtime,
+            lambda tokens: [
+                self._first_launches(tokens),
+                *self._layer_launches(Batch(tokens, True), False),
+                self._head_launches(tokens),
+            ],
         )
 
     def _upload(self, checkpoint: Checkpoint) -> None:
@@ -65,32 +83,23 @@ class Forward:
         for index in range(config.n_layers):
             parts = {spec.part: read(spec.name) for spec in config.layer_tensors(index)}
             self._layers.append(DeviceLayer.upload(runtime, layer_operations(config, index), parts))
-        self._fixed_layer_bytes = sum(layer.fixed_bytes for layer in self._layers)
+        self._layer_embeddings = LayerEmbeddings(runtime, checkpoint) if config.layer_embedding_dim else None
+        self._fixed_layer_bytes = sum(part.fixed_bytes for part in (*self._layers, self._layer_embeddings) if part)
         self.fixed_bytes = self._fixed_layer_bytes + self._head.fixed_bytes
 
     def _allocate(self, trace: bool) -> None:
         runtime, config, xp = self._runtime, self._config, self._runtime.xp
-        self._width = round_up(config.head_dim, 8)
-        self.cache_bytes = config.n_layers * config.n_kv_heads * 2 * self._width * self._cache_bits // 8
-        self._splits = max(1, min(tiling.Tiling(runtime).threads // 32, runtime.multiprocessors // config.n_heads))
         request, token, most = common_record("Request"), common_record("Token"), max(tiling.WIDTHS)
         self._host_request = runtime.pinned(request.words + token.words * self._chunk)
         self._host_tokens = self._host_request[request.words :].view(token.dtype)  # (chunk,)
         self.reply = runtime.pinned(self._chunk * (COUNTS + 1)).reshape(self._chunk, -1)  # see sample.cu
         self._request, self._tokens = xp.zeros(request.words, np.int64), xp.zeros((self._chunk, token.words), np.int64)
-        ropes = rope.Tables.of(config)
-        self._rope_kinds, self._rates, self._gains = ropes.kinds, xp.array(ropes.rates), xp.array(ropes.gains)
-        self._rotations = xp.zeros((len(ropes.gains), self._chunk, config.head_dim), np.float32)
         self._residual = buffer(runtime, self._chunk, config.d_model)
         # What a block adds its output to. If that is not the residual stream, it is zero between blocks.
         self._output = buffer(runtime, self._chunk, config.d_model) if config.changes_outputs else self._residual
         # The persistent kernel cannot add in place, so a decode step that may use it keeps the stream here in between.
         in_place = config.changes_outputs or config.layer_norm
         self._halfway = None if in_place else buffer(runtime, most, config.d_model)
-        self._qkv = buffer(runtime, self._chunk, config.qkv_size)
-        self._attended = buffer(runtime, self._chunk, config.query_size)
-        self._split_parts = xp.zeros((most, config.n_heads, self._splits, self._width + 4), np.float32)
-        self._arrived = xp.zeros((most, config.n_heads), np.uint32)
         self.logits, self._weights = (buffer(runtime, most, config.vocab_size) for _ in range(2))
         self._workspace = Workspace(runtime, self._chunk, self._tokens if config.first_unthinned else None, trace)
         self.counts, self._unfinished = self._workspace.counts, False
@@ -112,7 +121,7 @@ class Forward:
         self._host_request[: record.words] = np.frombuffer(record.pack(request, "begin.begin"), np.int64)
         asked = self._host_tokens[: len(tokens)]
         asked["id"], asked["draw"] = tokens, draws
-        asked["position"], asked["pages"], asked["long_rope"] = places
+        asked["position"], asked["pages"], asked["state"], asked["long_rope"] = places
 
     def wait(self) -> None:
         """Until the pass has ended."""
@@ -122,7 +131,7 @@ class Forward:
     def traced(self, tokens: int, outputs: slice) -> dict[str, np.ndarray]:
         """The last pass's values at each site. The head's are those rows of it that gave the logits asked for."""
         found = {
-            site: self._runtime.download(values)[slice(tokens) if site.startswith("layers") else outputs, :size]
+            site: self._runtime.download(values)[outputs if site.startswith("head") else slice(tokens), :size]
             for site, (values, size) in (self._workspace.traces or {}).items()
         }
         for index in range(len(self._layers)):  # a GEMM pass sparsifies the input even of a token that takes no expert
@@ -130,26 +139,23 @@ class Forward:
                 found[gate] *= found[experts].any(axis=1, keepdims=True)
         return found
 
-    def splits_for(self, position: int) -> int:
-        """The blocks for each head of a decode step's attention. There are few sizes, since each needs a graph."""
-        return 1 if position < PAGE else min(4, self._splits) if position < 4 * PAGE else self._splits
-
-    def step_launches(self, tokens: int, *, apart: bool, dense: bool, splits: int = 1) -> list[Launch]:
-        """A decode step of up to `width` tokens. They follow each other in one sequence, or ``apart`` each has its own.
-
-        ``splits`` is `splits_for` the last of their positions.
-        """
-        self._begin(start := Pass(self._workspace), tokens)
-        first, *rest = persistent.launches_of(self._runtime, self._layer_launches(tokens, apart, dense, splits), tokens)
+    def step_launches(self, batch: Batch, *, dense: bool) -> list[Launch]:
+        """A decode step of up to `width` tokens."""
+        tokens = batch.tokens
+        first, *rest = persistent.launches_of(self._runtime, self._layer_launches(batch, dense), tokens)
         if not rest[0].cooperative:
-            first = first._replace(overlaps=False)  # attention reads what `begin` wrote before it waits
+            first = first._replace(overlaps=False)  # the mixers read what `begin` wrote before they wait
         sampler = self.sampler(self.logits[:tokens], self._weights)
-        return [*start.launches, first, *rest, *self._head_launches(tokens), sampler]
+        return [*self._first_launches(tokens), first, *rest, *self._head_launches(tokens), sampler]
 
-    def _layer_launches(self, tokens: int, apart: bool, dense: bool, splits: int) -> list[list[Launch]]:
+    def _first_launches(self, tokens: int) -> list[Launch]:
+        self._begin(run := Pass(self._workspace), tokens)
+        return run.launches
+
+    def _layer_launches(self, batch: Batch, dense: bool) -> list[list[Launch]]:
         runs = [Pass(self._workspace, dense=dense) for _ in self._layers]
         for index, run in enumerate(runs):
-            self._layer(run, index, tokens, apart, splits)
+            self._layer(run, index, batch)
         return [run.launches for run in runs]
 
     def _head_launches(self, tokens: int) -> list[Launch]:
@@ -157,7 +163,7 @@ class Forward:
         return run.launches
 
     def run_gemms(self, tokens: int, outputs: int, *, apart: bool = False) -> tuple[Array, int]:
-        """Run the tokens given to `ask` through cuBLAS. ``apart`` is as in `step_launches`.
+        """Run the tokens given to `ask` through cuBLAS. ``apart`` is as in `Batch`.
 
         Returns the logits of the last ``outputs``, and the bytes of the layers that were read beyond the fixed ones.
         """
@@ -171,7 +177,7 @@ class Forward:
     def _gemm_layers(self, tokens: int, apart: bool) -> int:
         self._begin(run := Pass(self._workspace, gemm=True), tokens)
         for index in range(len(self._layers)):
-            self._layer(run, index, tokens, apart, splits=1)
+            self._layer(run, index, Batch(tokens, apart))
         return run.gemm_bytes - self._fixed_layer_bytes
 
     def _replay_gemm_layers(self, tokens: int) -> int:
@@ -198,49 +204,67 @@ class Forward:
         }
         return Launch("sample.sample", ANY_FORMAT, len(logits), threads, arguments, 8 * threads, "sampling")
 
-    def _layer(self, run: Pass, index: int, tokens: int, apart: bool, splits: int) -> None:
+    def _layer(self, run: Pass, index: int, batch: Batch) -> None:
         """Turn a layer's operations into launches."""
-        config, layer, run.prefix = self._config, self._layers[index], f"layers.{index}."
-        buffers = {Buffer.QKV: self._qkv[:tokens], Buffer.ATTENDED: self._attended[:tokens]}
-        streams, graded = itertools.pairwise(self._streams(run, tokens)), None
+        config, own, layer, tokens = self._config, self._config.layers[index], self._layers[index], batch.tokens
+        streams, graded, run.prefix = itertools.pairwise(self._streams(run, tokens)), None, f"layers.{index}."
+
+        def rows(name: Buffer | Sum) -> Array:
+            if name in (Buffer.OUTPUT, Sum.RESIDUAL):
+                return (self._output if name is Buffer.OUTPUT else self._residual)[:tokens]
+            return run.activations(name.name, tokens, buffer_size(own, name))
+
         for operation in layer_operations(config, index):
             match operation:
                 case BeginBlock(stage, gain, bias):
                     run.stage, (before, after) = stage, next(streams)
-                    x = self._norm(run, before, layer.vectors[gain], layer.vectors.get(bias or ""))
-                    own = self._output[:tokens]
-                    output = Target(own, residual=own) if config.changes_outputs else Target(after, residual=before)
+                    x = self._norm(run, before, layer.vectors.get(gain or ""), layer.vectors.get(bias or ""))
+                    added = rows(Buffer.OUTPUT)
+                    output = Target(added, residual=added) if config.changes_outputs else Target(after, residual=before)
                     if config.depth_scale is not None:
                         graded = (GradedGemmBlock if run.gemm else GradedBlock)(run, before, x, config.depth_scale)
-                case Project(name, source, target):
-                    run.stage, matrix = name, layer.matrices[name]
-                    into = output if target is Buffer.OUTPUT else Target(buffers[target])
+                case Project(stage, name, source, target):
+                    run.stage, matrix = stage, layer.matrices[name]
+                    into = output if target is Buffer.OUTPUT else Target(rows(target))
                     into = into._replace(bias=layer.vectors.get(operation.bias))
-                    values, site = buffers.get(source), Site(operation.site, layer.vectors.get(operation.thresholds))
-                    if graded:
+                    values = None if source is Buffer.NORMED else rows(source)
+                    site = Site(operation.site, layer.vectors.get(operation.thresholds))
+                    if graded and matrix.graded:
                         graded.linear(name, values, matrix.graded, into, site)
                     else:
                         run.linear(x if values is None else Input(values, None, matrix.inputs), matrix, into, site)
-                case Attend():
-                    run.stage, together = "attention", apart or tokens == 1
-                    self._attention(run, index, tokens, splits, write=True, attend=together)
-                    if not together:  # tokens of one sequence read each other's keys
-                        self._attention(run, index, tokens, splits, write=False, attend=True)
+                case Attend(kv_layer):
+                    run.stage = "attention"
+                    self.mixers.attend(
+                        run, batch, index, kv_layer, layer.vectors, rows(Buffer.QKV), rows(Buffer.ATTENDED)
+                    )
+                case GateHeads():
+                    _gate(run, "gate_heads", rows(Buffer.ATTENDED), rows(Buffer.QKV), own.qkv_rows[3])
+                case Recur():
+                    buffers = map(rows, (Buffer.QKV, Buffer.DELTA_GATES, Buffer.ATTENDED))
+                    self.mixers.recur(run, batch, operation, layer.vectors, *buffers)
                 case FeedForward():
                     into = output._replace(bias=layer.ffn.down_bias)
                     if graded:
                         graded.feed_forward(layer.ffn, into)
                     else:
                         (prefill if run.gemm else feedforward).feed_forward(run, layer.ffn, x, into)
-                case AddOutput(_, gain, scale):
-                    self._add_output(run, tokens, layer.vectors.get(gain or ""), scale)
+                case GateEmbedding(start):
+                    assert self._layer_embeddings is not None
+                    embeddings = self._layer_embeddings.values(run, tokens)
+                    columns = slice(start, start + buffer_size(own, Buffer.EMBEDDING_GATES))
+                    _gate(run, "gate_embedding", rows(Buffer.EMBEDDING_GATES), embeddings, columns)
+                case AddOutput(source=part, target=total):
+                    self._add_output(run, operation, layer, rows(part), rows(total))
                 case _:
                     assert_never(operation)
 
-    def _streams(self, run: Pass, tokens: int) -> tuple[Array, ...]:
+    def _streams(self, run: Pass, tokens: int) -> Iterable[Array]:
         """Where the residual stream is before a layer, between its blocks and after it."""
         residual = self._residual[:tokens]
-        return residual, residual if run.gemm or self._halfway is None else self._halfway[:tokens], residual
+        if run.gemm or self._halfway is None:
+            return itertools.repeat(residual)
+        return residual, self._halfway[:tokens], residual
 
     def _logits(self, run: Pass, tokens: slice, logits: Array) -> None:
         run.prefix, run.stage = "", "head"
@@ -249,24 +273,27 @@ class Forward:
     def _norm(self, run: Pass, x: Array, gain: Array, bias: Array) -> Input:
         """The next kernel applies an RMSNorm itself, but a LayerNorm is a launch."""
         size, eps = self._config.d_model, float(self._config.norm_eps)
-        if not self._config.layer_norm:
+        if bias is None:
             return Input(x, gain, size, eps)
         out = run.activations("layer norm", len(x), size)
         arguments = {"x": x, "gain": gain, "bias": bias, "size": size, "eps": eps, "stride": x.shape[1], "out": out}
         run.launch("norms.layer_norm", len(x), arguments)
         return Input(out, None, size)
 
-    def _add_output(self, run: Pass, tokens: int, gain: Array, scale: float) -> None:
+    def _add_output(self, run: Pass, operation: AddOutput, layer: DeviceLayer, y: Array, total: Array) -> None:
         arguments = {
-            "y": self._output,
-            "gain": gain,
+            "y": y,
+            "gain": layer.vectors.get(operation.gain or ""),
             "size": self._config.d_model,
             "eps": float(self._config.norm_eps),
-            "scale": scale,
-            "stride": self._output.shape[1],
-            "residual": self._residual,
+            "scale": operation.scale,
+            "stride": y.shape[1],
+            "total": total,
+            "adds": operation.adds,
+            "factor": layer.vectors.get(operation.then or ""),
         }
-        run.launch("norms.add_output", tokens, arguments)
+        threads = min(round_up(y.shape[1] // 4, 32), self._runtime.max_threads)
+        run.add(Launch("norms.add_output", ANY_FORMAT, len(y), threads, arguments))
 
     def _begin(self, run: Pass, tokens: int) -> None:
         """Copy the request, embed the tokens, and clear the tallies and all else that an earlier pass has left."""
@@ -281,46 +308,22 @@ class Forward:
             "by_position": self._positions,
             "residual": self._residual,
             "output": self._output if config.changes_outputs else None,
-            "rates": self._rates,
-            "gains": self._gains,
-            "rotations": self._rotations,
-            "kinds": len(self._rotations),
-            "chunk": self._chunk,
-            "head_dim": config.head_dim,
+            "ropes": self.mixers.ropes,
         }
         run.launch("begin.begin", tokens, arguments, self._embedding.layout)
+        if self._layer_embeddings:
+            self._layer_embeddings.compute(run, self._tokens, self._residual[:tokens])
 
-    def _attention(self, run: Pass, layer: int, tokens: int, splits: int, *, write: bool, attend: bool) -> None:
-        config, launched = self._config, splits if attend else 1
-        threads = min(128, run.tiling.threads) if run.gemm else run.tiling.threads  # small blocks hide others' waits
-        arguments = {
-            "asked": self._tokens,
-            "tokens": tokens,
-            "qkv": self._qkv,
-            "qkv_stride": self._qkv.shape[1],
-            "rotations": self._rotations[self._rope_kinds[layer]],
-            "out": self._attended,
-            "out_stride": self._attended.shape[1],
-            "partials": self._split_parts,
-            "arrived": self._arrived,
-            "n_heads": config.n_heads,
-            "n_kv_heads": config.n_kv_heads,
-            "head_dim": config.head_dim,
-            "layer_offset": PAGE * self.cache_bytes // config.n_layers * layer,
-            "window": config.window(layer),
-            "query_gain": self._layers[layer].vectors.get("query_norm"),
-            "key_gain": self._layers[layer].vectors.get("key_norm"),
-            "eps": float(config.norm_eps),
-            "query_scale": config.query_scale,
-            **config.growth_fields,
-            "cap": float(config.attention_cap or 0),
-            "splits": self._splits if attend and not run.gemm else 1,
-            "launched": launched,
-            "write": write,
-            "attend": attend,
-        }
-        blocks = config.n_heads * launched * tokens
-        shared = 4 * (7 * self._width + threads // 32 * (self._width + 4) + 1)  # for `Heads` of attention.cu
-        defines = (("CACHE_BITS", self._cache_bits), ("WIDTH", self._width), ("THREADS", threads))
-        launch = Launch("attention.attention", ANY_FORMAT, blocks, threads, arguments, shared, defines=defines)
-        run.add(launch._replace(beside_ring=shared, sent=(self._attended[:tokens], self._split_parts[:tokens])))
+
+def _gate(run: Pass, kernel: str, values: Array, others: Array, columns: slice) -> None:
+    """A kernel of gates.cu, with those columns of ``others``."""
+    size, threads = columns.stop - columns.start, min(THREADS, run.runtime.max_threads)
+    arguments = {
+        "values": values,
+        "stride": values.shape[1],
+        "others": others[:, columns],
+        "other_stride": others.shape[1],
+        "tokens": len(values),
+        "size": size,
+    }
+    run.launch(f"gates.{kernel}", ceil_div(len(values) * size, threads), arguments)

@@ -6,10 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from castref_engine.checkpoint.graded import OUTLIER_ROWS
-from castref_engine.config import LOPA_EPS
 from castref_engine.memory import round_up
 from castref_gpu import planes, tiling
-from castref_gpu.feedforward import route
+from castref_gpu.feedforward import lopa_latent, route
 from castref_gpu.products import UNROUTED, Pass, Routes, Site, Target
 from castref_gpu.records import Array, Fields
 from castref_gpu.rotation import PartSums
@@ -63,12 +62,8 @@ class GradedBlock:
         run.trace_input("ffn_input", x)
         routes, site = route(run, layer, x), Site("gate_input", layer.input_threshold)
         if layer.gate_v:
-            rank = layer.gate.size
-            latent = Input(run.activations("latent", x.tokens, rank), layer.gate_gain, rank, LOPA_EPS)
-            self.linear("gate_v", None, layer.gate_v.graded, Target(latent.values), site)
-            run.trace_input("latent", latent)
             values = run.activations("gates", x.tokens, down["rows"])
-            run.linear(latent, layer.gate, Target(values))
+            self._lopa_gates(layer, site, values)
             partials, rotated_part, scales = values[:, None], values.shape[1], None
         else:
             gate = layer.gate.graded
@@ -77,6 +72,13 @@ class GradedBlock:
         most = run.tiling.most_listed(run.tiling.threads, partial(_units_bytes, down))
         gates = PartSums.shared_out(run, partials, rotated_part, self._wave(routes), most, multiple=1)
         self._finish(self._units(layer, gates, scales, routes), down["rotation"]["size"], target, routes)
+
+    def _lopa_gates(self, layer: DeviceFeedForward, site: Site, gates: Array) -> None:
+        """LoPA's V is graded, and its U is not."""
+        latent = lopa_latent(
+            self._run, layer, self._x.tokens, lambda v, out: self.linear("gate_v", None, v.graded, out, site)
+        )
+        self._run.linear(latent, layer.gate, Target(gates))
 
     def _wave(self, routes: Routes) -> int:
         """The blocks that a job should have. A GEMM pass has jobs enough to fill the card."""

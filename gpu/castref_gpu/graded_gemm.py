@@ -4,14 +4,13 @@ import numpy as np
 
 from castref_engine.checkpoint.formats import GROUP
 from castref_engine.checkpoint.graded import DEPTHS
-from castref_engine.config import LOPA_EPS
 from castref_engine.memory import round_up
 from castref_gpu import planes
 from castref_gpu.graded import GradedBlock
 from castref_gpu.launch import ANY_FORMAT, Launch
 from castref_gpu.products import Site, Target
 from castref_gpu.records import Array, Fields
-from castref_gpu.weights import DeviceFeedForward, Input
+from castref_gpu.weights import DeviceFeedForward
 
 
 def _stride(matrix: Fields) -> int:
@@ -48,13 +47,8 @@ class GradedGemmBlock(GradedBlock):
         run.trace_input("ffn_input", x)
         site, values = Site("gate_input", layer.input_threshold), self._by_row("units", down)
         if layer.gate_v:
-            latent = Input(
-                run.activations("latent", x.tokens, layer.gate.size), layer.gate_gain, layer.gate.size, LOPA_EPS
-            )
-            self.linear("gate_v", None, layer.gate_v.graded, Target(latent.values), site)
+            self._lopa_gates(layer, site, values)
             gate_input = self._by_row("entries", layer.gate_v.graded)
-            run.trace_input("latent", latent)
-            run.linear(latent, layer.gate, Target(values))
         else:
             self.linear("gate", None, layer.gate.graded, Target(values), site)
         self._activate_and_project(layer, values, gate_input)

@@ -12,7 +12,7 @@ from castref_gpu.records import address
 from castref_gpu.runtime import Runtime
 from castref_gpu.tiling import Tiling
 
-FEWEST_LAYERS = 4  # for which it is worth compiling kernels for the model's own sizes
+FEWEST_LAYERS = 4  # for which it is worth compiling kernels for the model's own sizes; each further kind needs one more
 _WITH_MATRIX = ("output_major_gemv.gemv", "input_major_gemv.gemv", "ffn.feed_forward")
 _RING_STAGES = (*_WITH_MATRIX, "partials.add_partials", "attention.attention")
 _GRADED_STAGES = ("graded_gemv.gemv", "graded_finish.finish", "graded_ffn.feed_forward", "attention.attention")
@@ -39,9 +39,10 @@ class _Table(NamedTuple):
 
 def launches_of(runtime: Runtime, layers: list[list[Launch]], tokens: int) -> list[Launch]:
     """The quickest launches that run the layers in turn. All ways give the same bits."""
-    if len(layers) < FEWEST_LAYERS:
-        return [launch for layer in layers for launch in layer]
     special = [[launch.specialised() if launch.kernel in _STAGES else launch for launch in layer] for layer in layers]
+    kinds = {tuple((launch.kernel, launch.format, launch.defines) for launch in layer) for layer in special}
+    if len(layers) - (len(kinds) - 1) < FEWEST_LAYERS:
+        return [launch for layer in layers for launch in layer]
     if tokens == 1 and runtime.cooperative and _are_stages_alike(special):  # a batch is quicker apart
         together = _run_layers(runtime, layers)
         if together.shared <= runtime.max_shared:

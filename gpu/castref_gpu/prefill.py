@@ -1,6 +1,7 @@
 """The feed-forward layer for many tokens, by GEMMs. It reads dead units' rows too, but only the experts taken."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -55,7 +56,7 @@ def feed_forward(run: Pass, layer: DeviceFeedForward, x: Input, target: Target) 
     exact = run.activations("exact", tokens, x.size) if layer.gate_v or layer.router else None
     normed = gate_x = run.operand(x, layer.down, "normed", exact)
     run.trace_input("ffn_input", x)
-    routes = route(run, layer, Input(exact, None, x.size))
+    routes = route(run, layer, Input(exact, None, x.size) if layer.router_norm is None else x)
     if layer.input_threshold is not None:
         outputs = layer.gate_v.size if layer.gate_v else layer.expert_units
         gate_x = run.sparsify(x, layer.input_threshold, outputs, routes)
@@ -66,7 +67,9 @@ def feed_forward(run: Pass, layer: DeviceFeedForward, x: Input, target: Target) 
     if layer.experts:
         return _mixture(run, layer, routes, run.operand(gate_x, first).values, normed.values, target)
     g, u = run.activations("g", tokens, d_ff), None
-    run.linear(lopa_latent(run, layer, gate_x) if layer.gate_v else gate_x, layer.gate, Target(g))
+    if layer.gate_v:
+        gate_x = lopa_latent(run, layer, tokens, partial(run.linear, gate_x))
+    run.linear(gate_x, layer.gate, Target(g))
     if layer.up:
         u = run.activations("u", tokens, d_ff)
         run.linear(normed, layer.up, Target(u))

@@ -18,6 +18,8 @@ from castref_gpu.planes import upload_graded
 from castref_gpu.records import Array, Fields
 from castref_gpu.runtime import Runtime
 
+_ARRANGED_BYTES = 128 << 20  # at a time, since arranging takes copies and an embedding table can have gigabytes
+
 
 class DeviceMatrix(NamedTuple):
     data: Array  # (rows, stride) bytes
@@ -35,7 +37,10 @@ class DeviceMatrix(NamedTuple):
             data = graded["planes"]["data"].reshape(matrix.shape[0], -1)
             return cls(data, PLANES, matrix.columns, matrix.input_major, None, graded)
         layout = LAYOUTS[matrix.format]
-        data = runtime.xp.array(layout.arrange(runtime.xp.asarray(matrix.data), matrix.columns))
+        data = runtime.xp.empty((len(matrix.data), layout.strips(matrix.columns) * layout.strip_bytes), np.uint8)
+        height = max(_ARRANGED_BYTES // data.shape[1], 1)
+        for rows in (slice(start, start + height) for start in range(0, len(data), height)):
+            data[rows] = layout.arrange(runtime.xp.asarray(matrix.data[rows]), matrix.columns)
         return cls(data, layout, matrix.columns, matrix.input_major, upload_vector(runtime, matrix.column_scales))
 
     @property
@@ -116,6 +121,8 @@ class DeviceFeedForward(NamedTuple):
     gate_bytes: int  # as `FeedForwardWeights.gate_bytes`
     threshold: Array
     gate_gain: Array  # this and the rest may be None
+    router_norm: Array
+    expert_scales: Array
     gate_bias: Array
     up_bias: Array
     down_bias: Array
@@ -165,8 +172,8 @@ class DeviceLayer(NamedTuple):
         for operation in operations:
             match operation:
                 case BeginBlock(_, name, bias):
-                    gain = None if bias else parts[name]
-                case Project(name):
+                    gain = parts[name] if name and not bias else None
+                case Project(matrix=name):
                     matrices[name] = DeviceMatrix.upload(runtime, left.pop(name), gain)
                 case FeedForward(config):
                     ffn = DeviceFeedForward.upload(runtime, FeedForwardWeights.read(config, left.pop), gain)

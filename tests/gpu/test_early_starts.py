@@ -95,7 +95,7 @@ def test_early_starts_change_no_bit_when_blocks_split_the_attention(shim):
     assert not early.faults
 
 
-@pytest.mark.parametrize("name", ["thinned-lopa", "thinned-experts"])
+@pytest.mark.parametrize("name", ["thinned-lopa", "thinned-experts", "thinned-delta-net"])
 def test_early_starts_change_no_bit_of_a_graded_model(shim, name):
     checkpoint, early = tiny.graded_checkpoint(replace(CAST_CONFIGS[name], n_layers=1)), EarlyStarts(shim)
     assert run(early, checkpoint, 1) == run(shim, checkpoint, 1)

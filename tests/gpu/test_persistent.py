@@ -10,7 +10,7 @@ import tiny
 from castref.analysis import synthetic
 from castref.analysis.bench_ffn import synthetic_layers
 from castref_engine.checkpoint.formats import FORMATS
-from castref_engine.features import Experts
+from castref_engine.features import DeltaNet, Experts, LayerGroup
 from castref_gpu import persistent
 from castref_gpu.decoder import CudaDecoder
 from castref_gpu.feedforward import CudaFeedForward
@@ -18,6 +18,7 @@ from castref_gpu.feedforward import CudaFeedForward
 LOPA = {"gate_rank": 12, "activation": "rs+", "up_activation": "rs+"}
 CASES = {  # a config and a format
     "plain": (tiny.config(n_layers=4, d_model=68, d_ff=171, activation="silu", qk_norm=True), "int8"),
+    "keys-as-values": (tiny.config(n_layers=4, d_model=36, mixer="keys_as_values", value_norm=True), "bf16"),
     "gate-only": (tiny.config(n_layers=5, d_model=36, d_ff=421), "bf16"),
     "lopa": (tiny.config(n_layers=4, d_model=36, d_ff=150, **LOPA), "f32"),
     "thinned": (tiny.light_config(n_layers=5, d_model=300, d_ff=171), "int4"),
@@ -82,10 +83,16 @@ def test_blocks_may_split_the_attention_of_only_some_layers(runtime, kernels, mo
 
 @pytest.mark.parametrize(
     ("changes", "formats"),
-    [({"d_ff": 3 * 37, "experts": Experts(3, 2)}, None), ({}, {"layers.1.qkv": "bf16"}), ({"d_model": 33}, None)],
+    [
+        ({"d_ff": 3 * 37, "experts": Experts(3, 2)}, None),
+        ({}, {"layers.1.qkv": "bf16"}),
+        ({"d_model": 33}, None),
+        ({"layer_groups": (LayerGroup((2, 3), mixer="shared_kv"),)}, None),
+        ({"mixer": "delta_net", "delta_net": DeltaNet(2, 6, 7, 19, 4)}, None),
+    ],
 )
 def test_other_layers_take_launches_compiled_for_their_sizes(runtime, changes, formats, kernels, monkeypatch):
-    checkpoint = tiny.checkpoint(replace(CASES["plain"][0], **changes), "int8", formats)
+    checkpoint = tiny.checkpoint(replace(CASES["plain"][0], n_layers=5, **changes), "int8", formats)
     assert steps(runtime, checkpoint, [7], 1) == plainly(monkeypatch, lambda: steps(runtime, checkpoint, [7], 1))
     assert "persistent.run_layers" not in kernels
 

@@ -59,6 +59,8 @@ def defines_of(file, text, layout, tokens):
         return Tiling(Card()).launch(f"{file}.{kernel[1]}", layout, tokens, 1, {}, 0).defines
     if file.endswith("attention"):
         return (("WIDTH", 128), ("CACHE_BITS", layout.format.bits), ("THREADS", 128))
+    if file == "delta":
+        return (("KEY_DIM", 128), ("VALUE_DIM", 128), ("TAPS", 4), ("THREADS", 256))
     if "QUEUE" in source(file, ANY_FORMAT):
         return Tiling(Card()).launch_with_queue(file, 1, {}, 0).defines
     return (("TOKENS", tokens), ("THREADS", 512)) if file in ("partials", "graded_gemm") else ()

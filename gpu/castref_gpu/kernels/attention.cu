@@ -155,18 +155,21 @@ struct Attention {
     INT tokens;          // T
     const float* qkv;    // (T, qkv_stride)
     INT qkv_stride;
-    const float* rotations;  // (T, head_dim): cosines, then sines
-    float* out;              // (T, out_stride)
+    INT value_start;         // the column of the first value head
+    const float* rotations;  // (T, rotations_stride): cosines, then sines
+    INT rotations_stride;
+    float* out;  // (T, out_stride)
     INT out_stride;
     float* partials;  // (T, heads, splits, PART)
     u32* arrived;     // (T, heads) splits that are done
     INT n_heads;
     INT n_kv_heads;
     INT head_dim;
-    i64 layer_offset;         // bytes from a page's start to this layer
+    i64 layer_offset;         // bytes from a page's start to the layer whose keys and values these are
     i64 window;               // the positions that a token sees, its own among them
     const float* query_gain;  // (head_dim,) of the heads' RMSNorm, or null
     const float* key_gain;    // (head_dim,) or null
+    INT normalise_values;     // whether they have an RMSNorm, with no gain
     double eps;
     double query_scale;
     double growth_rate;  // these two as in `QueryGrowth`
@@ -217,19 +220,21 @@ struct Heads {
     bool last;                         // whether this block joins the splits
 };
 
-// A query or key head, after its norm if it has one. Every warp finds the scale, which saves a barrier.
+// The scale of a head's RMSNorm. Every warp finds it, which saves a barrier.
+INLINE float norm_scale(const float* values, int size, float eps) {
+    float squares = 0;
+    for (int i = LANE; i < size; i += 32) squares = fmaf(values[i], values[i], squares);
+    return 1 / sqrtf(warp_reduce(squares, Sum()) / size + eps);
+}
+
+// A query or key head, after its norm if it has one.
 struct Head {
     const float *values, *gain;
     int half;
-    float scale = 1;
+    float scale;
 
     INLINE Head(const float* values, const float* gain, int size, float eps)
-        : values(values), gain(gain), half(size / 2) {
-        if (!gain) return;
-        float squares = 0;
-        for (int i = LANE; i < size; i += 32) squares = fmaf(values[i], values[i], squares);
-        scale = 1 / sqrtf(warp_reduce(squares, Sum()) / size + eps);
-    }
+        : values(values), gain(gain), half(size / 2), scale(gain ? norm_scale(values, size, eps) : 1) {}
     INLINE float at(int i) const { return gain ? values[i] * scale * gain[i] : values[i]; }
     INLINE float rotated(const float* rotation, int i) const {
         int pair = i < half ? i : i - half;
@@ -244,9 +249,9 @@ INLINE void receive_heads(const Attention& p, const Span& span, bool writes, Hea
 #pragma unroll 1
     FOR_THREADS(each, parts * WIDTH) {
         int part = each / WIDTH, i = each % WIDTH;
-        int head = part == 0 ? span.head : p.n_heads + (part - 1) * p.n_kv_heads + span.kv_head;
-        float rotation = each < size ? p.rotations[span.token * size + i] : 0;
-        heads.received[part][i] = stage.receive(i < size, p.qkv + span.token * p.qkv_stride + head * size + i);
+        int start = part == 0 ? span.head * size : (part == 1 ? p.n_heads * size : p.value_start) + span.kv_head * size;
+        float rotation = each < size ? p.rotations[span.token * p.rotations_stride + i] : 0;
+        heads.received[part][i] = stage.receive(i < size, p.qkv + span.token * p.qkv_stride + start + i);
         if (part == 0) heads.rotation[i] = rotation;
     }
     sync_workers();
@@ -254,11 +259,13 @@ INLINE void receive_heads(const Attention& p, const Span& span, bool writes, Hea
     if (p.growth_rate != 0) query_scale *= fmaf(p.growth_rate, logf(1 + span.position / p.growth_span), 1);
     Head query(heads.received[0], p.query_gain, size, p.eps);
     Head key(heads.received[1], writes ? p.key_gain : nullptr, size, p.eps);
+    float value_scale = writes && p.normalise_values ? norm_scale(heads.received[2], size, p.eps) : 1;
 #pragma unroll 1
     FOR_THREADS(each, parts * WIDTH) {
         int part = each / WIDTH, i = each % WIDTH;
         float value = heads.received[part][i];
         if (part < 2 && i < size) value = (part ? Head(key) : Head(query)).rotated(heads.rotation, i);
+        else value *= value_scale;
         // The heads of a group all write the same bits, so that none has to wait for another.
         if (part == 0) heads.query[i] = value * query_scale;
         else store(heads.fresh + each - WIDTH, value), store(cached + (part - 1) * PAGE * WIDTH + i, value);
@@ -346,7 +353,7 @@ INLINE void work(const Attention& p, const Stage& stage) {
 }
 
 #if !PERSISTENT
-KERNEL(THREADS, 1024 / THREADS) attention(Attention p) {
+KERNEL(THREADS, (WIDTH > 256 ? 512 : 1024) / THREADS) attention(Attention p) {
     KNOWN_FIELDS
     release_next();
     work(p, Stage{int(blockIdx.x), shared_memory});

@@ -1,6 +1,15 @@
 // The start of a forward pass: fetches the request from the host's pinned memory, and embeds one token a block.
 #include "formats.cuh"
 
+// As `Tables` of castref_engine.rope.
+struct Ropes {
+    const float* rates;   // (2, pairs): for a short text, and for a long one
+    const double* gains;  // (pairs,)
+    const i64* columns;   // (2, pairs): of each pair's cosine, and of its sine
+    INT pairs;
+    float* rotations;  // (T, 2 * pairs)
+};
+
 struct Begin {
     const Request* host_request;  // followed by the tokens
     Request* request;
@@ -11,12 +20,7 @@ struct Begin {
     const float* by_position;  // (context, columns) learned positions, or null
     float* residual;           // (T, columns)
     float* output;             // (T, columns) to be cleared, or null
-    const float* rates;        // (2, kinds, head_dim / 2): for a short text, and for a long one
-    const double* gains;       // (kinds, head_dim / 2)
-    float* rotations;          // (kinds, chunk, head_dim)
-    INT kinds;
-    INT chunk;
-    INT head_dim;
+    Ropes ropes;
 };
 
 KERNEL(512, 1) begin(Begin p) {
@@ -34,7 +38,7 @@ KERNEL(512, 1) begin(Begin p) {
     __syncthreads();
     const Token& token = *(const Token*)asked;
     i64 position = token.position;
-    int columns = p.embedding.columns, pairs = p.head_dim / 2;
+    int columns = p.embedding.columns, pairs = p.ropes.pairs;
     FOR_THREADS(word, columns / PER_WORD) {
         Packet<1> packet;
         packet.load(p.embedding.row(token.id), word);
@@ -46,10 +50,11 @@ KERNEL(512, 1) begin(Begin p) {
             if (p.output) p.output[blockIdx.x * columns + column] = 0;
         }
     }
-    FOR_THREADS(i, p.kinds * pairs) {
+    float* rotations = p.ropes.rotations + blockIdx.x * 2 * pairs;
+    FOR_THREADS(i, pairs) {
         // The angle is rounded to float, as in training.
-        double angle = float(position) * p.rates[token.long_rope * p.kinds * pairs + i];
-        float* rotation = p.rotations + (i / pairs * p.chunk + blockIdx.x) * p.head_dim + i % pairs;
-        rotation[0] = p.gains[i] * cos(angle), rotation[pairs] = p.gains[i] * sin(angle);
+        double angle = float(position) * p.ropes.rates[token.long_rope * pairs + i], gain = p.ropes.gains[i];
+        i64 of_cosine = p.ropes.columns[i], of_sine = p.ropes.columns[pairs + i];
+        rotations[of_cosine] = gain * cos(angle), rotations[of_sine] = gain * sin(angle);
     }
 }

@@ -169,6 +169,8 @@ INLINE float activate(int kind, float g, float threshold) {
     return value;
 }
 
+INLINE float logistic(float x) { return 1 / (1 + expf(-x)); }
+
 // A soft cap. A cap of 0 is none.
 INLINE float capped(float score, float cap) { return cap != 0 ? cap * tanhf(score / cap) : score; }
 
@@ -204,6 +206,7 @@ struct Token {
     i64 id;
     i64 position;
     char* const* pages;  // (pages,) its sequence's page table
+    float* state;        // its sequence's recurrent state, or null
     i64 long_rope;       // 1 if its text takes LongRoPE's long factors
     double draw;
 };

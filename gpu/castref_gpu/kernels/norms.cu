@@ -27,26 +27,43 @@ KERNEL(512, 2) layer_norm(LayerNorm p) {
 
 struct Output {
     float* y;           // (T, stride); left as zeros, for the next block to add to
-    const float* gain;  // (size,) or null for no RMSNorm
+    const float* gain;  // (stride,) or null for no RMSNorm
     INT size;
     double eps;
     double scale;
     i64 stride;
-    float* residual;  // (T, stride)
+    float* total;         // (T, stride)
+    INT adds;             // or replaces the total
+    const float* factor;  // (1,) on the new total, or null
 };
 
-// One token a block.
-KERNEL(512, 2) add_output(Output p) {
+// One token a block. A thread's first quads are loaded together, so that most models wait for memory once.
+KERNEL(1024, 1) add_output(Output p) {
+    struct Quads {
+        float4 y, gain, total;
+    };
     release_next();
+    float4 *y = (float4*)(p.y + blockIdx.x * p.stride), *total = (float4*)(p.total + blockIdx.x * p.stride);
+    auto load = [&](int i) {
+        return Quads{y[i], p.gain ? ((const float4*)p.gain)[i] : float4{1, 1, 1, 1}, p.adds ? total[i] : float4{}};
+    };
+    float factor = p.factor ? *p.factor : 1, scale = p.scale, squares = 0;
+    int quads = (p.size + 3) / 4;
     await_previous();
-    float *y = p.y + blockIdx.x * p.stride, scale = p.scale, squares = 0;
+    Quads first = threadIdx.x < quads ? load(threadIdx.x) : Quads{};
     if (p.gain) {
-        FOR_THREADS(i, p.size) squares += y[i] * y[i];
+        FOR_THREADS(i, quads) {
+            float4 v = i == threadIdx.x ? first.y : y[i];
+            squares += v.x * v.x + v.y * v.y + v.z * v.z + v.w * v.w;
+        }
         scale /= sqrtf(block_reduce(squares, Sum()) / p.size + float(p.eps));
     }
-    FOR_THREADS(i, p.size) {
-        p.residual[blockIdx.x * p.stride + i] += y[i] * scale * (p.gain ? p.gain[i] : 1);
-        y[i] = 0;
+    auto joined = [&](float added, float gain, float before) { return fmaf(added * scale, gain, before) * factor; };
+    FOR_THREADS(i, quads) {
+        Quads v = i == threadIdx.x ? first : load(i);
+        total[i] = float4{joined(v.y.x, v.gain.x, v.total.x), joined(v.y.y, v.gain.y, v.total.y),
+                          joined(v.y.z, v.gain.z, v.total.z), joined(v.y.w, v.gain.w, v.total.w)};
+        y[i] = float4{};
     }
 }
 
