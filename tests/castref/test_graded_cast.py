@@ -91,6 +91,12 @@ def test_every_kind_of_layer_is_graded_and_tuned(graded, tmp_path, family):
     assert json.loads(log.read_text())["tokens"] == 512
 
 
+def test_a_kl_that_no_depth_removes_does_not_send_the_search_to_full_depth(graded, tmp_path):
+    """Rounding makes this mixture's routers choose differently, which the curve knows nothing of."""
+    made = graded(model=model_file(tmp_path / "source", **FAMILIES["delta-net"], vocab_size=264), context=32, tokens=0)
+    assert (0.04 < made["kl"] <= 0.06, made["bits"] < 5) == (True, True)
+
+
 def test_a_corpus_is_used_if_it_is_given(graded, corpus):
     own, given = graded("own", bits=2.5), graded(bits=2.5, data=corpus)
     assert given["eval_text"] == "held-out passages of the training text"

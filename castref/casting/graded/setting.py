@@ -1,5 +1,6 @@
 """The stage that finds a graded model's default setting, by evaluating it through its decoder, and makes its dial."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ from castref.casting.graded.curve import Counting, Curve, Setting
 from castref.casting.models import FrozenModel, Models
 from castref.casting.options import GRADED_MAX_KL
 from castref.casting.presets import Preset
-from castref.dial import with_depth_scale
+from castref.dial import MOST_BITS, with_depth_scale
 from castref.train.run import Run
 from castref_engine.checkpoint.base import Checkpoint
 
@@ -46,7 +47,9 @@ def set_level(run: Run, preset: Preset, calibration: Calibration, graded: Checkp
     for _ in range(_ROUNDS):
         # Until one setting is within the limit, each miss lowers the aim.
         misses = 0 if any(setting.kl <= max_kl for setting in tried) else max(0, len(tried) - 1)
-        scale = curve.at(wanted or curve.bits_within(max_kl * _AIM ** (1 + misses**2))).depth_scale
+        scale = curve.at(
+            wanted or _between(tried, max_kl, curve.bits_within(max_kl * _AIM ** (1 + misses**2)))
+        ).depth_scale
         scale = scale if wanted or misses < _ROUNDS - 2 else 0.0
         if any(scale == setting.depth_scale for setting in tried):
             break
@@ -60,6 +63,18 @@ def set_level(run: Run, preset: Preset, calibration: Calibration, graded: Checkp
     checkpoint = tried[chosen].checkpoint
     record = {**(checkpoint.casting or {}), "dial": curve.table(chosen, list(tried))}
     return replace(tried[chosen], checkpoint=replace(checkpoint, casting=record))
+
+
+def _between(tried: Collection[Setting], max_kl: float, bits: float) -> float:
+    """Those bits if they lie between the settings that missed the limit and those that met it, or else the middle.
+
+    The curve misleads where much of the KL is there at any depth, as when rounding makes a router choose differently.
+    """
+    missed = [setting.bits for setting in tried if setting.kl > max_kl]
+    met = [min(setting.bits, MOST_BITS) for setting in tried if setting.kl <= max_kl]
+    if not missed or not met or max(missed) + _CLOSE_BITS < bits < min(met) - _CLOSE_BITS:
+        return bits
+    return (max(missed) + min(met)) / 2
 
 
 def _is_final(setting: Setting, wanted: float | None, max_kl: float, fewest_bits: float) -> bool:
