@@ -20,6 +20,7 @@ from castref.train.store import Store
 from castref_engine.checkpoint.castfile import write_cast_file
 from castref_engine.checkpoint.hfconfig import read_config, write_config
 from castref_engine.checkpoint.sources import open_checkpoint
+from castref_engine.checkpoint.tensorfile import TensorFile
 from castref_engine.cpu.decoder import CpuDecoder
 from castref_engine.sampling import Sampling
 from castref_engine.world import ALONE
@@ -176,7 +177,38 @@ def test_an_export_s_config_and_a_cast_file_s_give_the_config_back(tmp_path, nam
     assert open_checkpoint(tmp_path / "cast").config == config
 
 
+@pytest.mark.parametrize(
+    ("kind", "text", "unused"),
+    [
+        (
+            "qwen3_5",
+            {"full_attention_interval": 2},
+            ["model.visual.pos_embed.weight", "mtp.layers.0.mlp.up_proj.weight"],
+        ),
+        (
+            "gemma4",
+            {"layer_types": ["full_attention"] * 2, "num_kv_shared_layers": 1},
+            [f"model.{part}.weight" for part in ("vision_tower", "audio_tower", "embed_vision", "embed_audio")]
+            + [f"model.language_model.layers.1.self_attn.{part}.weight" for part in ("k_proj", "v_proj", "k_norm")],
+        ),
+    ],
+)
+def test_what_the_text_does_not_need_is_not_read(tmp_path, monkeypatch, kind, text, unused):
+    stated = {"model_type": kind, "text_config": tiny.HF_CONFIG | text}
+    family, config, _, _ = read_config(tiny.HF_CONFIG | stated)
+    shapes = {name: shape for spec in config.tensors.values() for name, shape in family.names.of(config, spec).items()}
+    needed = {name.replace(".", ".language_model.", 1): np.ones(shape, np.float32) for name, shape in shapes.items()}
+    tiny.write_model_folder(tmp_path, needed | dict.fromkeys(unused, np.ones(3, np.float32)), **stated)
+    seen, read = set(), TensorFile.read
+    monkeypatch.setattr(TensorFile, "read", lambda file, name: seen.add(name) or read(file, name))
+    assert np.isfinite(reference.logits(tmp_path, IDS)).all()
+    assert seen == needed.keys()
+
+
 PHI, GEMMA = {"model_type": "phi3"}, {"model_type": "gemma3_text"}
+QWEN3_5, QWEN3_5_MIXTURE = {"model_type": "qwen3_5_text"}, {"model_type": "qwen3_5_moe_text"}
+GEMMA4, UNIFIED = {"model_type": "gemma4_text"}, {"model_type": "gemma4_unified_text"}
+PROPORTIONAL = {"rope_type": "proportional", "rope_theta": 1e4}
 
 
 @pytest.mark.parametrize(
@@ -197,6 +229,37 @@ PHI, GEMMA = {"model_type": "phi3"}, {"model_type": "gemma3_text"}
         ({"model_type": "smollm3", "no_rope_layers": [1]}, "no_rope_layers must list"),
         ({"model_type": "granite", "logits_scaling": 0}, "logits_scaling must be"),
         ({"model_type": "qwen3_moe", "mlp_only_layers": 3}, "mlp_only_layers must be a list"),
+        ({"model_type": "qwen2_moe", "use_sliding_window": True}, "use_sliding_window is not supported"),
+        ({"model_type": "qwen2_moe", "layer_types": ["sliding_attention"] * 2}, "layer type 'sliding_attention'"),
+        ({"model_type": "qwen3_next"}, "interleaved by head"),
+        ({"model_type": "qwen3_5", "text_config": {}, "quantization_config": {"quant_method": "fp8"}}, "with fp8"),
+        (QWEN3_5 | {"attn_output_gate": False}, "attention with no gate"),
+        (QWEN3_5 | {"output_gate_type": "sigmoid"}, "another activation in the DeltaNet's gate"),
+        (QWEN3_5 | {"hidden_act": "gelu"}, "hidden_act 'gelu'"),
+        (QWEN3_5 | {"use_sliding_window": True}, "a sliding window"),
+        (QWEN3_5 | {"layer_types": ["linear_attention", "sliding_attention"]}, "layer type 'sliding_attention'"),
+        (QWEN3_5 | {"linear_num_key_heads": 5}, "32 value heads cannot share 5"),
+        (QWEN3_5 | {"rope_parameters": {"rope_type": "dynamic", "factor": 2}}, "RoPE type 'dynamic'"),
+        (QWEN3_5_MIXTURE | {"norm_topk_prob": False}, "not normalised"),
+        (QWEN3_5_MIXTURE | {"mlp_only_layers": [0]}, "layers with no experts"),
+        (QWEN3_5_MIXTURE | {"decoder_sparse_step": 2}, "layers with no experts"),
+        (QWEN3_5_MIXTURE | {"shared_expert_intermediate_size": 0}, "shared_expert_intermediate_size must be"),
+        ({"model_type": "gemma4_assistant"}, "the KV cache of another model"),
+        ({"model_type": "gemma4", "text_config": {"use_bidirectional_attention": "all"}}, "tokens that see later"),
+        (GEMMA4 | {"use_bidirectional_attention": True}, "tokens that see later"),
+        (GEMMA4 | {"attn_logit_softcapping": 50.0}, "a cap on attention"),
+        (GEMMA4 | {"rope_scaling": {"rope_type": "linear", "factor": 2}}, "one RoPE for all layers"),
+        (GEMMA4 | {"hidden_activation": "silu"}, "embeddings for each layer need gelu_pytorch_tanh"),
+        (GEMMA4 | {"vocab_size_per_layer_input": 256}, "some tokens with no embedding"),
+        (GEMMA4 | {"num_kv_shared_layers": 1}, "no earlier layer of its kind"),
+        (GEMMA4 | {"num_kv_shared_layers": 2}, "num_kv_shared_layers must be"),
+        (GEMMA4 | {"per_layer_config": {"0": {"head_dim": 8}}}, "per_layer_config may only"),
+        (GEMMA4 | {"per_layer_config": {"1": {"intermediate_size": 8}}}, "per_layer_config may only"),
+        (GEMMA4 | {"rope_parameters": {"sliding_attention": PROPORTIONAL}}, "RoPE type 'proportional'"),
+        (GEMMA4 | {"rope_parameters": {"full_attention": {"partial_rotary_factor": 0.5}}}, "partial_rotary_factor is"),
+        (GEMMA4 | {"enable_moe_block": True}, "num_experts must be"),
+        (UNIFIED | {"enable_moe_block": True}, "a mixture of experts"),
+        (UNIFIED | {"hidden_size_per_layer_input": 8}, "embeddings for each layer"),
     ],
 )
 def test_what_a_family_cannot_have_is_refused_by_name(changes, message):

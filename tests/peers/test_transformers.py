@@ -15,12 +15,16 @@ from castref.model import DEMO
 from castref.train.losses import CrossEntropy
 from castref.train.recipes import Recipe
 from castref.train.trainer import Plan, Trainer
+from castref_engine.checkpoint.families import FAMILIES
 from castref_engine.checkpoint.sources import open_checkpoint
 from castref_engine.tensors import Role
 
 REAL = "HuggingFaceTB/SmolLM2-135M"
 REAL_CHAT = "HuggingFaceTB/SmolLM2-360M-Instruct"
 WINDOWS = np.random.default_rng(0).integers(101, size=(10, 3, 150))
+COMMON = {"model_type": "llama", "initializer_range": 0.15, "vocab_size": 101}
+SIZES = {"hidden_size": 36, "intermediate_size": 77, "num_hidden_layers": 2}
+SIZES |= {"num_attention_heads": 6, "num_key_value_heads": 2, "max_position_embeddings": 256}
 ORIGINAL = {"original_max_position_embeddings": 64}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, **ORIGINAL}
 YARN = {"rope_type": "yarn", "factor": 4.0, **ORIGINAL}
@@ -36,6 +40,23 @@ MINISTRAL3["rope_parameters"] = YARN | {
     "mscale_all_dim": 1.0,
     "llama_4_scaling_beta": 0.7,
 }
+QWEN3_5 = {"model_type": "qwen3_5_text", "head_dim": 24, "layer_types": ["linear_attention", "full_attention"]}
+QWEN3_5 |= {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 7,
+    "linear_value_head_dim": 11,
+}
+SHARED_EXPERT = MIXTURE | {"shared_expert_intermediate_size": 45}  # which fills two experts and a part of a third
+QWEN3_5_MIXTURE = QWEN3_5 | SHARED_EXPERT | {"model_type": "qwen3_5_moe_text"}
+GEMMA4 = {"model_type": "gemma4_text", "head_dim": 10, "global_head_dim": 18, "sliding_window": 9, "pad_token_id": None}
+GEMMA4 |= {"layer_types": ["sliding_attention", "full_attention"], "hidden_size_per_layer_input": 0}
+GEMMA4["rms_norm_eps"] = 0.1  # or the final norm would cancel the last layer's scalar, and leave it no gradient
+KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+SHARED_KV = {"num_hidden_layers": 5, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+SHARED_KV["layer_types"] = [f"{kind}_attention" for kind in ("sliding", "full", "sliding", "sliding", "full")]
+LAYER_EMBEDDINGS = {"hidden_size_per_layer_input": 7, "vocab_size_per_layer_input": 270}
+GEMMA4_MIXTURE = GEMMA4 | {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 19}
 
 
 def long_factors(pairs):
@@ -116,21 +137,47 @@ VARIANTS = {
     "gpt2": {"model_type": "gpt2", "n_embd": 36, "n_layer": 2, "n_head": 6, "n_positions": 256},
     "gpt2-relu": {"model_type": "gpt2", "n_embd": 36, "n_layer": 2, "n_head": 3, "n_inner": 77}
     | {"activation_function": "relu", "scale_attn_weights": False, "tie_word_embeddings": False},
+    "qwen2-moe": SHARED_EXPERT | {"model_type": "qwen2_moe", "mlp_only_layers": [0]},
+    "qwen3.5": QWEN3_5 | {"tie_word_embeddings": True},
+    "qwen3.5-yarn": QWEN3_5
+    | {"layer_types": None, "full_attention_interval": 2, "num_hidden_layers": 3, "linear_conv_kernel_dim": 3}
+    | {"rope_parameters": YARN | {"partial_rotary_factor": 0.5, "mrope_section": [2, 2, 2]}, "attention_bias": True}
+    | {"rms_norm_eps": 0.01},
+    "qwen3.5-moe": QWEN3_5_MIXTURE,
+    "gemma4": GEMMA4 | SHARED_KV | LAYER_EMBEDDINGS | {"final_logit_softcapping": 2.0},
+    "gemma4-moe": GEMMA4_MIXTURE | KEYS_AS_VALUES | {"tie_word_embeddings": False},
+    "gemma4-everything": GEMMA4_MIXTURE | KEYS_AS_VALUES | SHARED_KV | LAYER_EMBEDDINGS | {"attention_bias": True},
+    "gemma4-unified": GEMMA4
+    | {"model_type": "gemma4_unified_text", "layer_types": None, "num_global_key_value_heads": 1}
+    | {
+        "rope_parameters": {
+            "full_attention": {
+                "rope_type": "proportional",
+                "rope_theta": 3e3,
+                "partial_rotary_factor": 0.6,
+                "factor": 2.0,
+            },
+            "sliding_attention": YARN | {"rope_theta": 100.0},
+        }
+    },
 }
 
 
 def random_model(path, kind=AutoModelForCausalLM, **changes):
-    sizes = {"hidden_size": 36, "intermediate_size": 77, "num_hidden_layers": 2}
-    sizes |= {"num_attention_heads": 6, "num_key_value_heads": 2, "max_position_embeddings": 256}
-    common = {"model_type": "llama", "initializer_range": 0.15, "vocab_size": 101}
-    stated = json.dumps(common | ({} if "n_embd" in changes or "text_config" in changes else sizes) | changes)
+    stated = json.dumps(COMMON | ({} if "n_embd" in changes or "text_config" in changes else SIZES) | changes)
     (path / "config.json").write_text(stated)
     torch.manual_seed(0)
     options = {"experts_implementation": "eager", "attn_implementation": "eager"}  # the default ignores a soft cap
     peer = kind.from_config(AutoConfig.from_pretrained(path), **options).eval()
+    for module in peer.modules():
+        if hasattr(module, "layer_scalar"):  # a buffer, which would get no gradient
+            module.layer_scalar = torch.nn.Parameter(module.layer_scalar)
     for name, parameter in peer.named_parameters():
         if parameter.ndim == 1:
-            torch.nn.init.uniform_(parameter, *((0.5, 1.5) if name.endswith("weight") else (-0.5, 0.5)))
+            is_factor = name.endswith(("weight", "scale", "scalar"))
+            torch.nn.init.uniform_(parameter, *((0.5, 1.5) if is_factor else (-0.5, 0.5)))
+        if name.endswith("k_norm.weight") and "gemma4" in peer.config.model_type:  # its scores have no other scale
+            parameter.data /= len(parameter) ** 0.5
     peer.save_pretrained(path)
     (path / "config.json").write_text(stated)
     return peer
@@ -149,12 +196,25 @@ def peer_loss(peer, windows):
 def assert_close(ours, peer, folder, tolerance):
     """Each of our tensors against the peer's, which take the way of any model's into our layout."""
     peer.save_pretrained(folder)
-    theirs = open_checkpoint(folder)
+    theirs, names = open_checkpoint(folder), FAMILIES[peer.config.model_type].names
+    config = theirs.config
     for name, values in ours.items():
-        expected = theirs.read_float(name)
-        if theirs.config.tensors[name].role is Role.GAIN and "gemma" in peer.config.model_type:
-            expected = expected - 1
+        spec, expected = config.tensors[name], theirs.read_float(name)
+        if not names.of(config, spec):  # biases that only the other kind of layer has
+            continue
+        if spec.role is Role.GAIN and spec.part != "delta_norm":
+            expected = expected - names.gain_offset
         assert np.linalg.norm(values - expected) <= tolerance * np.linalg.norm(expected), name
+
+
+def as_the_peer_s(gradient, config):
+    """Each gradient as the loader gives the peer's: a factor acts on it the other way, and copies add theirs up."""
+    for name, values in gradient.items():
+        if name.endswith("router_norm"):
+            values /= config.d_model
+        if name.endswith("router"):
+            values[config.experts.routed :] = values[config.experts.routed :].sum(axis=0)
+    return gradient
 
 
 @pytest.mark.parametrize("name", VARIANTS)
@@ -175,7 +235,7 @@ def test_logits_and_gradients(tmp_path, name):
     assert value == pytest.approx(loss.item(), rel=1e-5)
     for parameter in peer.parameters():
         parameter.data = parameter.grad
-    assert_close(gradient, peer, tmp_path / "gradient", 1e-4)
+    assert_close(as_the_peer_s(gradient, model.config), peer, tmp_path / "gradient", 1e-4)
 
 
 @pytest.mark.parametrize("old_names", [True, False])
@@ -195,11 +255,9 @@ def test_the_text_of_a_multimodal_gemma(tmp_path, old_names):
     ("text", "tied", "old_names"), [(MINISTRAL3, True, True), (MINISTRAL3, False, False), ({}, False, True)]
 )
 def test_the_text_of_a_multimodal_mistral(tmp_path, text, tied, old_names):
-    sizes = {"vocab_size": 101, "hidden_size": 36, "intermediate_size": 77, "num_hidden_layers": 2}
-    sizes |= {"num_attention_heads": 6, "num_key_value_heads": 2, "max_position_embeddings": 256}
     vision = {"model_type": "pixtral", "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
     vision |= {"num_attention_heads": 1, "image_size": 8, "patch_size": 4}
-    text = {"model_type": "mistral", "initializer_range": 0.15} | sizes | text
+    text = COMMON | SIZES | {"model_type": "mistral"} | text
     options = {"text_config": text, "vision_config": vision, "tie_word_embeddings": tied}
     peer = random_model(tmp_path, AutoModelForImageTextToText, model_type="mistral3", **options)
     if not old_names:
@@ -208,7 +266,39 @@ def test_the_text_of_a_multimodal_mistral(tmp_path, text, tied, old_names):
     assert castref.load(tmp_path, "cpu").logits(ids) == pytest.approx(logits_of(peer, ids), abs=1e-4)
 
 
-@pytest.mark.parametrize("name", ["mixtral", "qwen3-moe"])
+QWEN_TOWER = {
+    "vision_config": {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 36}
+}
+TOWER = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+GEMMA_TOWERS = {
+    "vision_config": TOWER | {"intermediate_size": 8, "num_key_value_heads": 2, "head_dim": 8, "patch_size": 2},
+    "audio_config": TOWER | {"output_proj_dims": 8},
+}
+EMBEDDERS = {"vision_config": {"mm_embed_dim": 8, "output_proj_dims": 8, "patch_size": 2}, "audio_config": {}}
+
+
+@pytest.mark.parametrize(
+    ("name", "outer"),
+    [
+        ("qwen3.5", QWEN_TOWER | {"tie_word_embeddings": True}),
+        ("qwen3.5", QWEN_TOWER),
+        ("qwen3.5-moe", QWEN_TOWER),
+        ("gemma4", GEMMA_TOWERS | {"tie_word_embeddings": False}),
+        ("gemma4-moe", GEMMA_TOWERS),
+        ("gemma4-unified", EMBEDDERS),
+    ],
+)
+def test_the_text_of_a_multimodal_qwen3_5_or_gemma4(tmp_path, name, outer):
+    text, ids = COMMON | SIZES | VARIANTS[name] | {"pad_token_id": 0}, WINDOWS[0, 0]
+    kind = text["model_type"].removesuffix("_text")
+    peer = random_model(tmp_path, AutoModelForImageTextToText, model_type=kind, text_config=text, **outer)
+    expected = pytest.approx(logits_of(peer, ids), abs=1e-4)
+    assert reference.logits(tmp_path, ids) == expected
+    peer.save_pretrained(tmp_path, save_original_format=False)  # with transformers' own keys in config.json
+    assert reference.logits(tmp_path, ids) == expected
+
+
+@pytest.mark.parametrize("name", ["mixtral", "qwen3-moe", "qwen2-moe", "qwen3.5-moe", "gemma4-moe"])
 def test_fused_experts_in_shards(tmp_path, name):
     peer, ids = random_model(tmp_path, **VARIANTS[name]), WINDOWS[0, 0]
     peer.save_pretrained(tmp_path / "fused", save_original_format=False, max_shard_size="50KB")
@@ -253,6 +343,22 @@ def test_each_family_is_sparsified_and_exported(tmp_path, corpus, name, recipe):
     folder = castref.export(out, tmp_path / "export")["out"]
     exported = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True)
     assert np.quantile(np.abs(logits_of(exported, ids) - expected), 0.5) < 1e-4  # rounding may flip an entry
+    assert reference.logits(folder, ids) == pytest.approx(expected, abs=1e-9)
+
+
+@pytest.mark.filterwarnings("ignore::castref.CastrefWarning")
+@pytest.mark.parametrize("name", ["qwen3.5-moe", "gemma4-everything"])
+def test_a_graded_cast_of_each_family_is_exported(tmp_path, corpus, name):
+    peer, ids = random_model(tmp_path, **VARIANTS[name], vocab_size=264), WINDOWS[0, 0]
+    tiny.byte_tokenizer().save(str(tmp_path / "tokenizer.json"))
+    out = tmp_path / "cast.safetensors"
+    castref.cast(tmp_path, out, data=corpus, context=80, device="cpu", sampled=0, tokens=2000)
+    assert open_checkpoint(out).config.graded
+    expected = reference.logits(out, ids)
+    assert np.corrcoef(expected.ravel(), logits_of(peer, ids).ravel())[0, 1] > 0.7
+    folder = castref.export(out, tmp_path / "export")["out"]
+    exported = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True)
+    assert np.quantile(np.abs(logits_of(exported, ids) - expected), 0.5) < 1e-4  # rounding may flip a depth
     assert reference.logits(folder, ids) == pytest.approx(expected, abs=1e-9)
 
 

@@ -34,6 +34,15 @@ class Family:
         return {key: value for key, value in {**_DEFAULTS, **self.defaults, **kept}.items() if value is not None}
 
 
+def refuse_other_values(values: Values, fixed: Mapping[str, tuple[tuple[Any, ...], str]]) -> None:
+    """For keys that transformers does not read: the values that mean what it computes, and what others ask for."""
+    for key, (usual, what) in fixed.items():
+        if key in values and values[key] not in usual:
+            raise CastrefError(
+                f"{key} {values[key]!r:.80} asks for {what}, which is not supported for {values['model_type']}"
+            )
+
+
 def attention_biases(values: Values) -> Features:
     return dict.fromkeys(("qkv_bias", "attention_out_bias"), values.get("attention_bias", False))
 

@@ -15,9 +15,10 @@ from castref_engine.checkpoint.families.common import (
     last_of_each,
     layer_types,
     layer_windows,
+    refuse_other_values,
     text_of,
 )
-from castref_engine.errors import CastrefError, check_choice, check_integer, check_number
+from castref_engine.errors import CastrefError, check_integer, check_number
 from castref_engine.features import Experts, LayerGroup
 
 
@@ -56,7 +57,9 @@ def _gemma4_keys(stated: Values) -> Values:
     """Tokens see later ones only within an image, and a proportional RoPE is a partial one with a smaller base."""
     if "text_config" in stated:
         stated = text_of(stated) | {key: stated.get(key) for key in ("model_type", "tie_word_embeddings")}
-    own = {**_gemma_keys(stated), "use_bidirectional_attention": stated.get("use_bidirectional_attention") == "all"}
+    own = dict(_gemma_keys(stated))
+    if own.get("use_bidirectional_attention") == "vision":
+        del own["use_bidirectional_attention"]
     own["rope_parameters"] = ropes = stated.get("rope_parameters") or _GEMMA4_ROPES
     if (
         isinstance(ropes, Mapping)
@@ -69,6 +72,7 @@ def _gemma4_keys(stated: Values) -> Values:
 
 
 def _gemma4(values: Values) -> Features:
+    refuse_other_values(values, _FIXED)
     count = values["num_hidden_layers"]
     kinds = layer_types(values, [FULL if (layer + 1) % 6 == 0 else SLIDING for layer in range(count)], (FULL, SLIDING))
     kinds = [*kinds[:-1], FULL]  # whatever it says
@@ -91,10 +95,19 @@ def _gemma4(values: Values) -> Features:
     return features | _with_experts(values, features) if values.get("enable_moe_block") else features
 
 
+def _gemma4_unified(values: Values) -> Features:
+    refuse_other_values(values, _FIXED_IF_UNIFIED)
+    return _gemma4(values)
+
+
 def _layer_embeddings(values: Values) -> Features:
     if not (size := values.get("hidden_size_per_layer_input")):
         return {}
-    check_choice("activation beside embeddings for each layer:", values["hidden_act"], ("gelu_pytorch_tanh",))
+    if values["hidden_act"] != "gelu_pytorch_tanh":
+        raise CastrefError(f"embeddings for each layer need gelu_pytorch_tanh; got {values['hidden_act']!r}")
+    check_integer("vocab_size_per_layer_input", rows := values["vocab_size_per_layer_input"], 1)
+    if rows < values["vocab_size"]:
+        raise CastrefError("vocab_size_per_layer_input leaves some tokens with no embedding for each layer")
     return {"layer_embedding_dim": size}
 
 
@@ -115,11 +128,9 @@ def _full_heads(values: Values, full: tuple[int, ...]) -> dict[str, Any]:
 
 def _with_experts(values: Values, dense: Features) -> Features:
     """Each layer becomes two. The first has the attention and the dense FFN, and the second has the experts."""
-    check_integer("moe_intermediate_size", width := values.get("moe_intermediate_size", 0), 1)
-    experts, count = (
-        Experts(values.get("num_experts", 0), values.get("top_k_experts", 0)),
-        2 * values["num_hidden_layers"],
-    )
+    for key in ("num_experts", "top_k_experts", "moe_intermediate_size"):
+        check_integer(key, values.get(key), 1)
+    experts, count = Experts(values["num_experts"], values["top_k_experts"]), 2 * values["num_hidden_layers"]
     first, second = tuple(range(0, count, 2)), tuple(range(1, count, 2))
     groups = [replace(group, layers=tuple(2 * layer for layer in group.layers)) for group in dense["layer_groups"]]
     return {
@@ -129,7 +140,7 @@ def _with_experts(values: Values, dense: Features) -> Features:
         "dense_layers": first,
         "dense_d_ff": values["intermediate_size"],
         "experts": experts,
-        "d_ff": experts.count * width,
+        "d_ff": experts.count * values["moe_intermediate_size"],
         "scaled_router": True,
     }
 
@@ -145,21 +156,27 @@ _GEMMA3 |= {"rope_theta": 1e6, "rope_local_base_freq": 10_000.0}
 _GEMMA4 = _GEMMA3 | {"vocab_size": 262_144, "num_hidden_layers": 30, "sliding_window": 512, "global_head_dim": 512}
 _GEMMA4_ROPES = {FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}, SLIDING: {}}
 _PROPORTIONAL = "proportional_rope"  # a key of our own
-_UNIFIED = Family(
-    _GEMMA4 | {"max_position_embeddings": 262_144, "sliding_window": 1024},
+_FIXED = {"attn_logit_softcapping": ((), "a cap on attention"), "rope_scaling": (({},), "one RoPE for all layers")}
+_FIXED_IF_UNIFIED = {
+    "enable_moe_block": ((False,), "a mixture of experts"),
+    "hidden_size_per_layer_input": ((0,), "embeddings for each layer"),
+}
+_USUAL = Family(
+    _GEMMA4 | {"hidden_size_per_layer_input": 256, "vocab_size_per_layer_input": 262_144},
     _gemma4,
     tensornames.GEMMA4,
     _gemma4_keys,
     window_rope=True,
     reads=("per_layer_config", "num_kv_shared_layers"),
 )
+_UNIFIED = replace(
+    _USUAL, defaults=_GEMMA4 | {"max_position_embeddings": 262_144, "sliding_window": 1024}, features=_gemma4_unified
+)
 
 FAMILIES = {
     "gemma2": Family(_GEMMA2, _gemma2, tensornames.GEMMA, _gemma_keys),
     "gemma3_text": Family(_GEMMA3, _gemma3, tensornames.GEMMA, _gemma_keys, window_rope=True),
     "gemma3": Family(_GEMMA3, _gemma3, tensornames.GEMMA, _gemma3_text, window_rope=True),
-    **dict.fromkeys(
-        ("gemma4", "gemma4_text"), replace(_UNIFIED, defaults=_GEMMA4 | {"hidden_size_per_layer_input": 256})
-    ),
+    **dict.fromkeys(("gemma4", "gemma4_text"), _USUAL),
     **dict.fromkeys(("gemma4_unified", "gemma4_unified_text"), _UNIFIED),
 }

@@ -16,6 +16,7 @@ from castref_engine.checkpoint.families.common import (
     layer_windows,
     mixture,
     one_window,
+    refuse_other_values,
     text_of,
 )
 from castref_engine.errors import CastrefError, check_choice, check_integer
@@ -40,6 +41,7 @@ def _qwen3(values: Values) -> Features:
 def _qwen2_moe(values: Values) -> Features:
     if values.get("use_sliding_window"):
         raise CastrefError("use_sliding_window is not supported for qwen2_moe")
+    layer_types(values, [FULL] * values["num_hidden_layers"], (FULL,))
     return {"qkv_bias": values.get("qkv_bias", True)} | _with_shared_expert(values, _some_mixtures(values))
 
 
@@ -62,6 +64,7 @@ def _some_mixtures(values: Values) -> Features:
 
 def _qwen3_5(values: Values) -> Features:
     check_choice("hidden_act", values["hidden_act"], ("silu", "swish"))  # which the DeltaNet's convolution has too
+    refuse_other_values(values, _FIXED)
     implied = [FULL if last else LINEAR for last in last_of_each(values, "full_attention_interval")]
     kinds = layer_types(values, implied, (FULL, LINEAR))
     keys = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim")
@@ -71,6 +74,7 @@ def _qwen3_5(values: Values) -> Features:
 
 
 def _qwen3_5_moe(values: Values) -> Features:
+    refuse_other_values(values, _FIXED_IN_MIXTURES)
     return _qwen3_5(values) | _with_shared_expert(values, mixture(values, "moe_intermediate_size", True))
 
 
@@ -112,6 +116,16 @@ _QWEN3_5 |= {"partial_rotary_factor": 0.25}
 _QWEN3_5_MIXTURE = _QWEN3_5 | {"hidden_size": 2048, "num_hidden_layers": 40, "num_key_value_heads": 2}
 _QWEN3_5_MIXTURE |= {"num_experts": 256, "num_experts_per_tok": 8}
 _QWEN3_5_MIXTURE |= {"moe_intermediate_size": 512, "shared_expert_intermediate_size": 512}
+_FIXED = {
+    "attn_output_gate": ((True,), "attention with no gate"),
+    "output_gate_type": (("silu", "swish"), "another activation in the DeltaNet's gate"),
+    "use_sliding_window": ((False,), "a sliding window"),
+}
+_FIXED_IN_MIXTURES = {
+    "norm_topk_prob": ((True,), "experts' scores that are not normalised"),
+    "mlp_only_layers": (([],), "layers with no experts"),
+    "decoder_sparse_step": ((1,), "layers with no experts"),
+}
 _DENSE = Family(_QWEN3_5, _qwen3_5, tensornames.QWEN3_5, _multimodal, partial_rope=True)
 
 FAMILIES = {
