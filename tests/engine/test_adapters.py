@@ -68,6 +68,11 @@ def test_an_adapter_that_was_saved_empty_is_not_taken_for_its_base(folder, tmp_p
         open_checkpoint(tmp_path)
 
 
+def test_lora_on_what_is_no_matrix_is_refused(folder, tmp_path):
+    with pytest.raises(CastrefError, match="which is no linear layer, is not supported; merge"):
+        open_checkpoint(write_adapter(tmp_path, folder, "model.norm", target_modules=["norm"]))
+
+
 def test_neither_the_adapter_nor_its_base_is_written_over(folder, tmp_path):
     for out in (write_adapter(tmp_path, folder) / "adapter_model.safetensors", folder / "model.safetensors"):
         with pytest.raises(CastrefError, match="would replace the model"):

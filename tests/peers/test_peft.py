@@ -10,9 +10,33 @@ from castref import reference
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 IDS = [3, 41, 59, 26, 5, 35, 8, 60, 1]
+SIZES = {"vocab_size": 61, "hidden_size": 24, "intermediate_size": 35, "num_hidden_layers": 2}
+SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.15}
 TIED, BIASED = {"tie_word_embeddings": True}, {"attention_bias": True}
 MIXTRAL = {"model_type": "mixtral", "num_local_experts": 3}
 GEMMA, GPT2 = {"model_type": "gemma3_text", "head_dim": 6, "pad_token_id": None}, {"model_type": "gpt2"}
+QWEN3_5 = {"model_type": "qwen3_5_text", "head_dim": 16, "layer_types": ["linear_attention", "full_attention"]}
+QWEN3_5 |= {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 7,
+    "linear_value_head_dim": 5,
+}
+EXPERTS = {"num_experts": 3, "moe_intermediate_size": 7}
+QWEN3_5_MIXTURE = QWEN3_5 | EXPERTS | {"model_type": "qwen3_5_moe_text", "num_experts_per_tok": 2}
+QWEN3_5_MIXTURE["shared_expert_intermediate_size"] = 9
+GEMMA4 = {
+    "model_type": "gemma4_text",
+    "head_dim": 6,
+    "global_head_dim": 16,
+    "pad_token_id": None,
+    "num_hidden_layers": 3,
+}
+GEMMA4 |= {"hidden_size_per_layer_input": 5, "vocab_size_per_layer_input": 70, "num_kv_shared_layers": 1}
+GEMMA4["layer_types"] = ["full_attention", "sliding_attention", "full_attention"]
+GEMMA4_MIXTURE = GEMMA4 | EXPERTS | {"enable_moe_block": True, "top_k_experts": 2, "attention_k_eq_v": True}
+MULTIMODAL = {"model_type": "gemma4", "text_config": SIZES | GEMMA4 | {"pad_token_id": 0}}
+MULTIMODAL["vision_config"] = SIZES | {"head_dim": 8, "patch_size": 2, "position_embedding_size": 4}
 ENDS = ["embed_tokens", "lm_head"]
 # The base's config, and the adapter's.
 VARIANTS = {
@@ -46,15 +70,24 @@ VARIANTS = {
     ),
     "gpt2": (GPT2, {"target_modules": ["c_attn", "c_proj"], "layers_to_transform": [1], "fan_in_fan_out": True}),
     "gpt2-saved": (GPT2, {"target_modules": ["wpe", "c_fc"], "modules_to_save": ["c_proj"], "fan_in_fan_out": True}),
+    "qwen3.5": (QWEN3_5, {"target_modules": "all-linear", "use_dora": True, "modules_to_save": ["conv1d", "q_norm"]}),
+    "qwen3.5-moe": (QWEN3_5_MIXTURE, {"target_modules": "all-linear"}),
+    "gemma4": (GEMMA4, {"target_modules": "all-linear"}),
+    "gemma4-embeddings": (GEMMA4, {"target_modules": ["embed_tokens_per_layer", *ENDS]}),
+    "gemma4-tokens": (
+        GEMMA4,
+        {"target_modules": ["q_proj"], "trainable_token_indices": {"embed_tokens_per_layer": [59]}},
+    ),
+    "gemma4-moe": (GEMMA4_MIXTURE, {"target_modules": "all-linear"}),
+    "gemma4-experts": (GEMMA4_MIXTURE, {"target_modules": ["up_proj"], "modules_to_save": ["experts", "router"]}),
+    "gemma4-multimodal": (MULTIMODAL, {"target_modules": r".*language_model.*_proj|.*vision_tower.*q_proj.linear"}),
     **{start: ({}, {"init_lora_weights": start}) for start in ("gaussian", "orthogonal", "mica", "nora")},
 }
 
 
 def save_adapter(folder, base, adapter, vocabulary=None, dtype=torch.float32):
-    sizes = {"vocab_size": 61, "hidden_size": 24, "intermediate_size": 35, "num_hidden_layers": 2}
-    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.15}
     torch.manual_seed(0)
-    config = AutoConfig.for_model(**{"model_type": "llama"} | sizes | heads | base)
+    config = AutoConfig.for_model(**{"model_type": "llama"} | SIZES | base)
     AutoModelForCausalLM.from_config(config, dtype=dtype).save_pretrained(folder / "base")
 
     def load_base():

@@ -8,7 +8,7 @@ from castref_engine.checkpoint.textfile import read_json
 from castref_engine.errors import CastrefError, check_choice, check_integer, check_number
 
 ADAPTER_CONFIG = "adapter_config.json"
-_MERGE = "merge the adapter with PEFT's merge_and_unload(), and give the saved model"
+MERGE = "merge the adapter with PEFT's merge_and_unload(), and give the saved model"
 _DEFAULTS: dict[str, Any] = {"r": 8, "lora_alpha": 8, "task_type": "CAUSAL_LM", "init_lora_weights": True}
 _HONOURED = {
     *("peft_type", "base_model_name_or_path", "revision", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora"),
@@ -40,11 +40,11 @@ class AdapterConfig:
         values = self.values
         for key, choices in (("peft_type", ["LORA"]), ("init_lora_weights", _PLAIN_STARTS)):
             if values.get(key) not in choices:
-                raise CastrefError(f"{key} {values.get(key)!r:.80} is not supported; {_MERGE}")
+                raise CastrefError(f"{key} {values.get(key)!r:.80} is not supported; {MERGE}")
         check_choice("task_type", values["task_type"], ["CAUSAL_LM"])
         for key in values.keys() - _HONOURED - _HARMLESS:  # PEFT's later options too, which are off by default
             if values[key]:
-                raise CastrefError(f"{key:.80} is not supported; {_MERGE}")
+                raise CastrefError(f"{key:.80} is not supported; {MERGE}")
         for rank in (values["r"], *values.get("rank_pattern", {}).values()):
             check_integer("a rank (r)", rank, 1, 1 << 20)
         for alpha in (values["lora_alpha"], *values.get("alpha_pattern", {}).values()):

@@ -1,6 +1,5 @@
 """Merges a LoRA adapter, as PEFT saves one, into the weights of its base model."""
 
-import math
 import re
 from collections import defaultdict
 from collections.abc import Callable
@@ -8,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from castref_engine.checkpoint.adapterconfig import AdapterConfig
+from castref_engine.checkpoint.adapterconfig import MERGE, AdapterConfig
 from castref_engine.checkpoint.formats import as_float32
-from castref_engine.checkpoint.hfweights import Stored, no_weights
+from castref_engine.checkpoint.hfweights import Stored, no_weights, unfused
 from castref_engine.checkpoint.tensorfile import Layout, TensorFile
-from castref_engine.checkpoint.tensornames import EMBEDDING, HEAD, POSITIONS, TensorNames
+from castref_engine.checkpoint.tensornames import EMBEDDING, HEAD, LAYER_EMBEDDING, POSITIONS, TensorNames
 from castref_engine.errors import CastrefError
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
@@ -37,21 +36,21 @@ def with_adapter(
         weights[HEAD] = weights[EMBEDDING]
     changes: dict[str, dict[str, Stored]] = defaultdict(dict)  # by module
     for name in file.names:
-        stored, plain = Stored.of(file, name), name.removeprefix(_PREFIX)
+        plain = name.removeprefix(_PREFIX)
         if names.is_unused(plain):
             continue
         if change := _CHANGE.fullmatch(plain):
-            changes[change[1]][change[2]] = stored
+            changes[change[1]][change[2]] = Stored.of(file, name)
             continue
         # A whole tensor: the adapter's own copy of a module, or else the base's, which a tie shares.
         own = _WRAPPERS.sub("", plain)
-        usual, stored = names.usual_name(own), stored.by_output(own, names)
-        _base(weights, usual, path)
-        if (adapter.copies(usual) or adapter.copies(own)) and ".original_module." not in plain:
-            weights[usual] = stored
-        else:
-            sides = (EMBEDDING, HEAD) if tied and usual in (EMBEDDING, HEAD) else (usual,)
-            weights |= {side: stored for side in sides if not adapter.copies(side)}
+        for usual, stored in unfused(file, name, names.usual_name(own), names).items():
+            _base(weights, usual, path)
+            if (adapter.copies(usual) or adapter.copies(own)) and ".original_module." not in plain:
+                weights[usual] = stored
+            else:
+                sides = (EMBEDDING, HEAD) if tied and usual in (EMBEDDING, HEAD) else (usual,)
+                weights |= {side: stored for side in sides if not adapter.copies(side)}
     for module, parts in changes.items():
         name = names.usual_name(f"{module}.weight")
         if _TOKENS in parts:
@@ -98,9 +97,10 @@ def _with_lora(
     """The matrix W + scale * B A, and its bias if that changes too. DoRA then gives each output a new length."""
     path = next(iter(parts.values())).path
     base, (rank, scale) = _base(weights, name, path), adapter.rank_and_scale(module)
-    by_input = name in (EMBEDDING, POSITIONS)  # which have a row for each input
-    outputs, inputs = base.layout.shape[0], math.prod(base.layout.shape[1:])
-    outputs, inputs = (inputs, outputs) if by_input else (outputs, inputs)
+    by_input = name in (EMBEDDING, LAYER_EMBEDDING, POSITIONS)  # which have a row for each input
+    if len(base.layout.shape) != 2:
+        raise CastrefError(f"{path}: LoRA on {module}, which is no linear layer, is not supported; {MERGE}")
+    outputs, inputs = base.layout.shape[::-1] if by_input else base.layout.shape
     a, b = ("lora_embedding_A", "lora_embedding_B") if by_input else ("lora_A.weight", "lora_B.weight")
     shapes: dict[str, tuple[int, ...]] = {a: (rank, inputs), b: (outputs, rank)}
     if adapter.values.get("use_dora"):

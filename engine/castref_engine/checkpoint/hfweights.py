@@ -82,18 +82,18 @@ def open_weights(folder: Path, theirs: TensorNames) -> dict[str, Stored]:
     files = {name: TensorFile(folder / name) for name in names}
     weights: dict[str, Stored] = {}
     for name, shard in (shard_of or dict.fromkeys(files[names[0]].names, names[0])).items():
-        for usual, stored in _unfused(files[shard], name, theirs).items():
+        if theirs.is_unused(name):
+            continue
+        for usual, stored in unfused(files[shard], name, theirs.usual_name(name), theirs).items():
             if usual in weights:
                 raise CastrefError(f"{stored.path} holds {usual} under two names; save the model again")
             weights[usual] = stored
     return weights
 
 
-def _unfused(file: TensorFile, name: str, theirs: TensorNames) -> dict[str, Stored]:
+def unfused(file: TensorFile, name: str, usual: str, theirs: TensorNames) -> dict[str, Stored]:
     """A tensor under its usual name, or the matrices of transformers 5's one tensor for all of a layer's experts."""
-    if theirs.is_unused(name):
-        return {}
-    usual, stored = theirs.usual_name(name), Stored.of(file, name).by_output(name, theirs)
+    stored = Stored.of(file, name).by_output(usual, theirs)
     fused, (dtype, shape) = _FUSED.fullmatch(usual), stored.layout  # (experts, outputs, inputs)
     if not fused or not theirs.in_mixtures:
         return {usual: stored}
