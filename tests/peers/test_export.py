@@ -1,5 +1,6 @@
 """An export of a whole-model cast, run by transformers, against the reference."""
 
+import copy
 from functools import partial
 
 import pytest
@@ -10,6 +11,7 @@ import castref
 import tiny
 from castref import reference
 from castref_engine.checkpoint.castfile import write_cast_file
+from castref_engine.checkpoint.sources import open_checkpoint
 from castref_engine.features import Experts
 
 VARIANTS = {
@@ -23,6 +25,9 @@ VARIANTS = {
     "graded-lopa": ("graded", tiny.config(gate_rank=5, up_activation="rs+", tied_embeddings=False, qk_norm=True)),
     "graded-gpt2": ("graded", tiny.config(**tiny.FEATURES["gpt2"])),
     "graded-experts": ("graded", tiny.light_config(**tiny.FEATURES["wide-dense-layer"] | {"dense_d_ff": 7})),
+    **{f"graded-{name}": ("graded", tiny.config(**tiny.FEATURES[name])) for name in ("shared-kv", "side-by-side")},
+    "graded-delta-net": ("graded", tiny.light_config(**tiny.FEATURES["delta-net"])),
+    "plain-delta-net": ("f32", tiny.config(**tiny.FEATURES["delta-net"])),
 }
 PROMPTS = [[3, 41, 59, 26, 5, 35, 8], [66, 1, 32], [38]]
 
@@ -73,6 +78,46 @@ def test_a_plain_call_with_a_cache_goes_on_from_its_position(exported):
     assert found == pytest.approx(reference.logits(cast, PROMPTS[0])[3:], abs=1e-4)
 
 
+HANDING_ON = ["delta-net", "shared-kv", "side-by-side"]  # whose layers keep or share more than their own KV
+
+
+@pytest.mark.parametrize("exported", HANDING_ON, indirect=True)
+def test_beams_and_drafts_move_the_cache_as_they_should(exported):
+    peer, ids = exported[1], torch.tensor([PROMPTS[0] * 3])
+    generate = partial(peer.generate, ids, max_new_tokens=12, do_sample=False, pad_token_id=0)
+    assert torch.equal(generate(num_beams=3), generate(num_beams=3, use_cache=False))
+    assert torch.equal(generate(prompt_lookup_num_tokens=3), generate())
+    assert torch.equal(generate(prefill_chunk_size=8, cache_implementation="static"), generate())
+
+
+@pytest.mark.parametrize("exported", HANDING_ON, indirect=True)
+def test_gradients_pass_between_checkpointed_layers(exported):
+    peer, ids, gradients = copy.deepcopy(exported[1]).requires_grad_().train(), torch.tensor(PROMPTS[:1]), []
+    for _ in range(2):
+        peer.zero_grad()
+        peer(ids, labels=ids, use_cache=False).loss.backward()
+        gradients.append(torch.cat([each.grad.ravel() for each in peer.parameters() if each.grad is not None]))
+        peer.gradient_checkpointing_enable()
+    torch.testing.assert_close(*gradients)
+
+
+@pytest.mark.parametrize("exported", HANDING_ON, indirect=True)
+def test_it_runs_in_bf16_and_shows_its_layers(exported):
+    options = {"trust_remote_code": True, "dtype": torch.bfloat16, "attn_implementation": "eager"}
+    peer = AutoModelForCausalLM.from_pretrained(exported[0].with_name("hf"), **options)
+    found = peer(**left_padded(), output_hidden_states=True, output_attentions=True)
+    assert found.logits.dtype == torch.bfloat16 and found.logits.isfinite().all()
+    config = open_checkpoint(exported[0]).config
+    assert len(found.hidden_states) == config.n_layers + 1
+    assert len(found.attentions) == sum(layer.attends for layer in config.layers)
+
+
+@pytest.mark.parametrize("exported", ["shared-kv"], indirect=True)
+def test_embeddings_for_each_layer_need_the_tokens_ids(exported):
+    with pytest.raises(ValueError, match="give input_ids"):
+        exported[1](inputs_embeds=torch.zeros(1, 3, 26))
+
+
 def test_a_cache_that_long_rope_outdates_is_refused(tmp_path):
     write_cast_file(tmp_path / "cast", tiny.checkpoint(tiny.config(rope_scaling=tiny.long_rope(5, 9))))
     peer = AutoModelForCausalLM.from_pretrained(
@@ -88,4 +133,5 @@ def test_a_cache_that_long_rope_outdates_is_refused(tmp_path):
 def test_what_transformers_saves_of_it_castref_reads(exported, tmp_path):
     cast, peer = exported
     peer.save_pretrained(tmp_path)
+    assert open_checkpoint(tmp_path).config == open_checkpoint(cast).config
     assert reference.logits(tmp_path, PROMPTS[0]) == pytest.approx(reference.logits(cast, PROMPTS[0]), abs=1e-9)
