@@ -178,6 +178,8 @@ def random_model(path, kind=AutoModelForCausalLM, **changes):
             torch.nn.init.uniform_(parameter, *((0.5, 1.5) if is_factor else (-0.5, 0.5)))
         if name.endswith("k_norm.weight") and "gemma4" in peer.config.model_type:  # its scores have no other scale
             parameter.data /= len(parameter) ** 0.5
+        if name.endswith("norm.weight") and "qwen3_5" in peer.config.model_type and "linear_attn" not in name:
+            parameter.data -= 1  # it adds one to these
     peer.save_pretrained(path)
     (path / "config.json").write_text(stated)
     return peer

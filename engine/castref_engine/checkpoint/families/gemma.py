@@ -156,7 +156,10 @@ _GEMMA3 |= {"rope_theta": 1e6, "rope_local_base_freq": 10_000.0}
 _GEMMA4 = _GEMMA3 | {"vocab_size": 262_144, "num_hidden_layers": 30, "sliding_window": 512, "global_head_dim": 512}
 _GEMMA4_ROPES = {FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}, SLIDING: {}}
 _PROPORTIONAL = "proportional_rope"  # a key of our own
-_FIXED = {"attn_logit_softcapping": ((), "a cap on attention"), "rope_scaling": (({},), "one RoPE for all layers")}
+_FIXED: Values = {
+    "attn_logit_softcapping": ((), "a cap on attention"),
+    "rope_scaling": (({},), "one RoPE for all layers"),
+}
 _FIXED_IF_UNIFIED = {
     "enable_moe_block": ((False,), "a mixture of experts"),
     "hidden_size_per_layer_input": ((0,), "embeddings for each layer"),
