@@ -20,7 +20,8 @@ from castref_gpu.records import Array, Fields
 from castref_gpu.runtime import Runtime
 
 PAGE = 128  # positions, as in attention.cu
-_DELTA_THREADS, _COLUMN_LANES, _MOST_UPDATES = 256, 8, 32  # `THREADS`, `LANES` and the largest tile of delta.cu
+_DELTA_THREADS, _COLUMN_LANES = 256, 8  # `THREADS` and `LANES` of delta.cu
+_MOST_UPDATES, _CONVOLVED_TOGETHER = 64, 8  # its largest tile, and its `RUN` in a prompt
 
 
 class Batch(NamedTuple):
@@ -91,7 +92,7 @@ class Mixers:
             **own.growth_fields,
             "cap": float(own.attention_cap or 0),
         }
-        shared = 4 * (7 * width + threads // 32 * (width + 4) + 1)  # for `Heads` of attention.cu
+        shared = 4 * (9 * width + threads // 32 * (width + 4) + 1)  # for `Heads` of attention.cu
         defines = (("CACHE_BITS", self._cache_bits), ("WIDTH", width), ("THREADS", threads))
 
         def add(*, write: bool, attend: bool, splits: int, launched: int) -> None:
@@ -117,7 +118,9 @@ class Mixers:
     ) -> None:
         sizes, threads, length = operation.sizes, self._delta_threads, 1 if batch.apart else batch.tokens
         update_bytes = 4 * (2 * round_up(sizes.key_dim, 32) + threads // _COLUMN_LANES + 4)  # of `Update`
-        tile = min(length, _MOST_UPDATES, run.runtime.max_shared // update_bytes)
+        together = _CONVOLVED_TOGETHER if run.gemm and length > 1 else 1
+        room = run.runtime.max_shared // (together * update_bytes) * together
+        tile = min(round_up(length, together), _MOST_UPDATES, room)
         arguments = {
             "asked": self._asked,
             "length": length,
@@ -137,7 +140,14 @@ class Mixers:
         }
         blocks = batch.tokens // length * self._strips(sizes)
         defines = (("KEY_DIM", sizes.key_dim), ("VALUE_DIM", sizes.value_dim), ("TAPS", sizes.taps))
-        launch = Launch("delta.recur", ANY_FORMAT, blocks, threads, arguments, defines=(*defines, ("THREADS", threads)))
+        launch = Launch(
+            "delta.recur",
+            ANY_FORMAT,
+            blocks,
+            threads,
+            arguments,
+            defines=(*defines, ("RUN", together), ("THREADS", threads)),
+        )
         run.add(launch._replace(shared=tile * update_bytes))
         run.add(launch._replace(kernel="delta.finish", blocks=batch.tokens * sizes.value_heads))
 

@@ -31,8 +31,8 @@ def check_in_parts(runtime, config, lengths):
 
 @pytest.mark.parametrize("sizes", [(1, 1, 3, 2, 1), (2, 4, 33, 70, 2), (3, 3, 70, 9, 7), (1, 2, 128, 128, 4)], ids=str)
 def test_a_delta_net_goes_on_between_steps_and_gemms(runtime, sizes):
-    """Some parts are shorter than the convolution, and the longest has two tiles. The model has no KV cache."""
-    check_in_parts(runtime, only_delta_nets(DeltaNet(*sizes), n_layers=1), [1, 2, 35, 1, 5, 7, 1])
+    """Some parts are shorter than the convolution, and the longest has several tiles. The model has no KV cache."""
+    check_in_parts(runtime, only_delta_nets(DeltaNet(*sizes), n_layers=1), [1, 2, 67, 1, 5, 7, 1])
 
 
 def test_each_delta_net_has_a_state_of_its_own(runtime):

@@ -3,6 +3,7 @@
 import ctypes
 import itertools
 import re
+from dataclasses import replace
 from importlib.metadata import files
 
 import numpy as np
@@ -12,6 +13,7 @@ import tiny
 from castref.analysis import synthetic
 from castref_engine.checkpoint.formats import BF16, F32
 from castref_engine.config import ModelConfig
+from castref_engine.features import LayerGroup
 from castref_gpu.decoder import CudaDecoder
 from castref_gpu.formats import LAYOUTS
 from castref_gpu.launch import ANY_FORMAT, KERNELS, kernel_record, source
@@ -60,7 +62,7 @@ def defines_of(file, text, layout, tokens):
     if file.endswith("attention"):
         return (("WIDTH", 128), ("CACHE_BITS", layout.format.bits), ("THREADS", 128))
     if file == "delta":
-        return (("KEY_DIM", 128), ("VALUE_DIM", 128), ("TAPS", 4), ("THREADS", 256))
+        return (("KEY_DIM", 128), ("VALUE_DIM", 128), ("TAPS", 4), ("RUN", 8), ("THREADS", 256))
     if "QUEUE" in source(file, ANY_FORMAT):
         return Tiling(Card()).launch_with_queue(file, 1, {}, 0).defines
     return (("TOKENS", tokens), ("THREADS", 512)) if file in ("partials", "graded_gemm") else ()
@@ -118,6 +120,16 @@ def test_a_graded_model_of_14b_s_width_fits_a_small_card(architecture):
     shape = ModelConfig(70_000, 5120, 13_824, 1, 8, 8, 128, 64)
     assert CudaDecoder(synthetic.graded_checkpoint(shape, 2.75), runtime=card).shared_by(8) == 8
     assert max(launch.shared for launch in card.launches) <= card.max_shared
+
+
+def test_a_delta_net_and_heads_of_512_compile_and_fit_a_small_card(nvrtc):
+    card, groups = Card(), (LayerGroup((0,), mixer="delta_net"), LayerGroup((1,), head_dim=512))
+    card.max_shared, (card.multiprocessors, card.copy_engine) = 96_256, OWNED_CARDS["sm_86"]
+    shape = replace(synthetic.SHAPES["qwen3.5-4b"], vocab_size=67, d_ff=64, n_layers=2, layer_groups=groups)
+    assert CudaDecoder(synthetic.graded_checkpoint(shape, 2.75), runtime=card).shared_by(8) == 4  # f32 gates
+    for launch in card.launches:
+        if launch.kernel in ("delta.recur", "attention.attention"):
+            assert complaints(nvrtc, launch.kernel.split(".")[0], launch.format, launch.defines, "sm_86") == (0, "")
 
 
 @pytest.mark.parametrize(

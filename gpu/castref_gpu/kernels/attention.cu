@@ -216,6 +216,7 @@ struct Heads {
     float query[WIDTH];
     float received[3][WIDTH];  // the query, key and value before their norms and rotations
     float rotation[WIDTH];
+    float gains[2][WIDTH];             // of the query and of the key
     float parts[WORKING_WARPS][PART];  // of the warps, and then of the splits
     bool last;                         // whether this block joins the splits
 };
@@ -247,18 +248,25 @@ INLINE void receive_heads(const Attention& p, const Span& span, bool writes, Hea
     int size = p.head_dim, parts = writes ? 3 : 1;
     Element* cached = (Element*)(span.pages[span.position / PAGE] + span.offset) + span.position % PAGE * WIDTH;
 #pragma unroll 1
-    FOR_THREADS(each, parts * WIDTH) {
-        int part = each / WIDTH, i = each % WIDTH;
-        int start = part == 0 ? span.head * size : (part == 1 ? p.n_heads * size : p.value_start) + span.kv_head * size;
-        float rotation = each < size ? p.rotations[span.token * p.rotations_stride + i] : 0;
-        heads.received[part][i] = stage.receive(i < size, p.qkv + span.token * p.qkv_stride + start + i);
-        if (part == 0) heads.rotation[i] = rotation;
+    FOR_THREADS(i, WIDTH) {
+        auto read = [&](const float* vector) { return i < size ? vector[i] : 0; };
+        float rotation = read(p.rotations + span.token * p.rotations_stride);
+        float query_gain = p.query_gain ? read(p.query_gain) : 0, key_gain = p.key_gain ? read(p.key_gain) : 0;
+        const float* qkv = p.qkv + span.token * p.qkv_stride + i;
+        int starts[3] = {span.head * size, (p.n_heads + span.kv_head) * size, p.value_start + span.kv_head * size};
+        Floats<1> values[3];
+        stage.receive(
+            values, [&](int part) { return part < parts && i < size; }, [&](int part) { return qkv + starts[part]; });
+#pragma unroll
+        for (int part = 0; part < 3; part++) heads.received[part][i] = values[part].of[0];
+        heads.rotation[i] = rotation;
+        if (p.query_gain) heads.gains[0][i] = query_gain, heads.gains[1][i] = key_gain;
     }
     sync_workers();
     float query_scale = p.query_scale;
     if (p.growth_rate != 0) query_scale *= fmaf(p.growth_rate, logf(1 + span.position / p.growth_span), 1);
-    Head query(heads.received[0], p.query_gain, size, p.eps);
-    Head key(heads.received[1], writes ? p.key_gain : nullptr, size, p.eps);
+    Head query(heads.received[0], p.query_gain ? heads.gains[0] : nullptr, size, p.eps);
+    Head key(heads.received[1], writes && p.key_gain ? heads.gains[1] : nullptr, size, p.eps);
     float value_scale = writes && p.normalise_values ? norm_scale(heads.received[2], size, p.eps) : 1;
 #pragma unroll 1
     FOR_THREADS(each, parts * WIDTH) {
@@ -278,10 +286,15 @@ INLINE void attend(const Attention& p, const Span& span, Heads& heads, const Sta
     int group = threadIdx.x / GROUP;
     bool writes = p.write && span.split == span.active - 1;
     Round round;
-    if (!p.write) stage.await_launch();
+    // An earlier launch of this pass has written the latest keys, unless this one does.
+    if (!p.write && span.start + IN_FLIGHT * GROUPS + p.tokens > span.position + 1) stage.await_launch();
     if (p.attend) round.load(span.pages, span.offset, span.start + group, span.stop);
     if (p.attend && GROUPS * IN_FLIGHT < PAGE) span.prefetch_page(span.start / PAGE, WARP);
     if (p.attend) span.prefetch_page(span.start / PAGE + 1, WARP);
+    if (int i = 32 * threadIdx.x; p.query_gain && i < p.head_dim) {
+        prefetch_line(p.query_gain + i);
+        if (writes) prefetch_line(p.key_gain + i);
+    }
     stage.await_launch();
     receive_heads(p, span, writes, heads, stage);
     if (!p.attend) return;

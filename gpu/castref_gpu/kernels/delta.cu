@@ -6,15 +6,19 @@
 #include "stage.cuh"
 
 constexpr float DELTA_EPS = 1e-6f;  // as in castref_engine.features
-// So many lanes share a column, each with every LANES-th quad of its rows.
+// So many lanes share a column, each with every LANES-th quad of its rows. Neighbouring lanes have the same rows, which
+// halves their reads of shared memory.
 constexpr int LANES = 8, QUADS = (KEY_DIM + 4 * LANES - 1) / (4 * LANES);
-constexpr int COLUMNS = THREADS / LANES, STRIPS = (VALUE_DIM + COLUMNS - 1) / COLUMNS;
+constexpr int WARP_COLUMNS = 32 / LANES, COLUMNS = THREADS / LANES, STRIPS = (VALUE_DIM + COLUMNS - 1) / COLUMNS;
 static_assert(COLUMNS <= 32 && 4 * LANES == 32, "a warp convolves a strip's values, or a quad of every lane, at once");
+
+INLINE int own_column() { return WARP * WARP_COLUMNS + LANE % WARP_COLUMNS; }
+INLINE int own_quad(int k) { return k * LANES + LANE / WARP_COLUMNS; }
 
 struct Delta {
     const Token* asked;  // (T,)
     INT length;          // the tokens of each sequence: 1 or T
-    INT tile;            // those that the shared memory holds
+    INT tile;            // those that the shared memory holds: a multiple of RUN
     const float* qkv;    // (T, qkv_stride): queries, keys and values, and then the output's gates
     INT qkv_stride;
     const float* gates;  // (T, gates_stride): each head's writing, and then its decay
@@ -44,57 +48,75 @@ struct alignas(16) Update {
     float decay, writing;
 };
 
-// Where a token's inputs to the convolution lie. Those from before this pass are in the state.
-struct Taps {
-    const float* inputs[TAPS];
+// RUN tokens that follow each other, which a warp convolves together. The sequence's last stands in for any beyond it.
+struct Run {
+    static constexpr int INPUTS = RUN + TAPS - 1;
+    const Delta& p;
+    const float* inputs[INPUTS];  // those from before this pass are in the state
+    const float* gates;           // of this lane's token
+    Update* updates;
 
-    INLINE Taps(const Delta& p, int first, int token, u32 first_position, const float* latest) {
+    // `first` is the sequence's first token in the pass, and `start` counts from it.
+    INLINE Run(const Delta& p, int first, int start, u32 first_position, const float* latest, Update* updates)
+        : p(p), gates(p.gates + (first + min(start + LANE % RUN, p.length - 1)) * p.gates_stride), updates(updates) {
 #pragma unroll
-        for (int tap = 0; tap < TAPS; tap++) {
-            int own = token + tap + 1 - TAPS;
-            inputs[tap] = own >= 0 ? p.qkv + i64(first + own) * p.qkv_stride
-                                   : latest + (first_position + TAPS + own) % TAPS * p.channels();
+        for (int i = 0; i < INPUTS; i++) {
+            int own = min(start + i + 1 - TAPS, p.length - 1);
+            inputs[i] = own >= 0 ? p.qkv + i64(first + own) * p.qkv_stride
+                                 : latest + (first_position + TAPS + own) % TAPS * p.channels();
         }
     }
 
     // A lane's every 32nd of `count` channels from `start`, and zeros after them.
-    template <int COUNT> INLINE void convolve(const Delta& p, int start, int count, float (&values)[COUNT]) const {
+    template <int COUNT> INLINE void convolve(int start, int count, float (&values)[RUN][COUNT]) const {
+        float weights[COUNT][TAPS], loaded[COUNT][INPUTS];
 #pragma unroll
         for (int k = 0; k < COUNT; k++) {
             int channel = start + min(32 * k + LANE, count - 1);
-            values[k] = 0;
 #pragma unroll
-            for (int tap = 0; tap < TAPS; tap++)
-                values[k] = fmaf(p.convolution[tap * p.channels() + channel], inputs[tap][channel], values[k]);
+            for (int tap = 0; tap < TAPS; tap++) weights[k][tap] = p.convolution[tap * p.channels() + channel];
+#pragma unroll
+            for (int i = 0; i < INPUTS; i++) loaded[k][i] = inputs[i][channel];
         }
+        keep_loads_together();
 #pragma unroll
-        for (int k = 0; k < COUNT; k++) values[k] = 32 * k + LANE < count ? activate(SILU, values[k], 0) : 0;
+        for (int i = 0; i < RUN * COUNT; i++) {
+            int token = i / COUNT, k = i % COUNT;
+            float sum = 0;
+#pragma unroll
+            for (int tap = 0; tap < TAPS; tap++) sum = fmaf(weights[k][tap], loaded[k][token + tap], sum);
+            values[token][k] = 32 * k + LANE < count ? activate(SILU, sum, 0) : 0;
+        }
     }
 
-    // A warp gives a query or a key that length.
-    INLINE void put_head(const Delta& p, int start, float length, Quad* out) const {
-        float values[QUADS], squares = 0;
-        convolve(p, start, KEY_DIM, values);
+    // A key gets a length of 1, and a query of one over the root of its size.
+    INLINE void put_heads(int head, bool keys) const {
+        float values[RUN][QUADS];
+        convolve((keys * p.key_heads + head / (p.value_heads / p.key_heads)) * KEY_DIM, KEY_DIM, values);
 #pragma unroll
-        for (int k = 0; k < QUADS; k++) squares = fmaf(values[k], values[k], squares);
-        float scale = length / sqrtf(warp_reduce(squares, Sum()) + DELTA_EPS);
+        for (int token = 0; token < RUN; token++) {
+            float squares = 0, *out = (float*)(keys ? updates[token].key : updates[token].query);
 #pragma unroll
-        for (int k = 0; k < QUADS; k++) ((float*)out)[32 * k + LANE] = values[k] * scale;
+            for (int k = 0; k < QUADS; k++) squares = fmaf(values[token][k], values[token][k], squares);
+            float scale = rsqrtf((warp_reduce(squares, Sum()) + DELTA_EPS) * (keys ? 1 : KEY_DIM));
+#pragma unroll
+            for (int k = 0; k < QUADS; k++) out[32 * k + LANE] = values[token][k] * scale;
+        }
+    }
+
+    INLINE void put_values_and_gates(int head, int column) const {
+        float writing = gates[head], time = gates[p.value_heads + head], time_bias = p.time_bias[head];
+        float log_rate = p.log_rate[head], values[RUN][1];
+        convolve(2 * p.key_heads * KEY_DIM + head * VALUE_DIM + column, min(COLUMNS, VALUE_DIM - column), values);
+#pragma unroll
+        for (int token = 0; token < RUN; token++)
+            if (LANE < COLUMNS) updates[token].value[LANE] = values[token][0];
+        if (LANE >= RUN) return;
+        time += time_bias;
+        updates[LANE].decay = expf(-expf(log_rate) * (fmaxf(time, 0) + log1pf(expf(-fabsf(time)))));
+        updates[LANE].writing = logistic(writing);
     }
 };
-
-// A warp fills in one of a token's three parts: its query, its key, or its values and gates.
-INLINE void prepare(const Delta& p, const Taps& taps, int token, int head, int column, int part, Update& update) {
-    int key_size = p.key_heads * KEY_DIM, start = part * key_size + head / (p.value_heads / p.key_heads) * KEY_DIM;
-    if (part < 2) return taps.put_head(p, start, part ? 1 : 1 / sqrtf(KEY_DIM), part ? update.key : update.query);
-    const float* gates = p.gates + token * p.gates_stride + head;
-    float writing = gates[0], time = gates[p.value_heads] + p.time_bias[head], log_rate = p.log_rate[head], value[1];
-    taps.convolve(p, 2 * key_size + head * VALUE_DIM + column, min(COLUMNS, VALUE_DIM - column), value);
-    if (LANE < COLUMNS) update.value[LANE] = value[0];
-    if (LANE) return;
-    update.decay = expf(-expf(log_rate) * (fmaxf(time, 0) + log1pf(expf(-fabsf(time)))));
-    update.writing = logistic(writing);
-}
 
 // A column of the state times a query or a key. All the column's lanes get it.
 INLINE float recall(const Quad (&state)[QUADS], const Quad (&head)[QUADS]) {
@@ -104,7 +126,7 @@ INLINE float recall(const Quad (&state)[QUADS], const Quad (&head)[QUADS]) {
         sums.of[i % 4] = fmaf(head[i / 4].of[i % 4], state[i / 4].of[i % 4], sums.of[i % 4]);
     float sum = sum_in_pairs<4>([&](int j) { return sums.of[j]; });
 #pragma unroll
-    for (int distance = 1; distance < LANES; distance *= 2) sum += __shfl_xor_sync(ALL_LANES, sum, distance);
+    for (int distance = WARP_COLUMNS; distance < 32; distance *= 2) sum += __shfl_xor_sync(ALL_LANES, sum, distance);
     return sum;
 }
 
@@ -112,10 +134,9 @@ INLINE float recall(const Quad (&state)[QUADS], const Quad (&head)[QUADS]) {
 INLINE float advance(Quad (&state)[QUADS], const Update& update) {
     Quad key[QUADS], query[QUADS];
 #pragma unroll
-    for (int k = 0; k < QUADS; k++)
-        key[k] = update.key[k * LANES + LANE % LANES], query[k] = update.query[k * LANES + LANE % LANES];
+    for (int k = 0; k < QUADS; k++) key[k] = update.key[own_quad(k)], query[k] = update.query[own_quad(k)];
     float decay = update.decay;
-    float change = __fmul_rn(fmaf(-decay, recall(state, key), update.value[threadIdx.x / LANES]), update.writing);
+    float change = __fmul_rn(fmaf(-decay, recall(state, key), update.value[own_column()]), update.writing);
 #pragma unroll
     for (int i = 0; i < 4 * QUADS; i++) {
         float& entry = state[i / 4].of[i % 4];
@@ -128,7 +149,7 @@ INLINE float advance(Quad (&state)[QUADS], const Update& update) {
 KERNEL(THREADS, 2) recur(Delta p) {
     release_next();
     int index = blockIdx.x % (p.value_heads * STRIPS), first = blockIdx.x / (p.value_heads * STRIPS) * p.length;
-    int head = index / STRIPS, first_column = index % STRIPS * COLUMNS, column = first_column + threadIdx.x / LANES;
+    int head = index / STRIPS, first_column = index % STRIPS * COLUMNS, column = first_column + own_column();
     // `begin` has ended, so the tokens and their states can be read while the launches before this still run.
     Quad *stored = p.strip(first, index) + threadIdx.x, state[QUADS];
     const float* latest = p.latest_inputs(first);
@@ -142,17 +163,17 @@ KERNEL(THREADS, 2) recur(Delta p) {
     for (int start = 0; start < p.length; start += p.tile) {
         int count = min(p.tile, p.length - start);
 #pragma unroll 1
-        for (int i = WARP; i < 3 * count; i += WORKING_WARPS) {
-            int token = start + i / 3;
-            prepare(p, Taps(p, first, token, position, latest), first + token, head, first_column, i % 3,
-                    updates[i / 3]);
+        for (int i = WARP; i / 3 * RUN < count; i += WORKING_WARPS) {
+            Run run(p, first, start + i / 3 * RUN, position, latest, updates + i / 3 * RUN);
+            if (i % 3 < 2) run.put_heads(head, i % 3);
+            else run.put_values_and_gates(head, first_column);
         }
         __syncthreads();
         float* out = p.out + i64(first + start) * p.out_stride + head * VALUE_DIM + column;
-#pragma unroll 2
+#pragma unroll 4
         for (int token = 0; token < count; token++) {
             float mixed = advance(state, updates[token]);
-            if (LANE % LANES == 0 && column < VALUE_DIM) out[token * p.out_stride] = mixed;
+            if (LANE < WARP_COLUMNS && column < VALUE_DIM) out[token * p.out_stride] = mixed;
         }
         __syncthreads();
     }

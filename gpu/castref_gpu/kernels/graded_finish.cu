@@ -53,7 +53,6 @@ INLINE void work(const GradedFinish& p, const Stage& stage) {
 #if !PERSISTENT
 KERNEL(THREADS, 1) finish(GradedFinish p) {
     KNOWN_FIELDS
-    release_next();
-    work(p, Stage{int(blockIdx.x), shared_memory});
+    work(p, begin_alone(p));
 }
 #endif

@@ -112,10 +112,16 @@ INLINE void prefetch_rows(const Graded& matrix, const BlockInput& x) {
     prefetch_vector(matrix.probe, 4 + x.size);
 }
 
-// A stage that tallies, as a launch of its own.
-template <class Arguments> INLINE void run_and_tally(const Arguments& p) {
+// A stage as a launch of its own. It may start early, and its vectors can then come from memory while it waits.
+template <class Arguments> INLINE Stage begin_alone(const Arguments& p) {
     release_next();
-    Stage stage{int(blockIdx.x), shared_memory};
+    if (WARP == WORKING_WARPS - 1) prefetch_vectors(p);
+    return Stage{int(blockIdx.x), shared_memory};
+}
+
+// Likewise one that tallies.
+template <class Arguments> INLINE void run_and_tally(const Arguments& p) {
+    Stage stage = begin_alone(p);
     tallies::clear(), work(p, stage);
     tallies::hand_in(p.counts + stage.block % (p.jobs.tokens * p.jobs.active) / p.jobs.active * COUNTS);
 }

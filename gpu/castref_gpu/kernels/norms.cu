@@ -44,23 +44,24 @@ KERNEL(1024, 1) add_output(Output p) {
     };
     release_next();
     float4 *y = (float4*)(p.y + blockIdx.x * p.stride), *total = (float4*)(p.total + blockIdx.x * p.stride);
-    auto load = [&](int i) {
-        return Quads{y[i], p.gain ? ((const float4*)p.gain)[i] : float4{1, 1, 1, 1}, p.adds ? total[i] : float4{}};
-    };
-    float factor = p.factor ? *p.factor : 1, scale = p.scale, squares = 0;
+    auto gain_of = [&](int i) { return p.gain ? ((const float4*)p.gain)[i] : float4{1, 1, 1, 1}; };
+    auto load = [&](int i, float4 gain) { return Quads{y[i], gain, p.adds ? total[i] : float4{}}; };
+    float factor = p.factor ? *p.factor : 1, scale = p.scale, eps = p.eps, share = 1.0f / p.size, squares = 0;
     int quads = (p.size + 3) / 4;
+    Quads first = {};
+    if (threadIdx.x < quads) first.gain = gain_of(threadIdx.x);
     await_previous();
-    Quads first = threadIdx.x < quads ? load(threadIdx.x) : Quads{};
+    if (threadIdx.x < quads) first = load(threadIdx.x, first.gain);
     if (p.gain) {
         FOR_THREADS(i, quads) {
             float4 v = i == threadIdx.x ? first.y : y[i];
             squares += v.x * v.x + v.y * v.y + v.z * v.z + v.w * v.w;
         }
-        scale /= sqrtf(block_reduce(squares, Sum()) / p.size + float(p.eps));
+        scale *= rsqrtf(fmaf(block_reduce(squares, Sum()), share, eps));
     }
     auto joined = [&](float added, float gain, float before) { return fmaf(added * scale, gain, before) * factor; };
     FOR_THREADS(i, quads) {
-        Quads v = i == threadIdx.x ? first : load(i);
+        Quads v = i == threadIdx.x ? first : load(i, gain_of(i));
         total[i] = float4{joined(v.y.x, v.gain.x, v.total.x), joined(v.y.y, v.gain.y, v.total.y),
                           joined(v.y.z, v.gain.z, v.total.z), joined(v.y.w, v.gain.w, v.total.w)};
         y[i] = float4{};
