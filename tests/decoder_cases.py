@@ -1,5 +1,7 @@
 """The properties of a whole decoder, whichever device it runs on."""
 
+from dataclasses import replace
+
 import numpy as np
 
 import tiny
@@ -46,6 +48,13 @@ TIGHT = 1e-5  # a token's error against the twin, relative to its root mean squa
 
 def tokens(count, seed=0):
     return np.random.default_rng(seed).integers(67, size=count)
+
+
+def with_rates(checkpoint, lowest=-7, highest=0):
+    """With that range of `delta_log_rate`. A tiny model's own heads forget within a few tokens, and these do not."""
+    names = [name for name, spec in checkpoint.config.tensors.items() if spec.part == "delta_log_rate"]
+    rates = {name: np.linspace(lowest, highest, checkpoint.config.delta_net.value_heads) for name in names}
+    return replace(checkpoint, source=lambda name: rates[name] if name in rates else checkpoint.source(name))
 
 
 def scored(decoder, ids, dense=False):

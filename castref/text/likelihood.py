@@ -23,7 +23,7 @@ class ContinuationScorer:
         inputs = (context + continuation)[-decoder.context - 1 : -1]
         unscored = len(inputs) - len(continuation)
         sequence.truncate(shared_length(self._cached[: sequence.length], inputs[:unscored]))
-        self._cached = inputs
+        self._cached, sequence.branch = inputs, unscored  # the next request may be another choice
         if sequence.length < unscored:
             decoder.prefill(sequence, inputs[sequence.length : unscored], final_length=len(inputs), as_decode=True)
         total, greedy, targets = 0.0, True, iter(continuation)

@@ -28,6 +28,7 @@ class Sequence(ABC):
         self.length = 0
         self.long = False  # whether its keys were rotated with LongRoPE's long factors
         self.interrupted = False  # whether a forward pass raised, so that the caller cannot know what was appended
+        self.branch = 0  # a position at which other texts are known to part from this one, which gets a snapshot
         self._start_tally()
 
     def _start_tally(self) -> None:
@@ -87,8 +88,9 @@ class Sequence(ABC):
 
     def snapshot_positions(self, final_length: int) -> list[int]:
         """Where a prefill that ends at that length is to pause, and to call `take_snapshot`."""
-        grain, near_end = self.decoder.snapshot_grain, (final_length - back for back in SNAPSHOTS_BACK)
-        return sorted({end // grain * grain for end in near_end if end >= grain}) if self.decoder.state_bytes else []
+        grain = self.decoder.snapshot_grain
+        positions = {self.branch, *((final_length - back) // grain * grain for back in SNAPSHOTS_BACK)}
+        return sorted(position for position in positions if position > 0) if self.decoder.state_bytes else []
 
     @abstractmethod
     def take_snapshot(self) -> None:

@@ -86,9 +86,10 @@ class PagedSequence(Sequence):
         return self._state
 
     def take_snapshot(self) -> None:
-        """If there are too many, the one goes that spares the fewest tokens."""
+        """If there are too many, the one goes that spares the fewest tokens, unless it is at the `branch`."""
         if len(self._snapshots) == len(SNAPSHOTS_BACK):
-            del self._snapshots[min(pairwise([0, *sorted(self._snapshots)]), key=lambda ends: ends[1] - ends[0])[1]]
+            spared = {position: position - before for before, position in pairwise([0, *sorted(self._snapshots)])}
+            del self._snapshots[min(spared.keys() - {self.branch}, key=spared.__getitem__)]
         self._snapshots[self.length] = self._copy_of(self._state, self._new_zeros)
 
     def page_table(self, length: int) -> int:
@@ -105,7 +106,7 @@ class PagedSequence(Sequence):
         return self._table[1]
 
     def bytes_at(self, length: int) -> int:
-        snapshots = min(len(SNAPSHOTS_BACK), max(length, self._room) // self.decoder.snapshot_grain)
+        snapshots = max(len(self._snapshots), min(len(SNAPSHOTS_BACK), length // self.decoder.snapshot_grain))
         total = (1 + snapshots) * self.decoder.state_bytes
         for window, size in self.decoder.cache_parts.items():
             run = self._run_of(self.page * size)
@@ -117,11 +118,7 @@ class PagedSequence(Sequence):
     def held(self, length: int) -> int:
         if self.decoder.state_bytes and (length < self.length or self.interrupted):
             length = max((position for position in self._snapshots if position <= length), default=0)
-        for window, pages in self._pages.items():
-            oldest = self._oldest_page(window, length)
-            if oldest < len(pages) and pages[oldest] is None:
-                return 0
-        return length
+        return length if self._has_windows(length) else 0
 
     def expect(self, length: int) -> None:
         if (long := self.decoder.config.is_long(length)) != self.long:
@@ -139,6 +136,7 @@ class PagedSequence(Sequence):
             other._state = self._copy_of(self._snapshots.get(start, self._state), self._new_zeros)
             other._snapshots = {position: state for position, state in self._snapshots.items() if position <= start}
             other.length, other.tokens, other.long = start, self.tokens[:start], self.long
+            other.branch = self.branch if self.branch <= start else 0
             other._at_full_depth = {position for position in self._at_full_depth if position < start}
         other._read_again(self._runs(start, length), length)
         return other
@@ -148,16 +146,25 @@ class PagedSequence(Sequence):
         start = self.held(length)
         runs, rewinds = self._runs(start, length), start < self.length or self.interrupted
         self.interrupted = True  # until the state and the length are in step again
-        if length and not start:
+        if not self._has_windows(start):
             self._empty()
         elif rewinds:
             self._snapshots = {position: state for position, state in self._snapshots.items() if position <= start}
             self._state = None  # first, so that the copy can take its memory
             self._state = self._copy_of(self._snapshots.get(start), self._new_zeros)
+        self.branch = self.branch if self.branch <= length else 0
         super().truncate(start)
         self._at_full_depth.difference_update(range(start, len(self.tokens)))
         del self.tokens[start:]
         self._read_again(runs, length)
+
+    def _has_windows(self, position: int) -> bool:
+        """Whether no page has been freed that the token at that position attends to."""
+        for window, pages in self._pages.items():
+            oldest = self._oldest_page(window, position)
+            if oldest < len(pages) and pages[oldest] is None:
+                return False
+        return True
 
     def _runs(self, start: int, stop: int) -> _Runs:
         runs = groupby(range(start, stop), self._at_full_depth.__contains__)

@@ -12,6 +12,7 @@ from castref import CastrefError
 from castref.text import template
 from castref.text.conversation import Conversation
 from castref_engine.checkpoint.base import TextAssets
+from interrupt_cases import interrupted
 
 SPARSE = Path(__file__).parents[1] / "fixtures/version2/chat.safetensors"
 OPTIONS = {"max_tokens": 3, "seed": 0, "temperature": 2.0, "ignore_eos": True}
@@ -20,28 +21,6 @@ OPTIONS = {"max_tokens": 3, "seed": 0, "temperature": 2.0, "ignore_eos": True}
 @pytest.fixture(scope="module")
 def model():
     return castref.load(SPARSE, "cpu", threads=1)
-
-
-def interrupted(action, point):
-    """Run it with Ctrl-C at the nth start of one of castref's functions or return from C, where Python takes signals.
-
-    Returns False if it finished before that point.
-    """
-    points = itertools.count()
-
-    def watch(frame, event, _):
-        ours = frame.f_globals.get("__name__", "").startswith("castref")
-        if ours and event in ("call", "c_return") and next(points) == point:
-            raise KeyboardInterrupt
-
-    sys.setprofile(watch)
-    try:
-        action()
-    except KeyboardInterrupt:
-        return True
-    finally:
-        sys.setprofile(None)
-    return False
 
 
 def result(generation):

@@ -123,6 +123,14 @@ class Caches:
 
         Room is made for its ``own_bytes``, beside those of the other running sequences.
         """
+        # A recurrent state has no snapshot where two prompts first part. This job takes one there, for a third.
+        branch = max((self.reusable(cache, job, cache.prefilled) for cache in (*running, *self._kept)), default=0)
+        sequence = self._longest_start(job, running, others_bytes, own_bytes)
+        if branch - sequence.length > _LITTLE:
+            sequence.branch = branch - branch % self._decoder.snapshot_grain
+        return sequence
+
+    def _longest_start(self, job: Job, running: Sequence[Cache], others_bytes: int, own_bytes: int) -> Any:
         lengths = [self._held(cache, job) for cache in (*running, *self._kept)]
         shared = max(lengths, default=0)
         place = lengths.index(shared) if shared else None
