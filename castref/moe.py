@@ -31,6 +31,8 @@ class Router:
             raise ValueError(f"scores must be 'softmax', or 'rs+' with normalise=False; got {self.scores!r}")
         if not 0 <= self.shared < self.active:
             raise ValueError(f"a router with {self.active} active experts cannot share {self.shared}")
+        if np.shape(self.scales) not in ((), (len(self.weights),)):
+            raise ValueError(f"{len(self.weights)} experts need as many scales, or one; got {np.shape(self.scales)}")
 
     def __call__(self, x: ArrayLike) -> np.ndarray:
         """Each expert's float64 weight, (..., E): 0 if it is not chosen, and NaN for all if a logit is."""
@@ -42,10 +44,8 @@ class Router:
         kept = np.argsort(np.argsort(-logits, axis=-1, kind="stable"), axis=-1) < self.active - self.shared
         if self.scores == "softmax":
             scores /= (scores * kept if self.normalise else scores).sum(axis=-1, keepdims=True)
-        weights = np.concatenate([scores * kept, np.exp(-np.logaddexp(0, -of_shared))], axis=-1) * np.asarray(
-            self.scales
-        )
-        return np.where(np.isnan(every).any(axis=-1, keepdims=True), np.nan, weights)
+        weights = np.concatenate([scores * kept, np.exp(-np.logaddexp(0, -of_shared))], axis=-1)
+        return np.where(np.isnan(every).any(axis=-1, keepdims=True), np.nan, weights * np.asarray(self.scales))
 
 
 def sparse_forward(
@@ -94,7 +94,9 @@ def _forward(
 ) -> np.ndarray:
     given = np.asarray(x)
     gate, up, down = (part if isinstance(part, ffn.GradedMatrix) else np.asarray(part) for part in parts)
-    weights, count = router(options.pop("router_input", given)), len(router.weights)
+    if (read := np.asarray(options.pop("router_input", given))).shape != given.shape:
+        raise ValueError(f"router_input has shape {read.shape}, but x has {given.shape}")
+    weights, count = router(read), len(router.weights)
     stacked = all(len(part.shape) == 3 and part.shape[0] == count for part in (gate, up, down))
     if not stacked or np.shape(threshold) not in ((), gate.shape[:2]):
         raise ValueError(

@@ -14,10 +14,12 @@ from castref_engine.feedforward import FeedForwardWeights
 
 
 @st.composite
-def cases(draw, dtype, *, rounds, max_tokens=9):
+def cases(draw, dtype, *, rounds, max_tokens=9, extras=False):
+    """With ``extras``, there may be shared experts, and a router with a norm and scales."""
     count, units, d_model = draw(st.integers(1, 9)), draw(testing.sizes(70)), draw(testing.sizes(70))
     kind = draw(st.sampled_from([(True, "softmax"), (False, "softmax"), (False, "rs+")]))
-    experts = Experts(count, draw(st.integers(1, count)), *kind)
+    active = draw(st.integers(1, count))
+    experts = Experts(count, active, *kind, draw(st.integers(0, active - 1)) if extras else 0)
     random = np.random.default_rng(draw(st.integers(0, 2**32)))
     *matrices, router = (
         random.standard_normal((rows, d_model)) / d_model**0.5 for rows in [count * units] * 3 + [count]
@@ -29,13 +31,27 @@ def cases(draw, dtype, *, rounds, max_tokens=9):
         experts=experts,
     )
     x = random.standard_normal((draw(st.integers(1, max_tokens)), d_model), np.float32)
-    assume(np.diff(np.sort(np.pad(x @ router.T, ((0, 0), (0, 1)))), axis=1).min() > 1e-4)  # no choice is near a tie
+    if extras and draw(st.booleans()):
+        gains, scales = (np.float32(random.uniform(0.5, 2, size)) for size in (d_model, count))
+        weights = replace(weights, router_norm=gains, expert_scales=scales)
+    logits = router_input(weights, x) @ router.T
+    assume(np.diff(np.sort(np.pad(logits, ((0, 0), (0, 1)))), axis=1).min() > 1e-4)  # no choice is near a tie
     return ffn_cases.Case(weights, x, rounds)
 
 
+def router_input(weights, x):
+    return x if weights.router_norm is None else x / np.sqrt(np.mean(x**2, axis=1, keepdims=True)) * weights.router_norm
+
+
+def router_of(weights):
+    experts, scales = weights.experts, 1.0 if weights.expert_scales is None else weights.expert_scales
+    return moe.Router(
+        weights.router.decode(), experts.active, experts.normalise, experts.scores, experts.shared, scales
+    )
+
+
 def routed(case):
-    experts = case.weights.experts
-    return moe.Router(case.weights.router.decode(), experts.active, experts.normalise, experts.scores)(case.x)
+    return router_of(case.weights)(router_input(case.weights, case.x))
 
 
 def check(open_layer, case):

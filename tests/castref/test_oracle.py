@@ -168,6 +168,37 @@ def test_graded_sparse_equals_dense_and_reads_only_each_entry_s_depth(layer, sec
 
 
 @pytest.mark.parametrize("forward", [moe.sparse_forward, moe.dense_forward])
+@given(count=st.integers(1, 6), seed=st.integers(0, 2**32), normalise=st.booleans(), data=st.data())
+def test_shared_experts_add_to_a_mixture_of_the_others(forward, count, seed, normalise, data):
+    """Each has the logistic function of its logit for a weight. Scales change no choice, and the router's input may."""
+    active = data.draw(st.integers(1, count))
+    shared, normal = data.draw(st.integers(0, active - 1)), np.random.default_rng(seed).standard_normal
+    (x, read), weights, scales, routed = normal((2, 5, 4)), normal((count, 4)), normal(count), count - shared
+    parts = normal((count, 7, 4)), normal((count, 7, 4)), normal((count, 4, 7))
+    of_routed = moe.Router(weights[:routed], active - shared, normalise)(read)
+    shares = np.hstack([of_routed, 1 / (1 + np.exp(-read @ weights[routed:].T))]) * scales
+    expected = sum(share[:, None] * dense_forward(x, *own) for share, *own in zip(shares.T, *parts, strict=True))
+    found = forward(x, moe.Router(weights, active, normalise, shared=shared, scales=scales), *parts, router_input=read)
+    np.testing.assert_allclose(found, expected, rtol=1e-9, atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("changes", "read", "message"),
+    [
+        ({"shared": 2}, (5, 4), "cannot share 2"),
+        ({"scales": np.ones(2)}, (5, 4), "need as many scales"),
+        ({}, (1, 4), "router_input has shape"),
+    ],
+)
+def test_a_router_s_bad_extras_are_refused(changes, read, message):
+    parts = np.ones((3, 7, 4)), np.ones((3, 7, 4)), np.ones((3, 4, 7))
+    with pytest.raises(ValueError, match=message):
+        moe.dense_forward(
+            np.ones((5, 4)), moe.Router(np.ones((3, 4)), 2, **changes), *parts, router_input=np.ones(read)
+        )
+
+
+@pytest.mark.parametrize("forward", [moe.sparse_forward, moe.dense_forward])
 @pytest.mark.parametrize("tokens", [(), (5,)])
 def test_a_graded_expert_s_down_is_keyed_by_its_weighted_product_and_its_up_is_not(forward, tokens):
     normal = np.random.default_rng(0).standard_normal

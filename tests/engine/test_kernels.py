@@ -55,7 +55,7 @@ def test_a_token_has_the_same_bits_alone_in_a_batch_and_dense(dtype, data, threa
 @every_format
 @given(data=st.data(), threads=st.integers(1, 5))
 def test_a_mixture_equals_the_oracle_and_reads_only_its_experts_live_units(dtype, data, threads):
-    mixture_cases.check(opener(threads), data.draw(mixture_cases.cases(dtype, rounds=rounds(dtype))))
+    mixture_cases.check(opener(threads), data.draw(mixture_cases.cases(dtype, rounds=rounds(dtype), extras=True)))
 
 
 def test_the_earlier_expert_wins_a_tie():
@@ -91,7 +91,7 @@ def test_thresholds_keep_their_precision(dtype):
 
 
 @every_format
-@pytest.mark.parametrize("name", ["grouped", "lopa", "experts"])
+@pytest.mark.parametrize("name", ["grouped", "lopa", "experts", "delta-net", "shared-kv"])
 def test_each_sequence_of_a_batch_has_the_bits_of_its_run_alone(name, dtype):
     lengths = [1, 63, 64, 130, 5, 9, 77]
     decoder_cases.check_batch_equals_alone(partial(CpuDecoder, threads=3), decoder_cases.CONFIGS[name], dtype, lengths)
