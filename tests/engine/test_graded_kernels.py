@@ -25,7 +25,16 @@ from castref_engine.world import World
 from graded_cases import WIDTHS, changed, configs, run, without_probes
 
 CONFIGS = decoder_cases.CONFIGS | decoder_cases.CAST_CONFIGS
-KINDS = ["thinned", "thinned-lopa", "thinned-experts", "cast-router", "gpt2"]
+KINDS = [
+    "thinned",
+    "thinned-lopa",
+    "thinned-experts",
+    "cast-router",
+    "gpt2",
+    "thinned-delta-net",
+    "shared-kv",
+    "side-by-side",
+]
 on_two_threads = partial(CpuDecoder, threads=2)
 trace_of = partial(graded_cases.trace_of, on_two_threads)
 
@@ -87,7 +96,9 @@ def test_bits_read_and_sparsity_follow_from_the_depths(name):
     config, decoder = checkpoint.config, CpuDecoder(checkpoint, 3, trace=True)
     sequence = run(decoder, ids)[1]
     counted = twin.Twin(checkpoint, ids, trace=decoder_cases.take_trace(decoder))
-    whole = [name for name, spec in config.tensors.items() if spec.part in ("router", "gate_u")]
+    whole = [
+        name for name, spec in config.tensors.items() if spec.is_matrix and spec.layer is not None and not spec.gradable
+    ]
     bits = 2 * counted.plane_weights.mean() + sum(8 * checkpoint.matrix(name).nbytes for name in whole)
     assert sequence.bits == pytest.approx(bits / config.dense_weights, rel=1e-12)
     assert sequence.read == counted.live_weights.sum() / (len(ids) * config.dense_weights)

@@ -18,7 +18,7 @@ from castref_engine.cpu.decoder import CpuDecoder
 from decoder_cases import by_token, cache_of
 
 CONFIGS = decoder_cases.CONFIGS | decoder_cases.CAST_CONFIGS
-KINDS = ["thinned", "thinned-lopa", "thinned-experts", "gpt2"]
+KINDS = ["thinned", "thinned-lopa", "thinned-experts", "gpt2", "delta-net", "shared-kv", "side-by-side"]
 
 
 def prefilled(decoder, *parts):

@@ -15,6 +15,7 @@ from castref_engine.kvcache import PAGE, SLACK
 from decoder_cases import CONFIGS, TIGHT, assert_close, cache_of, scored, tokens
 
 SHAPES = {name: CONFIGS[name] for name in ("grouped", "silu-untied", "windows-biases-norms", "one-kv-head")}
+SHAPES |= {name: CONFIGS[name] for name in ("delta-net", "shared-kv")}
 SHAPES["whole-transform"] = tiny.config(head_dim=64, n_heads=4)
 WINDOWED = tiny.config(n_layers=4, windows=(5, None, 70, 5), max_context=2000)
 

@@ -8,7 +8,7 @@ from llvmlite import ir
 
 from castref_engine.config import ACTIVATIONS
 from castref_engine.cpu.graded import panels, planes, vectors  # noqa: F401
-from castref_engine.cpu.kernels import attention, bandwidth, elementwise, matrix  # noqa: F401
+from castref_engine.cpu.kernels import attention, bandwidth, delta, elementwise, matrix  # noqa: F401
 from castref_engine.cpu.kernels.codecs import CODECS, FLOAT_CODECS, NIBBLE_CODECS, WIDENED_CODECS
 from castref_engine.cpu.simd.primitive import PRIMITIVES
 from castref_engine.cpu.simd.target import target_for
@@ -18,10 +18,12 @@ from castref_engine.cpu.training.bulk import BULK_KERNELS
 
 CONSTANTS = {"format": CODECS, "name": ACTIVATIONS, "tokens": [1], "height": [6], "size": [64], "vectors": [4]}
 CONSTANTS |= {"depth": [1, 2, 3], "orientation": ["inputs", "outputs"], "quads": [1, 2]}
+FLOATS = ("eps", "cap", "scale", "decay", "writing")
 OWN_FORMATS = {"gemm_tile": FLOAT_CODECS, "gemv_tile": WIDENED_CODECS, "widen_row": WIDENED_CODECS}
 OWN_FORMATS |= {"gemv_block": NIBBLE_CODECS, "gemm_block": NIBBLE_CODECS}
 OWN_FORMATS |= {"cache_tile": attention.ELEMENT_BYTES}
-BULK_CONSTANTS = {"pack_left": ["rows", "columns"], "multiply": ["rows columns", "columns rows"]}
+BULK_CONSTANTS = {"pack_left": ["f32 rows", "f32 columns", "bf16 rows", "bf16 columns"]}
+BULK_CONSTANTS |= {"multiply": ["f32 rows columns", "f32 columns rows", "bf16 rows columns", "bf16 columns rows"]}
 BULK_CONSTANTS |= {"move_heads": ["split rotary"], "unit_costs": ["identity"], "count_scores": ["rs+"]}
 BULK_CONSTANTS |= {"gate": ["rs+ identity"], "gate_backward": ["gelu gelu_tanh"]}
 BULK_CONSTANTS |= {"activate_rows": ["silu"], "dequantise": ["bf16", "int8", "int5", "int4"]}
@@ -34,11 +36,13 @@ def module_of_primitives(target):
         choices = {name: CONSTANTS[name] for name, kind in primitive.kinds.items() if kind in ("str", "int")}
         if primitive.emit.__name__ in OWN_FORMATS:
             choices["format"] = OWN_FORMATS[primitive.emit.__name__]
+        if "kernel" in choices and not target.pair_dot:
+            choices["kernel"] = [kernel for kernel in choices["kernel"] if " bf16 " not in kernel]
         if primitive.emit.__name__ in ("pair_rows", "pair_factors") and not target.pair_dot:
             continue
         for values in itertools.product(*choices.values()):
             variables = [name for name in primitive.kinds if name not in choices]
-            floats = {name for name in ("eps", "cap", "scale") if primitive.kinds.get(name) == "Value"}
+            floats = {name for name in FLOATS if primitive.kinds.get(name) == "Value"}
             kind = ir.FunctionType(ir.VoidType(), [F32 if name in floats else I64 for name in variables])
             function = ir.Function(module, kind, module.get_unique_name(primitive.emit.__name__))
             given = dict(zip([*choices, *variables], [*values, *function.args], strict=True))

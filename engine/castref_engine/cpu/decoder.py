@@ -1,6 +1,7 @@
 """The CPU decoder. Prefill, decode and batches are one program, run on one or more tokens.
 
-A graded model has a second program for prompts, which reads every plane.
+Prompts may have programs of their own: a graded model's read every plane, and last layers that only share a KV cache
+take no token but the one that gets logits.
 """
 
 from collections.abc import Callable, Iterator
@@ -14,13 +15,12 @@ from castref_engine.checkpoint.base import Checkpoint
 from castref_engine.checkpoint.castfile import layouts_of, stored_bytes
 from castref_engine.checkpoint.formats import Matrix
 from castref_engine.checkpoint.graded import GradedWeights
-from castref_engine.config import ModelConfig
+from castref_engine.config import SPARSE_ACTIVATIONS, ModelConfig
 from castref_engine.cpu.feedforward import FeedForwardLaunches, describe, summed_gates
-from castref_engine.cpu.graded.head import score_launch
 from castref_engine.cpu.graded.launches import GradedLaunches, for_prompt
 from castref_engine.cpu.graded.matrix import on_cache_lines
+from castref_engine.cpu.head import Head
 from castref_engine.cpu.kernels.attention import HeadGates, gate_heads
-from castref_engine.cpu.kernels.head import Head
 from castref_engine.cpu.kernels.linear import Input, linear, total_scales
 from castref_engine.cpu.kernels.matrix import Weights
 from castref_engine.cpu.kernels.residual import Embedding, LayerEmbedding, Output, add_output, embed, gate_embedding
@@ -58,6 +58,25 @@ _SCRATCH_BYTES = 128 << 20  # over all threads, beyond which chunks get shorter
 def _held(arena: Arena, matrix: Matrix) -> Matrix:
     data = on_cache_lines(matrix.data) if isinstance(matrix, GradedWeights) else matrix.data
     return replace(matrix, data=arena.hold(data)[..., : matrix.data.shape[-1]])
+
+
+def _keep_last_token(by_token: list[np.ndarray], counts: np.ndarray) -> None:
+    """Make the rest of a pass one of its last token alone."""
+    for values in by_token:
+        values[0] = values[counts[TOKENS] - 1]
+    counts[TOKENS] = 1
+
+
+def _prompt_layers(config: ModelConfig) -> int:
+    """The first so many layers take every token of a prompt. The rest leave nothing for later tokens.
+
+    Where the work of a prompt's tokens is counted and depends on them, every layer takes them.
+    """
+    count = config.n_layers
+    while config.layers[count - 1].mixer == "shared_kv":
+        count -= 1
+    sparse = config.thinned or config.experts or {config.activation, config.up_activation} & {*SPARSE_ACTIVATIONS}
+    return config.n_layers if sparse and not config.graded else count
 
 
 class CpuDecoder(Decoder[PagedSequence]):
@@ -127,17 +146,16 @@ class CpuDecoder(Decoder[PagedSequence]):
         embedding = checkpoint.matrix("embedding")
         self.fixed_bytes = 0
         self._ffn_launches: dict[ModelConfig, Callable[..., list[Launch]]] = {}  # which layers of one shape share
-        launches = [*self._first_launches(checkpoint, embedding), *self._layer_launches(checkpoint)]
+        arena, cut = Arena(), config.n_layers if trace else _prompt_layers(config)
+        first = [*self._first_launches(checkpoint, embedding), *self._layer_launches(checkpoint, range(cut), arena)]
+        rest = self._layer_launches(checkpoint, range(cut, config.n_layers), arena)
         self._head = None  # the first rank alone reads the head, and so its logits are everyone's
         if world.rank == 0:
-            self._head = Head(
-                checkpoint, embedding, self._space, self._residual, self.chunk, partial(self._trace, ""), score_launch
-            )
+            self._head = Head(checkpoint, embedding, self._space, self._residual, self.chunk, partial(self._trace, ""))
             self.fixed_bytes += self._head.fixed_bytes
-            launches += self._head.launches
-        self._program = Program(launches)
-        if self.full_depth_prompts:
-            self._prompt_program = Program([each for launch in launches for each in for_prompt(launch)])
+            rest += self._head.launches
+        self._program = Program(first + rest)
+        self._prompt_programs = self._programs_for_prompts(first, rest, narrows=cut < config.n_layers)
         self._team = Team(threads)
 
     @property
@@ -147,6 +165,19 @@ class CpuDecoder(Decoder[PagedSequence]):
     @property
     def cache_parts(self) -> dict[int, int]:
         return self._mixers.cache_parts
+
+    def _programs_for_prompts(
+        self, first: list[Launch | HostCall], rest: list[Launch | HostCall], *, narrows: bool
+    ) -> list[Program]:
+        """For a chunk that gives no logits, and for one that gives its last token's."""
+        if self.full_depth_prompts:
+            first, rest = ([each for launch in part for each in for_prompt(launch)] for part in (first, rest))
+        if not narrows:
+            return [Program(first + rest) if self.full_depth_prompts else self._program] * 2
+        by_token = [rows.data for rows in (self._residual, *self._buffers.values())]
+        by_token += [*self._mixers.by_token, self._space.exempt]
+        narrow = HostCall("qkv", partial(_keep_last_token, by_token, self._space.counts))
+        return [Program(first), Program([*first, narrow, *rest])]
 
     def _buffer(self, name: object, columns: int) -> Rows:
         """Rows that all layers share. Each width has its own, so that their padding stays zero."""
@@ -190,11 +221,11 @@ class CpuDecoder(Decoder[PagedSequence]):
             *linear("layer_embedding", self._space, x, projection, projected),
         ]
 
-    def _layer_launches(self, checkpoint: Checkpoint) -> list[Launch | HostCall]:
-        """The launches of every layer. What they read whatever the token is added to `fixed_bytes`."""
-        config, arena = self.config, Arena()
+    def _layer_launches(self, checkpoint: Checkpoint, layers: range, arena: Arena) -> list[Launch | HostCall]:
+        """What they read whatever the token is added to `fixed_bytes`."""
+        config = self.config
         launches: list[Launch | HostCall] = []
-        for layer in range(config.n_layers):
+        for layer in layers:
             parts: dict[str, Any] = {spec.part: checkpoint.read(spec.name) for spec in config.layer_tensors(layer)}
             for spec in config.layer_tensors(layer):
                 if spec.is_matrix and not (spec.split and self._world.size > 1):  # a rank copies its own share
@@ -288,15 +319,21 @@ class CpuDecoder(Decoder[PagedSequence]):
         return memory_limit() - self._host_bytes
 
     def _run_prompt(self, sequence: PagedSequence, tokens: np.ndarray, outputs: int) -> np.ndarray:
+        arguments = self._prompt_programs[outputs], [sequence] * len(tokens), tokens, outputs
         if not self.full_depth_prompts:
-            return super()._run_prompt(sequence, tokens, outputs)
-        logits = self._forward(self._prompt_program, [sequence] * len(tokens), tokens, outputs)
+            return self._counted(*arguments)
+        logits = self._forward(*arguments)
         self._world.add_up(logits)
         sequence.add_prompt(tokens.tolist())
         return logits
 
     def _run(self, sequences: list[PagedSequence], tokens: np.ndarray, outputs: int) -> np.ndarray:
-        logits = self._forward(self._program, sequences, tokens, outputs)
+        return self._counted(self._program, sequences, tokens, outputs)
+
+    def _counted(
+        self, program: Program, sequences: list[PagedSequence], tokens: np.ndarray, outputs: int
+    ) -> np.ndarray:
+        logits = self._forward(program, sequences, tokens, outputs)
         tallies, traffic = self._space.summed_tallies(len(tokens))
         if self._world.size > 1:
             self._world.add_up(tallies)

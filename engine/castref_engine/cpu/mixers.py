@@ -56,6 +56,11 @@ class Mixers:
             sum(state_parts(own.delta_net)) for own in config.layers if own.is_delta and own.delta_net
         )
 
+    @property
+    def by_token(self) -> list[np.ndarray]:
+        """What attention knows of each token of a pass."""
+        return [self.rotations.data, self.positions, self._page_tables]
+
     def place(self, sequences: list[PagedSequence]) -> None:
         """Prepare a pass in which each token is the next of its sequence."""
         lengths = {sequence: sequence.length for sequence in sequences}

@@ -147,10 +147,10 @@ def test_without_cache_prompt_choices_share_their_prompt_and_nothing_is_kept(mod
 
 def test_caches_stay_within_the_budget_and_answers_do_not_change(model, monkeypatch):
     decoder, alive, most = model.decoder, weakref.WeakSet(), []
-    budget, run = 7 * 64 * decoder.cache_bytes, decoder._run
+    budget, run = 7 * 64 * decoder.cache_bytes, decoder._forward
 
-    def watched(sequences, tokens, outputs):
-        logits = run(sequences, tokens, outputs)
+    def watched(program, sequences, tokens, outputs):
+        logits = run(program, sequences, tokens, outputs)
         alive.update(sequences)
         most.append(sum(page.nbytes for each in alive for pages in each._pages.values() for page in pages))
         return logits
@@ -158,7 +158,7 @@ def test_caches_stay_within_the_budget_and_answers_do_not_change(model, monkeypa
     requests = [[prompt_of(length, seed % 2)] for seed, length in enumerate([100, 60, 200, 130, 10, 250, 70])]
     with closing(Scheduler(decoder, 8)) as roomy:
         expected = {tuple(job.completion.prompt): job.completion.tokens for job in run_all(model, roomy, requests, 150)}
-    monkeypatch.setattr(decoder, "_run", watched)
+    monkeypatch.setattr(decoder, "_forward", watched)
     gc.disable()  # a cache that only the collector would free is still memory
     try:
         with closing(Scheduler(decoder, 8, budget)) as tight:
