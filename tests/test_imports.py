@@ -65,6 +65,6 @@ def test_no_package_imports_a_higher_one():
 @pytest.mark.parametrize("oracle", ["ffn", "moe", "reference"])
 def test_the_oracles_share_no_arithmetic_with_what_they_judge(oracle):
     allowed = ("castref.ffn", "castref.moe", "castref_engine.checkpoint.", "castref_engine.config")
-    allowed += ("castref_engine.errors", "castref_engine.interface")
+    allowed += ("castref_engine.errors", "castref_engine.features", "castref_engine.interface")
     names = [".".join(imported) for module, imported in IMPORTS if module == ("castref", oracle)]
     assert [name for name in names if not name.startswith(allowed)] == []

@@ -98,7 +98,7 @@ def test_attention_matches_numpy_over_several_tiles(fast, head_dim, length, wind
 
 class ExactProducts(CpuOps):
     def _multiply(self, a, b, out, add):
-        out[...] = a @ b + (out if add else 0)
+        self._gemm(a, b, out, add, exact=True)
 
 
 @given(

@@ -24,17 +24,20 @@ def framed(values, transposed=False):
     shape=st.tuples(st.integers(1, 3), sizes(40), sizes(300) | st.sampled_from([2048, 2049, 4500]), sizes(140)),
     transposed=st.tuples(st.booleans(), st.booleans()),
     add=st.booleans(),
+    exact=st.booleans(),
     threads=st.integers(1, 5),
 )
-def test_products_match_numpy_and_stay_inside_their_arrays(shape, transposed, add, threads):
+def test_products_match_numpy_and_stay_inside_their_arrays(shape, transposed, add, exact, threads):
     (stacks, m, k, n), random = shape, np.random.default_rng(shape)
     a, b, before = (random.standard_normal((stacks, *size), np.float32) for size in ((m, k), (k, n), (m, n)))
     (out, frame), alone = framed(before), before.copy()
-    Gemm(Team(threads))(framed(a, transposed[0])[0], framed(b, transposed[1])[0], out, add)
-    x, y = ((BF16 if HOST.pair_dot else F32).round_activations(part).astype(np.float64) for part in (a, b))
+    Gemm(Team(threads))(framed(a, transposed[0])[0], framed(b, transposed[1])[0], out, add, exact)
+    x, y = (
+        (BF16 if HOST.pair_dot and not exact else F32).round_activations(part).astype(np.float64) for part in (a, b)
+    )
     assert np.all(np.abs(out - (x @ y + add * before)) <= 16 * EPS * (np.abs(x) @ np.abs(y) + np.abs(before)))
     assert np.isnan(frame).sum() == frame.size - out.size
-    Gemm(Team(1))(a, b, alone, add)
+    Gemm(Team(1))(a, b, alone, add, exact)
     assert np.array_equal(out, alone)
 
 

@@ -60,6 +60,11 @@ class CpuOps(FusedOps):
     def _multiply(self, a: Array, b: Array, out: Array, add: bool) -> None:
         self._gemm(a, b, out, add)
 
+    def exact_matmul(self, a: Array, b: Array) -> Array:
+        out = self._empty((*a.shape[:-1], b.shape[-1]))
+        self._gemm(a, b, out, False, exact=True)
+        return out
+
     def dequantise(self, matrix: Matrix) -> Array:
         if matrix.format is F32:
             return matrix.data[:, : matrix.columns]

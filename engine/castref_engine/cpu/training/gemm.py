@@ -1,4 +1,4 @@
-"""The trainer's GEMM of float32 matrices. Inputs are rounded to bf16 where the processor is faster so.
+"""The trainer's GEMM of float32 matrices. Unless it is exact, inputs are rounded to bf16 where that is faster.
 
 A *word* is one float, or two bf16 values that follow each other along the summed axis. The left matrix is packed
 into words once. Each thread then packs a strip of the right one, a tile wide, which stays in its second-level cache
@@ -14,7 +14,7 @@ import numpy as np
 from castref_engine.cpu.kernels.tiles import gemm_width
 from castref_engine.cpu.runtime.team import Team
 from castref_engine.cpu.simd.primitive import Address
-from castref_engine.cpu.simd.target import HOST, Target
+from castref_engine.cpu.simd.target import HOST
 from castref_engine.cpu.simd.vectors import F32, Emitter, Value, Variable
 from castref_engine.cpu.training.bulk import Bulk, Worker
 from castref_engine.memory import CACHE_LINE, aligned_zeros, round_up
@@ -23,29 +23,26 @@ _HEIGHT = 6  # of a tile
 _DEPTH = 1024  # words of a strip: 256 KB with AVX-512
 _RUN = 4  # words that are packed together: more rows at a stride of some KB would evict each other
 _LINE_WORDS = CACHE_LINE // 4
-
-
-def _word_values(target: Target) -> int:
-    return 2 if target.pair_dot else 1
+_WORD_VALUES = {"f32": 1, "bf16": 2}
 
 
 def _load(e: Emitter, address: Value, count: int, valid: Value | None) -> Value:
     return e.load(address, F32, count, None if valid is None else e.below(valid, count))
 
 
-def _words_along(e: Emitter, row: Value, word: Value, depth: Value) -> Value:
+def _words_along(e: Emitter, kind: str, row: Value, word: Value, depth: Value) -> Value:
     """A vector of words, from a line of floats that runs along the summed axis."""
-    size = _word_values(e.target)
+    size = _WORD_VALUES[kind]
     values = _load(e, row + word * (4 * size), size * e.lanes, depth - word * size)
     parts = [values.pick(range(part, len(values), size)) for part in range(size)]
     return e.pairs(*parts).view(F32) if size == 2 else values
 
 
 def _words_across(
-    e: Emitter, first: Value, stride: Value, word: Value, depth: Value, valid: Value, count: int
+    e: Emitter, kind: str, first: Value, stride: Value, word: Value, depth: Value, valid: Value, count: int
 ) -> Value:
     """One word from each of ``count`` neighbouring lines, of which ``valid`` exist."""
-    size = _word_values(e.target)
+    size = _WORD_VALUES[kind]
     places = [word * size + part for part in range(size)]
     parts = [_load(e, first + k * stride, count, valid.unless(depth <= k, 0)) for k in places]
     return e.pairs(*parts).view(F32) if size == 2 else parts[0]
@@ -67,6 +64,7 @@ def _ceiling(count: Value, size: int) -> Value:
 def pack_left(
     e: Emitter,
     worker: Worker,
+    kind: str,
     order: str,
     a: Address,
     stack_stride: Value,
@@ -78,41 +76,45 @@ def pack_left(
     tile_bytes: Value,
 ) -> None:
     """Each tile's rows as (6, words) if they are contiguous in ``a``, and otherwise as (words, 6)."""
-    tiles, words = _ceiling(height, _HEIGHT), _ceiling(depth, _word_values(e.target))
+    tiles, words = _ceiling(height, _HEIGHT), _ceiling(depth, _WORD_VALUES[kind])
     if order == "rows":
         with worker.items(e, stacks * height) as item:
             stack, row = item // height, item % height
             target = out + stack * tiles * tile_bytes + row * (tile_bytes // _HEIGHT)
             with e.loop(words, e.lanes) as word:
-                e.store(target + word * 4, _words_along(e, a + stack * stack_stride + row * stride, word, depth))
+                e.store(target + word * 4, _words_along(e, kind, a + stack * stack_stride + row * stride, word, depth))
         return
     runs = _ceiling(words, _RUN)
     with worker.items(e, stacks * runs) as item, e.loop(tiles) as tile:
         stack, start = item // runs, item % runs * _RUN
         source, target = a + stack * stack_stride + tile * (4 * _HEIGHT), out + (stack * tiles + tile) * tile_bytes
         with e.loop(words.minimum(start + _RUN), 1, start) as word:
-            packed = _words_across(e, source, stride, word, depth, height - tile * _HEIGHT, 8)
+            packed = _words_across(e, kind, source, stride, word, depth, height - tile * _HEIGHT, 8)
             e.store(target + word * (4 * _HEIGHT), packed.pick(range(_HEIGHT)))
 
 
-def _pack_strip(e: Emitter, order: str, b: Value, stride: Value, width: Value, depth: Value, out: Value) -> None:
+def _pack_strip(
+    e: Emitter, kind: str, order: str, b: Value, stride: Value, width: Value, depth: Value, out: Value
+) -> None:
     """The first columns of ``b`` as (words, a tile's width)."""
-    words, size = _ceiling(depth, _word_values(e.target)), gemm_width(e.target)
+    words, size = _ceiling(depth, _WORD_VALUES[kind]), gemm_width(e.target)
     if order == "rows":
         with e.loop(words) as word:
             for column in range(0, size, e.lanes):
-                for ahead in range(_word_values(e.target)):  # the processor does not foresee such long strides
-                    e.prefetch(b + ((word + 8) * _word_values(e.target) + ahead) * stride + 4 * column, soon=False)
-                packed = _words_across(e, b + 4 * column, stride, word, depth, width - column, e.lanes)
+                for ahead in range(_WORD_VALUES[kind]):  # the processor does not foresee such long strides
+                    e.prefetch(b + ((word + 8) * _WORD_VALUES[kind] + ahead) * stride + 4 * column, soon=False)
+                packed = _words_across(e, kind, b + 4 * column, stride, word, depth, width - column, e.lanes)
                 e.store(out + word * (4 * size) + 4 * column, packed)
         return
     with e.loop(e.integer(size), e.lanes) as first, e.loop(words, e.lanes) as word:
         lines = [b + (first + i).minimum(width - 1) * stride for i in range(e.lanes)]
-        for i, packed in enumerate(_transposed([_words_along(e, line, word, depth) for line in lines])):
+        for i, packed in enumerate(_transposed([_words_along(e, kind, line, word, depth) for line in lines])):
             e.store(out + (word + i) * (4 * size) + first * 4, packed)
 
 
-def _tile(e: Emitter, left: Callable[[int, Value], Value], strip: Value, words: Value) -> list[list[Variable]]:
+def _tile(
+    e: Emitter, kind: str, left: Callable[[int, Value], Value], strip: Value, words: Value
+) -> list[list[Variable]]:
     size = gemm_width(e.target)
     totals = [[Variable(e.constant(0.0)) for _ in range(0, size, e.lanes)] for _ in range(_HEIGHT)]
     with e.loop(words) as word:
@@ -120,7 +122,7 @@ def _tile(e: Emitter, left: Callable[[int, Value], Value], strip: Value, words: 
         for m, row in enumerate(totals):
             factor = e.splat(e.load_scalar(left(m, word)))
             for total, value in zip(row, values, strict=True):
-                paired = e.target.pair_dot
+                paired = kind == "bf16"
                 total.value = e.pair_dot(total.value, factor, value) if paired else e.fma(factor, value, total.value)
     return totals
 
@@ -129,6 +131,7 @@ def _tile(e: Emitter, left: Callable[[int, Value], Value], strip: Value, words: 
 def multiply(
     e: Emitter,
     worker: Worker,
+    kind: str,
     left_order: str,
     order: str,
     packed: Address,
@@ -154,7 +157,7 @@ def multiply(
     with e.loop((stop + tiles - 1) // tiles, 1, start // tiles) as item:
         stack, column = item // columns, item % columns * size
         source = b + stack * b_stack_stride + (column * 4 if order == "rows" else column * b_stride)
-        _pack_strip(e, order, source, b_stride, width - column, depth, strip)
+        _pack_strip(e, kind, order, source, b_stride, width - column, depth, strip)
         masks = [e.below(width - column - lane) for lane in range(0, size, e.lanes)]
         with e.loop(tiles.minimum(stop - item * tiles), 1, (start - item * tiles).maximum(0)) as tile:
             rows = [
@@ -170,7 +173,7 @@ def multiply(
                     return own + tile_bytes // _HEIGHT * m + word * 4
                 return own + word * (4 * _HEIGHT) + 4 * m
 
-            totals = _tile(e, left, strip, _ceiling(depth, _word_values(e.target)))
+            totals = _tile(e, kind, left, strip, _ceiling(depth, _WORD_VALUES[kind]))
             for m, (row, row_totals) in enumerate(zip(rows, totals, strict=True)):
                 places = [(row + 4 * e.lanes * i, total) for i, total in enumerate(row_totals)]
                 with e.when(tile * _HEIGHT + m < height):
@@ -186,14 +189,15 @@ class Gemm:
         self._team, self._packed = team, aligned_zeros((0,))
         self._strips = aligned_zeros((team.threads, _DEPTH, gemm_width(HOST)))
 
-    def __call__(self, a: np.ndarray, b: np.ndarray, out: np.ndarray, add: bool) -> None:
+    def __call__(self, a: np.ndarray, b: np.ndarray, out: np.ndarray, add: bool, exact: bool = False) -> None:
         """``out = a @ b``, or ``+=``, for matrices or stacks of them. Either input may be a transposed view."""
         a, b, out = (x if x.ndim == 3 else x[None] for x in (a, b, out))
         stacks, height, width = out.shape
         fitting = a.shape[:2] == (stacks, height) and b.shape == (stacks, a.shape[2], width) and a.size and b.size
         if not fitting or any(x.dtype != np.float32 for x in (a, b, out)) or _order(out)[0] != "rows":
             raise ValueError(f"cannot multiply {a.dtype} {a.shape} by {b.dtype} {b.shape} into {out.dtype} {out.shape}")
-        size = _word_values(HOST)
+        kind = "bf16" if HOST.pair_dot and not exact else "f32"
+        size = _WORD_VALUES[kind]
         block = round_up(-(-a.shape[2] // -(-a.shape[2] // (size * _DEPTH))), size * _LINE_WORDS)
         tile_words = _HEIGHT * (block // size + _LINE_WORDS)  # the extra line keeps rows out of each other's cache sets
         if len(self._packed) < (needed := stacks * -(-height // _HEIGHT) * tile_words):
@@ -201,9 +205,9 @@ class Gemm:
         (a_order, *a_strides), (b_order, *b_strides) = _order(a), _order(b)
         for start in range(0, a.shape[2], block):
             left, right, packed = a[:, :, start : start + block], b[:, start:], (self._packed, 4 * tile_words)
-            pack_left(self._team, a_order, left, *a_strides, *left.shape, *packed)
+            pack_left(self._team, kind, a_order, left, *a_strides, *left.shape, *packed)
             rest = (*out.strides[:2], *out.shape, left.shape[2], int(add or start > 0), self._strips)
-            multiply(self._team, a_order, b_order, *packed, right, *b_strides, out, *rest)
+            multiply(self._team, kind, a_order, b_order, *packed, right, *b_strides, out, *rest)
 
 
 def _order(x: np.ndarray) -> tuple[str, int, int]:
