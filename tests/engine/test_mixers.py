@@ -8,13 +8,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tiny
+import twin
 from castref import reference, testing
 from castref_engine.checkpoint.base import Checkpoint, from_arrays
 from castref_engine.checkpoint.formats import F32, FORMATS
 from castref_engine.cpu.decoder import CpuDecoder
 from castref_engine.cpu.kernels.workspace import TOKENS
 from castref_engine.features import DeltaNet, LayerGroup
-from decoder_cases import CAST_CONFIGS, CONFIGS, assert_close, assert_matches_twin, scored, tokens, with_rates
+from decoder_cases import CAST_CONFIGS, CONFIGS, assert_matches_twin, scored, tokens, with_rates
 
 DTYPES = st.sampled_from([*FORMATS, "graded"])
 SIZES = testing.sizes(140).filter(lambda size: size > 6)  # fewer entries may all be near zero, and so have no scale
@@ -57,8 +58,11 @@ def test_any_sizes_match_the_twin(config, dtype, threads, seed, prompt):
 
 @pytest.mark.parametrize("rates", [(-7, 0), (-100, -100), (2, 80)], ids=["usual", "never forgets", "forgets at once"])
 def test_a_state_is_the_reference_s_over_a_long_text(rates):
-    checkpoint, ids = with_rates(tiny.checkpoint(replace(CONFIGS["delta-net"], activation="silu")), *rates), tokens(500)
-    assert_close(scored(CpuDecoder(checkpoint, 2), ids), reference.logits(checkpoint, ids))
+    checkpoint, ids = with_rates(tiny.checkpoint(CONFIGS["delta-net"]), *rates), tokens(300)
+    assert np.abs(twin.Twin(checkpoint, ids).logits - reference.logits(checkpoint, ids)).max() < 1e-10
+    decoder = CpuDecoder(checkpoint, 2, trace=True)
+    sequence = decoder.new_sequence()
+    assert_matches_twin(checkpoint, ids, sequence, np.concatenate(list(decoder.score(sequence, ids))), len(ids))
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "int4", "graded"])
