@@ -20,6 +20,7 @@ _CONSTANTS = (
     "checkpoint/formats.py",
     "checkpoint/graded.py",
     "config.py",
+    "features.py",
     "kvcache.py",
     "memory.py",
 )  # that kernels compile in
