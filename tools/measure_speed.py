@@ -18,10 +18,13 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
+import numpy as np
+
 import castref
 from castref.analysis import synthetic
 from castref.analysis.bench_decode import DecodeTimer, bench_decode
 from castref.analysis.bench_ffn import bench_ffn
+from castref.devices import open_bandwidth
 from castref_engine.checkpoint.formats import INT4
 from castref_gpu.runtime import cuda_runtime
 
@@ -104,6 +107,29 @@ def graded(arguments: argparse.Namespace) -> Iterator[dict]:
     vars(runtime).update(own)
 
 
+def families(arguments: argparse.Namespace) -> Iterator[dict]:
+    """Graded decode at the shapes of three families, in turn, and where the time of a prompt of 512 tokens goes."""
+    names, device = ("3B", "qwen3.5-4b", "gemma4-e4b"), arguments.device
+    decoders, timers, read_memory = {}, {}, open_bandwidth(device, None)
+    for name in names:
+        model = castref.Model(synthetic.graded_checkpoint(synthetic.SHAPES[name], 2.75), device, context=1024)
+        decoders[name], timers[name] = model.decoder, DecodeTimer(model, 128, 16 if device == "cpu" else 64)
+    rounds = [[read_memory(), *(timer.decode(False) for timer in timers.values())] for _ in range(9)]
+    peaks, *rates = np.transpose(rounds)
+    shares = [rate * timer.bytes_per_token() / peaks for rate, timer in zip(rates, timers.values(), strict=True)]
+    for (name, timer), rate, share in zip(timers.items(), rates, shares, strict=True):
+        record = {"shape": name, "decode_tokens_per_s": median(rate), "bytes_per_token": timer.bytes_per_token()}
+        record |= {
+            "bandwidth_share": median(share),
+            "of_3b_s_share": np.quantile(share / shares[0], [0.25, 0.5, 0.75]).tolist(),
+        }
+        record["prefill_tokens_per_s"] = median(timer.prefill(512, False) for _ in range(3))
+        spent = decoders[name].stage_seconds = {}
+        timer.prefill(512, False)
+        record["prefill_shares"] = {stage: seconds / sum(spent.values()) for stage, seconds in spent.items()}
+        yield record | {"bits": timer.sequences[0].bits, "weights": "synthetic", "hardware": decoders[name].description}
+
+
 def compiled(arguments: argparse.Namespace) -> Iterator[dict]:
     from torch_baselines import compiled_tokens_per_s
 
@@ -169,6 +195,7 @@ SUITES = {
     "shapes": shapes,
     "7b": seven_b,
     "graded": graded,
+    "families": families,
     "torch": compiled,
     "models": models,
     "start": start,
