@@ -39,6 +39,7 @@ from castref_gpu.runtime import Runtime
 from castref_gpu.weights import DeviceLayer, DeviceMatrix, Input, buffer, upload_vector
 
 _MOST_REPLAYED = 160  # tokens. Up to there a graded GEMM pass takes longer to launch than to run.
+_EMBEDDING_WAVE = 32  # blocks for the small products around a layer's embedding, so that the next launches fit beside
 
 
 class Places(NamedTuple):
@@ -144,7 +145,7 @@ class Forward:
         tokens = batch.tokens
         first, *rest = persistent.launches_of(self._runtime, self._layer_launches(batch, dense), tokens)
         if not rest[0].cooperative:
-            first = first._replace(overlaps=False)  # the mixers read what `begin` wrote before they wait
+            first = first._replace(overlaps=False)  # some kernels read what `_begin` wrote before they wait
         sampler = self.sampler(self.logits[:tokens], self._weights)
         return [*self._first_launches(tokens), first, *rest, *self._head_launches(tokens), sampler]
 
@@ -232,7 +233,10 @@ class Forward:
                     if graded and matrix.graded:
                         graded.linear(name, values, matrix.graded, into, site)
                     else:
-                        run.linear(x if values is None else Input(values, None, matrix.inputs), matrix, into, site)
+                        wave = _EMBEDDING_WAVE if Buffer.EMBEDDING_GATES in (source, target) else None
+                        run.linear(
+                            x if values is None else Input(values, None, matrix.inputs), matrix, into, site, wave
+                        )
                 case Attend(kv_layer):
                     run.stage = "attention"
                     self.mixers.attend(
@@ -250,10 +254,7 @@ class Forward:
                     else:
                         (prefill if run.gemm else feedforward).feed_forward(run, layer.ffn, x, into)
                 case GateEmbedding(start):
-                    assert self._layer_embeddings is not None
-                    embeddings = self._layer_embeddings.values(run, tokens)
-                    columns = slice(start, start + buffer_size(own, Buffer.EMBEDDING_GATES))
-                    _gate(run, "gate_embedding", rows(Buffer.EMBEDDING_GATES), embeddings, columns)
+                    self._gate_embedding(run, rows(Buffer.EMBEDDING_GATES), start)
                 case AddOutput(source=part, target=total):
                     self._add_output(run, operation, layer, rows(part), rows(total))
                 case _:
@@ -279,6 +280,15 @@ class Forward:
         arguments = {"x": x, "gain": gain, "bias": bias, "size": size, "eps": eps, "stride": x.shape[1], "out": out}
         run.launch("norms.layer_norm", len(x), arguments)
         return Input(out, None, size)
+
+    def _gate_embedding(self, run: Pass, gates: Array, start: int) -> None:
+        assert self._layer_embeddings is not None
+        embeddings = self._layer_embeddings.values(run, len(gates))
+        columns = slice(start, start + (self._config.layer_embedding_dim or 0))
+        if run.gemm:
+            _gate(run, "gate_embedding", gates, embeddings, columns)
+        else:
+            run.gate_results(embeddings[:, columns], embeddings.shape[1])
 
     def _add_output(self, run: Pass, operation: AddOutput, layer: DeviceLayer, y: Array, total: Array) -> None:
         arguments = {

@@ -147,8 +147,13 @@ class Pass:
             self._workspace.levels = self.runtime.xp.empty(rows * columns, np.uint16)
         return self._workspace.levels[: rows * columns].reshape(rows, columns)
 
-    def linear(self, x: Input, matrix: DeviceMatrix, target: Target, site: Site = NO_SITE) -> None:
-        """Multiply ``x`` by the matrix, after its norm and its site's thresholds."""
+    def linear(
+        self, x: Input, matrix: DeviceMatrix, target: Target, site: Site = NO_SITE, wave: int | None = None
+    ) -> None:
+        """Multiply ``x`` by the matrix, after its norm and its site's thresholds.
+
+        ``wave`` limits the multiprocessors that an output-major GEMV takes.
+        """
         if self.gemm:
             x = x if site.thresholds is None else self.sparsify(x, site.thresholds, matrix.size)
             self.trace_input(site.name, x)
@@ -158,18 +163,25 @@ class Pass:
             self.add(add_partials(self.runtime, partials, target, matrix.size, matrix.column_scales))
         else:
             self.trace_input(site.name, x)
-            self._output_major_gemv(x, matrix, target)
+            self._output_major_gemv(x, matrix, target, wave)
 
-    def _output_major_gemv(self, x: Input, matrix: DeviceMatrix, target: Target) -> None:
+    def gate_results(self, values: Array, stride: int) -> None:
+        """Have the output-major GEMV just added give the GELU of its results times ``values``, which saves a launch."""
+        last = self.launches.pop()
+        self.launches.append(last._replace(arguments={**last.arguments, "gated": values, "gated_stride": stride}))
+
+    def _output_major_gemv(self, x: Input, matrix: DeviceMatrix, target: Target, wave: int | None) -> None:
         # A row's result depends on its warps, but not on its block.
-        warps = self.tiling.dot_warps(matrix, self.tiling.blocks(matrix.rows, tiling.MOST_RESULTS)[1])
-        blocks, rows = self.tiling.blocks(matrix.rows, tiling.MOST_RESULTS // tiling.width(x.tokens))
+        warps = self.tiling.dot_warps(matrix, self.tiling.blocks(matrix.rows, tiling.MOST_RESULTS, wave=wave)[1])
+        blocks, rows = self.tiling.blocks(matrix.rows, tiling.MOST_RESULTS // tiling.width(x.tokens), wave=wave)
         arguments = {
             "x": x.fields,
             "weights": matrix.fields,
             "warps": warps._asdict(),
             **target._asdict(),
             "out_stride": target.out.shape[1],
+            "gated": None,
+            "gated_stride": 0,
             "block_rows": rows,
         }
         shared = tiling.staged_bytes(matrix, x.tokens) + tiling.dots_bytes(warps.across, rows, x.tokens)

@@ -92,9 +92,9 @@ class Tiling:
         self.threads = min(_THREADS if runtime.max_shared >= _ROOMY else _THREADS // 2, runtime.max_threads)
         self._warps = self.threads // 32
 
-    def blocks(self, rows: int, most: int, experts: int = 1) -> tuple[int, int]:
+    def blocks(self, rows: int, most: int, experts: int = 1, wave: int | None = None) -> tuple[int, int]:
         """The blocks for each expert's ``rows``, and how many lie in one. Whole waves of blocks end together."""
-        wave = self._runtime.multiprocessors
+        wave = min(wave or self._runtime.multiprocessors, self._runtime.multiprocessors)
         blocks = max(ceil_div(rows, most), wave * ceil_div(experts * rows, wave * most) // experts)
         return blocks, ceil_div(rows, blocks)
 

@@ -15,7 +15,7 @@ DEVICE = SimpleNamespace(data=SimpleNamespace(ptr=1 << 46))  # as CuPy gives an 
 X = {"eps": 0.5, "tokens": 1, "stride": 32, "size": np.int64(4), "gain": None, "values": HOST}
 WEIGHTS = {"data": DEVICE, "stride": 128, "rows": 3, "columns": 32, "row_bytes": 16}
 GOOD = {"ring_rows": 5, "block_rows": 2, "out_stride": -1, "out": HOST[1:], "residual": HOST, "bias": None}
-GOOD |= {"warps": {"down": 8, "across": 2}, "weights": WEIGHTS, "x": X}
+GOOD |= {"warps": {"down": 8, "across": 2}, "gated": None, "gated_stride": 7, "weights": WEIGHTS, "x": X}
 
 
 def pack(arguments):
@@ -23,9 +23,9 @@ def pack(arguments):
 
 
 def test_fields_take_the_order_of_the_struct():
-    words = struct.unpack("5qd13q", pack(GOOD))
+    words = struct.unpack("5qd15q", pack(GOOD))
     x, weights = (HOST.ctypes.data, 0, 4, 32, 1, 0.5), (1 << 46, 128, 3, 32, 16)
-    assert words == (*x, *weights, 2, 8, 0, HOST.ctypes.data, HOST.ctypes.data + 4, -1, 2, 5)
+    assert words == (*x, *weights, 2, 8, 0, HOST.ctypes.data, HOST.ctypes.data + 4, -1, 0, 7, 2, 5)
 
 
 @pytest.mark.parametrize(

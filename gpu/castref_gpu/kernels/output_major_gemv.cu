@@ -1,5 +1,5 @@
 // The GEMV with a matrix that has a row for each output: an optional RMSNorm, all rows, a bias and an optional
-// residual.
+// residual. Its results may gate other values, as in gates.cu.
 #include "dots.cuh"
 
 struct OutputMajor {
@@ -10,6 +10,8 @@ struct OutputMajor {
     const float* residual;  // (tokens, out_stride) or null
     float* out;             // (tokens, out_stride)
     INT out_stride;
+    const float* gated;  // (tokens, gated_stride) or null. Their launch must have ended before this one starts.
+    INT gated_stride;
     INT block_rows;
     INT ring_rows;
 
@@ -35,10 +37,13 @@ INLINE void work(const OutputMajor& p, const Stage& stage, Ring& ring) {
     auto inside = [&](int i) { return i < results && row_of(i) < count; };
     auto place_of = [&](int i) { return token_of(i) * p.out_stride + first + row_of(i); };
     auto bias_of = [&](int i) { return inside(i) && p.bias ? p.bias[first + row_of(i)] : 0; };
+    auto gated_of = [&](int i) {
+        return inside(i) && p.gated ? p.gated[token_of(i) * p.gated_stride + first + row_of(i)] : 0;
+    };
     int i = threadIdx.x;
     auto has_residual = [&](int) { return inside(i) && p.residual; };
     auto residual_at = [&](int) { return p.residual + place_of(i); };
-    float bias = bias_of(i);
+    float bias = bias_of(i), gated = gated_of(i);
     Floats<1> residual[1];
     stage.await_launch();
     stage.ask(residual, has_residual, residual_at);
@@ -48,10 +53,11 @@ INLINE void work(const OutputMajor& p, const Stage& stage, Ring& ring) {
     dots.compute(ring, count, p.warps, x);
 #pragma unroll 1
     for (; i < results; i += THREADS) {
-        if (i >= THREADS) bias = bias_of(i), stage.receive(residual, has_residual, residual_at);
+        if (i >= THREADS) bias = bias_of(i), gated = gated_of(i), stage.receive(residual, has_residual, residual_at);
         if (!inside(i)) continue;
         float product = dots.total(p.warps.across, token_of(i), row_of(i));
-        stage.send(p.out + place_of(i), fmaf(product, x.norm.scale(p.x, token_of(i)), residual[0].of[0] + bias));
+        float result = fmaf(product, x.norm.scale(p.x, token_of(i)), residual[0].of[0] + bias);
+        stage.send(p.out + place_of(i), p.gated ? activate(GELU_TANH, result, 0) * gated : result);
     }
 }
 
