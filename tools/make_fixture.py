@@ -123,6 +123,18 @@ def write_graded_cast(path):
     np.savez(path.with_suffix(".npz"), tokens=TOKENS, logits=reference.logits(path, TOKENS).astype(np.float32))
 
 
+def write_layer_kinds(folder):
+    """For each kind of layer of Qwen3.5 and Gemma 4: a cast file, what castref reads of its export, and logits."""
+    folder.mkdir()
+    for name in ("delta-net", "shared-kv", "side-by-side"):
+        config = tiny.config(**tiny.FEATURES[name], d_model=7, n_heads=2, activation="silu")
+        write_cast_file(path := folder / f"{name}.safetensors", tiny.checkpoint(config, "bf16"))
+        with tempfile.TemporaryDirectory() as scratch:
+            castref.export(path, export := Path(scratch, "export"))
+            shutil.copytree(export, folder / name, ignore=shutil.ignore_patterns("*.py", "*.md"))
+        np.savez(folder / f"{name}.npz", tokens=TOKENS, logits=reference.logits(path, TOKENS).astype(np.float32))
+
+
 def write_resume_file(path):
     """What every kind of run's resume file has: settings, a count of steps, arrays and checksums."""
     store = Store(path.with_suffix(""), False, ALONE)
@@ -135,6 +147,7 @@ def main():
     FOLDER.mkdir(exist_ok=True)
     writers = {FOLDER / "chat.safetensors": write_chat_model, FOLDER / "export": write_export}
     writers[FOLDER / "graded.safetensors"] = write_graded_cast
+    writers[FOLDER / "layers"] = write_layer_kinds
     writers[FOLDER.parent / f"version{RESUME_VERSION}.resume"] = write_resume_file
     for path, write in writers.items():
         if path.exists():

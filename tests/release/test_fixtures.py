@@ -15,6 +15,7 @@ from safetensors.numpy import load_file
 
 import castref
 import decoder_cases
+from castref import reference
 from castref_engine.checkpoint.sources import open_checkpoint
 from castref_engine.cpu.decoder import CpuDecoder
 
@@ -75,6 +76,14 @@ def test_a_file_of_version_2_keeps_its_family_s_features(name):
     path = FIXTURES.with_name("version2") / f"{name}.safetensors"
     with np.load(path.with_suffix(".npz")) as kept:
         assert np.abs(castref.load(path, "cpu").logits(kept["tokens"]) - kept["logits"]).max() < TOLERANCES["f32"]
+
+
+@pytest.mark.parametrize("ending", [".safetensors", ""], ids=["file", "export"])
+@pytest.mark.parametrize("name", ["delta-net", "shared-kv", "side-by-side"])
+def test_version_3_keeps_its_kinds_of_layer(name, ending):
+    with np.load(GRADED / f"layers/{name}.npz") as kept:
+        logits = reference.logits(GRADED / f"layers/{name}{ending}", kept["tokens"])
+        assert np.abs(logits - kept["logits"]).max() < TOLERANCES["f32"]
 
 
 def test_an_export_keeps_its_tokenizer_and_template():
