@@ -2,17 +2,20 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from castref.casting.gptq import OUTPUTS_AT_ONCE, Hessian, join_rows, quantise_output_major
 from castref.train.network.transformer import Network
 from castref.train.ops.activations import Array
-from castref_engine.arrays import beside, on_host
+from castref_engine.arrays import beside, on_host, row_pieces
 from castref_engine.checkpoint.base import Checkpoint, Tensor
-from castref_engine.checkpoint.formats import GroupedFormat, Matrix
+from castref_engine.checkpoint.formats import GroupedFormat, Matrix, WeightFormat
+from castref_engine.memory import aligned_zeros
 from castref_engine.world import World
 
+_VALUES_AT_ONCE = 1 << 24
 _SHARED_VARIANCE = 0.02  # of the mean column's, for every column: one that the text hardly moved still matters
 
 
@@ -22,7 +25,7 @@ def quantise_ends(
     """The tensors in the formats of ``result``. ``streams`` are this rank's (N, D) residuals after the last layer."""
     config, ops = result.config, network.ops
     names = [spec.name for spec in config.tensors.values() if spec.is_end and spec.quantised]
-    tensors: dict[str, Tensor] = {name: source.matrix(name, ops.xp).to(result.format_of(name)).on(np) for name in names}
+    tensors: dict[str, Tensor] = {name: _converted(source, name, result.format_of(name), ops.xp) for name in names}
     if not config.exact_rows:
         return tensors
     format, (mean_input, covariance) = result.format_of("rough_head"), _input_statistics(network, streams, world)
@@ -34,6 +37,17 @@ def quantise_ends(
     return tensors | _low_bit_head(
         head, mean_input, lambda rows: Matrix(format, format.encode(rows / beside(rows, scales)), len(scales), scales)
     )
+
+
+def _converted(source: Checkpoint, name: str, format: WeightFormat, xp: Any) -> Matrix:
+    """On the host. A table that can be read in pieces is never held whole in its source's format."""
+    if not source.reads_rows(name):
+        return source.matrix(name, xp).to(format).on(np)
+    height, columns = source.config.tensors[name].shape
+    data = aligned_zeros((height, format.width(columns)), format.dtype)
+    for rows in row_pieces(np, height, columns, _VALUES_AT_ONCE):
+        data[rows] = source.rows(name, np.arange(height)[rows]).on(xp).to(format).on(np).data
+    return Matrix(format, data, columns)
 
 
 def _plane_scales(head: Matrix, variances: np.ndarray) -> np.ndarray:

@@ -7,7 +7,7 @@ import numpy as np
 
 from castref.train.network.sparsity import THRESHOLD_PARTS
 from castref_engine.arrays import on_host
-from castref_engine.checkpoint.base import Checkpoint, Tensor
+from castref_engine.checkpoint.base import Checkpoint, TableSource, Tensor
 from castref_engine.checkpoint.formats import BF16
 from castref_engine.config import GELU_RISE
 
@@ -54,7 +54,11 @@ def balanced(model: Checkpoint, xp: Any = np) -> Checkpoint:
             return replace(model.matrix(name), column_scales=factors[name])
         return model.read_float(name) * factors[name]
 
-    return replace(model, source=source) if factors else model
+    if not factors:
+        return model
+    return replace(
+        model, source=replace(model.source, tensor=source) if isinstance(model.source, TableSource) else source
+    )
 
 
 def raised(model: Checkpoint) -> Checkpoint:

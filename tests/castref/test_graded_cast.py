@@ -15,7 +15,9 @@ from castref.casting import evaluate
 from castref.casting.graded import planes, sensitivity, tuning
 from castref.train.run import Run
 from castref.train.trainer import Trainer
+from castref_engine.checkpoint.formats import INT8
 from castref_engine.checkpoint.sources import open_checkpoint
+from castref_engine.checkpoint.tensorfile import TensorFile
 from castref_engine.features import Experts
 
 FAMILIES = {
@@ -95,6 +97,21 @@ def test_a_kl_that_no_depth_removes_does_not_send_the_search_to_full_depth(grade
     """Rounding makes this mixture's routers choose differently, which the curve knows nothing of."""
     made = graded(model=model_file(tmp_path / "source", **FAMILIES["delta-net"], vocab_size=264), context=32, tokens=0)
     assert (0.04 < made["kl"] <= 0.06, made["bits"] < 5) == (True, True)
+
+
+@pytest.mark.parametrize("exported", [False, True], ids=["file", "folder"])
+def test_the_layers_embeddings_are_read_whole_only_for_the_fingerprint(graded, tmp_path, monkeypatch, exported):
+    source = model_file(tmp_path / "source", **FAMILIES["shared-kv"])
+    expected = open_checkpoint(source).matrix("layer_embedding").to(INT8).data
+    if exported:
+        source = castref.export(source, tmp_path / "export")["out"]
+    monkeypatch.setattr("castref.train.network.frozen._LARGEST_HELD", 8000)  # this table alone is larger
+    monkeypatch.setattr("castref.casting.head._VALUES_AT_ONCE", 1000)
+    reads = fail_at_call(monkeypatch, TensorFile, "read", 0)
+    made = graded(model=source, bits=4, tokens=0)
+    assert sum("layer_embedding" in name or "tokens_per_layer" in name for _, name in reads) == 1
+    assert made["kl"] < 0.03
+    assert np.array_equal(open_checkpoint(made["out"]).matrix("layer_embedding").data, expected)
 
 
 def test_a_corpus_is_used_if_it_is_given(graded, corpus):

@@ -24,19 +24,17 @@ class StoredRows:
     """Stands for a large embedding or head, which is read for each use, and dequantised a piece at a time."""
 
     def __init__(self, ops: Ops, checkpoint: Checkpoint, name: str) -> None:
-        self._ops, self._read = ops, partial(checkpoint.matrix, name)
+        self._ops, self._read, self._rows = ops, partial(checkpoint.matrix, name), partial(checkpoint.rows, name)
         self._height, self._width = checkpoint.config.tensors[name].shape
 
     def __getitem__(self, rows: np.ndarray | slice) -> Array:
-        return self._dequantised(self._read(), rows)
-
-    def _dequantised(self, matrix: Matrix, rows: np.ndarray | slice) -> Array:
-        return self._ops.dequantise(replace(matrix, data=matrix.data[rows]))
+        return self._ops.dequantise(self._rows(np.arange(self._height)[rows]))
 
     def _pieces(self) -> Iterator[tuple[slice, Array]]:
         matrix, step = self._read(), max(1, _VALUES_AT_ONCE // self._width)
         for start in range(0, self._height, step):
-            yield (rows := slice(start, start + step)), self._dequantised(matrix, rows)
+            rows = slice(start, start + step)
+            yield rows, self._ops.dequantise(replace(matrix, data=matrix.data[rows]))
 
     def spread(self, x: Array) -> Array:
         """``x @ matrix.T``."""

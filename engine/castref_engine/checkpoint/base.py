@@ -43,6 +43,17 @@ class TextAssets:
 
 
 @dataclass(frozen=True)
+class TableSource:
+    """A `Checkpoint.source` that also reads single rows of ``layer_embedding``, which may be a third of the model."""
+
+    tensor: Callable[[str], Tensor]
+    rows: Callable[[np.ndarray], Matrix]
+
+    def __call__(self, name: str) -> Tensor:
+        return self.tensor(name)
+
+
+@dataclass(frozen=True)
 class Checkpoint:
     """Tensors are read on demand, so that a model can be converted without being in memory whole."""
 
@@ -112,6 +123,17 @@ class Checkpoint:
         if tensor.orientation != storage.orientation:
             raise ValueError(f"{name} must be stored as {storage.orientation}; got {tensor.orientation}")
         return tensor.on(xp).to(storage.format, storage.column_scaled)
+
+    def reads_rows(self, name: str) -> bool:
+        """Whether `rows` leaves the rest of that matrix unread."""
+        return name == "layer_embedding" and isinstance(self.source, TableSource)
+
+    def rows(self, name: str, ids: np.ndarray) -> Matrix:
+        """Some rows of an embedding."""
+        if isinstance(self.source, TableSource) and self.reads_rows(name):
+            return self.source.rows(ids).to(self.format_of(name))
+        matrix = self.matrix(name)
+        return replace(matrix, data=matrix.data[ids])
 
     def read(self, name: str) -> Tensor:
         """A `matrix`, or a vector."""

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from castref_engine.checkpoint.base import Checkpoint, Tensor, TextAssets
+from castref_engine.checkpoint.base import Checkpoint, TableSource, Tensor, TextAssets
 from castref_engine.checkpoint.formats import FORMATS, Matrix, WeightFormat, weight_format
 from castref_engine.checkpoint.plane import PLANE
 from castref_engine.checkpoint.tensorfile import Layout, TensorFile, write_tensors
@@ -136,7 +136,7 @@ def open_cast_file(path: Path) -> Checkpoint:
         # A source that held its own checkpoint would keep the file open until the next collection of cycles, and
         # Windows neither replaces nor deletes an open file.
         described = _described(json.loads(file.metadata[_METADATA_KEY]), file.read)
-        checkpoint = replace(described, source=partial(stored_tensor, described, read=file.read))
+        checkpoint = replace(described, source=_source(described, file))
         if tokenizer is not None:
             checkpoint = replace(checkpoint, text=replace(checkpoint.text, tokenizer=tokenizer.decode()))
     except CastrefError as error:
@@ -153,6 +153,14 @@ def open_cast_file(path: Path) -> Checkpoint:
                 f"{path}: {name} is {found.dtype} {found.shape}, but the config needs {layout.dtype} {layout.shape}"
             )
     return checkpoint
+
+
+def _source(described: Checkpoint, file: TensorFile) -> Callable[[str], Tensor]:
+    tensor, table = partial(stored_tensor, described, read=file.read), "layer_embedding"
+    if table not in described.config.tensors:
+        return tensor
+    format, columns = described.format_of(table), described.config.layer_embedding_size
+    return TableSource(tensor, lambda ids: Matrix(format, file.read_rows(table, ids), columns))
 
 
 def _described(description: dict, source: Callable[[str], Tensor]) -> Checkpoint:

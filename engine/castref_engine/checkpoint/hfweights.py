@@ -26,10 +26,11 @@ class Stored(NamedTuple):
     path: Path
     layout: Layout
     read: Callable[[], np.ndarray]
+    read_rows: Callable[[np.ndarray], np.ndarray] | None = None  # if it lies in a file as it is
 
     @classmethod
     def of(cls, file: TensorFile, name: str) -> "Stored":
-        return cls(file.path, file.layout(name), partial(file.read, name))
+        return cls(file.path, file.layout(name), partial(file.read, name), partial(file.read_rows, name))
 
     def by_output(self, name: str, names: TensorNames) -> "Stored":
         """The matrix as (outputs, inputs), however the family stores the tensor of that name."""

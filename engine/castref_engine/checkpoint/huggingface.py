@@ -1,6 +1,7 @@
 """Reads a Hugging Face folder of safetensors weights. Nothing in the folder is ever run."""
 
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from castref_engine.checkpoint.adapterconfig import AdapterConfig
 from castref_engine.checkpoint.adapters import with_adapter
-from castref_engine.checkpoint.base import Checkpoint, Tensor
+from castref_engine.checkpoint.base import Checkpoint, TableSource, Tensor
 from castref_engine.checkpoint.families import FAMILIES
 from castref_engine.checkpoint.families.common import Family
 from castref_engine.checkpoint.formats import BF16, F32, GRADED, Matrix, as_float32
@@ -68,10 +69,13 @@ def open_folder(folder: Path, adapter: AdapterConfig | None = None) -> Checkpoin
     format = BF16 if types == {BF16.dtype} else F32
     casting = stated.get("casting") if stated["model_type"] == "castref" else None
     text = read_text_assets(folder, stated, adapter.path.parent if adapter else folder)
+    tensors: Callable[[str], Tensor] = source
+    if LAYER_EMBEDDING in files and (read_rows := files[LAYER_EMBEDDING].read_rows):
+        tensors = TableSource(source, lambda ids: Matrix.encode(as_float32(read_rows(ids)), F32))
     if not graded:
-        return Checkpoint(config, format, source, text, casting)
+        return Checkpoint(config, format, tensors, text, casting)
     formats = {name: format for name in theirs if config.tensors[name].quantised}
-    return Checkpoint(config, GRADED, source, text, casting, formats)
+    return Checkpoint(config, GRADED, tensors, text, casting, formats)
 
 
 def _needed(files: dict[str, Stored], config: ModelConfig, family: Family) -> dict[str, Stored]:
@@ -83,7 +87,7 @@ def _needed(files: dict[str, Stored], config: ModelConfig, family: Family) -> di
     files = {name: stored for name, stored in files.items() if not name.startswith(unused)}
     if (table := files.get(LAYER_EMBEDDING)) and table.layout.shape[:1] > (config.vocab_size,):
         layout = table.layout._replace(shape=(config.vocab_size, *table.layout.shape[1:]))
-        files[LAYER_EMBEDDING] = Stored(table.path, layout, lambda: table.read()[: config.vocab_size])
+        files[LAYER_EMBEDDING] = table._replace(layout=layout, read=lambda: table.read()[: config.vocab_size])
     return files
 
 

@@ -87,6 +87,7 @@ class TensorFile:
         self._check_unchanged()
         self._entries = json.loads(header)
         self.metadata: dict[str, str] = self._entries.pop("__metadata__", None) or {}
+        self._verified: set[str] = set()
         try:
             self._checksums = _stated_checksums(self.metadata, self._entries)
         except ValueError as error:
@@ -121,6 +122,17 @@ class TensorFile:
         run = range(math.prod(shape))[span]
         array = np.empty(len(run), dtype)
         self._fill(_bytes_of(array), name, run.start * dtype.itemsize)
+        return array
+
+    def read_rows(self, name: str, rows: np.ndarray) -> np.ndarray:
+        """Those rows of a matrix. The first call checks the whole matrix's checksum."""
+        if name not in self._verified:
+            self.verify(name)
+            self._verified.add(name)
+        dtype, (_, width) = self.layout(name)
+        array = np.empty((len(rows), width), dtype)
+        for values, row in zip(array, rows.tolist(), strict=True):
+            self._fill(_bytes_of(values), name, row * values.nbytes)
         return array
 
     def verify(self, name: str) -> None:
