@@ -46,13 +46,13 @@ def feed_forward(
     carried: Carried | None = None,
 ) -> tuple[Array, FeedForwardPass]:
     """The FFN block. ``threshold_for`` gives the activation's thresholds from the gate's pre-activations."""
-    linear, experts, routed, carried = Linear(ops, hooks), None, None, {} if carried is None else carried
+    linear, experts, routed = Linear(ops, hooks), None, None
+    carried = {} if carried is None else carried
     normed = hooks.block_input(ops, Site.FFN_INPUT, norms.norm(ops, config, w, "ffn_norm", x), x)
     normed = ops.operand(hooks.values(ops, Site.FFN_INPUT, normed))
     if config.experts:
-        logits = linear.forward(
-            w, "router", norms.norm(ops, config, w, "router_norm", x) if config.scaled_router else normed
-        )
+        router_input = norms.norm(ops, config, w, "router_norm", x) if config.scaled_router else normed
+        logits = linear.forward(w, "router", router_input)
         weights = routing.expert_weights(ops, config.experts, logits)
         experts = routing.TakenUnits(ops, weights)
     if config.standard_gate:
@@ -70,9 +70,9 @@ def feed_forward(
     g, hidden, dead = hooks.gate(ops, config, g, u, threshold)
     dead = dead - (g.size - gates) if routed else dead
     y = linear.forward(w, "down", hidden, experts=experts, residual=norms.fused_residual(ops, config, x))
-    joined = (
-        carried.pop("aside") + norms.rms_norm(ops, w, "ffn_part_norm", y, config.norm_eps) if config.joins_aside else y
-    )
+    joined = y
+    if config.joins_aside:
+        joined = carried.pop("aside") + norms.rms_norm(ops, w, "ffn_part_norm", y, config.norm_eps)
     saved = FeedForwardPass(x, linear, normed, latent, g, u, threshold, dead, gates, routed, y, joined)
     if config.sets_aside:
         carried["aside"] = norms.rms_norm(ops, w, "ffn_output_norm", y, config.norm_eps)
@@ -119,9 +119,8 @@ def feed_forward_backward(
         d_logits, d_u = routing.weigh_backward(config.experts, w, d_w, saved.routed, ops.wide(d_u), d_logits)
     d_normed = linear.backward(w, d_w, "up", d_u) if config.gated else ops.xp.zeros_like(d_x)
     if d_logits is not None and config.scaled_router:
-        norms.norm_backward(
-            ops, config, w, d_w, "router_norm", linear.backward(w, d_w, "router", d_logits), saved.x, d_x
-        )
+        d_router_input = linear.backward(w, d_w, "router", d_logits)
+        norms.norm_backward(ops, config, w, d_w, "router_norm", d_router_input, saved.x, d_x)
     elif d_logits is not None:
         d_normed = linear.backward(w, d_w, "router", d_logits, d_normed)
     if hooks.at(Site.GATE_INPUT):  # whose zeros must not stop the gradients of `up` and the router

@@ -33,7 +33,8 @@ class LayerPass(NamedTuple):
     @property
     def inputs(self) -> dict[str, Array]:
         """The operand that each matrix multiplied, by its part."""
-        return {part: x for block in self[:3] if block for part, x in block.linear.inputs.items()}
+        blocks = self.mixer, self.ffn, self.embedding
+        return {part: x for block in blocks if block for part, x in block.linear.inputs.items()}
 
 
 class Pass(NamedTuple):
@@ -63,9 +64,11 @@ class Network(Generic[Weights]):
         self.hooks: Sequence[Hook] = ()  # of every pass, before those that it is given
         self._ropes = rope.Tables.of(self.config)
         self._rotations: dict[tuple[int, int, int, bool], Array] = {}
-        sharing = (layer for layer, own in enumerate(self.config.layers) if own.mixer == "shared_kv")
-        sources = {layer: self.config.kv_source(layer) for layer in sharing}
-        self._shared = {each: f"keys and values {pair[1]}" for pair in sources.items() for each in pair}
+        self._shared: dict[int, str] = {}  # as `mixers.Place.shared`
+        for layer, own in enumerate(self.config.layers):
+            if own.mixer == "shared_kv":
+                source = self.config.kv_source(layer)
+                self._shared[layer] = self._shared[source] = f"keys and values {source}"
 
     def rotations(self, layer: int, length: int) -> Array:
         """(T, head_dim) RoPE's cosines and sines.
@@ -132,7 +135,8 @@ class Network(Generic[Weights]):
         hooks: Sequence[Hook] = (),
     ) -> tuple[Stream, LayerPass]:
         """Run one layer, with the stored thresholds unless ``threshold_for`` sets others."""
-        ops, config, x, length, carried = self.ops, self.config.layers[layer], *stream[:2], dict(stream.carried)
+        ops, config = self.ops, self.config.layers[layer]
+        x, length, carried = stream.x, stream.length, dict(stream.carried)
         ops.expect_shape(len(x), length)
         w, mixer, embedding = self.parameters.layer(layer), None, None
         layer_hooks = LayerHooks([self.parameters.sparsifier, *self.hooks, *hooks], layer, length)
