@@ -86,7 +86,7 @@ def measure_importance(run: Run, preset: Preset, models: Models, calibration: Ca
     """A deep cast measures its teacher, since a student whose activation was just swapped is far from any use."""
     run.progress.stage("measuring")
     model, budget = models.teacher if preset.trains else models.source, calibration.budget
-    shapes = {site: own.shape for site, own in measuring.site_entries(model.config).items()}
+    shapes = measuring.site_shapes(model.config)
     if not run.store.has_stage("importance"):
         own = run.progress.each(calibration.batches(budget.importance, run.world))
         found = measuring.measure(model.network, own, run.world, preset.trains or budget.plan.recompute)

@@ -34,6 +34,11 @@ class Importance(NamedTuple):
     mean_square: dict[Site, np.ndarray]  # of x
 
 
+def site_shapes(config: ModelConfig) -> dict[Site, tuple[int, ...]]:
+    """For each site, the layers and the entries."""
+    return {site: own.shape for site, own in site_entries(config).items()}
+
+
 def site_entries(config: ModelConfig) -> dict[Site, np.ndarray]:
     """For each site, (layers, widest) bool: the entries that each layer has."""
     thinned = replace(config, thinned=True)
@@ -44,7 +49,7 @@ class _Measuring(Hook):
     """Sums over sequences, so that each counts the same however ranks and batches divide them."""
 
     def __init__(self, network: Network) -> None:
-        shapes = {site: own.shape for site, own in site_entries(network.config).items()}
+        shapes = site_shapes(network.config)
         self.sites = tuple(shapes)
         self.sums = {site: network.ops.xp.zeros((3, *shape), np.float64) for site, shape in shapes.items()}
         self.passes = 0  # of sequences through the first layer, which may be run again for the backward pass

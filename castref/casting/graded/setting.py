@@ -47,9 +47,8 @@ def set_level(run: Run, preset: Preset, calibration: Calibration, graded: Checkp
     for _ in range(_ROUNDS):
         # Until one setting is within the limit, each miss lowers the aim.
         misses = 0 if any(setting.kl <= max_kl for setting in tried) else max(0, len(tried) - 1)
-        scale = curve.at(
-            wanted or _between(tried, max_kl, curve.bits_within(max_kl * _AIM ** (1 + misses**2)))
-        ).depth_scale
+        bits = wanted or _between(tried, max_kl, curve.bits_within(max_kl * _AIM ** (1 + misses**2)))
+        scale = curve.at(bits).depth_scale
         scale = scale if wanted or misses < _ROUNDS - 2 else 0.0
         if any(scale == setting.depth_scale for setting in tried):
             break

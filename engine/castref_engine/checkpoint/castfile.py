@@ -77,11 +77,11 @@ def bytes_per_token(checkpoint: Checkpoint, bits: float) -> int:
 def end_bytes(checkpoint: Checkpoint) -> float:
     """What a token reads outside the layers: the head, or the low-bit one and the rescored rows, and any projection."""
     config, layouts = checkpoint.config, layouts_of(checkpoint)
-    exact, whole = layouts[config.head_name].nbytes, layouts.keys() & {"rough_head", "layer_projection"}
-    return (
-        sum(layouts[name].nbytes for name in whole)
-        + exact * (config.exact_rows or config.vocab_size) / config.vocab_size
-    )
+    head = layouts[config.head_name].nbytes
+    projection = layouts["layer_projection"].nbytes if config.layer_embedding_dim else 0
+    if config.exact_rows is None:
+        return head + projection
+    return layouts["rough_head"].nbytes + head * config.exact_rows / config.vocab_size + projection
 
 
 def write_cast_file(path: Path, checkpoint: Checkpoint, on_written: Callable[[int], object] = lambda size: None) -> int:
