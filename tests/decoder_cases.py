@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+import roundings
 import tiny
 import twin
 from castref import reference
@@ -112,7 +113,7 @@ def _decoded(sequence, stored, head_dim, kv_dtype):
         keys, values = np.split(stored, [head_dim * page], axis=-1)
         keys, values = keys.reshape(*heads, -1, page).swapaxes(-1, -2), values.reshape(*heads, page, -1)
     if kv_dtype == "int8":
-        keys = keys @ np.linalg.inv(twin.hadamard(head_dim)) * scales[..., :page, None]
+        keys = keys @ np.linalg.inv(roundings.hadamard(head_dim)) * scales[..., :page, None]
         values = values * scales[..., page:, None]
     both = np.concatenate([keys[..., :head_dim], values[..., :head_dim]], axis=1)
     return both.swapaxes(1, 2).reshape(-1, 2 * heads[1], head_dim)[: sequence.length].astype(np.float64)
@@ -127,19 +128,19 @@ def _roundings(decoder, dtype, length, prefilled):
     """Each way in which the decoder rounded, with the positions that went that way."""
     positions = np.arange(length)
     if decoder.device == "cpu":
-        rounding, prompt = twin.on_cpu(dtype, HOST.pair_dot), prefilled * decoder.full_depth_prompts
+        rounding, prompt = roundings.on_cpu(dtype, HOST.pair_dot), prefilled * decoder.full_depth_prompts
         return [(rounding._replace(prompt=True), positions[:prompt])] * (prompt > 0) + [(rounding, positions[prompt:])]
     last_chunk = prefilled % decoder.chunk
     together = prefilled - last_chunk if last_chunk <= decoder.short else prefilled
     return [
-        (twin.on_cuda(dtype, prefill=True), positions[:together]),
-        (twin.on_cuda(dtype, prefill=False), positions[together:]),
+        (roundings.on_cuda(dtype, prefill=True), positions[:together]),
+        (roundings.on_cuda(dtype, prefill=False), positions[together:]),
     ]
 
 
 def rows_of_cuda_step(checkpoint, sequence):
     """By a matrix's name, whether the last token of a decoded sequence needed each of its stored rows."""
-    rounding = twin.on_cuda(checkpoint.format.name, prefill=False)
+    rounding = roundings.on_cuda(checkpoint.format.name, prefill=False)
     run = twin.Twin(checkpoint, sequence.tokens, rounding, cache_of(sequence, "bf16" if rounding.cache else "f32"))
     return {name: rows[-1] for name, rows in run.needed_rows.items()}
 
@@ -155,7 +156,7 @@ def take_trace(decoder):
 def assert_matches_twin(checkpoint, ids, sequence, logits, prefilled, ranks=None):
     """Check each token by its trace and by what it wrote to the cache, and the last ones by their ``logits`` too.
 
-    The first ``prefilled`` came from `prefill`, or on CUDA from `score`. ``ranks`` is as in `twin.Rounding`.
+    The first ``prefilled`` came from `prefill`, or on CUDA from `score`. ``ranks`` is as in `roundings.Rounding`.
     """
     dtype, first = checkpoint.format.name, len(ids) - len(logits)
     assert sequence.length == len(ids)

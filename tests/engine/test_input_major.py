@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-import twin
+import roundings
 from castref import testing
 from castref_engine.checkpoint.formats import FORMATS, ROW_BLOCK, Matrix, from_bf16, to_bf16
 from castref_engine.cpu.kernels.linear import total_scales
@@ -94,7 +94,7 @@ def test_it_equals_the_twin(dtype, data):
     matrix, scales, levels, x = data.draw(cases(dtype))
     products = np.float64(x[..., None]) * scales  # (T, rows, groups)
     if dtype in ROUNDED:
-        exact, products = products, np.float64(matrix.format.round_factors(x, scales, twin.FUSED))
+        exact, products = products, np.float64(matrix.format.round_factors(x, scales, roundings.FUSED))
         peaks = np.maximum.reduceat(np.abs(exact), np.arange(0, len(scales), ROW_BLOCK), axis=1)
         assert np.all(np.abs(products - exact) <= 0.5001 * np.repeat(peaks, ROW_BLOCK, axis=1)[:, : len(scales)] / 127)
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+import roundings
 import tiny
 import twin
 from castref import reference
@@ -28,12 +29,12 @@ def test_int8_rounds_to_the_nearest_level_and_attends_to_what_it_stored(name):
     sequence = decoder.new_sequence()
     logits = np.concatenate(list(decoder.score(sequence, ids)))
     cache = cache_of(sequence, "int8")
-    run = twin.Twin(checkpoint, ids, twin.Rounding(), cache)
+    run = twin.Twin(checkpoint, ids, roundings.Rounding(), cache)
     assert np.abs(logits - run.logits).max() < 10 * TIGHT
 
     for layer, heads in cache.items():
         halves, size = (np.split(each, 2, axis=1) for each in (heads, run.keys_and_values[layer])), heads.shape[-1]
-        for stored, exact, turn in zip(*halves, (twin.hadamard(size), np.eye(size)), strict=True):
+        for stored, exact, turn in zip(*halves, (roundings.hadamard(size), np.eye(size)), strict=True):
             step = np.abs(exact @ turn).max(axis=-1, keepdims=True) / 127
             assert np.all(np.abs((stored - exact) @ turn) < step / 2 + 10 * TIGHT)
 

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import decoder_cases
 import ffn_cases
+import roundings
 import tiny
 import twin
 from castref import reference
@@ -86,7 +87,9 @@ def test_skipped_weights_are_not_read(name, dtype):
     token, tracing = 3, CpuDecoder(checkpoint, 2, trace=True)
     expected, sequence = stepped(tracing, [token])
     cache = decoder_cases.cache_of(sequence, "f32" if dtype == "f32" else "bf16")
-    run = twin.Twin(checkpoint, [token], twin.on_cpu(dtype, HOST.pair_dot), cache, decoder_cases.take_trace(tracing))
+    run = twin.Twin(
+        checkpoint, [token], roundings.on_cpu(dtype, HOST.pair_dot), cache, decoder_cases.take_trace(tracing)
+    )
     skipped = {name: ~rows[0] for name, rows in run.needed_rows.items() if not rows.all()}
     gate = "gate" if config.standard_gate else "gate_v"
     if config.gated:

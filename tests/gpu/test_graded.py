@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import decoder_cases
 import graded_cases
+import roundings
 import tiny
 import twin
 from castref import reference
@@ -49,7 +50,11 @@ class CudaTwin(twin.Twin):
         scales = matrix.row_scales * np.float32([1, *graded.LEVEL_UNITS])[depths.astype(int)]
         exact = np.isin(np.arange(matrix.shape[0]), matrix.outlier_rows) & (depths == graded.DEPTHS)
         factors = np.float32(entries) * scales * ((depths > 0) & ~exact)
-        factors = twin.rounded(np.float64(factors), twin.bf16) if self._is_gemm(name) else self._whole(factors, name)
+        factors = (
+            roundings.rounded(np.float64(factors), roundings.bf16)
+            if self._is_gemm(name)
+            else self._whole(factors, name)
+        )
         x, sums = np.where(exact, entries, factors / np.float64(scales)), []
         for rows in np.split(np.arange(matrix.shape[0]), matrix.runs):
             sums.append(sum(x[:, rows] * (depths[:, rows] == d) @ matrix.decode(rows, d) for d in (1, 2, 3)))
@@ -67,7 +72,7 @@ class CudaTwin(twin.Twin):
         units = matrix.shape[0] // matrix.runs
         rotated = (graded.rotate(x[:, None] * matrix.column_scales) * taken[:, ::units, None]).reshape(len(x), -1)
         rotated = self._values(f"{name}_rotated", rotated, twin.rms(rotated))
-        rotated = twin.rounded(rotated, twin.bf16 if self._is_gemm(name) else None)
+        rotated = roundings.rounded(rotated, roundings.bf16 if self._is_gemm(name) else None)
         inputs, up = rotated.reshape(len(x), matrix.runs, -1).swapaxes(0, 1), 0  # (experts, T, padded columns)
         for depth, unit in enumerate(graded.LEVEL_UNITS, 1):
             rows = np.float64(matrix.levels(depth)).reshape(matrix.runs, units, -1)
